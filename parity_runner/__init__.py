@@ -1,0 +1,1 @@
+"""Tell round-off from a bug when two PyTorch set-ups give different numbers."""

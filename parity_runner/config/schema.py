@@ -1,0 +1,115 @@
+"""Every key of a job. Hydra checks configs against these classes; the Python API fills them directly."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Model:
+    source: str = "torchvision"  # torchvision, builtin, file, timm, hf or target
+    name: str | None = None
+    path: str | None = None
+    _target_: str | None = None  # dotted path of any constructor
+    args: dict[str, Any] = field(default_factory=dict)  # for the constructor
+    weights: str | None = None  # a torchvision weights name, or a state dict or safetensors file
+    pretrained: bool = True  # timm and hf only
+    input_shape: list[int] | None = None  # of one sample, where the model does not say
+    sequence_length: int = 16
+    rename: dict[str, str] = field(default_factory=dict)  # reference.model only: candidate's name -> this one's
+
+
+@dataclass
+class Data:
+    source: str = "random"  # random, images, mnist or tensors
+    path: str | None = None
+
+
+@dataclass
+class Determinism:
+    """The defaults are the `strict` preset. A switch set to null stays as torch ships it."""
+
+    cudnn_enabled: bool | None = True
+    cudnn_deterministic: bool | None = True
+    cudnn_benchmark: bool | None = False
+    deterministic_algorithms: bool | None = True
+    cublas_workspace: str | None = ":4096:8"
+    conv_tf32: bool | None = False
+    matmul_tf32: bool | None = False
+    reduced_precision_reduction: bool | None = False
+    attention_backend: str | None = None  # math, flash, efficient or cudnn
+
+
+@dataclass
+class Compile:
+    backend: str = "inductor"
+    mode: str | None = None
+
+
+@dataclass
+class Setup:
+    """How one side runs the model."""
+
+    device: str = "cpu"
+    dtype: str = "float32"
+    autocast: str | None = None
+    execution: str = "eager"  # eager, script, trace or compile
+    compile: Compile = field(default_factory=Compile)
+    legacy_executor: bool = False
+    memory_format: str = "contiguous"
+    mkldnn: bool = True
+    threads: int | None = None
+    python: str | None = None
+    imports: list[str] = field(default_factory=list)
+    determinism: Determinism = field(default_factory=Determinism)
+
+
+@dataclass
+class Reference(Setup):
+    dtype: str = "float64"
+    model: Model | None = None
+
+
+@dataclass
+class Override:
+    """Another policy for the modules that match a glob pattern. A null field is inherited."""
+
+    module: str = "*"
+    policy: str | None = None
+    scale: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass
+class Tolerance:
+    policy: str = "calibrated"  # calibrated, bitwise, assert_close or absolute
+    scale: float = 1.0  # calibrated: multiplies every allowance
+    rtol: float | None = None  # assert_close: null takes torch's default for the dtype
+    atol: float | None = None  # assert_close as above; absolute: the largest end-to-end difference
+    overrides: list[Override] = field(default_factory=list)
+    exempt: list[str] = field(default_factory=list)  # modules that are reported but never fail the run
+    fail_on: list[str] = field(default_factory=lambda: ["crash", "mismatch", "precision_loss", "inconclusive"])
+
+
+@dataclass
+class Job(Setup):
+    """One comparison. The keys inherited from `Setup` describe the candidate."""
+
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    batch_size: int | None = None  # null: 4, or whatever a model file's inputs() gives
+    image_size: int | None = None
+    seed: int = 0
+    mode: str = "train"
+    backward: bool = True
+    repeats: int = 2
+    reference: Reference = field(default_factory=Reference)
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    derivatives: str = "custom"  # custom, all or none
+    derivatives_exempt: list[str] = field(default_factory=list)  # modules or autograd functions, by pattern
+    keep: list[str] = field(default_factory=list)  # modules whose tensors are saved, from both sides
+    timeout: float = 600.0  # seconds without progress, after which a worker counts as hung
+    max_trace_gb: float = 200.0
+    save_trace: str | None = None
+    load_trace: str | None = None
+    export_recorder: str | None = None  # write a program that records this job's trace elsewhere

@@ -1,0 +1,1 @@
+"""From evidence to verdicts: pure functions of numbers."""

@@ -1,0 +1,1 @@
+"""Starting workers, talking to them, and outliving them."""

@@ -1,0 +1,1 @@
+"""The Parquet tables: their columns, and reading and writing them."""

@@ -1,0 +1,111 @@
+"""The columns of each table. Stored reports must open forever: add columns, never change or drop one."""
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+
+_TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
+
+RUNS = pa.schema(
+    [
+        ("format_version", _INT),
+        ("run_id", _TEXT),
+        ("started_at", pa.timestamp("ms", tz="UTC")),
+        ("duration_s", _FLOAT),
+        ("model", _TEXT),
+        ("device", _TEXT),
+        ("dtype", _TEXT),
+        ("batch_size", _INT),
+        ("seed", _INT),
+        ("verdict", _TEXT),
+        ("cause", _TEXT),
+        ("exit_status", _INT),
+        ("summary", _TEXT),  # the verdict and its reason, in a sentence or two
+        ("culprit_module", _TEXT),
+        ("culprit_phase", _TEXT),
+        ("culprit_op", _TEXT),
+        ("departs", _TEXT),  # candidate, reference, both or neither: which side is at odds with float64
+        ("output_max_abs_diff", _FLOAT),
+        ("max_abs_diff", _FLOAT),
+        ("gradient_relative_diff", _FLOAT),  # end to end, all parameter gradients as one vector
+        ("flipped_decisions", _INT),
+        ("repeats", _INT),
+        ("distinct_values", _INT),  # the most that any tensor took
+        ("tensors_compared", _INT),
+        ("tensors_inconclusive", _INT),
+        ("smallest_visible_fault", _FLOAT),  # the median over tensors, relative
+        ("error", _TEXT),  # the original error of a crash, with the user's part of its traceback
+        ("notes", pa.list_(_TEXT)),
+        ("candidate_warnings", pa.list_(_TEXT)),
+        ("reference_warnings", pa.list_(_TEXT)),
+        ("candidate_environment", _TEXT),  # JSON, a flat object
+        ("reference_environment", _TEXT),
+        ("config", _TEXT),  # JSON, the resolved Job
+        ("overrides", pa.list_(_TEXT)),  # as typed, for this job
+        ("fingerprint", _TEXT),  # of the config, code and environment
+        ("output_dir", _TEXT),
+    ]
+)
+
+TENSORS = pa.schema(
+    [
+        ("run_id", _TEXT),
+        ("module", _TEXT),
+        ("call", _INT),
+        ("phase", _TEXT),
+        ("role", _TEXT),
+        ("name", _TEXT),
+        ("order", _INT),  # in which the tensors were computed
+        ("module_type", _TEXT),
+        ("shape", pa.list_(_INT)),
+        ("dtype", _TEXT),
+        ("verdict", _TEXT),
+        ("cause", _TEXT),
+        ("exempt", pa.bool_()),
+        ("statistic", _TEXT),  # the one that came closest to its allowance, or went furthest past it
+        ("error", _FLOAT),  # that statistic, relative to the tensor's size
+        ("allowance", _FLOAT),
+        ("max_abs_diff", _FLOAT),
+        ("digits", _FLOAT),
+        ("worst_index", pa.list_(_INT)),
+        ("smallest_visible_fault", _FLOAT),
+        ("distinct_values", _INT),
+        ("detail", _TEXT),
+    ]
+)
+
+# A row per independent fault, the run's own culprit first. One op that fails at many layers is one row.
+CULPRITS = pa.schema(
+    [
+        ("run_id", _TEXT),
+        ("verdict", _TEXT),
+        ("cause", _TEXT),
+        ("modules", pa.list_(_TEXT)),
+        ("module_type", _TEXT),
+        ("phase", _TEXT),
+        ("op", _TEXT),
+        ("arguments", _TEXT),  # shapes, strides and dtypes
+        ("source", _TEXT),  # file:line of the forward code
+        ("pattern", _TEXT),
+        ("error", _FLOAT),
+        ("allowance", _FLOAT),
+        ("reproducer", _TEXT),  # relative to the run's output_dir
+    ]
+)
+
+# A row per node of the candidate's backward graph.
+GRAPH = pa.schema(
+    [
+        ("run_id", _TEXT),
+        ("node", _INT),
+        ("grad_fn", _TEXT),
+        ("next_nodes", pa.list_(_INT)),
+        ("module", _TEXT),
+        ("call", _INT),
+        ("module_type", _TEXT),
+        ("settings", _TEXT),
+        ("source", _TEXT),
+    ]
+)
+
+SCHEMAS = {"runs": RUNS, "tensors": TENSORS, "culprits": CULPRITS, "graph": GRAPH}

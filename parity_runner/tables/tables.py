@@ -1,0 +1,28 @@
+"""The four tables of a run or a sweep, in memory."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from .columns import SCHEMAS
+
+
+@dataclass(frozen=True)
+class Tables:
+    runs: pa.Table
+    tensors: pa.Table
+    culprits: pa.Table
+    graph: pa.Table
+
+    @classmethod
+    def from_rows(cls, **rows: Iterable[Mapping[str, Any]]) -> "Tables":
+        """A table that is not given is empty, and a column that a row lacks is null."""
+        return cls(
+            **{name: pa.Table.from_pylist(list(rows.get(name, ())), schema) for name, schema in SCHEMAS.items()}
+        )
+
+    def with_run_columns(self, **values: Any) -> "Tables":
+        runs = [{**run, **values} for run in self.runs.to_pylist()]
+        return Tables(pa.Table.from_pylist(runs, SCHEMAS["runs"]), self.tensors, self.culprits, self.graph)

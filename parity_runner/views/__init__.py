@@ -1,0 +1,1 @@
+"""Ways to show the tables. A view reads nothing else."""

@@ -1,0 +1,1 @@
+"""Experiments on one module call, run when the judge asks for them."""

@@ -1,0 +1,30 @@
+"""What every kind of model offers to the rest of the worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+import torch
+
+
+@dataclass
+class Batch:
+    """CPU tensors and plain values, nested in tuples, lists and dicts."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    targets: Any = None
+    size: int | None = None  # None where the model's own inputs() decides
+
+
+@dataclass
+class Source:
+    model: torch.nn.Module
+    make_batch: Callable[[], Batch]
+    # From the output and the targets. None asks for a random projection of every output.
+    loss: Callable[[Any, Any], torch.Tensor] | None = None
+    # The weights are a constructor's random ones, so zero layers may be filled and BatchNorm calibrated.
+    untrained: bool = False
+    # Lines of Python that set `model` in a fresh interpreter, for reproducers. Weights are loaded later.
+    recipe: str | None = None
