@@ -1,0 +1,22 @@
+"""The names of the models on offer, found without paying for an import of torch."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+BUILTIN_MODELS = ("mnist_mlp", "mnist_cnn", "mnist_bn", "small_net")
+
+_REGISTERED = re.compile(r"^@register_model\(\)$.*?^def (\w+)\(", re.MULTILINE | re.DOTALL)
+_FAMILIES = ("*.py", "detection/*.py", "segmentation/*.py")
+
+
+@functools.cache
+def torchvision_models() -> tuple[str, ...]:
+    """The classifiers, detectors and segmenters that the installed torchvision's source registers."""
+    spec = importlib.util.find_spec("torchvision")
+    if spec is None or spec.origin is None:
+        return ()
+    folder = Path(spec.origin).parent / "models"
+    files = [file for family in _FAMILIES for file in folder.glob(family)]
+    return tuple(sorted({name for file in files for name in _REGISTERED.findall(file.read_text("utf-8"))}))
