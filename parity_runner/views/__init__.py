@@ -1,1 +1,1 @@
-"""Ways to show the tables. A view reads nothing else."""
+"""What people read: the terminal summary, the pages, JUnit and Markdown. Built from the tables alone."""

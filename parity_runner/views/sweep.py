@@ -1,0 +1,97 @@
+"""What sets a sweep's runs apart, and the table of them that several views print."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from ..verdicts import VERDICTS
+from .facts import culprit_place
+from .run import Run
+from .wording import counted, number, one_line
+
+_FIXED_KEYS = ("model", "device", "dtype", "batch_size", "seed")
+_UNSET = "default"
+
+
+class Sweep:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = runs
+        self.keys = _swept_keys(runs)
+        # For each key, each run's value.
+        self.values = {key: _shortened([_value(run, key) for run in runs]) for key in self.keys}
+
+    def settings(self, job: int, keys: Sequence[str] | None = None) -> tuple[str, ...]:
+        return tuple(self.values[key][job] for key in (self.keys if keys is None else keys))
+
+    def label(self, job: int, without: str | None = None) -> str:
+        return " ".join(f"{key}={self.values[key][job]}" for key in self.keys if key != without)
+
+    def labels(self) -> list[str]:
+        """A name for each run that no other has, and that stays the same from night to night."""
+        seen: Counter[str] = Counter()
+        labels = []
+        for job, run in enumerate(self.runs):
+            label = self.label(job) or f"model={_value(run, 'model')}"
+            seen[label] += 1
+            labels.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+        return labels
+
+    def verdict_counts(self) -> dict[str, int]:
+        counts = Counter(run.verdict for run in self.runs)
+        return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
+
+    def tally(self) -> str:
+        counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.verdict_counts().items())
+        return counted(len(self.runs), "job") + (f": {counts}" if counts else "")
+
+    def failures(self) -> list[int]:
+        """The jobs that did not pass, worst first."""
+        failed = [job for job, run in enumerate(self.runs) if run.status]
+        return sorted(failed, key=lambda job: VERDICTS.index(self.runs[job].verdict))
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """A header, and a row per run."""
+        columns = dict(self.values) or {"model": [_value(run, "model") for run in self.runs]}
+        columns["verdict"] = [run.verdict for run in self.runs]
+        columns["output diff"] = [number(run.row["output_max_abs_diff"]) for run in self.runs]
+        columns["overall diff"] = [number(run.row["max_abs_diff"]) for run in self.runs]
+        distinct = [run.row["distinct_values"] for run in self.runs]
+        if "batch_size" in self.keys or any(count and count > 1 for count in distinct):
+            columns["distinct values"] = [str(count or "-") for count in distinct]
+        culprits = [culprit_place(run) for run in self.runs]
+        if any(culprits):
+            columns["culprit"] = culprits
+        return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
+
+
+def _swept_keys(runs: Sequence[Run]) -> list[str]:
+    """The overridden keys that vary, then any other key that tells more runs apart."""
+    overridden = dict.fromkeys(key for run in runs for key in run.overrides)
+    keys = [key for key in overridden if len({_value(run, key) for run in runs}) > 1]
+
+    def groups(by: list[str]) -> int:
+        return len({tuple(_value(run, key) for key in by) for run in runs})
+
+    told_apart = groups(keys)
+    for key in dict.fromkeys([*_FIXED_KEYS, *(key for run in runs for key in run.config)]):
+        if told_apart == len(runs):
+            break
+        if (more := groups([*keys, key])) > told_apart:
+            keys.append(key)
+            told_apart = more
+    return keys
+
+
+def _value(run: Run, key: str) -> str:
+    if key in run.overrides:
+        return run.overrides[key]
+    if key in _FIXED_KEYS and run.row[key] is not None:
+        return str(run.row[key])
+    return run.config.get(key, _UNSET)
+
+
+def _shortened(values: list[str]) -> list[str]:
+    """Without the folder that all paths among the values share."""
+    shared = os.path.commonprefix([value for value in values if "/" in value])
+    shared = shared[: shared.rfind("/") + 1]
+    return [one_line(value.removeprefix(shared) or value) for value in values]

@@ -1,0 +1,111 @@
+"""The summaries of a run and of a sweep, as text. Styles are added to spans: nothing is parsed as markup."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from ..tables.tables import Tables
+from ..verdicts import FAULTS, UNDECIDED
+from .facts import ONE_SCREEN, Fact, Limits, facts, title
+from .progress import progress
+from .run import Run, runs_of
+from .sweep import Sweep
+from .wording import first_few, one_line, printable
+
+__all__ = ["print_run", "print_sweep", "progress", "run_summary"]
+
+_SCREEN_LINES = 24
+_TERSE = Limits(culprits=1, modules=2, items=2, error_lines=4, characters=160)
+_EXPLAINED_FAILURES = 8
+
+
+def run_summary(tables: Tables, folder: Path | None) -> str:
+    """One run's summary as plain text. `folder` is where its report was written, if anywhere."""
+    return "\n".join(line.plain for line in _run_lines(runs_of(tables)[0], folder))
+
+
+def print_run(tables: Tables, folder: Path | None) -> None:
+    print_lines(_run_lines(runs_of(tables)[0], folder))
+
+
+def print_sweep(tables: Tables, folder: Path | None) -> None:
+    sweep = Sweep(runs_of(tables))
+    lines = [*_aligned(*sweep.table()), Text(), *_failure_lines(sweep), Text(sweep.tally(), "bold")]
+    if folder is not None:
+        lines.append(Text(f"Report: {_report_path(folder)}"))
+    print_lines(lines)
+
+
+def print_lines(lines: Iterable[Text]) -> None:
+    console = Console(highlight=False, soft_wrap=True)  # the terminal wraps, so paths can be copied whole
+    for line in lines:
+        if line.plain.encode(console.encoding, "ignore").decode(console.encoding) != line.plain:
+            line = Text(line.plain.encode(console.encoding, "backslashreplace").decode(console.encoding))
+        console.print(line)
+
+
+def verdict_text(verdict: str) -> Text:
+    colour = "red" if verdict in FAULTS else "yellow" if verdict in UNDECIDED else "green"
+    return Text(verdict, f"bold {colour}")
+
+
+def _run_lines(run: Run, folder: Path | None) -> list[Text]:
+    verdict = Text.assemble(verdict_text(run.verdict), ": " if run.summary else "", printable(run.summary))
+    if run.verdict == "error":
+        return [verdict]
+    heading = [Text(title(run), "dim"), verdict, Text()]
+    where = [] if folder is None else [Fact("Report", [_report_path(folder)])]
+    lines = heading + _fact_lines(facts(run, ONE_SCREEN) + where)
+    if len(lines) > _SCREEN_LINES:
+        lines = heading + _fact_lines(facts(run, _TERSE) + where)
+    return lines
+
+
+def _fact_lines(found: Sequence[Fact]) -> list[Text]:
+    width = max((len(fact.label) for fact in found), default=0) + 2
+    return [
+        Text.assemble((("" if position else fact.label).ljust(width), "bold"), line)
+        for fact in found
+        for position, line in enumerate(fact.lines)
+    ]
+
+
+def _report_path(folder: Path) -> str:
+    page = Path(folder, "report.html")
+    path = page if page.exists() else Path(folder)
+    return printable(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
+
+
+def _aligned(header: list[str], rows: list[list[str]]) -> list[Text]:
+    """Columns as wide as their contents, whatever the terminal's width: a cropped name is of no use."""
+    widths = [max(map(cell_len, column)) for column in zip(header, *rows, strict=True)]
+    lines = []
+    for row in [header, *rows]:
+        line = Text(style="bold" if row is header else "")
+        for name, cell, width in zip(header, row, widths, strict=True):
+            line.append(verdict_text(cell) if name == "verdict" and row is not header else Text(cell))
+            line.append(" " * (width - cell_len(cell) + 2))
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def _failure_lines(sweep: Sweep) -> list[Text]:
+    """Each reason once: a missing device fails a hundred jobs with the same words."""
+    jobs_by_reason = defaultdict(list)
+    labels = sweep.labels()
+    for job in sweep.failures():
+        run = sweep.runs[job]
+        jobs_by_reason[run.verdict, one_line(run.summary, 400)].append(labels[job])
+    lines = [
+        Text.assemble(verdict_text(verdict), " at ", " ".join(first_few(jobs, 1)), ": ", reason)
+        for (verdict, reason), jobs in jobs_by_reason.items()
+    ]
+    if len(lines) > _EXPLAINED_FAILURES:
+        lines[_EXPLAINED_FAILURES:] = [Text("The report explains the other failures.")]
+    return [*lines, Text()] if lines else []
