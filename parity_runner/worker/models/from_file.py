@@ -1,0 +1,174 @@
+"""The user's own model, from a Python file with build(), inputs() and perhaps loss(output)."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Callable, Mapping
+
+import torch
+
+from ..complaints import as_setup_error, did_you_mean
+from ..errors import SetupError
+from .data import DEFAULT_BATCH_SIZE, Sample, sample_batch, sample_shape, tensors_batch
+from .seeding import seed_everything
+from .source import Batch, Source
+from .tensor_files import existing_path
+
+RECIPE = """\
+import importlib.machinery
+import sys
+import types
+
+sys.path.insert(0, {folder!r})
+model_file = sys.modules["model_file"] = types.ModuleType("model_file")
+model_file.__file__ = {path!r}
+importlib.machinery.SourceFileLoader("model_file", model_file.__file__).exec_module(model_file)
+model = model_file.build(**{args!r})"""
+
+_model_folders: set[Path] = set()
+
+
+class FunctionModule(torch.nn.Module):
+    """A bare function, in the form that the rest of the worker handles."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def as_module(function: Any) -> torch.nn.Module:
+    """A module as it is; a function, or an autograd Function's class, wrapped in one."""
+    if isinstance(function, torch.nn.Module):
+        return function
+    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        return FunctionModule(function.apply)
+    if isinstance(function, type):
+        raise SetupError(f"The model is the class {function.__name__}. Give an instance of it.")
+    if not callable(function):
+        raise SetupError(f"The model must be a torch.nn.Module or a function, not {type(function).__name__}.")
+    return FunctionModule(function)
+
+
+def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
+    path = existing_path(model["path"], "model.path")
+    file = _import_file(path)
+    seed_everything(job["seed"])  # whether or not the import ran just now, and whatever it drew
+    with as_setup_error(f"build() of {path.name} failed", str(path)):
+        built = _function(file, "build")(**model["args"])
+    if built is None:
+        raise SetupError(f"build() in {path} returned None. It must return a module or a function.")
+
+    loss = _function(file, "loss") if hasattr(file, "loss") else None
+    takes_labels = loss is not None and _required_arguments(loss) > 1
+    return Source(
+        model=as_module(built),
+        make_batch=lambda: _batch(file, model, job, takes_labels),
+        loss=loss if loss is None or takes_labels else lambda output, _targets: file.loss(output),
+        recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model["args"]),
+    )
+
+
+def _import_file(path: Path) -> ModuleType:
+    with as_setup_error(f"Cannot load the model file {path.name}", str(path)):
+        text = path.read_bytes()
+        # Named by place and content: files often register kernels, which must happen once.
+        name = "model_file_" + hashlib.sha256(bytes(path) + text).hexdigest()[:12]
+        if name in sys.modules:
+            return sys.modules[name]
+        _make_importable(path.parent)
+        spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
+        assert spec is not None
+        # TorchScript and dataclasses look a class's module up by name.
+        file = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            # Not through the loader, which would leave a __pycache__ in the user's folder.
+            exec(compile(text, str(path), "exec", dont_inherit=True), vars(file))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        return file
+
+
+def _make_importable(folder: Path) -> None:
+    """Puts the folder first, and forgets an earlier model file's neighbours that have namesakes in it."""
+    for earlier in _model_folders - {folder}:
+        for name, module in list(sys.modules.items()):
+            top = name.partition(".")[0]
+            origin = str(getattr(module, "__dict__", {}).get("__file__"))
+            is_neighbour = origin.startswith(str(earlier / top))
+            if is_neighbour and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
+                del sys.modules[name]
+    _model_folders.add(folder)
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    importlib.invalidate_caches()
+
+
+def _function(file: ModuleType, name: str) -> Callable[..., Any]:
+    function = getattr(file, name, None)
+    if not callable(function):
+        functions = [other for other, value in vars(file).items() if inspect.isfunction(value)]
+        raise SetupError(f"{file.__file__} must define a function {name}().{did_you_mean(name, functions)}")
+    return function
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    return sum(
+        parameter.default is parameter.empty and parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+        for parameter in signature.parameters.values()
+    )
+
+
+def _batch(file: ModuleType, model: dict[str, Any], job: dict[str, Any], takes_labels: bool) -> Batch:
+    source = job["data"]["source"]
+    if source == "tensors":
+        batch = tensors_batch(job, takes_labels)
+    elif model["input_shape"]:
+        batch = sample_batch(Sample(sample_shape(model, job, ())), job)
+    elif source == "random":
+        batch = _own_batch(file, job["batch_size"])
+    else:
+        own = _own_batch(file, None)
+        if own.kwargs or len(own.args) != 1 or not isinstance(own.args[0], torch.Tensor):
+            raise SetupError(f"data={source} needs a model of one input, but inputs() gives it others.")
+        batch = sample_batch(Sample(sample_shape(model, job, tuple(own.args[0].shape[1:]))), job)
+    if takes_labels and batch.targets is None:
+        raise SetupError(
+            f"loss() in {file.__file__} takes labels, which only data=tensors with a tensor named "
+            "'labels' supplies. Otherwise define loss(output)."
+        )
+    return batch
+
+
+def _own_batch(file: ModuleType, size: int | None) -> Batch:
+    inputs = _function(file, "inputs")
+    parameter = inspect.signature(inputs).parameters.get("batch_size")
+    if parameter is None and size is not None:
+        raise SetupError(
+            f"batch_size={size} cannot be applied: inputs() in {file.__file__} takes no batch_size. "
+            "Leave batch_size out, or define inputs(batch_size)."
+        )
+    if parameter is not None and size is None:
+        size = parameter.default if isinstance(parameter.default, int) else DEFAULT_BATCH_SIZE
+    with as_setup_error(f"inputs() of {Path(str(file.__file__)).name} failed", file.__file__):
+        arguments = inputs() if parameter is None else inputs(batch_size=size)
+
+    if isinstance(arguments, Mapping):
+        return Batch((), dict(arguments), size=size)
+    if isinstance(arguments, (tuple, list)):
+        return Batch(tuple(arguments), size=size)
+    if isinstance(arguments, torch.Tensor):
+        return Batch((arguments,), size=size)
+    raise SetupError(
+        f"inputs() in {file.__file__} must return a tuple or a dict of arguments, "
+        f"not {type(arguments).__name__}."
+    )

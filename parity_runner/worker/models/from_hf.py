@@ -1,0 +1,54 @@
+"""Hugging Face transformers, by hub name or local folder. No code from the model's repository is run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ..complaints import as_setup_error, require
+from ..errors import SetupError
+from .hf_inputs import hf_batch, label_kind
+from .losses import logits_loss
+from .source import Source
+
+RECIPE = """\
+import transformers
+config = transformers.AutoConfig.from_pretrained({name!r}, trust_remote_code=False, **{args!r})
+config.use_cache = config.get_text_config().use_cache = False
+model = transformers.{architecture}(config)"""
+
+
+def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
+    transformers = require("transformers", "model=hf")
+    transformers.logging.disable_progress_bar()
+    folder = Path(model["name"]).expanduser()
+    name = str(folder.absolute()) if folder.is_dir() else model["name"]
+    args = model["args"]
+    if "trust_remote_code" in args:
+        raise SetupError("model=hf never runs a repository's code. Load such a model through model=file.")
+    with as_setup_error(f"Cannot load the configuration of {model['name']}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **args)
+    # A cache is an opaque object among the outputs, and one step has no use for it.
+    config.use_cache = config.get_text_config().use_cache = False
+
+    pretrained = model["pretrained"] and not model["weights"]
+    hint = " with its weights (model.pretrained=false takes random ones)" if pretrained else ""
+    with as_setup_error(f"Cannot load {model['name']}{hint}"):
+        architecture = _architecture(transformers, config)
+        net = architecture.from_pretrained(name, config=config) if pretrained else architecture(config)
+    return Source(
+        model=net,
+        make_batch=lambda: hf_batch(net, name, model, job),
+        loss=logits_loss if label_kind(net) else None,
+        untrained=not pretrained,
+        recipe=RECIPE.format(name=name, args=args, architecture=architecture.__name__),
+    )
+
+
+def _architecture(transformers: Any, config: Any) -> Any:
+    """The class that the checkpoint was saved from, or else the bare model of its type."""
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    bare = transformers.MODEL_MAPPING[type(config)]
+    return bare[0] if isinstance(bare, tuple) else bare

@@ -1,0 +1,142 @@
+"""Inputs and labels for a Hugging Face model, worked out from its class and its configuration."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from ..errors import SetupError
+from .data import Sample, batch_size_of, class_labels, sample_batch, sample_shape, tensors_batch
+from .source import Batch
+
+# What a head predicts, by the end of its class's name.
+LABEL_KINDS = {
+    "ForCausalLM": "next_token",
+    "LMHeadModel": "next_token",
+    "ForConditionalGeneration": "next_token",
+    "EncoderDecoderModel": "next_token",
+    "MTModel": "next_token",
+    "ForMaskedLM": "token",
+    "ForTokenClassification": "class_per_token",
+    "ForSequenceClassification": "class",
+    "ForImageClassification": "class",
+    "ForAudioClassification": "class",
+}
+AUDIO_SAMPLES = 16000
+
+
+def label_kind(net: Any) -> str | None:
+    """None for bare encoders, regression and other heads, whose outputs get a random projection."""
+    kind = next((kind for end, kind in LABEL_KINDS.items() if type(net).__name__.endswith(end)), None)
+    return None if kind and kind.startswith("class") and net.config.num_labels < 2 else kind
+
+
+def hf_batch(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> Batch:
+    kind = label_kind(net)
+    if job["data"]["source"] == "tensors":
+        batch = tensors_batch(job, takes_labels=True)
+        if len(batch.args) > 1:
+            raise SetupError(f"Name the tensors in data.path as the model does, as in {net.main_input_name}.")
+        inputs = {net.main_input_name: batch.args[0]} if batch.args else batch.kwargs
+        labels = batch.targets
+    else:
+        inputs, labels = _encoder_inputs(net, name, model, job), None
+
+    size = len(next(iter(inputs.values())))
+    if net.config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(net.forward).parameters:
+        length = labels.shape[-1] if labels is not None and kind == "next_token" else model["sequence_length"]
+        if kind != "class" and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = _tokens(_text_config(net, decoder=True), size, length)
+    return Batch((), inputs, _labels(net, kind, inputs, labels) if kind else None, size)
+
+
+def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
+    config, main = net.config, net.main_input_name
+    if main == "pixel_values":
+        return {main: _pixels(config, name, model, job)}
+    if main == "input_ids":
+        inputs = _text(net, batch_size_of(job), model["sequence_length"])
+        if hasattr(config, "vision_config") and label_kind(net) is None:  # two towers, as in CLIP
+            return {**inputs, "pixel_values": _pixels(config, name, model, job)}
+        if job["data"]["source"] == "random":
+            return inputs
+        raise SetupError(f"{model['name']} takes tokens, not images. Use data=random or data=tensors.")
+
+    if main == "input_values":
+        own: tuple[int, ...] = (AUDIO_SAMPLES,)
+    elif main == "input_features" and hasattr(config, "max_source_positions"):
+        own = (config.num_mel_bins, 2 * config.max_source_positions)
+    elif model["input_shape"]:
+        own = ()
+    else:
+        raise SetupError(
+            f"There are no default inputs for {type(net).__name__}, which takes {main}. "
+            "Give model.input_shape, or use data=tensors."
+        )
+    return {main: sample_batch(Sample(sample_shape(model, job, own)), job).args[0]}
+
+
+def _text_config(net: Any, decoder: bool) -> Any:
+    part = getattr(net.config, "decoder" if decoder else "encoder", None)
+    return part if hasattr(part, "vocab_size") else net.config.get_text_config()
+
+
+def _text(net: Any, size: int, length: int) -> dict[str, Any]:
+    config = _text_config(net, decoder=False)
+    tokens = _tokens(config, size, length)
+    mask = torch.ones_like(tokens)
+    if label_kind(net) == "class" and net.config.is_encoder_decoder:
+        tokens[:, -1] = config.eos_token_id  # these heads read the state at the end-of-text token
+    else:
+        mask[1::2, length - length // 4 :] = 0  # real batches are padded, and masks take other kernels
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+def _tokens(config: Any, size: int, length: int) -> torch.Tensor:
+    longest = getattr(config, "max_position_embeddings", None) or length
+    if not 1 <= length <= longest:
+        raise SetupError(f"model.sequence_length={length} does not fit this model: use 1 to {longest}.")
+    # Models count their special tokens, so none may turn up by chance.
+    ordinary = torch.ones(config.vocab_size, dtype=torch.bool)
+    for key, value in vars(config).items():
+        if key.endswith(("_token_id", "_token_index")) and isinstance(value, int) and value < len(ordinary):
+            ordinary[value] = False
+    choices = ordinary.nonzero().flatten()
+    return choices[torch.randint(len(choices), (size, length))]
+
+
+def _pixels(config: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> torch.Tensor:
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    size = getattr(vision, "image_size", None) or 224
+    own = (getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    mean_std = None if job["data"]["source"] == "random" else _mean_std(name)
+    return sample_batch(Sample(sample_shape(model, job, own), mean_std=mean_std), job).args[0]
+
+
+def _mean_std(name: str) -> tuple[Any, Any] | None:
+    from transformers import ImageProcessingMixin
+
+    try:
+        settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
+        return settings["image_mean"], settings["image_std"]
+    except (OSError, KeyError):  # a folder need not hold a preprocessor
+        return None
+
+
+def _labels(net: Any, kind: str, inputs: dict[str, Any], given: torch.Tensor | None) -> torch.Tensor:
+    tokens = inputs.get("decoder_input_ids", next(iter(inputs.values())))
+    if "decoder_input_ids" not in inputs:
+        tokens = inputs.get("input_ids", tokens)
+    if kind == "class":
+        return class_labels(given, (len(tokens),), net.config.num_labels)
+    if kind == "class_per_token":
+        return class_labels(given, tuple(tokens.shape), net.config.num_labels)
+
+    vocabulary = _text_config(net, decoder=True).vocab_size
+    labels = class_labels(tokens.clone() if given is None else given, tuple(tokens.shape), vocabulary)
+    # By Hugging Face's convention a decoder's labels come unshifted, and an encoder-decoder's shifted.
+    if kind == "next_token" and (given is None or not net.config.is_encoder_decoder):
+        return torch.cat([labels[:, 1:], labels[:, :1]], dim=1)
+    return labels
