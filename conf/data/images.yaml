@@ -1,0 +1,2 @@
+# A folder of images. Needs data.path=.
+source: images

@@ -1,0 +1,2 @@
+# MNIST's files in a local folder. Needs data.path=.
+source: mnist

@@ -1,0 +1,2 @@
+# Drawn from the seed.
+source: random

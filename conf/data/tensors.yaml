@@ -1,0 +1,2 @@
+# A .safetensors, .npz or .pt file. Needs data.path=.
+source: tensors

@@ -1,0 +1,2 @@
+# Your own Python file, with build() and inputs(). Needs model.path=.
+source: file

@@ -1,0 +1,3 @@
+# Linear layers on 1x28x28 inputs.
+source: builtin
+name: mnist_mlp

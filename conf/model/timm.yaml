@@ -1,0 +1,2 @@
+# A timm model, by hub name or local folder. Needs model.name= and the timm extra.
+source: timm

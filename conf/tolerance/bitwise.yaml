@@ -1,0 +1,2 @@
+# Any differing bit fails.
+policy: bitwise

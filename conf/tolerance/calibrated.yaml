@@ -1,0 +1,2 @@
+# Each tensor is allowed the error that rounding explains. Nothing to tune.
+policy: calibrated

@@ -1,0 +1,42 @@
+"""From the words on the command line to a run, a sweep or a printed config."""
+
+import argparse
+
+from . import arguments
+from .compose import Composer, plain_errors
+from .grid import Grid
+from .overrides import mended
+from .plan import Plan
+
+
+def main(words: list[str]) -> int:
+    options = arguments.parse(words)
+    if options.version:
+        print(arguments.version())
+        return 0
+    if options.cfg or options.info:
+        _show(options)
+        return 0
+    plan = Plan.of(options.overrides, options.multirun, options.file, options.folders)
+
+    # Only now, so that a refusal waits neither for torch nor for Arrow.
+    from ..launch.server import warm_up
+
+    if plan.runs_here:
+        warm_up()
+    from .single import run_single
+    from .sweep import run_sweep
+
+    return run_sweep(plan) if plan.is_sweep else run_single(plan)
+
+
+def _show(options: argparse.Namespace) -> None:
+    """Of a sweep, this shows the first job."""
+    overrides = mended(options.overrides)
+    composer = Composer(options.file, options.folders)
+    overrides = next(Grid.of(overrides, composer).sample())
+    with plain_errors():
+        if options.cfg:
+            composer.hydra.show_cfg(composer.name, overrides, options.cfg, options.package, options.resolve)
+        else:
+            composer.hydra.show_info(options.info, composer.name, overrides)

@@ -1,0 +1,91 @@
+"""A digest of all that decides a job's result: its config, code, input files and environment."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..config.schema import Job, Model, Setup
+from ..job import environment_of
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def fingerprint(job: Job) -> str | None:
+    """None if some part cannot be read, so that such a job is never skipped."""
+    models = [job.model] if job.reference.model is None else [job.model, job.reference.model]
+    sides: list[Setup] = [job.reference] if job.load_trace else [job, job.reference]
+    try:
+        parts = [
+            dataclasses.asdict(job),
+            _own_code(),
+            [_model_files(model) for model in models],
+            [_environment(side) for side in sides],
+            _stamps(job.data.path),
+            _stamps(job.load_trace),
+        ]
+    except Exception:  # a missing file or a broken interpreter, which the job itself will report
+        return None
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+@functools.cache
+def _own_code() -> str:
+    return _contents(_PACKAGE.rglob("*.py"))
+
+
+def _model_files(model: Model) -> list[Any]:
+    # A model file may import the files beside it.
+    code = _contents({Path(model.path), *Path(model.path).parent.glob("*.py")}) if model.path else None
+    return [code, _stamps(model.weights), _stamps(model.name), _package_stamps(model._target_)]
+
+
+def _environment(side: Setup) -> list[Any]:
+    # A backend under development is rebuilt without a change of version.
+    backends = [_package_stamps(name) for name in side.imports]
+    return [environment_of(side.python), _installed(side.python), backends]
+
+
+def _installed(python: str | None) -> list[str]:
+    """Every package's name and version, as the names of their metadata folders give them."""
+    if python is None:
+        folders = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    else:
+        prefix = Path(python) if Path(python).is_dir() else Path(python).parent.parent
+        folders = list(prefix.glob("lib/python*/site-packages"))
+    return sorted({record.name for folder in folders for record in folder.glob("*.dist-info")})
+
+
+def _package_stamps(dotted_name: str | None) -> list[Any]:
+    """The files of a top-level package, found without importing it."""
+    top = (dotted_name or "").partition(".")[0]
+    if not top or top in ("torch", "torchvision"):  # thousands of files, and their versions are recorded
+        return []
+    spec = importlib.util.find_spec(top)
+    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return [_stamps(place) for place in places]
+
+
+def _contents(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(files):
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def _stamps(path: str | None) -> list[tuple[str, int, int]]:
+    """Sizes and times, for what may be too large to read. A name that is not a path has none."""
+    if path is None or not Path(path).is_absolute():
+        return []
+    root = Path(path)
+    files = sorted(root.rglob("*")) if root.is_dir() else [root]
+    return [
+        (str(file), file.stat().st_size, file.stat().st_mtime_ns)
+        for file in files
+        if file.is_file() and file.suffix != ".pyc"
+    ]

@@ -1,0 +1,90 @@
+"""The keys that the command line and config files accept, and their types."""
+
+import dataclasses
+import types
+import typing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..config.catalog import torchvision_models
+from ..config.schema import Job
+from ..config.validate import ConfigError, suggestion
+
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+_PACKAGE = Path(__file__).parent.parent
+PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# Each key that picks a preset, as the user writes it and as Hydra does.
+GROUPS = {
+    **{name: name for name in ("model", "data", "determinism", "tolerance", "experiment", "launcher")},
+    "reference.model": "model@reference.model",
+    "reference.determinism": "determinism@reference.determinism",
+}
+# `reference.model` is null, which has no keys to set. This preset gives it them, and sets none.
+BLANK_MODEL = "_blank_"
+
+
+@dataclass
+class Config(Job):
+    """A job's keys, and those that steer a sweep."""
+
+    devices: list[str] = field(default_factory=list)  # dealt to the jobs in turn, in place of `device`
+    resume: str | None = None  # an earlier sweep's folder, or true for the latest
+
+
+@dataclass(frozen=True)
+class Key:
+    type: Any
+    optional: bool = False
+
+    @property
+    def is_list(self) -> bool:
+        return typing.get_origin(self.type) is list
+
+    @property
+    def is_section(self) -> bool:
+        return dataclasses.is_dataclass(self.type) or typing.get_origin(self.type) is dict
+
+
+def _keys_of(section: Any, prefix: str = "") -> dict[str, Key]:
+    keys = {}
+    for name, hint in typing.get_type_hints(section).items():
+        optional = isinstance(hint, types.UnionType)
+        keys[prefix + name] = key = Key(typing.get_args(hint)[0] if optional else hint, optional)
+        if dataclasses.is_dataclass(key.type):
+            keys |= _keys_of(key.type, f"{prefix}{name}.")
+    return keys
+
+
+KEYS = _keys_of(Config) | {"experiment": Key(str, optional=True), "launcher": Key(str, optional=True)}
+
+
+def is_free_form(name: str) -> bool:
+    """Whether the name lies inside a map or list whose entries the user names, as in model.args.width."""
+    parts = name.split(".")
+    parents = (KEYS.get(".".join(parts[:length])) for length in range(1, len(parts)))
+    return any(parent and typing.get_origin(parent.type) in (dict, list) for parent in parents)
+
+
+def lookup(name: str) -> Key:
+    if name in KEYS:
+        return KEYS[name]
+    if name.removeprefix("reference.") in KEYS:
+        shared = name.removeprefix("reference.")
+        raise ConfigError(f"There is no key {name}: {shared} holds for both sides.")
+    nested = [key for key in KEYS if key.endswith(f".{name}")]
+    hint = f"Did you mean {min(nested, key=len)}?" if nested else suggestion(name, KEYS)
+    raise ConfigError(f"There is no key {name}. {hint}")
+
+
+def presets(group: str) -> list[str]:
+    """The built-in choices of a group."""
+    names = {file.stem for file in (PRESETS / group).glob("*.yaml")}
+    return sorted(names.union(torchvision_models()) if group == "model" else names)
+
+
+def preset_name(key: str, word: str) -> str:
+    """ResNet18 is resnet18. A name that is not built in stays, as it may be the user's own file."""
+    spelt = word.lower().replace("-", "_")
+    return spelt if spelt != word and spelt in presets(key.removeprefix("reference.")) else word

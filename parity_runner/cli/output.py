@@ -1,0 +1,40 @@
+"""Writes a run's or a sweep's folder, and gives the exit status that goes with its tables."""
+
+import sys
+from pathlib import Path
+
+from ..config.validate import ConfigError
+from ..tables.store import TableError, write_tables
+from ..tables.tables import Tables
+from ..verdicts import worst
+from ..views.files import write_views
+
+
+def created(folder: str) -> Path:
+    path = Path(folder).absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot make the output folder {path}: {error.strerror}.") from None
+    return path
+
+
+def save(tables: Tables, folder: Path) -> str | None:
+    """Returns what went wrong, if anything: a full disk must not cost a result that is in memory."""
+    try:
+        write_tables(tables, folder)
+        write_views(tables, folder)
+    except TableError as error:
+        return str(error)
+    except OSError as error:
+        return f"Cannot write the report to {folder}: {error.strerror or error}."
+    return None
+
+
+def conclude(tables: Tables, write_error: str | None) -> int:
+    """The status of the worst verdict among those that fail their job. An unsaved report is no pass."""
+    verdicts, statuses = tables.runs["verdict"].to_pylist(), tables.runs["exit_status"].to_pylist()
+    failing = {verdict: status for verdict, status in zip(verdicts, statuses, strict=True) if status}
+    if write_error:
+        print(f"error: {write_error}", file=sys.stderr)
+    return failing[worst(failing)] if failing else 2 if write_error else 0

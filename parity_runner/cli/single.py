@@ -1,0 +1,27 @@
+"""Runs one job in its Hydra output folder."""
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.utils import run_job
+from hydra.types import HydraContext
+
+from ..views import terminal
+from .compose import plain_errors
+from .output import conclude, created
+from .plan import Plan
+from .task import Outcome, Task
+
+
+def run_single(plan: Plan) -> int:
+    config, name = plan.config, plan.composer.name
+    with plain_errors():
+        created(config.hydra.run.dir)
+        context = HydraContext(plan.composer.hydra.config_loader, Callbacks(config))
+    context.callbacks.on_run_start(config=config, config_name=name)
+    with terminal.progress() as progress:
+        returned = run_job(Task(progress=progress), config, "hydra.run.dir", None, context)
+    context.callbacks.on_run_end(config=config, config_name=name, job_return=returned)
+
+    outcome: Outcome = returned.return_value
+    assert outcome.tables is not None
+    terminal.print_run(outcome.tables, None if outcome.write_error else outcome.folder)
+    return conclude(outcome.tables, outcome.write_error)
