@@ -41,7 +41,7 @@ def title(run: Run) -> str:
 
 
 def facts(run: Run, limits: Limits) -> list[Fact]:
-    found = [*_culprits(run, limits), Fact("Error", error_lines(run, limits.error_lines))]
+    found = [*_culprits(run, limits), Fact("Error", _error_lines(run, limits.error_lines))]
     found += [Fact("End to end", _end_to_end(run.row)), Fact("Compared", _coverage(run.row))]
     lists = {"Notes": run.row["notes"]}
     if versions := version_differences(run):
@@ -54,7 +54,23 @@ def facts(run: Run, limits: Limits) -> list[Fact]:
     return [fact for fact in found if fact.lines]
 
 
-def error_lines(run: Run, limit: int | None) -> list[str]:
+def aligned(found: list[Fact]) -> list[tuple[str, str]]:
+    """For a fixed-width font: each line, after its label or as much blank space."""
+    width = max((len(fact.label) for fact in found), default=0) + 2
+    return [
+        (("" if position else fact.label).ljust(width), line)
+        for fact in found
+        for position, line in enumerate(fact.lines)
+    ]
+
+
+def long_summary(run: Run) -> str:
+    """Plain text for a file, which has more room than a screen."""
+    lines = [label + text for label, text in aligned(facts(run, ONE_PAGE))]
+    return "\n".join([f"{run.verdict}: {printable(run.summary)}", "", *lines]).rstrip()
+
+
+def _error_lines(run: Run, limit: int | None) -> list[str]:
     """The end of the original error, where the message is, unless the summary already quotes it all."""
     error = printable(run.row["error"] or "").strip("\n")
     if one_line(error) in one_line(run.summary):

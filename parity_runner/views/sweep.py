@@ -1,8 +1,10 @@
 """What sets a sweep's runs apart, and the table of them that several views print."""
 
-import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import NamedTuple
 
 from ..verdicts import VERDICTS
 from .facts import culprit_place
@@ -13,6 +15,12 @@ _FIXED_KEYS = ("model", "device", "dtype", "batch_size", "seed")
 _UNSET = "default"
 
 
+class Failure(NamedTuple):
+    verdict: str
+    reason: str
+    jobs: list[int]
+
+
 class Sweep:
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
@@ -20,18 +28,19 @@ class Sweep:
         # For each key, each run's value.
         self.values = {key: _shortened([_value(run, key) for run in runs]) for key in self.keys}
 
-    def settings(self, job: int, keys: Sequence[str] | None = None) -> tuple[str, ...]:
-        return tuple(self.values[key][job] for key in (self.keys if keys is None else keys))
+    def settings(self, job: int, keys: Sequence[str]) -> tuple[str, ...]:
+        return tuple(self.values[key][job] for key in keys)
 
-    def label(self, job: int, without: str | None = None) -> str:
-        return " ".join(f"{key}={self.values[key][job]}" for key in self.keys if key != without)
+    def label(self, job: int, keys: Sequence[str]) -> str:
+        return " ".join(f"{key}={self.values[key][job]}" for key in keys)
 
+    @cached_property
     def labels(self) -> list[str]:
         """A name for each run that no other has, and that stays the same from night to night."""
         seen: Counter[str] = Counter()
         labels = []
         for job, run in enumerate(self.runs):
-            label = self.label(job) or f"model={_value(run, 'model')}"
+            label = self.label(job, self.keys) or one_line(f"model={_value(run, 'model')}")
             seen[label] += 1
             labels.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
         return labels
@@ -44,14 +53,18 @@ class Sweep:
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.verdict_counts().items())
         return counted(len(self.runs), "job") + (f": {counts}" if counts else "")
 
-    def failures(self) -> list[int]:
-        """The jobs that did not pass, worst first."""
-        failed = [job for job, run in enumerate(self.runs) if run.status]
-        return sorted(failed, key=lambda job: VERDICTS.index(self.runs[job].verdict))
+    def failures(self) -> list[Failure]:
+        """Worst first, and each reason once: a missing device fails a hundred jobs with the same words."""
+        jobs = defaultdict(list)
+        for job, run in enumerate(self.runs):
+            if run.status:
+                jobs[run.verdict, one_line(run.summary, 400)].append(job)
+        failures = [Failure(verdict, reason, failed) for (verdict, reason), failed in jobs.items()]
+        return sorted(failures, key=lambda failure: VERDICTS.index(failure.verdict))
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """A header, and a row per run."""
-        columns = dict(self.values) or {"model": [_value(run, "model") for run in self.runs]}
+        columns = dict(self.values) or {"model": [one_line(_value(run, "model")) for run in self.runs]}
         columns["verdict"] = [run.verdict for run in self.runs]
         columns["output diff"] = [number(run.row["output_max_abs_diff"]) for run in self.runs]
         columns["overall diff"] = [number(run.row["max_abs_diff"]) for run in self.runs]
@@ -92,6 +105,6 @@ def _value(run: Run, key: str) -> str:
 
 def _shortened(values: list[str]) -> list[str]:
     """Without the folder that all paths among the values share."""
-    shared = os.path.commonprefix([value for value in values if "/" in value])
-    shared = shared[: shared.rfind("/") + 1]
+    levels = zip(*(value.split("/")[:-1] for value in set(values) if "/" in value), strict=False)
+    shared = "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
     return [one_line(value.removeprefix(shared) or value) for value in values]

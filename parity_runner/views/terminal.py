@@ -1,8 +1,7 @@
 """The summaries of a run and of a sweep, as text. Styles are added to spans: nothing is parsed as markup."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -11,15 +10,15 @@ from rich.text import Text
 
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED
-from .facts import ONE_SCREEN, Fact, Limits, facts, title
+from .facts import ONE_SCREEN, Fact, Limits, aligned, facts, title
 from .progress import progress
 from .run import Run, runs_of
 from .sweep import Sweep
-from .wording import first_few, one_line, printable
+from .wording import first_few, printable
 
 __all__ = ["print_run", "print_sweep", "progress", "run_summary"]
 
-_SCREEN_LINES = 24
+_SCREEN_LINES = 20  # below the verdict
 _TERSE = Limits(culprits=1, modules=2, items=2, error_lines=4, characters=160)
 _EXPLAINED_FAILURES = 8
 
@@ -35,7 +34,7 @@ def print_run(tables: Tables, folder: Path | None) -> None:
 
 def print_sweep(tables: Tables, folder: Path | None) -> None:
     sweep = Sweep(runs_of(tables))
-    lines = [*_aligned(*sweep.table()), Text(), *_failure_lines(sweep), Text(sweep.tally(), "bold")]
+    lines = [*_table_lines(*sweep.table()), Text(), *_failure_lines(sweep), Text(sweep.tally(), "bold")]
     if folder is not None:
         lines.append(Text(f"Report: {_report_path(folder)}"))
     print_lines(lines)
@@ -58,21 +57,12 @@ def _run_lines(run: Run, folder: Path | None) -> list[Text]:
     verdict = Text.assemble(verdict_text(run.verdict), ": " if run.summary else "", printable(run.summary))
     if run.verdict == "error":
         return [verdict]
-    heading = [Text(title(run), "dim"), verdict, Text()]
     where = [] if folder is None else [Fact("Report", [_report_path(folder)])]
-    lines = heading + _fact_lines(facts(run, ONE_SCREEN) + where)
-    if len(lines) > _SCREEN_LINES:
-        lines = heading + _fact_lines(facts(run, _TERSE) + where)
-    return lines
-
-
-def _fact_lines(found: Sequence[Fact]) -> list[Text]:
-    width = max((len(fact.label) for fact in found), default=0) + 2
-    return [
-        Text.assemble((("" if position else fact.label).ljust(width), "bold"), line)
-        for fact in found
-        for position, line in enumerate(fact.lines)
-    ]
+    body = aligned(facts(run, ONE_SCREEN) + where)
+    if len(body) > _SCREEN_LINES:
+        body = aligned(facts(run, _TERSE) + where)
+    lines = [Text.assemble((label, "bold"), text) for label, text in body]
+    return [Text(title(run), "dim"), verdict, Text(), *lines]
 
 
 def _report_path(folder: Path) -> str:
@@ -81,7 +71,7 @@ def _report_path(folder: Path) -> str:
     return printable(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
 
 
-def _aligned(header: list[str], rows: list[list[str]]) -> list[Text]:
+def _table_lines(header: list[str], rows: list[list[str]]) -> list[Text]:
     """Columns as wide as their contents, whatever the terminal's width: a cropped name is of no use."""
     widths = [max(map(cell_len, column)) for column in zip(header, *rows, strict=True)]
     lines = []
@@ -96,16 +86,10 @@ def _aligned(header: list[str], rows: list[list[str]]) -> list[Text]:
 
 
 def _failure_lines(sweep: Sweep) -> list[Text]:
-    """Each reason once: a missing device fails a hundred jobs with the same words."""
-    jobs_by_reason = defaultdict(list)
-    labels = sweep.labels()
-    for job in sweep.failures():
-        run = sweep.runs[job]
-        jobs_by_reason[run.verdict, one_line(run.summary, 400)].append(labels[job])
-    lines = [
-        Text.assemble(verdict_text(verdict), " at ", " ".join(first_few(jobs, 1)), ": ", reason)
-        for (verdict, reason), jobs in jobs_by_reason.items()
-    ]
+    lines = []
+    for verdict, reason, jobs in sweep.failures():
+        where = " ".join(first_few([sweep.labels[job] for job in jobs], 1))
+        lines.append(Text.assemble(verdict_text(verdict), f" at {where}: {reason}"))
     if len(lines) > _EXPLAINED_FAILURES:
         lines[_EXPLAINED_FAILURES:] = [Text("The report explains the other failures.")]
     return [*lines, Text()] if lines else []

@@ -1,0 +1,125 @@
+"""What the pages plot: error along a run's two passes, and a sweep's results against batch size."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from .charts import Axis, Point, chart, count_axis, error_axis, size_axis
+from .listings import severity, share_of_allowance
+from .run import Row, Run
+from .sweep import Sweep
+from .wording import module_name, number, one_line
+
+_COLOURS = 10  # in the style sheet
+_LEGEND_ENTRIES = 30
+
+
+class Plot(NamedTuple):
+    caption: str
+    svg: Markup
+
+
+def pass_plots(run: Run, tensors: list[Row], most_points: int) -> list[Plot]:
+    """A plot for each phase, on a shared error axis. `tensors` is in the order of computation."""
+    passes = {
+        phase: [(position, row) for position, row in enumerate(tensors, 1) if _is_on_pass(row, phase)]
+        for phase in ("forward", "backward")
+    }
+    culprit = _culprit_row(run, [row for rows in passes.values() for _, row in rows])
+    shown = {phase: _thinned(rows, most_points, culprit) for phase, rows in passes.items() if rows}
+    errors = [_height(row["error"]) for rows in shown.values() for _, row in rows]
+    allowances = [row["allowance"] for rows in shown.values() for _, row in rows if _has_allowance(row)]
+    y = error_axis("relative error", errors + allowances)
+    plots = []
+    for phase, rows in shown.items():
+        x = count_axis("tensor, in order of computation", rows[0][0], rows[-1][0])
+        allowed = [Point(at, row["allowance"], "allowance") for at, row in rows if _has_allowance(row)]
+        on_top_last = sorted(rows, key=lambda pair: (pair[1] is culprit, severity(pair[1])))
+        points = [_tensor_point(position, row, row is culprit) for position, row in on_top_last]
+        caption = f"{phase.capitalize()} pass"
+        if len(rows) < len(passes[phase]):
+            caption += f": of {len(passes[phase]):,} tensors, the worst in each short stretch"
+        plots.append(Plot(caption, chart(x, y, points, [allowed])))
+    return plots
+
+
+def batch_size_plots(sweep: Sweep) -> tuple[list[Plot], dict[str, str]]:
+    """The plots, and the style of each name in their legend. Nothing unless batch size varies."""
+    jobs = [job for job, run in enumerate(sweep.runs) if (run.row["batch_size"] or 0) > 0]
+    sizes = {sweep.runs[job].row["batch_size"] for job in jobs}
+    if len(sizes) < 2:
+        return [], {}
+    others = [key for key in sweep.keys if key != "batch_size"]
+    # A line for each setting of the other keys; where colours would run out, lines share them by first key.
+    coloured_by = others if len({sweep.settings(job, others) for job in jobs}) <= _COLOURS else others[:1]
+    names = dict.fromkeys(sweep.label(job, coloured_by) for job in jobs)
+    styles = {name: f"series-{index % _COLOURS}" for index, name in enumerate(names)}
+
+    def plot(column: str, caption: str, y_axis: Callable[[list[float]], Axis]) -> list[Plot]:
+        lines = defaultdict(list)
+        for job in jobs:
+            row = sweep.runs[job].row
+            if row[column] is not None:
+                style = styles[sweep.label(job, coloured_by)]
+                value = number(row[column]) if isinstance(row[column], float) else row[column]
+                tooltip = f"{sweep.labels[job]}\n{row['verdict']}, {value}"
+                point = Point(row["batch_size"], _height(row[column]), style, tooltip, f"#job-{job}")
+                lines[sweep.settings(job, others)].append(point)
+        points = [point for line in lines.values() for point in line]
+        if not points:
+            return []
+        x, y = size_axis("batch size", sizes), y_axis([point.y for point in points])
+        return [Plot(caption, chart(x, y, points, map(sorted, lines.values())))]
+
+    plots = plot("max_abs_diff", "End-to-end difference", lambda ys: error_axis("largest difference", ys))
+    plots += plot(
+        "distinct_values",
+        "Distinct values over the repeats",
+        lambda ys: count_axis("distinct values", 0, int(max(ys)) + 1),
+    )
+    return plots, styles if others and len(styles) <= _LEGEND_ENTRIES else {}
+
+
+def _is_on_pass(row: Row, phase: str) -> bool:
+    # An end-to-end row carries the errors of all layers, and has no place among them.
+    return row["phase"] == phase and row["error"] is not None and row["role"] != "end_to_end"
+
+
+def _has_allowance(row: Row) -> bool:
+    return row["allowance"] is not None and 0 <= row["allowance"] < math.inf
+
+
+def _height(value: float) -> float:
+    return math.inf if math.isnan(value) else value
+
+
+def _culprit_row(run: Run, rows: list[Row]) -> Row | None:
+    place = run.row["culprit_module"], run.row["culprit_phase"]
+    there = [row for row in rows if (row["module"], row["phase"]) == place]
+    return next((row for row in there if row["verdict"] == run.verdict and not row["exempt"]), None)
+
+
+def _thinned(rows: list[tuple[int, Row]], most: int, culprit: Row | None) -> list[tuple[int, Row]]:
+    """The worst of each stretch. A sample or a mean would lose the one tensor that matters."""
+    length = math.ceil(len(rows) / most)
+    return [
+        max(
+            rows[start : start + length],
+            key=lambda pair: (pair[1] is culprit, severity(pair[1]), share_of_allowance(pair[1]) or 0),
+        )
+        for start in range(0, len(rows), length)
+    ]
+
+
+def _tensor_point(position: int, row: Row, is_culprit: bool) -> Point:
+    name = one_line(module_name(row["module"]))
+    tooltip = (
+        f"{name} {one_line(row['role'] or '')} {one_line(row['name'] or '')}\n"
+        f"{row['verdict']}: error {number(row['error'])}, allowance {number(row['allowance'])}"
+    )
+    style = f"{row['verdict']} culprit" if is_culprit else row["verdict"]
+    label = one_line(name, 36) if is_culprit else ""
+    return Point(position, _height(row["error"]), style, tooltip, f"#tensor-{position}", label)
