@@ -84,9 +84,8 @@ def _pair(before: Sequence[Run], after: Sequence[Run]) -> dict[int, int]:
     pairs = {job: twins.popleft() for job, run in enumerate(after) if (twins := waiting[identity(run)])}
 
     # A job that could not run may not know its model or its settings, but it knows what was typed.
-    by_overrides = {
-        frozenset(before[job].overrides.items()): job for jobs in waiting.values() for job in jobs
-    }
+    unpaired = [job for jobs in waiting.values() for job in jobs]
+    by_overrides = {frozenset(before[job].overrides.items()): job for job in unpaired}
     for job, run in enumerate(after):
         twin = by_overrides.pop(frozenset(run.overrides.items()), None) if job not in pairs else None
         if twin is not None and run.overrides and "error" in (run.verdict, before[twin].verdict):

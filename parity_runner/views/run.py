@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -62,7 +63,16 @@ def runs_of(tables: Tables) -> list[Run]:
     tensors, graph = _split_by_run(tables.tensors), _split_by_run(tables.graph)
     return [
         Run(row, culprits[row["run_id"]], tensors[row["run_id"]], graph[row["run_id"]])
-        for row in tables.runs.to_pylist()
+        for row in _run_rows(tables.runs)
+    ]
+
+
+def _run_rows(runs: pa.Table) -> list[Row]:
+    """pyarrow would import pandas to convert a time with a zone, so the start is read as milliseconds."""
+    starts = [start for chunk in runs["started_at"].chunks for start in chunk.view(pa.int64()).to_pylist()]
+    return [
+        {**row, "started_at": None if start is None else datetime.fromtimestamp(start / 1000, UTC)}
+        for row, start in zip(rows_of(runs.drop_columns("started_at")), starts, strict=True)
     ]
 
 

@@ -1,0 +1,160 @@
+"""The pages, in a real browser."""
+
+import math
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from sample_tables import CULPRIT, run_full_of_markup, sample_run, sample_sweep, tensor
+
+from parity_runner.tables.store import concat
+from parity_runner.views.files import write_views
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(
+            executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"]
+        )
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Open the page of some tables, offline. It may log no error, and load nothing but itself."""
+    context = browser.new_context(offline=True)
+    page, problems, requests = context.new_page(), [], set()
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: requests.add(request.url))
+    address = (tmp_path / "report.html").as_uri()
+
+    def open_page(tables, fragment=""):
+        write_views(tables, tmp_path)
+        page.goto(address + fragment)
+        return page
+
+    yield open_page
+    context.close()
+    assert (problems, requests) == ([], {address})
+
+
+def column(page, number, table="#layers"):
+    return page.locator(f"{table} tbody tr td:nth-child({number})").all_inner_texts()
+
+
+def sort_by(page, heading):
+    page.get_by_role("button", name=heading, exact=False).first.click()
+
+
+def height(locator):
+    return float(locator.locator("circle").first.get_attribute("cy"))
+
+
+def test_a_runs_page_gives_the_verdict_the_culprit_and_the_environments(show):
+    page = show(sample_run("mismatch"))
+    expect(page.locator("h1")).to_contain_text("mismatch resnet18")
+    expect(page.locator(".summary")).to_have_text("The reason for mismatch.")
+    expect(page.locator(".facts")).to_contain_text("op: aten.silu_backward")
+    assert page.locator("figcaption").all_inner_texts() == ["Forward pass", "Backward pass"]
+    assert page.locator("#environments td").all_inner_texts() == ["dtype", "float32", "float64"]
+    page.locator("#graph summary").click()
+    expect(page.get_by_text("SiluBackward0")).to_be_visible()
+
+
+def test_the_culprit_stands_out_among_thousands_and_opens_its_row(show):
+    page = show(sample_run("mismatch", layers=1500))
+    backward = page.locator("figure").nth(1)
+    mark = backward.locator(".culprit")
+    expect(mark.locator("text")).to_have_text(CULPRIT)
+    allowance = float(backward.locator(".allowance path").get_attribute("d").split()[2])
+    assert height(mark) < allowance < height(backward.locator(".mark.round_off").last)
+    assert backward.locator(".mark").count() <= 400
+    assert column(page, 2)[0] == CULPRIT
+    mark.locator("circle").first.click()
+    expect(page.locator("#layers .more")).to_contain_text("scaled by 1.01")
+
+
+def test_the_layer_table_sorts_by_number_and_by_name(show):
+    errors = {10: 1e-3, 9: math.inf, 2: 9e-7, 1: None, 3: 0.0}
+    page = show(sample_run(tensors=[tensor(n, "forward", n, error=error) for n, error in errors.items()]))
+    sort_by(page, "error")
+    assert column(page, 8) == ["inf", "1.0e-3", "9.0e-7", "0", ""]
+    sort_by(page, "error")
+    assert column(page, 8) == ["0", "9.0e-7", "1.0e-3", "inf", ""]
+    sort_by(page, "module")
+    assert column(page, 2) == [f"features.{layer}" for layer in sorted(errors)]
+
+
+def test_the_layer_table_filters_all_rows_and_not_only_those_shown(show):
+    page = show(sample_run("mismatch", layers=120))
+    assert len(column(page, 1)) == 100
+    page.get_by_role("button", name="Show more").click()
+    assert len(column(page, 1)) == 200
+    layers = page.locator("#layers")
+    layers.get_by_label("Filter").fill("silu FEATURES.119")
+    assert sorted(column(page, 4)) == ["backward", "forward"]
+    layers.get_by_label("phase").select_option("forward")
+    assert column(page, 4) == ["forward"]
+    layers.get_by_label("verdict").select_option("mismatch")
+    expect(layers.locator(".matches")).to_have_text("0 of 240 rows")
+
+
+def test_a_sweeps_grid_opens_each_run_without_the_jobs_folders(show):
+    page = show(sample_sweep({("vgg16", 4): "mismatch"}))
+    cells = page.locator("#grid tr", has_text="vgg16").locator(".cell")
+    assert [text.split()[0] for text in cells.all_inner_texts()] == ["round_off", "mismatch", "round_off"]
+    cells.nth(1).click()
+    expect(page.locator("#job h1")).to_contain_text("mismatch vgg16, batch 4")
+    expect(page.locator("#job .culprit")).to_be_visible()
+    assert column(page, 2)[0] == CULPRIT
+    page.go_back()
+    expect(page.locator("#grid")).to_be_visible()
+    page.locator("#jobs").get_by_role("link", name="2").click()
+    expect(page.locator("#job h1")).to_contain_text("round_off alexnet, batch 16")
+
+
+def test_a_sweep_plots_error_and_distinct_values_against_batch_size(show):
+    runs = [
+        sample_run(settings={"batch_size": size}, max_abs_diff=size * 1e-6, distinct_values=distinct)
+        for size, distinct in [(4, 1), (32, 3), (128, 8)]
+    ]
+    page = show(concat(runs))
+    expect(page.locator("figure")).to_have_count(2)
+    for figure in page.locator("figure").all():
+        assert figure.locator(".bottom .tick text").all_text_contents() == ["4", "32", "128"]
+        first, second, third = map(height, figure.locator(".mark").all())
+        assert first > second > third
+    page.locator(".mark circle").last.click()
+    expect(page.locator("#job-label")).to_have_text("batch_size=128")
+
+
+def test_a_sweep_of_200_jobs_draws_only_the_job_that_is_asked_for(show):
+    tables = sample_sweep(models=[f"net{number}" for number in range(40)], batch_sizes=(1, 2, 4, 8, 16))
+    page = show(tables, "#job-199")
+    expect(page.locator("#job h1")).to_contain_text("net39, batch 16")
+    assert page.locator("#grid .cell").count() == 200
+    assert page.locator("#layers").count() == 1
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_names_and_messages_stay_text(show, jobs):
+    page = show(concat([run_full_of_markup(batch_size=size + 1) for size in range(jobs)]), "#job-1")
+    page.locator("#layers .opens").click()
+    for place in (
+        ".summary",
+        ".facts",
+        ".culprit text",
+        "#layers td.name",
+        ".more",
+        "#environments",
+        "footer",
+    ):
+        expect(page.locator(place)).to_contain_text("</script><img src=x")
+    assert page.locator("img").count() == 0
+    assert page.title() != "ran"
