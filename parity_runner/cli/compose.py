@@ -5,6 +5,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra import version
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
@@ -17,13 +18,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ..config.schema import Job, Model
 from ..config.validate import ConfigError, suggestion
 from . import yaml_file
-from .keys import KEYS, PRESETS, Config, lookup
+from .keys import GROUPS, KEYS, PRESETS, Config, lookup
 from .sources import BASE_CONFIG, Presets, UserFolder
 
 _USER_CONFIG = "user_file"
@@ -40,7 +41,10 @@ class Composer:
         OmegaConf.register_new_resolver("count", _count, replace=True)
         OmegaConf.register_new_resolver("required", _required, replace=True)
         ConfigStore.instance().store("schema", Config)
-        self.name = BASE_CONFIG if file is None else _store_user_file(file)
+        self.file = {} if file is None else yaml_file.parse(yaml_file.read_text(file), file)
+        if file is not None and not self.file:  # else a failed export would pass, as resnet18 on the CPU
+            raise ConfigError(f"{file} sets no keys.")
+        self.name = BASE_CONFIG if file is None else _store_user_file(self.file)
 
         search_path = create_config_search_path(f"presets://{PRESETS}")
         assert isinstance(search_path, ConfigSearchPathImpl)
@@ -53,6 +57,20 @@ class Composer:
         with plain_errors():
             return self.hydra.compose_config(self.name, list(overrides), RunMode.RUN)
 
+    def chosen_presets(self, overrides: Sequence[str]) -> dict[str, str | None]:
+        defaults = self.hydra.config_loader.compute_defaults_list(self.name, list(overrides), RunMode.RUN)
+        return dict(defaults.overrides.known_choices)
+
+    def file_sets(self, name: str) -> bool:
+        """Whether the user's file gives the key one value, which then replaces a preset's sweep over it."""
+        choices = [
+            group for entry in self.file.get("defaults", []) if isinstance(entry, dict) for group in entry
+        ]
+        node: Any = self.file
+        for part in name.split("."):
+            node = node.get(part, MISSING) if isinstance(node, dict) else MISSING
+        return f"override /{GROUPS.get(name)}" in choices or not (node is MISSING or isinstance(node, dict))
+
 
 def job_of(config: DictConfig, number: int) -> Job:
     """The job that a composed config describes, with its values not yet checked."""
@@ -60,7 +78,7 @@ def job_of(config: DictConfig, number: int) -> Job:
         for name in config:
             if name != "hydra":
                 lookup(str(name))  # `+key=value` gets past the schema
-        values = {}
+        values: dict[str, Any] = {}
         for field in dataclasses.fields(Job):
             value = config[field.name]
             values[field.name] = OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
@@ -105,15 +123,14 @@ def _required() -> None:
     raise LookupError(_REQUIRED)
 
 
-def _store_user_file(file: Path) -> str:
+def _store_user_file(content: dict[str, Any]) -> str:
     """Under a name of its own, as the file may be called config.yaml too. It builds on the base config."""
-    content = yaml_file.parse(yaml_file.read_text(file), file)
     defaults = [entry for entry in content.get("defaults", []) if entry not in (BASE_CONFIG, "/config")]
     overrides = [entry for entry in defaults if str(entry).startswith("{'override ")]
     others = [entry for entry in defaults if entry not in overrides]
-    content["defaults"] = [BASE_CONFIG, *others, *([] if "_self_" in others else ["_self_"]), *overrides]
+    defaults = [BASE_CONFIG, *others, *([] if "_self_" in others else ["_self_"]), *overrides]
     with plain_errors():
-        ConfigStore.instance().store(_USER_CONFIG, content)
+        ConfigStore.instance().store(_USER_CONFIG, content | {"defaults": defaults})
     return _USER_CONFIG
 
 
@@ -131,7 +148,7 @@ def _reworded(error: BaseException) -> str:
     name, reason = str(cause.full_key or ""), str(cause).splitlines()[0]
     if isinstance(cause, MissingMandatoryValue) or _REQUIRED in reason:
         return f"This config needs a value for {name}: add {name}=..."
-    if name in KEYS and KEYS[name].type in _EXPECTED and (value := re.match(r"Value '(.*)' of type", reason)):
+    if name in KEYS and KEYS[name].type in _EXPECTED and (value := re.match(r"Value '(.*)' (of|is)", reason)):
         return f"{name}={value[1]} is not valid: it must be {_EXPECTED[KEYS[name].type]}."
     return f"{name}: {reason}" if name else reason
 

@@ -67,8 +67,9 @@ def _package_stamps(dotted_name: str | None) -> list[Any]:
     if not top or top in ("torch", "torchvision"):  # thousands of files, and their versions are recorded
         return []
     spec = importlib.util.find_spec(top)
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return [_stamps(place) for place in places]
+    if spec is None:
+        return []
+    return [_stamps(spec.origin), *map(_stamps, spec.submodule_search_locations or ())]
 
 
 def _contents(files: Iterable[Path]) -> str:

@@ -10,10 +10,11 @@ from hydra.core.override_parser.types import Override, RangeSweep
 
 from ..config.validate import ConfigError
 from .compose import Composer, plain_errors
-from .keys import GROUPS
+from .keys import BLANK_MODEL, GROUPS
+from .overrides import key_of
 
 MAX_JOBS = 10_000
-_NO_REFERENCE_MODEL = f"{GROUPS['reference.model']}=null"
+_REFERENCE_MODEL = GROUPS["reference.model"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,9 @@ class Grid:
         """Where a key comes twice, the later one counts."""
         with plain_errors():
             parsed = OverridesParser.create(composer.hydra.config_loader).parse_overrides(list(overrides))
-            axes = {override.get_key_element().lstrip("+"): _values(override) for override in parsed}
-        grid = cls(list(axes.values()))
+            axes = list({_subject(override): _values(override) for override in parsed}.values())
+            implied = _implied_presets([axis[0] for axis in axes], composer)
+        grid = cls([[override] for override in implied] + axes)
         if grid.size > MAX_JOBS:
             raise ConfigError(f"This sweep has {grid.size:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
         return grid
@@ -43,6 +45,23 @@ class Grid:
         axes = [_telling(axis) for axis in self.axes]
         for index in range(max(map(len, axes), default=1)):
             yield _composable([axis[index % len(axis)] for axis in axes])
+
+
+def _subject(override: Override) -> str:
+    """Two maps for one key are merged, so neither replaces the other."""
+    return str(override.input_line) if isinstance(override.value(), dict) else override.get_key_element()
+
+
+def _implied_presets(overrides: list[str], composer: Composer) -> list[str]:
+    """The presets that `model.path` and `reference.model.*` need, unless a config file chose others."""
+    names = {key_of(override) for override in overrides}
+    wanted: dict[str, tuple[str | None, str]] = {}  # by group: its default, and what to take in its place
+    if "model.path" in names and "model" not in names:
+        wanted["model"] = ("resnet18", "file")
+    if any(name.startswith("reference.model") for name in names) and _REFERENCE_MODEL not in names:
+        wanted[_REFERENCE_MODEL] = (None, BLANK_MODEL)
+    chosen = composer.chosen_presets(_composable(overrides)) if wanted else {}
+    return [f"{group}={preset}" for group, (default, preset) in wanted.items() if chosen[group] == default]
 
 
 def _values(override: Override) -> list[str]:
@@ -72,9 +91,7 @@ def _telling(axis: list[str]) -> list[str]:
 
 def _composable(overrides: Sequence[str]) -> list[str]:
     """Hydra refuses null as a group's choice, and wants the group deleted."""
-    return [
-        f"~{override.removesuffix('=null')}"
-        if override in (_NO_REFERENCE_MODEL, "experiment=null", "launcher=null")
-        else override
-        for override in overrides
-    ]
+    if f"{_REFERENCE_MODEL}=null" in overrides:  # which has no keys, whatever the other jobs need
+        overrides = [override for override in overrides if not key_of(override).startswith("reference.model")]
+    nulls = {f"{group}=null": f"~{group}" for group in (_REFERENCE_MODEL, "experiment", "launcher")}
+    return [nulls.get(override, override) for override in overrides]

@@ -17,31 +17,27 @@ _FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|str|int|fl
 _PLAIN = re.compile(r"(?!(?i:inf|nan)$)[A-Za-z_/][\w./:+-]*", re.ASCII)
 _HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 _AS_TYPED = {hydras: ours for ours, hydras in GROUPS.items()}
-_OPEN_REFERENCE_MODEL = f"{GROUPS['reference.model']}={BLANK_MODEL}"
+_RENAME = "reference.model.rename"
 
 
 def mended(words: Iterable[str]) -> list[str]:
-    """Hydra's form of each override, led by the presets that they imply. Mending twice changes nothing."""
-    overrides = [_mend(word) for word in words]
-    names = {key_of(override) for override in overrides}
-    implied = []
-    if "model" not in names and "model.path" in names:
-        implied.append("model=file")
-    if GROUPS["reference.model"] not in names and any(name.startswith("reference.model") for name in names):
-        implied.append(_OPEN_REFERENCE_MODEL)
-    return implied + overrides
+    """Hydra's form of each override. Mending twice changes nothing."""
+    return [_mend(word) for word in words]
 
 
 def as_typed(overrides: Sequence[str]) -> list[str]:
     """For the tables: without what mending added, or what has no bearing on a job's result."""
     words = []
     for override in overrides:
-        name, (_, _, value) = key_of(override), override.partition("=")
-        if override == _OPEN_REFERENCE_MODEL or name in ("resume", "launcher"):
+        name, value = key_of(override), override.partition("=")[2]
+        if value == BLANK_MODEL or name in ("resume", "launcher"):
             continue
         if re.fullmatch(r"'[^'\\,]*'", value):
             value = value[1:-1]
-        words.append(override if override.startswith("~") else f"{_AS_TYPED.get(name, name)}={value}")
+        if name in _AS_TYPED:
+            words.append(f"{_AS_TYPED[name]}={value or 'null'}")
+        else:
+            words.append(f"{override.partition('=')[0].removeprefix('++')}={value}")
     return words
 
 
@@ -66,8 +62,10 @@ def _mend(word: str) -> str:
         return f"{prefix}{name}={_text(os.path.expanduser(value))}"
     if prefix == "~" or name.startswith(("hydra.", "hydra/")) or "@" in name:
         return word
+    if name.startswith(f"{_RENAME}."):
+        return _renaming(name.removeprefix(f"{_RENAME}."), value)
     if is_free_form(name):
-        return f"++{name}={_text(value) if '.rename.' in name else _literal(value)}"
+        return f"++{name}={_literal(value)}"
     if prefix == "+" and name not in KEYS and "." not in name:
         return word  # a group of the user's own, if composing finds one
 
@@ -78,6 +76,8 @@ def _mend(word: str) -> str:
         raise ConfigError(f"{name}= has no value." + (" To unset it, write null." if key.optional else ""))
     if _FUNCTION.fullmatch(value):
         return f"{GROUPS.get(name, name)}={value}"
+    if not key.optional and not key.is_list and value.lower() == "null":
+        raise ConfigError(f"{name} cannot be null.")
     if name in GROUPS:
         choices = [quoted(preset_name(name, item.strip("'\""))) for item in _items(value)]
         return f"{GROUPS[name]}={','.join(choices)}"
@@ -91,6 +91,15 @@ def _mend(word: str) -> str:
     if key.type is str and "," in value and os.path.exists(os.path.expanduser(value)):
         return f"{name}={quoted(value)}"
     return f"{name}={','.join(_scalar(item, key) for item in _items(value))}"
+
+
+def _renaming(module: str, value: str) -> str:
+    """A dot in a module's name must not read as a level of nesting."""
+    if "." not in module:
+        return f"++{_RENAME}.{module}={_text(value)}"
+    if re.fullmatch(r"\d+\.\d+", module):
+        raise ConfigError(f"Hydra would read the name {module} as a number. Set {_RENAME} in a YAML file.")
+    return f"++{_RENAME}={{{module}:{_text(value)}}}"
 
 
 def _meant_by(word: str) -> str:

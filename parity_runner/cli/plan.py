@@ -11,6 +11,7 @@ from ..config.schema import Job
 from ..config.validate import ConfigError
 from .compose import Composer, plain_errors, rehearse
 from .grid import Grid
+from .keys import KEYS
 from .overrides import as_typed, key_of, mended
 
 _BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
@@ -40,11 +41,11 @@ class Plan:
             if config.hydra.sweeper._target_ != _BASIC_SWEEPER:
                 raise ConfigError("Only Hydra's basic sweeper is supported: there is no score to optimise.")
             if config.hydra.sweeper.params:
-                grid = Grid.of(_with_axes_of(config, typed), composer)
+                grid = Grid.of(_axes_of(config, composer) + typed, composer)
                 config = composer.compose(next(grid.sample()))
         elif grid.size > 1:
             name = as_typed(next(axis for axis in grid.axes if len(axis) > 1))[0].partition("=")[0]
-            raise ConfigError(f"{name} has several values. Add -m to run a job for each.")
+            raise ConfigError(f"{name} has several values. Add -m to run a job for each.{_or_as_one(name)}")
         elif config.resume is not None:
             raise ConfigError("resume= skips a sweep's finished jobs, and this is not a sweep. Add -m.")
         config.hydra.mode = RunMode.MULTIRUN if is_sweep else RunMode.RUN
@@ -62,15 +63,19 @@ class Plan:
         return not self.is_sweep or self.config.hydra.launcher._target_.endswith(".BasicLauncher")
 
 
+def _or_as_one(name: str) -> str:
+    return f" For a list, write {name}=[a,b]." if name in KEYS and KEYS[name].is_list else ""
+
+
 def _is_hydras(override: str) -> bool:
     return key_of(override).startswith(("hydra.", "hydra/"))
 
 
-def _with_axes_of(config: DictConfig, typed: list[str]) -> list[str]:
-    """The command line's overrides come last, so they replace a config file's axes."""
+def _axes_of(config: DictConfig, composer: Composer) -> list[str]:
+    """Those of the config files. The command line's overrides come later, and so replace them."""
     with plain_errors():
-        axes = [f"{name}={values}" for name, values in config.hydra.sweeper.params.items()]
-    return mended([*axes, *typed])
+        axes = dict(config.hydra.sweeper.params)
+    return mended(f"{name}={values}" for name, values in axes.items() if not composer.file_sets(name))
 
 
 def _refuse_unused_paths(jobs: Sequence[Job]) -> None:

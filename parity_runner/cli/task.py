@@ -87,10 +87,13 @@ def _saved(tables: Tables, folder: Path) -> Outcome:
 
 def _with_own_folders(job: Job, name: str) -> Job:
     """Each job keeps its own trace. A path that is itself one trace is loaded by all of them."""
-    paths = {key: getattr(job, key) for key in ("save_trace", "export_recorder", "load_trace")}
-    if job.load_trace and _is_one_trace(Path(job.load_trace)):
-        del paths["load_trace"]
-    return dataclasses.replace(job, **{key: path and os.path.join(path, name) for key, path in paths.items()})
+    shared = job.load_trace is not None and _is_one_trace(Path(job.load_trace))
+    return dataclasses.replace(
+        job,
+        save_trace=job.save_trace and os.path.join(job.save_trace, name),
+        export_recorder=job.export_recorder and os.path.join(job.export_recorder, name),
+        load_trace=job.load_trace and (job.load_trace if shared else os.path.join(job.load_trace, name)),
+    )
 
 
 def _is_one_trace(path: Path) -> bool:
