@@ -7,7 +7,7 @@ from .wording import NOTHING, counted, first_few, module_name, number, one_line,
 
 # A side's set-up is named by its device and dtype, and by whichever of these is not as usual.
 _USUAL = {"autocast": "null", "execution": "eager", "memory_format": "contiguous", "mkldnn": "true"}
-_VERSION_KEYS = ("python", "torch", "torchvision")
+_VERSION_KEYS = ("torch", "python", "torchvision", "timm", "transformers", "numpy", "cuda", "cudnn")
 
 
 class Fact(NamedTuple):
@@ -92,13 +92,10 @@ def environment_rows(run: Run) -> list[tuple[str, str, str]]:
 
 
 def version_differences(run: Run) -> list[str]:
+    """A library that only one side uses, as cuDNN in a run against the CPU, is no difference of version."""
     candidate, reference = run.environments
-    differing = [key for key in candidate if key in reference and candidate[key] != reference[key]]
-    return [
-        f"{key} {candidate[key]} against {reference[key]}"
-        for key in differing
-        if key in _VERSION_KEYS or key.endswith("version")
-    ]
+    pairs = {key: (candidate.get(key, "null"), reference.get(key, "null")) for key in _VERSION_KEYS}
+    return [f"{key} {a} against {b}" for key, (a, b) in pairs.items() if a != b and "null" not in (a, b)]
 
 
 def _setup(run: Run, prefix: str) -> str:
