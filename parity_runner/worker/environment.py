@@ -96,7 +96,7 @@ def _select(device: torch.device) -> torch.device:
     """Checks that the device is there, and makes it current."""
     if device.type == "cpu":
         return torch.device("cpu")
-    backend = getattr(torch, device.type, None)
+    backend: Any = getattr(torch, device.type, None)
     if hasattr(backend, "is_available") and not backend.is_available():
         cpu_only = device.type == "cuda" and not (torch.version.cuda or getattr(torch.version, "hip", None))
         cause = "was built without CUDA" if cpu_only else f"finds no {device.type} device on this machine"
@@ -151,7 +151,7 @@ def _device_name(device: torch.device) -> str:
         cpu_info = Path("/proc/cpuinfo")
         name = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
         return name.group(1) if name else platform.processor() or platform.machine()
-    backend = getattr(torch, device.type, None)
+    backend: Any = getattr(torch, device.type, None)
     if hasattr(backend, "get_device_name"):
         return str(
             backend.get_device_name(backend.current_device() if device.index is None else device.index)

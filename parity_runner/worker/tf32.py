@@ -66,13 +66,13 @@ def set_for_cudnn(wanted: bool, undo: ExitStack) -> bool:
 def set_for_matmul(wanted: bool, undo: ExitStack) -> bool:
     if allowed("matmul") is None:
         return False
-    matmul = torch.backends.cuda.matmul
+    matmul: Any = torch.backends.cuda.matmul
     if hasattr(torch, "set_float32_matmul_precision"):
         try:
             before = torch.get_float32_matmul_precision()
         except RuntimeError:  # as above
             before = "highest"
-        for operator in (matmul, getattr(torch.backends.mkldnn, "matmul", None)):
+        for operator in (matmul, flag(torch.backends.mkldnn, "matmul")):
             if flag(operator, "fp32_precision"):
                 undo.callback(_restore, operator, operator.fp32_precision)
         undo.callback(torch.set_float32_matmul_precision, before)
