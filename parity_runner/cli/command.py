@@ -24,10 +24,18 @@ def main(words: list[str]) -> int:
 
     if plan.runs_here:
         warm_up()
+        _warm_arrow()
     from .single import run_single
     from .sweep import run_sweep
 
     return run_sweep(plan) if plan.is_sweep else run_single(plan)
+
+
+def _warm_arrow() -> None:
+    """Arrow imports pandas for its first array, which takes 0.3 s: let that pass while torch is imported."""
+    import pyarrow
+
+    pyarrow.array([0])
 
 
 def _show(options: argparse.Namespace) -> None:
