@@ -145,7 +145,7 @@ def _is_artefact(suspect: Trial, trials: list[Trial]) -> bool:
     for other in trials:
         if not (_agrees(other) and 5 * max(other.error, other.noise) < suspect.error):
             continue
-        # A long step may have lost the faulty elements to kinks, so it must show the rounding that is to blame.
+        # A long step may have lost the faulty elements to kinks, so it must show the rounding to blame.
         shows_rounding = 10 * other.noise * other.step > suspect.error * suspect.step
         if other.step <= max(suspect.step, KINK_FREE_STEP) or shows_rounding:
             return True

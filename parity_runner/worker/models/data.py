@@ -15,6 +15,7 @@ from .tensor_files import existing_path, read_tensors
 
 DATA_SOURCES = ("random", "images", "mnist", "tensors")
 DEFAULT_BATCH_SIZE = 4
+IGNORED_LABEL = -100  # cross-entropy's ignore_index
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 IMAGENET_MEAN_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MNIST_MEAN_STD = (0.1307,), (0.3081,)
@@ -85,7 +86,7 @@ def class_labels(given: torch.Tensor | None, shape: tuple[int, ...], classes: in
             f"not {given.dtype} of shape {list(given.shape)}."
         )
     labels = given.long()
-    counted = labels[labels != -100]  # cross-entropy's ignore_index
+    counted = labels[labels != IGNORED_LABEL]
     if bool(((counted < 0) | (counted >= classes)).any()):
         raise SetupError(
             f"The labels run from {int(counted.min())} to {int(counted.max())}, "

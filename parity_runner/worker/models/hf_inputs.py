@@ -8,7 +8,15 @@ from typing import Any
 import torch
 
 from ..errors import SetupError
-from .data import Sample, batch_size_of, class_labels, sample_batch, sample_shape, tensors_batch
+from .data import (
+    IGNORED_LABEL,
+    Sample,
+    batch_size_of,
+    class_labels,
+    sample_batch,
+    sample_shape,
+    tensors_batch,
+)
 from .source import Batch
 
 # What a head predicts, by the end of its class's name.
@@ -45,11 +53,23 @@ def hf_batch(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) ->
         inputs, labels = _encoder_inputs(net, name, model, job), None
 
     size = len(next(iter(inputs.values())))
-    if net.config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(net.forward).parameters:
-        length = labels.shape[-1] if labels is not None and kind == "next_token" else model["sequence_length"]
-        if kind != "class" and "decoder_input_ids" not in inputs:
-            inputs["decoder_input_ids"] = _tokens(_text_config(net, decoder=True), size, length)
+    has_decoder = (
+        net.config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(net.forward).parameters
+    )
+    if has_decoder and kind != "class" and "decoder_input_ids" not in inputs:
+        if kind == "next_token" and labels is not None:
+            inputs["decoder_input_ids"] = _shifted_right(labels, net.config)
+        else:
+            inputs["decoder_input_ids"] = _tokens(
+                _text_config(net, decoder=True), size, model["sequence_length"]
+            )
     return Batch((), inputs, _labels(net, kind, inputs, labels) if kind else None, size)
+
+
+def _shifted_right(labels: torch.Tensor, config: Any) -> torch.Tensor:
+    start = torch.full_like(labels[:, :1], getattr(config, "decoder_start_token_id", None) or 0)
+    tokens = torch.cat([start, labels[:, :-1]], dim=1)
+    return tokens.masked_fill(tokens == IGNORED_LABEL, getattr(config, "pad_token_id", None) or 0)
 
 
 def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
@@ -126,17 +146,15 @@ def _mean_std(name: str) -> tuple[Any, Any] | None:
 
 
 def _labels(net: Any, kind: str, inputs: dict[str, Any], given: torch.Tensor | None) -> torch.Tensor:
-    tokens = inputs.get("decoder_input_ids", next(iter(inputs.values())))
-    if "decoder_input_ids" not in inputs:
-        tokens = inputs.get("input_ids", tokens)
+    tokens = next(inputs[key] for key in ("decoder_input_ids", "input_ids", *inputs) if key in inputs)
     if kind == "class":
         return class_labels(given, (len(tokens),), net.config.num_labels)
     if kind == "class_per_token":
         return class_labels(given, tuple(tokens.shape), net.config.num_labels)
 
     vocabulary = _text_config(net, decoder=True).vocab_size
-    labels = class_labels(tokens.clone() if given is None else given, tuple(tokens.shape), vocabulary)
+    labels = class_labels(tokens if given is None else given, tuple(tokens.shape), vocabulary)
     # By Hugging Face's convention a decoder's labels come unshifted, and an encoder-decoder's shifted.
     if kind == "next_token" and (given is None or not net.config.is_encoder_decoder):
-        return torch.cat([labels[:, 1:], labels[:, :1]], dim=1)
-    return labels
+        return torch.cat([labels[:, 1:], torch.full_like(labels[:, :1], IGNORED_LABEL)], dim=1)
+    return labels.clone()
