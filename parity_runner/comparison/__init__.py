@@ -1,0 +1,1 @@
+"""The driver's part of one job: it asks workers for evidence, and the judge what that means."""

@@ -1,0 +1,139 @@
+"""From faulty tensors to what a bug report needs: the op, the source line, the pattern and a script."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..judge.combine import Judged
+from ..reproduce import write_reproducer
+from ..verdicts import VERDICTS
+from ..worker.keys import LOSS, CallId
+from .audit import Audit, module_name
+
+# Each costs a few runs of one module. A broken kernel makes one culprit, however many layers use it.
+_MOST_EXAMINED = 12
+
+
+class Culprits:
+    def __init__(self, output_dir: Path | None) -> None:
+        """With no `output_dir`, no reproducers are written."""
+        self._output_dir = output_dir
+        self.rows: list[dict[str, Any]] = []
+
+    def add_faults(self, audit: Audit, judged: Sequence[Judged]) -> None:
+        """One row for each op or kind of layer that fails in one way, the worst and earliest first."""
+        groups: dict[tuple[Any, ...], list[Judged]] = {}
+        faulty_calls = set()
+        for item in sorted(judged, key=lambda item: VERDICTS.index(item.finding.verdict)):
+            seen = item.observation
+            # A call's backward pass reads what its forward pass made, so it is no independent culprit.
+            if (
+                item.is_fault or item.finding.verdict == "nondeterministic"
+            ) and seen.owner not in faulty_calls:
+                faulty_calls.add(seen.owner)
+                kind = audit.calls.get(seen.owner, {}).get("kind")
+                groups.setdefault((kind, seen.phase, item.finding.verdict, item.finding.cause), []).append(
+                    item
+                )
+        for items in groups.values():
+            self._add_group(audit, items)
+
+    def _add_group(self, audit: Audit, items: list[Judged]) -> None:
+        first, modules = items[0], [module_name(item.observation.owner) for item in items]
+        seen, finding, call = first.observation, first.finding, audit.calls.get(first.observation.owner, {})
+        row = {
+            "verdict": finding.verdict,
+            "cause": finding.cause,
+            "modules": list(dict.fromkeys(modules)),
+            "module_type": call.get("kind"),
+            "phase": seen.phase,
+            "source": call.get("source"),
+            "error": finding.error,
+            "allowance": finding.allowance,
+        }
+        if first.role == "derivative":
+            row.update(first.known, pattern=finding.detail)
+        elif len(self.rows) < _MOST_EXAMINED:
+            row.update(self._examine(audit, first))
+        first.known = row
+        same_op = [
+            r
+            for r in self.rows
+            if row.get("op") and all(r.get(n) == row[n] for n in ("op", "verdict", "phase"))
+        ]
+        if same_op:
+            same_op[0]["modules"] += [
+                module for module in row["modules"] if module not in same_op[0]["modules"]
+            ]
+        else:
+            self.rows.append(row)
+
+    def _examine(self, audit: Audit, item: Judged) -> dict[str, Any]:
+        seen, finding = item.observation, item.finding
+        place = {"folder": str(audit.folder), "call": seen.owner}
+        label = json.dumps([audit.folder.name, "op", seen.owner, seen.phase])
+        path = self._specimen_path(seen.owner)
+        if seen.cast and finding.cause == "narrowing":
+            found = {
+                "op": "aten._to_copy",
+                "arguments": f"to {seen.cast['dtype']}",
+                "source": seen.cast["source"],
+            }
+        else:
+            request = {"phase": seen.phase, "unit": seen.precision.unit, "terms": seen.terms}
+            found = audit.examined.ask("blame_op", specimen_path=path and str(path), **place, **request)
+            found = dict(audit.examined.answers.get(label, {}) if found is None else found)
+        specimen = found.pop("specimen", None)
+        audit.examined.answers[label] = dict(found)
+        found = {name: value for name, value in found.items() if value}
+        if not item.is_fault:
+            return found
+        threshold = max(4 * seen.precision.unit, min(seen.statistics.get("peak", 0.0) / 8, 1e-3))
+        if finding.verdict == "mismatch" and not seen.problem:
+            backward = seen.phase == "backward"
+            found["pattern"] = audit.reference.ask(
+                "pattern", key=seen.key, backward=backward, threshold=threshold, **place
+            )
+        found["pattern"] = found.get("pattern") or finding.detail
+        floor = 2 * seen.precision.unit if seen.precision.is_narrow else 32 * seen.precision.unit
+        return {**found, "reproducer": self._reproducer(audit, seen.owner, seen.phase, floor, specimen)}
+
+    def add_crash(self, audit: Audit | None, failure: dict[str, Any]) -> dict[str, Any]:
+        call = CallId(*failure["call"])
+        facts = audit.calls.get(call, {}) if audit else {}
+        missing_op = re.search(r"(?:Could not run|The operator) '([\w:]+)", failure["error"])
+        op = missing_op[1].replace("::", ".") if missing_op else failure.get("op") or failure.get("node")
+        row = {
+            "verdict": "crash",
+            "cause": "unsupported_op" if missing_op else failure["cause"],
+            "modules": [module_name(call)],
+            "module_type": facts.get("kind"),
+            "phase": failure["phase"],
+            "op": op,
+            "source": facts.get("source"),
+        }
+        if audit and audit.reference.worker.is_alive:
+            row["reproducer"] = self._reproducer(audit, call, failure["phase"], None, None)
+        self.rows.insert(0, row)
+        return row
+
+    def _specimen_path(self, call: CallId) -> Path | None:
+        if self._output_dir is None:
+            return None
+        name = re.sub(r"\W+", "_", module_name(call), flags=re.ASCII) or "model"
+        return self._output_dir / "reproducers" / f"culprit{len(self.rows) + 1}_{name[-80:]}.npz"
+
+    def _reproducer(
+        self, audit: Audit, call: CallId, phase: str, floor: float | None, specimen: dict[str, Any] | None
+    ) -> str | None:
+        path, facts = self._specimen_path(call), audit.examined.facts
+        if path is None or self._output_dir is None:
+            return None
+        if specimen is None and facts["recipe"] and call.module != LOSS:
+            request = {"phase": phase, "dtype": facts["setup"]["dtype"], "floor": floor, "path": str(path)}
+            specimen = audit.reference.ask("module_specimen", folder=str(audit.folder), call=call, **request)
+        if specimen is None:
+            return None
+        return str(write_reproducer(path, specimen, call.module, phase, facts).relative_to(self._output_dir))

@@ -1,0 +1,60 @@
+"""A side under examination: its trace, and its worker if that is still there."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..launch.workers import WorkerLost
+from ..worker import trace
+from .sides import Side
+
+
+@dataclass
+class Examined:
+    folder: Path
+    side: Side | None = None
+    facts: dict[str, Any] = field(default_factory=dict)  # the trace's capture.json
+    # The results of experiments that need the live side, by request. A saved trace keeps them.
+    answers: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def saved(cls, folder: Path) -> "Examined":
+        trace.verify(str(folder))
+        answers = folder / trace.EXPERIMENTS
+        facts = json.loads((folder / trace.CAPTURE).read_text())
+        return cls(folder, None, facts, json.loads(answers.read_text()) if answers.exists() else {})
+
+    @property
+    def is_live(self) -> bool:
+        return self.side is not None and self.side.worker.is_alive
+
+    def capture(self, input_gradients: bool, facts: dict[str, Any]) -> None:
+        assert self.side is not None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lost = None
+        try:
+            self.side.ask("capture", folder=str(self.folder), input_gradients=input_gradients, facts=facts)
+        except WorkerLost as error:
+            if "stage" not in error.failure:
+                raise
+            lost = error.failure
+        self.facts = json.loads((self.folder / trace.CAPTURE).read_text())
+        if lost:
+            self.facts["failures"].update({lost["stage"]: lost, "lost": lost})
+
+    def ask(self, command: str, **arguments: Any) -> Any:
+        """None if the side is gone. Losing it in an experiment costs the experiments, and not the verdict."""
+        if self.side is None or not self.is_live:
+            return None
+        try:
+            return self.side.ask(command, **arguments)
+        except WorkerLost as error:
+            self.notes.append(str(error))
+            return None
+
+    def seal(self) -> None:
+        (self.folder / trace.CAPTURE).write_text(json.dumps(self.facts))
+        (self.folder / trace.EXPERIMENTS).write_text(json.dumps(self.answers))
+        trace.seal(str(self.folder))

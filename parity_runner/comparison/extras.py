@@ -1,0 +1,86 @@
+"""Findings that do not come from one tensor's anchored comparison."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..config.schema import Job
+from ..judge.combine import Judged
+from ..judge.derivatives import assess_derivative
+from ..judge.evidence import Finding, Observation
+from ..judge.policy import by_threshold, matches, rule_for
+from ..judge.precision import Precision
+from ..worker.keys import ROOT, CallId, Key
+from .audit import Audit
+from .result import Result
+
+
+def stand_in(
+    call: CallId, role: str, name: str, phase: str, finding: Finding, exempt: bool = False
+) -> Judged:
+    return Judged(
+        Observation(Key(*call, role, name), call, phase, Precision.of("float64")), finding, exempt, role
+    )
+
+
+def derivative_findings(audit: Audit, dtype: str, judged: Sequence[Judged]) -> list[Judged]:
+    found = []
+    # The check sees the precision of the reference's run, and a narrow reference proves nothing narrower.
+    asked = dtype if audit.reference.setup.dtype == "float64" else audit.reference.setup.dtype
+    for check in audit.reference.ask("check_derivatives", folder=str(audit.folder)):
+        call = CallId(*check["call"])
+        finding = assess_derivative(check, asked)
+        item = stand_in(
+            call, "derivative", check["name"], "backward", finding, check["exempt"] or audit.is_exempt(call)
+        )
+        item.known = {name: check[name] for name in ("op", "arguments", "source")}
+        found.append(item)
+    return found
+
+
+def parameter_name(key: Key) -> tuple[str, str]:
+    """The full names that the parameter of a gradient's key may have."""
+    name = key.name.removeprefix("parameter.").split("@")[0]
+    return (f"{key.module}.{name}", name)
+
+
+def mark_variation(judged: Sequence[Judged], facts: dict[str, Any]) -> None:
+    """Give parameter gradients the counts of the plain runs, which take in all variation before them."""
+    counts = {key[3]: count for key, count in facts["distinct"] if key[2] == "param_grad"}
+    is_located = any(item.observation.distinct > 1 for item in judged)
+    for item in judged:
+        seen = item.observation
+        if seen.key.role == "param_grad":
+            seen.distinct = max(seen.distinct, *(counts.get(name, 1) for name in parameter_name(seen.key)))
+        varies = seen.distinct > 1 or (not counts and facts["distinct"] and item.role == "end_to_end")
+        if varies and not is_located and item.finding.verdict in ("round_off", "identical"):
+            item.finding = replace(item.finding, verdict="nondeterministic", cause="summation_order")
+
+
+def judge_end_to_end(result: Result, job: Job) -> None:
+    """The `absolute` policy: plain runs decide, and the layers only say where the difference starts."""
+    limit = rule_for(job.tolerance, None).largest_difference
+    ends = []
+    for row in result.end_to_end:
+        key = Key(*row["key"])
+        module = key.name.rpartition(".")[0] if key.role == "param_grad" else ROOT
+        if key.role in ("output", "param_grad") and not any(
+            o.module and matches(module, o.module) for o in job.tolerance.overrides
+        ):
+            exempt = any(matches(module, pattern) for pattern in job.tolerance.exempt)
+            phase = "forward" if key.role == "output" else "backward"
+            finding = by_threshold("max_abs", row["max_abs"], limit)
+            ends.append(
+                stand_in(
+                    CallId(module, 0), "end_to_end", f"plain.{key.role}.{key.name}", phase, finding, exempt
+                )
+            )
+    if not any(item.is_fault for item in ends):
+        for item in result.judged:
+            inherits = rule_for(job.tolerance, item.observation.owner.module) == rule_for(job.tolerance, None)
+            if inherits and item.finding.cause == "tolerance":
+                item.finding = replace(item.finding, verdict="round_off", cause="rounding")
+        result.culprits[:] = [
+            row for row in result.culprits if any(i.is_fault and i.known is row for i in result.judged)
+        ]
+    result.judged += ends

@@ -1,0 +1,116 @@
+"""The verdict and its reason, in words."""
+
+import math
+
+from ..judge.combine import Judged, Outcome
+from ..worker.formats import FORMATS
+from ..worker.keys import LOSS, CallId
+from .result import Result
+
+_NOTABLE_DRIFT = 1e-3
+_DEPARTS = {
+    "reference": "It is the reference that departs from float64 or from finite differences.",
+    "both": "Both sides have the fault.",
+    "neither": "Each side is consistent with itself in float64: the behaviour changed.",
+}
+
+
+def digits(relative_error: float) -> float:
+    """How many leading decimal digits agree."""
+    return max(0.0, -math.log10(relative_error)) if relative_error > 0 else math.inf
+
+
+def summary(result: Result, outcome: Outcome, dtype: str, releases_differ: bool) -> str:
+    if result.crash:
+        return _crash(result.crash)
+    if outcome.verdict == "error":
+        return result.error or ""
+    if outcome.culprit:
+        sentence = _culprit(result, outcome.culprit, dtype)
+        departs = _DEPARTS.get(result.departs or "")
+        if result.departs == "candidate" and releases_differ:
+            departs = "It is the candidate that departs from float64 or from finite differences."
+        return f"{sentence} {departs}" if departs else sentence
+    if outcome.verdict == "inconclusive":
+        reasons = [
+            i.finding.detail
+            for i in result.judged
+            if i.finding.is_blind and i.observation.phase == outcome.unseen_phase
+        ]
+        commonest = max(reasons, key=reasons.count) if reasons else "There was no tensor to compare."
+        return f"Too little of the {outcome.unseen_phase} pass could be checked. {commonest}"
+    if outcome.verdict == "identical":
+        return "Every compared tensor has the same bits on both sides."
+    return _round_off(result, dtype)
+
+
+def gradient_drift(result: Result) -> float | None:
+    rows = [row for row in result.end_to_end if row["key"][2] == "param_grad"]
+    energy = sum(row["energy"] for row in rows)
+    return math.sqrt(sum(row["error_energy"] for row in rows) / energy) if energy else None
+
+
+def _round_off(result: Result, dtype: str) -> str:
+    if all(
+        item.finding.statistic in ("max_abs", "assert_close", "derivative", None) for item in result.judged
+    ):
+        return "Every difference is within the tolerance that was set."
+    sentence = f"Every layer agrees with the reference to within {dtype} round-off."
+    drift = gradient_drift(result) or 0.0
+    if drift < _NOTABLE_DRIFT:
+        return sentence
+    reason = "each layer magnifies the round-off of those before it"
+    if result.flipped:
+        reason = (
+            f"round-off flipped {result.flipped:,} decisions, such as a ReLU's, and all behind them moved"
+        )
+    return f"{sentence} End to end the gradients still differ by {drift:.1%}, because {reason}."
+
+
+def _named(result: Result, call: CallId) -> str:
+    if call.module in ("", LOSS):
+        return "the loss" if call.module else "the model's own code"
+    kind = result.calls.get(call, {}).get("kind")
+    return f"`{call.module}` ({kind})" if kind else f"`{call.module}`"
+
+
+def _culprit(result: Result, item: Judged, dtype: str) -> str:
+    seen, finding = item.observation, item.finding
+    name, detail = _named(result, seen.owner), finding.detail or ""
+    place = f"The {seen.phase} pass of {name}"
+    if finding.verdict == "nondeterministic":
+        return f"Results vary from run to run, within round-off. The variation starts in the {seen.phase} pass of {name}."
+    if finding.verdict == "inconclusive":
+        return f"{place} cannot be judged. {detail}"
+    if finding.verdict == "precision_loss" and item.role != "derivative" and finding.cause != "overflow":
+        delivered = seen.statistics["rms"]
+        like = [
+            each
+            for each, form in FORMATS.items()
+            if form.unit / 8 < delivered < 4 * form.unit and each != dtype
+        ]
+        likeness = f", as {seen.cast['dtype'] if seen.cast else like[0]} does" if like or seen.cast else ""
+        where = (
+            f" The cast is at {seen.cast['source']}."
+            if seen.cast and finding.cause == "narrowing"
+            else f" {detail}"
+        )
+        count = math.floor(digits(delivered))
+        return f"{dtype} was asked for; {name} delivers {count} digit{'s' * (count != 1)} in its {seen.phase} pass{likeness}.{where}"
+    if finding.verdict == "precision_loss":
+        return f"{dtype} was asked for, and {name} does not deliver it. {detail}"
+    if finding.cause == "tolerance":
+        return f"{place} is outside the tolerance: {finding.statistic} is {finding.error:.2g}, and {finding.allowance:.2g} is allowed."
+    if finding.cause in ("wrong_value", "race") and finding.allowance:
+        return f"{place} is wrong: its error is {finding.error:.2g}, where round-off explains {finding.allowance:.2g}. {detail}".strip()
+    return f"{place} is wrong. {detail}".strip()
+
+
+def _crash(crash: dict) -> str:
+    module = f"`{crash['modules'][0]}`" if crash["modules"][0] else "the model"
+    place = f"the {crash['phase']} pass of {module}"
+    if crash["cause"] == "unsupported_op":
+        return f"The candidate's backend has no kernel for {crash['op']}, which {place} needs."
+    if "modified by an inplace operation" in crash["original"]:
+        return f"A tensor that {place} needs was overwritten in place."
+    return f"The candidate {crash['cause']} in {place}."

@@ -1,0 +1,75 @@
+"""How large an error each innocent explanation predicts."""
+
+import math
+from dataclasses import dataclass
+
+from ..worker.formats import STATISTICS
+from .evidence import Limits, Observation
+
+# A sample of noise is one draw, and the candidate's error is another.
+MARGIN = 2.5
+# A few additions in a narrow dtype itself, as scatter kernels make, are still a matter of order.
+_SHORT_NARROW_SUM = 8.0
+_FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
+
+
+def larger(*limits: Limits) -> Limits:
+    return {name: max(each[name] for each in limits) for name in STATISTICS}
+
+
+def times(limits: Limits, factor: float) -> Limits:
+    return {name: limits[name] * factor for name in STATISTICS}
+
+
+def screen(observation: Observation) -> Limits:
+    """Errors that ordinary kernels make on ordinary data, and that need no explaining."""
+    precision = observation.precision
+    if precision.is_narrow:  # kernels accumulate in float32 and round once or twice
+        return times({"rms": 1.5, "bias": 1.5, "peak": 3.0, "bulk": 3.0}, precision.unit)
+    # Roundings in a sum add up as a random walk does, and in no particular direction.
+    walk = max(32.0, math.sqrt(observation.terms) / 4)
+    both_round = 2 if observation.reference_dtype == precision.dtype else 1
+    return times({"rms": walk, "bias": 16.0, "peak": 4 * walk, "bulk": 4 * walk}, precision.unit * both_round)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    noise: Limits  # of one rounding in each op, as the call's conditioning magnifies it
+    rounding: Limits
+    order: Limits  # of a long sum, in any order that keeps its partial sums near its total
+    cancelling: Limits  # of a long sum whose partial sums dwarf its total
+    stagnating: Limits  # of a long sum of one sign, in which the smallest terms get lost
+    narrow_accumulator: Limits
+    few_digits: Limits
+
+
+def bounds(observation: Observation, scale: float) -> Bounds:
+    precision, terms = observation.precision, observation.terms
+    samples = observation.results("noise")
+    measured = larger(dict.fromkeys(STATISTICS, precision.unit / 2), *samples)
+    rounding = larger(screen(observation), times(measured, MARGIN))
+    # Jitter is independent from element to element, but the error of one sum may reach them all.
+    noise = {**measured, "bias": max(measured["bias"], measured["rms"])}
+    accumulated = times(noise, precision.accumulator_unit / precision.unit)
+    order = larger(rounding, times(noise, _SHORT_NARROW_SUM), times(accumulated, math.sqrt(terms)))
+    cancelling = times(accumulated, math.sqrt(terms * min(terms, observation.reduction)))
+    stagnating = times(accumulated, terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)) / 8)
+    return Bounds(
+        noise=noise,
+        rounding=times(rounding, scale),
+        order=times(order, scale),
+        cancelling=times(larger(order, cancelling), scale),
+        stagnating=times(larger(order, stagnating), scale),
+        narrow_accumulator=times(noise, terms),
+        few_digits=times(noise, MARGIN * _FEWEST_DIGITS / precision.unit),
+    )
+
+
+def flipping_amplitude(observation: Observation) -> float:
+    """Jitter large enough to flip every decision that rounding may have flipped.
+
+    A narrow dtype flips thousands, so any sample is a fair one. float32 flips a handful, and a sample
+    needs many more to be sure of holding one as harmful as the worst of them.
+    """
+    precision = observation.precision
+    return precision.unit if precision.is_narrow else 32 * precision.unit

@@ -1,0 +1,187 @@
+"""The calibrated policy: an error passes only if some innocent explanation predicts its size.
+
+Each step either decides or asks for an experiment, and the judge is called again with its result.
+"""
+
+import math
+
+from ..worker.formats import FORMATS
+from .bounds import MARGIN, Bounds, bounds, flipping_amplitude, larger, screen, times
+from .evidence import Finding, Limits, Observation, Request
+from .findings import acquitted, weighed
+
+_NOISE_SAMPLES = 3  # before anything is convicted
+_FLIP_SAMPLES = 4
+_NUDGES = 3  # an error in one element looks unchanged by chance about one time in six
+
+
+class _Needs(Exception):
+    def __init__(self, experiment: str) -> None:
+        self.experiment = experiment
+
+
+def explain(observation: Observation, scale: float = 1.0) -> Finding | Request:
+    limits = times(screen(observation), scale)
+    if observation.is_within(limits):
+        return acquitted(observation, limits, "rounding")
+    try:
+        _need(observation, "noise")
+        return _Inquiry(observation, bounds(observation, scale)).finding()
+    except _Needs as needs:
+        return Request(needs.experiment)
+
+
+def _need(observation: Observation, experiment: str, count: int = 1) -> None:
+    gave_up = None in observation.experiments.get(experiment, ())
+    if observation.tries(experiment) < count and not gave_up:
+        raise _Needs(experiment)
+
+
+class _Inquiry:
+    def __init__(self, observation: Observation, predicted: Bounds) -> None:
+        self._seen, self._bounds = observation, predicted
+        self._failing = [n for n, error in observation.errors.items() if error > predicted.rounding[n]]
+
+    def finding(self) -> Finding:
+        seen, predicted = self._seen, self._bounds
+        if not self._failing:
+            return acquitted(seen, predicted.rounding, "rounding")
+        order = None if seen.is_opaque else self._summation_order()
+        if order:
+            return acquitted(
+                seen, order, "summation_order", max(seen.errors["rms"], predicted.rounding["bias"])
+            )
+        _need(seen, "noise", _NOISE_SAMPLES)
+        flips = self._flipped_decisions()
+        if flips:
+            return acquitted(seen, flips, "flipped_decision")
+        return self._conviction()
+
+    def _summation_order(self) -> Limits | None:
+        """The bound for a long sum would also excuse lost terms or digits, so it needs the trials' support."""
+        seen, predicted = self._seen, self._bounds
+        if not seen.is_within(larger(predicted.cancelling, predicted.stagnating)):
+            return None
+        if self._is_racing():
+            fits = seen.is_within(predicted.order) or self._counts_exactly()
+            return predicted.cancelling if fits and self._counts_exactly() is not False else None
+        if not self._shows_alone():
+            unbiased = "bias" not in self._failing
+            return predicted.order if unbiased and seen.is_within(predicted.order) else None
+        if not self._persists() and seen.is_within(predicted.order):
+            return predicted.order
+        limits = (
+            predicted.stagnating if self._persists() else larger(predicted.cancelling, predicted.stagnating)
+        )
+        supported = (
+            seen.is_within(limits) and self._shrinks_in_short_sums() and self._counts_exactly() is not False
+        )
+        return limits if supported else None
+
+    def _flipped_decisions(self) -> Limits | None:
+        seen = self._seen
+        if seen.decisions_shared and not seen.is_opaque:
+            return None
+        gain = flipping_amplitude(seen) / seen.precision.unit
+        # Unless it holds flips, a larger jitter is only a looser tolerance. An opaque call is given that,
+        # since all its sums' errors add up too.
+        samples = [
+            sample
+            for sample in seen.results("flips")
+            if seen.is_opaque or sample["rms"] > 4 * gain * self._bounds.noise["rms"]
+        ]
+        limits = larger(self._bounds.rounding, *(times(sample, 2 * MARGIN) for sample in samples))
+        if seen.is_opaque:
+            limits = larger(limits, self._bounds.order)
+        if seen.is_within(limits):
+            return limits
+        _need(seen, "flips", _FLIP_SAMPLES)
+        return None
+
+    def _conviction(self) -> Finding:
+        seen, predicted = self._seen, self._bounds
+
+        def convicted(verdict: str, cause: str, detail: str | None = None) -> Finding:
+            return weighed(seen, predicted.rounding, verdict, cause, detail)
+
+        if self._is_racing():
+            return convicted("mismatch", "race", f"It took {seen.distinct} values from the same inputs.")
+        cast_unit = FORMATS[seen.cast["dtype"]].unit if seen.cast else 0.0
+        if seen.cast and seen.is_within(times(predicted.noise, 8 * cast_unit / seen.precision.unit)):
+            return convicted("precision_loss", "narrowing", f"It casts to {seen.cast['dtype']}.")
+        if seen.is_opaque:
+            return convicted("mismatch", "wrong_value")
+        if not self._shows_alone():
+            if seen.is_within(predicted.cancelling):
+                detail = "A long sum could explain the error, but the trials to tell were not done."
+                return convicted("inconclusive", "untried", detail)
+            return convicted("mismatch", "wrong_value")
+        if self._is_noise():
+            if predicted.noise["rms"] > 8 * seen.precision.unit:
+                return convicted(
+                    "precision_loss", "unstable", "Its error is noise, far above a stable formula's."
+                )
+            if not self._shrinks_in_short_sums():
+                return convicted("precision_loss", "narrowing", "Its error is noise, even in short sums.")
+        elif not (
+            seen.is_within(predicted.narrow_accumulator)
+            and self._shrinks_in_short_sums()
+            and self._counts_exactly()
+        ):
+            lost_terms = self._seen.tries("integer") and self._counts_exactly() is False
+            return convicted(
+                "mismatch", "wrong_value", "It is wrong on small integers too." if lost_terms else None
+            )
+        return convicted("precision_loss", "accumulator", "Short sums are right, and long ones lose digits.")
+
+    def _trial(self, name: str) -> dict[str, float] | None:
+        _need(self._seen, name)
+        return next(iter(self._seen.results(name)), None)
+
+    def _is_racing(self) -> bool:
+        spread = self._seen.spread
+        return bool(spread) and any(spread[name] > self._seen.statistics[name] / 2 for name in self._failing)
+
+    def _keeps(self, share: float, trial: dict[str, float]) -> bool:
+        """Whether a trial still shows this share of the error."""
+        errors = self._seen.errors
+        return bool(trial.get("non_finite")) or any(
+            trial[name] >= share * errors[name] for name in self._failing
+        )
+
+    def _shows_alone(self) -> bool:
+        same = self._trial("same")
+        return same is not None and self._keeps(0.25, same) and self._trial("nudged") is not None
+
+    def _persists(self) -> bool:
+        """Whether the error is the same after every nudge. Round-off is not."""
+        errors = self._seen.errors
+        # A wrong factor stays the same factor even where a nudge changes the values altogether.
+        is_factor = errors["bias"] > 0.7 * errors["rms"] and math.prod(self._seen.shape or ()) > 16
+        for trial in self._seen.results("nudged"):
+            same_factor = is_factor and 0.8 < trial["bias"] / errors["bias"] < 1.25
+            if not (0.6 < trial["persistence"] < 1.6 or same_factor):
+                return False
+        _need(self._seen, "nudged", _NUDGES)
+        return True
+
+    def _is_noise(self) -> bool:
+        """Whether the error is drawn afresh by a nudge, and as large again. One that a tie causes vanishes."""
+        recurs = any(self._keeps(1 / 16, trial) for trial in self._seen.results("nudged"))
+        return self._seen.is_within(self._bounds.few_digits) and recurs and not self._persists()
+
+    def _shrinks_in_short_sums(self) -> bool:
+        sparse = self._trial("sparse")
+        if sparse is None or not sparse["signal"] or sparse.get("non_finite"):
+            return False
+        ordinary = screen(self._seen)
+        return all(
+            sparse[name] <= max(self._seen.errors[name] / 4, ordinary[name] / 2) for name in self._failing
+        )
+
+    def _counts_exactly(self) -> bool | None:
+        """None if the call does not map small integers to integers."""
+        integer = self._trial("integer")
+        if integer is None or not integer["countable"]:
+            return None
+        return integer["max_abs"] < 0.25 and not integer.get("non_finite")  # Winograd's rounding is far less

@@ -1,0 +1,157 @@
+"""The driver's handle on one side: a worker process, or a session in this process."""
+
+import json
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..worker.errors import SetupError
+from ..worker.journal import Journal, read_journal
+from .server import start_worker
+
+Progress = Callable[[str], None]
+
+_POLL_S = 0.25
+_LOG_TAIL_BYTES = 1500
+
+
+class WorkerLost(Exception):
+    """A worker died or hung. `failure` says how, and where it was."""
+
+    def __init__(self, role: str, failure: dict[str, Any]) -> None:
+        super().__init__(
+            f"The {role}'s worker was lost while {failure.get('activity', 'starting')}. {failure['error']}"
+        )
+        self.failure = failure
+
+
+class WorkerBug(Exception):
+    """Our own code raised in a worker."""
+
+
+class Worker(Protocol):
+    @property
+    def is_alive(self) -> bool: ...
+
+    def send(self, command: str, **arguments: Any) -> None: ...
+
+    def receive(self) -> Any: ...
+
+    def close(self) -> None: ...
+
+    def ask(self, command: str, **arguments: Any) -> Any:
+        self.send(command, **arguments)
+        return self.receive()
+
+
+class ProcessWorker(Worker):
+    def __init__(
+        self,
+        role: str,
+        python: str | None,
+        preloads: Sequence[str],
+        folder: Path,
+        timeout: float,
+        progress: Progress,
+    ) -> None:
+        self._role, self._timeout, self._progress = role, timeout, progress
+        self._journal, self._log = folder / f"{role}.journal", folder / f"{role}.log"
+        self._process = start_worker(python, preloads)
+        self._open = True
+        self._write(
+            {
+                "cwd": os.getcwd(),
+                "environment": dict(os.environ),
+                "journal": str(self._journal),
+                "log": str(self._log),
+            }
+        )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._open
+
+    def _write(self, message: Any) -> None:
+        try:
+            self._process.channel.sendall(json.dumps(message).encode() + b"\n")
+        except OSError:
+            raise self._lost("died") from None
+
+    def send(self, command: str, **arguments: Any) -> None:
+        self._write([command, arguments])
+
+    def receive(self) -> Any:
+        blocks: list[bytes] = []
+        last_step, moved_at = -1, time.monotonic()
+        while not blocks or not blocks[-1].endswith(b"\n"):
+            if select.select([self._process.channel], [], [], _POLL_S)[0]:
+                try:
+                    blocks.append(self._process.channel.recv(1 << 20))
+                except OSError:
+                    blocks.append(b"")
+                if not blocks[-1]:
+                    raise self._lost("died")
+                continue
+            step, position = read_journal(str(self._journal))
+            if step != last_step:
+                last_step, moved_at = step, time.monotonic()
+                where = f", {position['call'][0]} {position.get('phase', '')}" if position.get("call") else ""
+                self._progress(f"{self._role}: {position.get('activity', 'starting')}{where}")
+            # Loading a model takes no steps, and a short timeout is meant for kernels.
+            elif time.monotonic() - moved_at > max(self._timeout, 0 if "call" in position else 600):
+                raise self._lost("hung")
+        reply = json.loads(b"".join(blocks))
+        if "setup_error" in reply:
+            raise SetupError(reply["setup_error"])
+        if "internal_error" in reply:
+            raise WorkerBug(reply["internal_error"])
+        return reply["result"]
+
+    def _lost(self, cause: str) -> WorkerLost:
+        status = self._stop()
+        if cause == "hung":
+            error = f"It made no progress for {self._timeout:g} s (the `timeout` key)."
+        elif status is not None and status < 0:
+            error = f"Its process was ended by {signal.Signals(-status).name}."
+            error += " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+        else:
+            error = f"Its process exited with status {status}."
+        output = (
+            self._log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace") if self._log.exists() else ""
+        )
+        position = read_journal(str(self._journal))[1]
+        return WorkerLost(self._role, {**position, "cause": cause, "error": f"{error}\n{output}".strip()})
+
+    def _stop(self) -> int | None:
+        was_open, self._open = self._open, False
+        status = self._process.stop() if was_open else None
+        self._process.channel.close()
+        return status
+
+    def close(self) -> None:
+        self._stop()
+
+
+class LocalWorker(Worker):
+    """Runs the same requests on a live model. They pass through JSON, so that both kinds behave alike."""
+
+    is_alive = True
+
+    def __init__(self, source: Any) -> None:
+        from ..worker.session import Session
+
+        self._session = Session(Journal(), source)
+        self._pending: list[Any] = []
+
+    def send(self, command: str, **arguments: Any) -> None:
+        self._pending = json.loads(json.dumps([command, arguments]))
+
+    def receive(self) -> Any:
+        return json.loads(json.dumps(self._session.request(*self._pending)))
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,168 @@
+"""Scripts that show one culprit's fault with nothing of ours installed."""
+
+from pathlib import Path
+from typing import Any
+
+_HEAD = '''"""{title}
+
+Exits with a status other than 0 while the fault is there. Its tensors are in {data}.
+"""
+
+import os
+import sys
+
+import numpy as np
+import torch
+
+{imports}DEVICE = {device!r}
+saved = np.load(os.path.join(os.path.dirname(os.path.abspath(__file__)), {data!r}))
+
+
+def tensor(name, dtype, shape, stride):
+    return torch.from_numpy(saved[name]).to(dtype).to(DEVICE).as_strided(shape, stride).detach()
+
+
+'''
+
+_MODULE = """module = dict(model.named_modules())[{module!r}].to(torch.{dtype})
+for name, value in list(module.named_parameters()) + list(module.named_buffers()):
+    if "state." + name in saved:
+        value.data.copy_(torch.from_numpy(saved["state." + name]))
+{prepare}module.to(DEVICE).train({training})
+program = {program}
+
+
+def named(value, name=""):
+    if isinstance(value, torch.Tensor):
+        return {{name or "0": value}}
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (tuple, list)) else ()
+    return {{k: v for key, item in items for k, v in named(item, (name + "." + str(key)).lstrip(".")).items()}}
+
+
+for _ in range({runs}):
+    module.zero_grad()
+    leaves = {{
+{inputs}    }}
+    # A leaf may not be overwritten in place, and a clone would lose unusual strides.
+    inputs = {{name: leaf.clone() if leaf.is_contiguous() else leaf for name, leaf in leaves.items()}}
+    {context}outputs = named(program({arguments}))
+{backward}"""
+
+_BACKWARD = """    gradients = {{
+{seeds}    }}
+    names = [name for name in gradients if outputs[name].requires_grad]
+    torch.autograd.backward([outputs[name] for name in names], [gradients[name] for name in names])
+"""
+
+_CHECK = """expected = torch.from_numpy(saved["expected"]).double()
+actual = torch.zeros_like(expected) if actual is None else actual.detach().cpu().double()
+if actual.shape != expected.shape:
+    sys.exit("expected shape %s, actual shape %s" % (tuple(expected.shape), tuple(actual.shape)))
+expected, actual = expected.reshape(-1), actual.reshape(-1)
+ordinary = expected.abs() < 1e30
+expected, actual = expected[ordinary], actual[ordinary]
+error, norm = actual - expected, {size!r} * len(expected) ** 0.5
+elementwise = error.abs() / (expected.abs() + {typical!r})
+worst = int(elementwise.argmax())
+print("expected %r, actual %r at the worst element" % (float(expected[worst]), float(actual[worst])))
+checks = [
+    ("worst element", float(elementwise.max()), {peak:.3g}),
+    ("root mean square", float(error.norm()) / norm, {rms:.3g}),
+    ("along the truth", abs(float(error.dot(expected))) / (float(expected.norm()) or 1) / norm, {bias:.3g}),
+]
+for name, found, allowed in checks:
+    print("relative error, %s: %.3g (allowed %.3g)" % (name, found, allowed))
+sys.exit(0 if all(found <= allowed for _, found, allowed in checks) else 1)
+"""
+
+_PROGRAMS = {
+    "eager": "module",
+    "script": "torch.jit.script(module)",
+    "trace": "lambda *args: torch.jit.trace(module, tuple(a.clone() for a in args), check_trace=False)(*args)",
+    "compile": "torch.compile(module, backend={backend!r}, mode={mode!r})",
+}
+
+
+def write_reproducer(
+    data: Path, specimen: dict[str, Any], module: str, phase: str, facts: dict[str, Any]
+) -> Path:
+    """Write the script beside its tensors. `facts` are the candidate's, from its trace."""
+    setup, is_op = facts["setup"], specimen["kind"] == "op"
+    what = specimen["op"] if is_op else f"The {phase} pass of {module or 'the model'}"
+    title = f"{what} in {setup['dtype']} on {setup['device']}, as seen with torch {facts['environment']['torch']}."
+    imports = "".join(f"import {name}\n" for name in setup["imports"])
+    text = _HEAD.format(
+        title=title, data=data.name, imports=imports and imports + "\n", device=setup["device"]
+    )
+    text += _switches(setup)
+    # A model file may be what registers the faulty kernel.
+    if not is_op or facts["job"]["model"]["source"] == "file":
+        text += facts["recipe"].strip() + "\n\n"
+    text += _op_call(specimen) if is_op else _module_call(specimen, module, facts)
+    if specimen.get("allowed"):
+        size, typical, bulk = specimen["scales"]
+        allowed = {**specimen["allowed"], "peak": specimen["allowed"]["bulk" if bulk < typical else "peak"]}
+        text += _CHECK.format(size=size, typical=bulk, **allowed)
+    else:
+        text += 'print("expected it to finish, and it did")\n'
+    script = data.with_suffix(".py")
+    script.write_text(text, encoding="utf-8")
+    return script
+
+
+def _switches(setup: dict[str, Any]) -> str:
+    determinism = setup["determinism"]
+    lines = [
+        (setup["device"] == "lazy", "import torch._lazy.ts_backend\ntorch._lazy.ts_backend.init()"),
+        (not setup["mkldnn"], "torch.backends.mkldnn.enabled = False"),
+        (setup["threads"], f"torch.set_num_threads({setup['threads']})"),
+        (setup["legacy_executor"], "torch._C._jit_set_profiling_executor(False)"),
+    ]
+    flags = {
+        "cudnn_enabled": "cudnn.enabled",
+        "cudnn_deterministic": "cudnn.deterministic",
+        "cudnn_benchmark": "cudnn.benchmark",
+        "conv_tf32": "cudnn.allow_tf32",
+        "matmul_tf32": "cuda.matmul.allow_tf32",
+    }
+    for key, flag in flags.items() if setup["device"].startswith("cuda") else ():
+        lines.append((determinism[key] is not None, f"torch.backends.{flag} = {determinism[key]}"))
+    return "".join(f"{line}\n" for wanted, line in lines if wanted)
+
+
+def _op_call(specimen: dict[str, Any]) -> str:
+    arguments = "".join(f"    {argument},\n" for argument in specimen["arguments"])
+    index = "" if specimen["index"] is None else f"[{specimen['index']}]"
+    return f"actual = torch.ops.{specimen['op']}(\n{arguments}){index}\n\n"
+
+
+def _module_call(specimen: dict[str, Any], module: str, facts: dict[str, Any]) -> str:
+    setup = facts["setup"]
+    inputs = "".join(
+        f'        "{name}": {given["source"]}{".requires_grad_()" if given["requires_grad"] else ""},\n'
+        for name, given in specimen["inputs"].items()
+    )
+    seeds = "".join(f'        "{name}": {source},\n' for name, source in specimen["seeds"].items())
+    autocast = f"with torch.autocast(torch.device(DEVICE).type, dtype=torch.{setup['autocast']}):\n        "
+    text = _MODULE.format(
+        module=module,
+        dtype=setup["dtype"],
+        prepare="module.to(memory_format=torch.channels_last)\n"
+        * (setup["memory_format"] == "channels_last"),
+        training=facts["job"]["mode"] == "train",
+        program=_PROGRAMS[setup["execution"]].format(**setup["compile"]),
+        runs=4 if setup["execution"] in ("script", "trace") else 1,
+        inputs=inputs,
+        context=autocast if setup["autocast"] else "",
+        arguments=", ".join(specimen["arguments"]),
+        backward=_BACKWARD.format(seeds=seeds) if seeds else "",
+    )
+    if not specimen.get("allowed"):
+        return text + "\n"
+    role, name = specimen["result"]
+    kind, _, inner = name.partition(".")
+    if role == "grad_output":
+        actual = f"{'leaves' if kind == 'input' else 'dict(module.named_parameters())'}[{inner!r}].grad"
+    else:
+        actual = f"{'outputs' if role == 'output' else 'dict(module.named_buffers())'}[{name!r}]"
+    return f"{text}\nactual = {actual}\n"

@@ -1,0 +1,49 @@
+"""One call of one module, and what is needed to make that call again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .keys import CallId, Key
+from .tensors import is_strided
+
+
+class Slot:
+    """Stands for a tensor among a call's arguments, without holding its memory."""
+
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        self.name = name
+        self.shape = tuple(tensor.shape)
+        self.stride = tensor.stride() if is_strided(tensor) else None
+        self.dtype, self.device, self.requires_grad = tensor.dtype, tensor.device, tensor.requires_grad
+
+
+@dataclass(eq=False)
+class Call:
+    id: CallId
+    module: torch.nn.Module
+    parent: Call | None
+    source: str | None
+    grad_enabled: bool
+    arguments: dict[Any, Any] = field(default_factory=dict)  # with a Slot for each tensor
+    is_leaf: bool = True
+    passed_through: list[str] = field(default_factory=list)  # inputs that it returned untouched
+    ops: set[str] = field(default_factory=set)
+    dtypes: set[str] = field(default_factory=set)  # of what its own ops produced
+    cast: dict[str, Any] | None = None  # its narrowest cast: dtype and source
+    longest_sum: int = 1
+    hides_ops: bool = False  # it runs a kernel that may take decisions unseen
+
+    def key(self, role: str, name: str) -> Key:
+        return Key(self.id.module, self.id.number, role, name)
+
+    @property
+    def kind(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def settings(self) -> str:
+        return " ".join(self.module.extra_repr().split())[:500]

@@ -1,0 +1,174 @@
+"""torch's private APIs, and what differs between its releases."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections import OrderedDict
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+
+RELEASE = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+# Dispatch modes exist from 1.12, but miss ops of the backward pass until 2.1.
+CAN_WATCH_OPS = RELEASE >= (2, 1)
+
+# Called as handler(proceed, op, args, kwargs); proceed(op, args, kwargs) runs the op.
+OpHandler = Callable[..., Any]
+
+
+def _run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=None)
+def _mode_class() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+        handle: OpHandler
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # skipping it means importing it, which takes seconds
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if not hasattr(op, "_schema") or op.namespace == "prim":
+                return _run_op(op, args, kwargs or {})
+            return self.handle(op, args, kwargs or {})
+
+    return Mode
+
+
+def handling_ops(handlers: Sequence[OpHandler]) -> Any:
+    """A context that sends each ATen op through the handlers, outermost first, if this release can."""
+    if not handlers or not CAN_WATCH_OPS:
+        return contextlib.nullcontext()
+    handle: OpHandler = _run_op
+    for handler in reversed(handlers):
+        handle = functools.partial(handler, handle)
+    mode = _mode_class()()
+    mode.handle = handle
+    return mode
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own tensor work from autograd and from the op handlers."""
+    hidden = torch._C._DisableTorchDispatch() if CAN_WATCH_OPS else contextlib.nullcontext()
+    with hidden, torch.no_grad():
+        yield
+
+
+@functools.lru_cache(maxsize=None)
+def op_name(op: Any) -> str:
+    """As in `aten.relu_`: no overload, since backends and releases pick different ones."""
+    return str(op._schema.name).replace("::", ".")
+
+
+@functools.lru_cache(maxsize=None)
+def op_family(op: Any) -> str:
+    """As in `relu`, for both `aten.relu` and `aten.relu_`."""
+    return op_name(op).split(".")[-1].rstrip("_")
+
+
+@functools.lru_cache(maxsize=None)
+def op_argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+@functools.lru_cache(maxsize=None)
+def op_writes(op: Any) -> frozenset[int]:
+    """The positions of the arguments that the op overwrites."""
+    arguments = enumerate(op._schema.arguments)
+    return frozenset(i for i, argument in arguments if argument.alias_info and argument.alias_info.is_write)
+
+
+@functools.lru_cache(maxsize=None)
+def op_has_tag(op: Any, tag: str) -> bool:
+    return getattr(torch.Tag, tag) in op.tags
+
+
+def op_moves_no_data(op: Any) -> bool:
+    return bool(op.is_view) or op_has_tag(op, "inplace_view") or "empty" in op_name(op)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def hook_count(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
+def on_gradient(tensor: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+    """Call `hook` with the gradient of the tensor's present value, even if it is overwritten later."""
+    node: Any = tensor.grad_fn
+    position = tensor.output_nr
+
+    def before_node(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        replacement = None if gradients[position] is None else hook(gradients[position])
+        if replacement is None:
+            return None
+        return (*gradients[:position], replacement, *gradients[position + 1 :])
+
+    if RELEASE >= (2, 0):
+        node.register_prehook(before_node)
+        return
+    # Here register_hook shares one table between all the values that a tensor has held.
+    own_hooks = tensor._backward_hooks
+    tensor._backward_hooks = OrderedDict([(0, lambda grad: None if grad is None else hook(grad))])
+    node._register_hook_dict(tensor)
+    tensor._backward_hooks = own_hooks
+
+
+def before_node(node: Any, hook: Callable[[], None]) -> None:
+    if RELEASE >= (2, 0):
+        node.register_prehook(lambda gradients: hook())
+
+
+def newest_node_number() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def finish_pending_work(device: torch.device) -> None:
+    """Lazy devices compute at a step's end, and CUDA reports a kernel's error only when waited for."""
+    if device.type == "lazy":
+        torch._lazy.mark_step()  # type: ignore[attr-defined]
+    elif device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
+
+
+def allow_many_compiles(count: int) -> None:
+    """Every Conv2d shares one `forward`, and dynamo falls back to eager after eight variants of it."""
+    from torch._dynamo import config
+
+    for name in ("cache_size_limit", "accumulated_cache_size_limit"):
+        if hasattr(config, name):
+            setattr(config, name, max(getattr(config, name), count))
+
+
+def autocast(device: torch.device, dtype: str | None) -> Any:
+    if dtype is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, dtype=getattr(torch, dtype))
+
+
+def set_parameter(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
+    """Put any tensor in a parameter's place, which `setattr` refuses."""
+    module._parameters[name] = value  # type: ignore[assignment]

@@ -1,0 +1,68 @@
+"""How far the two sides end up apart when nothing holds them together."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from .calls import Call
+from .keys import CallId, Key
+from .observer import Listener
+from .replay import take_draw
+from .statistics import measure, measure_exact
+from .store import Recording
+from .tensors import dense, dtype_name
+
+
+class Drift(Listener):
+    """Gives a run the candidate's random draws and nothing else, and counts the decisions that differ."""
+
+    wants_gradients = False
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.flipped = 0
+
+    def watches(self, call: CallId) -> bool:
+        return call in self._recording.calls
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        take_draw(self._recording, key, tensor)
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        recorded = self._recording.get(key) if cuts else None
+        if recorded is not None and recorded.shape == tensor.shape:
+            for cut in cuts:
+                self.flipped += int(torch.count_nonzero((recorded > cut) != (tensor > cut).cpu()))
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
+        recorded = self._recording.get(key)
+        if recorded is not None and recorded.shape == indices.shape:
+            self.flipped += int(torch.count_nonzero(recorded != indices.cpu()))
+
+
+def end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[dict[str, Any]]:
+    """For each result of either plain run, its largest difference and the squared norms of error and truth."""
+    rows = []
+    for key in dict.fromkeys([*reference, *candidate.entries]):
+        theirs = candidate.get(key)
+        ours = dense(reference[key]) if key in reference else None
+        if key.role != "output":  # a missing gradient is a gradient of zeros
+            theirs = torch.zeros_like(ours).cpu() if theirs is None and ours is not None else theirs
+            ours = torch.zeros_like(theirs) if ours is None and theirs is not None else ours
+        row = {"key": key, "max_abs": math.inf, "error_energy": 0.0, "energy": 0.0}
+        if theirs is not None and ours is not None and theirs.shape == ours.shape:
+            if theirs.is_floating_point():
+                found = measure(theirs, ours, dtype_name(theirs))
+                energy = found["scales"][0] ** 2 * ours.numel()
+                row.update(error_energy=found["rms"] ** 2 * energy, energy=found["signal"] ** 2 * energy)
+            else:
+                found = measure_exact(theirs, ours)
+            row["max_abs"] = (
+                math.inf if found.get("non_finite") or found.get("overflow") else found["max_abs"]
+            )
+            row["exact"] = found.get("exact", False)
+        rows.append(row)
+    return rows

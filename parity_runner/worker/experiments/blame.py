@@ -1,0 +1,151 @@
+"""Which op of a faulty call is at fault: each is run again in float64, on the inputs that it really got."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+
+from .. import compat, nest
+from ..custom_functions import around_custom_functions
+from ..formats import FORMATS, STATISTICS
+from ..frames import source_line
+from ..observer import Listener, Observer
+from ..statistics import measure
+from ..tensors import dtype_name, is_strided, laid_out, on_cpu, random_like
+from .scope import Scope
+from .specimen import NotWritable, Specimen
+
+
+def describe_arguments(args: Any) -> str:
+    return ", ".join(
+        f"{dtype_name(t)}{list(t.shape)}" + (f" stride {t.stride()}" if is_strided(t) else "")
+        for _, t in nest.tensors_in(list(args))
+    )
+
+
+class _Audit:
+    """An op handler that keeps the op whose error is furthest beyond its noise."""
+
+    def __init__(self, scope: Scope, phase: str, unit: float, terms: int) -> None:
+        self._call, self._phase, self._unit = scope.call_id, phase, unit
+        self._observer: Observer | None = None
+        self._lines: dict[int, str | None] = {}
+        self._generator = np.random.RandomState(0)
+        self._excess = max(32.0, math.sqrt(terms)) if unit < 1e-5 else 2.0
+        self.worst: dict[str, Any] | None = None
+        self.computing: list[dict[str, Any]] = []
+        self.custom: list[dict[str, Any]] = []
+
+    def within(self, observer: Observer) -> _Audit:
+        self._observer = observer
+        return self
+
+    def _is_audited(self, phase: str) -> bool:
+        current = self._observer.current if self._observer else None
+        return current is not None and current.id == self._call and phase == self._phase
+
+    def around_custom(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
+        if self._is_audited(phase):
+            code = getattr(cls, phase).__wrapped__.__code__
+            source = f"{code.co_filename}:{code.co_firstlineno}"
+            arguments = describe_arguments([arg for arg in args if isinstance(arg, torch.Tensor)])
+            self.custom.append({"op": f"{cls.__name__}.{phase}", "arguments": arguments, "source": source})
+        return run()
+
+    def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        phase = "backward" if self._observer and self._observer.in_backward else "forward"
+        if phase == "forward":
+            self._lines[compat.newest_node_number()] = source = source_line()
+        else:
+            source = self._lines.get(compat.running_node_number() or 0)
+        is_random = compat.op_has_tag(op, "nondeterministic_seeded") and "attention" not in compat.op_name(op)
+        if not self._is_audited(phase) or compat.op_moves_no_data(op) or is_random:
+            return proceed(op, args, kwargs)
+        found = {"op": compat.op_name(op), "arguments": describe_arguments(args), "source": source}
+        self.computing.append(found)
+        given = nest.mapped((list(args), kwargs), lambda name, tensor: _copy_on_cpu(tensor))
+        result = proceed(op, args, kwargs)
+        with contextlib.suppress(Exception):  # fused and device-only ops have no float64 twin
+            self._check(op, given, result, found)
+        return result
+
+    def _check(self, op: Any, given: Any, result: Any, found: dict[str, Any]) -> None:
+        exact, jittered = self._twin(op, given, 0.0), self._twin(op, given, 2.0**-32)
+        for index, actual in enumerate(_listed(result)):
+            if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
+                continue
+            dtype, expected = dtype_name(actual), exact[index]
+            error = measure(on_cpu(actual), expected, dtype)
+            noise = measure(jittered[index], expected, dtype, scales=error["scales"])
+            unit = max(self._unit, FORMATS[dtype].unit)
+            inner = min(self._unit, 2.0**-24) / 2.0**-32
+            limits = {name: unit + inner * max(noise[name], noise["rms"]) for name in STATISTICS}
+            excess = math.inf if error.get("non_finite") else max(error[n] / limits[n] for n in STATISTICS)
+            if excess > self._excess:
+                self._excess = excess
+                self.worst = {**found, "overload": str(op), "given": given, "expected": expected}
+                self.worst.update(
+                    index=index if isinstance(result, (tuple, list)) else None, statistics=error
+                )
+                self.worst["allowed"] = {name: max(2 * limits[name], error[name] / 4) for name in STATISTICS}
+
+    def _twin(self, op: Any, given: Any, jitter: float) -> list[Any]:
+        def widened(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point():
+                return tensor.clone()
+            return tensor.double().contiguous() * (1 + jitter * random_like(tensor, self._generator).double())
+
+        args, kwargs = nest.mapped(given, widened)
+        args = [_widened_option(arg) for arg in args]
+        return _listed(op(*args, **{name: _widened_option(value) for name, value in kwargs.items()}))
+
+
+def _widened_option(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
+def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_strided(tensor):
+        return tensor
+    return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, torch.device("cpu"))
+
+
+def blame_op(scope: Scope, phase: str, unit: float, terms: int, specimen_path: str | None) -> dict[str, Any]:
+    """The op at fault, its arguments and its source line, as far as they can be told."""
+    audit = _Audit(scope, phase, unit, terms)
+    with around_custom_functions(audit.around_custom):
+        scope.run(Listener(), phase == "backward", audit.within)
+    if audit.worst is None:
+        if audit.custom:
+            names = dict.fromkeys(found["op"] for found in audit.custom)
+            return {**audit.custom[0], "op": " or ".join(names)}
+        # A layer of torch's own that runs one op has nothing else that could be wrong.
+        is_torchs = type(scope.call.module).__module__.startswith("torch.nn.")
+        return audit.computing[0] if is_torchs and len(audit.computing) == 1 else {}
+    worst = audit.worst
+    found = {name: worst[name] for name in ("op", "arguments", "source")}
+    if specimen_path:
+        with contextlib.suppress(NotWritable):
+            specimen = Specimen()
+            arguments = specimen.call(*worst["given"])
+            specimen.add("expected", worst["expected"])
+            specimen.save(specimen_path)
+            found["specimen"] = {
+                "kind": "op",
+                "op": worst["overload"],
+                "arguments": arguments,
+                "index": worst["index"],
+                "allowed": worst["allowed"],
+                "scales": worst["statistics"]["scales"],
+            }
+    return found

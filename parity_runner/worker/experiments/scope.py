@@ -1,0 +1,39 @@
+"""Replaying one call on its own, which is how every experiment on a suspect starts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Sequence
+
+from ..calls import Call
+from ..keys import CallId
+from ..observer import Listener, Observer
+from ..step import Change, Stepper
+from ..store import Recording
+
+
+@dataclass
+class Scope:
+    stepper: Stepper
+    recording: Recording
+    calls: Sequence[Call]  # of this side's own pass over the recording
+    call_id: CallId
+    units: Sequence[str] = ()
+
+    @property
+    def call(self) -> Call:
+        return next(call for call in self.calls if call.id == self.call_id)
+
+    def run(
+        self,
+        listener: Listener,
+        backward: bool,
+        handler: Callable[[Observer], Any] | None = None,
+        change: Change = lambda role, values: values,
+        recording: Recording | None = None,
+    ) -> dict[str, Any]:
+        """`handler` makes an op handler. `recording` supplies other inputs than the scope's own."""
+        call = self.call
+        observer = self.stepper.observer(listener, self.units, self.calls[: self.calls.index(call)])
+        handlers = [handler(observer)] if handler else []
+        return self.stepper.run_call(observer, call, recording or self.recording, backward, handlers, change)

@@ -1,0 +1,71 @@
+"""Tensors inside tuples, dicts, dataclasses and plain objects."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import types
+from typing import Any, Callable
+
+import torch
+
+_NOT_CONTAINERS = (torch.nn.Module, torch.Tensor, type, types.ModuleType, enum.Enum)
+
+
+def _children(value: Any, open_objects: bool) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, (tuple, list)):
+        return list(enumerate(value))
+    if isinstance(value, _NOT_CONTAINERS) or callable(value):
+        return []
+    if open_objects or hasattr(value, "__dataclass_fields__"):
+        return list(getattr(value, "__dict__", {}).items())
+    return []
+
+
+def _rebuilt(value: Any, children: list[tuple[Any, Any]]) -> Any:
+    if isinstance(value, (tuple, list)):
+        items = [child for _, child in children]
+        return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
+    duplicate = copy.copy(value)
+    for label, child in children:
+        (duplicate if isinstance(value, dict) else vars(duplicate))[label] = child
+    return duplicate
+
+
+def mapped(value: Any, change: Callable[[str, Any], Any], leaf: type = torch.Tensor) -> Any:
+    """A copy of `value` with `change(name, leaf)` in place of each leaf. Unchanged parts are shared."""
+
+    def visit(item: Any, name: str, open_objects: bool) -> Any:
+        if isinstance(item, leaf):
+            return change(name or "0", item)
+        before = _children(item, open_objects)
+        # Objects are opened one level deep: further down lie configs and whole caches.
+        still_open = open_objects and isinstance(item, (dict, tuple, list))
+        after = [(k, visit(child, f"{name}.{k}" if name else str(k), still_open)) for k, child in before]
+        unchanged = all(old is new for (_, old), (_, new) in zip(before, after))
+        return item if unchanged else _rebuilt(item, after)
+
+    return visit(value, "", True)
+
+
+def tensors_in(value: Any) -> list[tuple[str, torch.Tensor]]:
+    found: list[tuple[str, torch.Tensor]] = []
+
+    def collect(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        found.append((name, tensor))
+        return tensor
+
+    mapped(value, collect)
+    return found
+
+
+def packed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    """A call's arguments as one dict, by position or keyword."""
+    return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+
+
+def unpacked(arguments: dict[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args = tuple(value for label, value in arguments.items() if isinstance(label, int))
+    return args, {label: value for label, value in arguments.items() if isinstance(label, str)}

@@ -1,0 +1,84 @@
+"""The listener that writes a recording."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import compat
+from .calls import Call
+from .gradients import Share, Site
+from .keys import Key
+from .observer import Listener
+from .store import Writer
+from .tensors import is_readable, on_cpu
+
+
+class Recorder(Listener):
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    def started(self, call: Call) -> None:
+        parent = call.parent.id if call.parent else None
+        self._writer.note(
+            call=call.id, parent=parent, kind=call.kind, settings=call.settings, source=call.source
+        )
+
+    def finished(self, call: Call) -> None:
+        channels = [p.size(0) for p in call.module.parameters(recurse=call.is_leaf) if p.dim()]
+        sizes = [p.numel() for p in call.module.parameters(recurse=call.is_leaf)]
+        self._writer.note(
+            call=call.id,
+            is_leaf=call.is_leaf,
+            passed_through=call.passed_through,
+            fewest_channels=min(channels, default=None),
+            largest_parameter=max(sizes, default=0),
+        )
+        self.note_ops(call)
+
+    def note_ops(self, call: Call) -> None:
+        self._writer.note(
+            call=call.id,
+            ops=sorted(call.ops),
+            dtypes=sorted(call.dtypes),
+            cast=call.cast,
+            longest_sum=call.longest_sum,
+            hides_ops=call.hides_ops,
+        )
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        facts = {"requires_grad": tensor.requires_grad, "is_view": compat.view_base(tensor) is not None}
+        if seen_as is None:
+            self._writer.add(key, tensor, **facts)
+        else:
+            self._writer.alias(key, seen_as, **facts)
+
+    def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> None:
+        if not is_readable(total):
+            return
+        first, *others = site.total_keys()
+        hooked_by = site.hooked_by.id if site.hooked_by else None
+        for key, share in shares.items():
+            if share.parts[0] is not total:
+                parts = [on_cpu(part) for part in share.parts]
+                self._writer.add(key, parts[0] if len(parts) == 1 else sum_in_float64(parts))
+        self._writer.add(first, total, shares=list(shares), hooked_by=hooked_by)
+        for key in others + [key for key, share in shares.items() if share.parts[0] is total]:
+            self._writer.alias(key, first)
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        self._writer.add(key, tensor)
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        self.value(key, tensor, owner, owner, seen_as)
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
+        self._writer.add(key, indices)
+
+
+def sum_in_float64(parts: list[torch.Tensor]) -> torch.Tensor:
+    total = parts[0].double()
+    for part in parts[1:]:
+        total = total + part.double()
+    return total

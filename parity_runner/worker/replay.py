@@ -1,0 +1,219 @@
+"""The listener that compares a step with a recording, and goes on from the recorded values.
+
+Because each module starts from what the recorded one was given, an error shows at the module that
+made it and nowhere else.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from .calls import Call
+from .gradients import Share, Site
+from .keys import CallId, Key
+from .observer import Listener
+from .record import sum_in_float64
+from .store import Recording
+from .tensors import dense, is_complex, is_inexact, is_readable, on_cpu, overwrite
+
+_UNRELATED = 0.25  # operands of a decision that differ by more are not the same op's
+
+
+class Pair(NamedTuple):
+    """One tensor, as recorded and as computed now."""
+
+    key: Key
+    owner: CallId  # the call whose code made it
+    phase: str
+    recorded: torch.Tensor | None
+    computed: torch.Tensor
+    problem: str | None = None  # why the values cannot be compared
+
+
+class Replayer(Listener):
+    def __init__(
+        self,
+        recording: Recording,
+        on_pair: Callable[[Pair], None],
+        disturb: Callable[[torch.Tensor, bool], torch.Tensor] | None = None,
+        checks_sums: bool = True,
+    ) -> None:
+        """`disturb(values, is_addend)` may alter recorded values before they are used."""
+        self._recording, self._on_pair, self._checks_sums = recording, on_pair, checks_sums
+        self._disturb = disturb or (lambda values, is_addend: values)
+        self._complete = bool(recording.facts.get("complete"))
+        self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
+        self.unrecorded_calls: list[CallId] = []
+        self.visited: set[Key] = set()
+
+    def watches(self, call: CallId) -> bool:
+        if call not in self._recording.calls:
+            self.unrecorded_calls.append(call)
+        return call in self._recording.calls
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        self.visited.add(key)
+        entry = self._recording.entries.get(key)
+        if entry is None:
+            if key.role == "output" and "is_leaf" in self._recording.calls.get(call.id, {}):
+                self._on_pair(Pair(key, owner.id, "forward", None, tensor, "one_sided"))
+            return
+        fits = entry["shape"] == list(dense(tensor).shape)
+        if not (seen_as and entry.get("alias")):
+            recorded = self._compare(key, owner.id, "forward", tensor)
+            if recorded is not None and not isinstance(tensor, torch.nn.Parameter):
+                self._adopt(tensor, recorded)
+        if not fits:
+            for affected in (call, call.parent or call):
+                self._adrift.setdefault(affected.id, "after_shape")
+
+    def _adopt(self, tensor: torch.Tensor, recorded: torch.Tensor) -> None:
+        if tensor.layout == torch.strided:
+            overwrite(tensor, self._disturb(recorded, False))
+
+    def _compare(self, key: Key, owner: CallId, phase: str, computed: torch.Tensor) -> torch.Tensor | None:
+        """Report the pair, and return the recorded tensor if it can stand in for the computed one."""
+        recorded = self._recording[key]
+        problem = None
+        if recorded.shape != _real_shape(computed):
+            problem = "shape"
+        elif recorded.is_floating_point() != is_inexact(computed):
+            problem = "dtype"
+        self._on_pair(Pair(key, owner, phase, recorded, computed, self._adrift.get(owner, problem)))
+        return None if problem else recorded
+
+    def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
+        if not is_readable(total):
+            return None
+        total_keys = site.total_keys()
+        self.visited.update(total_keys, shares)
+        entries = self._recording.entries
+        if not any(key in entries for key in total_keys):
+            return self._gradient_never_came(site, shares, total)
+        entry = entries.get(total_keys[0], {})
+        same_users = {Key(*key) for key in entry.get("shares", ())} == set(shares)
+        running, last_taken = total, None
+        for key, share in shares.items():
+            if same_users or self._stands_alone(site, share.owner):
+                running, last_taken = self._take_share(key, share, total, running), key
+        if "shares" in entry:
+            taken = entries.get(last_taken, {}) if last_taken and len(shares) == 1 else {}
+            if taken.get("offset") != entry["offset"]:
+                running = self._take_total(site, shares, entry, running)
+        if site.is_parameter or running is total or total.layout != torch.strided:
+            return None
+        if is_complex(total):
+            running = running if is_complex(running) else torch.view_as_complex(running.double().contiguous())
+        # The next kernel may be sensitive to the gradient's strides, but an expanded one cannot be written.
+        fresh = total.new_empty(total.shape) if total.is_contiguous() else torch.empty_like(total)
+        return fresh.copy_(running if total.device.type == "cpu" else running.to(total.dtype))
+
+    def _stands_alone(self, site: Site, owner: Call) -> bool:
+        """Whether this share means the same on both sides, though they differ in who else uses the tensor.
+
+        They differ where one side makes a copy (a cast, `contiguous`) that the other has no need of.
+        """
+        theirs = self._recording.calls.get(owner.id, {})
+        slot = site.slots.get(owner)
+        passed = slot in owner.passed_through or slot in theirs.get("passed_through", ())
+        return slot is not None and owner.is_leaf and bool(theirs.get("is_leaf")) and not passed
+
+    def _take_share(self, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor) -> torch.Tensor:
+        """Compare one share, and swap it for the recorded one in the running total."""
+        is_total = share.parts[0] is total
+        read = dense if self._checks_sums else on_cpu
+        computed = share.parts[0] if len(share.parts) == 1 else sum_in_float64([read(p) for p in share.parts])
+        if key in self._recording.entries:
+            recorded = self._compare(key, share.owner.id, "backward", computed)
+        elif self._complete and share.owner.id not in self._adrift:
+            self._on_pair(Pair(key, share.owner.id, "backward", None, computed, "missing"))
+            recorded = torch.zeros_like(dense(computed))
+        else:
+            recorded = None
+        if recorded is None:
+            return running
+        if is_total:
+            return self._disturb(recorded, False)
+        if not self._checks_sums:
+            return running
+        own = dense(computed)
+        change = self._disturb(recorded, True).to(own.device).double() - own.double()
+        return dense(running).double() + change.masked_fill_(change != change, 0)
+
+    def _take_total(
+        self, site: Site, shares: dict[Key, Share], entry: dict[str, Any], running: torch.Tensor
+    ) -> torch.Tensor:
+        key = site.total_keys()[0]
+        recorded: torch.Tensor | None = self._recording[key]
+        if self._checks_sums and shares:
+            owner = CallId(*entry["hooked_by"]) if entry["hooked_by"] else _adder(site, shares)
+            recorded = self._compare(key, owner, "backward", running)
+        fits = recorded is not None and recorded.shape == _real_shape(running)
+        return self._disturb(recorded, False) if recorded is not None and fits else running
+
+    def _gradient_never_came(
+        self, site: Site, shares: dict[Key, Share], total: torch.Tensor
+    ) -> torch.Tensor | None:
+        if not self._complete:
+            return None
+        if not site.is_parameter:
+            theirs = self._recording.entries.get(site.keys[0])
+            # Their tensor may be a view that was overwritten, whose gradient no hook sees.
+            if theirs is None or (theirs["requires_grad"] and (site.is_view or theirs.get("is_view"))):
+                return None
+        for key, share in shares.items():
+            problem = self._adrift.get(share.owner.id, "missing")
+            self._on_pair(Pair(key, share.owner.id, "backward", None, total, problem))
+        # No gradient is a gradient of zero, and so the layers before it are not blamed too.
+        return None if site.is_parameter else torch.zeros_like(total)
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        if not take_draw(self._recording, key, tensor):
+            self._adrift.setdefault(owner.id, "unshared_draw")
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        entry = self._recording.entries.get(key)
+        if entry is None or entry["shape"] != list(tensor.shape) or (seen_as and entry.get("alias")):
+            return
+        theirs, ours = (side.cpu().double().nan_to_num(0, 0, 0) for side in (self._recording[key], tensor))
+        if float((theirs - ours).norm()) <= _UNRELATED * float(ours.norm()):
+            phase = "backward" if "_backward" in key.name else "forward"
+            recorded = self._compare(key, owner.id, phase, tensor)
+            if recorded is not None and not isinstance(tensor, torch.nn.Parameter):
+                overwrite(tensor, recorded)
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:
+        recorded = self._recording.get(key)
+        if recorded is None or recorded.shape != indices.shape or torch.equal(recorded, indices.cpu()):
+            return None
+        return recorded.to(indices.device)
+
+
+def take_draw(recording: Recording, key: Key, tensor: torch.Tensor) -> bool:
+    recorded = recording.get(key)
+    if recorded is None or recorded.shape != _real_shape(tensor):
+        return False
+    overwrite(tensor, recorded)
+    return True
+
+
+def _real_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return (*tensor.shape, 2) if is_complex(tensor) else tuple(tensor.shape)
+
+
+def _adder(site: Site, shares: dict[Key, Share]) -> CallId:
+    """The call that answers for the sum of a tensor's gradients."""
+    if site.enclosing is not None:
+        return site.enclosing.id
+    first, *others = (share.owner for share in shares.values())
+    while first.parent and not all(_descends(other, first) for other in others):
+        first = first.parent
+    return first.id
+
+
+def _descends(call: Call | None, ancestor: Call) -> bool:
+    while call is not None and call is not ancestor:
+        call = call.parent
+    return call is ancestor

@@ -1,0 +1,137 @@
+"""The worker's program: answers requests, or imports torch once and forks a worker for each job.
+
+Run by path, with any interpreter. It loads this package alone, so that nothing else of ours shadows
+what that interpreter has installed.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import importlib
+import importlib.util
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+_PACKAGE = "parity_runner_worker"
+
+
+def _module(name: str) -> Any:
+    if _PACKAGE not in sys.modules:
+        folder = os.path.dirname(os.path.abspath(__file__))
+        sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
+        spec: Any = importlib.util.spec_from_file_location(_PACKAGE, os.path.join(folder, "__init__.py"))
+        sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{_PACKAGE}.{name}")
+
+
+def _exit_with_parent() -> None:
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+
+
+def answer_requests(channel: socket.socket) -> None:
+    """The first line says where to work. Each later one is a request, and gets one line in reply."""
+    _exit_with_parent()
+    stream = channel.makefile("rwb")
+    place = json.loads(stream.readline())
+    os.chdir(place["cwd"])
+    os.environ.clear()
+    os.environ.update(place["environment"])
+    sys.path.append(place["cwd"])
+    log = os.open(place["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    setup_error = _module("errors").SetupError
+    session = None
+    for line in stream:
+        command, arguments = json.loads(line)
+        try:
+            session = session or _new_session(place["journal"], setup_error)
+            reply = {"result": session.request(command, arguments)}
+        except setup_error as error:
+            reply = {"setup_error": str(error)}
+        except Exception:
+            reply = {"internal_error": traceback.format_exc()}
+        sys.stdout.flush()
+        stream.write(json.dumps(reply).encode() + b"\n")
+        stream.flush()
+
+
+def _new_session(journal_path: str, setup_error: Any) -> Any:
+    for name in ("torch", "numpy"):
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            raise setup_error(f"The interpreter {sys.executable} cannot import {name}: {error}") from None
+    return _module("session").Session(_module("journal").Journal(journal_path))
+
+
+def fork_workers(control: socket.socket) -> None:
+    """Each message is a command. Nothing here starts CUDA or a thread pool, which a fork would break."""
+    with contextlib.suppress(Exception):  # each worker will meet the same failure, and report it
+        _module("session")
+    workers: set[int] = set()
+    try:
+        while True:
+            descriptors = array.array("i")
+            message, extras, _, _ = control.recvmsg(1 << 16, socket.CMSG_LEN(descriptors.itemsize))
+            if not message:
+                return
+            command, value = json.loads(message)
+            if command == "fork":
+                descriptors.frombytes(extras[0][2])
+                reply = _fork(control, descriptors[0], value)
+                workers.add(reply)
+            else:
+                workers.discard(value)
+                reply = _stop(value)
+            control.sendall(json.dumps(reply).encode())
+    finally:
+        for worker in workers:
+            _stop(worker)
+
+
+def _fork(control: socket.socket, descriptor: int, preloads: list[str]) -> int:
+    for name in preloads:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    worker = os.fork()
+    if worker == 0:
+        try:
+            os.setpgid(0, 0)
+            control.close()
+            answer_requests(socket.socket(fileno=descriptor))
+        except SystemExit as exiting:
+            os._exit(exiting.code if isinstance(exiting.code, int) else 1)
+        finally:
+            os._exit(0)
+    os.close(descriptor)
+    return worker
+
+
+def _stop(worker: int) -> int:
+    """End a worker and any compilers that it started. Returns its status, as `subprocess` gives it."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(OSError):
+            kill(worker, signal.SIGKILL)
+    status = os.waitpid(worker, 0)[1]
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+if __name__ == "__main__":
+    serve = fork_workers if sys.argv[1] == "fork" else answer_requests
+    with contextlib.suppress(ConnectionError):
+        serve(socket.socket(fileno=int(sys.argv[2])))
+    os._exit(0)

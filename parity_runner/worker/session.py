@@ -1,0 +1,228 @@
+"""One side of a job. Each public method is a request that the driver can send; all values are JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from typing import Any, Iterator, Sequence
+
+from . import compat, environment, switches, trace, workload
+from .calls import Call
+from .capture import Capture, failure_of
+from .custom_functions import around_custom_functions
+from .drift import Drift, end_to_end
+from .errors import SetupError
+from .experiments import blame, formulas, isolate, noise, trials
+from .experiments.scope import Scope
+from .journal import Journal
+from .keys import LOSS, ROOT, CallId, Key
+from .models import Source, load_source
+from .step import Stepper
+from .store import Recording, Writer
+from .subject import Subject
+from .survey import Survey
+
+_MOST_WARNINGS = 20
+
+
+class Session:
+    def __init__(self, journal: Journal, source: Source | None = None) -> None:
+        """`source` is a live model, for a session in the caller's own process."""
+        self._journal, self._source = journal, source
+        self._setup: dict[str, Any] | None = None
+        self._warnings: dict[str, None] = {}
+        self._recordings: dict[str, Recording] = {}
+        self._calls: dict[str, Sequence[Call]] = {}  # of this side's pass over each recording
+        self._trial_judge = trials.TrialJudge()
+
+    def request(self, command: str, arguments: dict[str, Any]) -> Any:
+        self._journal.begin(command.replace("_", " "))
+        with self._switched():
+            return getattr(self, command)(**arguments)
+
+    @contextlib.contextmanager
+    def _switched(self) -> Iterator[None]:
+        with warnings.catch_warnings(record=True) as self._raised:
+            warnings.simplefilter("default")
+            try:
+                with switches.applied(self._setup) if self._setup else contextlib.nullcontext():
+                    yield
+            finally:
+                self.warnings()
+
+    def warnings(self) -> list[str]:
+        self._warnings.update({f"{w.category.__name__}: {str(w.message)[:500]}": None for w in self._raised})
+        return list(self._warnings)[:_MOST_WARNINGS]
+
+    def versions(self) -> dict[str, Any]:
+        return environment.versions()
+
+    def open(self, job: dict[str, Any], setup: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+        """Find the device and build the model."""
+        with switches.applied(setup) as notes:
+            device = environment.resolve_device(setup)
+            source = self._source or load_source(model, job)
+            self._subject = Subject(source, setup, job, device, model["rename"])
+            self._description = {
+                "setup": setup,
+                "environment": environment.describe(setup),
+                "narrowed": switches.narrowed_by_switches(setup),
+                "can_watch_ops": compat.CAN_WATCH_OPS,
+                "notes": list(notes),
+                "recipe": source.recipe,
+                "modules": [name for name in self._subject.modules if name != LOSS],
+            }
+        self._setup, self._job = setup, job
+        self._stepper = Stepper(self._subject, self._journal)
+        self._capture = Capture(self._stepper)
+        return self._description
+
+    def prepare(self, folder: str, dtype: str, draws: str) -> None:
+        subject = self._subject
+        names = {name: subject.shared_name(name) for name in workload.state_of(subject.model)}
+        with Writer(os.path.join(folder, trace.WORKLOAD)) as writer:
+            writer.note(draws=draws)
+            workload.prepare(subject.source, names, self._job, dtype, writer)
+
+    def load(self, folder: str) -> dict[str, Any]:
+        try:
+            self._loaded = self._subject.load(os.path.join(folder, trace.WORKLOAD))
+        except (RuntimeError, TypeError) as error:
+            raise SetupError(f"The model cannot be put on {self._subject.device}: {error}") from None
+        return self._loaded
+
+    def capture(self, folder: str, input_gradients: bool, facts: dict[str, Any]) -> None:
+        """As the candidate: record the trace."""
+        self._subject.input_gradients = input_gradients
+        self._recordings.clear()
+        self._capture.trace(
+            folder, {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
+        )
+
+    def record(self, folder: str, units: list[str]) -> dict[str, Any] | None:
+        return failure_of(self._stepper, lambda: self._capture.record(folder, units))
+
+    def varies_with(self, determinism: dict[str, Any]) -> bool:
+        with switches.applied({**self._subject.setup, "determinism": determinism}):
+            return self._capture.varies()
+
+    def replay(
+        self, folder: str, input_gradients: bool, closeness: list[list[float]], keep_in: str | None = None
+    ) -> dict[str, Any]:
+        """As the reference: compare each tensor of a recording, going on from the recorded values."""
+        self._subject.input_gradients = input_gradients
+        recording = self._recordings[folder] = Recording(folder)
+        # Some code cannot take wider values than it asked for, and has to be run as it is written.
+        for widens in (True, False) if self._subject.setup["dtype"] == "float64" else (False,):
+            self._stepper.widens = widens
+            survey = Survey(recording, closeness, self._job["keep"] if keep_in else ())
+            observer = self._stepper.observer(survey.replayer, self._subject.layer_units())
+            self._custom_uses = formulas.CustomUses(observer)
+            with around_custom_functions(self._custom_uses):
+                failure = failure_of(
+                    self._stepper, lambda observer=observer: self._stepper.run_step(observer)
+                )  # type: ignore[misc]
+            if failure is None:
+                survey.add_unmatched_gradients()
+                break
+        self._calls[folder] = observer.calls
+        if keep_in and self._job["keep"]:
+            survey.save_kept(keep_in)
+        made = {call.id for call in observer.calls}
+        return {
+            "rows": survey.rows,
+            "failure": failure,
+            "widened": widens,
+            "calls": list(recording.calls.values()),
+            "facts": recording.facts,
+            "only_recorded": [call for call in recording.calls if call not in made],
+            "only_replayed": survey.replayer.unrecorded_calls,
+        }
+
+    def drift(self, folder: str) -> dict[str, Any]:
+        """As the reference: run unanchored, and compare with the candidate's plain run."""
+        recording = Recording(os.path.join(folder, trace.LAYERS))
+        listener = Drift(recording)
+        is_eager = self._subject.setup["execution"] == "eager"
+        results = self._stepper.run_step(self._stepper.observer(listener, ()) if is_eager else None)
+        counted = is_eager and recording.facts["saw_ops"] and compat.CAN_WATCH_OPS
+        rows = end_to_end(Recording(os.path.join(folder, trace.PLAIN)), results)
+        return {"rows": rows, "flipped": listener.flipped if counted else None}
+
+    def _scope(self, folder: str, call: Sequence[Any]) -> Scope:
+        if folder not in self._recordings:
+            self._recordings[folder] = Recording(folder)
+        recording = self._recordings[folder]
+        if folder in self._calls:
+            return Scope(self._stepper, recording, self._calls[folder], CallId(*call))
+        calls = self._capture.observers[folder].calls
+        return Scope(self._stepper, recording, calls, CallId(*call), recording.facts["units"])
+
+    def noise(self, folder: str, call: list[Any], **request: Any) -> list[Any]:
+        """A call that keeps state in objects of its own may repeat only as part of the whole model."""
+        found: list[Any] = [None] * len(request["targets"])
+        for scope in dict.fromkeys([tuple(call), (ROOT, 0)] if call[0] != LOSS else [tuple(call)]):
+            with _attempt():
+                samples = noise.sample_noise(self._scope(folder, scope), CallId(*call), **request)
+                found = [earlier or sample for earlier, sample in zip(found, samples)]
+            if None not in found:
+                break
+        return found
+
+    def record_trial(self, folder: str, call: list[Any], trial: dict[str, Any], into: str) -> bool:
+        with _attempt():
+            trials.record_trial(self._scope(folder, call), trial, into)
+            return True
+        return False
+
+    def replay_trial(
+        self, folder: str, call: list[Any], trial: dict[str, Any], into: str, keys: Any
+    ) -> list[Any]:
+        with _attempt():
+            return self._trial_judge.replay(
+                self._scope(folder, call), trial, into, [Key(*key) for key in keys]
+            )
+        return [None] * len(keys)
+
+    def blame_op(self, folder: str, call: list[Any], **request: Any) -> dict[str, Any]:
+        with _attempt():
+            return blame.blame_op(self._scope(folder, call), **request)
+        return {}
+
+    def pattern(self, folder: str, call: list[Any], key: list[Any], **request: Any) -> str | None:
+        with _attempt():
+            return isolate.pattern_of(self._scope(folder, call), Key(*key), **request)
+        return None
+
+    def module_specimen(self, folder: str, call: list[Any], **request: Any) -> dict[str, Any] | None:
+        with _attempt():
+            return isolate.module_specimen(self._scope(folder, call), **request)
+        return None
+
+    def check_derivatives(self, folder: str) -> list[dict[str, Any]]:
+        exempt = self._job["derivatives_exempt"]
+        rows = formulas.check_custom_functions(self._stepper, self._custom_uses, exempt)
+        if self._job["derivatives"] == "all":
+            rows += formulas.check_modules(
+                self._stepper, self._calls[folder], self._recordings[folder], exempt, rows
+            )
+        return rows
+
+    def check_derivative_of(self, folder: str, call: list[Any]) -> list[dict[str, Any]]:
+        with _attempt():
+            scope = self._scope(folder, call)
+            return formulas.check_module(self._stepper, scope.call, scope.recording)
+        return []
+
+
+@contextlib.contextmanager
+def _attempt() -> Iterator[None]:
+    """A module may refuse to run alone or on other data. The experiment then has no result."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception:
+        if os.environ.get("PARITY_RUNNER_DEBUG"):
+            raise

@@ -1,0 +1,156 @@
+"""How far one tensor is from another, as a few numbers. Runs on the expected tensor's device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from .formats import FORMATS, Format
+from .tensors import dense
+
+_CPU_CHUNK = 1 << 17  # elements: its few float64 buffers stay in the cache
+_SAMPLE = 1021
+_GAP = 1e3  # sizes this far apart belong to different populations, such as scores and their mask
+_UNSQUARABLE = 1e150
+
+
+def measure(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    dtype: str,
+    closeness: Sequence[Sequence[float]] = (),
+    scales: Sequence[float] | None = None,
+) -> dict[str, Any]:
+    """Compare tensors of one shape, `actual` having been computed in `dtype`.
+
+    rms is the error's root mean square and bias its part along `expected`, both relative to the
+    tensor's size. peak is the worst element's error, relative to that element plus a typical one;
+    bulk is the same where typical ignores a population of huge values. `closeness` lists
+    (rtol, atol) pairs to be tested as well. `scales` repeats those of an earlier measurement.
+    """
+    shape, form = tuple(actual.shape), FORMATS[dtype]
+    wanted = dense(expected).reshape(-1).double()
+    got = dense(actual).reshape(-1).to(wanted.device)
+    found = _measure_finite(got, wanted, form, closeness, scales)
+    if found is None:
+        got, wanted, counts = _without_extremes(got.double(), wanted, form)
+        found = {**(_measure_finite(got, wanted, form, closeness, scales) or {}), **counts}
+    worst = found.pop("first_non_finite", found.pop("worst"))
+    found["worst_index"] = [int(i) for i in np.unravel_index(worst, shape)] if shape and len(got) else []
+    found["identical"] = found["max_abs"] == 0 and not found.get("non_finite") and not found.get("overflow")
+    return found
+
+
+def _measure_finite(
+    got: torch.Tensor,
+    wanted: torch.Tensor,
+    form: Format,
+    closeness: Sequence[Sequence[float]],
+    scales: Sequence[float] | None,
+) -> dict[str, Any] | None:
+    count = wanted.numel()
+    wanted_energy = float(torch.dot(wanted, wanted)) if count else 0.0
+    if not wanted_energy < min(form.largest / 4, _UNSQUARABLE) ** 2 and _has_extremes(wanted, form):
+        return None
+    size, typical, bulk_typical = scales or _scales(got, wanted, wanted_energy, form.floor)
+    energy = along = max_abs = peak = bulk = 0.0
+    worst = 0
+    excess = [0.0] * len(closeness)
+    step = _CPU_CHUNK if wanted.device.type == "cpu" else 1 << 26
+    buffers = wanted.new_empty((2, max(1, min(step, count))))
+    for start in range(0, count, step):
+        part = wanted[start : start + step]
+        error, scratch = buffers[0, : len(part)], buffers[1, : len(part)]
+        error.copy_(got[start : start + step]).sub_(part)
+        energy += float(torch.dot(error, error))
+        along += float(torch.dot(error, part))
+        if not math.isfinite(energy):
+            return None
+        largest = float(error.abs_().max())
+        max_abs = max(max_abs, largest)
+        for i, (rtol, atol) in enumerate(closeness):
+            excess[i] = max(excess[i], float((error / (part.abs() * rtol + max(atol, 1e-300))).max()))
+        if bulk_typical < typical:
+            bulk = max(bulk, float((error / (part.abs() + bulk_typical)).max()))
+        if largest > peak * typical:
+            ratio = error.div_(torch.abs(part, out=scratch).add_(typical))
+            if float(ratio.max()) > peak:
+                peak, worst = float(ratio.max()), start + int(ratio.argmax())
+    norm = size * math.sqrt(max(count, 1))
+    return {
+        "rms": math.sqrt(energy) / norm,
+        "bias": abs(along) / math.sqrt(wanted_energy) / norm if wanted_energy else 0.0,
+        "peak": peak,
+        "bulk": bulk,
+        "max_abs": max_abs,
+        "worst": worst,
+        "closeness": excess,
+        "scales": [size, typical, bulk_typical],
+        "signal": math.sqrt(wanted_energy) / norm,  # near 1, unless the true values are zero or underflow
+    }
+
+
+def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:
+    return not float(wanted.abs().max()) < min(form.largest / 4, _UNSQUARABLE) * 4
+
+
+def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float) -> list[float]:
+    """The tensor's RMS, the size of a typical non-zero element, and the same below a gap in sizes."""
+    count = wanted.numel()
+    step = count // _SAMPLE | 1
+    while count > _SAMPLE and math.gcd(step, count) > 1:  # or the sample would follow one column
+        step += 2
+    sample = np.fmax(*(np.abs(side[::step].cpu().double().numpy()) for side in (got, wanted)))
+    present = np.sort(sample[(sample > 0) & (sample < _UNSQUARABLE)])
+    # Where the truth is zero, the candidate's own noise is the only scale there is.
+    noise = float(np.median(present)) * math.sqrt(len(present) / len(sample)) / 4 if len(present) else 0.0
+    size = max(math.sqrt(energy / max(count, 1)), noise)
+    typical = size * math.sqrt(max(len(sample), 1) / max(len(present), 1))
+    ladder = np.append(present, typical)
+    gaps = np.nonzero(ladder[1:] > _GAP * ladder[:-1])[0]
+    bulk = typical
+    if len(gaps) and gaps[-1] >= max(3, len(present) // 100):
+        bulk = min(typical, float(np.sqrt(np.mean(present[: gaps[-1] + 1] ** 2))))
+    return [size + floor, typical + floor, bulk + floor]
+
+
+def _without_extremes(
+    got: torch.Tensor, wanted: torch.Tensor, form: Format
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    """Count how NaNs, infinities and values at the end of the range disagree, and zero them."""
+    edge = min(form.largest / 4, _UNSQUARABLE / 1e10)
+    both_nan = (got != got) & (wanted != wanted)
+    both_huge = ((got >= edge) & (wanted >= edge)) | ((got <= -edge) & (wanted <= -edge))
+    # A mask filled with each dtype's own lowest value is the same mask.
+    is_mask = (wanted.abs() > _UNSQUARABLE) | (got.abs() < math.inf)
+    agreed = both_nan | (both_huge & is_mask)
+    overflowed = both_huge & ~is_mask
+    ordinary = (got.abs() < _UNSQUARABLE / 1e10) & (wanted.abs() <= min(form.largest, _UNSQUARABLE / 1e10))
+    ordinary = ordinary & ~both_huge
+    wrong = ~(ordinary | agreed | overflowed)
+    counts = {
+        "non_finite": int(wrong.sum()),
+        "overflow": int(overflowed.sum()),
+        "shared_nan": int(both_nan.sum()),
+    }
+    if counts["non_finite"] or counts["overflow"]:
+        counts["first_non_finite"] = int((wrong | overflowed).nonzero()[0])
+    return got.masked_fill(~ordinary, 0), wanted.masked_fill(~ordinary, 0), counts
+
+
+def measure_exact(actual: torch.Tensor, expected: torch.Tensor) -> dict[str, Any]:
+    """Compare integers or booleans, which have no round-off."""
+    got, wanted = actual.cpu().long(), dense(expected).cpu().long()
+    differing = (got != wanted).reshape(-1).nonzero()
+    if not len(differing):
+        return {"exact": True, "identical": True, "max_abs": 0.0}
+    return {
+        "exact": True,
+        "identical": False,
+        "differing": len(differing),
+        "max_abs": float((got - wanted).abs().max()),
+        "worst_index": [int(i) for i in np.unravel_index(int(differing[0]), tuple(got.shape) or (1,))],
+    }

@@ -1,0 +1,184 @@
+"""One pass over a model or over one call of a module, observed or plain."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from . import compat, nest
+from .calls import Call, Slot
+from .journal import Journal
+from .keys import ROOT, Key
+from .observer import Listener, Observer
+from .ops import OpWatch
+from .randomness import portable_draws
+from .store import Recording
+from .subject import Subject
+from .tensors import is_inexact, is_readable, is_strided, laid_out
+from .widen import Widening
+
+# Alters a recorded input or gradient before a call is made again: change(role, values).
+Change = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+class _Attach(torch.autograd.Function):
+    """Makes a tensor an inner one of the graph, so it may be overwritten, without copying it."""
+
+    @staticmethod
+    def forward(ctx: Any, root: torch.Tensor, holder: dict[str, torch.Tensor]) -> torch.Tensor:
+        ctx.holder = holder
+        return holder.pop("value")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:  # type: ignore[override]
+        ctx.holder["gradient"] = gradient
+        return None, None
+
+
+def attached(tensor: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """The tensor, now requiring a gradient, and the dict in which that will arrive."""
+    holder = {"value": tensor.detach()}
+    with torch.enable_grad():
+        return _Attach.apply(torch.zeros(1, requires_grad=True), holder), holder
+
+
+@dataclass
+class Stepper:
+    subject: Subject
+    journal: Journal
+    widens: bool = False
+
+    def observer(self, listener: Listener, units: Sequence[str], earlier: Sequence[Call] = ()) -> Observer:
+        programs = self.subject.programs(units)
+        return Observer(
+            listener, self.subject.names, self.journal, programs, Counter(c.id.module for c in earlier)
+        )
+
+    @contextlib.contextmanager
+    def conditions(
+        self, observer: Observer | None, handlers: Sequence[compat.OpHandler] = ()
+    ) -> Iterator[None]:
+        subject = self.subject
+        subject.reset()
+        random.seed(subject.job["seed"])
+        np.random.seed(subject.job["seed"] % 2**32)
+        is_eager = subject.setup["execution"] == "eager"
+        handlers = list(handlers)
+        with contextlib.ExitStack() as stack:
+            if self.widens:
+                widening = Widening()
+                stack.enter_context(widening.active())
+                handlers.insert(0, widening)
+            if is_eager and not subject.replays_draws:
+                stack.enter_context(portable_draws(subject.job["seed"]))
+            if observer is not None:
+                stack.enter_context(observer.attached(subject.parameters))
+                if observer.sees_ops:
+                    handlers.insert(int(self.widens), OpWatch(observer))
+            stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
+            yield
+
+    def run_step(
+        self, observer: Observer | None, before_backward: Callable[[], None] | None = None
+    ) -> dict[Key, torch.Tensor]:
+        """Forward, loss and backward. Returns the outputs, the loss and the gradients."""
+        subject, wants_backward = self.subject, self.subject.job["backward"]
+        args, kwargs, targets = subject.fresh_batch()
+        holders: dict[str, dict[str, torch.Tensor]] = {}
+
+        def differentiable(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            if wants_backward and subject.input_gradients and is_inexact(tensor) and is_strided(tensor):
+                tensor, holders[name] = attached(tensor)
+            return tensor
+
+        args, kwargs = nest.unpacked(nest.mapped(nest.packed(args, kwargs), differentiable))
+        model = subject.model if observer else subject.programs([ROOT])[ROOT]
+        with self.conditions(observer), torch.set_grad_enabled(wants_backward):
+            self.journal.write(call=[ROOT, 0], phase="forward")
+            with compat.autocast(subject.device, subject.setup["autocast"]):
+                output = model(*args, **kwargs)
+                loss = subject.loss(output, targets) if wants_backward else None
+            compat.finish_pending_work(subject.device)
+            if before_backward:
+                before_backward()
+            if loss is not None and loss.requires_grad:
+                self.journal.write(call=[ROOT, 0], phase="backward")
+                if observer:
+                    observer.begin_backward()
+                loss.backward()
+                compat.finish_pending_work(subject.device)
+        results = {Key(ROOT, 0, "output", name): tensor for name, tensor in nest.tensors_in(output)}
+        results[Key(ROOT, 0, "loss", "0")] = loss
+        results.update({Key(ROOT, 0, "grad_input", name): h.get("gradient") for name, h in holders.items()})  # type: ignore[misc]
+        results.update({Key(ROOT, 0, "param_grad", name): p.grad for name, p in subject.parameters.items()})  # type: ignore[misc]
+        return {key: t.detach() for key, t in results.items() if t is not None and is_readable(t)}
+
+    def run_call(
+        self,
+        observer: Observer,
+        call: Call,
+        recording: Recording,
+        backward: bool,
+        handlers: Sequence[compat.OpHandler] = (),
+        change: Change = lambda role, values: values,
+    ) -> dict[str, torch.Tensor]:
+        """Make `call` again, alone, on recorded inputs. Returns the gradients given to its outputs."""
+        arguments = arguments_of(call, recording, change)
+        args, kwargs = nest.unpacked(arguments)
+        given = {id(tensor): compat.version(tensor) for _, tensor in nest.tensors_in(arguments)}
+        seeds: dict[str, torch.Tensor] = {}
+        with self.conditions(observer, handlers), torch.set_grad_enabled(call.grad_enabled):
+            with compat.autocast(self.subject.device, self.subject.setup["autocast"]):
+                output = call.module(*args, **kwargs)
+            outputs = {}
+            with compat.unobserved():
+                for name, tensor in nest.tensors_in(output) if backward else ():
+                    values = seed_of(call, name, recording)
+                    if (
+                        values is not None
+                        and tensor.requires_grad
+                        and given.get(id(tensor)) != compat.version(tensor)
+                    ):
+                        given[id(tensor)] = compat.version(tensor)  # it may be returned twice
+                        stride = recording.entries.get(call.key("grad_output", f"output.{name}"), {}).get(
+                            "stride"
+                        )
+                        values = change("gradient", values)
+                        dense_stride = stride if stride and 0 not in stride else None
+                        outputs[name] = tensor
+                        seeds[name] = laid_out(values, dense_stride, tensor.dtype, tensor.device)
+            if seeds:
+                observer.begin_backward()
+                with compat.unobserved():
+                    copies = [seed.clone() for seed in seeds.values()]
+                torch.autograd.backward(list(outputs.values()), copies)
+            compat.finish_pending_work(self.subject.device)
+        return seeds
+
+
+def seed_of(call: Call, output_name: str, recording: Recording) -> torch.Tensor | None:
+    seed = recording.get(call.key("seed", output_name))
+    return recording.get(call.key("grad_output", f"output.{output_name}")) if seed is None else seed
+
+
+def arguments_of(
+    call: Call, recording: Recording, change: Change = lambda role, values: values
+) -> dict[Any, Any]:
+    """The call's arguments, with the recorded values in this side's own dtypes and strides."""
+    made: dict[str, torch.Tensor] = {}
+
+    def fill(name: str, slot: Slot) -> torch.Tensor:
+        if slot.name not in made:
+            values = change("input", recording[call.key("input", slot.name)])
+            stride = slot.stride if tuple(values.shape) == slot.shape else None
+            tensor = laid_out(values, stride, slot.dtype, slot.device)
+            made[slot.name] = attached(tensor)[0] if slot.requires_grad else tensor
+        return made[slot.name]
+
+    return nest.mapped(call.arguments, fill, Slot)

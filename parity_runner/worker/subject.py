@@ -1,0 +1,140 @@
+"""A model made ready under one set-up, and put back as it was before each pass."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Iterable, Mapping
+
+import torch
+
+from . import compat, nest, workload
+from .errors import SetupError
+from .execution import Program
+from .keys import LOSS, ROOT
+from .loss import Loss
+from .models import Source
+from .randomness import switch_dropout_off
+from .store import Recording
+from .tensors import is_complex, is_strided, laid_out, overwrite
+
+
+class Subject:
+    def __init__(
+        self,
+        source: Source,
+        setup: dict[str, Any],
+        job: dict[str, Any],
+        device: torch.device,
+        rename: Mapping[str, str],
+    ) -> None:
+        """`rename` maps the candidate's names to this model's. Everything is known by the candidate's."""
+        self.source, self.model, self.setup, self.job, self.device = source, source.model, setup, job, device
+        self.dtype = getattr(torch, setup["dtype"])
+        self.loss = Loss(source.loss, job["seed"])
+        self._rename = sorted(rename.items(), key=lambda pair: -len(pair[1]))
+        self.modules = {self.shared_name(name): module for name, module in self.model.named_modules()}
+        self.modules[LOSS] = self.loss
+        self.names = {id(module): name for name, module in self.modules.items()}
+        self.replays_draws = True
+        self.input_gradients = True
+        self.batch: Any = None
+        self._programs: dict[str, Program] = {}
+        self._attributes: list[tuple[torch.nn.Module, dict[str, Any]]] = []
+        self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def shared_name(self, own_name: str) -> str:
+        for theirs, ours in self._rename:
+            if own_name == ours or own_name.startswith(ours + "."):
+                return (theirs + own_name[len(ours) :]).lstrip(".")
+        return own_name
+
+    @property
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return {self.shared_name(name): parameter for name, parameter in self.model.named_parameters()}
+
+    def load(self, folder: str) -> dict[str, Any]:
+        stored = Recording(folder)
+        draws = stored.facts["draws"]
+        self.replays_draws = draws != "off"
+        switched_off = 0 if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
+        state = workload.state_of(self.model)
+        for tensor in state.values():
+            tensor.data = self._converted(tensor.data)
+        unmatched = workload.load_state({self.shared_name(name): t for name, t in state.items()}, stored)
+        self.model.to(self.device)
+        self.model.train(self.job["mode"] == "train")
+        self.batch = workload.load_batch(stored, self.source)
+        self._attributes = [(module, _copied(vars(module))) for module in self.model.modules()]
+        self._buffers = [(buffer, buffer.detach().clone()) for buffer in self.model.buffers()]
+        return {
+            "unmatched": unmatched,
+            "dropouts_off": switched_off if self.model.training else 0,
+            "batch_size": stored.facts["batch_size"],
+            "workload_notes": stored.facts["notes"],
+        }
+
+    def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
+        if is_complex(tensor):
+            return tensor.to(torch.complex128 if self.dtype == torch.float64 else torch.complex64)
+        tensor = tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+        if self.setup["memory_format"] != "channels_last" or tensor.dim() not in (4, 5):
+            return tensor
+        if not hasattr(torch, "channels_last_3d"):
+            raise SetupError(f"torch {torch.__version__} has no channels_last memory format.")
+        return tensor.contiguous(
+            memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+        )
+
+    def fresh_batch(self) -> Any:
+        """(args, kwargs, targets) on the device. A pass may overwrite them."""
+
+        def placed(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            converted = self._converted(tensor)
+            if not is_strided(tensor) or is_complex(tensor):
+                return converted.clone().to(self.device)
+            keeps_layout = self.setup["memory_format"] == "contiguous"
+            return laid_out(
+                converted, (tensor if keeps_layout else converted).stride(), converted.dtype, self.device
+            )
+
+        return nest.mapped(self.batch, placed)
+
+    def reset(self) -> None:
+        """Undo what earlier passes did to buffers, gradients, Python attributes and the random state."""
+        for module, attributes in self._attributes:
+            for name in set(vars(module)) - set(attributes):
+                del vars(module)[name]
+            for name, value in attributes.items():
+                present = vars(module).get(name)
+                if isinstance(value, dict) and type(present) is type(value):
+                    present.clear()  # in place, since hook handles point to these
+                    present.update(value)
+                else:
+                    vars(module)[name] = copy.copy(value) if type(value) is list else value
+        with compat.unobserved():
+            for buffer, initial in self._buffers:
+                if is_strided(buffer) and buffer.shape == initial.shape:
+                    buffer.data.copy_(initial) if is_complex(buffer) else overwrite(buffer, initial)
+        for parameter in self.model.parameters():
+            parameter.grad = None
+        torch.manual_seed(self.job["seed"])
+
+    def initial_value(self, tensor: torch.Tensor) -> torch.Tensor:
+        return next((initial for buffer, initial in self._buffers if buffer is tensor), tensor)
+
+    def programs(self, names: Iterable[str]) -> dict[str, Program]:
+        for name in names:
+            self._programs.setdefault(name, Program(self.modules[name], self.setup, name == ROOT))
+        return {name: self._programs[name] for name in names}
+
+    def layer_units(self) -> list[str]:
+        """What is converted for a recording by layer: nothing, or each module that has no children."""
+        if self.setup["execution"] == "eager":
+            return []
+        return [name for name, module in self.modules.items() if name != LOSS and not list(module.children())]
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: copy.copy(v) if isinstance(v, dict) or type(v) is list else v for name, v in attributes.items()
+    }

@@ -1,0 +1,108 @@
+"""The reference's anchored replay of a whole recording, as a row of numbers for each tensor."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections import defaultdict
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from .formats import FORMATS
+from .keys import ROOT, CallId, Key
+from .replay import Pair, Replayer
+from .statistics import measure, measure_exact
+from .store import Recording
+from .tensors import dtype_name, on_cpu
+
+
+def statistics_of(pair: Pair, closeness: Sequence[Sequence[float]] = ()) -> dict[str, Any] | None:
+    if pair.problem or pair.recorded is None:
+        return None
+    if not pair.recorded.is_floating_point():
+        return measure_exact(pair.recorded, pair.computed)
+    return measure(pair.recorded, pair.computed, dtype_name(pair.recorded), closeness)
+
+
+class Survey:
+    def __init__(
+        self, recording: Recording, closeness: Sequence[Sequence[float]], keep: Sequence[str]
+    ) -> None:
+        self._recording, self._closeness = recording, closeness
+        self.replayer = Replayer(recording, self._add)
+        self.rows: list[dict[str, Any]] = []
+        self._extents = _extents(recording)
+        self._to_keep: dict[int, list[Key]] = defaultdict(list)
+        for key, entry in recording.entries.items():
+            if any(fnmatch.fnmatchcase(key.module, pattern) for pattern in keep):
+                self._to_keep[entry["offset"]].append(key)
+        self._kept: dict[Key, np.ndarray] = {}
+
+    def _add(self, pair: Pair) -> None:
+        entry = self._recording.entries.get(pair.key, {})
+        if pair.problem == "missing" and not bool((on_cpu(pair.computed) != 0).any()):
+            return  # no gradient and a gradient of zeros train alike
+        for key in self._to_keep.get(entry.get("offset", -1), ()):
+            self._kept[key] = _exportable(pair.computed).copy()
+        terms, largest = self._extents.get(pair.owner, (1, 1))
+        self.rows.append(
+            {
+                "key": pair.key,
+                "owner": pair.owner,
+                "phase": pair.phase,
+                "problem": pair.problem,
+                "shape": entry.get("shape"),
+                "reference_shape": list(pair.computed.shape),
+                "dtype": entry.get("dtype"),
+                "reference_dtype": dtype_name(pair.computed),
+                "statistics": statistics_of(pair, self._closeness),
+                "terms": terms,
+                "reduction": max(1, largest // max(pair.computed.numel(), 1)),
+            }
+        )
+
+    def add_unmatched_gradients(self) -> None:
+        """Parameters that got a gradient from the candidate alone."""
+        for key, entry in self._recording.entries.items():
+            is_parameter = key.role == "grad_output" and key.name.startswith("parameter.")
+            if is_parameter and key not in self.replayer.visited and bool((self._recording[key] != 0).any()):
+                share = Key(*entry["shares"][0]) if entry["shares"] else key
+                self._add(Pair(share, share.call, "backward", None, self._recording[key], "extra"))
+
+    def save_kept(self, folder: str) -> None:
+        def label(key: Key) -> str:
+            return f"{key.module}[{key.number}].{key.role}.{key.name}"
+
+        os.makedirs(folder, exist_ok=True)
+        keys = [key for keys in self._to_keep.values() for key in keys]
+        sides: dict[str, dict[str, Any]] = {
+            "candidate": {label(key): _exportable(self._recording[key]) for key in keys},
+            "reference": {label(key): values for key, values in self._kept.items()},
+        }
+        for side, arrays in sides.items():
+            np.savez(os.path.join(folder, f"{side}.npz"), **arrays)
+
+
+def _exportable(tensor: torch.Tensor) -> np.ndarray:
+    values = on_cpu(tensor)
+    return (values.float() if dtype_name(values) == "bfloat16" else values).numpy()
+
+
+def _extents(recording: Recording) -> dict[CallId, tuple[int, int]]:
+    """For each call, the most terms that a sum in it can have, judging by shapes, and its largest tensor."""
+    shapes: dict[CallId, list[list[int]]] = defaultdict(list)
+    for key, entry in recording.entries.items():
+        if key.role in ("input", "output") and entry["dtype"] in (*FORMATS, "int64", "int32"):
+            parent = recording.calls[key.call]["parent"]
+            for call in (key.call, CallId(*parent) if parent else CallId(ROOT, -1)):
+                shapes[call].append(entry["shape"])
+    extents = {}
+    for call, facts in recording.calls.items():
+        sizes = [max(1, int(np.prod(shape))) for shape in shapes[call]] or [1]
+        fewest = min(min(sizes), facts.get("fewest_channels") or min(sizes))
+        longest_axis = max((size for shape in shapes[call] for size in shape), default=1)
+        terms = max(longest_axis, max(sizes) // fewest, facts.get("longest_sum", 1))
+        extents[call] = (terms, max(*sizes, facts.get("largest_parameter", 0)))
+    return extents

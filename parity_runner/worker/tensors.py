@@ -1,0 +1,108 @@
+"""Moving tensors' values about, with no more than copies on their own device."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import compat
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).split(".")[-1]
+
+
+def is_complex(tensor: torch.Tensor) -> bool:
+    return dtype_name(tensor).startswith("complex")
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or is_complex(tensor)
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    special = getattr(tensor, "is_nested", False) or getattr(tensor, "is_quantized", False)
+    return tensor.layout == torch.strided and not special and tensor.device.type != "meta"
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    return is_strided(tensor) or "sparse" in str(tensor.layout)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's values as real numbers in strided memory, shared where they already are."""
+    values = tensor.detach()
+    if values.layout != torch.strided:
+        values = values.to_dense()
+    if is_complex(values):
+        values = torch.view_as_real(values.resolve_conj())
+    return values.float() if dtype_name(values).startswith("float8") else values
+
+
+def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    values = tensor.detach()
+    if values.device.type == "lazy":
+        values = values.clone()
+        compat.finish_pending_work(values.device)
+    return dense(values.cpu())
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """The values in row-major order. bfloat16, which numpy lacks, comes as its bits."""
+    values = on_cpu(tensor).contiguous()
+    if hasattr(values, "resolve_neg"):
+        values = values.resolve_neg()
+    return (values.view(torch.int16) if dtype_name(values) == "bfloat16" else values).numpy()
+
+
+def from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
+    if dtype == "bfloat16":
+        if compat.RELEASE >= (1, 10):
+            return torch.from_numpy(array).view(torch.bfloat16)
+        array = np.asarray(array.astype(np.int32) << 16).view(np.float32)
+    if dtype == "bool" and not hasattr(torch, "bool"):
+        array = array.view(np.uint8)
+    return torch.from_numpy(array.reshape(-1)).view(array.shape)
+
+
+def raw_bytes(array: np.ndarray) -> Any:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def digest(tensor: torch.Tensor) -> str:
+    """Tells runs' results apart. It is no defence against tampering."""
+    data = raw_bytes(as_array(tensor))
+    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Set the values in place, unseen by autograd, so that every alias and saved copy follows."""
+    target = dense(tensor.data)
+    for dim in range(target.dim()):
+        if target.size(dim) > 1 and target.stride(dim) == 0:
+            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    target.copy_(values if target.device.type == "cpu" else values.to(target.dtype).to(target.device))
+
+
+def laid_out(values: torch.Tensor, stride: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A new tensor of these values with the given strides, since some faults show only with them."""
+    if str(dtype).startswith("torch.complex"):
+        return torch.view_as_complex(values.contiguous()).to(dtype).to(device).clone()
+    shape = tuple(values.shape)
+    if stride is None or values.numel() == 0 or not shape or tuple(stride) == values.stride():
+        return values.to(dtype).clone().to(device)
+    extent = max(values.numel(), 1 + sum((size - 1) * step for size, step in zip(shape, stride)))
+    memory = torch.zeros(extent, dtype=dtype)
+    overwrite(memory.as_strided(shape, tuple(stride)), values)
+    return memory.to(device).as_strided(shape, tuple(stride)).detach()
+
+
+def random_like(tensor: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
+    """Uniform in [-1, 1), float32, on the CPU. Drawn by numpy, so the same in every release."""
+    count = tensor.numel()
+    # Drawing is slow, and a long cycle of prime length does as well as fresh numbers.
+    cycle = generator.uniform(-1, 1, min(count, 262_139)).astype(np.float32)
+    return torch.from_numpy(np.resize(cycle, count)).view(tensor.shape)

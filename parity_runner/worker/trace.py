@@ -1,0 +1,75 @@
+"""A trace's folder: its parts, and the manifest that lets it be trusted elsewhere. Imports no torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from typing import Any
+
+from .errors import SetupError
+
+FORMAT_VERSION = 1
+
+WORKLOAD, LAYERS, WHOLE, PLAIN = "workload", "layers", "whole", "plain"
+CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"
+PARTS = (WORKLOAD, LAYERS, WHOLE, PLAIN, CAPTURE, EXPERIMENTS)
+
+
+def _checksums(folder: str) -> dict[str, dict[str, Any]]:
+    files = []
+    for part in PARTS:
+        if os.path.isdir(os.path.join(folder, part)):
+            files += [f"{part}/{name}" for name in sorted(os.listdir(os.path.join(folder, part)))]
+        elif os.path.exists(os.path.join(folder, part)):
+            files.append(part)
+    sums = {}
+    for name in files:
+        digest = hashlib.sha256()
+        with open(os.path.join(folder, name), "rb") as file:
+            for block in iter(lambda: file.read(1 << 22), b""):
+                digest.update(block)
+            sums[name] = {"bytes": file.tell(), "sha256": digest.hexdigest()}
+    return sums
+
+
+def seal(folder: str) -> None:
+    """Write the manifest. It comes last, so a trace that has one is whole."""
+    manifest = {
+        "format": "parity_runner trace",
+        "format_version": FORMAT_VERSION,
+        "files": _checksums(folder),
+    }
+    with open(os.path.join(folder, MANIFEST), "w") as file:
+        json.dump(manifest, file, indent=1)
+
+
+def verify(folder: str) -> None:
+    if not os.path.isdir(folder):
+        raise SetupError(f"There is no trace at {folder}.")
+    try:
+        with open(os.path.join(folder, MANIFEST)) as file:
+            manifest = json.load(file)
+        version = int(manifest["format_version"])
+        listed = dict(manifest["files"]) if version <= FORMAT_VERSION else {}
+    except FileNotFoundError:
+        raise SetupError(
+            f"{folder} has no {MANIFEST}: it is not a trace, or its recording never finished."
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise SetupError(f"The trace at {folder} is damaged: its {MANIFEST} cannot be read.") from None
+    if version > FORMAT_VERSION:
+        raise SetupError(
+            f"The trace at {folder} is too new: it has format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade parity_runner."
+        )
+    found = _checksums(folder)
+    for name in sorted({*listed, *found, CAPTURE}):
+        if name not in found:
+            raise SetupError(f"The trace at {folder} is incomplete: {name} is missing.")
+        if name in listed and found[name]["bytes"] < listed[name].get("bytes", 0):
+            raise SetupError(
+                f"The trace at {folder} is truncated: {name} is shorter than when it was recorded."
+            )
+        if found[name] != listed.get(name):
+            raise SetupError(f"The trace at {folder} was altered: {name} does not match its checksum.")

@@ -1,0 +1,178 @@
+"""Weights and inputs: made once, stored, and given to each side as data."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+
+from . import nest
+from .errors import SetupError
+from .keys import ROOT, Key
+from .models import Source
+from .store import Recording, Writer
+from .tensors import dtype_name, is_complex, is_strided, laid_out, overwrite, random_like
+
+# Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
+_LOW_DIGITS = 1 + 2.0**-30 * np.pi
+
+
+def state_key(name: str) -> Key:
+    return Key(ROOT, 0, "state", name)
+
+
+def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return {name: tensor for name, tensor in tensors if is_strided(tensor)}
+
+
+def prepare(
+    source: Source, names: Mapping[str, str], job: dict[str, Any], dtype: str, writer: Writer
+) -> None:
+    """Store the state under `names`, and a batch, both rounded to `dtype`."""
+    batch = source.make_batch()
+    notes = _fill_zero_weights(source.model, job["seed"])
+    if job["mode"] == "eval":
+        notes += _calibrate_batch_norm(source.model, batch.args, batch.kwargs)
+    for name, tensor in state_of(source.model).items():
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        values = _rounded(tensor, dtype)
+        if dtype == "float64" and is_parameter and dtype_name(tensor) == "float32":
+            values = torch.where(values == values.round(), values, values * _LOW_DIGITS)
+        writer.add(state_key(names[name]), values, is_parameter=is_parameter)
+    contents = (batch.args, batch.kwargs, batch.targets)
+    for name, tensor in nest.tensors_in(contents):
+        stride = tensor.stride() if is_strided(tensor) else None
+        writer.add(Key(ROOT, 0, "batch", name), _rounded(tensor, dtype), layout=stride)
+    writer.note(batch=_outline(contents), batch_size=batch.size, notes=notes)
+
+
+def _rounded(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    if dtype == "float64":
+        return tensor.detach().double()
+    values = tensor.detach().cpu().float()
+    if dtype == "bfloat16":  # by its bits, since old releases have no such dtype
+        bits = values.contiguous().view(-1).numpy().view(np.uint32)
+        nearest = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+        narrow = torch.from_numpy(nearest.view(np.float32)).view(values.shape)
+    else:
+        narrow = values.half().float() if dtype == "float16" else values
+    # A mask of float32's lowest value should stay finite, as the user's own mask in this dtype would.
+    largest = 65504.0 if dtype == "float16" else 3.3895313892515355e38
+    return (
+        narrow
+        if narrow is values
+        else torch.where(values.abs() < np.inf, narrow.clamp(-largest, largest), values)
+    )
+
+
+def _fill_zero_weights(model: torch.nn.Module, seed: int) -> list[str]:
+    """Behind a weight of zeros every gradient is zero, and so is every fault."""
+    generator = np.random.RandomState(seed % 2**32)
+    filled = []
+    for name, parameter in model.named_parameters():
+        scales = "bias" not in name.rsplit(".", 1)[-1] and parameter.is_floating_point()
+        if scales and parameter.numel() and is_strided(parameter) and not bool((parameter != 0).any()):
+            noise = random_like(parameter, generator)
+            overwrite(
+                parameter, noise / parameter[0].numel() ** 0.5 if parameter.dim() > 1 else 0.5 + noise / 4
+            )
+            filled.append(name)
+    if not filled:
+        return []
+    others = f" and {len(filled) - 1} more" if len(filled) > 1 else ""
+    return [f"Weights of all zeros hide faults, so `{filled[0]}`{others} got random values."]
+
+
+def _calibrate_batch_norm(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
+    """With its initial statistics BatchNorm does nothing, and a deep net's values vanish or explode."""
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
+    layers = [m for m in layers if m.running_var is not None]
+    if not layers or any(
+        bool((m.running_var != 1).any()) or bool((m.running_mean != 0).any()) for m in layers
+    ):
+        return []
+    momenta = [layer.momentum for layer in layers]
+    model.eval()
+    for layer in layers:
+        layer.training, layer.momentum = True, 1.0
+    own = layers[0].running_var
+    args, kwargs = nest.mapped(
+        (args, kwargs),
+        lambda name, t: t.to(own.device, own.dtype if t.is_floating_point() else t.dtype).clone(),
+    )
+    try:
+        with torch.no_grad():
+            model(*args, **kwargs)
+    except Exception:  # the comparison itself will meet and report it, if it is more than too small a batch
+        return ["BatchNorm's statistics could not all be calibrated on this batch."]
+    finally:
+        for layer, momentum in zip(layers, momenta):
+            layer.training, layer.momentum = False, momentum
+    return ["BatchNorm's statistics were at their initial values, and were calibrated on the batch."]
+
+
+def _outline(value: Any) -> Any:
+    """The batch's nesting as JSON, or None if it holds objects that only the model's code can make."""
+    if isinstance(value, torch.Tensor):
+        return {"tensor": True} if is_strided(value) and not is_complex(value) else None
+    if value is None or type(value) in (bool, int, float, str):
+        return {"value": value}
+    if type(value) in (tuple, list) or (type(value) is dict and all(isinstance(k, str) for k in value)):
+        items = [_outline(item) for item in (value.values() if isinstance(value, dict) else value)]
+        labels = list(value) if isinstance(value, dict) else None
+        return None if None in items else {"kind": type(value).__name__, "items": items, "labels": labels}
+    return None
+
+
+def _skeleton(outline: dict[str, Any]) -> Any:
+    if "items" not in outline:
+        return torch.zeros(0) if "tensor" in outline else outline["value"]
+    items = [_skeleton(item) for item in outline["items"]]
+    if outline["kind"] == "dict":
+        return dict(zip(outline["labels"], items))
+    return tuple(items) if outline["kind"] == "tuple" else items
+
+
+def load_batch(workload: Recording, source: Source) -> Any:
+    """(args, kwargs, targets), on the CPU."""
+
+    def stored(name: str, own: torch.Tensor) -> torch.Tensor:
+        key = Key(ROOT, 0, "batch", name)
+        values = workload[key]
+        if not is_strided(own):
+            return values.to_sparse()
+        dtype = own.dtype if is_complex(own) else values.dtype
+        return laid_out(values, workload.entries[key]["layout"], dtype, torch.device("cpu"))
+
+    if workload.facts["batch"] is not None:
+        return nest.mapped(_skeleton(workload.facts["batch"]), stored)
+    own = source.make_batch()
+    return nest.mapped((own.args, own.kwargs, own.targets), stored)
+
+
+def load_state(state: Mapping[str, torch.Tensor], workload: Recording) -> list[dict[str, Any]]:
+    """Copy the stored state in, and list the tensors that only this side, or only the other, has."""
+    unmatched = []
+    for name, tensor in state.items():
+        values = workload.get(state_key(name))
+        if values is None:
+            unmatched.append(
+                {"name": name, "here": True, "is_parameter": isinstance(tensor, torch.nn.Parameter)}
+            )
+        elif values.numel() != tensor.numel() * (2 if is_complex(tensor) else 1) or (
+            values.dim() == tensor.dim() and values.shape != tensor.shape
+        ):
+            raise SetupError(
+                f"`{name}` has shape {tuple(tensor.shape)} on one side and {tuple(values.shape)} on the "
+                "other, so these are not the same model."
+            )
+        else:
+            overwrite(tensor, values if is_complex(tensor) else values.view(tensor.shape))
+    for key, entry in workload.entries.items():
+        if key.role == "state" and key.name not in state:
+            unmatched.append({"name": key.name, "here": False, "is_parameter": entry["is_parameter"]})
+    return unmatched
