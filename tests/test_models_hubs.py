@@ -70,6 +70,13 @@ def test_labels_from_a_file_give_the_models_own_loss(tmp_path, architecture):
     )
 
 
+def test_a_vit_takes_another_image_size(tmp_path):
+    saved(tmp_path, "ViTForImageClassification", SETTINGS["ViTForImageClassification"])
+    source = load(source="hf", name=str(tmp_path), image_size=12)
+    assert source.make_batch().kwargs["pixel_values"].shape == (4, 3, 12, 12)
+    assert step(source) == []
+
+
 def test_a_configuration_alone_gives_random_weights_on_request(tmp_path):
     transformers.BertConfig(**BERT).save_pretrained(tmp_path)
     with pytest.raises(SetupError, match=r"model\.pretrained=false"):

@@ -152,6 +152,7 @@ def test_the_description_is_flat_json_with_the_real_values():
     assert (description["mkldnn"], description["torch"]) == (False, torch.__version__)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="backends in Python came with torch 2.10")
 def test_a_backend_written_in_python():
     found = in_new_process(f"""
 import json, sys

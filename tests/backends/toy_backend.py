@@ -1,4 +1,4 @@
-"""A young backend for tests: the device `toy`, registered through PrivateUse1 when this is imported.
+"""A young backend for tests: the device `toy`, registered through PrivateUse1 on import (torch 2.10 on).
 
 Its tensors have real storages, strides and views. It has few kernels, no float64, and no fallback to the CPU.
 Put this folder on PYTHONPATH, and run with `device=toy imports=[toy_backend]`. Two variables spoil it, and

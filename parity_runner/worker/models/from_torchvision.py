@@ -27,7 +27,11 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     family, builder = builders[name]
 
     named = model["weights"] if model["weights"] and not names_a_file(model["weights"]) else None
-    args = {**_weights_args(zoo, name, builder, named), **_size_args(name, family, job), **model["args"]}
+    args = {
+        **_weights_args(zoo, name, family, builder, named),
+        **_size_args(name, family, job),
+        **model["args"],
+    }
     with as_setup_error(f"Cannot build {name}"), _without_scipy_initialiser(zoo, name):
         net = builder(**args)
 
@@ -63,16 +67,22 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
-def _weights_args(zoo: Any, name: str, builder: Callable[..., Any], named: str | None) -> dict[str, Any]:
-    # Left alone, detection and segmentation models download a backbone.
-    unasked = {"weights_backbone": None, "pretrained_backbone": False}
-    args: dict[str, Any] = {key: value for key, value in unasked.items() if key in _parameters(builder)}
+def _weights_args(
+    zoo: Any, name: str, family: str, builder: Callable[..., Any], named: str | None
+) -> dict[str, Any]:
+    has_names = hasattr(zoo, "get_model_weights")
+    args: dict[str, Any] = {}
+    if family in ("detection", "segmentation"):  # left alone, these download a backbone
+        args = (
+            {"weights_backbone": None}
+            if "weights" in _parameters(builder)
+            else {"pretrained_backbone": False}
+        )
     if named is None:
         # These two draw from a slow truncated normal. Each convolution has a BatchNorm to set its scale.
         if name == "googlenet" or (name == "inception_v3" and "init_weights" in _parameters(zoo.Inception3)):
             args["init_weights"] = False
         return args
-    has_names = hasattr(zoo, "get_model_weights")
     choices = zoo.get_model_weights(name).__members__ if has_names else ["DEFAULT", "IMAGENET1K_V1"]
     member = named.rpartition(".")[2].upper()
     if member not in choices:

@@ -75,7 +75,13 @@ def _shifted_right(labels: torch.Tensor, config: Any) -> torch.Tensor:
 def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
     config, main = net.config, net.main_input_name
     if main == "pixel_values":
-        return {main: _pixels(config, name, model, job)}
+        resized = (
+            job["image_size"] and "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
+        )
+        return {
+            main: _pixels(config, name, model, job),
+            **({"interpolate_pos_encoding": True} if resized else {}),
+        }
     if main == "input_ids":
         inputs = _text(net, batch_size_of(job), model["sequence_length"])
         if hasattr(config, "vision_config") and label_kind(net) is None:  # two towers, as in CLIP
