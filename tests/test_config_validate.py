@@ -93,6 +93,14 @@ def test_paths_become_absolute_and_an_environments_link_is_kept(tmp_path, monkey
     assert checked(result) == result
 
 
+def test_an_environments_folder_stands_for_its_interpreter(tmp_path):
+    with pytest.raises(ConfigError, match="it has no bin/python"):
+        checked(job(python=tmp_path))
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").symlink_to(sys.executable)
+    assert checked(job(python=tmp_path)).python == str(tmp_path / "bin/python")
+
+
 @pytest.mark.parametrize("name", ["DEFAULT", "ResNet18_Weights.IMAGENET1K_V1"])
 def test_torchvisions_weight_names_are_not_paths(name):
     assert checked(job(model=Model(name="resnet18", weights=name))).model.weights == name

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..config.schema import Job, Model, Setup
 from ..job import environment_of
+from ..launch.server import warm_up
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -21,6 +22,8 @@ def fingerprint(job: Job) -> str | None:
     models = [job.model] if job.reference.model is None else [job.model, job.reference.model]
     sides: list[Setup] = [job.reference] if job.load_trace else [job, job.reference]
     try:
+        for side in sides:
+            warm_up(side.python)  # so that two interpreters import torch together
         parts = [
             dataclasses.asdict(job),
             _own_code(),
@@ -56,8 +59,7 @@ def _installed(python: str | None) -> list[str]:
     if python is None:
         folders = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
     else:
-        prefix = Path(python) if Path(python).is_dir() else Path(python).parent.parent
-        folders = list(prefix.glob("lib/python*/site-packages"))
+        folders = list(Path(python).parent.parent.glob("lib/python*/site-packages"))
     return sorted({record.name for folder in folders for record in folder.glob("*.dist-info")})
 
 

@@ -253,4 +253,10 @@ def _path(key: str, value: Any) -> str | None:
 def _interpreter(key: str, value: Any) -> str | None:
     if isinstance(value, str) and not os.path.dirname(value) and not os.path.exists(value):
         value = shutil.which(value) or value
-    return _path(key, value)
+    path = _path(key, value)
+    if path is None or not os.path.isdir(path):
+        return path
+    for inside in ("bin/python", "Scripts/python.exe", "python.exe", "python"):
+        if os.path.isfile(os.path.join(path, inside)):
+            return os.path.join(path, inside)
+    raise ConfigError(f"{key}={value} is a folder, but not an environment's: it has no bin/python.")
