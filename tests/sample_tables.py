@@ -55,8 +55,8 @@ def sample_run(verdict="round_off", *, layers=12, settings=None, tensors=None, c
         "tensors_compared": 2 * layers,
         "repeats": 2,
         "distinct_values": 1,
-        "candidate_environment": json.dumps({"torch": "2.9.1", "dtype": config["dtype"]}),
-        "reference_environment": json.dumps({"torch": "2.9.1", "dtype": "float64"}),
+        "candidate_environment": json.dumps({"torch": "2.9.1", "conv_tf32": True}),
+        "reference_environment": json.dumps({"torch": "2.9.1", "conv_tf32": False}),
         "config": json.dumps(
             {**config, "model": {"source": "torchvision"}, "reference": {"device": "cpu", "dtype": "float64"}}
         ),
@@ -88,7 +88,7 @@ def culprit(**columns):
         "phase": "backward",
         "op": "aten.silu_backward",
         "arguments": "float32[4, 8]",
-        "source": "net.py:12",
+        "source": "/env/site-packages/zoo/net.py:12",
         "pattern": "every element scaled by 1.01",
         "error": 1e-2,
         "allowance": 4e-6,

@@ -62,7 +62,8 @@ def test_a_runs_page_gives_the_verdict_the_culprit_and_the_environments(show):
     expect(page.locator(".summary")).to_have_text("The reason for mismatch.")
     expect(page.locator(".facts")).to_contain_text("op: aten.silu_backward")
     assert page.locator("figcaption").all_inner_texts() == ["Forward pass", "Backward pass"]
-    assert page.locator("#environments td").all_inner_texts() == ["dtype", "float32", "float64"]
+    differences = page.locator("#environments td").all_inner_texts()
+    assert differences == ["conv_tf32", "true", "false", "dtype", "float32", "float64"]
     page.locator("#graph summary").click()
     expect(page.get_by_text("SiluBackward0")).to_be_visible()
 
@@ -78,6 +79,15 @@ def test_the_culprit_stands_out_among_thousands_and_opens_its_row(show):
     assert column(page, 2)[0] == CULPRIT
     mark.locator("circle").first.click()
     expect(page.locator("#layers .more")).to_contain_text("scaled by 1.01")
+
+
+def test_a_culprit_with_no_error_to_measure_is_marked_too(show):
+    missing = tensor(5, "backward", 1, verdict="mismatch", cause="missing", error=None, allowance=None)
+    page = show(
+        sample_run("mismatch", tensors=[tensor(6, "backward", 0), missing], culprit_module="features.5")
+    )
+    expect(page.locator(".culprit text")).to_have_text("features.5")
+    assert height(page.locator(".culprit")) < height(page.locator(".mark.round_off"))
 
 
 def test_the_layer_table_sorts_by_number_and_by_name(show):

@@ -59,6 +59,12 @@ def test_a_layers_error_may_not_grow_tenfold(diff):
     assert diff(with_layer_error(3e-6), with_layer_error(2e-7))[0] == 0
 
 
+def test_errors_by_different_statistics_are_compared_through_their_allowances(diff):
+    before = with_layer_error(2e-7, statistic="median", allowance=1e-6)
+    assert diff(before, with_layer_error(3e-6, statistic="max", allowance=8e-6))[0] == 0
+    assert diff(before, with_layer_error(3e-5, statistic="max", allowance=8e-6))[0] == 1
+
+
 def test_luck_flips_and_exemptions_are_not_growth(diff):
     assert diff(with_layer_error(0.0), with_layer_error(2e-7))[0] == 0
     assert diff(with_layer_error(2e-7), with_layer_error(1e-2, cause="flipped_decision"))[0] == 0

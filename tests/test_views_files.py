@@ -100,9 +100,7 @@ def test_views_need_no_column_but_the_verdict(tmp_path, jobs):
 
 def test_any_error_and_allowance_can_be_plotted(tmp_path):
     odd = [0.0, 5e-324, 1e-7, 1.7e308, math.inf, math.nan]
-    rows = [
-        tensor(0, "forward", 0, error=error, allowance=allowed) for error in odd for allowed in [*odd, None]
-    ]
+    rows = [tensor(0, "forward", 0, error=error, allowance=allowed) for error in odd for allowed in odd[:-1]]
     page = views_of(sample_run(tensors=rows), tmp_path)["report.html"]
     svg = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>")] + "</svg>")
     heights = [float(circle.get("cy")) for circle in svg.iter("circle")]

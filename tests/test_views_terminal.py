@@ -28,9 +28,9 @@ def test_a_summary_names_the_culprit_and_the_report(tmp_path):
         "Culprit     features.2 (SiLU), backward: mismatch, wrong value, "
         "error 1.0e-02 where 4.0e-06 is allowed",
         "            op: aten.silu_backward float32[4, 8]",
-        "            source: net.py:12",
+        "            source: zoo/net.py:12",
         "            pattern: every element scaled by 1.01",
-        "            reproducer: reproduce.py",
+        f"            reproducer: {tmp_path / 'reproduce.py'}",
         "End to end  outputs differ by up to 2.5e-06, overall by 3.5e-04",
         "Compared    24 tensors, 2 inconclusive",
         "            2 repeats gave the same bits; 1 decision flipped",

@@ -133,12 +133,19 @@ def _grown_in_a_layer(before: Run, after: Run, growth: float) -> str | None:
     for key, row in comparable(after).items():
         if key in earlier:
             old = earlier[key]
-            allowance = min(old["allowance"] or 0, row["allowance"] or 0)
-            factor = _factor(max(old["error"], _LUCKY_SHARE * allowance), row["error"])
+            factor = _factor(_baseline(old, row), row["error"])
             if factor > worst:
                 place = one_line(f"{module_name(row['module'])} {row['phase']}")
                 worst, text = factor, f"{place}, error {number(old['error'])} -> {number(row['error'])}"
     return text
+
+
+def _baseline(old: Row, new: Row) -> float:
+    """The earlier error, on the scale of the later one."""
+    error, allowances = old["error"], (old["allowance"] or 0, new["allowance"] or 0)
+    if old["statistic"] != new["statistic"] and all(0 < allowance < math.inf for allowance in allowances):
+        error *= allowances[1] / allowances[0]  # a largest element's error is always above a median's
+    return max(error, _LUCKY_SHARE * min(allowances))
 
 
 def _grown_end_to_end(before: Row, after: Row, growth: float) -> str | None:

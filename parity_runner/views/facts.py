@@ -1,9 +1,10 @@
 """What a summary says about one run, before any markup."""
 
+import os
 from typing import NamedTuple
 
 from .run import Row, Run
-from .wording import NOTHING, counted, first_few, module_name, number, one_line, printable
+from .wording import NOTHING, counted, first_few, module_name, number, one_line, printable, source_line
 
 # A side's set-up is named by its device and dtype, and by whichever of these is not as usual.
 _USUAL = {"autocast": "null", "execution": "eager", "memory_format": "contiguous", "mkldnn": "true"}
@@ -40,8 +41,9 @@ def title(run: Run) -> str:
     return one_line(": ".join(filter(None, [text, " against ".join(sides)])))
 
 
-def facts(run: Run, limits: Limits) -> list[Fact]:
-    found = [*_culprits(run, limits), Fact("Error", _error_lines(run, limits.error_lines))]
+def facts(run: Run, limits: Limits, folder: str = "") -> list[Fact]:
+    """`folder` is put before the paths of reproducers."""
+    found = [*_culprits(run, limits, folder), Fact("Error", _error_lines(run, limits.error_lines))]
     found += [Fact("End to end", _end_to_end(run.row)), Fact("Compared", _coverage(run.row))]
     lists = {"Notes": run.row["notes"]}
     if versions := version_differences(run):
@@ -86,9 +88,16 @@ def culprit_place(run: Run) -> str:
 
 
 def environment_rows(run: Run) -> list[tuple[str, str, str]]:
-    """Each key, with the candidate's value and the reference's."""
+    """Each key, with the candidate's value and the reference's; then the set-up keys that differ."""
     candidate, reference = run.environments
-    return [(key, candidate.get(key, NOTHING), reference.get(key, NOTHING)) for key in candidate | reference]
+    rows = {key: (candidate.get(key, NOTHING), reference.get(key, NOTHING)) for key in candidate | reference}
+    for key, value in run.config.items():
+        twin = run.config.get(f"reference.{key}", value)
+        if twin != value and not key.startswith(
+            "determinism."
+        ):  # the environment has the switches' real values
+            rows.setdefault(key, (value, twin))
+    return [(key, *values) for key, values in rows.items()]
 
 
 def version_differences(run: Run) -> list[str]:
@@ -107,13 +116,16 @@ def _setup(run: Run, prefix: str) -> str:
     return " ".join(filter(None, words))
 
 
-def _culprits(run: Run, limits: Limits) -> list[Fact]:
+def _culprits(run: Run, limits: Limits, folder: str) -> list[Fact]:
     culprits = run.culprits
     if not culprits and run.row["culprit_module"] is not None:
         return [Fact("Culprit", [", ".join(filter(None, [culprit_place(run), run.row["culprit_op"]]))])]
     shown = culprits[: limits.culprits]
     found = [
-        Fact("Culprit" if len(culprits) == 1 else f"Culprit {position}", _culprit_lines(culprit, limits))
+        Fact(
+            "Culprit" if len(culprits) == 1 else f"Culprit {position}",
+            _culprit_lines(culprit, limits, folder),
+        )
         for position, culprit in enumerate(shown, 1)
     ]
     if len(shown) < len(culprits):
@@ -121,7 +133,7 @@ def _culprits(run: Run, limits: Limits) -> list[Fact]:
     return found
 
 
-def _culprit_lines(culprit: Row, limits: Limits) -> list[str]:
+def _culprit_lines(culprit: Row, limits: Limits, folder: str) -> list[str]:
     modules = [module_name(module) for module in culprit["modules"] or [None]]
     place = modules[0] + (f" ({culprit['module_type']})" if culprit["module_type"] else "")
     finding = [culprit["verdict"], (culprit["cause"] or "").replace("_", " ")]
@@ -129,14 +141,16 @@ def _culprit_lines(culprit: Row, limits: Limits) -> list[str]:
         finding.append(f"error {number(culprit['error'])} where {number(culprit['allowance'])} is allowed")
     details = {
         "op": " ".join(filter(None, [culprit["op"], culprit["arguments"]])),
-        "source": culprit["source"],
+        "source": source_line(culprit["source"]),
         "pattern": culprit["pattern"],
         "also in": ", ".join(first_few(modules[1:], limits.modules)),
-        "reproducer": culprit["reproducer"],
     }
     lines = [", ".join(filter(None, [place, culprit["phase"]])) + ": " + ", ".join(filter(None, finding))]
     lines += [f"{label}: {text}" for label, text in details.items() if text]
-    return [one_line(line, limits.characters) for line in lines]
+    lines = [one_line(line, limits.characters) for line in lines]
+    if culprit["reproducer"]:  # never shortened, as it is there to be copied
+        lines.append(f"reproducer: {printable(os.path.join(folder, culprit['reproducer']))}")
+    return lines
 
 
 def _end_to_end(row: Row) -> list[str]:

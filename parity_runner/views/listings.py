@@ -7,7 +7,7 @@ from ..verdicts import VERDICTS
 from .facts import culprit_place
 from .run import Row, Run, rows_of
 from .sweep import Sweep
-from .wording import module_name
+from .wording import module_name, source_line
 
 # A table is {"columns": {heading: kind}, "rows": [[cell, ...], ...]}. The kinds are the script's.
 Listing = dict[str, Any]
@@ -104,7 +104,7 @@ def graph_listing(run: Run, most_rows: int | None) -> Listing:
             node["call"],
             node["module_type"],
             node["settings"],
-            node["source"],
+            source_line(node["source"]),
             node["next_nodes"],
         ]
         for node in rows_of(run.graph_table.slice(0, most_rows))

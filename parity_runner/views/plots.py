@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from ..verdicts import FAULTS
 from .charts import Axis, Point, chart, count_axis, error_axis, size_axis
 from .listings import severity, share_of_allowance
 from .run import Row, Run
@@ -23,20 +24,22 @@ class Plot(NamedTuple):
 
 
 def pass_plots(run: Run, tensors: list[Row], most_points: int) -> list[Plot]:
-    """A plot for each phase, on a shared error axis. `tensors` is in the order of computation."""
+    """A plot for each phase, on a shared axis. `tensors` is in the order of computation.
+
+    Allowances differ from one tensor to the next, so each error is divided by its own: one line is the limit.
+    """
     passes = {
         phase: [(position, row) for position, row in enumerate(tensors, 1) if _is_on_pass(row, phase)]
         for phase in ("forward", "backward")
     }
     culprit = _culprit_row(run, [row for rows in passes.values() for _, row in rows])
     shown = {phase: _thinned(rows, most_points, culprit) for phase, rows in passes.items() if rows}
-    errors = [_height(row["error"]) for rows in shown.values() for _, row in rows]
-    allowances = [row["allowance"] for rows in shown.values() for _, row in rows if _has_allowance(row)]
-    y = error_axis("relative error", errors + allowances)
+    heights = [_tensor_height(row) for rows in shown.values() for _, row in rows]
+    y = error_axis("error / allowance", [1.0, *heights])
     plots = []
     for phase, rows in shown.items():
         x = count_axis("tensor, in order of computation", rows[0][0], rows[-1][0])
-        allowed = [Point(at, row["allowance"], "allowance") for at, row in rows if _has_allowance(row)]
+        allowed = [Point(end, 1.0, "allowance") for end in (x.low, x.high)]
         on_top_last = sorted(rows, key=lambda pair: (pair[1] is culprit, severity(pair[1])))
         points = [_tensor_point(position, row, row is culprit) for position, row in on_top_last]
         caption = f"{phase.capitalize()} pass"
@@ -85,11 +88,15 @@ def batch_size_plots(sweep: Sweep) -> tuple[list[Plot], dict[str, str]]:
 
 def _is_on_pass(row: Row, phase: str) -> bool:
     # An end-to-end row carries the errors of all layers, and has no place among them.
-    return row["phase"] == phase and row["error"] is not None and row["role"] != "end_to_end"
+    if row["phase"] != phase or row["role"] == "end_to_end":
+        return False
+    return share_of_allowance(row) is not None or row["verdict"] in FAULTS
 
 
-def _has_allowance(row: Row) -> bool:
-    return row["allowance"] is not None and 0 <= row["allowance"] < math.inf
+def _tensor_height(row: Row) -> float:
+    """A fault with no size, such as a wrong shape or a missing gradient, goes at the very top."""
+    share = share_of_allowance(row)
+    return math.inf if share is None else share
 
 
 def _height(value: float) -> float:
@@ -108,7 +115,7 @@ def _thinned(rows: list[tuple[int, Row]], most: int, culprit: Row | None) -> lis
     return [
         max(
             rows[start : start + length],
-            key=lambda pair: (pair[1] is culprit, severity(pair[1]), share_of_allowance(pair[1]) or 0),
+            key=lambda pair: (pair[1] is culprit, severity(pair[1]), _tensor_height(pair[1])),
         )
         for start in range(0, len(rows), length)
     ]
@@ -122,4 +129,4 @@ def _tensor_point(position: int, row: Row, is_culprit: bool) -> Point:
     )
     style = f"{row['verdict']} culprit" if is_culprit else row["verdict"]
     label = one_line(name, 36) if is_culprit else ""
-    return Point(position, _height(row["error"]), style, tooltip, f"#tensor-{position}", label)
+    return Point(position, _tensor_height(row), style, tooltip, f"#tensor-{position}", label)

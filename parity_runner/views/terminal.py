@@ -58,16 +58,20 @@ def _run_lines(run: Run, folder: Path | None) -> list[Text]:
     if run.verdict == "error":
         return [verdict]
     where = [] if folder is None else [Fact("Report", [_report_path(folder)])]
-    body = aligned(facts(run, ONE_SCREEN) + where)
+    home = "" if folder is None else _shown_path(folder)
+    body = aligned(facts(run, ONE_SCREEN, home) + where)
     if len(body) > _SCREEN_LINES:
-        body = aligned(facts(run, _TERSE) + where)
+        body = aligned(facts(run, _TERSE, home) + where)
     lines = [Text.assemble((label, "bold"), text) for label, text in body]
     return [Text(title(run), "dim"), verdict, Text(), *lines]
 
 
 def _report_path(folder: Path) -> str:
     page = Path(folder, "report.html")
-    path = page if page.exists() else Path(folder)
+    return _shown_path(page if page.exists() else folder)
+
+
+def _shown_path(path: Path) -> str:
     return printable(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
 
 

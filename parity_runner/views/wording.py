@@ -37,6 +37,11 @@ def module_name(module: str | None) -> str:
     return NOTHING if module is None else module or "(root)"
 
 
+def source_line(source: str | None) -> str | None:
+    """A line in an installed package is named from the package down."""
+    return source and re.sub(r"^.*[/\\](site|dist)-packages[/\\]", "", source)
+
+
 def first_few(items: Sequence[str], limit: int | None) -> list[str]:
     if limit is None or len(items) <= limit:
         return list(items)

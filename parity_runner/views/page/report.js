@@ -14,7 +14,7 @@ function element(tag, properties, ...children) {
 function asText(value) {
   if (value === null) return "";
   if (Array.isArray(value)) return `[${value.join(", ")}]`;
-  if (typeof value !== "number" || (Number.isInteger(value) && value < 1e6)) return String(value);
+  if (typeof value !== "number" || (Number.isInteger(value) && value < 1e5)) return String(value);
   return Math.abs(value) >= 0.01 && Math.abs(value) < 1e3 ? String(value) : value.toExponential(1);
 }
 
