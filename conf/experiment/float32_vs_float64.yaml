@@ -1,4 +1,4 @@
 # @package _global_
-# One model at both precisions, each against the float64 reference. A difference that is round-off
-# shrinks by about nine digits in the second job; a fault does not.
+# One model at both precisions, each against the float64 reference. Round-off all but vanishes in the
+# second job; a fault, or a hidden cast to float32, does not.
 dtype: [float32, float64]
