@@ -122,17 +122,20 @@ class _Marks(Shape):
             group.append(drawn)
         for datum in series.data():
             across, down = x.project(datum.x, 0, width), y.project(datum.y, height, 0)
-            group.append(_mark(datum.row, across, down, label_leftwards=across > width / 2))
+            group.append(
+                _mark(datum.row, across, down, leftwards=across > width / 2, upwards=down > height / 2)
+            )
         return group
 
 
-def _mark(point: Point, x: float, y: float, label_leftwards: bool) -> ElementTree.Element:
+def _mark(point: Point, x: float, y: float, leftwards: bool, upwards: bool) -> ElementTree.Element:
+    """The label lies towards the middle of the chart, where there is room."""
     mark = ElementTree.Element("a", {"class": f"mark {point.style}", "href": point.link, "tabindex": "-1"})
     ElementTree.SubElement(mark, "title").text = point.tooltip
     ElementTree.SubElement(mark, "circle", cx=str(x), cy=str(y), r="2.6")
     if point.label:
         ElementTree.SubElement(mark, "circle", {"class": "ring"}, cx=str(x), cy=str(y), r="7")
-        anchor, offset = ("end", -12) if label_leftwards else ("start", 12)
-        place = {"x": f"{x + offset:.1f}", "y": f"{y + 4:.1f}", "text-anchor": anchor}
+        place = {"x": str(x), "y": str(y), "dy": "-14" if upwards else "22"}
+        place["text-anchor"] = "end" if leftwards else "start"
         ElementTree.SubElement(mark, "text", place).text = point.label
     return mark

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
 
 
 ONE_SCREEN = Limits(culprits=3, modules=3, items=3, error_lines=6, characters=240)
-ONE_PAGE = Limits(culprits=20, modules=12, items=20, error_lines=60, characters=2000)
+ONE_PAGE = Limits(culprits=20, modules=4, items=20, error_lines=60, characters=2000)
 
 
 def title(run: Run) -> str:

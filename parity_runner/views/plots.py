@@ -87,10 +87,7 @@ def batch_size_plots(sweep: Sweep) -> tuple[list[Plot], dict[str, str]]:
 
 
 def _is_on_pass(row: Row, phase: str) -> bool:
-    # An end-to-end row carries the errors of all layers, and has no place among them.
-    if row["phase"] != phase or row["role"] == "end_to_end":
-        return False
-    return share_of_allowance(row) is not None or row["verdict"] in FAULTS
+    return row["phase"] == phase and (share_of_allowance(row) is not None or row["verdict"] in FAULTS)
 
 
 def _tensor_height(row: Row) -> float:
