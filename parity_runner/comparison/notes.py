@@ -15,6 +15,8 @@ from .extras import stand_in
 from .result import Result
 from .sides import Side
 
+_COARSE = 0.02
+
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(f"`{name}`" for name in names[:3]) + (
@@ -103,7 +105,20 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
     )
     by_layer = facts["failures"].get(trace.LAYERS)
     untried = any(None in item.observation.experiments.get("same", ()) for item in judged)
+    coarse = [
+        item
+        for item in judged
+        if item.finding.cause == "summation_order"
+        and item.role is None
+        and item.observation.statistics.get("rms", 0) > _COARSE
+    ]
+    worst = max((item.observation.statistics["rms"] for item in coarse), default=0.0)
     possible = [
+        (
+            coarse,
+            f"Long sums lose up to {worst:.0%} to rounding in "
+            f"{_some(list(dict.fromkeys(item.observation.owner.module for item in coarse)))}.",
+        ),
         (allowed, f"{' and '.join(allowed)} is on, so the layers that use it were judged at that precision."),
         (exempt, f"Exempt, and failing: {_some(exempt)}."),
         (

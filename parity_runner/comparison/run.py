@@ -6,11 +6,13 @@ from typing import Any
 
 from ..config.schema import Job, Model, Setup
 from ..judge.combine import Judged
+from ..judge.evidence import Finding
 from ..judge.policy import rule_for
 from ..launch.workers import WorkerLost
 from ..worker import trace
 from ..worker.errors import SetupError
 from ..worker.formats import narrowest
+from ..worker.keys import CallId
 from ..worker.sharing import draw_sharing
 from . import extras, notes
 from .audit import Audit
@@ -164,7 +166,14 @@ class Comparison:
             return
         if layers and not failure["call"][0]:
             failure = Whole(layers).locate(failure)
-        self.result.crash = {**self._culprits.add_crash(layers, failure), "original": failure["error"]}
+        crash = self.result.crash = {
+            **self._culprits.add_crash(layers, failure),
+            "original": failure["error"],
+        }
+        finding = Finding("crash", crash["cause"], failure["error"].splitlines()[-1])
+        self.result.judged.append(
+            extras.stand_in(CallId(*failure["call"]), "crash", "", failure["phase"], finding)
+        )
 
     def _measure_end_to_end(self) -> None:
         drift = self.reference.ask("drift", folder=str(self.candidate.folder))

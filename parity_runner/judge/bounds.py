@@ -10,6 +10,10 @@ from .evidence import Limits, Observation
 MARGIN = 2.5
 # A few additions in a narrow dtype itself, as scatter kernels make, are still a matter of order.
 _SHORT_NARROW_SUM = 8.0
+# In units. NNPACK's convolutions measure about 20; the mildest narrowing, to TF32, about 3,500.
+_TRANSFORMED = 256.0
+_STALLED = {"rms": 0.25, "bias": 0.25, "peak": 1.0, "bulk": 1.0}
+_MOST_CONCENTRATED = 8.0
 _FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
 
 
@@ -27,9 +31,9 @@ def screen(observation: Observation) -> Limits:
     if precision.is_narrow:  # kernels accumulate in float32 and round once or twice
         return times({"rms": 1.5, "bias": 1.5, "peak": 3.0, "bulk": 3.0}, precision.unit)
     # Roundings in a sum add up as a random walk does, and in no particular direction.
-    walk = max(32.0, math.sqrt(observation.terms) / 4)
+    walk = min(max(32.0, 0.7 * math.sqrt(observation.terms)), 96.0) if observation.reduction > 1 else 32.0
     both_round = 2 if observation.reference_dtype == precision.dtype else 1
-    return times({"rms": walk, "bias": 16.0, "peak": 4 * walk, "bulk": 4 * walk}, precision.unit * both_round)
+    return times({"rms": walk, "bias": 16.0, "peak": 5 * walk, "bulk": 5 * walk}, precision.unit * both_round)
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,9 @@ class Bounds:
     noise: Limits  # of one rounding in each op, as the call's conditioning magnifies it
     rounding: Limits
     order: Limits  # of a long sum, in any order that keeps its partial sums near its total
-    cancelling: Limits  # of a long sum whose partial sums dwarf its total
+    reshuffled: Limits  # of any other stable way to compute it, Winograd's and FFT's too; only for noise
     stagnating: Limits  # of a long sum of one sign, in which the smallest terms get lost
+    any_order: Limits  # all of those, and a long sum whose partial sums dwarf its total
     narrow_accumulator: Limits
     few_digits: Limits
 
@@ -54,11 +59,23 @@ def bounds(observation: Observation, scale: float) -> Bounds:
     order = larger(rounding, times(noise, _SHORT_NARROW_SUM), times(accumulated, math.sqrt(terms)))
     cancelling = times(accumulated, math.sqrt(terms * min(terms, observation.reduction)))
     stagnating = times(accumulated, terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)) / 8)
+    if precision.is_narrow and observation.key.role == "param_grad":
+        # torch's own CPU kernels add some of these up in the narrow dtype itself, LayerNorm's for one.
+        # That is rounding at the precision asked for, until the sum stalls and its leading digit goes.
+        stagnating = {name: min(noise[name] * terms, _STALLED[name]) for name in STATISTICS}
+    # It also reaches most elements, so it cannot account for an error that sits in a few.
+    as_spread = _MOST_CONCENTRATED * observation.errors["rms"] / noise["rms"]
+    stagnating = {name: min(limit, as_spread * noise[name]) for name, limit in stagnating.items()}
+    transformed = dict.fromkeys(STATISTICS, _TRANSFORMED * precision.accumulator_unit)
+    reshuffled = larger(order, transformed)
+    # Another algorithm spreads its errors over the elements in another way.
+    reshuffled.update({name: max(3 * order[name], 8 * transformed[name]) for name in ("peak", "bulk")})
     return Bounds(
         noise=noise,
         rounding=times(rounding, scale),
         order=times(order, scale),
-        cancelling=times(larger(order, cancelling), scale),
+        reshuffled=times(reshuffled, scale),
+        any_order=times(larger(reshuffled, stagnating, cancelling), scale),
         stagnating=times(larger(order, stagnating), scale),
         narrow_accumulator=times(noise, terms),
         few_digits=times(noise, MARGIN * _FEWEST_DIGITS / precision.unit),

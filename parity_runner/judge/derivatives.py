@@ -20,7 +20,8 @@ def assess_derivative(check: Mapping[str, Any], dtype: str) -> Finding:
             "The formula is wrong: it disagrees with finite differences.",
             *figures,
         )
-    if FORMATS[check["precision"]].unit > FORMATS[dtype].unit:
+    # A module's casts are seen directly, and a constant of torch's own that is only float32 is no cast.
+    if check["op"] and FORMATS[check["precision"]].unit > FORMATS[dtype].unit:
         detail = f"The formula is right, but it computes in {check['precision']}."
         return Finding("precision_loss", "narrowing", detail, *figures)
     # A formula that passes says nothing of whether the two sides gave the same bits.

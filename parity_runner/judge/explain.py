@@ -10,8 +10,10 @@ from .bounds import MARGIN, Bounds, bounds, flipping_amplitude, larger, screen, 
 from .evidence import Finding, Limits, Observation, Request
 from .findings import acquitted, weighed
 
-_NOISE_SAMPLES = 3  # before anything is convicted
+_NOISE_SAMPLES = 3  # before a conviction that another sample could overturn
+_BEYOND_CHANCE = 30.0
 _FLIP_SAMPLES = 4
+_WINOGRAD_SLACK = 2.0**-6  # its transforms round even integers, by about 3e-4
 _NUDGES = 3  # an error in one element looks unchanged by chance about one time in six
 
 
@@ -51,7 +53,8 @@ class _Inquiry:
             return acquitted(
                 seen, order, "summation_order", max(seen.errors["rms"], predicted.rounding["bias"])
             )
-        _need(seen, "noise", _NOISE_SAMPLES)
+        if seen.is_within(times(predicted.rounding, _BEYOND_CHANCE)) or math.prod(seen.shape or ()) < 16:
+            _need(seen, "noise", _NOISE_SAMPLES)
         flips = self._flipped_decisions()
         if flips:
             return acquitted(seen, flips, "flipped_decision")
@@ -60,19 +63,17 @@ class _Inquiry:
     def _summation_order(self) -> Limits | None:
         """The bound for a long sum would also excuse lost terms or digits, so it needs the trials' support."""
         seen, predicted = self._seen, self._bounds
-        if not seen.is_within(larger(predicted.cancelling, predicted.stagnating)):
+        if not seen.is_within(predicted.any_order):
             return None
         if self._is_racing():
-            fits = seen.is_within(predicted.order) or self._counts_exactly()
-            return predicted.cancelling if fits and self._counts_exactly() is not False else None
+            fits = seen.is_within(predicted.reshuffled) or self._counts_exactly()
+            return predicted.any_order if fits and self._counts_exactly() is not False else None
         if not self._shows_alone():
             unbiased = "bias" not in self._failing
             return predicted.order if unbiased and seen.is_within(predicted.order) else None
-        if not self._persists() and seen.is_within(predicted.order):
-            return predicted.order
-        limits = (
-            predicted.stagnating if self._persists() else larger(predicted.cancelling, predicted.stagnating)
-        )
+        if not self._persists() and seen.is_within(predicted.reshuffled):
+            return predicted.reshuffled
+        limits = predicted.stagnating if self._persists() else predicted.any_order
         supported = (
             seen.is_within(limits) and self._shrinks_in_short_sums() and self._counts_exactly() is not False
         )
@@ -92,7 +93,7 @@ class _Inquiry:
         ]
         limits = larger(self._bounds.rounding, *(times(sample, 2 * MARGIN) for sample in samples))
         if seen.is_opaque:
-            limits = larger(limits, self._bounds.order)
+            limits = larger(limits, self._bounds.reshuffled)
         if seen.is_within(limits):
             return limits
         _need(seen, "flips", _FLIP_SAMPLES)
@@ -112,7 +113,7 @@ class _Inquiry:
         if seen.is_opaque:
             return convicted("mismatch", "wrong_value")
         if not self._shows_alone():
-            if seen.is_within(predicted.cancelling):
+            if seen.is_within(predicted.any_order):
                 detail = "A long sum could explain the error, but the trials to tell were not done."
                 return convicted("inconclusive", "untried", detail)
             return convicted("mismatch", "wrong_value")
@@ -171,12 +172,16 @@ class _Inquiry:
         return self._seen.is_within(self._bounds.few_digits) and recurs and not self._persists()
 
     def _shrinks_in_short_sums(self) -> bool:
-        sparse = self._trial("sparse")
+        return self._shrinks_in("sparse") or self._shrinks_in("balanced")
+
+    def _shrinks_in(self, trial: str) -> bool:
+        sparse = self._trial(trial)
         if sparse is None or not sparse["signal"] or sparse.get("non_finite"):
             return False
-        ordinary = screen(self._seen)
+        errors, ordinary = self._seen.errors, self._bounds.rounding
         return all(
-            sparse[name] <= max(self._seen.errors[name] / 4, ordinary[name] / 2) for name in self._failing
+            sparse[name] <= max(errors[name] / 16, min(errors[name] / 2, ordinary[name]))
+            for name in self._failing
         )
 
     def _counts_exactly(self) -> bool | None:
@@ -184,4 +189,4 @@ class _Inquiry:
         integer = self._trial("integer")
         if integer is None or not integer["countable"]:
             return None
-        return integer["max_abs"] < 0.25 and not integer.get("non_finite")  # Winograd's rounding is far less
+        return integer["max_abs"] < _WINOGRAD_SLACK and not integer.get("non_finite")

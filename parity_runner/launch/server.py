@@ -16,8 +16,12 @@ from typing import Any, NamedTuple
 from ..worker.errors import SetupError
 
 _PROGRAM = Path(__file__).parent.parent / "worker" / "serve.py"
-# Large tensors come and go all the time, and faulting their pages in costs as much as the arithmetic.
-_ALLOCATOR_SETTINGS = {"THP_MEM_ALLOC_ENABLE": "1"}
+_TUNING = {
+    # Large tensors come and go all the time, and faulting their pages in costs as much as the arithmetic.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # OpenMP's threads wait by spinning, which makes a job many times slower when it shares its cores.
+    "GOMP_SPINCOUNT": "2000",
+}
 
 
 class Process(NamedTuple):
@@ -26,7 +30,7 @@ class Process(NamedTuple):
 
 
 def _start(python: str | None, mode: str, channel: socket.socket) -> subprocess.Popen[bytes]:
-    environment = {**_ALLOCATOR_SETTINGS, **os.environ}
+    environment = {**_TUNING, **os.environ}
     if python is not None:
         environment.pop("PYTHONHOME", None)
     try:

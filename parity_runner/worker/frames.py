@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import traceback
 from types import FrameType
+from typing import Any, Iterator
 
 import torch
 
 _OURS = os.path.dirname(os.path.abspath(__file__)) + os.sep
-_OUR_MODELS = os.path.join(_OURS, "models", "builtin")
+_OUR_MODELS = os.path.join(_OURS, "models", "small_nets")
 _TORCH = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
-_TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
+_MODEL_ENTRIES = ("run_step", "run_call", "load_source")  # the frames above these are our caller's
+
+_built_at: dict[int, str | None] = {}
 
 
 def _is_ours(path: str) -> bool:
@@ -20,17 +24,37 @@ def _is_ours(path: str) -> bool:
 
 
 def source_line() -> str | None:
-    """The innermost line of model code that is running: the user's if there is one, else torch.nn's."""
+    """The innermost line of the model's own code that is running."""
     frame: FrameType | None = sys._getframe(1)
-    layer_line = None
-    while frame is not None and frame.f_code.co_name != "run_step":
+    while frame is not None and frame.f_code.co_name not in _MODEL_ENTRIES:
         path = frame.f_code.co_filename
-        if path.startswith(_TORCH_LAYERS) and frame.f_code.co_name == "forward":
-            layer_line = layer_line or f"{path}:{frame.f_lineno}"
-        elif not _is_ours(path) and not path.startswith(_TORCH) and not path.startswith("<frozen"):
+        if not _is_ours(path) and not path.startswith((_TORCH, "<frozen")):
             return f"{path}:{frame.f_lineno}"
         frame = frame.f_back
-    return layer_line
+    return None
+
+
+def home_of(module: torch.nn.Module) -> str | None:
+    """For a module that only torch's containers call: its own `forward`, or the line that built it."""
+    code = getattr(type(module).forward, "__code__", None)
+    if code and not _is_ours(code.co_filename) and not code.co_filename.startswith(_TORCH):
+        return f"{code.co_filename}:{code.co_firstlineno}"
+    return _built_at.get(id(module)) or (code and f"{code.co_filename}:{code.co_firstlineno}")
+
+
+@contextlib.contextmanager
+def noting_construction() -> Iterator[None]:
+    original = torch.nn.Module.__init__
+
+    def noted(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        _built_at[id(module)] = source_line()
+        original(module, *args, **kwargs)
+
+    torch.nn.Module.__init__ = noted  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        torch.nn.Module.__init__ = original  # type: ignore[method-assign]
 
 
 def describe_error(error: BaseException) -> str:

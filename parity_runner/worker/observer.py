@@ -11,7 +11,7 @@ import torch
 
 from . import compat, nest
 from .calls import Call, Slot
-from .frames import source_line
+from .frames import home_of, source_line
 from .gradients import GradientWatch, Share, Site
 from .journal import Journal
 from .keys import CallId, Key
@@ -121,7 +121,7 @@ class Observer:
         self._counts[name] += 1
         if self.calls and not self.listener.watches(call_id):
             return self._ordinary_call(module, *args, **kwargs)
-        call = Call(call_id, module, self.current, source_line(), torch.is_grad_enabled())
+        call = Call(call_id, module, self.current, source_line() or home_of(module), torch.is_grad_enabled())
         inputs = self._enter(call, nest.packed(args, kwargs))
         self._stack.append(call)
         try:

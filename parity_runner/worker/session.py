@@ -15,6 +15,7 @@ from .drift import Drift, end_to_end
 from .errors import SetupError
 from .experiments import blame, formulas, isolate, noise, trials
 from .experiments.scope import Scope
+from .frames import noting_construction
 from .journal import Journal
 from .keys import LOSS, ROOT, CallId, Key
 from .models import Source, load_source
@@ -62,7 +63,8 @@ class Session:
         """Find the device and build the model."""
         with switches.applied(setup) as notes:
             device = environment.resolve_device(setup)
-            source = self._source or load_source(model, job)
+            with noting_construction():
+                source = self._source or load_source(model, job)
             self._subject = Subject(source, setup, job, device, model["rename"])
             self._description = {
                 "setup": setup,

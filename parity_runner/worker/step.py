@@ -62,10 +62,10 @@ class Stepper:
 
     @contextlib.contextmanager
     def conditions(
-        self, observer: Observer | None, handlers: Sequence[compat.OpHandler] = ()
+        self, module: torch.nn.Module, observer: Observer | None, handlers: Sequence[compat.OpHandler] = ()
     ) -> Iterator[None]:
         subject = self.subject
-        subject.reset()
+        subject.reset(module)
         random.seed(subject.job["seed"])
         np.random.seed(subject.job["seed"] % 2**32)
         is_eager = subject.setup["execution"] == "eager"
@@ -78,7 +78,7 @@ class Stepper:
             if is_eager and not subject.replays_draws:
                 stack.enter_context(portable_draws(subject.job["seed"]))
             if observer is not None:
-                stack.enter_context(observer.attached(subject.parameters))
+                stack.enter_context(observer.attached(subject.parameters_in(module)))
                 if observer.sees_ops:
                     handlers.insert(int(self.widens), OpWatch(observer))
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
@@ -99,7 +99,7 @@ class Stepper:
 
         args, kwargs = nest.unpacked(nest.mapped(nest.packed(args, kwargs), differentiable))
         model = subject.model if observer else subject.programs([ROOT])[ROOT]
-        with self.conditions(observer), torch.set_grad_enabled(wants_backward):
+        with self.conditions(subject.model, observer), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(subject.device, subject.setup["autocast"]):
                 output = model(*args, **kwargs)
@@ -116,7 +116,12 @@ class Stepper:
         results = {Key(ROOT, 0, "output", name): tensor for name, tensor in nest.tensors_in(output)}
         results[Key(ROOT, 0, "loss", "0")] = loss
         results.update({Key(ROOT, 0, "grad_input", name): h.get("gradient") for name, h in holders.items()})  # type: ignore[misc]
-        results.update({Key(ROOT, 0, "param_grad", name): p.grad for name, p in subject.parameters.items()})  # type: ignore[misc]
+        results.update(
+            {
+                Key(ROOT, 0, "param_grad", name): p.grad
+                for name, p in subject.parameters_in(subject.model).items()
+            }
+        )  # type: ignore[misc]
         return {key: t.detach() for key, t in results.items() if t is not None and is_readable(t)}
 
     def run_call(
@@ -133,7 +138,7 @@ class Stepper:
         args, kwargs = nest.unpacked(arguments)
         given = {id(tensor): compat.version(tensor) for _, tensor in nest.tensors_in(arguments)}
         seeds: dict[str, torch.Tensor] = {}
-        with self.conditions(observer, handlers), torch.set_grad_enabled(call.grad_enabled):
+        with self.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
             with compat.autocast(self.subject.device, self.subject.setup["autocast"]):
                 output = call.module(*args, **kwargs)
             outputs = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Iterable, Mapping
 
 import torch
@@ -14,8 +13,9 @@ from .keys import LOSS, ROOT
 from .loss import Loss
 from .models import Source
 from .randomness import switch_dropout_off
+from .snapshot import Snapshot
 from .store import Recording
-from .tensors import is_complex, is_strided, laid_out, overwrite
+from .tensors import is_complex, is_strided, laid_out
 
 
 class Subject:
@@ -39,8 +39,8 @@ class Subject:
         self.input_gradients = True
         self.batch: Any = None
         self._programs: dict[str, Program] = {}
-        self._attributes: list[tuple[torch.nn.Module, dict[str, Any]]] = []
-        self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._snapshots: dict[int, Snapshot] = {}
+        self._parameter_names: dict[int, str] = {}
 
     def shared_name(self, own_name: str) -> str:
         for theirs, ours in self._rename:
@@ -48,9 +48,10 @@ class Subject:
                 return (theirs + own_name[len(ours) :]).lstrip(".")
         return own_name
 
-    @property
-    def parameters(self) -> dict[str, torch.Tensor]:
-        return {self.shared_name(name): parameter for name, parameter in self.model.named_parameters()}
+    def parameters_in(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
+        return {
+            self._parameter_names[id(p)]: p for p in module.parameters() if id(p) in self._parameter_names
+        }
 
     def load(self, folder: str) -> dict[str, Any]:
         stored = Recording(folder)
@@ -64,8 +65,8 @@ class Subject:
         self.model.to(self.device)
         self.model.train(self.job["mode"] == "train")
         self.batch = workload.load_batch(stored, self.source)
-        self._attributes = [(module, _copied(vars(module))) for module in self.model.modules()]
-        self._buffers = [(buffer, buffer.detach().clone()) for buffer in self.model.buffers()]
+        self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
+        self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
         return {
             "unmatched": unmatched,
             "dropouts_off": switched_off if self.model.training else 0,
@@ -99,28 +100,13 @@ class Subject:
 
         return nest.mapped(self.batch, placed)
 
-    def reset(self) -> None:
-        """Undo what earlier passes did to buffers, gradients, Python attributes and the random state."""
-        for module, attributes in self._attributes:
-            for name in set(vars(module)) - set(attributes):
-                del vars(module)[name]
-            for name, value in attributes.items():
-                present = vars(module).get(name)
-                if isinstance(value, dict) and type(present) is type(value):
-                    present.clear()  # in place, since hook handles point to these
-                    present.update(value)
-                else:
-                    vars(module)[name] = copy.copy(value) if type(value) is list else value
+    def reset(self, within: torch.nn.Module) -> None:
+        """Undo what earlier passes did to a module and all inside it, and to the random state."""
         with compat.unobserved():
-            for buffer, initial in self._buffers:
-                if is_strided(buffer) and buffer.shape == initial.shape:
-                    buffer.data.copy_(initial) if is_complex(buffer) else overwrite(buffer, initial)
-        for parameter in self.model.parameters():
-            parameter.grad = None
+            for module in within.modules():
+                if id(module) in self._snapshots:
+                    self._snapshots[id(module)].restore()
         torch.manual_seed(self.job["seed"])
-
-    def initial_value(self, tensor: torch.Tensor) -> torch.Tensor:
-        return next((initial for buffer, initial in self._buffers if buffer is tensor), tensor)
 
     def programs(self, names: Iterable[str]) -> dict[str, Program]:
         for name in names:
@@ -132,9 +118,3 @@ class Subject:
         if self.setup["execution"] == "eager":
             return []
         return [name for name, module in self.modules.items() if name != LOSS and not list(module.children())]
-
-
-def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: copy.copy(v) if isinstance(v, dict) or type(v) is list else v for name, v in attributes.items()
-    }

@@ -103,6 +103,5 @@ def laid_out(values: torch.Tensor, stride: Any, dtype: torch.dtype, device: torc
 def random_like(tensor: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
     """Uniform in [-1, 1), float32, on the CPU. Drawn by numpy, so the same in every release."""
     count = tensor.numel()
-    # Drawing is slow, and a long cycle of prime length does as well as fresh numbers.
-    cycle = generator.uniform(-1, 1, min(count, 262_139)).astype(np.float32)
-    return torch.from_numpy(np.resize(cycle, count)).view(tensor.shape)
+    draws = np.frombuffer(generator.bytes(2 * count), "<i2") if count else np.zeros(0)
+    return torch.from_numpy(draws.astype(np.float32) / np.float32(2**15)).view(tensor.shape)

@@ -121,6 +121,9 @@ def check_modules(
         name = call.id.module
         only_passes_on = not call.is_leaf and compat.CAN_WATCH_OPS and not call.ops
         tainted = any(module == name or is_inside(module, name) for module in false)
+        if _is_false_by_design(call.module):
+            false.append(name)
+            continue
         if call.id.number or name == LOSS or only_passes_on or tainted or not call.grad_enabled:
             continue
         with contextlib.suppress(KeyError):  # the candidate stopped before this call
@@ -128,6 +131,15 @@ def check_modules(
             false += [name for row in found if row["answer"] == "wrong"]
             rows += found
     return rows
+
+
+def _is_false_by_design(module: Any) -> bool:
+    """These options of torch's embeddings change the gradient on purpose."""
+    if not isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+        return False
+    padding = getattr(module, "padding_idx", None)
+    is_padded = padding is not None and bool((module.weight[padding] != 0).any())
+    return is_padded or module.max_norm is not None or module.scale_grad_by_freq
 
 
 def check_module(
@@ -145,7 +157,7 @@ def check_module(
         args, kwargs = nest.unpacked(
             nest.mapped(arguments, lambda name, t: swapped.get(id(t), t.detach().clone()))
         )
-        stepper.subject.reset()
+        stepper.subject.reset(call.module)
         for (holder, name, _), tensor in zip(owned, tensors[len(inputs) :]):
             compat.set_parameter(holder, name, tensor)
         return _real_outputs(call.module(*args, **kwargs))
@@ -156,7 +168,7 @@ def check_module(
     try:
         return _checked(stepper, function, tensors, names, {**facts, "exempt": exempt})
     finally:
-        stepper.subject.reset()
+        stepper.subject.reset(call.module)
 
 
 def _checked(
@@ -164,7 +176,7 @@ def _checked(
 ) -> list[dict[str, Any]]:
     stepper.journal.write(call=facts["call"])
     try:
-        with stepper.conditions(None):
+        with stepper.conditions(stepper.subject.modules[facts["call"].module], None):
             answers = check_derivative(function, [t.detach() for t in tensors], stepper.subject.job["seed"])
     except Exception as error:  # it may refuse other inputs than its own, or being called alone
         answers = [{"answer": "unchecked", "reason": f"{type(error).__name__}: {error}"}] * len(names)

@@ -132,7 +132,8 @@ def module_specimen(
         found["allowed"] = {name: max(least, error[name] / 4) for name, least in floors.items()}
         found["scales"] = error["scales"]
         found["result"] = [key.role, key.name.replace(f"parameter.{call.id.module}.", "parameter.")]
+    scope.stepper.subject.reset(call.module)
     for name, tensor in state_of(call.module).items():
-        specimen.add(f"state.{name}", scope.stepper.subject.initial_value(tensor))
+        specimen.add(f"state.{name}", tensor)
     specimen.save(path)
     return found

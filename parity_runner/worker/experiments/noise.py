@@ -6,6 +6,7 @@ Exact ties break alike in both runs, so the difference between them holds only t
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -17,13 +18,15 @@ from ..keys import CallId, Key
 from ..observer import Observer
 from ..replay import Pair, Replayer
 from ..statistics import measure
-from ..tensors import dense, is_inexact, is_strided, overwrite, random_like
+from ..tensors import dense, is_inexact, is_strided, overwrite
 from .scope import Scope
 
 # Too small to flip a decision, and far above float64's own noise.
 _GENTLE = 2.0**-32
 # Uniform jitter of this width has the variance of rounding to nearest, over a binade.
 _WIDTH = 0.74
+# Drawing is slow, and a long cycle of prime length does as well as fresh numbers.
+_CYCLE = 32749
 
 # Ops that select or move values, and round nothing.
 _EXACT = {
@@ -52,6 +55,11 @@ _WIDE_INSIDE = {
 }
 
 
+@functools.lru_cache(maxsize=None)
+def _draws() -> torch.Tensor:
+    return torch.from_numpy(np.random.RandomState(0).uniform(-1, 1, 2 * _CYCLE))
+
+
 class _Jitter:
     """An op handler for one call's own ops."""
 
@@ -66,12 +74,19 @@ class _Jitter:
         return self
 
     def jittered(self, tensor: torch.Tensor, share: float = 1.0) -> torch.Tensor:
-        values = dense(tensor).double()
-        step = (
-            random_like(values, self._generator).to(values.device).double().mul_(self._size * share * _WIDTH)
+        values = dense(tensor)
+        flat = values.new_empty(values.shape, dtype=torch.float64).copy_(values).view(-1)
+        start = int(self._generator.randint(_CYCLE))
+        steps = (_draws()[start : start + min(_CYCLE, len(flat))] * (self._size * share * _WIDTH)).to(
+            flat.device
         )
-        reach = values + values.sign() * self._floor if self._floor > 1e-20 else values
-        return step.mul_(reach).masked_fill_(values.abs() > 1e300, 0).add_(values)
+        whole = len(flat) // _CYCLE * _CYCLE
+        for part in (flat[:whole].view(-1, _CYCLE) if whole else flat[:0], flat[whole:]):
+            step = steps[: part.size(-1)]
+            if self._floor > 1e-20:  # float16, whose small values are rounded to a fixed grid
+                part.add_(part.sign() * step * self._floor)
+            part.mul_(step + 1)
+        return flat.view(values.shape)
 
     def at_boundary(self, values: torch.Tensor, is_addend: bool) -> torch.Tensor:
         """Where ops cannot be watched, the call's inputs are all that can be jittered."""
@@ -94,7 +109,8 @@ class _Jitter:
                 and (arg.dim() > 1 or arg.numel() == largest)
             ):
                 jittered = self.jittered(arg, self._operand_share if is_wide else 1.0)
-                args[position] = torch.empty_like(arg).copy_(jittered)
+                is_plain = arg.is_contiguous() and arg.dtype == jittered.dtype
+                args[position] = jittered if is_plain else torch.empty_like(arg).copy_(jittered)
         result = proceed(op, args, kwargs)
         for output in result if isinstance(result, (tuple, list)) else (result,):
             if _is_real(output):
@@ -147,6 +163,12 @@ def sample_noise(
         gain = 1.0 if amplitude else precision["unit"] / _GENTLE
         sample = measure(truth + noise, truth, target["dtype"], scales=target["scales"])
         found[pair.key] = {name: sample[name] * gain for name in STATISTICS}
+        if not amplitude and sample["rms"] > sample["signal"] / 8:
+            # So faint a jitter changes only a value that is all round-off. It is then a sample of the
+            # kernel's own noise, even from terms that cancel whatever the inputs are.
+            own = measure(truth * 2, truth, target["dtype"], scales=target["scales"])
+            gain = precision["unit"] / FORMATS["float64"].unit
+            found[pair.key] = {name: max(size, own[name] * gain) for name, size in found[pair.key].items()}
 
     for multiple, on_pair in ((1, keep), (2, subtract)):
         jitter = _Jitter(call, precision, size * multiple, seed)

@@ -24,6 +24,10 @@ class Scope:
     def call(self) -> Call:
         return next(call for call in self.calls if call.id == self.call_id)
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.stepper.subject.parameters_in(self.call.module)
+
     def run(
         self,
         listener: Listener,

@@ -4,6 +4,8 @@ same     the recorded data: does the error show when the call is made alone?
 nudged   every value moved by a few percent: round-off is then drawn afresh, while a wrong formula
          stays wrong in the same way
 sparse   mostly zeros: sums become short, and so does the error of their order
+balanced sparse inputs with a mean of zero, so that a variance is a short sum too; a backward pass may
+         reuse such sums
 integer  only -1, 0 and 1: a sum is then exact in any order, unless it loses terms
 """
 
@@ -17,7 +19,7 @@ import numpy as np
 import torch
 
 from ..formats import FORMATS
-from ..keys import Key
+from ..keys import CallId, Key
 from ..record import Recorder
 from ..replay import Pair, Replayer
 from ..store import Recording, Writer
@@ -27,7 +29,7 @@ from ..workload import state_key
 from .scope import Scope
 
 _NUDGE = 2.0**-5  # several steps even of bfloat16
-_SHORT_SUM = 32
+_SHORT_SUM = 8
 _EXACT_SUM = 1024  # of random signs stays below 256, up to which bfloat16 counts exactly
 
 
@@ -37,7 +39,7 @@ def _varied(
     if trial["variant"] == "same" or not values.is_floating_point():
         return values
     values, draw = values.double(), random_like(values, generator).double()
-    drives_sum = role == ("gradient" if trial["backward"] else "input")
+    drives_sum = role == ("gradient" if trial["backward"] and trial["variant"] != "balanced" else "input")
     if trial["variant"] == "nudged":
         sizes = values.abs().masked_fill(~(values.abs() < 1e30), 0)
         spread = float((sizes * values.sign()).std()) if values.numel() > 1 else 0.0
@@ -52,7 +54,12 @@ def _varied(
         )
     share = min(0.25, _SHORT_SUM / trial["terms"])
     boost = 2.0 ** min(6, round(-math.log2(share) / 2))  # so that a bias does not swamp what is left
-    return _thinned(values, share, generator) * boost if drives_sum else values
+    if not drives_sum:
+        return values
+    thinned = _thinned(values, share, generator) * boost
+    if trial["variant"] == "sparse" or not values.dim():
+        return thinned
+    return thinned - torch.from_numpy(np.roll(thinned.numpy(), 1, int(np.argmax(tuple(values.shape)))))
 
 
 def _thinned(values: torch.Tensor, share: float, generator: np.random.RandomState) -> torch.Tensor:
@@ -78,15 +85,10 @@ def _parameters_set(
             overwrite(parameters[name], value)
 
 
-def _parameters_of(scope: Scope) -> dict[str, torch.Tensor]:
-    inside = {id(parameter) for parameter in scope.call.module.parameters()}
-    return {name: p for name, p in scope.stepper.subject.parameters.items() if id(p) in inside}
-
-
 def record_trial(scope: Scope, trial: dict[str, Any], folder: str) -> None:
     """The candidate's half."""
     generator = np.random.RandomState(trial["seed"])
-    parameters = _parameters_of(scope) if trial["variant"] in ("nudged", "integer") else {}
+    parameters = scope.parameters if trial["variant"] in ("nudged", "integer") else {}
     values = {name: _varied("parameter", on_cpu(p), trial, generator) for name, p in parameters.items()}
     with Writer(folder) as writer, _parameters_set(parameters, values):
         for name, parameter in parameters.items():
@@ -104,16 +106,17 @@ class TrialJudge:
     """The reference's half. It remembers the errors of `same`, to compare those of `nudged` with."""
 
     def __init__(self) -> None:
+        self._call: CallId | None = None
         self._baseline: dict[Key, torch.Tensor] = {}
 
     def replay(self, scope: Scope, trial: dict[str, Any], folder: str, keys: list[Key]) -> list[Any]:
-        recording, parameters = Recording(folder), _parameters_of(scope)
+        recording, parameters = Recording(folder), scope.parameters
         values = {
             name: recording[state_key(name)] for name in parameters if state_key(name) in recording.entries
         }
         found: dict[Key, dict[str, Any]] = {}
-        if trial["variant"] == "same":
-            self._baseline = {}
+        if scope.call_id != self._call:
+            self._call, self._baseline = scope.call_id, {}
 
         def compare(pair: Pair) -> None:
             statistics = statistics_of(pair) if pair.key in keys else None
@@ -135,7 +138,7 @@ class TrialJudge:
             limit = 1 / FORMATS[str(recorded.dtype).split(".")[-1]].unit
             whole = bool(((expected - expected.round()).abs() < 1e-9).all())
             return {"countable": whole and 0.5 < float(expected.abs().max()) <= limit}
-        if variant == "sparse":
+        if variant in ("sparse", "balanced"):
             return {}
         error = (recorded.double() - expected).reshape(-1) / statistics["scales"][2]
         error.masked_fill_(~(error.abs() < 1e60), 0)

@@ -1,0 +1,137 @@
+"""A model file that plants faults in a torchvision classifier, in every dtype but float64.
+
+model=file model.path=benchmarks/planted.py '+model.args={name: resnet18, faults: [...]}'
+"""
+
+import math
+import random
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torchvision
+
+KINDS = ("scaled", "channel", "border", "dropped", "narrowed")
+PLACES = ("forward", "backward", "parameter")
+_CLASSES = 10
+
+_shape = [4, 3, 64, 64]
+
+
+@dataclass(frozen=True)
+class Fault:
+    module: str
+    place: str
+    kind: str
+    size: float
+    seed: int
+
+    def spoilt(self, values: torch.Tensor) -> torch.Tensor:
+        values = values.detach()
+        wide = values.float()
+        if self.kind == "narrowed":  # to the format whose unit round-off is nearest the size
+            mantissa, exponent = torch.frexp(wide)
+            steps = 2.0 ** round(-math.log2(self.size))
+            return torch.ldexp((mantissa * steps).round() / steps, exponent).to(values.dtype)
+        return torch.where(self._region(wide), wide * (1 + self.size), wide).to(values.dtype)
+
+    def _region(self, values: torch.Tensor) -> torch.Tensor:
+        region = torch.full_like(values, self.kind == "scaled", dtype=torch.bool)
+        if self.kind == "border":
+            region[..., -1] = region[..., 0] = True
+        elif self.kind == "channel":
+            axis = 0 if self.place == "parameter" else 1 if values.dim() == 4 else values.dim() - 1
+            alive = values.movedim(axis, 0).reshape(values.size(axis), -1).any(1).nonzero().flatten().tolist()
+            # A dead channel scaled is no fault. The order is fixed, so that other data gets the same channel.
+            order = random.Random(self.seed).sample(range(values.size(axis)), values.size(axis))
+            region.select(axis, next((c for c in order if c in set(alive)), 0)).fill_(True)
+        return region
+
+    def thinned(self, terms: torch.Tensor) -> torch.Tensor:
+        """Without its last terms: as many as make a sum of random signs wrong by the size, and at least one."""
+        flat = terms.detach().flatten().clone()
+        flat[flat.nonzero().flatten()[-max(1, round(self.size**2 * len(flat))) :]] = 0
+        return flat.view(terms.shape)
+
+
+def _swapped(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The given values, with the tensor's gradient."""
+    return values + (tensor - tensor.detach())
+
+
+def plant(model: torch.nn.Module, fault: Fault) -> None:
+    module: Any = model.get_submodule(fault.module)
+    healthy = module.forward
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        if x.dtype == torch.float64:
+            return healthy(x)
+        if fault.kind == "dropped" and fault.place == "forward":
+            return healthy(_swapped(x, fault.thinned(x)))
+        if fault.kind != "dropped" and fault.place == "backward" and x.requires_grad:
+            x = x * 1
+            x.register_hook(fault.spoilt)
+        output = healthy(x)
+        if fault.place == "forward":
+            return _swapped(output, fault.spoilt(output))
+        if fault.kind == "dropped" and output.requires_grad:
+            output = output * 1
+            output.register_hook(fault.thinned)
+            output = output * 1
+        return output
+
+    module.forward = forward
+    if fault.place == "parameter" and fault.kind != "dropped":
+        module.weight.register_hook(lambda grad: grad if grad.dtype == torch.float64 else fault.spoilt(grad))
+
+
+def choose_faults(name: str, shape: list[int], count: int, size: float, seed: int) -> list[dict[str, Any]]:
+    """Seeded sites, among the layers that a training step calls and that compute something."""
+    with torch.device("meta"):
+        model = build(name, shape)
+    idle = (
+        torch.nn.Identity,
+        torch.nn.Dropout,
+        torch.nn.Flatten,
+        torchvision.ops.StochasticDepth,
+        torchvision.ops.Permute,
+    )
+    called = []
+    for path, module in model.named_modules():
+        if (
+            type(module).__module__.startswith("torch")
+            and not list(module.children())
+            and not isinstance(module, idle)
+        ):
+            module.register_forward_hook(
+                lambda module, args, output, path=path: called.append(path) if len(args) == 1 else None
+            )
+    model.to("meta")(torch.empty(shape, device="meta"))
+    generator = random.Random(f"{name} {size} {seed}")
+    faults = []
+    for path in generator.sample(sorted(set(called)), count):
+        has_weight = getattr(model.get_submodule(path), "weight", None) is not None
+        place = generator.choice(PLACES if has_weight else PLACES[:2])
+        faults.append(asdict(Fault(path, place, generator.choice(KINDS), size, generator.randrange(2**31))))
+    return faults
+
+
+def build(name: str, shape: list[int], faults: tuple[dict[str, Any], ...] = ()) -> torch.nn.Module:
+    _shape[:] = shape
+    options: dict[str, Any] = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
+    if name.startswith("vit"):
+        options["image_size"] = shape[-1]
+    model = torchvision.models.get_model(name, num_classes=_CLASSES, **options)
+    for fault in faults:
+        plant(model, Fault(**fault))
+    return model
+
+
+def inputs() -> tuple[torch.Tensor]:
+    return (torch.randn(_shape),)
+
+
+def loss(output: Any) -> torch.Tensor:
+    heads = [head for head in (output if isinstance(output, tuple) else (output,)) if head is not None]
+    labels = torch.arange(len(heads[0])) % _CLASSES
+    return torch.stack([torch.nn.functional.cross_entropy(head, labels) for head in heads]).sum()
