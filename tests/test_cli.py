@@ -64,6 +64,13 @@ def test_a_bad_value_is_an_error_with_tables(command, tmp_path, word):
     assert f"{word} is not valid" in done.stdout
 
 
+def test_a_reader_that_leaves_does_not_change_the_status(tmp_path):
+    words = [sys.executable, "-m", "parity_runner", "batch_size=0"]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 2
+
+
 def test_an_output_folder_that_cannot_be_made_is_named(command, tmp_path):
     (tmp_path / "taken").touch()
     done, _ = command("model=mnist_mlp", "hydra.run.dir=taken/run")

@@ -2,8 +2,9 @@
 
 import argparse
 
+from ..config.validate import ConfigError, checked
 from . import arguments
-from .compose import Composer, plain_errors
+from .compose import Composer, plain_errors, rehearse
 from .grid import Grid
 from .overrides import mended
 from .plan import Plan
@@ -22,13 +23,21 @@ def main(words: list[str]) -> int:
     # Only now, so that a refusal waits neither for torch nor for Arrow.
     from ..launch.server import warm_up
 
-    if plan.runs_here:
+    if plan.runs_here and (plan.is_sweep or _is_valid(plan)):
         warm_up()
         _warm_arrow()
     from .single import run_single
     from .sweep import run_sweep
 
     return run_sweep(plan) if plan.is_sweep else run_single(plan)
+
+
+def _is_valid(plan: Plan) -> bool:
+    try:
+        checked(rehearse(plan.config))
+    except ConfigError:  # the job reports it, with tables
+        return False
+    return True
 
 
 def _warm_arrow() -> None:
