@@ -52,9 +52,15 @@ FOUND = ("mismatch", "precision_loss")
 PLANTED = Path(__file__).with_name("planted.py").absolute()
 
 
-def shape_for(name: str) -> list[int]:
-    side = {"inception_v3": 299, "maxvit_t": 224}.get(name, 64)
-    return [4 if side == 64 else 2, 3, side, side]
+def shape_for(case: Case) -> list[int]:
+    """Small, and smaller still in bfloat16, which most CPUs only emulate."""
+    name = case["name"]
+    if name == "maxvit_t":
+        return [1, 3, 224, 224]
+    if name == "inception_v3":  # its auxiliary head runs only in training
+        return [2, 3, 96, 96] if case.get("mode") == "eval" else [2, 3, 299, 299]
+    side = 32 if case["dtype"] == "bfloat16" and name not in ("alexnet", "squeezenet1_0") else 64
+    return [4, 3, side, side]
 
 
 def healthy_cases() -> Iterator[Case]:
@@ -103,7 +109,7 @@ def judged(job: Job) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 def run_healthy(case: Case, threads: int | None) -> Case:
     name = case["name"]
-    batch, _, side, _ = shape_for(name)
+    batch, _, side, _ = shape_for(case)
     model = Model(source="builtin" if name in BUILTIN else "torchvision", name=name)
     job = Job(model=model, dtype=case["dtype"], mode=case["mode"], seed=case["seed"], batch_size=batch)
     job.image_size = None if name in BUILTIN else side
@@ -115,12 +121,12 @@ def run_healthy(case: Case, threads: int | None) -> Case:
 def faults_of(case: Case) -> list[Case]:
     from planted import choose_faults
 
-    return choose_faults(case["name"], shape_for(case["name"]), FAULTS_PER_RUN, case["size"], 0)
+    return choose_faults(case["name"], shape_for(case), FAULTS_PER_RUN, case["size"], 0)
 
 
 def run_faults(case: Case, threads: int | None) -> Case:
     faults = faults_of(case)
-    arguments = {"name": case["name"], "shape": shape_for(case["name"]), "faults": faults}
+    arguments = {"name": case["name"], "shape": shape_for(case), "faults": faults}
     job = Job(model=Model(source="file", path=str(PLANTED), args=arguments), dtype=case["dtype"])
     job.threads = job.reference.threads = threads
     run, blamed = judged(job)
@@ -134,7 +140,7 @@ def run_faults(case: Case, threads: int | None) -> Case:
 def run_usual(case: Case, threads: int | None) -> Case:
     from usual_checks import score
 
-    return score(case["name"], shape_for(case["name"]), case["dtype"], faults_of(case), threads)
+    return score(case["name"], shape_for(case), case["dtype"], faults_of(case), threads)
 
 
 def usual_cases() -> Iterator[Case]:
@@ -174,7 +180,8 @@ def print_table(folder: Path) -> None:
             faults = [{**fault, "net": run["case"]["name"]} for run in runs for fault in run["faults"]]
             innocent = {(run["case"]["name"], row["module"]) for run in runs for row in run["innocent"]}
             print(
-                f"faults of {size:g}: {sum(f['found'] for f in faults)} of {len(faults)} found; also blamed: {innocent or 'none'}"
+                f"faults of {size:g}: {sum(f['found'] for f in faults)} of {len(faults)} found; "
+                f"also blamed: {innocent or 'none'}"
             )
             for fault in (fault for fault in faults if not fault["found"]):
                 print("    missed:", *(fault[name] for name in ("net", "module", "place", "kind")))
@@ -182,7 +189,7 @@ def print_table(folder: Path) -> None:
             runs = [result[check] for result in usual if result["case"]["dtype"] == dtype]
             quiet = [run for run in runs if not run["healthy"]]
             print(
-                f"{check}, {dtype}: flags {len(runs) - len(quiet)} of {len(runs)} healthy nets; in the others, "
+                f"{check}, {dtype}: flags {len(runs) - len(quiet)} of {len(runs)} healthy nets; in the rest, "
                 f"{sum(sum(run['faults']) for run in quiet)} of {FAULTS_PER_RUN * len(quiet)} faults"
             )
 

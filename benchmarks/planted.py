@@ -48,7 +48,7 @@ class Fault:
         return region
 
     def thinned(self, terms: torch.Tensor) -> torch.Tensor:
-        """Without its last terms: as many as make a sum of random signs wrong by the size, and at least one."""
+        """Without its last terms: enough to make a sum of random signs wrong by the size."""
         flat = terms.detach().flatten().clone()
         flat[flat.nonzero().flatten()[-max(1, round(self.size**2 * len(flat))) :]] = 0
         return flat.view(terms.shape)

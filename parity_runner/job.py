@@ -50,7 +50,7 @@ def run_job(
             else:
                 candidate = Examined(scratch / "trace")
             if job.save_trace and not job.load_trace:
-                stack.callback(lambda: candidate.facts and candidate.seal())
+                stack.callback(candidate.seal)
             sides = stack.enter_context(Sides(job, scratch, progress or _silent, live))
             comparison = Comparison(job, sides, candidate, scratch, output_dir and output_dir.absolute())
             result = comparison.result

@@ -35,8 +35,12 @@ program = {program}
 def named(value, name=""):
     if isinstance(value, torch.Tensor):
         return {{name or "0": value}}
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (tuple, list)) else ()
-    return {{k: v for key, item in items for k, v in named(item, (name + "." + str(key)).lstrip(".")).items()}}
+    if isinstance(value, (tuple, list)):
+        value = dict(enumerate(value))
+    found = {{}}
+    for key, item in value.items() if isinstance(value, dict) else ():
+        found.update(named(item, (name + "." + str(key)).lstrip(".")))
+    return found
 
 
 for _ in range({runs}):
@@ -78,7 +82,7 @@ sys.exit(0 if all(found <= allowed for _, found, allowed in checks) else 1)
 _PROGRAMS = {
     "eager": "module",
     "script": "torch.jit.script(module)",
-    "trace": "lambda *args: torch.jit.trace(module, tuple(a.clone() for a in args), check_trace=False)(*args)",
+    "trace": "lambda *args: torch.jit.trace(module, tuple(a.clone() for a in args), strict=False)(*args)",
     "compile": "torch.compile(module, backend={backend!r}, mode={mode!r})",
 }
 
@@ -89,7 +93,7 @@ def write_reproducer(
     """Write the script beside its tensors. `facts` are the candidate's, from its trace."""
     setup, is_op = facts["setup"], specimen["kind"] == "op"
     what = specimen["op"] if is_op else f"The {phase} pass of {module or 'the model'}"
-    title = f"{what} in {setup['dtype']} on {setup['device']}, as seen with torch {facts['environment']['torch']}."
+    title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {facts['environment']['torch']}."
     imports = "".join(f"import {name}\n" for name in setup["imports"])
     text = _HEAD.format(
         title=title, data=data.name, imports=imports and imports + "\n", device=setup["device"]

@@ -1,7 +1,16 @@
+import itertools
 import os
+import textwrap
 from pathlib import Path
 
 import pytest
+import torch
+
+from parity_runner import Report
+from parity_runner.config.catalog import BUILTIN_MODELS
+from parity_runner.config.schema import Job, Model, Reference
+from parity_runner.config.validate import checked
+from parity_runner.job import run_job
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +20,29 @@ def old_python():
     if not path.exists():
         pytest.skip("no torch 1.3.1: set PARITY_ENVS to a folder that holds 1.3.1/bin/python")
     return str(path.absolute())
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a job in real worker processes. `model` is a builtin's name, or the text of a model file."""
+    numbers = itertools.count()
+
+    def run_job_on(model, reference=None, **keys):
+        if "\n" in model:
+            path = tmp_path / "net.py"
+            path.write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(model))
+            described = Model(source="file", path=str(path))
+        else:
+            described = Model(source="builtin" if model in BUILTIN_MODELS else "torchvision", name=model)
+        folder = tmp_path / f"run{next(numbers)}"
+        job = checked(Job(model=described, reference=Reference(**reference or {}), **keys))
+        report = Report(run_job(job, folder), folder)
+        report.folder, report.row = folder, report.runs.iloc[0]
+        return report
+
+    return run_job_on

@@ -16,7 +16,7 @@ MLP = {"source": "builtin", "name": "mnist_mlp"}
 def test_builtin_models(name):
     source = load(source="builtin", name=name, batch_size=3)
     batch = source.make_batch()
-    assert (batch.args[0].shape, batch.size, source.untrained) == ((3, 1, 28, 28), 3, True)
+    assert (batch.args[0].shape, batch.size) == ((3, 1, 28, 28), 3)
     assert step(source) == []
     assert torch.equal(rebuilt(source)(*batch.args), source.model(*batch.args))
 
@@ -122,7 +122,6 @@ def test_weights_from_a_file(name, tmp_path):
     WRITERS[name](saved, tmp_path / name)
     source = load(source="builtin", name="mnist_bn", weights=tmp_path / name)
     torch.testing.assert_close(source.model.state_dict(), saved, rtol=0, atol=0)
-    assert not source.untrained
 
 
 def test_a_tied_weight_needs_only_one_of_its_names(tmp_path):

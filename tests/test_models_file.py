@@ -36,7 +36,7 @@ def load_text(tmp_path, monkeypatch):
 def test_a_file_with_build_inputs_and_loss(load_text):
     source = load_text(NET + INPUTS + "def loss(output): return output.pow(2).sum()", args={"width": 7})
     batch = source.make_batch()
-    assert (batch.size, source.untrained, source.model.fc.out_features) == (None, False, 7)
+    assert (batch.size, source.model.fc.out_features) == (None, 7)
     assert step(source) == []
     assert torch.equal(rebuilt(source)(*batch.args), source.model(*batch.args))
 

@@ -38,7 +38,7 @@ def saved(folder, architecture, settings):
 def test_each_head_gets_inputs_and_a_loss(tmp_path, architecture):
     original = saved(tmp_path, architecture, SETTINGS[architecture])
     source = load(source="hf", name=str(tmp_path))
-    assert type(source.model) is type(rebuilt(source)) is type(original) and not source.untrained
+    assert type(source.model) is type(rebuilt(source)) is type(original)
     torch.testing.assert_close(source.model.state_dict(), original.state_dict(), rtol=0, atol=0)
     assert step(source) == []
 
@@ -82,7 +82,7 @@ def test_a_configuration_alone_gives_random_weights_on_request(tmp_path):
     with pytest.raises(SetupError, match=r"model\.pretrained=false"):
         load(source="hf", name=str(tmp_path))
     source = load(source="hf", name=str(tmp_path), pretrained=False, args={"num_hidden_layers": 2})
-    assert source.untrained and len(source.model.encoder.layer) == 2
+    assert len(source.model.encoder.layer) == 2
     with pytest.raises(SetupError, match="use 1 to 20"):
         load(source="hf", name=str(tmp_path), pretrained=False, sequence_length=21).make_batch()
 
@@ -101,7 +101,7 @@ def test_a_repositorys_code_is_never_run(tmp_path):
 @pytest.mark.parametrize("name", ["test_resnet", "timm/test_vit"])
 def test_timm_by_name(name):
     source = load(source="timm", name=name, pretrained=False, image_size=32, args={"num_classes": 3})
-    assert source.untrained and source.make_batch().args[0].shape == (4, 3, 32, 32)
+    assert source.make_batch().args[0].shape == (4, 3, 32, 32)
     assert step(source) == []
     assert type(rebuilt(source)) is type(source.model)
 
@@ -111,7 +111,7 @@ def test_timm_from_a_folder(tmp_path):
     timm.models._hub.save_for_hf(original, tmp_path, safe_serialization=True)
     source = load(source="timm", name=str(tmp_path), batch_size=1)
     torch.testing.assert_close(source.model.state_dict(), original.state_dict(), rtol=0, atol=0)
-    assert not source.untrained and step(source) == []
+    assert step(source) == []
 
 
 def test_a_misspelt_timm_model():

@@ -1,6 +1,7 @@
 """From the words on the command line to a run, a sweep or a printed config."""
 
 import argparse
+from pathlib import Path
 
 from ..config.validate import ConfigError, checked
 from . import arguments
@@ -19,6 +20,8 @@ def main(words: list[str]) -> int:
         _show(options)
         return 0
     plan = Plan.of(options.overrides, options.multirun, options.file, options.folders)
+    if plan.config.export_recorder:
+        return _export(plan)
 
     # Only now, so that a refusal waits neither for torch nor for Arrow.
     from ..launch.server import warm_up
@@ -30,6 +33,18 @@ def main(words: list[str]) -> int:
     from .sweep import run_sweep
 
     return run_sweep(plan) if plan.is_sweep else run_single(plan)
+
+
+def _export(plan: Plan) -> int:
+    from ..export import export_recorder
+
+    if plan.is_sweep:
+        raise ConfigError("export_recorder packs one job, so it cannot go with a sweep.")
+    job = checked(rehearse(plan.config))
+    target = Path(job.export_recorder or "")
+    export_recorder(job, target)
+    print(f"Wrote {target}. On the other computer, run: python {target.name} NEW_FOLDER")
+    return 0
 
 
 def _is_valid(plan: Plan) -> bool:

@@ -4,16 +4,11 @@ import dataclasses
 import types
 import typing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from ..config.catalog import torchvision_models
+from ..config.catalog import PRESETS, torchvision_models
 from ..config.schema import Job
 from ..config.validate import ConfigError, suggestion
-
-# A wheel carries conf/ inside the package; a checkout has it beside the package.
-_PACKAGE = Path(__file__).parent.parent
-PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 # Each key that picks a preset, as the user writes it and as Hydra does.
 GROUPS = {

@@ -1,6 +1,5 @@
 """Writes a run's or a sweep's folder, and gives the exit status that goes with its tables."""
 
-import contextlib
 import sys
 from pathlib import Path
 
@@ -32,11 +31,6 @@ def save(tables: Tables, folder: Path) -> str | None:
     except Exception as error:  # nor must a fault in a view
         return f"Cannot write the report to {folder}: {error!r}. Please report this."
     return None
-
-
-def printing() -> contextlib.AbstractContextManager[None]:
-    """When `| head` closes the pipe, rich exits with status 1, which would read as a mismatch."""
-    return contextlib.suppress(SystemExit, BrokenPipeError)
 
 
 def conclude(tables: Tables, write_error: str | None) -> int:

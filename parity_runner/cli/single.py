@@ -6,7 +6,7 @@ from hydra.types import HydraContext
 
 from ..views import terminal
 from .compose import plain_errors
-from .output import conclude, created, printing
+from .output import conclude, created
 from .plan import Plan
 from .task import Outcome, Task
 
@@ -23,6 +23,6 @@ def run_single(plan: Plan) -> int:
 
     outcome: Outcome = returned.return_value
     assert outcome.tables is not None
-    with printing():
+    with terminal.printing():
         terminal.print_run(outcome.tables, None if outcome.write_error else outcome.folder)
     return conclude(outcome.tables, outcome.write_error)

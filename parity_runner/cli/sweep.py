@@ -27,7 +27,7 @@ from ..tables.tables import Tables
 from ..views import terminal
 from . import launchers, resume
 from .compose import plain_errors, rehearse
-from .output import conclude, created, printing, save
+from .output import conclude, created, save
 from .overrides import as_typed, quoted
 from .plan import Plan
 from .task import Outcome, Task, failed
@@ -127,7 +127,7 @@ class _Sweep:
             return 2
         union = self._union()
         write_error = save(union, self.folder)
-        with printing():
+        with terminal.printing():
             terminal.print_sweep(union, None if write_error else self.folder)
             if self.reused:
                 print(f"Skipped {self.reused} of {len(self.plan.jobs)} jobs, which had finished before.")

@@ -91,7 +91,6 @@ def _with_own_folders(job: Job, name: str) -> Job:
     return dataclasses.replace(
         job,
         save_trace=job.save_trace and os.path.join(job.save_trace, name),
-        export_recorder=job.export_recorder and os.path.join(job.export_recorder, name),
         load_trace=job.load_trace and (job.load_trace if shared else os.path.join(job.load_trace, name)),
     )
 
@@ -103,7 +102,7 @@ def _is_one_trace(path: Path) -> bool:
 def _can_reuse(earlier: Path, job: Job, folder: Path, sweep_folder: Path) -> bool:
     if earlier != folder and earlier.is_relative_to(sweep_folder):
         return False  # the jobs were renumbered, and another is about to write there
-    return all(os.path.exists(path) for path in (job.save_trace, job.export_recorder) if path)
+    return job.save_trace is None or os.path.exists(job.save_trace)
 
 
 @functools.cache

@@ -47,6 +47,8 @@ class Audit:
             keep_in=keep_in and str(keep_in),
         )
         self.calls = {CallId(*facts["call"]): facts for facts in self.reply["calls"]}
+        for row in self.reply["rows"]:  # autograd adds gradients up outside any op of their owner's
+            self.calls.get(CallId(*row["owner"]), {}).setdefault("dtypes", []).append(row["dtype"])
         variation = {Key(*found["key"]): found for found in self.examined.facts["variation"]}
         self.observations = [self._observation(row, variation) for row in self.reply["rows"]]
         _excuse_what_follows_non_finite(self.observations)
@@ -101,10 +103,8 @@ class Audit:
                     for seen, a in zip(observations, answers, strict=True)
                     if isinstance(a, Finding)
                 }
-            # One run serves every tensor of the call that waits for it. Trials start from `same`, so it waits too.
-            experiment = min(
-                (r.experiment for r in requests), key=lambda name: (name not in _SAMPLED, name != "same")
-            )
+            # One run serves every tensor that waits for it.
+            experiment = min((r.experiment for r in requests), key=lambda name: (name not in _SAMPLED, name))
             waiting = [
                 seen for seen, a in zip(observations, answers, strict=True) if a == Request(experiment)
             ]

@@ -75,6 +75,7 @@ class Culprits:
         place = {"folder": str(audit.folder), "call": seen.owner}
         label = json.dumps([audit.folder.name, "op", seen.owner, seen.phase])
         path = self._specimen_path(seen.owner)
+        found: dict[str, Any]
         if seen.cast and finding.cause == "narrowing":
             found = {
                 "op": "aten._to_copy",

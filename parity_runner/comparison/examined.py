@@ -55,6 +55,8 @@ class Examined:
             return None
 
     def seal(self) -> None:
+        if not self.facts:  # nothing was recorded
+            return
         (self.folder / trace.CAPTURE).write_text(json.dumps(self.facts))
         (self.folder / trace.EXPERIMENTS).write_text(json.dumps(self.answers))
         trace.seal(str(self.folder))

@@ -53,7 +53,8 @@ def one_sided(
         for each in found:
             side = role if each["here"] else other
             module, _, name = each["name"].rpartition(".")
-            detail = f"Only the {side} has the {'parameter' if each['is_parameter'] else 'buffer'} `{each['name']}`."
+            kind = "parameter" if each["is_parameter"] else "buffer"
+            detail = f"Only the {side} has the {kind} `{each['name']}`."
             finding = Finding("inconclusive", "one_sided" if each["is_parameter"] else "unseen", detail)
             judged.append(stand_in(CallId(module, 0), "state", name, "forward", finding))
     if judged:
@@ -104,7 +105,7 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
         }
     )
     by_layer = facts["failures"].get(trace.LAYERS)
-    untried = any(None in item.observation.experiments.get("same", ()) for item in judged)
+    untried = any(None in item.observation.experiments.get("nudged", ()) for item in judged)
     coarse = [
         item
         for item in judged
@@ -123,7 +124,7 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
         (exempt, f"Exempt, and failing: {_some(exempt)}."),
         (
             facts["dropouts_off"],
-            f"Dropout was switched off in {facts['dropouts_off']} places, as the sides cannot share its draws.",
+            f"Dropout was switched off in {facts['dropouts_off']} places: its draws cannot be shared.",
         ),
         (
             not (facts["can_watch_ops"] and reference["can_watch_ops"]),
@@ -132,11 +133,12 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
         ),
         (
             by_layer and not facts["failures"].get("lost") and len(facts["failures"]) == 1,
-            f"The model runs, but not under observation, so it was mostly judged whole. {(by_layer or {}).get('error')}",
+            "The model runs, but not under observation, so it was mostly judged whole. "
+            f"{(by_layer or {}).get('error')}",
         ),
         (
             trace.WHOLE in facts["recordings"] and job.execution == "eager" and not by_layer,
-            "The run with nothing attached gave other bits than the observed one, so it was also judged whole.",
+            "Unobserved, the model gives other bits, so it was also judged whole.",
         ),
         (
             job.execution != "eager",

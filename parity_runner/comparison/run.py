@@ -32,6 +32,7 @@ class Comparison:
         self._output_dir = output_dir
         self._reference_model = job.reference.model or job.model
         self._culprits = Culprits(output_dir)
+        self._program: Audit | None = None  # of the innermost part that fails only when run whole
         self.result = Result(culprits=self._culprits.rows)
 
     def run(self) -> None:
@@ -110,6 +111,8 @@ class Comparison:
                 **by_layer,
                 "error": by_layer["error"] if self.job.execution == "eager" else fatal["error"],
             }
+        if fatal and fatal.get("op_error") and fatal["op_error"][:80] not in fatal["error"]:
+            fatal = {**fatal, "error": f"{fatal['error']}\n{fatal['op_error']}"}
         return fatal and {"call": ["", 0], "phase": "forward", **fatal}
 
     def _report_failures(self, layers: Audit) -> bool:
@@ -117,13 +120,15 @@ class Comparison:
         theirs, ours = layers.failure or {}, self._failure()
         place = f"`{theirs['call'][0]}`" if theirs.get("call", [""])[0] else "the model"
         if ours and ours["phase"] == theirs.get("phase") == "forward":
-            self.result.error = f"Both sides raise in the forward pass of {place}, so the input may not suit it.\n{ours['error']}"
+            reason = f"Both sides raise in the forward pass of {place}, so the input may not suit it."
+            self.result.error = f"{reason}\n{ours['error']}"
             return False
         if not ours:
             hint = " If it cannot run in float64, set reference.dtype=float32." * is_arbiter(
                 self.reference.setup
             )
-            self.result.error = f"The reference alone raises, in the {theirs.get('phase')} pass of {place}.{hint}\n{theirs['error']}"
+            reason = f"The reference alone raises, in the {theirs.get('phase')} pass of {place}."
+            self.result.error = f"{reason}{hint}\n{theirs['error']}"
         return True
 
     def _with_arbiter(self, direct: Audit) -> Audit:
@@ -155,6 +160,7 @@ class Comparison:
             and not any(i.is_fault for i in result.judged)
         ):
             judged, audit = Whole(layers).judge()
+            self._program = audit
             result.judged += judged
             innermost = [item for item in judged if item.is_fault][:1]
             self._culprits.add_faults(audit, innermost)
@@ -206,7 +212,7 @@ class Comparison:
             and not result.departs
             and job.tolerance.policy == "calibrated"
         ):
-            result.departs = self._who_departs(layers, outcome.culprit)
+            result.departs = self._who_departs(self._program or layers, outcome.culprit)
         if (
             job.execution != "eager"
             and outcome.verdict in ("crash", "mismatch", "precision_loss")
@@ -245,7 +251,5 @@ class Comparison:
             side.ask("check_derivative_of", folder=str(layers.folder), call=call)
             for side in (own, layers.reference)
         ]
-        wrong = tuple(any(row["answer"] == "wrong" for row in rows) for rows in checks)
-        return {(True, True): "both", (True, False): "candidate", (False, True): "reference"}.get(
-            wrong, "neither"
-        )  # type: ignore[arg-type]
+        ours, theirs = (any(row["answer"] == "wrong" for row in rows) for rows in checks)
+        return "both" if ours and theirs else "candidate" if ours else "reference" if theirs else "neither"

@@ -1,8 +1,10 @@
 """The verdict and its reason, in words."""
 
 import math
+from typing import Any
 
 from ..judge.combine import Judged, Outcome
+from ..views.wording import counted, number, source_line
 from ..worker.formats import FORMATS
 from ..worker.keys import LOSS, CallId
 from .result import Result
@@ -79,34 +81,36 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
     name, detail = _named(result, seen.owner), finding.detail or ""
     place = f"The {seen.phase} pass of {name}"
     if finding.verdict == "nondeterministic":
-        return f"Results vary from run to run, within round-off. The variation starts in the {seen.phase} pass of {name}."
+        return f"Results vary from run to run, within round-off, starting in the {seen.phase} pass of {name}."
     if finding.verdict == "inconclusive":
         return f"{place} cannot be judged. {detail}"
-    if finding.verdict == "precision_loss" and item.role != "derivative" and finding.cause != "overflow":
-        delivered = seen.statistics["rms"]
-        like = [
-            each
-            for each, form in FORMATS.items()
-            if form.unit / 8 < delivered < 4 * form.unit and each != dtype
-        ]
-        likeness = f", as {seen.cast['dtype'] if seen.cast else like[0]} does" if like or seen.cast else ""
-        where = (
-            f" The cast is at {seen.cast['source']}."
-            if seen.cast and finding.cause == "narrowing"
-            else f" {detail}"
-        )
-        count = math.floor(digits(delivered))
-        return f"{dtype} was asked for; {name} delivers {count} digit{'s' * (count != 1)} in its {seen.phase} pass{likeness}.{where}"
     if finding.verdict == "precision_loss":
-        return f"{dtype} was asked for, and {name} does not deliver it. {detail}"
+        if item.role == "derivative" or finding.cause == "overflow":
+            return f"{dtype} was asked for, and {name} does not deliver it. {detail}"
+        return f"{dtype} was asked for; {name} {_delivery(item, dtype)}"
+    error, allowance = number(finding.error), number(finding.allowance)
     if finding.cause == "tolerance":
-        return f"{place} is outside the tolerance: {finding.statistic} is {finding.error:.2g}, and {finding.allowance:.2g} is allowed."
+        return f"{place} is outside the tolerance: {finding.statistic} is {error}, of {allowance} allowed."
     if finding.cause in ("wrong_value", "race") and finding.allowance:
-        return f"{place} is wrong: its error is {finding.error:.2g}, where round-off explains {finding.allowance:.2g}. {detail}".strip()
+        return f"{place} is wrong by {error}, where round-off explains {allowance}. {detail}".strip()
     return f"{place} is wrong. {detail}".strip()
 
 
-def _crash(crash: dict) -> str:
+def _delivery(item: Judged, dtype: str) -> str:
+    seen, finding = item.observation, item.finding
+    delivered = seen.statistics["rms"]
+    cast = seen.cast if finding.cause == "narrowing" else None
+    alike = [
+        name for name, form in FORMATS.items() if form.unit / 8 < delivered < 2 * form.unit and name != dtype
+    ]
+    like = cast["dtype"] if cast else next(iter(alike), None)
+    likeness = f", as {like} does" if like else ""
+    why = f"The cast is at {source_line(cast['source'])}." if cast else finding.detail
+    count = counted(math.floor(digits(delivered)), "digit")
+    return f"delivers {count}{likeness}, in its {seen.phase} pass. {why}"
+
+
+def _crash(crash: dict[str, Any]) -> str:
     module = f"`{crash['modules'][0]}`" if crash["modules"][0] else "the model"
     place = f"the {crash['phase']} pass of {module}"
     if crash["cause"] == "unsupported_op":

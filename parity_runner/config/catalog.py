@@ -5,6 +5,10 @@ import importlib.util
 import re
 from pathlib import Path
 
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+_PACKAGE = Path(__file__).parent.parent
+PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
 BUILTIN_MODELS = ("mnist_mlp", "mnist_cnn", "mnist_bn", "small_net")
 
 _REGISTERED = re.compile(r"^@register_model\(\)$.*?^def (\w+)\(", re.MULTILINE | re.DOTALL)

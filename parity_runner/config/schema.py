@@ -15,7 +15,9 @@ class Model:
     pretrained: bool = True  # timm and hf only
     input_shape: list[int] | None = None  # of one sample, where the model does not say
     sequence_length: int = 16
-    rename: dict[str, str] = field(default_factory=dict)  # reference.model only: candidate's name -> this one's
+    rename: dict[str, str] = field(
+        default_factory=dict
+    )  # reference.model only: candidate's name -> this one's
 
 
 @dataclass
@@ -88,7 +90,9 @@ class Tolerance:
     atol: float | None = None  # assert_close as above; absolute: the largest end-to-end difference
     overrides: list[Override] = field(default_factory=list)
     exempt: list[str] = field(default_factory=list)  # modules that are reported but never fail the run
-    fail_on: list[str] = field(default_factory=lambda: ["crash", "mismatch", "precision_loss", "inconclusive"])
+    fail_on: list[str] = field(
+        default_factory=lambda: ["crash", "mismatch", "precision_loss", "inconclusive"]
+    )
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What is known about one compared tensor, and what the judge makes of it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +37,10 @@ class Observation:
     def errors(self) -> Limits:
         """Of two runs that differ, one is wrong by at least half the difference."""
         return {name: max(self.statistics[name], self.spread.get(name, 0.0) / 2) for name in STATISTICS}
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape or [])
 
     def is_within(self, limits: Limits) -> bool:
         return all(error <= limits[name] for name, error in self.errors.items())

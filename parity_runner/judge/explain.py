@@ -3,8 +3,6 @@
 Each step either decides or asks for an experiment, and the judge is called again with its result.
 """
 
-import math
-
 from ..worker.formats import FORMATS
 from .bounds import MARGIN, Bounds, bounds, flipping_amplitude, larger, screen, times
 from .evidence import Finding, Limits, Observation, Request
@@ -53,7 +51,7 @@ class _Inquiry:
             return acquitted(
                 seen, order, "summation_order", max(seen.errors["rms"], predicted.rounding["bias"])
             )
-        if seen.is_within(times(predicted.rounding, _BEYOND_CHANCE)) or math.prod(seen.shape or ()) < 16:
+        if seen.is_within(times(predicted.rounding, _BEYOND_CHANCE)) or seen.size < 16:
             _need(seen, "noise", _NOISE_SAMPLES)
         flips = self._flipped_decisions()
         if flips:
@@ -61,7 +59,7 @@ class _Inquiry:
         return self._conviction()
 
     def _summation_order(self) -> Limits | None:
-        """The bound for a long sum would also excuse lost terms or digits, so it needs the trials' support."""
+        """A long sum's bound would also excuse lost terms or digits, so it needs the trials' support."""
         seen, predicted = self._seen, self._bounds
         if not seen.is_within(predicted.any_order):
             return None
@@ -151,14 +149,17 @@ class _Inquiry:
         )
 
     def _shows_alone(self) -> bool:
+        nudged = self._trial("nudged")
+        if nudged is None or self._keeps(1 / 16, nudged):
+            return nudged is not None
         same = self._trial("same")
-        return same is not None and self._keeps(0.25, same) and self._trial("nudged") is not None
+        return same is not None and self._keeps(1 / 4, same)
 
     def _persists(self) -> bool:
         """Whether the error is the same after every nudge. Round-off is not."""
         errors = self._seen.errors
         # A wrong factor stays the same factor even where a nudge changes the values altogether.
-        is_factor = errors["bias"] > 0.7 * errors["rms"] and math.prod(self._seen.shape or ()) > 16
+        is_factor = errors["bias"] > 0.7 * errors["rms"] and self._seen.size > 16
         for trial in self._seen.results("nudged"):
             same_factor = is_factor and 0.8 < trial["bias"] / errors["bias"] < 1.25
             if not (0.6 < trial["persistence"] < 1.6 or same_factor):
@@ -167,7 +168,7 @@ class _Inquiry:
         return True
 
     def _is_noise(self) -> bool:
-        """Whether the error is drawn afresh by a nudge, and as large again. One that a tie causes vanishes."""
+        """Whether a nudge draws the error afresh, as large again. One that a tie causes vanishes."""
         recurs = any(self._keeps(1 / 16, trial) for trial in self._seen.results("nudged"))
         return self._seen.is_within(self._bounds.few_digits) and recurs and not self._persists()
 

@@ -48,6 +48,6 @@ def _why_blind(observation: Observation) -> str | None:
         return "Both sides are NaN."
     if statistics["signal"]:
         return "Rounding or underflow swamps the true values."
-    if observation.phase == "backward" and math.prod(observation.shape or ()):
+    if observation.phase == "backward" and observation.size:
         return "No gradient arrives: it is zero on both sides."
     return None if statistics["identical"] else "The true values are zero."

@@ -113,9 +113,7 @@ def _exact(seen: Observation) -> Finding:
     differing = seen.statistics["differing"]
     detail = f"{differing:,} of its integer values differ."
     may_have_flipped = not seen.decisions_shared and seen.key.role == "output"
-    if may_have_flipped and (
-        seen.precision.is_narrow or differing <= _FEW_FLIPS * math.prod(seen.shape or ())
-    ):
+    if may_have_flipped and (seen.precision.is_narrow or differing <= _FEW_FLIPS * seen.size):
         return Finding(
             "inconclusive", "unseen", f"{detail} Round-off may have flipped decisions that went unseen."
         )

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..verdicts import worst
 from .columns import SCHEMAS
 
 
@@ -20,8 +22,16 @@ class Tables:
     def from_rows(cls, **rows: Iterable[Mapping[str, Any]]) -> "Tables":
         """A table that is not given is empty, and a column that a row lacks is null."""
         return cls(
-            **{name: pa.Table.from_pylist(list(rows.get(name, ())), schema) for name, schema in SCHEMAS.items()}
+            **{
+                name: pa.Table.from_pylist(list(rows.get(name, ())), schema)
+                for name, schema in SCHEMAS.items()
+            }
         )
+
+    def of_worst_run(self) -> "Tables":
+        verdicts = self.runs["verdict"].to_pylist()
+        is_worst = pc.field("run_id") == self.runs["run_id"][verdicts.index(worst(verdicts))]
+        return Tables(**{name: getattr(self, name).filter(is_worst) for name in SCHEMAS})
 
     def with_run_columns(self, **values: Any) -> "Tables":
         runs = [{**run, **values} for run in self.runs.to_pylist()]

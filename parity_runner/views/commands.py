@@ -13,7 +13,7 @@ from .diff import KINDS, REGRESSIONS, Diff, diff_sweeps
 from .files import write_views
 from .run import runs_of
 from .sweep import Sweep
-from .terminal import print_lines, print_run, print_sweep
+from .terminal import print_lines, print_run, print_sweep, printing
 from .wording import counted
 
 
@@ -81,7 +81,8 @@ def _report(paths: list[Path], output: Path | None) -> int:
         elif len(paths) > 1 or not output.samefile(_folder_of(paths[0])):
             write_tables(tables, output)
     write_views(tables, folder)
-    (print_run if len(run_ids) == 1 else print_sweep)(tables, folder)
+    with printing():
+        (print_run if len(run_ids) == 1 else print_sweep)(tables, folder)
     return 0
 
 
@@ -89,7 +90,8 @@ def _diff(before: Path, after: Path, growth: float) -> int:
     diff = diff_sweeps(Sweep(runs_of(_load(before))), Sweep(runs_of(_load(after))), growth)
     if not diff.paired:
         raise TableError(f"{before} and {after} have no job in common, so nothing was compared.")
-    print_lines(_diff_lines(diff))
+    with printing():
+        print_lines(_diff_lines(diff))
     return 1 if diff.regressions else 0
 
 

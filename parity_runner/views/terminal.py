@@ -1,5 +1,6 @@
 """The summaries of a run and of a sweep, as text. Styles are added to spans: nothing is parsed as markup."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +17,7 @@ from .run import Run, runs_of
 from .sweep import Sweep
 from .wording import first_few, printable
 
-__all__ = ["print_run", "print_sweep", "progress", "run_summary"]
+__all__ = ["print_run", "print_sweep", "printing", "progress", "run_summary"]
 
 _SCREEN_LINES = 20  # below the verdict
 _TERSE = Limits(culprits=1, modules=2, items=2, error_lines=4, characters=160)
@@ -38,6 +39,11 @@ def print_sweep(tables: Tables, folder: Path | None) -> None:
     if folder is not None:
         lines.append(Text(f"Report: {_report_path(folder)}"))
     print_lines(lines)
+
+
+def printing() -> contextlib.AbstractContextManager[None]:
+    """When `| head` closes the pipe, rich exits with status 1, which would read as a mismatch."""
+    return contextlib.suppress(SystemExit, BrokenPipeError)
 
 
 def print_lines(lines: Iterable[Text]) -> None:

@@ -61,7 +61,9 @@ class Capture:
                 raise
             except Exception:
                 pass  # the recorded run will raise too, having stored what came before
-            results = stepper.run_step(observer, lambda: writer.note(graph=graph_rows(observer)))
+            results = stepper.run_step(
+                observer, lambda: writer.note(graph=list(graph_rows(observer).values()))
+            )
             for call in observer.calls:
                 recorder.note_ops(call)
             writer.note(complete=True)

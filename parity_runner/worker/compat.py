@@ -103,8 +103,13 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def hook_count(tensor: torch.Tensor) -> int:
-    return len(tensor._backward_hooks or ())
+def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def node_name(node: Any) -> str:
+    name = type(node).__name__
+    return str(node.name()).split("::")[-1] if name == "CppFunction" and hasattr(node, "name") else name
 
 
 def on_gradient(tensor: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> None:

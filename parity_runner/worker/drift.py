@@ -44,7 +44,7 @@ class Drift(Listener):
 
 
 def end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[dict[str, Any]]:
-    """For each result of either plain run, its largest difference and the squared norms of error and truth."""
+    """For each result of the plain runs: its largest difference, and the energy of error and truth."""
     rows = []
     for key in dict.fromkeys([*reference, *candidate.entries]):
         theirs = candidate.get(key)

@@ -91,7 +91,7 @@ class GradientWatch:
         edge = (tensor.grad_fn, tensor.output_nr)
         if edge not in self.sites:
             site = self.sites[edge] = Site([], enclosing, tuple(tensor.shape), edge)
-            site.hooked_by = maker if compat.hook_count(tensor) else None
+            site.hooked_by = maker if compat.hooks_of(tensor) else None
             compat.on_gradient(tensor, functools.partial(self._arrive, site, edge))
             self._watch_base(site, tensor)
         self.sites[edge].keys.append(key)
@@ -115,16 +115,13 @@ class GradientWatch:
                 continue
             self.owners[node] = owner
             owner.hides_ops |= isinstance(node, torch.autograd.function.BackwardCFunction)
-            compat.before_node(node, functools.partial(self._enter_node, owner, type(node).__name__))
+            compat.before_node(node, functools.partial(self._on_node, owner, compat.node_name(node)))
             for position, (target, number) in enumerate(node.next_functions):
                 if type(target).__name__ == "AccumulateGrad":
                     self._consumers[id(target.variable), 0].append((node, position))
                 elif target is not None:
                     self._consumers[target, number].append((node, position))
                     pending.append(target)
-
-    def _enter_node(self, owner: Call, node_name: str) -> None:
-        self._on_node(owner, node_name)
 
     def arm(self) -> None:
         """Once the users of each site are known, hook their nodes wherever shares must be told apart."""
@@ -150,7 +147,7 @@ class GradientWatch:
             replacement = self._on_gradient(site, shares, total)
             site.parts, site.arrivals = {}, site.arrivals + 1
             if not site.is_parameter:
-                self._on_node(self.owners[edge[0]], type(edge[0]).__name__)
+                self._on_node(self.owners[edge[0]], compat.node_name(edge[0]))
             return None if replacement is None else _shaped(replacement, tuple(gradient.shape))
 
     def release(self) -> None:

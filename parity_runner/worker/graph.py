@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from . import compat
 from .observer import Observer
 
 
-def graph_rows(observer: Observer) -> list[dict[str, Any]]:
+def graph_rows(observer: Observer) -> dict[Any, dict[str, Any]]:
     owners = {node: call for node, call in observer.gradients.owners.items() if not _is_ours(node)}
     numbers = {node: number for number, node in enumerate(owners)}
-    return [
-        {
+    return {
+        node: {
             "node": numbers[node],
-            "grad_fn": type(node).__name__,
+            "grad_fn": compat.node_name(node),
             "next_nodes": [numbers[target] for target, _ in node.next_functions if target in numbers],
             "module": call.id.module,
             "call": call.id.number,
@@ -22,8 +23,8 @@ def graph_rows(observer: Observer) -> list[dict[str, Any]]:
             "source": call.source,
         }
         for node, call in owners.items()
-    ]
+    }
 
 
 def _is_ours(node: Any) -> bool:
-    return type(node).__name__ == "_AttachBackward"
+    return compat.node_name(node) in ("_AttachBackward", "AccumulateGrad")

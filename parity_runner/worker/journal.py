@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-_RECORD_BYTES = 1024
+_RECORD_BYTES = 2048
 
 
 class Journal:

@@ -34,7 +34,7 @@ class Listener:
         pass
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
-        """`owner` made the tensor and `call` takes or gives it. `seen_as` is its name at an earlier boundary."""
+        """`owner` made it, and `call` takes or gives it. `seen_as` is its key at an earlier boundary."""
 
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
         """May return the gradient to go on with."""
@@ -168,7 +168,7 @@ class Observer:
                 results.append((f"input.{given.name}", given.tensor))
             elif not changed and id(given.tensor) in returned:
                 call.passed_through.append(given.name)
-            if given.site and not given.site.hooked_by and compat.hook_count(given.tensor) > given.hooks:
+            if given.site and not given.site.hooked_by and len(compat.hooks_of(given.tensor)) > given.hooks:
                 given.site.hooked_by = call
         for name, tensor in results:
             self._cross(call.key("output", name), tensor, call, call)
@@ -199,7 +199,7 @@ class _Input:
 
     def __init__(self, name: str, tensor: torch.Tensor, site: Site | None) -> None:
         self.name, self.tensor, self.site = name, tensor, site
-        self.version, self.hooks = compat.version(tensor), compat.hook_count(tensor)
+        self.version, self.hooks = compat.version(tensor), len(compat.hooks_of(tensor))
 
 
 @contextlib.contextmanager

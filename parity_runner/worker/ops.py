@@ -63,11 +63,16 @@ class OpWatch:
         call, family = self._observer.current, compat.op_family(op)
         if call is None or compat.op_moves_no_data(op):
             return proceed(op, args, kwargs)
-        self._observer.journal.write(op=compat.op_name(op))
+        self._observer.journal.write(op=compat.op_name(op), op_error=None)
         key = self._next_key(call, family) if self._decides(call, family, args, kwargs) else None
         if key:
             self._report_operands(key, call, family, args)
-        result = proceed(op, args, kwargs)
+        try:
+            result = proceed(op, args, kwargs)
+        except Exception as error:
+            # On its way out of a device's backward thread, an error may get lost or end the process.
+            self._observer.journal.write(op_error=f"{type(error).__name__}: {error}"[:300])
+            raise
         if key and (family in _PICKS or family in _POOLS):
             self._report_picks(key, call, op, args, kwargs, result)
         elif family in _DRAWS:

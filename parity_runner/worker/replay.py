@@ -160,8 +160,9 @@ class Replayer(Listener):
             return None
         if not site.is_parameter:
             theirs = self._recording.entries.get(site.keys[0])
-            # Their tensor may be a view that was overwritten, whose gradient no hook sees.
-            if theirs is None or (theirs["requires_grad"] and (site.is_view or theirs.get("is_view"))):
+            # If theirs needs no gradient, the graph was cut earlier, and that is where to charge it. If it
+            # is a view, it may have been overwritten, and then no hook sees its gradient.
+            if theirs is None or not theirs["requires_grad"] or site.is_view or theirs["is_view"]:
                 return None
         for key, share in shares.items():
             problem = self._adrift.get(share.owner.id, "missing")

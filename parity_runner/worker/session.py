@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
 from typing import Any, Iterator, Sequence
@@ -122,9 +123,7 @@ class Session:
             observer = self._stepper.observer(survey.replayer, self._subject.layer_units())
             self._custom_uses = formulas.CustomUses(observer)
             with around_custom_functions(self._custom_uses):
-                failure = failure_of(
-                    self._stepper, lambda observer=observer: self._stepper.run_step(observer)
-                )  # type: ignore[misc]
+                failure = failure_of(self._stepper, functools.partial(self._stepper.run_step, observer))
             if failure is None:
                 survey.add_unmatched_gradients()
                 break

@@ -24,7 +24,7 @@ class Snapshot:
             del attributes[name]
         for name, value in self._attributes.items():
             present = attributes.get(name)
-            if not isinstance(value, dict) or type(present) is not type(value):
+            if not isinstance(value, dict) or not isinstance(present, dict):
                 attributes[name] = _copied(value)
             elif present or value:
                 present.clear()  # in place, since hook handles point to these

@@ -93,6 +93,11 @@ def _measure_finite(
     }
 
 
+def bulk_size(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The size of a typical element, leaving a population of huge ones out."""
+    return float(measure(actual, expected.view(actual.shape), "float64")["scales"][2])
+
+
 def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:
     return not float(wanted.abs().max()) < min(form.largest / 4, _UNSQUARABLE) * 4
 

@@ -113,16 +113,18 @@ class Stepper:
                     observer.begin_backward()
                 loss.backward()
                 compat.finish_pending_work(subject.device)
-        results = {Key(ROOT, 0, "output", name): tensor for name, tensor in nest.tensors_in(output)}
-        results[Key(ROOT, 0, "loss", "0")] = loss
-        results.update({Key(ROOT, 0, "grad_input", name): h.get("gradient") for name, h in holders.items()})  # type: ignore[misc]
-        results.update(
-            {
-                Key(ROOT, 0, "param_grad", name): p.grad
-                for name, p in subject.parameters_in(subject.model).items()
-            }
-        )  # type: ignore[misc]
-        return {key: t.detach() for key, t in results.items() if t is not None and is_readable(t)}
+        results: dict[str, Any] = {
+            "output": dict(nest.tensors_in(output)),
+            "loss": {"0": loss},
+            "grad_input": {name: holder.get("gradient") for name, holder in holders.items()},
+            "param_grad": {name: p.grad for name, p in subject.parameters_in(subject.model).items()},
+        }
+        return {
+            Key(ROOT, 0, role, name): tensor.detach()
+            for role, tensors in results.items()
+            for name, tensor in tensors.items()
+            if tensor is not None and is_readable(tensor)
+        }
 
     def run_call(
         self,

@@ -74,8 +74,7 @@ def raw_bytes(array: np.ndarray) -> Any:
 
 def digest(tensor: torch.Tensor) -> str:
     """Tells runs' results apart. It is no defence against tampering."""
-    data = raw_bytes(as_array(tensor))
-    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
+    return f"{zlib.crc32(raw_bytes(as_array(tensor))):08x}"
 
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -7,8 +7,9 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
-from . import nest
+from . import compat, nest
 from .errors import SetupError
+from .formats import FORMATS
 from .keys import ROOT, Key
 from .models import Source
 from .store import Recording, Writer
@@ -51,22 +52,18 @@ def prepare(
 def _rounded(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor
-    if dtype == "float64":
-        return tensor.detach().double()
-    values = tensor.detach().cpu().float()
-    if dtype == "bfloat16":  # by its bits, since old releases have no such dtype
-        bits = values.contiguous().view(-1).numpy().view(np.uint32)
-        nearest = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
-        narrow = torch.from_numpy(nearest.view(np.float32)).view(values.shape)
-    else:
-        narrow = values.half().float() if dtype == "float16" else values
-    # A mask of float32's lowest value should stay finite, as the user's own mask in this dtype would.
-    largest = 65504.0 if dtype == "float16" else 3.3895313892515355e38
-    return (
-        narrow
-        if narrow is values
-        else torch.where(values.abs() < np.inf, narrow.clamp(-largest, largest), values)
-    )
+    values = tensor.detach().cpu().to(torch.float64 if dtype == "float64" else torch.float32)
+    if dtype in ("float32", "float64") or not values.numel() or not is_strided(values):
+        return values
+    largest = FORMATS[dtype].largest
+    if not -largest <= float(values.min()) <= float(values.max()) <= largest:
+        # A mask of float32's lowest value should stay finite, as one made in this dtype would.
+        values = torch.where(values.abs() < np.inf, values.clamp(-largest, largest), values)
+    if dtype == "float16" or compat.RELEASE >= (1, 10):
+        return values.to(getattr(torch, dtype))
+    bits = values.contiguous().view(-1).numpy().view(np.uint32)  # this release cannot round to bfloat16
+    nearest = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+    return torch.from_numpy(nearest.view(np.float32)).view(values.shape)
 
 
 def _fill_zero_weights(model: torch.nn.Module, seed: int) -> list[str]:
@@ -75,7 +72,7 @@ def _fill_zero_weights(model: torch.nn.Module, seed: int) -> list[str]:
     filled = []
     for name, parameter in model.named_parameters():
         scales = "bias" not in name.rsplit(".", 1)[-1] and parameter.is_floating_point()
-        if scales and parameter.numel() and is_strided(parameter) and not bool((parameter != 0).any()):
+        if scales and parameter.numel() and is_strided(parameter) and _is_zero(parameter):
             noise = random_like(parameter, generator)
             overwrite(
                 parameter, noise / parameter[0].numel() ** 0.5 if parameter.dim() > 1 else 0.5 + noise / 4
@@ -85,6 +82,11 @@ def _fill_zero_weights(model: torch.nn.Module, seed: int) -> list[str]:
         return []
     others = f" and {len(filled) - 1} more" if len(filled) > 1 else ""
     return [f"Weights of all zeros hide faults, so `{filled[0]}`{others} got random values."]
+
+
+def _is_zero(tensor: torch.Tensor) -> bool:
+    values = tensor.detach().reshape(-1)
+    return not float(values[0]) and not bool((values != 0).any())
 
 
 def _calibrate_batch_norm(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
@@ -145,7 +147,9 @@ def load_batch(workload: Recording, source: Source) -> Any:
         values = workload[key]
         if not is_strided(own):
             return values.to_sparse()
-        dtype = own.dtype if is_complex(own) else values.dtype
+        dtype = (
+            own.dtype if is_complex(own) else torch.float64 if values.is_floating_point() else values.dtype
+        )
         return laid_out(values, workload.entries[key]["layout"], dtype, torch.device("cpu"))
 
     if workload.facts["batch"] is not None:

@@ -114,7 +114,7 @@ def check_modules(
     exempt: Sequence[str],
     known: list[dict[str, Any]],
 ) -> list[dict[str, Any]]:
-    """Check each module's first call, inner ones first. One around a false gradient is bound to be false too."""
+    """Check each module's first call, inner ones first, and none that encloses a false gradient."""
     false = [row["call"][0] for row in known if row["answer"] == "wrong"]
     rows = []
     for call in reversed(calls):

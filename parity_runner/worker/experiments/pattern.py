@@ -24,10 +24,11 @@ def describe_pattern(actual: np.ndarray, expected: np.ndarray, threshold: float,
         place = _place(wrong, is_batched)
         if not actual[wrong].any():
             return f"zeros in {place}"
-        ratios = actual[wrong] / expected[wrong]
-        factor = float(np.median(ratios))
-        if wrong.sum() > 1 and np.mean(np.abs(ratios - factor) <= abs(factor - 1) / 4) > _MOST:
-            return f"a constant factor of {factor:.7g} in {place}"
+        factor = float(np.median(actual[wrong] / expected[wrong]))
+        is_scaled = np.abs(actual / expected - factor) <= abs(factor - 1) / 4
+        if wrong.sum() > 1 and is_scaled[wrong].mean() > _MOST:
+            everywhere = is_scaled[sizes > 0].mean() > _MOST
+            return f"a constant factor of {factor:.7g}" + ("" if everywhere else f" in {place}")
     return f"wrong values in {place}"
 
 

@@ -11,6 +11,8 @@ import torch
 
 from ..tensors import dtype_name, is_complex, is_strided, laid_out, on_cpu
 
+_TORCH_OPTIONS = ("dtype", "layout", "memory_format")
+
 
 class NotWritable(Exception):
     """An argument that no line of Python can rebuild."""
@@ -45,9 +47,12 @@ class Specimen:
             return f'float("{value}")'
         if isinstance(value, torch.device):
             return f'torch.device("{value}")'
-        if value is None or isinstance(value, (bool, int, float, str)) or type(value).__module__ == "torch":
-            if not isinstance(value, torch.Tensor):
-                return repr(value)
+        if (
+            value is None
+            or isinstance(value, (bool, int, float, str))
+            or type(value).__name__ in _TORCH_OPTIONS
+        ):
+            return repr(value)
         raise NotWritable(type(value).__name__)
 
     def call(self, args: Any, kwargs: dict[str, Any]) -> list[str]:

@@ -22,9 +22,10 @@ from ..formats import FORMATS
 from ..keys import CallId, Key
 from ..record import Recorder
 from ..replay import Pair, Replayer
+from ..statistics import bulk_size
 from ..store import Recording, Writer
 from ..survey import statistics_of
-from ..tensors import dense, on_cpu, overwrite, random_like
+from ..tensors import dense, dtype_name, on_cpu, overwrite, random_like
 from ..workload import state_key
 from .scope import Scope
 
@@ -103,53 +104,69 @@ def record_trial(scope: Scope, trial: dict[str, Any], folder: str) -> None:
 
 
 class TrialJudge:
-    """The reference's half. It remembers the errors of `same`, to compare those of `nudged` with."""
+    """The reference's half. It keeps one call's recorded errors, to compare those of `nudged` with."""
 
     def __init__(self) -> None:
-        self._call: CallId | None = None
-        self._baseline: dict[Key, torch.Tensor] = {}
+        self._scope: tuple[Recording, CallId] | None = None
+        self._recorded_errors: dict[Key, torch.Tensor] = {}
 
     def replay(self, scope: Scope, trial: dict[str, Any], folder: str, keys: list[Key]) -> list[Any]:
-        recording, parameters = Recording(folder), scope.parameters
+        recording, parameters, variant = Recording(folder), scope.parameters, trial["variant"]
         values = {
             name: recording[state_key(name)] for name in parameters if state_key(name) in recording.entries
         }
+        if variant == "nudged":
+            self._remember(scope, keys, trial["backward"])
         found: dict[Key, dict[str, Any]] = {}
-        if scope.call_id != self._call:
-            self._call, self._baseline = scope.call_id, {}
 
         def compare(pair: Pair) -> None:
             statistics = statistics_of(pair) if pair.key in keys else None
-            if statistics and "rms" in statistics and pair.recorded is not None:
-                found[pair.key] = {
-                    **statistics,
-                    **self._traits(pair, pair.recorded, statistics, trial["variant"]),
-                }
+            if statistics and "rms" in statistics:
+                found[pair.key] = statistics
+                if variant == "integer":
+                    statistics["countable"] = _is_countable(pair)
+                if variant == "nudged":
+                    statistics["persistence"] = _persistence(
+                        self._recorded_errors.get(pair.key), _error(pair)
+                    )
 
         with _parameters_set(parameters, values):
             scope.run(Replayer(recording, compare), trial["backward"], recording=recording)
         return [found.get(key) for key in keys]
 
-    def _traits(
-        self, pair: Pair, recorded: torch.Tensor, statistics: dict[str, Any], variant: str
-    ) -> dict[str, Any]:
-        expected = dense(pair.computed).cpu().double()
-        if variant == "integer":
-            limit = 1 / FORMATS[str(recorded.dtype).split(".")[-1]].unit
-            whole = bool(((expected - expected.round()).abs() < 1e-9).all())
-            return {"countable": whole and 0.5 < float(expected.abs().max()) <= limit}
-        if variant in ("sparse", "balanced"):
-            return {}
-        error = (recorded.double() - expected).reshape(-1) / statistics["scales"][2]
-        error.masked_fill_(~(error.abs() < 1e60), 0)
-        # Errors of masked values are huge and say nothing.
-        error.masked_fill_(expected.reshape(-1).abs() > 1e3 * statistics["scales"][2], 0)
-        if variant == "same":
-            self._baseline[pair.key] = error
-            return {}
-        before = self._baseline.get(pair.key)
-        if before is None or before.shape != error.shape or not float(before.abs().max()):
-            return {"persistence": 0.0}
-        # Weighted toward the largest errors, since a fault may sit in a few elements among honest noise.
-        weighted = (before / float(before.abs().max())) ** 3
-        return {"persistence": float(torch.dot(weighted, error)) / float(torch.dot(weighted, before))}
+    def _remember(self, scope: Scope, keys: list[Key], backward: bool) -> None:
+        if self._scope != (scope.recording, scope.call_id):
+            self._scope, self._recorded_errors = (scope.recording, scope.call_id), {}
+
+        def keep(pair: Pair) -> None:
+            if pair.key in keys and not pair.problem:
+                self._recorded_errors[pair.key] = _error(pair)
+
+        if any(key not in self._recorded_errors for key in keys):
+            scope.run(Replayer(scope.recording, keep), backward)
+
+
+def _error(pair: Pair) -> torch.Tensor:
+    assert pair.recorded is not None
+    expected = dense(pair.computed).cpu().double().reshape(-1)
+    error = pair.recorded.double().reshape(-1) - expected
+    # A mask's rounding errors are huge, and say nothing.
+    is_mask = expected.abs() > 1e3 * bulk_size(pair.recorded, expected)
+    return error.masked_fill_(is_mask | ~(error.abs() < 1e60), 0)
+
+
+def _persistence(before: torch.Tensor | None, after: torch.Tensor) -> float:
+    """The slope of one error on another: 1 if it stayed, 0 if it was drawn afresh."""
+    if before is None or before.shape != after.shape or not float(before.abs().max()):
+        return 0.0
+    # Weighted toward the largest errors, since a fault may sit in a few elements among honest noise.
+    weighted = (before / float(before.abs().max())) ** 3
+    return float(torch.dot(weighted, after)) / float(torch.dot(weighted, before))
+
+
+def _is_countable(pair: Pair) -> bool:
+    """Whether the true result is integers, not all zero, that the candidate's dtype holds exactly."""
+    assert pair.recorded is not None
+    expected = dense(pair.computed).double()
+    whole = bool(((expected - expected.round()).abs() < 1e-9).all())
+    return whole and 0.5 < float(expected.abs().max()) <= 1 / FORMATS[dtype_name(pair.recorded)].unit

@@ -34,6 +34,5 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
         model=net(),
         make_batch=lambda: sample_batch(DIGIT, job),
         loss=classification_loss,
-        untrained=True,
         recipe=f"import torch\nfrom torch import nn\n\n\n{definition}\n\nmodel = {net.__name__}()",
     )

@@ -45,7 +45,6 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
         model=net,
         make_batch=lambda: hf_batch(net, name, model, job),
         loss=logits_loss if label_kind(net) else None,
-        untrained=not pretrained,
         recipe=RECIPE.format(name=name, args=args, architecture=architecture.__name__),
     )
 

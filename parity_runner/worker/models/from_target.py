@@ -26,7 +26,7 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
 
     lines = [f"import {module}" for module in sorted(set(imports))]
     recipe = "\n".join([*lines, f"model = {expression}"])
-    return Source(as_module(built), make_batch, untrained=True, recipe=recipe)
+    return Source(as_module(built), make_batch, recipe=recipe)
 
 
 def _instantiate(value: Any, imports: list[str]) -> tuple[Any, str]:

@@ -34,7 +34,6 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
         model=net,
         make_batch=lambda: sample_batch(sample, job),
         loss=classification_loss if classes else None,
-        untrained=not pretrained,
         recipe=f"import timm\nmodel = timm.create_model({name!r}, pretrained=False, **{args!r})",
     )
 

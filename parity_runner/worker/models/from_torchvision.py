@@ -45,11 +45,11 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     recipe = f"import torchvision\nmodel = {path}(**{args!r})"
     if family == "detection":
         loss = detection_loss if job["mode"] == "train" else None
-        return Source(net, lambda: detection_batch(net, shape, args, job), loss, True, recipe)
+        return Source(net, lambda: detection_batch(net, shape, args, job), loss, recipe)
     if family == "segmentation":
-        return Source(net, lambda: sample_batch(Sample(shape), job), None, True, recipe)
+        return Source(net, lambda: sample_batch(Sample(shape), job), None, recipe)
     sample = Sample(shape, classes=args.get("num_classes", 400 if family == "video" else 1000))
-    return Source(net, lambda: sample_batch(sample, job), classification_loss, True, recipe)
+    return Source(net, lambda: sample_batch(sample, job), classification_loss, recipe)
 
 
 def _builders(zoo: Any) -> dict[str, tuple[str, Callable[..., Any]]]:

@@ -46,4 +46,4 @@ def load_source(model: dict[str, Any], job: dict[str, Any]) -> Source:
         seed_everything(job["seed"])
         return source.make_batch()
 
-    return replace(source, make_batch=make_batch, untrained=source.untrained and not weights)
+    return replace(source, make_batch=make_batch)

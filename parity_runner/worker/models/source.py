@@ -24,7 +24,5 @@ class Source:
     make_batch: Callable[[], Batch]
     # From the output and the targets. None asks for a random projection of every output.
     loss: Callable[[Any, Any], torch.Tensor] | None = None
-    # The weights are a constructor's random ones, so zero layers may be filled and BatchNorm calibrated.
-    untrained: bool = False
     # Lines of Python that set `model` in a fresh interpreter, for reproducers. Weights are loaded later.
     recipe: str | None = None

@@ -1,0 +1,77 @@
+"""Comparing a live module with its own float64 copy, or with another implementation."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..config.schema import Model
+from ..config.validate import ConfigError
+from ..job import run_job
+from ..tables.store import write_tables
+from ..views.files import write_views
+from ..worker import nest
+from ..worker.errors import SetupError
+from ..worker.models import Source, as_module
+from .live import callers_state_kept, source_of
+from .options import job_from
+from .report import Report
+
+
+def compare(
+    model: Callable[..., Any],
+    inputs: Any,
+    *,
+    loss: Callable[[Any], torch.Tensor] | None = None,
+    reference_model: Callable[..., Any] | None = None,
+    output_dir: str | PathLike[str] | None = None,
+    **keys: Any,
+) -> Report:
+    """Run one batch through copies of `model`, a module or a function, and judge each layer.
+
+    `inputs` is a tensor, a tuple of arguments or a dict of keywords. `keys` are the config's keys, with
+    dicts for its sections: `dtype="bfloat16", reference={"device": "cuda"}`. `device`, `dtype` and `mode`
+    default to the model's own. With `output_dir`, the tables, pages and reproducers are written there.
+    Raises ValueError for a bad argument; all that goes wrong later is in the verdict.
+    """
+    try:
+        module = as_module(model)
+        other = None if reference_model is None else as_module(reference_model)
+    except SetupError as error:
+        raise ConfigError(str(error)) from None
+    name = getattr(model, "__name__", type(model).__name__)
+    job = job_from({**_own_setup(module, inputs), **keys}, name, other is not None)
+    folder = None if output_dir is None else Path(output_dir)
+
+    def live(wanted: Model) -> Source:
+        return source_of(
+            other if other is not None and wanted is job.reference.model else module, inputs, loss
+        )
+
+    with callers_state_kept():
+        tables = run_job(job, folder, live=live)
+    if folder:
+        write_tables(tables, folder)
+        write_views(tables, folder)
+    return Report(tables, folder)
+
+
+def assert_parity(model: Callable[..., Any], inputs: Any, **arguments: Any) -> Report:
+    """As `compare`, but raises AssertionError with the summary unless the verdict passes."""
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    report = compare(model, inputs, **arguments)
+    if not report.passed:
+        raise AssertionError(repr(report))
+    return report
+
+
+def _own_setup(module: torch.nn.Module, inputs: Any) -> dict[str, Any]:
+    tensors = [*module.parameters(), *(tensor for _, tensor in nest.tensors_in(inputs))]
+    setup: dict[str, Any] = {"mode": "train" if module.training else "eval"}
+    if tensors:
+        setup["device"] = tensors[0].device
+    if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
+        setup["dtype"] = floats[0].dtype
+    return setup

@@ -1,0 +1,59 @@
+"""Working on a caller's own objects without leaving a mark on them."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..worker import compat, nest
+from ..worker.errors import SetupError
+from ..worker.models import Batch, Source
+
+
+def arguments_of(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple is positional arguments and a dict is keywords. Anything else is the one argument."""
+    if isinstance(inputs, dict):
+        return (), dict(inputs)
+    return (inputs if type(inputs) is tuple else (inputs,)), {}
+
+
+def source_of(model: torch.nn.Module, inputs: Any, loss: Callable[[Any], torch.Tensor] | None) -> Source:
+    args, kwargs = nest.mapped(arguments_of(inputs), lambda name, tensor: tensor.detach().cpu())
+    with_targets = None if loss is None else lambda output, targets: loss(output)
+    return Source(_copy_of(model), lambda: Batch(args, kwargs), with_targets)
+
+
+def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
+    # deepcopy refuses tensors that are in a graph, as weight_norm and cached activations leave behind.
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    memo: dict[int, Any] = {id(t): t.detach().clone() for _, t in nest.tensors_in(attributes) if t.grad_fn}
+    try:
+        duplicate = copy.deepcopy(model, memo).cpu()
+    except Exception as error:
+        raise SetupError(
+            f"Each side needs a copy of the model, and copy.deepcopy fails on it: {error}"
+        ) from None
+    for original, copied in zip(model.parameters(), duplicate.parameters(), strict=True):
+        for hook in compat.hooks_of(original):  # deepcopy drops them, and they are part of the backward pass
+            copied.register_hook(hook)
+    return duplicate
+
+
+@contextlib.contextmanager
+def callers_state_kept() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+    try:
+        with (
+            torch.random.fork_rng(devices),
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

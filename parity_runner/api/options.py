@@ -1,0 +1,64 @@
+"""From keyword arguments to a checked job."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+
+from ..config.catalog import PRESETS
+from ..config.schema import Job, Model
+from ..config.validate import ConfigError, checked, suggestion
+
+# These name other models, data or processes than the live ones.
+_COMMAND_LINE_ONLY = (
+    "model",
+    "data",
+    "batch_size",
+    "image_size",
+    "python",
+    "load_trace",
+    "export_recorder",
+    "timeout",
+)
+
+
+def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -> Job:
+    for key in _COMMAND_LINE_ONLY:
+        if key in options or (key == "python" and key in options.get("reference", {})):
+            raise ConfigError(
+                f"{key} is for the command line: a live model runs in this process, on its inputs."
+            )
+    values = _plain(options)
+    rename = values.get("reference", {}).pop("model", {}).get("rename", {})
+    try:
+        job = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Job), values))
+    except ConfigKeyError as error:
+        known = [field.name for field in dataclasses.fields(error.object_type or Job)]  # type: ignore[arg-type]
+        raise ConfigError(f"There is no key {error.full_key}. {suggestion(str(error.key), known)}") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    assert isinstance(job, Job)
+    job.model = Model(source="live", name=name)
+    job.reference.model = (
+        Model(source="live", name="reference", rename=rename) if has_reference_model else None
+    )
+    return checked(job)
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    if isinstance(value, str) and key in ("determinism", "tolerance"):
+        presets = {path.stem: path for path in (PRESETS / key).glob("*.yaml")}
+        if value not in presets:
+            raise ConfigError(f"There is no {key} preset {value}. {suggestion(value, presets)}")
+        return OmegaConf.to_container(OmegaConf.load(presets[value]))
+    if isinstance(value, Mapping):
+        return {name: _plain(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, torch.memory_format):
+        return str(value).removeprefix("torch.").removesuffix("_format")
+    return str(value) if isinstance(value, torch.dtype | torch.device | PurePath) else value

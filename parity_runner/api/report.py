@@ -1,0 +1,50 @@
+"""A job's result, for programs and notebooks."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..tables.store import read_tables
+from ..tables.tables import Tables
+from ..views.html import run_fragment
+from ..views.terminal import run_summary
+
+
+class Report:
+    """The tables as DataFrames. In a sweep's report, the other attributes describe its worst run."""
+
+    def __init__(self, tables: Tables, folder: Path | None) -> None:
+        self._tables, self._folder = tables, folder
+        self.runs: pd.DataFrame = tables.runs.to_pandas()
+        self.tensors: pd.DataFrame = tables.tensors.to_pandas()
+        self.culprits: pd.DataFrame = tables.culprits.to_pandas()
+        self.graph: pd.DataFrame = tables.graph.to_pandas()
+        self._worst = tables.of_worst_run()
+        run = self._worst.runs.to_pylist()[0]
+        self.verdict: str = run["verdict"]
+        self.passed: bool = not any(tables.runs["exit_status"].to_pylist())
+        self.culprit_module: str | None = run["culprit_module"]
+        self.culprit_phase: str | None = run["culprit_phase"]
+        self.culprit_op: str | None = run["culprit_op"]
+
+    def kept(self, side: str) -> dict[str, Any]:
+        """The arrays that the `keep` key asked for, from the "candidate" or the "reference"."""
+        path = self._folder and self._folder / "kept" / f"{side}.npz"
+        if not path or not path.exists():
+            raise ValueError(f"No tensors of the {side} were kept. Give `keep` and `output_dir`.")
+        with np.load(path) as arrays:
+            return dict(arrays)
+
+    def __repr__(self) -> str:
+        return run_summary(self._worst, self._folder)
+
+    def _repr_html_(self) -> str:
+        return run_fragment(self._worst)
+
+
+def load_report(folder: str | PathLike[str]) -> Report:
+    """Open the tables that a run or a sweep wrote."""
+    return Report(read_tables(Path(folder)), Path(folder))

@@ -1,0 +1,41 @@
+"""Packing a job and the worker into one file, to record a trace on a computer that has nothing of ours."""
+
+import json
+import zipfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from .comparison.saved import identity
+from .comparison.sides import setup_of
+from .config.schema import Job
+from .config.validate import ConfigError
+
+_WORKER = Path(__file__).with_name("worker")
+_MAIN = """import sys
+
+from parity_runner_worker.recorder import main
+
+sys.exit(main(sys.argv[0], sys.argv[1:]))
+"""
+
+
+def export_recorder(job: Job, target: Path) -> None:
+    model_file = Path(job.model.path) if job.model.source == "file" and job.model.path else None
+    if model_file and not model_file.is_file():
+        raise ConfigError(f"model.path: there is no file {model_file}.")
+    if target.exists():
+        raise ConfigError(f"export_recorder={target} already exists. Remove it or name another file.")
+    order = {**identity(job), "setup": asdict(replace(setup_of(job), python=None))}
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with zipfile.ZipFile(target, "x", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+            archive.writestr("__main__.py", _MAIN)
+            archive.writestr("order.json", json.dumps(order))
+            for source in sorted(_WORKER.rglob("*.py")):
+                archive.write(source, f"parity_runner_worker/{source.relative_to(_WORKER).as_posix()}")
+            if model_file:
+                archive.write(model_file, f"model/{model_file.name}")
+    except OSError as error:
+        if target.is_file():
+            target.unlink()
+        raise ConfigError(f"export_recorder={target} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,84 @@
+"""Whole jobs on devices other than the CPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from nets import culprit
+
+from parity_runner.config.schema import Determinism
+from parity_runner.worker.compat import RELEASE
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.fixture
+def on_toy(run, monkeypatch):
+    if RELEASE < (2, 10):
+        pytest.skip("backends in Python need torch 2.10")
+    monkeypatch.chdir(Path(__file__).with_name("backends"))
+    return lambda model, **keys: run(model, device="toy", imports=["toy_backend"], **keys)
+
+
+def test_a_backend_with_few_kernels_and_no_float64(on_toy):
+    report = on_toy("mnist_bn")
+    assert report.verdict == "round_off", report
+    assert json.loads(report.row.candidate_environment)["device"].startswith("toy")
+
+
+def test_a_backends_wrong_backward_kernel(on_toy, monkeypatch):
+    monkeypatch.setenv("TOY_BACKEND_FAULT", "threshold_backward:1.0001")
+    report = on_toy("mnist_cnn")
+    assert (report.verdict, report.culprit_phase) == ("mismatch", "backward")
+    assert report.culprit_op == "aten.threshold_backward"
+    assert set(report.tensors.query("verdict == 'mismatch'").module_type) == {"ReLU"}
+
+
+def test_an_op_that_the_backend_lacks(on_toy, monkeypatch):
+    monkeypatch.setenv("TOY_BACKEND_MISSING", "native_batch_norm_backward")
+    report = on_toy("mnist_bn")
+    assert (report.verdict, report.row.cause) == ("crash", "unsupported_op")
+    assert "no kernel for aten.native_batch_norm_backward" in report.row.summary
+
+
+def test_the_lazy_device(run):
+    report = run("mnist_cnn", device="lazy")
+    assert report.verdict == "round_off", report
+
+
+def test_a_missing_device_is_an_error(run):
+    report = run("mnist_mlp", device="cuda:63")
+    assert (report.verdict, report.row.exit_status) == ("error", 2)
+    assert "cuda" in report.row.summary.lower() and "Traceback" not in report.row.summary
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_cuda_is_round_off(run, dtype):
+    report = run("resnet18", device="cuda", dtype=dtype, image_size=64)
+    assert report.verdict == "round_off", report
+
+
+@needs_cuda
+def test_cuda_with_tf32_and_a_reference_on_the_gpu(run):
+    tf32 = Determinism(conv_tf32=True, matmul_tf32=True)
+    report = run("mnist_cnn", device="cuda", determinism=tf32, reference={"device": "cuda"})
+    assert report.verdict == "round_off", report
+
+
+@needs_cuda
+def test_cuda_finds_a_planted_backward_fault(run):
+    text = """
+        class Act(nn.Module):
+            def forward(self, x):
+                y = x.tanh()
+                return y + 1e-3 * (y - y.detach()) if x.is_cuda else y
+
+        def build():
+            return nn.Sequential(nn.Linear(8, 8), nn.Dropout(), Act())
+
+        def inputs():
+            return (torch.randn(6, 8),)
+    """
+    assert culprit(run(text, device="cuda")) == ("mismatch", "2", "backward")

@@ -1,0 +1,77 @@
+"""Scripted, traced and compiled programs."""
+
+import pytest
+import torch
+from nets import around, chain, culprit, randn
+from torch import nn
+
+from parity_runner import compare
+
+
+class Overwriting(nn.Module):
+    def forward(self, x):
+        y = x.exp()
+        y.add_(1)
+        return y
+
+
+class WrongWhenScripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.inner(x) * (1.01 if torch.jit.is_scripting() else 1.0)
+
+
+def conv_net():
+    block = chain(conv=nn.Conv2d(4, 4, 3), norm=nn.BatchNorm2d(4), act=nn.ReLU(True), drop=nn.Dropout())
+    return chain(stem=nn.Conv2d(3, 4, 1), block=block, pool=nn.MaxPool2d(2))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"execution": "script"},
+        {"execution": "script", "legacy_executor": True},
+        {"execution": "trace"},
+        {"execution": "compile", "compile": {"backend": "aot_eager"}},
+    ],
+    ids=str,
+)
+def test_a_healthy_program_is_judged_by_layer_and_whole(keys):
+    report = compare(conv_net(), randn(2, 3, 10, 10), **keys)
+    assert report.verdict == "round_off", report
+    assert {"block.conv", "pool"} <= set(report.tensors.module) and "end_to_end" in set(report.tensors.role)
+
+
+def test_a_fault_of_the_whole_program_is_narrowed_to_the_smallest_part_that_has_it():
+    net = around(chain(act=nn.Tanh(), odd=WrongWhenScripted()))
+    report = compare(net, randn(6, 8), execution="script")
+    assert culprit(report) == ("mismatch", "middle.odd", "forward")
+    assert "In eager mode it passes." in report.runs.notes[0]
+
+
+def test_an_error_inside_a_scripted_backward_gets_its_module():
+    report = compare(around(Overwriting()), randn(6, 8), execution="script")
+    assert culprit(report) == ("crash", "middle", "backward")
+    assert "It fails in eager mode too." in report.runs.notes[0]
+
+
+def test_a_compiler_that_miscompiles_one_op():
+    @torch._dynamo.register_backend
+    def sine_for_tanh(graph, examples):
+        for node in graph.graph.nodes:
+            node.target = torch.sin if node.target is torch.tanh else node.target
+        graph.recompile()
+        return graph
+
+    report = compare(
+        around(nn.Tanh()), randn(6, 8), execution="compile", compile={"backend": "sine_for_tanh"}
+    )
+    assert culprit(report) == ("mismatch", "middle", "forward")
+
+
+def test_a_model_that_cannot_be_scripted_is_an_error():
+    report = compare(lambda x: x.sin(), randn(3), execution="script")
+    assert report.verdict == "error" and "execution=script cannot take this model" in report.runs.summary[0]

@@ -1,0 +1,332 @@
+"""Planted faults are found, called by the right name, and charged to the right module."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nets import Lambda, Spoilt, around, chain, culprit, randn, scaled
+from torch import nn
+from torch.nn import functional
+
+from parity_runner import compare
+from parity_runner.verdicts import VERDICTS
+
+seeded = settings(max_examples=12, deadline=None, derandomize=True, database=None)
+
+
+def setting(index, value):
+    def spoil(values):
+        values = values.clone()
+        values[index] = value
+        return values
+
+    return spoil
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e-5), ("bfloat16", 0.03), ("float16", 0.005)])
+def test_a_small_factor_is_found(dtype, size, phase):
+    report = compare(around(Spoilt(scaled(size), phase)), randn(32, 8), dtype=dtype)
+    assert culprit(report) == ("mismatch", "middle", phase)
+    assert set(report.tensors.query("verdict == 'mismatch'").module) == {"middle"}
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_one_non_finite_gradient_is_charged_to_its_maker_alone(value):
+    report = compare(around(Spoilt(setting((1, 2), value), "backward")), randn(6, 8))
+    assert culprit(report) == ("mismatch", "middle", "backward")
+    (row,) = report.tensors.query("verdict == 'mismatch'").itertuples()
+    assert (row.cause, list(row.worst_index)) == ("non_finite", [1, 2])
+
+
+def test_one_element_in_half_a_million():
+    def nudge_corner(values):
+        return setting((-1, -1), values[-1, -1] + 0.002 * values.std())(values)
+
+    report = compare(around(Spoilt(nudge_corner), 2048), randn(256, 8))
+    assert culprit(report) == ("mismatch", "middle", "forward")
+    assert "one element, [255, 2047]" in report.culprits.pattern[0]
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [((slice(None), 3), "channel 3"), ((-1,), "the last sample"), ((..., -1), "the border")],
+)
+def test_the_pattern_says_where(index, words):
+    net = chain(conv=nn.Conv2d(3, 6, 1), middle=Spoilt(setting(index, 0.0)))
+    assert compare(net, randn(3, 3, 7, 7)).culprits.pattern[0].startswith(f"zeros in {words}")
+
+
+def test_the_pattern_gives_a_constant_factor():
+    assert "factor of 1.01" in compare(around(Spoilt(scaled(0.01))), randn(6, 8)).culprits.pattern[0]
+
+
+def test_a_fault_beside_a_huge_mask():
+    def scores(x):
+        wrong = x + 0.001 * x.detach() * (x.dtype != torch.float64)
+        return wrong.masked_fill(torch.ones(16, 16).triu(-4) > 0, -1e9)
+
+    net = chain(fc=nn.Linear(8, 16), scores=Lambda(scores), softmax=nn.Softmax(0))
+    assert culprit(compare(net, randn(16, 8))) == ("mismatch", "scores", "forward")
+
+
+def test_a_kernel_that_ignores_strides_gets_the_real_strides():
+    def kernel(x):
+        if x.dtype == torch.float32:
+            x = x - x.detach() + x.detach().as_strided(x.shape, (x.size(1), 1))
+        return x.sin()
+
+    net = chain(fc=nn.Linear(8, 12), half_of=Lambda(lambda x: x[:, :6]), kernel=Lambda(kernel))
+    assert culprit(compare(net, randn(5, 8))) == ("mismatch", "kernel", "forward")
+
+
+def test_ties_do_not_excuse_a_wrong_pool_backward():
+    pool = Spoilt(scaled(0.5), "backward", lambda x: functional.max_pool2d(x, 2))
+    report = compare(chain(conv=nn.Conv2d(1, 4, 1), pool=pool), torch.ones(2, 1, 8, 8))
+    assert culprit(report) == ("mismatch", "pool", "backward")
+
+
+def test_a_changed_rule_at_a_boundary_is_a_mismatch():
+    def rectify(x):  # passes the gradient at exactly zero, in float32 only
+        return x * (x >= 0) if x.dtype == torch.float32 else x.relu()
+
+    assert culprit(compare(chain(act=Lambda(rectify)), randn(9, 8).round())) == (
+        "mismatch",
+        "act",
+        "backward",
+    )
+
+
+def test_one_branch_of_a_residual_is_told_from_the_other():
+    class Fork(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Tanh(), Spoilt(scaled(1e-4), "backward")
+
+        def forward(self, x):
+            return self.left(x) + self.right(x) + x
+
+    report = compare(around(Fork()), randn(6, 8))
+    assert set(report.tensors.query("verdict == 'mismatch'").module) == {"middle.right"}
+
+
+@pytest.mark.parametrize("hooked", ["input", "output"])
+def test_a_hook_on_a_boundary_tensor_is_charged_to_the_module_that_set_it(hooked):
+    def layer(x):
+        y = x.tanh()
+        if x.dtype == torch.float32:
+            (x if hooked == "input" else y).register_hook(scaled(0.01))
+        return y
+
+    assert culprit(compare(around(Lambda(layer)), randn(6, 8))) == ("mismatch", "middle", "backward")
+
+
+def test_a_fault_in_an_in_place_layer_after_a_view():
+    class Leaky(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (2 if grad.dtype == torch.float64 else 2.001)
+
+    report = compare(around(Lambda(Leaky.apply)), randn(3, 5, 8))
+    assert culprit(report) == ("mismatch", "middle", "backward")
+
+
+def test_a_parameter_gradient_and_a_buffer():
+    net = around(nn.BatchNorm1d(16))
+    net.first.bias.register_hook(lambda grad: grad if grad.dtype == torch.float64 else grad + 1e-3)
+
+    def drift(module, args, output):
+        if output.dtype == torch.float32:
+            module.running_var.data.mul_(1.001)
+
+    net.middle.register_forward_hook(drift)
+    wrong = compare(net, randn(6, 8)).tensors.query("verdict == 'mismatch'")
+    assert set(zip(wrong.module, wrong["name"], strict=True)) == {
+        ("first", "bias"),
+        ("middle", "running_var"),
+    }
+
+
+def test_a_lost_gradient_is_charged_where_it_is_lost():
+    report = compare(
+        around(Lambda(lambda x: (x.detach() if x.dtype == torch.float32 else x).sin())), randn(6, 8)
+    )
+    assert culprit(report) == ("mismatch", "middle", "backward")
+    assert list(report.tensors.query("verdict == 'mismatch'").cause) == ["missing"]
+
+
+def test_a_changed_shape_is_charged_once():
+    trim = Lambda(lambda x: x[:, :-1].sin() if x.dtype == torch.float32 else x.sin())
+    net = chain(
+        fc=nn.Linear(8, 8), trim=trim, act=nn.Tanh(), pool=Lambda(lambda x: x.mean(1)), out=nn.Linear(6, 2)
+    )
+    report = compare(net, randn(6, 8))
+    assert culprit(report) == ("mismatch", "trim", "forward")
+    assert list(report.tensors.query("verdict == 'mismatch'").cause) == ["shape"]
+
+
+def test_zero_weights_do_not_hide_a_fault():
+    net = around(Spoilt(scaled(0.01), "backward"))
+    nn.init.zeros_(net.last.weight)
+    assert culprit(compare(net, randn(6, 8))) == ("mismatch", "middle", "backward")
+
+
+class Summing(torch.autograd.Function):
+    """Adds a bias, and sums its gradient in the way that it is told to."""
+
+    @staticmethod
+    def forward(ctx, x, bias, add_up):
+        ctx.add_up = add_up
+        return x + bias
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.sum(0) if grad.dtype == torch.float64 else ctx.add_up(grad), None
+
+
+class Bias(nn.Module):
+    def __init__(self, add_up):
+        super().__init__()
+        self.bias, self.add_up = nn.Parameter(torch.randn(4)), add_up
+
+    def forward(self, x):
+        return Summing.apply(x, self.bias, self.add_up)
+
+
+def one_by_one(terms):
+    return torch.from_numpy(terms.numpy().cumsum(0)[-1])
+
+
+def summed(add_up, count=200_000, **keys):
+    return compare(chain(bias=Bias(add_up)), randn(count, 4), derivatives="none", **keys)
+
+
+def test_one_term_lost_in_a_long_sum():
+    assert culprit(summed(lambda terms: terms[:-1].sum(0))) == ("mismatch", "bias", "backward")
+
+
+def test_a_race_that_loses_terms_is_a_mismatch():
+    report = summed(lambda terms: terms[1 + int.from_bytes(os.urandom(2)) % 500 :].sum(0), repeats=4)
+    assert (*culprit(report), report.runs.cause[0]) == ("mismatch", "bias", "backward", "race")
+
+
+def test_a_varying_order_is_nondeterministic():
+    def shuffled(terms):
+        generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
+        return one_by_one(terms[torch.randperm(len(terms), generator=generator)] * 1.1) / 1.1
+
+    report = summed(shuffled, 5000, repeats=5, determinism="stock")
+    assert culprit(report) == ("nondeterministic", "bias", "backward") and report.passed
+    assert report.tensors.query("role == 'param_grad'").distinct_values.item() > 1
+    assert "determinism=strict does not remove the variation." in report.runs.notes[0]
+
+
+def test_strict_determinism_removes_the_variation_of_indexing():
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows = nn.Parameter(torch.randn(5, 16))
+
+        def forward(self, index):
+            return self.rows[index].sin()
+
+    index = torch.randint(0, 5, (100_000,))
+    stock = compare(chain(lookup=Lookup()), index, determinism="stock", threads=2, repeats=8)
+    assert culprit(stock) == ("nondeterministic", "lookup", "backward")
+    assert "determinism=strict removes the variation." in stock.runs.notes[0]
+    assert compare(chain(lookup=Lookup()), index, threads=2, repeats=4).verdict == "round_off"
+
+
+def test_a_hidden_cast_is_named_with_its_line():
+    report = compare(around(Lambda(lambda x: x.float().tanh().to(x.dtype))), randn(6, 8), dtype="float64")
+    assert culprit(report) == ("precision_loss", "middle", "forward")
+    assert "delivers 7 digits, as float32 does" in report.runs.summary[0]
+    assert "test_faults.py:" in report.runs.summary[0]
+
+
+def test_narrowing_inside_a_kernel_is_precision_loss():
+    def eleven_bits(values):
+        return (values.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32)
+
+    report = compare(around(Spoilt(eleven_bits), 64), randn(32, 8))
+    assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "middle", "forward", "narrowing")
+
+
+def test_an_accumulator_that_stalls_is_precision_loss():
+    net = chain(table=nn.Embedding(2, 8), mean=Lambda(lambda x: x.mean(0)))
+    report = compare(net, torch.arange(6000) % 2, dtype="bfloat16")
+    assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "table", "backward", "accumulator")
+
+
+def test_an_unstable_variance_is_precision_loss():
+    def variance(x):
+        return x.var(1, correction=0) if x.dtype == torch.float64 else (x * x).mean(1) - x.mean(1) ** 2
+
+    assert culprit(compare(chain(var=Lambda(variance)), randn(64, 50) + 500)) == (
+        "precision_loss",
+        "var",
+        "forward",
+    )
+
+
+def test_overflow_is_precision_loss():
+    report = compare(chain(grow=Lambda(torch.exp)), randn(6, 8) * 9, dtype="float16")
+    assert (report.verdict, report.culprit_module, report.runs.cause[0]) == (
+        "precision_loss",
+        "grow",
+        "overflow",
+    )
+
+
+def test_a_fault_that_observation_hides_still_counts():
+    def shy(x):
+        is_watched = torch._C._len_torch_dispatch_stack() or x.dtype == torch.float64
+        return x.tanh() * (1 if is_watched else 1.01)
+
+    report = compare(around(Lambda(shy)), randn(6, 8))
+    assert report.verdict == "mismatch"
+    assert set(report.tensors.query("verdict == 'mismatch'").role) == {"end_to_end"}
+
+
+@seeded
+@given(
+    st.integers(2, 60_000),
+    st.integers(0, 2**31),
+    st.sampled_from([1, 7, 256]),
+    st.sampled_from([0.0, 1.0, 30.0]),
+)
+def test_reordering_a_sum_is_never_a_mismatch(count, seed, blocks, offset):
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+    def total(x):
+        if x.dtype == torch.float64:
+            return x.sum(0)
+        parts = torch.stack([one_by_one(part) for part in x.detach()[order].chunk(blocks)])
+        return one_by_one(parts) + (x - x.detach()).sum(0)
+
+    report = compare(chain(total=Lambda(total)), randn(count, 3, seed=seed) + offset)
+    assert report.verdict in ("round_off", "identical"), report
+
+
+@seeded
+@given(
+    st.floats(-8, -1),
+    st.floats(0.3, 3),
+    st.sampled_from(["forward", "backward"]),
+    st.sampled_from(["float32", "bfloat16"]),
+)
+def test_a_larger_fault_never_gets_a_milder_verdict(exponent, step, phase, dtype):
+    def severity(size):
+        torch.manual_seed(0)
+        return -VERDICTS.index(
+            compare(around(Spoilt(scaled(size), phase)), randn(16, 8), dtype=dtype).verdict
+        )
+
+    assert severity(10 ** (exponent + step)) >= severity(10**exponent)

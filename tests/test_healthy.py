@@ -1,0 +1,183 @@
+"""No false alarm on models that are awkward, but right."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from nets import Lambda, around, chain, randn
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from parity_runner import compare
+
+
+class Tangled(nn.Module):
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.reentrant = reentrant
+        self.table = nn.Embedding(30, 12, padding_idx=0)
+        self.twice = nn.Linear(12, 12)
+        self.clip = nn.ReLU(inplace=True)
+        self.drop = nn.Dropout(0.4)
+        self.gru = nn.GRU(12, 12, batch_first=True)
+        self.block = chain(fc=nn.Linear(12, 12), act=nn.ReLU(), drop=nn.Dropout(0.2), norm=nn.LayerNorm(12))
+        self.out = nn.Linear(12, 30, bias=False)
+        self.out.weight = self.table.weight
+        self.idle = nn.Linear(1, 1)
+
+    def forward(self, tokens):
+        h = self.twice(self.table(tokens))
+        self.clip(h)
+        h, state = self.gru(self.drop(self.twice(h)) + h)
+        h = checkpoint(self.block, h, use_reentrant=self.reentrant)
+        return {"scores": self.out(h), "more": [state, None], "best": h.argmax(-1)}
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.randn(16, 6) / 4)
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
+
+    def forward(self, x):
+        weights, picked = (x @ self.gate).softmax(-1).topk(2)
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows, ranks = (picked == number).nonzero(as_tuple=True)
+            y = y.index_add(0, rows, expert(x[rows]) * weights[rows, ranks].unsqueeze(1))
+        return y
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+
+    def forward(self, x, padding):
+        return self.encoder(x, src_key_padding_mask=padding)
+
+
+class Counting(nn.Module):
+    """Its result depends on Python state that each call changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def forward(self, x):
+        self.calls.append(1)
+        return x.tanh() * len(self.calls)
+
+
+@dataclass
+class Boxed:
+    value: torch.Tensor
+
+
+def tokens(*shape):
+    return torch.randint(0, 30, shape, generator=torch.Generator().manual_seed(0))
+
+
+def frozen():
+    net = around(nn.GELU())
+    net.first.requires_grad_(False)
+    return net
+
+
+def lowest_mask(x):
+    return (x + torch.full_like(x, torch.finfo(x.dtype).min).triu(1)).softmax(-1)
+
+
+def padded():
+    return {"x": randn(3, 7, 16), "padding": torch.arange(7) >= torch.tensor([[7], [4], [2]])}
+
+
+HEALTHY = {
+    "tangled": lambda: (Tangled(), tokens(4, 7)),
+    "reentrant_checkpoint": lambda: (Tangled(reentrant=True), tokens(4, 7)),
+    "routing": lambda: (around(Experts()), randn(1500, 8)),
+    "attention": lambda: (Masked(), padded()),
+    "lstm": lambda: (nn.LSTM(8, 12, 2, dropout=0.3, bidirectional=True), randn(9, 3, 8)),
+    "functional_kinks": lambda: (
+        around(Lambda(lambda x: functional.hardswish(x * 3.1, True).abs() + (x * 1.7).clamp(-1, 1)), 4096),
+        randn(64, 8),
+    ),
+    "quantiser": lambda: (
+        around(Lambda(lambda x: x + ((x * 7.3).round() / 7.3 - x).detach()), 512),
+        randn(64, 8),
+    ),
+    "saturated": lambda: (around(Lambda(lambda x: (x + 9).sigmoid())), randn(6, 8)),
+    "noise": lambda: (around(Lambda(lambda x: x + torch.randn_like(x))), randn(6, 8)),
+    "lowest_mask": lambda: (around(Lambda(lowest_mask)), randn(16, 8)),
+    "state": lambda: (around(Counting()), randn(6, 8)),
+    "dataclass": lambda: (chain(fc=nn.Linear(8, 4), box=Lambda(Boxed)), randn(6, 8)),
+    "frozen": lambda: (frozen(), randn(6, 8)),
+    "data_parallel": lambda: (nn.DataParallel(around(nn.Tanh())).cpu(), randn(6, 8)),
+    "sparse_gradient": lambda: (chain(table=nn.Embedding(30, 8, sparse=True), fc=nn.Linear(8, 3)), tokens(5)),
+    "weight_norm": lambda: (around(nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))), randn(6, 8)),
+    "input_read_as_numpy": lambda: (
+        chain(read=Lambda(lambda x: x * len(x.float().numpy())), fc=nn.Linear(8, 3)),
+        randn(6, 8),
+    ),
+    "zero_bias_gradient": lambda: (
+        chain(conv=nn.Conv2d(3, 6, 3), norm=nn.BatchNorm2d(6), act=nn.ReLU(True), pool=nn.MaxPool2d(2)),
+        randn(8, 3, 40, 40),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_model_is_round_off(name, dtype):
+    report = compare(*HEALTHY[name](), dtype=dtype)
+    assert report.verdict == "round_off", report
+    assert not report.tensors.duplicated(["module", "call", "phase", "role", "name"]).any()
+
+
+def test_the_same_set_up_on_both_sides_is_identical():
+    assert compare(Tangled(), tokens(4, 7), dtype="float64").verdict == "identical"
+    assert compare(Tangled(), tokens(4, 7), reference={"dtype": "float32"}).verdict == "identical"
+
+
+def test_complex_values_are_compared():
+    net = chain(fft=Lambda(torch.fft.rfft), square=Lambda(lambda z: z * z), back=Lambda(torch.fft.irfft))
+    report = compare(net, randn(4, 16))
+    assert report.verdict == "round_off"
+    assert set(report.tensors.module) >= {"fft", "square", "back"}
+
+
+def test_forward_only_takes_the_fused_path_and_has_no_gradients():
+    report = compare(Masked().eval(), padded(), backward=False)
+    assert report.verdict == "round_off", report
+    assert set(report.tensors.phase) == {"forward"}
+
+
+def test_a_long_cancelling_sum_is_put_down_to_its_order():
+    net = chain(conv=nn.Conv2d(1, 4, 3), norm=nn.BatchNorm2d(4), act=nn.ReLU(), pool=nn.AdaptiveAvgPool2d(2))
+    report = compare(net, randn(16, 1, 96, 96), memory_format="channels_last")
+    assert report.verdict == "round_off", report
+
+
+def test_flipped_decisions_explain_a_large_end_to_end_difference():
+    report = compare(
+        chain(stem=nn.Linear(8, 8), rest=around(nn.ReLU(), 4096)), randn(32, 8), dtype="bfloat16"
+    )
+    run = report.runs.iloc[0]
+    assert run.verdict == "round_off" and run.gradient_relative_diff > 1e-3
+    assert f"{run.flipped_decisions:,} decisions" in run.summary
+
+
+def test_autocast_is_judged_at_its_precision():
+    report = compare(Tangled(), tokens(4, 7), autocast="bfloat16")
+    assert report.verdict == "round_off", report
+    assert any("autocast to bfloat16" in note for note in report.runs.notes[0])
+
+
+@pytest.mark.parametrize(
+    "middle", [Lambda(lambda x: x * 0), Lambda(lambda x: x * float("nan"))], ids=["no gradient", "all NaN"]
+)
+def test_too_little_seen_is_inconclusive(middle):
+    net = chain(a=nn.Linear(8, 8), b=nn.Linear(8, 8), c=nn.Linear(8, 8), middle=middle)
+    report = compare(net, randn(6, 8))
+    assert (report.verdict, report.passed) == ("inconclusive", False)
