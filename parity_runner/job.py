@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 import tempfile
 import time
 import traceback
@@ -22,6 +23,8 @@ from .launch.workers import ProcessWorker, Progress, WorkerLost
 from .tables.tables import Tables
 from .worker.errors import SetupError
 
+_SCRATCH = ".work-"
+
 
 def run_job(
     job: Job,
@@ -39,8 +42,12 @@ def run_job(
             # Beside the report, since the system's temporary folder is often memory.
             if output_dir:
                 output_dir.mkdir(parents=True, exist_ok=True)
+                for stale in (
+                    () if live else output_dir.glob(f"{_SCRATCH}*")
+                ):  # left by a driver that was killed
+                    shutil.rmtree(stale, ignore_errors=True)
             scratch = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix=".work-", dir=output_dir))
+                stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=output_dir))
             ).absolute()
             if job.load_trace:
                 candidate = Examined.saved(Path(job.load_trace))

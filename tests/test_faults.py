@@ -251,6 +251,11 @@ def test_a_hidden_cast_is_named_with_its_line():
     assert "test_faults.py:" in report.runs.summary[0]
 
 
+def test_a_float32_constant_in_a_float64_run_is_precision_loss():
+    report = compare(around(Lambda(lambda x: x * torch.tensor([0.1]))), randn(6, 8), dtype="float64")
+    assert culprit(report) == ("precision_loss", "middle", "forward")
+
+
 def test_narrowing_inside_a_kernel_is_precision_loss():
     def eleven_bits(values):
         return (values.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32)

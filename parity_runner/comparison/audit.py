@@ -63,17 +63,19 @@ class Audit:
         call, saw_ops = self.calls.get(owner, {}), self.reply["facts"].get("saw_ops", False)
         is_unit = owner.module in self.reply["facts"].get("units", ())
         varied = variation.get(key, {})
+        precision = precision_of(facts["setup"], facts["narrowed"], call, saw_ops)
+        narrowest = call.get("narrowest")
         return Observation(
             key=key,
             owner=owner,
-            precision=precision_of(facts["setup"], facts["narrowed"], call, saw_ops),
+            precision=precision,
             statistics=row["statistics"] or {},
             is_opaque=is_unit
             and (owner.module == ROOT or any(is_inside(m, owner.module) for m in facts["modules"])),
             decisions_shared=saw_ops
             and self.reference.description["can_watch_ops"]
             and not call.get("hides_ops"),
-            cast=call.get("cast"),
+            cast=narrowest if narrowest and FORMATS[narrowest["dtype"]].unit > precision.unit else None,
             distinct=varied.get("distinct", 1),
             spread=varied.get("spread", {}),
             **{name: row[name] for name in ("phase", "problem", "shape", "reference_shape", "dtype")},

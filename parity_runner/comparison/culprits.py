@@ -78,8 +78,8 @@ class Culprits:
         found: dict[str, Any]
         if seen.cast and finding.cause == "narrowing":
             found = {
-                "op": "aten._to_copy",
-                "arguments": f"to {seen.cast['dtype']}",
+                "op": seen.cast["op"],
+                "arguments": f"in {seen.cast['dtype']}",
                 "source": seen.cast["source"],
             }
         else:

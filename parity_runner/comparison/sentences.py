@@ -105,7 +105,7 @@ def _delivery(item: Judged, dtype: str) -> str:
     ]
     like = cast["dtype"] if cast else next(iter(alike), None)
     likeness = f", as {like} does" if like else ""
-    why = f"The cast is at {source_line(cast['source'])}." if cast else finding.detail
+    why = f"The narrowing is at {source_line(cast['source'])}." if cast else finding.detail
     count = counted(math.floor(digits(delivered)), "digit")
     return f"delivers {count}{likeness}, in its {seen.phase} pass. {why}"
 

@@ -107,7 +107,7 @@ class _Inquiry:
             return convicted("mismatch", "race", f"It took {seen.distinct} values from the same inputs.")
         cast_unit = FORMATS[seen.cast["dtype"]].unit if seen.cast else 0.0
         if seen.cast and seen.is_within(times(predicted.noise, 8 * cast_unit / seen.precision.unit)):
-            return convicted("precision_loss", "narrowing", f"It casts to {seen.cast['dtype']}.")
+            return convicted("precision_loss", "narrowing", f"It computes in {seen.cast['dtype']}.")
         if seen.is_opaque:
             return convicted("mismatch", "wrong_value")
         if not self._shows_alone():

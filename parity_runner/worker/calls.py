@@ -32,8 +32,8 @@ class Call:
     is_leaf: bool = True
     passed_through: list[str] = field(default_factory=list)  # inputs that it returned untouched
     ops: set[str] = field(default_factory=set)
-    dtypes: set[str] = field(default_factory=set)  # of what its own ops produced
-    cast: dict[str, Any] | None = None  # its narrowest cast: dtype and source
+    dtypes: set[str] = field(default_factory=set)  # that its own ops took or gave
+    narrowest: dict[str, Any] | None = None  # of those dtypes, with the op and line that brought it in
     longest_sum: int = 1
     hides_ops: bool = False  # it runs a kernel that may take decisions unseen
 

@@ -80,7 +80,7 @@ class OpWatch:
         elif family == "native_dropout":
             self._report_fused_dropout(call, args, result)
         call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
-        _note_precision(call, family, args, result)
+        _note_precision(call, op, args, result)
         return result
 
     def _next_key(self, call: Call, family: str) -> Key:
@@ -149,17 +149,21 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and is_strided(value)
 
 
-def _note_precision(call: Call, family: str, args: Sequence[Any], result: Any) -> None:
+def _note_precision(call: Call, op: Any, args: Sequence[Any], result: Any) -> None:
+    family = compat.op_family(op)
     call.ops.add(family)
     output = result[0] if isinstance(result, (tuple, list)) and result else result
-    if not _is_float(output) or dtype_name(output) not in FORMATS:
+    if not _is_float(output):
         return
-    dtype = dtype_name(output)
-    call.dtypes.add(dtype)
     if family in _REDUCTIONS and _is_float(args[0]):
         call.longest_sum = max(call.longest_sum, args[0].numel() // max(output.numel(), 1))
-    elif family in ("_to_copy", "copy"):
-        source = args[0] if family == "_to_copy" else args[1]
-        narrows = _is_float(source) and source.element_size() > output.element_size()
-        if narrows and (call.cast is None or FORMATS[dtype].unit > FORMATS[call.cast["dtype"]].unit):
-            call.cast = {"dtype": dtype, "source": source_line() or call.source}
+    for dtype in {dtype_name(tensor) for tensor in (output, *args) if _is_float(tensor)} - call.dtypes:
+        call.dtypes.add(dtype)
+        if dtype in FORMATS and (
+            not call.narrowest or FORMATS[dtype].unit > FORMATS[call.narrowest["dtype"]].unit
+        ):
+            call.narrowest = {
+                "dtype": dtype,
+                "op": compat.op_name(op),
+                "source": source_line() or call.source,
+            }

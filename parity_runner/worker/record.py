@@ -42,7 +42,7 @@ class Recorder(Listener):
             call=call.id,
             ops=sorted(call.ops),
             dtypes=sorted(call.dtypes),
-            cast=call.cast,
+            narrowest=call.narrowest,
             longest_sum=call.longest_sum,
             hides_ops=call.hides_ops,
         )

@@ -1,0 +1,112 @@
+"""Wall time and peak memory of whole processes, side by side in one run. Needs psutil and Linux.
+
+    python benchmarks/speed.py [floor] [scaling] [large] [startup]
+
+`floor` also measures capture by TorchLens, if it is installed. Memory is anonymous memory summed over a
+command's processes, with shared pages counted once and mapped files not at all.
+"""
+
+import contextlib
+import importlib.util
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+_RESNET50 = """
+import torch, torchvision
+model, x, labels = torchvision.models.resnet50(), torch.randn(8, 3, 224, 224), torch.arange(8)
+"""
+FLOOR = f"""{_RESNET50}
+for dtype in (torch.float32, torch.float64):
+    model.to(dtype).zero_grad()
+    torch.nn.functional.cross_entropy(model(x.to(dtype)), labels).backward()
+"""
+TORCHLENS = f"""{_RESNET50}
+import torchlens
+(getattr(torchlens, "trace", None) or torchlens.log_forward_pass)(model, x)
+"""
+STACK = """
+import torch
+from torch import nn
+
+def build(blocks):
+    parts = ((nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(blocks))
+    return nn.Sequential(*(nn.Sequential(*layers) for layers in parts))
+
+def inputs():
+    return (torch.randn(4, 32, 32, 32),)
+"""
+
+
+def anonymous_bytes(process: psutil.Process) -> int:
+    total = 0
+    for member in (process, *process.children(recursive=True)):
+        with contextlib.suppress(OSError):
+            lines = Path(f"/proc/{member.pid}/smaps_rollup").read_text().splitlines()
+            total += sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss_Anon:"))
+    return total
+
+
+def measure(label: str, *words: str) -> tuple[float, float]:
+    started, peak = time.monotonic(), 0
+    process = psutil.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, anonymous_bytes(process))
+        with contextlib.suppress(psutil.TimeoutExpired):
+            process.wait(0.2)
+    seconds = time.monotonic() - started
+    print(f"{label:34} {seconds:7.1f} s {peak / 1e9:6.2f} GB   exit {process.returncode}", flush=True)
+    return seconds, peak
+
+
+def ours(label: str, *keys: str) -> tuple[float, float]:
+    # Under outputs/, so that the trace is on a real disk.
+    with tempfile.TemporaryDirectory(dir="outputs") as folder:
+        return measure(
+            label, "-m", "parity_runner", *keys, f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"
+        )
+
+
+def floor() -> None:
+    least = measure("floor", "-c", FLOOR)
+    mine = ours("resnet50, batch 8", "model=resnet50", "batch_size=8")
+    print(f"    {mine[0] / least[0]:.2f} times the floor's time, {mine[1] / least[1]:.2f} times its memory")
+    if importlib.util.find_spec("torchlens"):
+        measure("TorchLens, forward capture", "-c", TORCHLENS)
+
+
+def scaling() -> None:
+    small, large = (
+        ours(f"resnet50, batch {size}", "model=resnet50", f"batch_size={size}")[0] for size in (2, 20)
+    )
+    print(f"    ten times the batch: {large / small:.1f} times the time")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "stack.py").write_text(STACK)
+        keys = (f"model.path={folder}/stack.py", "model.args.blocks={}")
+        small, large = (ours(f"{3 * count} layers", keys[0], keys[1].format(count))[0] for count in (40, 400))
+    print(f"    ten times the layers: {large / small:.1f} times the time")
+
+
+def large() -> None:
+    ours("resnet50, batch 32", "model=resnet50", "batch_size=32")
+
+
+def startup() -> None:
+    few, many = (
+        ours(f"sweep of {count} jobs", "-m", "model=mnist_cnn", f"seed=range({count})")[0]
+        for count in (2, 22)
+    )
+    print(f"    each further job: {(many - few) / 20:.2f} s")
+    measure("--help", "-m", "parity_runner", "--help")
+    ours("a misspelt key", "bacth_size=2")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (floor, scaling, large, startup)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
