@@ -264,6 +264,18 @@ def test_narrowing_inside_a_kernel_is_precision_loss():
     assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "middle", "forward", "narrowing")
 
 
+@pytest.mark.parametrize("where", ["operand", "result"])
+def test_digits_that_are_cut_off_are_precision_loss(where):
+    def cut(values):
+        return (values.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+    def sine(x):
+        return (x + (cut(x.detach()) - x.detach()) if x.dtype == torch.float32 else x).sin()
+
+    report = compare(around(Spoilt(cut) if where == "result" else Lambda(sine)), randn(32, 8))
+    assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "middle", "forward", "narrowing")
+
+
 def test_an_accumulator_that_stalls_is_precision_loss():
     net = chain(table=nn.Embedding(2, 8), mean=Lambda(lambda x: x.mean(0)))
     report = compare(net, torch.arange(6000) % 2, dtype="bfloat16")

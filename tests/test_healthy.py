@@ -108,6 +108,7 @@ HEALTHY = {
         randn(64, 8),
     ),
     "saturated": lambda: (around(Lambda(lambda x: (x + 9).sigmoid())), randn(6, 8)),
+    "gelu_tail": lambda: (around(Lambda(lambda x: functional.gelu(x - 4.5))), randn(64, 8)),
     "noise": lambda: (around(Lambda(lambda x: x + torch.randn_like(x))), randn(6, 8)),
     "lowest_mask": lambda: (around(Lambda(lowest_mask)), randn(16, 8)),
     "state": lambda: (around(Counting()), randn(6, 8)),
@@ -166,6 +167,17 @@ def test_flipped_decisions_explain_a_large_end_to_end_difference():
     run = report.runs.iloc[0]
     assert run.verdict == "round_off" and run.gradient_relative_diff > 1e-3
     assert f"{run.flipped_decisions:,} decisions" in run.summary
+
+
+def test_another_pick_among_equal_elements_is_round_off():
+    def pool(x):
+        takes_last = x.dtype == torch.float32
+        return (
+            functional.max_pool2d(x.flip(2, 3), 2).flip(2, 3) if takes_last else functional.max_pool2d(x, 2)
+        )
+
+    report = compare(chain(act=nn.ReLU(), pool=Lambda(pool)), randn(2, 3, 8, 8).round())
+    assert (report.verdict, report.runs.cause[0]) == ("round_off", "flipped_decision")
 
 
 def test_autocast_is_judged_at_its_precision():

@@ -18,7 +18,7 @@ from ..worker.keys import LOSS, ROOT, CallId, Key, is_inside
 from .examined import Examined
 from .sides import Side, is_arbiter
 
-_SAMPLED = ("noise", "flips")  # done by the reference alone; the other experiments are trials
+_SAMPLED = ("noise", "flips", "ties")  # done by the reference alone; the other experiments are trials
 
 
 def module_name(call: CallId) -> str:
@@ -119,6 +119,9 @@ class Audit:
     def _sample(self, call: CallId, experiment: str, waiting: list[Observation]) -> list[Any]:
         if not is_arbiter(self.reference.setup):
             return [None] * len(waiting)
+        if experiment == "ties":
+            error = self.reference.ask("unconserved_error", folder=str(self.folder), call=call)
+            return [None if error is None else {"rms": error}] * len(waiting)
         targets = [
             {
                 "key": seen.key,

@@ -42,6 +42,11 @@ class Observation:
     def size(self) -> int:
         return math.prod(self.shape or [])
 
+    @property
+    def is_own_input(self) -> bool:
+        """Of a gradient: whether it is that of an argument of its call, and not of an inner call's output."""
+        return "[" not in self.key.name
+
     def is_within(self, limits: Limits) -> bool:
         return all(error <= limits[name] for name, error in self.errors.items())
 

@@ -12,7 +12,13 @@ _NOISE_SAMPLES = 3  # before a conviction that another sample could overturn
 _BEYOND_CHANCE = 30.0
 _FLIP_SAMPLES = 4
 _WINOGRAD_SLACK = 2.0**-6  # its transforms round even integers, by about 3e-4
+_A_WHOLE_GRADIENT = 0.1  # an element that lost or gained one is off by more than this
 _NUDGES = 3  # an error in one element looks unchanged by chance about one time in six
+_HOW_DIGITS_ARE_LOST = {
+    "unstable": "Its error is noise, far above a stable formula's.",
+    "narrowing": "It keeps fewer digits of its operands or its result than it was given.",
+    "accumulator": "Short sums are right, and long ones lose digits.",
+}
 
 
 class _Needs(Exception):
@@ -56,7 +62,18 @@ class _Inquiry:
         flips = self._flipped_decisions()
         if flips:
             return acquitted(seen, flips, "flipped_decision")
+        if self._is_another_pick():
+            limits = larger(predicted.rounding, seen.errors)
+            return acquitted(seen, limits, "flipped_decision", predicted.rounding["rms"])
         return self._conviction()
+
+    def _is_another_pick(self) -> bool:
+        """Whether the gradient only went to other elements among equal ones, and none of it was lost."""
+        seen = self._seen
+        if seen.key.role != "grad_input" or seen.errors["peak"] < _A_WHOLE_GRADIENT or not seen.is_own_input:
+            return False
+        left = self._trial("ties")
+        return left is not None and left["rms"] <= min(self._bounds.rounding["rms"], seen.errors["rms"] / 30)
 
     def _summation_order(self) -> Limits | None:
         """A long sum's bound would also excuse lost terms or digits, so it needs the trials' support."""
@@ -115,23 +132,29 @@ class _Inquiry:
                 detail = "A long sum could explain the error, but the trials to tell were not done."
                 return convicted("inconclusive", "untried", detail)
             return convicted("mismatch", "wrong_value")
+        lost = self._lost_digits()
+        if lost:
+            return convicted("precision_loss", lost, _HOW_DIGITS_ARE_LOST[lost])
+        loses_terms = seen.tries("integer") and self._counts_exactly() is False
+        return convicted(
+            "mismatch", "wrong_value", "It is wrong on small integers too." if loses_terms else None
+        )
+
+    def _lost_digits(self) -> str | None:
+        """The way in which a right formula lost digits, if that is what the trials show."""
+        seen, predicted = self._seen, self._bounds
         if self._is_noise():
             if predicted.noise["rms"] > 8 * seen.precision.unit:
-                return convicted(
-                    "precision_loss", "unstable", "Its error is noise, far above a stable formula's."
-                )
-            if not self._shrinks_in_short_sums():
-                return convicted("precision_loss", "narrowing", "Its error is noise, even in short sums.")
-        elif not (
-            seen.is_within(predicted.narrow_accumulator)
-            and self._shrinks_in_short_sums()
-            and self._counts_exactly()
-        ):
-            lost_terms = self._seen.tries("integer") and self._counts_exactly() is False
-            return convicted(
-                "mismatch", "wrong_value", "It is wrong on small integers too." if lost_terms else None
-            )
-        return convicted("precision_loss", "accumulator", "Short sums are right, and long ones lose digits.")
+                return "unstable"
+            return "accumulator" if self._shrinks_in_short_sums() else "narrowing"
+        # Cutting digits off is no noise, as it always errs toward zero. It shows in the result's own digits,
+        # or spares operands that have none to lose.
+        if self._persists() and seen.is_within(predicted.few_digits):
+            grid = seen.results("nudged")[0]["grid"]
+            if (grid > seen.precision.unit and seen.errors["peak"] <= 2 * grid) or self._shrinks_in("coarse"):
+                return "narrowing"
+        fits = seen.is_within(predicted.narrow_accumulator)
+        return "accumulator" if fits and self._shrinks_in_short_sums() and self._counts_exactly() else None
 
     def _trial(self, name: str) -> dict[str, float] | None:
         _need(self._seen, name)
@@ -164,7 +187,8 @@ class _Inquiry:
             same_factor = is_factor and 0.8 < trial["bias"] / errors["bias"] < 1.25
             if not (0.6 < trial["persistence"] < 1.6 or same_factor):
                 return False
-        _need(self._seen, "nudged", _NUDGES)
+        elements_in_error = self._seen.size * (errors["rms"] / max(errors["peak"], errors["rms"])) ** 2
+        _need(self._seen, "nudged", _NUDGES if elements_in_error < 100 else 1)
         return True
 
     def _is_noise(self) -> bool:

@@ -14,7 +14,7 @@ from .capture import Capture, failure_of
 from .custom_functions import around_custom_functions
 from .drift import Drift, end_to_end
 from .errors import SetupError
-from .experiments import blame, formulas, isolate, noise, trials
+from .experiments import blame, formulas, isolate, noise, ties, trials
 from .experiments.scope import Scope
 from .frames import noting_construction
 from .journal import Journal
@@ -170,6 +170,11 @@ class Session:
             if None not in found:
                 break
         return found
+
+    def unconserved_error(self, folder: str, call: list[Any]) -> float | None:
+        with _attempt():
+            return ties.unconserved_error(self._scope(folder, call))
+        return None
 
     def record_trial(self, folder: str, call: list[Any], trial: dict[str, Any], into: str) -> bool:
         with _attempt():

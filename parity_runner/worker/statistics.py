@@ -93,9 +93,12 @@ def _measure_finite(
     }
 
 
-def bulk_size(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The size of a typical element, leaving a population of huge ones out."""
-    return float(measure(actual, expected.view(actual.shape), "float64")["scales"][2])
+def largest_in_bulk(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The size above which elements belong to a population of huge ones. Infinite if there is none."""
+    wanted = expected.reshape(-1)
+    energy = min(float(torch.dot(wanted, wanted)), _UNSQUARABLE**2)
+    _, typical, bulk_typical = _scales(actual.reshape(-1), wanted, energy, 0.0)
+    return _GAP * bulk_typical if bulk_typical < typical else math.inf
 
 
 def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:

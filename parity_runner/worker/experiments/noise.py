@@ -53,6 +53,8 @@ _WIDE_INSIDE = {
     *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution", "convolution_backward", "sum"),
     *("mean", "avg_pool2d", "_adaptive_avg_pool2d", "_to_copy", "_softmax", "_log_softmax", "gelu_backward"),
 }
+# These multiply their first operand by a factor such as 1 + erf(x), which is accurate only next to 1.
+_CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_backward"}
 
 
 @functools.lru_cache(maxsize=None)
@@ -114,7 +116,10 @@ class _Jitter:
         result = proceed(op, args, kwargs)
         for output in result if isinstance(result, (tuple, list)) else (result,):
             if _is_real(output):
-                overwrite(output, self.jittered(output))
+                jittered = self.jittered(output)
+                if family in _CANCELS_IN_TAIL:
+                    jittered += self.jittered(args[0], self._operand_share) - args[0]
+                overwrite(output, jittered)
         return result
 
 

@@ -6,6 +6,7 @@ nudged   every value moved by a few percent: round-off is then drawn afresh, whi
 sparse   mostly zeros: sums become short, and so does the error of their order
 balanced sparse inputs with a mean of zero, so that a variance is a short sum too; a backward pass may
          reuse such sums
+coarse   every value cut to three bits, which no narrowing of operands can harm
 integer  only -1, 0 and 1: a sum is then exact in any order, unless it loses terms
 """
 
@@ -22,7 +23,7 @@ from ..formats import FORMATS
 from ..keys import CallId, Key
 from ..record import Recorder
 from ..replay import Pair, Replayer
-from ..statistics import bulk_size
+from ..statistics import largest_in_bulk
 from ..store import Recording, Writer
 from ..survey import statistics_of
 from ..tensors import dense, dtype_name, on_cpu, overwrite, random_like
@@ -39,15 +40,15 @@ def _varied(
 ) -> torch.Tensor:
     if trial["variant"] == "same" or not values.is_floating_point():
         return values
-    values, draw = values.double(), random_like(values, generator).double()
+    values = values if values.dtype == torch.float64 else values.float()
     drives_sum = role == ("gradient" if trial["backward"] and trial["variant"] != "balanced" else "input")
     if trial["variant"] == "nudged":
-        sizes = values.abs().masked_fill(~(values.abs() < 1e30), 0)
-        spread = float((sizes * values.sign()).std()) if values.numel() > 1 else 0.0
-        # Moving by more than the spread would wash a large offset out.
-        return values + _NUDGE * draw * (sizes.clamp(max=2 * spread) if spread > 0 else sizes)
+        return _nudged(values, generator)
+    if trial["variant"] == "coarse":
+        mantissa, exponent = np.frexp(values.numpy())
+        return torch.from_numpy(np.asarray(np.ldexp(np.trunc(mantissa * 8) / 8, exponent))).view(values.shape)
     if trial["variant"] == "integer":
-        whole = (draw * 1.5).round()
+        whole = random_like(values, generator).mul_(1.5).round_()
         return (
             _thinned(whole, _EXACT_SUM / trial["terms"], generator)
             if drives_sum and trial["narrow"]
@@ -63,13 +64,22 @@ def _varied(
     return thinned - torch.from_numpy(np.roll(thinned.numpy(), 1, int(np.argmax(tuple(values.shape)))))
 
 
+def _nudged(values: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
+    sample = values.reshape(-1)[:: values.numel() // 4093 | 1].double().numpy()
+    ordinary = sample[np.abs(sample) < 1e30]
+    # Moving by more than the spread would wash a large offset out.
+    reach = 2 * float(ordinary.std()) if len(ordinary) else 0.0
+    steps = values.abs().clamp_(max=reach or 1e30).mul_(random_like(values, generator).to(values.dtype))
+    return steps.mul_(_NUDGE).add_(values)
+
+
 def _thinned(values: torch.Tensor, share: float, generator: np.random.RandomState) -> torch.Tensor:
     count = values.numel()
     if share >= 1 or count < 2:
         return values
-    kept = np.zeros(count)
+    kept = np.zeros(count, np.float32)
     kept[generator.randint(0, count, max(int(count * share), min(count // 2, 8)))] = 1
-    return values * torch.from_numpy(kept).view(values.shape)
+    return values * torch.from_numpy(kept).view(values.shape).to(values.dtype)
 
 
 @contextlib.contextmanager
@@ -89,7 +99,7 @@ def _parameters_set(
 def record_trial(scope: Scope, trial: dict[str, Any], folder: str) -> None:
     """The candidate's half."""
     generator = np.random.RandomState(trial["seed"])
-    parameters = scope.parameters if trial["variant"] in ("nudged", "integer") else {}
+    parameters = scope.parameters if trial["variant"] in ("nudged", "coarse", "integer") else {}
     values = {name: _varied("parameter", on_cpu(p), trial, generator) for name, p in parameters.items()}
     with Writer(folder) as writer, _parameters_set(parameters, values):
         for name, parameter in parameters.items():
@@ -126,6 +136,7 @@ class TrialJudge:
                 if variant == "integer":
                     statistics["countable"] = _is_countable(pair)
                 if variant == "nudged":
+                    statistics["grid"] = _grid(pair)
                     statistics["persistence"] = _persistence(
                         self._recorded_errors.get(pair.key), _error(pair)
                     )
@@ -149,19 +160,30 @@ class TrialJudge:
 def _error(pair: Pair) -> torch.Tensor:
     assert pair.recorded is not None
     expected = dense(pair.computed).cpu().double().reshape(-1)
-    error = pair.recorded.double().reshape(-1) - expected
+    error = pair.recorded.reshape(-1).double() - expected
+    largest = largest_in_bulk(pair.recorded, expected)
+    if math.isfinite(float(torch.dot(error, error))) and largest == math.inf:
+        return error
     # A mask's rounding errors are huge, and say nothing.
-    is_mask = expected.abs() > 1e3 * bulk_size(pair.recorded, expected)
-    return error.masked_fill_(is_mask | ~(error.abs() < 1e60), 0)
+    return error.masked_fill_((expected.abs() > largest) | ~(error.abs() < 1e60), 0)
 
 
 def _persistence(before: torch.Tensor | None, after: torch.Tensor) -> float:
     """The slope of one error on another: 1 if it stayed, 0 if it was drawn afresh."""
-    if before is None or before.shape != after.shape or not float(before.abs().max()):
+    largest = 0.0 if before is None else max(float(before.max()), -float(before.min()))
+    if before is None or before.shape != after.shape or not largest:
         return 0.0
     # Weighted toward the largest errors, since a fault may sit in a few elements among honest noise.
-    weighted = (before / float(before.abs().max())) ** 3
+    weighted = (before / largest).pow_(3)
     return float(torch.dot(weighted, after)) / float(torch.dot(weighted, before))
+
+
+def _grid(pair: Pair) -> float:
+    """The unit round-off of the narrowest format that holds the candidate's values."""
+    assert pair.recorded is not None
+    sample = pair.recorded.reshape(-1)[:: pair.recorded.numel() // 1021 | 1].double().numpy()
+    mantissas = np.frexp(sample[np.isfinite(sample)])[0]
+    return next(2.0**-bits for bits in range(1, 54) if not (np.ldexp(mantissas, bits) % 1).any())
 
 
 def _is_countable(pair: Pair) -> bool:

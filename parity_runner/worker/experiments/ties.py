@@ -1,0 +1,32 @@
+"""Whether a gradient differs only in which of several equal elements it went to."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..replay import Pair, Replayer
+from ..tensors import on_cpu
+from .scope import Scope
+
+
+def unconserved_error(scope: Scope) -> float | None:
+    """The error of the call's input gradients once those of equal inputs are added up, relative to them."""
+    values, errors, energy = [], [], 0.0
+
+    def collect(pair: Pair) -> None:
+        nonlocal energy
+        is_own = pair.key.call == scope.call_id and pair.key.role == "grad_input"
+        given = scope.recording.get(pair.key._replace(role="input")) if is_own else None
+        if given is not None and pair.recorded is not None and not pair.problem:
+            inputs, actual, expected = (
+                on_cpu(t).double().numpy().ravel() for t in (given, pair.recorded, pair.computed)
+            )
+            values.append(inputs)
+            errors.append(actual - expected)
+            energy += float(np.square(expected).sum())
+
+    scope.run(Replayer(scope.recording, collect), True)
+    if not energy:
+        return None
+    groups = np.unique(np.concatenate(values), return_inverse=True)[1]
+    return float(np.sqrt(np.square(np.bincount(groups, np.concatenate(errors))).sum() / energy))
