@@ -12,6 +12,7 @@ MARGIN = 2.5
 _SHORT_NARROW_SUM = 8.0
 # In units. NNPACK's convolutions measure about 20; the mildest narrowing, to TF32, about 3,500.
 _TRANSFORMED = 256.0
+_HEAVY_TAIL = 64.0  # units in the worst of a million elements, where the typical one has 1
 _STALLED = {"rms": 0.25, "bias": 0.25, "peak": 1.0, "bulk": 1.0}
 _MOST_CONCENTRATED = 8.0
 _FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
@@ -49,37 +50,64 @@ class Bounds:
 
 
 def bounds(observation: Observation, scale: float) -> Bounds:
-    precision, terms = observation.precision, observation.terms
-    samples = observation.results("noise")
-    measured = larger(dict.fromkeys(STATISTICS, precision.unit / 2), *samples)
+    precision, terms = observation.precision, _terms(observation)
+    measured = larger(dict.fromkeys(STATISTICS, precision.unit / 2), *observation.results("noise"))
     rounding = larger(screen(observation), times(measured, MARGIN))
     # Jitter is independent from element to element, but the error of one sum may reach them all.
     noise = {**measured, "bias": max(measured["bias"], measured["rms"])}
     accumulated = times(noise, precision.accumulator_unit / precision.unit)
-    order = larger(rounding, times(noise, _SHORT_NARROW_SUM), times(accumulated, math.sqrt(terms)))
+    short_sum = (
+        min(_SHORT_NARROW_SUM, math.sqrt(terms)) if _is_vector_gradient(observation) else _SHORT_NARROW_SUM
+    )
+    order = larger(rounding, times(noise, short_sum), times(accumulated, math.sqrt(terms)))
     cancelling = times(accumulated, math.sqrt(terms * min(terms, observation.reduction)))
-    stagnating = times(accumulated, terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)) / 8)
-    if precision.is_narrow and observation.key.role == "param_grad":
-        # torch's own CPU kernels add some of these up in the narrow dtype itself, LayerNorm's for one.
-        # That is rounding at the precision asked for, until the sum stalls and its leading digit goes.
-        stagnating = {name: min(noise[name] * terms, _STALLED[name]) for name in STATISTICS}
-    # It also reaches most elements, so it cannot account for an error that sits in a few.
+    reshuffled, stagnating = _reshuffled(observation, order), _stagnating(observation, noise, accumulated)
+    # What stagnates reaches most elements, so it cannot account for a lasting error that sits in a few.
     as_spread = _MOST_CONCENTRATED * observation.errors["rms"] / noise["rms"]
-    stagnating = {name: min(limit, as_spread * noise[name]) for name, limit in stagnating.items()}
-    transformed = dict.fromkeys(STATISTICS, _TRANSFORMED * precision.accumulator_unit)
-    reshuffled = larger(order, transformed)
-    # Another algorithm spreads its errors over the elements in another way.
-    reshuffled.update({name: max(3 * order[name], 8 * transformed[name]) for name in ("peak", "bulk")})
+    lasting = {name: min(limit, as_spread * noise[name]) for name, limit in stagnating.items()}
     return Bounds(
         noise=noise,
         rounding=times(rounding, scale),
         order=times(order, scale),
         reshuffled=times(reshuffled, scale),
+        stagnating=times(larger(order, lasting), scale),
         any_order=times(larger(reshuffled, stagnating, cancelling), scale),
-        stagnating=times(larger(order, stagnating), scale),
         narrow_accumulator=times(noise, terms),
         few_digits=times(noise, MARGIN * _FEWEST_DIGITS / precision.unit),
     )
+
+
+def _is_vector_gradient(observation: Observation) -> bool:
+    return observation.key.role == "param_grad" and len(observation.shape or ()) == 1
+
+
+def _terms(observation: Observation) -> int:
+    """A bias or a scale gets one term from each element that it touches, so its sums' length is known."""
+    return (
+        min(observation.terms, observation.reduction)
+        if _is_vector_gradient(observation)
+        else observation.terms
+    )
+
+
+def _reshuffled(observation: Observation, order: Limits) -> Limits:
+    precision = observation.precision
+    transformed = _TRANSFORMED * precision.accumulator_unit
+    # Another algorithm rounds other partial results, so its worst errors fall where ours do not.
+    worst = max(8 * transformed, _HEAVY_TAIL * precision.unit)
+    return {
+        name: max(3 * limit, worst) if name in ("peak", "bulk") else max(limit, transformed)
+        for name, limit in order.items()
+    }
+
+
+def _stagnating(observation: Observation, noise: Limits, accumulated: Limits) -> Limits:
+    precision, terms = observation.precision, _terms(observation)
+    if precision.is_narrow and observation.key.role == "param_grad":
+        # torch's own CPU kernels add some of these up in the narrow dtype itself, LayerNorm's for one.
+        # That is rounding at the precision asked for, until the sum stalls and its leading digit goes.
+        return {name: min(noise[name] * terms, _STALLED[name]) for name in STATISTICS}
+    return times(accumulated, terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)) / 8)
 
 
 def flipping_amplitude(observation: Observation) -> float:
