@@ -87,8 +87,7 @@ def plant(model: torch.nn.Module, fault: Fault) -> None:
 
 def choose_faults(name: str, shape: list[int], count: int, size: float, seed: int) -> list[dict[str, Any]]:
     """Seeded sites, among the layers that a training step calls and that compute something."""
-    with torch.device("meta"):
-        model = build(name, shape)
+    model = build(name, shape)
     idle = (
         torch.nn.Identity,
         torch.nn.Dropout,

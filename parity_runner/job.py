@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from .comparison.bench import Bench
 from .comparison.examined import Examined
 from .comparison.result import Result
 from .comparison.rows import tables_of
@@ -59,7 +60,9 @@ def run_job(
             if job.save_trace and not job.load_trace:
                 stack.callback(candidate.seal)
             sides = stack.enter_context(Sides(job, scratch, progress or _silent, live))
-            comparison = Comparison(job, sides, candidate, scratch, output_dir and output_dir.absolute())
+            comparison = Comparison(
+                Bench(job, sides, candidate, scratch), output_dir and output_dir.absolute()
+            )
             result = comparison.result
             comparison.run()
     except (SetupError, WorkerLost) as error:

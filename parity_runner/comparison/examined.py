@@ -23,7 +23,7 @@ class Examined:
     def saved(cls, folder: Path) -> "Examined":
         trace.verify(str(folder))
         answers = folder / trace.EXPERIMENTS
-        facts = json.loads((folder / trace.CAPTURE).read_text())
+        facts = trace.load_facts(str(folder))
         return cls(folder, None, facts, json.loads(answers.read_text()) if answers.exists() else {})
 
     @property
@@ -40,7 +40,7 @@ class Examined:
             if "stage" not in error.failure:
                 raise
             lost = error.failure
-        self.facts = json.loads((self.folder / trace.CAPTURE).read_text())
+        self.facts = trace.load_facts(str(self.folder))
         if lost:
             self.facts["failures"].update({lost["stage"]: lost, "lost": lost})
 
@@ -57,6 +57,6 @@ class Examined:
     def seal(self) -> None:
         if not self.facts:  # nothing was recorded
             return
-        (self.folder / trace.CAPTURE).write_text(json.dumps(self.facts))
+        trace.save_facts(str(self.folder), self.facts)
         (self.folder / trace.EXPERIMENTS).write_text(json.dumps(self.answers))
         trace.seal(str(self.folder))

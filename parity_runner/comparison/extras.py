@@ -10,8 +10,10 @@ from ..judge.derivatives import assess_derivative
 from ..judge.evidence import Finding, Observation
 from ..judge.policy import by_threshold, matches, rule_for
 from ..judge.precision import Precision
-from ..worker.keys import ROOT, CallId, Key
+from ..views.wording import some_names
+from ..worker.keys import ROOT, CallId, Key, is_inside
 from .audit import Audit
+from .examined import Examined
 from .result import Result
 
 
@@ -23,7 +25,7 @@ def stand_in(
     )
 
 
-def derivative_findings(audit: Audit, dtype: str, judged: Sequence[Judged]) -> list[Judged]:
+def derivative_findings(audit: Audit, dtype: str) -> list[Judged]:
     found = []
     # The check sees the precision of the reference's run, and a narrow reference proves nothing narrower.
     asked = dtype if audit.reference.setup.dtype == "float64" else audit.reference.setup.dtype
@@ -38,7 +40,46 @@ def derivative_findings(audit: Audit, dtype: str, judged: Sequence[Judged]) -> l
     return found
 
 
-def parameter_name(key: Key) -> tuple[str, str]:
+def one_sided(
+    candidate: Examined, reference_loaded: dict[str, Any], audit: Audit, notes: list[str]
+) -> list[Judged]:
+    """The state and the calls that only one side has, with notes. Unshared weights leave the verdict open."""
+    judged = []
+    for role, other, found in (
+        ("candidate", "reference", candidate.facts["unmatched"]),
+        ("reference", "candidate", reference_loaded["unmatched"]),
+    ):
+        for each in found:
+            side = role if each["here"] else other
+            module, _, name = each["name"].rpartition(".")
+            kind = "parameter" if each["is_parameter"] else "buffer"
+            detail = f"Only the {side} has the {kind} `{each['name']}`."
+            finding = Finding("inconclusive", "one_sided" if each["is_parameter"] else "unseen", detail)
+            judged.append(stand_in(CallId(module, 0), "state", name, "forward", finding))
+    if judged:
+        names = [
+            f"{item.observation.owner.module}.{item.observation.key.name}".lstrip(".") for item in judged
+        ]
+        notes.append(f"Only one side has {some_names(names)}. reference.model.rename maps names that differ.")
+    units = audit.reply["facts"].get("units", ())
+    for side, calls in (
+        ("candidate", audit.reply["only_recorded"]),
+        ("reference", audit.reply["only_replayed"]),
+    ):
+        calls = [CallId(*call) for call in calls if not any(is_inside(call[0], unit) for unit in units)]
+        if calls and not candidate.facts["failures"] and not audit.failure:
+            finding = Finding(
+                "inconclusive",
+                "unseen",
+                f"Only the {side} makes this call, so it was judged with its caller.",
+            )
+            judged += [stand_in(call, "call", "", "forward", finding) for call in calls]
+            names = list(dict.fromkeys(call.module for call in calls))
+            notes.append(f"Only the {side} calls {some_names(names)}; each was judged as part of its caller.")
+    return judged
+
+
+def _parameter_names(key: Key) -> tuple[str, str]:
     """The full names that the parameter of a gradient's key may have."""
     name = key.name.removeprefix("parameter.").split("@")[0]
     return (f"{key.module}.{name}", name)
@@ -51,7 +92,7 @@ def mark_variation(judged: Sequence[Judged], facts: dict[str, Any]) -> None:
     for item in judged:
         seen = item.observation
         if seen.key.role == "param_grad":
-            seen.distinct = max(seen.distinct, *(counts.get(name, 1) for name in parameter_name(seen.key)))
+            seen.distinct = max(seen.distinct, *(counts.get(name, 1) for name in _parameter_names(seen.key)))
         varies = seen.distinct > 1 or (not counts and facts["distinct"] and item.role == "end_to_end")
         if varies and not is_located and item.finding.verdict in ("round_off", "identical"):
             item.finding = replace(item.finding, verdict="nondeterministic", cause="summation_order")

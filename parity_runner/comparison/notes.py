@@ -5,83 +5,12 @@ from typing import Any
 
 from ..config.schema import Job
 from ..judge.combine import Judged
-from ..judge.evidence import Finding
+from ..views.wording import some_names
 from ..worker import trace
-from ..worker.errors import SetupError
-from ..worker.keys import CallId, is_inside
 from .audit import Audit
 from .examined import Examined
-from .extras import stand_in
-from .result import Result
-from .sides import Side
 
 _COARSE = 0.02
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names[:3]) + (
-        f" and {len(names) - 3} more" if len(names) > 3 else ""
-    )
-
-
-def releases_differ(environments: dict[str, dict[str, Any]]) -> bool:
-    ours, theirs = environments["candidate"], environments["reference"]
-    return any(
-        ours.get(name) != theirs.get(name)
-        for name in ("torch", "torchvision")
-        if name in ours and name in theirs
-    )
-
-
-def refuse_another_model(candidate: Examined, reference: Side, loaded: dict[str, Any]) -> None:
-    names = [found["name"] for found in loaded["unmatched"] if found["is_parameter"]]
-    if names:
-        raise SetupError(
-            f"The trace is of another model: only one of the two has the parameters {_some(names)}."
-        )
-
-
-def one_sided(
-    result: Result, candidate: Examined, reference_loaded: dict[str, Any], audit: Audit
-) -> list[Judged]:
-    """Report the state and the calls that only one side has. Unshared weights leave the verdict open."""
-    judged = []
-    for role, other, found in (
-        ("candidate", "reference", candidate.facts["unmatched"]),
-        ("reference", "candidate", reference_loaded["unmatched"]),
-    ):
-        for each in found:
-            side = role if each["here"] else other
-            module, _, name = each["name"].rpartition(".")
-            kind = "parameter" if each["is_parameter"] else "buffer"
-            detail = f"Only the {side} has the {kind} `{each['name']}`."
-            finding = Finding("inconclusive", "one_sided" if each["is_parameter"] else "unseen", detail)
-            judged.append(stand_in(CallId(module, 0), "state", name, "forward", finding))
-    if judged:
-        names = [
-            f"{item.observation.owner.module}.{item.observation.key.name}".lstrip(".") for item in judged
-        ]
-        result.notes.append(
-            f"Only one side has {_some(names)}. reference.model.rename maps names that differ."
-        )
-    units = audit.reply["facts"].get("units", ())
-    for side, calls in (
-        ("candidate", audit.reply["only_recorded"]),
-        ("reference", audit.reply["only_replayed"]),
-    ):
-        calls = [CallId(*call) for call in calls if not any(is_inside(call[0], unit) for unit in units)]
-        if calls and not candidate.facts["failures"] and not audit.failure:
-            finding = Finding(
-                "inconclusive",
-                "unseen",
-                f"Only the {side} makes this call, so it was judged with its caller.",
-            )
-            judged += [stand_in(call, "call", "", "forward", finding) for call in calls]
-            names = list(dict.fromkeys(call.module for call in calls))
-            result.notes.append(
-                f"Only the {side} calls {_some(names)}; each was judged as part of its caller."
-            )
-    return judged
 
 
 def on_strict_determinism(candidate: Examined, strict: dict[str, Any]) -> str:
@@ -118,10 +47,10 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
         (
             coarse,
             f"Long sums lose up to {worst:.0%} to rounding in "
-            f"{_some(list(dict.fromkeys(item.observation.owner.module for item in coarse)))}.",
+            f"{some_names(list(dict.fromkeys(item.observation.owner.module for item in coarse)))}.",
         ),
         (allowed, f"{' and '.join(allowed)} is on, so the layers that use it were judged at that precision."),
-        (exempt, f"Exempt, and failing: {_some(exempt)}."),
+        (exempt, f"Exempt, and failing: {some_names(exempt)}."),
         (
             facts["dropouts_off"],
             f"Dropout was switched off in {facts['dropouts_off']} places: its draws cannot be shared.",

@@ -26,9 +26,18 @@ class Result:
     warnings: dict[str, list[str]] = field(default_factory=dict)
 
     @property
+    def has_fault(self) -> bool:
+        return any(item.is_fault for item in self.judged)
+
+    @property
+    def releases_differ(self) -> bool:
+        ours, theirs = (self.environments.get(side, {}) for side in ("candidate", "reference"))
+        return any(
+            ours[name] != theirs[name] for name in {"torch", "torchvision"} & ours.keys() & theirs.keys()
+        )
+
+    @property
     def outcome(self) -> Outcome:
         if self.crash:
             return Outcome("crash", self.crash["cause"])
-        found = combine(self.judged)
-        is_fault = found.culprit is not None and found.culprit.is_fault
-        return Outcome("error") if self.error and not is_fault else found
+        return Outcome("error") if self.error and not self.has_fault else combine(self.judged)

@@ -13,7 +13,6 @@ from ..verdicts import exit_status
 from ..worker.keys import LOSS, CallId
 from . import sentences
 from .audit import module_name
-from .notes import releases_differ
 from .result import Result
 from .saved import model_label
 
@@ -38,7 +37,6 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
     counts = [count for _, count in result.trace_facts.get("distinct", ())] + [
         i.observation.distinct for i in compared
     ]
-    differ = len(result.environments) == 2 and releases_differ(result.environments)
     row = {
         "format_version": FORMAT_VERSION,
         "model": model_label(job.model),
@@ -50,7 +48,7 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         "cause": outcome.cause,
         "exit_status": exit_status(outcome.verdict, job.tolerance.fail_on),
         "summary": sentences.summary(
-            result, outcome, job.autocast or job.dtype, differ or bool(job.reference.model)
+            result, outcome, job.autocast or job.dtype, result.releases_differ or bool(job.reference.model)
         ),
         "departs": result.departs,
         "output_max_abs_diff": _largest(result, ("output",)),

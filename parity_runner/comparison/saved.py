@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.schema import Compile, Determinism, Job, Model
+from ..views.wording import some_names
 from ..worker.errors import SetupError
 from ..worker.trace import MANIFEST
 
@@ -46,6 +47,12 @@ def job_as_recorded(job: Job, facts: dict[str, Any]) -> tuple[Job, list[str]]:
     recorded = replace(job, **setup, **{name: facts["job"][name] for name in _FIXED_BY_THE_TRACE})
     changed = now["model_digest"] != facts["model_digest"]
     return recorded, ["The model file has changed since the trace was recorded."] if changed else []
+
+
+def refuse_other_parameters(unmatched: list[dict[str, Any]]) -> None:
+    names = [found["name"] for found in unmatched if found["is_parameter"]]
+    if names:
+        raise SetupError(f"The trace is of another model: only one of the two has {some_names(names)}.")
 
 
 @contextlib.contextmanager

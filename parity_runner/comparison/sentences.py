@@ -22,7 +22,7 @@ def digits(relative_error: float) -> float:
     return max(0.0, -math.log10(relative_error)) if relative_error > 0 else math.inf
 
 
-def summary(result: Result, outcome: Outcome, dtype: str, releases_differ: bool) -> str:
+def summary(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) -> str:
     if result.crash:
         return _crash(result.crash)
     if outcome.verdict == "error":
@@ -30,7 +30,7 @@ def summary(result: Result, outcome: Outcome, dtype: str, releases_differ: bool)
     if outcome.culprit:
         sentence = _culprit(result, outcome.culprit, dtype)
         departs = _DEPARTS.get(result.departs or "")
-        if result.departs == "candidate" and releases_differ:
+        if result.departs == "candidate" and codes_differ:
             departs = "It is the candidate that departs from float64 or from finite differences."
         return f"{sentence} {departs}" if departs else sentence
     if outcome.verdict == "inconclusive":

@@ -126,6 +126,10 @@ class _Inquiry:
         if seen.cast and seen.is_within(times(predicted.noise, 8 * cast_unit / seen.precision.unit)):
             return convicted("precision_loss", "narrowing", f"It computes in {seen.cast['dtype']}.")
         if seen.is_opaque:
+            if not seen.results("flips") and seen.errors["rms"] < _A_WHOLE_GRADIENT:
+                return convicted(
+                    "inconclusive", "untried", "Flipped decisions could explain it, but were not tried."
+                )
             return convicted("mismatch", "wrong_value")
         if not self._shows_alone():
             if seen.is_within(predicted.any_order):

@@ -46,3 +46,7 @@ def first_few(items: Sequence[str], limit: int | None) -> list[str]:
     if limit is None or len(items) <= limit:
         return list(items)
     return [*items[:limit], f"and {len(items) - limit:,} more"]
+
+
+def some_names(names: Sequence[str]) -> str:
+    return ", ".join(first_few([f"`{name}`" for name in names], 3))

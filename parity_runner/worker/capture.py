@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import defaultdict
 from typing import Any, Callable, Sequence
@@ -23,7 +22,7 @@ from .statistics import measure
 from .step import Stepper
 from .store import Recording, Writer
 from .tensors import digest, dtype_name, on_cpu
-from .trace import CAPTURE, LAYERS, PLAIN, WHOLE
+from .trace import LAYERS, PLAIN, WHOLE, save_facts
 
 
 def failure_of(stepper: Stepper, action: Callable[[], Any]) -> dict[str, Any] | None:
@@ -35,9 +34,7 @@ def failure_of(stepper: Stepper, action: Callable[[], Any]) -> dict[str, Any] | 
     except Exception as error:
         position = dict(stepper.journal.position)
         if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
-            raise SetupError(
-                f"Out of memory; try a smaller batch_size. {str(error).splitlines()[:1]}"
-            ) from None
+            raise SetupError(f"Out of memory; try a smaller batch_size. {str(error)[:300]}") from None
         return {**position, "cause": "raised", "error": describe_error(error)}
     return None
 
@@ -88,13 +85,13 @@ class Capture:
         def stage(name: str, activity: str, action: Callable[[], dict[Key, str]]) -> bool:
             if name != PLAIN:
                 facts["recordings"].append(name)
-            _save(folder, facts)
+            save_facts(folder, facts)
             journal.begin(activity)
             journal.write(stage=name)
             failure = failure_of(self._stepper, lambda: runs[name].append(action()))
             if failure:
                 facts["failures"][name] = failure
-            _save(folder, facts)
+            save_facts(folder, facts)
             return not failure
 
         def record(name: str, units: Sequence[str]) -> bool:
@@ -122,7 +119,7 @@ class Capture:
             facts["variation"] = self._variation(os.path.join(folder, LAYERS), max(repeats - 1, 2))
         if is_eager and not facts["variation"] and (facts["distinct"] or observed != runs[PLAIN][:1]):
             record(WHOLE, [ROOT])
-        _save(folder, facts)
+        save_facts(folder, facts)
 
     def varies(self) -> bool:
         first = self.plain()
@@ -157,10 +154,3 @@ class Capture:
 
 def _digests(results: dict[Key, torch.Tensor]) -> dict[Key, str]:
     return {key: digest(tensor) for key, tensor in results.items()}
-
-
-def _save(folder: str, facts: dict[str, Any]) -> None:
-    path = os.path.join(folder, CAPTURE)
-    with open(path + ".part", "w") as file:
-        json.dump(facts, file)
-    os.replace(path + ".part", path)

@@ -102,6 +102,7 @@ class Session:
         self._capture.trace(
             folder, {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
         )
+        trace.save_facts(folder, {**trace.load_facts(folder), "warnings": self.warnings()})
 
     def record(self, folder: str, units: list[str]) -> dict[str, Any] | None:
         return failure_of(self._stepper, lambda: self._capture.record(folder, units))
@@ -146,7 +147,11 @@ class Session:
         recording = Recording(os.path.join(folder, trace.LAYERS))
         listener = Drift(recording)
         is_eager = self._subject.setup["execution"] == "eager"
-        results = self._stepper.run_step(self._stepper.observer(listener, ()) if is_eager else None)
+        observer = self._stepper.observer(listener, ()) if is_eager else None
+        results: dict[Key, Any] = {}
+        failure = failure_of(self._stepper, lambda: results.update(self._stepper.run_step(observer)))
+        if failure:
+            return failure
         counted = is_eager and recording.facts["saw_ops"] and compat.CAN_WATCH_OPS
         rows = end_to_end(Recording(os.path.join(folder, trace.PLAIN)), results)
         return {"rows": rows, "flipped": listener.flipped if counted else None}

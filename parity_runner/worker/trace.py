@@ -16,6 +16,18 @@ CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.j
 PARTS = (WORKLOAD, LAYERS, WHOLE, PLAIN, CAPTURE, EXPERIMENTS)
 
 
+def load_facts(folder: str) -> dict[str, Any]:
+    with open(os.path.join(folder, CAPTURE)) as file:
+        return dict(json.load(file))
+
+
+def save_facts(folder: str, facts: dict[str, Any]) -> None:
+    path = os.path.join(folder, CAPTURE)
+    with open(path + ".part", "w") as file:
+        json.dump(facts, file)
+    os.replace(path + ".part", path)
+
+
 def _checksums(folder: str) -> dict[str, dict[str, Any]]:
     files = []
     for part in PARTS:
