@@ -24,7 +24,10 @@ def tensor(name, dtype, shape, stride):
 
 '''
 
-_MODULE = """module = dict(model.named_modules())[{module!r}].to(torch.{dtype})
+_MODULE = """if not isinstance(model, torch.nn.Module):
+    function, model = getattr(model, "apply", model), torch.nn.Module()
+    model.forward = function
+module = dict(model.named_modules())[{module!r}].to(torch.{dtype})
 for name, value in list(module.named_parameters()) + list(module.named_buffers()):
     if "state." + name in saved:
         value.data.copy_(torch.from_numpy(saved["state." + name]))
@@ -79,6 +82,37 @@ for name, found, allowed in checks:
 sys.exit(0 if all(found <= allowed for _, found, allowed in checks) else 1)
 """
 
+_DIFFERENCES = """
+def total():
+    inputs = {{name: leaf.clone() for name, leaf in leaves.items()}}
+    outputs = named(program({arguments}))
+    return sum(float((outputs[name].detach().double() * gradients[name].double()).sum()) for name in names)
+
+
+def difference(value, change):
+    original, ends = value.data.clone(), []
+    for sign in (1, -1):
+        value.data.copy_(original + sign * change)
+        ends.append(total())
+    value.data.copy_(original)
+    return (ends[0] - ends[1]) / 2
+
+
+torch.manual_seed(0)
+errors = []
+for name, value in list(leaves.items()) + list(module.named_parameters()):
+    for _ in range(5 if value.requires_grad else 0):
+        direction = torch.randn_like(value) * (float(value.data.abs().mean()) or 1)
+        terms = direction * (0 if value.grad is None else value.grad)
+        actual = float(terms.sum())
+        # One of the steps is short enough to miss kinks, and long enough to outweigh rounding.
+        expected = min((difference(value, direction * h) / h for h in {steps}), key=lambda d: abs(d - actual))
+        errors.append(abs(actual - expected) / (max(float(terms.norm()), abs(expected)) or 1))
+        print("derivative by %s: expected %r, actual %r" % (name, expected, actual))
+print("largest relative error: %.3g (allowed {allowed:.3g})" % max(errors))
+sys.exit(0 if max(errors) <= {allowed:.3g} else 1)
+"""
+
 _PROGRAMS = {
     "eager": "module",
     "script": "torch.jit.script(module)",
@@ -103,7 +137,9 @@ def write_reproducer(
     if not is_op or facts["job"]["model"]["source"] == "file":
         text += facts["recipe"].strip() + "\n\n"
     text += _op_call(specimen) if is_op else _module_call(specimen, module, facts)
-    if specimen.get("allowed"):
+    if "differences" in specimen:
+        text += _DIFFERENCES.format(arguments=", ".join(specimen["arguments"]), **specimen["differences"])
+    elif specimen.get("allowed"):
         size, typical, bulk = specimen["scales"]
         allowed = {**specimen["allowed"], "peak": specimen["allowed"]["bulk" if bulk < typical else "peak"]}
         text += _CHECK.format(size=size, typical=bulk, **allowed)

@@ -120,6 +120,37 @@ def test_the_reference_alone_failing_is_an_error(run):
     assert report.verdict == "error" and "The reference alone raises" in report.row.summary
 
 
+FORMULA = """
+    import os
+
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3 if os.environ.get("FIXED") else {forward}
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0] ** 2 * (3 if os.environ.get("FIXED") else {factor})
+
+    def build():
+        return Cube.apply
+
+    def inputs():
+        return (torch.randn(5, 8, dtype=torch.float64),)
+"""
+
+
+@pytest.mark.parametrize(
+    ("forward", "factor", "verdict"),
+    [("x**3", 3.01, "mismatch"), ("x.float().pow(3).double()", 3, "precision_loss")],
+)
+def test_a_fault_that_both_sides_share_gets_a_reproducer(run, forward, factor, verdict):
+    report = run(FORMULA.format(forward=forward, factor=factor), dtype="float64")
+    assert (*culprit(report), report.culprit_op) == (verdict, "", "backward", "Cube.backward")
+    assert "derivative by" in assert_reproduces(report)
+
+
 class StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -172,6 +172,17 @@ def test_a_changed_shape_is_charged_once():
     assert list(report.tensors.query("verdict == 'mismatch'").cause) == ["shape"]
 
 
+def test_another_dtype_is_a_mismatch():
+    counts = Lambda(
+        lambda x: (x.sin(), (x > 0).sum(1, dtype=torch.int32 if x.dtype == torch.float32 else None))
+    )
+    assert compare(chain(count=counts), randn(6, 8)).runs.cause[0] == "dtype"
+    report = compare(
+        lambda x: x.sin().double(), randn(6), reference_model=torch.sin, reference={"dtype": "float32"}
+    )
+    assert (report.verdict, report.runs.cause[0]) == ("mismatch", "dtype")
+
+
 def test_zero_weights_do_not_hide_a_fault():
     net = around(Spoilt(scaled(0.01), "backward"))
     nn.init.zeros_(net.last.weight)

@@ -19,6 +19,7 @@ from .examined import Examined
 from .sides import Side, is_arbiter
 
 _SAMPLED = ("noise", "flips", "ties")  # done by the reference alone; the other experiments are trials
+_COPIED = ("phase", "shape", "reference_shape", "dtype", "reference_dtype", "terms", "reduction")
 
 
 def module_name(call: CallId) -> str:
@@ -65,21 +66,38 @@ class Audit:
         varied = variation.get(key, {})
         precision = precision_of(facts["setup"], facts["narrowed"], call, saw_ops)
         narrowest = call.get("narrowest")
+        has_parts = is_unit and (
+            owner.module == ROOT or any(is_inside(m, owner.module) for m in facts["modules"])
+        )
+        both_saw_ops = saw_ops and self.reference.description["can_watch_ops"]
         return Observation(
             key=key,
             owner=owner,
             precision=precision,
             statistics=row["statistics"] or {},
-            is_opaque=is_unit
-            and (owner.module == ROOT or any(is_inside(m, owner.module) for m in facts["modules"])),
-            decisions_shared=saw_ops
-            and self.reference.description["can_watch_ops"]
-            and not call.get("hides_ops"),
+            problem=row["problem"] or ("dtype" if self._has_another_dtype(row) else None),
+            is_opaque=has_parts,
+            decisions_shared=both_saw_ops and not call.get("hides_ops"),
             cast=narrowest if narrowest and FORMATS[narrowest["dtype"]].unit > precision.unit else None,
             distinct=varied.get("distinct", 1),
             spread=varied.get("spread", {}),
-            **{name: row[name] for name in ("phase", "problem", "shape", "reference_shape", "dtype")},
-            **{name: row[name] for name in ("reference_dtype", "terms", "reduction")},
+            **{name: row[name] for name in _COPIED},
+        )
+
+    def _has_another_dtype(self, row: dict[str, Any]) -> bool:
+        """Floating dtypes have to agree only between like set-ups, where the reference widens nothing."""
+        dtypes, ours, theirs = (
+            {row["dtype"], row["reference_dtype"]},
+            self.examined.facts["setup"],
+            self.reference.setup,
+        )
+        if len(dtypes) == 1 or row["phase"] == "backward":
+            return False
+        is_alike = (ours["dtype"], ours["autocast"]) == (theirs.dtype, theirs.autocast) and not is_arbiter(
+            theirs
+        )
+        return dtypes <= {"int8", "int16", "int32", "int64"} or (
+            is_alike and not theirs.autocast and dtypes <= set(FORMATS)
         )
 
     def judge(self) -> list[Judged]:

@@ -54,7 +54,9 @@ class Culprits:
             "allowance": finding.allowance,
         }
         if first.role == "derivative":
-            row.update(first.known, pattern=finding.detail)
+            row.update(
+                first.known, pattern=finding.detail, reproducer=self._derivative_reproducer(audit, first)
+            )
         elif len(self.rows) < _MOST_EXAMINED:
             row.update(self._examine(audit, first))
         first.known = row
@@ -126,15 +128,38 @@ class Culprits:
         name = re.sub(r"\W+", "_", module_name(call), flags=re.ASCII) or "model"
         return self._output_dir / "reproducers" / f"culprit{len(self.rows) + 1}_{name[-80:]}.npz"
 
+    def _derivative_reproducer(self, audit: Audit, item: Judged) -> str | None:
+        if item.finding.cause == "wrong_formula":
+            differences = {
+                "steps": [1e-2, 1e-3, 1e-4, 1e-5, 1e-6],
+                "allowed": min((item.finding.error or 0) / 4, 0.03),
+            }
+        elif audit.examined.facts["setup"]["dtype"] == "float64":  # too short a step for float32 to notice
+            differences = {"steps": [1e-8, 1e-9], "allowed": 1e-3}
+        else:
+            return None
+        return self._reproducer(audit, item.observation.owner, "backward", None, None, differences)
+
     def _reproducer(
-        self, audit: Audit, call: CallId, phase: str, floor: float | None, specimen: dict[str, Any] | None
+        self,
+        audit: Audit,
+        call: CallId,
+        phase: str,
+        floor: float | None,
+        specimen: dict[str, Any] | None,
+        differences: dict[str, Any] | None = None,
     ) -> str | None:
-        path, facts = self._specimen_path(call), audit.examined.facts
+        """`specimen` is a single op's, if one is at fault. `differences` asks for finite differences."""
+        path = self._specimen_path(call)
+        # The derivative check ran on the reference, and its script does too.
+        facts = {**audit.examined.facts, **(audit.reference.description if differences else {})}
         if path is None or self._output_dir is None:
             return None
         if specimen is None and facts["recipe"] and call.module != LOSS:
             request = {"phase": phase, "dtype": facts["setup"]["dtype"], "floor": floor, "path": str(path)}
             specimen = audit.reference.ask("module_specimen", folder=str(audit.folder), call=call, **request)
-        if specimen is None:
+        if specimen is None or (differences and not specimen["seeds"]):
             return None
+        if differences:
+            specimen["differences"] = differences
         return str(write_reproducer(path, specimen, call.module, phase, facts).relative_to(self._output_dir))

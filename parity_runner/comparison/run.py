@@ -99,6 +99,8 @@ class Comparison:
         has_more_to_judge = trace.WHOLE in facts["recordings"] or facts["variation"]
         if is_arbiter(setup) or direct.failure or not is_calibrated or not (differs or has_more_to_judge):
             return direct
+        if any(seen.problem == "dtype" for seen in direct.observations):  # an arbiter would not see it
+            return direct
         arbiter = self._bench.start("arbiter", arbiter_for(setup), self._reference_model)
         audit = self._bench.audit(self._candidate, arbiter).replay()
         if not audit.failure:

@@ -143,7 +143,7 @@ class Capture:
                     spread[pair.key][name] = max(largest, 1.0 if found.get("non_finite") else found[name])
 
         for _ in range(count):
-            replayer = Replayer(recording, compare, checks_sums=False)
+            replayer = Replayer(recording, compare, is_reference=False)
             self._stepper.run_step(self._stepper.observer(replayer, recording.facts["units"]))
         most = self._job["repeats"]
         return [

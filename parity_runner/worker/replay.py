@@ -38,10 +38,13 @@ class Replayer(Listener):
         recording: Recording,
         on_pair: Callable[[Pair], None],
         disturb: Callable[[torch.Tensor, bool], torch.Tensor] | None = None,
-        checks_sums: bool = True,
+        is_reference: bool = True,
     ) -> None:
-        """`disturb(values, is_addend)` may alter recorded values before they are used."""
-        self._recording, self._on_pair, self._checks_sums = recording, on_pair, checks_sums
+        """`disturb(values, is_addend)` may alter recorded values before they are used.
+
+        A candidate that is replayed against itself does no arithmetic of ours on its device.
+        """
+        self._recording, self._on_pair, self._is_reference = recording, on_pair, is_reference
         self._disturb = disturb or (lambda values, is_addend: values)
         self._complete = bool(recording.facts.get("complete"))
         self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
@@ -123,7 +126,7 @@ class Replayer(Listener):
     def _take_share(self, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor) -> torch.Tensor:
         """Compare one share, and swap it for the recorded one in the running total."""
         is_total = share.parts[0] is total
-        read = dense if self._checks_sums else on_cpu
+        read = dense if self._is_reference else on_cpu
         computed = share.parts[0] if len(share.parts) == 1 else sum_in_float64([read(p) for p in share.parts])
         if key in self._recording.entries:
             recorded = self._compare(key, share.owner.id, "backward", computed)
@@ -136,7 +139,7 @@ class Replayer(Listener):
             return running
         if is_total:
             return self._disturb(recorded, False)
-        if not self._checks_sums:
+        if not self._is_reference:
             return running
         own = dense(computed)
         change = self._disturb(recorded, True).to(own.device).double() - own.double()
@@ -147,7 +150,7 @@ class Replayer(Listener):
     ) -> torch.Tensor:
         key = site.total_keys()[0]
         recorded: torch.Tensor | None = self._recording[key]
-        if self._checks_sums and shares:
+        if self._is_reference and shares:
             owner = CallId(*entry["hooked_by"]) if entry["hooked_by"] else _adder(site, shares)
             recorded = self._compare(key, owner, "backward", running)
         fits = recorded is not None and recorded.shape == _real_shape(running)
@@ -178,7 +181,10 @@ class Replayer(Listener):
         entry = self._recording.entries.get(key)
         if entry is None or entry["shape"] != list(tensor.shape) or (seen_as and entry.get("alias")):
             return
-        theirs, ours = (side.cpu().double().nan_to_num(0, 0, 0) for side in (self._recording[key], tensor))
+        own = dense(tensor) if self._is_reference else on_cpu(tensor)
+        theirs, ours = (
+            side.to(own.device).double().nan_to_num(0, 0, 0) for side in (self._recording[key], own)
+        )
         if float((theirs - ours).norm()) <= _UNRELATED * float(ours.norm()):
             phase = "backward" if "_backward" in key.name else "forward"
             recorded = self._compare(key, owner.id, phase, tensor)

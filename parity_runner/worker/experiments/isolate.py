@@ -85,14 +85,19 @@ def _worst_result(scope: Scope, results: dict[Key, torch.Tensor], phase: str, dt
     return max(ranked, key=lambda found: found[0])[1:] if ranked else None
 
 
-def _arguments(scope: Scope, specimen: Specimen, phase: str) -> dict[str, Any]:
+def _arguments(scope: Scope, specimen: Specimen, phase: str, dtype: str) -> dict[str, Any]:
     call, recording = scope.call, scope.recording
     inputs, seeds = {}, {}
+
+    def dtype_of(values: torch.Tensor) -> str:
+        return dtype if dtype == "float64" and values.is_floating_point() else dtype_name(values)
 
     def named(name: str, slot: Slot) -> Source:
         key = call.key("input", slot.name)
         entry = recording.entries[key]
-        source = specimen.tensor(f"input.{slot.name}", recording[key], entry["stride"], entry["dtype"])
+        source = specimen.tensor(
+            f"input.{slot.name}", recording[key], entry["stride"], dtype_of(recording[key])
+        )
         inputs[slot.name] = {"source": source, "requires_grad": entry["requires_grad"]}
         return Source(f'inputs["{slot.name}"]')
 
@@ -104,7 +109,7 @@ def _arguments(scope: Scope, specimen: Specimen, phase: str) -> dict[str, Any]:
             else None
         )
         if seed is not None:
-            seeds[key.name] = specimen.tensor(f"gradient.{key.name}", seed, None, dtype_name(seed))
+            seeds[key.name] = specimen.tensor(f"gradient.{key.name}", seed, None, dtype_of(seed))
     return {"inputs": inputs, "arguments": arguments, "seeds": seeds}
 
 
@@ -117,7 +122,7 @@ def module_specimen(
     """
     specimen, call = Specimen(), scope.call
     try:
-        found = {"kind": "module", **_arguments(scope, specimen, phase)}
+        found = {"kind": "module", **_arguments(scope, specimen, phase, dtype)}
     except NotWritable:
         return None
     if floor is not None:
