@@ -40,6 +40,7 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
         for item in judged
         if item.finding.cause == "summation_order"
         and item.role is None
+        and item.observation.precision.is_narrow
         and item.observation.statistics.get("rms", 0) > _COARSE
     ]
     worst = max((item.observation.statistics["rms"] for item in coarse), default=0.0)

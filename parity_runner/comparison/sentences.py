@@ -63,9 +63,7 @@ def _round_off(result: Result, dtype: str) -> str:
         return sentence
     reason = "each layer magnifies the round-off of those before it"
     if result.flipped:
-        reason = (
-            f"round-off flipped {result.flipped:,} decisions, such as a ReLU's, and all behind them moved"
-        )
+        reason = f"round-off flipped {counted(result.flipped, 'decision')}, such as a ReLU's"
     return f"{sentence} End to end the gradients still differ by {drift:.1%}, because {reason}."
 
 

@@ -12,6 +12,7 @@ _NOISE_SAMPLES = 3  # before a conviction that another sample could overturn
 _BEYOND_CHANCE = 30.0
 _FLIP_SAMPLES = 4
 _WINOGRAD_SLACK = 2.0**-6  # its transforms round even integers, by about 3e-4
+_LASTS = 0.85
 _A_WHOLE_GRADIENT = 0.1  # an element that lost or gained one is off by more than this
 _NUDGES = 3  # an error in one element looks unchanged by chance about one time in six
 _HOW_DIGITS_ARE_LOST = {
@@ -89,10 +90,20 @@ class _Inquiry:
         if not self._persists() and seen.is_within(predicted.reshuffled):
             return predicted.reshuffled
         limits = predicted.stagnating if self._persists() else predicted.any_order
-        supported = (
-            seen.is_within(limits) and self._shrinks_in_short_sums() and self._counts_exactly() is not False
-        )
-        return limits if supported else None
+        if not self._shrinks_in_short_sums():
+            return None
+        if seen.is_within(limits):
+            return limits if self._counts_exactly() is not False else None
+        return predicted.any_order if self._may_absorb_terms() and self._counts_exactly() else None
+
+    def _may_absorb_terms(self) -> bool:
+        """A narrow partial sum swallows a small term whole, and that error survives a nudge, in part.
+
+        It sits in a few elements, as a fault's may, but a fault's survives entirely.
+        """
+        seen = self._seen
+        fades = seen.results("nudged")[0]["persistence"] < _LASTS
+        return seen.precision.is_narrow and (fades or seen.key.role == "param_grad")
 
     def _flipped_decisions(self) -> Limits | None:
         seen = self._seen
