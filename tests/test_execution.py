@@ -45,6 +45,21 @@ def test_a_healthy_program_is_judged_by_layer_and_whole(keys):
     assert {"block.conv", "pool"} <= set(report.tensors.module) and "end_to_end" in set(report.tensors.role)
 
 
+class DropsItself(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x.tanh(), 0.5, self.training)
+
+
+@pytest.mark.parametrize(
+    ("execution", "verdict"), [("compile", "round_off"), ("trace", "round_off"), ("script", "inconclusive")]
+)
+def test_functional_dropout_is_no_false_alarm(execution, verdict):
+    report = compare(
+        around(DropsItself()), randn(6, 8), execution=execution, compile={"backend": "aot_eager"}
+    )
+    assert report.verdict == verdict, report
+
+
 def test_a_fault_of_the_whole_program_is_narrowed_to_the_smallest_part_that_has_it():
     net = around(chain(act=nn.Tanh(), odd=WrongWhenScripted()))
     report = compare(net, randn(6, 8), execution="script")

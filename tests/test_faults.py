@@ -154,12 +154,29 @@ def test_a_parameter_gradient_and_a_buffer():
     }
 
 
-def test_a_lost_gradient_is_charged_where_it_is_lost():
-    report = compare(
-        around(Lambda(lambda x: (x.detach() if x.dtype == torch.float32 else x).sin())), randn(6, 8)
-    )
-    assert culprit(report) == ("mismatch", "middle", "backward")
-    assert list(report.tensors.query("verdict == 'mismatch'").cause) == ["missing"]
+@pytest.mark.parametrize("shape", [(6, 8), (2, 3, 8)])
+@pytest.mark.parametrize("cut_in", [torch.float32, torch.float64])
+def test_a_gradient_on_one_side_only_is_charged_where_it_is_cut(cut_in, shape):
+    report = compare(around(Lambda(lambda x: (x.detach() if x.dtype == cut_in else x).sin())), randn(*shape))
+    assert (*culprit(report), report.runs.cause[0]) == ("mismatch", "middle", "backward", "missing")
+
+
+def test_passing_on_the_wrong_tensor():
+    class Picks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.Tanh()
+
+        def forward(self, x):
+            y = self.act(x)
+            return x if x.dtype == torch.float32 else y
+
+    assert culprit(compare(around(Picks()), randn(6, 8), backward=False)) == ("mismatch", "middle", "forward")
+
+
+def test_a_draw_that_cannot_be_shared_is_no_pass():
+    report = compare(around(Lambda(lambda x: x * 1)), randn(6, 8), reference_model=around(nn.Dropout()))
+    assert culprit(report) == ("inconclusive", "middle", "forward")
 
 
 def test_a_changed_shape_is_charged_once():

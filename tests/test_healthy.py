@@ -70,6 +70,47 @@ class Counting(nn.Module):
         return x.tanh() * len(self.calls)
 
 
+class Averaged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(16, 16).requires_grad_(False)
+        self.mean = torch.zeros(16)
+
+    def forward(self, x):
+        self.teacher.weight.data.mul_(0.5)
+        self.mean.add_(1)
+        return self.teacher(x) + self.mean.to(x.dtype)
+
+
+class Forces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = around(nn.Tanh())
+
+    def forward(self, x):
+        return torch.autograd.grad(self.energy(x).sum(), x, create_graph=True)[0]
+
+
+def with_epsilons(x):
+    single = x.float()
+    return x * torch.finfo(x.dtype).eps + (single * torch.finfo(single.dtype).eps).to(x.dtype)
+
+
+def thresholded(x):
+    return (
+        x * (x > 0.3)
+        + x.sigmoid().clamp(0.1, 0.7)
+        + functional.softshrink(x, 0.3)
+        + functional.hardtanh(x, -0.3, 0.3)
+    )
+
+
+def with_frozen_norm():
+    net = around(nn.BatchNorm1d(16))
+    net.middle.eval()
+    return net
+
+
 @dataclass
 class Boxed:
     value: torch.Tensor
@@ -109,6 +150,13 @@ HEALTHY = {
     ),
     "saturated": lambda: (around(Lambda(lambda x: (x + 9).sigmoid())), randn(6, 8)),
     "gelu_tail": lambda: (around(Lambda(lambda x: functional.gelu(x - 4.5))), randn(64, 8)),
+    "rms_norm": lambda: (chain(small=Lambda(lambda x: x / 64), norm=nn.RMSNorm(8)), randn(6, 8)),
+    "epsilon": lambda: (around(Lambda(with_epsilons)), randn(6, 8)),
+    "thresholds": lambda: (around(Lambda(thresholded), 64), randn(64, 8)),
+    "moving_average": lambda: (around(Averaged()), randn(6, 8)),
+    "max_norm": lambda: (chain(table=nn.Embedding(30, 8, max_norm=1.0), fc=nn.Linear(8, 3)), tokens(5)),
+    "gradient_in_forward": lambda: (Forces(), randn(6, 8)),
+    "frozen_norm": lambda: (with_frozen_norm(), randn(1, 8)),
     "noise": lambda: (around(Lambda(lambda x: x + torch.randn_like(x))), randn(6, 8)),
     "lowest_mask": lambda: (around(Lambda(lowest_mask)), randn(16, 8)),
     "state": lambda: (around(Counting()), randn(6, 8)),

@@ -36,6 +36,8 @@ def compare(
     default to the model's own. With `output_dir`, the tables, pages and reproducers are written there.
     Raises ValueError for a bad argument; all that goes wrong later is in the verdict.
     """
+    if isinstance(getattr(model, "__self__", None), torch.nn.Module) and model.__name__ == "forward":
+        model = model.__self__  # type: ignore[attr-defined]
     try:
         module = as_module(model)
         other = None if reference_model is None else as_module(reference_model)

@@ -53,6 +53,8 @@ def bounds(observation: Observation, scale: float) -> Bounds:
     precision, terms = observation.precision, _terms(observation)
     measured = larger(dict.fromkeys(STATISTICS, precision.unit / 2), *observation.results("noise"))
     rounding = larger(screen(observation), times(measured, MARGIN))
+    if precision.is_narrow:  # each constant that it rounds, such as a temperature, errs alike everywhere
+        rounding["bias"] = max(rounding["bias"], 1.5 * measured["rms"])
     # Jitter is independent from element to element, but the error of one sum may reach them all.
     noise = {**measured, "bias": max(measured["bias"], measured["rms"])}
     accumulated = times(noise, precision.accumulator_unit / precision.unit)

@@ -218,7 +218,7 @@ class _Inquiry:
         sparse = self._trial(trial)
         if sparse is None or not sparse["signal"] or sparse.get("non_finite"):
             return False
-        errors, ordinary = self._seen.errors, self._bounds.rounding
+        errors, ordinary = self._seen.errors, times(self._bounds.rounding, 1.5)
         return all(
             sparse[name] <= max(errors[name] / 16, min(errors[name] / 2, ordinary[name]))
             for name in self._failing

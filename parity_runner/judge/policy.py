@@ -19,7 +19,6 @@ _ABSOLUTE = 1e-2
 _FEW_FLIPS = 0.05
 _NOT_COMPARED = {
     "after_shape": "It depends on a tensor whose shape differs.",
-    "unshared_draw": "It depends on random numbers that the two sides could not share.",
     "after_non_finite": "It comes after a NaN or an infinity that only one side has.",
     "one_sided": "Only the reference has it.",
 }
@@ -96,6 +95,10 @@ def by_threshold(statistic: str, error: float, limit: float, distinct: int = 1) 
 
 
 def _incomparable(seen: Observation) -> Finding:
+    if seen.problem == "unshared_draw":  # any fault could hide here, so the run is no pass
+        return Finding(
+            "inconclusive", "unshared_draw", "It draws random numbers that the sides could not share."
+        )
     if seen.problem in _NOT_COMPARED:
         return Finding("inconclusive", "unseen", f"Not compared. {_NOT_COMPARED[seen.problem]}")
     cause, detail = {

@@ -29,12 +29,16 @@ class Call:
     source: str | None
     grad_enabled: bool
     arguments: dict[Any, Any] = field(default_factory=dict)  # with a Slot for each tensor
+    slots: list[Slot] = field(default_factory=list)
     is_leaf: bool = True
+    gives_gradient: bool = False  # whether any of its outputs requires one
     passed_through: list[str] = field(default_factory=list)  # inputs that it returned untouched
     ops: set[str] = field(default_factory=set)
     dtypes: set[str] = field(default_factory=set)  # that its own ops took or gave
     narrowest: dict[str, Any] | None = None  # of those dtypes, with the op and line that brought it in
     longest_sum: int = 1
+    epsilons: list[str] = field(default_factory=list)  # the dtypes whose `finfo` it asked for
+    decides_in: str | None = None  # the dtype of the candidate's latest decision in this call
     hides_ops: bool = False  # it runs a kernel that may take decisions unseen
 
     def key(self, role: str, name: str) -> Key:

@@ -50,7 +50,11 @@ class Capture:
         with Writer(folder, self._job["max_trace_gb"]) as writer:
             recorder = Recorder(writer)
             observer = self.observers[folder] = stepper.observer(recorder, units)
-            writer.note(units=list(units), saw_ops=observer.sees_ops and compat.CAN_WATCH_OPS)
+            writer.note(
+                dtype=stepper.subject.setup["dtype"],
+                units=list(units),
+                saw_ops=observer.sees_ops and compat.CAN_WATCH_OPS,
+            )
             try:
                 for _ in range(warm_up_runs(stepper.subject.setup)):
                     stepper.run_step(stepper.observer(Listener(), units))
@@ -58,9 +62,12 @@ class Capture:
                 raise
             except Exception:
                 pass  # the recorded run will raise too, having stored what came before
-            results = stepper.run_step(
-                observer, lambda: writer.note(graph=list(graph_rows(observer).values()))
-            )
+
+            def note_graph() -> None:
+                nodes = list(graph_rows(observer).values())
+                writer.note(graph=nodes, overwritten_views=observer.gradients.overwritten_views())
+
+            results = stepper.run_step(observer, note_graph)
             for call in observer.calls:
                 recorder.note_ops(call)
             writer.note(complete=True)

@@ -10,7 +10,7 @@ import torch
 from .calls import Call
 from .keys import CallId, Key
 from .observer import Listener
-from .replay import take_draw
+from .replay import recorded_epsilon_dtype, take_draw
 from .statistics import measure, measure_exact
 from .store import Recording
 from .tensors import dense, dtype_name
@@ -27,6 +27,9 @@ class Drift(Listener):
 
     def watches(self, call: CallId) -> bool:
         return call in self._recording.calls
+
+    def epsilon_dtype(self, call: Call) -> str | None:
+        return recorded_epsilon_dtype(self._recording, call)
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         take_draw(self._recording, key, tensor)

@@ -35,8 +35,8 @@ class Site:
     enclosing: Call | None  # the call that adds its shares up; None for a parameter
     shape: tuple[int, ...]
     edge: Edge
-    is_view: bool = False
-    base_edge: Edge | None = None
+    base_edge: Edge | None = None  # if it is a view
+    fills_base: bool = False  # the base's gradient, reshaped, is its own
     slots: dict[Call, str] = field(default_factory=dict)  # its name among each receiver's inputs
     hooked_by: Call | None = None  # the call that put a gradient hook of its own on it
     users: list[Call] = field(default_factory=list)
@@ -68,7 +68,11 @@ OnGradient = Callable[[Site, "dict[Key, Share]", torch.Tensor], "torch.Tensor | 
 
 
 class GradientWatch:
-    def __init__(self, on_gradient: OnGradient, on_node: Callable[[Call, Any], None]) -> None:
+    def __init__(
+        self, on_gradient: OnGradient, on_node: Callable[[Call, Any], None], in_forward: Callable[[], bool]
+    ) -> None:
+        """A gradient that a module takes within its forward pass is not reported."""
+        self._in_forward = in_forward
         self._on_gradient, self._on_node = on_gradient, on_node
         self.owners: dict[Any, Call] = {}
         self.sites: dict[Edge, Site] = {}
@@ -100,12 +104,20 @@ class GradientWatch:
     def _watch_base(self, site: Site, tensor: torch.Tensor) -> None:
         """A view that is overwritten in place drops out of the graph, and its base gets the gradient."""
         base = compat.view_base(tensor)
-        site.is_view = base is not None
-        if base is None or base.grad_fn is None or (base.grad_fn, base.output_nr) in self.sites:
+        if base is None or base.grad_fn is None:
             return
-        if base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous():
-            site.base_edge = (base.grad_fn, base.output_nr)
+        site.base_edge = (base.grad_fn, base.output_nr)
+        is_reshape = base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
+        site.fills_base = is_reshape and site.base_edge not in self.sites
+        if site.fills_base:
             compat.on_gradient(base, functools.partial(self._arrive, site, site.base_edge))
+
+    def _is_overwritten_view(self, site: Site) -> bool:
+        via_base = self._consumers.get(site.base_edge, []) if site.base_edge else []
+        return any(type(node).__name__ == "CopySlices" for node, _ in via_base)
+
+    def overwritten_views(self) -> list[Key]:
+        return [key for site in self.sites.values() if self._is_overwritten_view(site) for key in site.keys]
 
     def _claim(self, newest: Any, owner: Call) -> None:
         pending = [newest]
@@ -126,8 +138,7 @@ class GradientWatch:
     def arm(self) -> None:
         """Once the users of each site are known, hook their nodes wherever shares must be told apart."""
         for site in self.sites.values():
-            via_base = self._consumers.get(site.base_edge, []) if site.base_edge else []
-            if site.base_edge and any(type(node).__name__ == "CopySlices" for node, _ in via_base):
+            if site.base_edge and site.fills_base and self._is_overwritten_view(site):
                 site.edge = site.base_edge
             consumers = self._consumers.get(site.edge, [])
             site.users = list(dict.fromkeys(self.owners[node] for node, _ in consumers))
@@ -138,6 +149,9 @@ class GradientWatch:
                         node.register_hook(functools.partial(_keep_part, site, self.owners[node], position))
 
     def _arrive(self, site: Site, edge: Edge, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if self._in_forward():
+            site.parts = {}
+            return None
         if edge != site.edge or gradient is None:
             return None
         with compat.unobserved():

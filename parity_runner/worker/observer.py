@@ -40,6 +40,10 @@ class Listener:
         """May return the gradient to go on with."""
         return None
 
+    def epsilon_dtype(self, call: Call) -> str | None:
+        """The dtype whose `finfo` the candidate asked for, where this call has just asked for one."""
+        return None
+
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         """An op drew these random numbers."""
 
@@ -69,7 +73,7 @@ class Observer:
         self._ordinary_call: Any = torch.nn.Module.__call__
         self._backward_owner: Call | None = None
         self.calls: list[Call] = []
-        self.gradients = GradientWatch(listener.gradient, self._enter_node)
+        self.gradients = GradientWatch(listener.gradient, self._enter_node, lambda: bool(self._stack))
 
     @property
     def sees_ops(self) -> bool:
@@ -110,8 +114,9 @@ class Observer:
         return key if unchanged else None
 
     def _enter_node(self, owner: Call, node_name: str | None) -> None:
-        self._backward_owner = owner
-        self.journal.write(call=owner.id, phase="backward", node=node_name, op=None)
+        if not self._stack:
+            self._backward_owner = owner
+            self.journal.write(call=owner.id, phase="backward", node=node_name, op=None)
 
     def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = self._names.get(id(module))
@@ -155,12 +160,13 @@ class Observer:
                 inputs.append(_Input(name, tensor, site))
             return tensor if isinstance(tensor, torch.nn.Parameter) else slots[id(tensor)]
 
-        call.arguments = nest.mapped(arguments, take)
+        call.arguments, call.slots = nest.mapped(arguments, take), list(slots.values())
         self.journal.write(call=call.id, phase="forward", node=None, op=None)
         return inputs
 
     def _leave(self, call: Call, inputs: list[_Input], output: Any) -> None:
         results = [(name, tensor) for name, tensor in nest.tensors_in(output) if is_readable(tensor)]
+        call.gives_gradient = any(tensor.requires_grad for _, tensor in results)
         returned = {id(tensor) for _, tensor in results}
         for given in inputs:
             changed = compat.version(given.tensor) != given.version

@@ -10,6 +10,7 @@ import torch
 
 from . import compat
 from .calls import Call
+from .constants import with_candidates_thresholds
 from .formats import FORMATS
 from .frames import source_line
 from .keys import Key
@@ -54,7 +55,8 @@ _REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "linalg_vector_norm", "d
 class OpWatch:
     """An op handler that reports to an observer's listener."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, candidate_dtype: str | None) -> None:
+        self._candidate_dtype = candidate_dtype
         self._observer, self._listener = observer, observer.listener
         self._counts: Counter[tuple[Call, str]] = Counter()
         self._deciding: set[Call] = set()
@@ -67,6 +69,8 @@ class OpWatch:
         key = self._next_key(call, family) if self._decides(call, family, args, kwargs) else None
         if key:
             self._report_operands(key, call, family, args)
+        if self._candidate_dtype:
+            args = with_candidates_thresholds(family, args, call.decides_in or self._candidate_dtype)
         try:
             result = proceed(op, args, kwargs)
         except Exception as error:

@@ -44,7 +44,7 @@ def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> int:
 
 
 @contextlib.contextmanager
-def portable_draws(seed: int) -> Iterator[None]:
+def portable_draws(seed: int, samplers_too: bool) -> Iterator[None]:
     """Switch functional dropout off, and have numpy draw for `torch.rand` and its like.
 
     The values lie on a grid that every dtype holds exactly.
@@ -52,7 +52,8 @@ def portable_draws(seed: int) -> Iterator[None]:
     counts: Counter[tuple[str, int]] = Counter()
 
     def sample(original: Callable[..., torch.Tensor], family: str, *args: Any, **kwargs: Any) -> torch.Tensor:
-        result = original(*args, **kwargs)
+        with compat.unobserved():
+            result = original(*args, **kwargs)
         counts[family, result.numel()] += 1
         generator = np.random.RandomState(
             [seed % 2**32, result.numel() % 2**32, counts[family, result.numel()]]
@@ -72,7 +73,7 @@ def portable_draws(seed: int) -> Iterator[None]:
 
         for name in _DROPOUTS:
             replace(functional, name, lambda original: lambda input, *args, **kwargs: input)
-        for name in ("rand", "rand_like", "randn", "randn_like", "randperm"):
+        for name in ("rand", "rand_like", "randn", "randn_like", "randperm") if samplers_too else ():
             family = name.replace("_like", "")
             replace(
                 torch,

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from . import compat
 from .calls import Call
 from .gradients import Share, Site
 from .keys import Key
@@ -44,15 +43,15 @@ class Recorder(Listener):
             dtypes=sorted(call.dtypes),
             narrowest=call.narrowest,
             longest_sum=call.longest_sum,
+            epsilons=call.epsilons,
             hides_ops=call.hides_ops,
         )
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
-        facts = {"requires_grad": tensor.requires_grad, "is_view": compat.view_base(tensor) is not None}
         if seen_as is None:
-            self._writer.add(key, tensor, **facts)
+            self._writer.add(key, tensor, requires_grad=tensor.requires_grad)
         else:
-            self._writer.alias(key, seen_as, **facts)
+            self._writer.alias(key, seen_as, requires_grad=tensor.requires_grad)
 
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> None:
         if not is_readable(total):

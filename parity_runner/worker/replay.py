@@ -47,6 +47,7 @@ class Replayer(Listener):
         self._recording, self._on_pair, self._is_reference = recording, on_pair, is_reference
         self._disturb = disturb or (lambda values, is_addend: values)
         self._complete = bool(recording.facts.get("complete"))
+        self._overwritten_views = recording.facts.get("overwritten_views", ())
         self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
         self.unrecorded_calls: list[CallId] = []
         self.visited: set[Key] = set()
@@ -64,13 +65,18 @@ class Replayer(Listener):
                 self._on_pair(Pair(key, owner.id, "forward", None, tensor, "one_sided"))
             return
         fits = entry["shape"] == list(dense(tensor).shape)
-        if not (seen_as and entry.get("alias")):
+        if not self._is_anchored(entry, seen_as):
             recorded = self._compare(key, owner.id, "forward", tensor)
             if recorded is not None and not isinstance(tensor, torch.nn.Parameter):
                 self._adopt(tensor, recorded)
         if not fits:
             for affected in (call, call.parent or call):
                 self._adrift.setdefault(affected.id, "after_shape")
+
+    def _is_anchored(self, entry: dict[str, Any], seen_as: Key | None) -> bool:
+        """Whether both sides pass on the same earlier tensor, which has been compared already."""
+        earlier = self._recording.entries.get(seen_as) if seen_as else None
+        return earlier is not None and earlier["offset"] == entry["offset"]
 
     def _adopt(self, tensor: torch.Tensor, recorded: torch.Tensor) -> None:
         if tensor.layout == torch.strided:
@@ -164,8 +170,8 @@ class Replayer(Listener):
         if not site.is_parameter:
             theirs = self._recording.entries.get(site.keys[0])
             # If theirs needs no gradient, the graph was cut earlier, and that is where to charge it. If it
-            # is a view, it may have been overwritten, and then no hook sees its gradient.
-            if theirs is None or not theirs["requires_grad"] or site.is_view or theirs["is_view"]:
+            # is a view that was overwritten, no hook sees its gradient.
+            if theirs is None or not theirs["requires_grad"] or list(site.keys[0]) in self._overwritten_views:
                 return None
         for key, share in shares.items():
             problem = self._adrift.get(share.owner.id, "missing")
@@ -173,13 +179,17 @@ class Replayer(Listener):
         # No gradient is a gradient of zero, and so the layers before it are not blamed too.
         return None if site.is_parameter else torch.zeros_like(total)
 
+    def epsilon_dtype(self, call: Call) -> str | None:
+        return recorded_epsilon_dtype(self._recording, call)
+
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         if not take_draw(self._recording, key, tensor):
             self._adrift.setdefault(owner.id, "unshared_draw")
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         entry = self._recording.entries.get(key)
-        if entry is None or entry["shape"] != list(tensor.shape) or (seen_as and entry.get("alias")):
+        owner.decides_in = entry["dtype"] if entry else owner.decides_in
+        if entry is None or entry["shape"] != list(tensor.shape) or self._is_anchored(entry, seen_as):
             return
         own = dense(tensor) if self._is_reference else on_cpu(tensor)
         theirs, ours = (
@@ -188,7 +198,8 @@ class Replayer(Listener):
         if float((theirs - ours).norm()) <= _UNRELATED * float(ours.norm()):
             phase = "backward" if "_backward" in key.name else "forward"
             recorded = self._compare(key, owner.id, phase, tensor)
-            if recorded is not None and not isinstance(tensor, torch.nn.Parameter):
+            # One that crossed a boundary is anchored already, and other calls may still need it.
+            if recorded is not None and not seen_as and not isinstance(tensor, torch.nn.Parameter):
                 overwrite(tensor, recorded)
 
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:
@@ -200,10 +211,15 @@ class Replayer(Listener):
 
 def take_draw(recording: Recording, key: Key, tensor: torch.Tensor) -> bool:
     recorded = recording.get(key)
-    if recorded is None or recorded.shape != _real_shape(tensor):
+    if recorded is None or recorded.numel() != dense(tensor).numel():
         return False
-    overwrite(tensor, recorded)
+    overwrite(tensor, recorded.view(_real_shape(tensor)))
     return True
+
+
+def recorded_epsilon_dtype(recording: Recording, call: Call) -> str | None:
+    asked = recording.calls.get(call.id, {}).get("epsilons", ())
+    return asked[len(call.epsilons) - 1] if len(call.epsilons) <= len(asked) else None
 
 
 def _real_shape(tensor: torch.Tensor) -> tuple[int, ...]:

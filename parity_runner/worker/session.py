@@ -99,6 +99,7 @@ class Session:
         """As the candidate: record the trace."""
         self._subject.input_gradients = input_gradients
         self._recordings.clear()
+        self._stepper.candidate_dtype = None
         self._capture.trace(
             folder, {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
         )
@@ -119,14 +120,14 @@ class Session:
         recording = self._recordings[folder] = Recording(folder)
         # Some code cannot take wider values than it asked for, and has to be run as it is written.
         for widens in (True, False) if self._subject.setup["dtype"] == "float64" else (False,):
-            self._stepper.widens = widens
+            self._stepper.widens, self._stepper.candidate_dtype = widens, recording.facts.get("dtype")
             survey = Survey(recording, closeness, self._job["keep"] if keep_in else ())
             observer = self._stepper.observer(survey.replayer, self._subject.layer_units())
             self._custom_uses = formulas.CustomUses(observer)
             with around_custom_functions(self._custom_uses):
                 failure = failure_of(self._stepper, functools.partial(self._stepper.run_step, observer))
             if failure is None:
-                survey.add_unmatched_gradients()
+                survey.add_unmatched_gradients(observer.calls)
                 break
         self._calls[folder] = observer.calls
         if keep_in and self._job["keep"]:

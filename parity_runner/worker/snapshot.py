@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from typing import Any
 
@@ -15,8 +16,17 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._attributes = {name: _copied(value) for name, value in vars(module).items()}
-        buffers = [buffer for _, buffer in compat.own_buffers(module) if is_strided(buffer)]
-        self._buffers = [(buffer, dense(buffer).clone()) for buffer in buffers]
+        values = [*self._attributes.values(), *(buffer for _, buffer in compat.own_buffers(module))]
+        self._tensors = [
+            (t, dense(t).clone()) for t in values if isinstance(t, torch.Tensor) and is_strided(t)
+        ]
+        self._generators = [
+            (g, g.get_state()) for g in values if isinstance(g, type(torch.default_generator))
+        ]
+
+    def also_restore(self, parameter: torch.Tensor, initial: torch.Tensor) -> None:
+        """Few models change a parameter in their forward pass, so no copy is kept until one has."""
+        self._tensors.append((parameter, initial))
 
     def restore(self) -> None:
         attributes = vars(self._module)
@@ -30,12 +40,18 @@ class Snapshot:
                 present.clear()  # in place, since hook handles point to these
                 present.update(value)
         # In place too, since a scripted copy of the module shares them.
-        for buffer, initial in self._buffers:
-            if dense(buffer).shape == initial.shape:
-                overwrite(buffer, initial)
+        for tensor, initial in self._tensors:
+            if dense(tensor).shape == initial.shape:
+                overwrite(tensor, initial)
+        for generator, state in self._generators:
+            generator.set_state(state)
         for parameter in self._module.parameters(recurse=False):
             parameter.grad = None
 
 
 def _copied(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, dict) or type(value) is list else value
+    return (
+        copy.copy(value)
+        if isinstance(value, dict) or type(value) in (list, set, collections.deque)
+        else value
+    )

@@ -13,7 +13,7 @@ from .tensors import dense
 
 _CPU_CHUNK = 1 << 17  # elements: its few float64 buffers stay in the cache
 _SAMPLE = 1021
-_GAP = 1e3  # sizes this far apart belong to different populations, such as scores and their mask
+_GAP = 1e3  # values this far above 1 and above all others are a population of their own, such as a mask
 _UNSQUARABLE = 1e150
 
 
@@ -118,7 +118,7 @@ def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float
     size = max(math.sqrt(energy / max(count, 1)), noise)
     typical = size * math.sqrt(max(len(sample), 1) / max(len(present), 1))
     ladder = np.append(present, typical)
-    gaps = np.nonzero(ladder[1:] > _GAP * ladder[:-1])[0]
+    gaps = np.nonzero(ladder[1:] > _GAP * np.maximum(ladder[:-1], 1))[0]
     bulk = typical
     if len(gaps) and gaps[-1] >= max(3, len(present) // 100):
         bulk = min(typical, float(np.sqrt(np.mean(present[: gaps[-1] + 1] ** 2))))
@@ -129,15 +129,15 @@ def _without_extremes(
     got: torch.Tensor, wanted: torch.Tensor, form: Format
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
     """Count how NaNs, infinities and values at the end of the range disagree, and zero them."""
-    edge = min(form.largest / 4, _UNSQUARABLE / 1e10)
+    limit = min(form.largest, _UNSQUARABLE / 1e10)
     both_nan = (got != got) & (wanted != wanted)
-    both_huge = ((got >= edge) & (wanted >= edge)) | ((got <= -edge) & (wanted <= -edge))
+    both_huge = ((got >= limit / 4) & (wanted > limit)) | ((got <= -limit / 4) & (wanted < -limit))
     # A mask filled with each dtype's own lowest value is the same mask.
     is_mask = (wanted.abs() > _UNSQUARABLE) | (got.abs() < math.inf)
     agreed = both_nan | (both_huge & is_mask)
-    overflowed = both_huge & ~is_mask
-    ordinary = (got.abs() < _UNSQUARABLE / 1e10) & (wanted.abs() <= min(form.largest, _UNSQUARABLE / 1e10))
-    ordinary = ordinary & ~both_huge
+    at_the_edge = (got.abs() == math.inf) & (got.sign() * wanted >= limit / 4)
+    overflowed = (both_huge | at_the_edge) & ~is_mask
+    ordinary = (got.abs() <= limit) & (wanted.abs() <= limit)
     wrong = ~(ordinary | agreed | overflowed)
     counts = {
         "non_finite": int(wrong.sum()),

@@ -13,6 +13,7 @@ import torch
 
 from . import compat, nest
 from .calls import Call, Slot
+from .constants import shared_epsilons
 from .journal import Journal
 from .keys import ROOT, Key
 from .observer import Listener, Observer
@@ -53,6 +54,7 @@ class Stepper:
     subject: Subject
     journal: Journal
     widens: bool = False
+    candidate_dtype: str | None = None  # on a side that replays another
 
     def observer(self, listener: Listener, units: Sequence[str], earlier: Sequence[Call] = ()) -> Observer:
         programs = self.subject.programs(units)
@@ -75,12 +77,13 @@ class Stepper:
                 widening = Widening()
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
-            if is_eager and not subject.replays_draws:
-                stack.enter_context(portable_draws(subject.job["seed"]))
+            if subject.draws in ("off", "no_dropout"):
+                stack.enter_context(portable_draws(subject.job["seed"], subject.draws == "off"))
             if observer is not None:
                 stack.enter_context(observer.attached(subject.parameters_in(module)))
                 if observer.sees_ops:
-                    handlers.insert(int(self.widens), OpWatch(observer))
+                    stack.enter_context(shared_epsilons(observer, self.candidate_dtype))
+                    handlers.insert(int(self.widens), OpWatch(observer, self.candidate_dtype))
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
             yield
 
@@ -113,6 +116,7 @@ class Stepper:
                     observer.begin_backward()
                 loss.backward()
                 compat.finish_pending_work(subject.device)
+        subject.note_changed_parameters()
         results: dict[str, Any] = {
             "output": dict(nest.tensors_in(output)),
             "loss": {"0": loss},

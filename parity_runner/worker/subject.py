@@ -15,7 +15,7 @@ from .models import Source
 from .randomness import switch_dropout_off
 from .snapshot import Snapshot
 from .store import Recording
-from .tensors import is_complex, is_strided, laid_out
+from .tensors import is_complex, is_strided, laid_out, on_cpu
 
 
 class Subject:
@@ -30,14 +30,17 @@ class Subject:
         """`rename` maps the candidate's names to this model's. Everything is known by the candidate's."""
         self.source, self.model, self.setup, self.job, self.device = source, source.model, setup, job, device
         self.dtype = getattr(torch, setup["dtype"])
+        if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
+            raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
         self.loss = Loss(source.loss, job["seed"])
         self._rename = sorted(rename.items(), key=lambda pair: -len(pair[1]))
         self.modules = {self.shared_name(name): module for name, module in self.model.named_modules()}
         self.modules[LOSS] = self.loss
         self.names = {id(module): name for name, module in self.modules.items()}
-        self.replays_draws = True
+        self.draws = "replayed"
         self.input_gradients = True
         self.batch: Any = None
+        self._unchecked_workload: Recording | None = None
         self._programs: dict[str, Program] = {}
         self._snapshots: dict[int, Snapshot] = {}
         self._parameter_names: dict[int, str] = {}
@@ -55,15 +58,16 @@ class Subject:
 
     def load(self, folder: str) -> dict[str, Any]:
         stored = Recording(folder)
-        draws = stored.facts["draws"]
-        self.replays_draws = draws != "off"
+        draws = self.draws = stored.facts["draws"]
+        self._unchecked_workload = stored
         switched_off = 0 if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
         state = workload.state_of(self.model)
         for tensor in state.values():
             tensor.data = self._converted(tensor.data)
         unmatched = workload.load_state({self.shared_name(name): t for name, t in state.items()}, stored)
         self.model.to(self.device)
-        self.model.train(self.job["mode"] == "train")
+        if self.model.training != (self.job["mode"] == "train"):  # or a frozen BatchNorm would thaw
+            self.model.train(not self.model.training)
         self.batch = workload.load_batch(stored, self.source)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
         self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
@@ -107,6 +111,18 @@ class Subject:
                 if id(module) in self._snapshots:
                     self._snapshots[id(module)].restore()
         torch.manual_seed(self.job["seed"])
+
+    def note_changed_parameters(self) -> None:
+        """After the first pass, find the parameters that it changed, so that `reset` puts them back."""
+        stored, self._unchecked_workload = self._unchecked_workload, None
+        if stored is None:
+            return
+        for module in self.model.modules():
+            for parameter in module.parameters(recurse=False):
+                initial = stored.get(workload.state_key(self._parameter_names.get(id(parameter), "")))
+                now = on_cpu(parameter)
+                if initial is not None and not torch.equal(now, initial.to(now.dtype).view(now.shape)):
+                    self._snapshots[id(module)].also_restore(parameter, initial.view(now.shape).clone())
 
     def programs(self, names: Iterable[str]) -> dict[str, Program]:
         for name in names:

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 import torch
 
+from .calls import Call
 from .formats import FORMATS
 from .keys import ROOT, CallId, Key
 from .replay import Pair, Replayer
@@ -63,13 +64,22 @@ class Survey:
             }
         )
 
-    def add_unmatched_gradients(self) -> None:
-        """Parameters that got a gradient from the candidate alone."""
-        for key, entry in self._recording.entries.items():
-            is_parameter = key.role == "grad_output" and key.name.startswith("parameter.")
-            if is_parameter and key not in self.replayer.visited and bool((self._recording[key] != 0).any()):
-                share = Key(*entry["shares"][0]) if entry["shares"] else key
-                self._add(Pair(share, share.call, "backward", None, self._recording[key], "extra"))
+    def add_unmatched_gradients(self, calls: Sequence[Call]) -> None:
+        """Parameters that got a gradient from the candidate alone, after the layers that let it through."""
+        entries, visited = self._recording.entries, self.replayer.visited
+        totals = [k for k in entries if k.role == "grad_output" and k.name.startswith("parameter.")]
+        extra = [k for k in totals if k not in visited and bool((self._recording[k] != 0).any())]
+        if not extra:
+            return
+        for call in reversed(calls):
+            was_cut_here = call.key("grad_output", "output.0") in visited or not call.gives_gradient
+            for slot in call.slots if call.is_leaf else ():
+                share = call.key("grad_input", slot.name)
+                if was_cut_here and slot.requires_grad and share in entries and share not in visited:
+                    self._add(Pair(share, call.id, "backward", None, self._recording[share], "extra"))
+        for key in extra:
+            share = Key(*entries[key]["shares"][0]) if entries[key]["shares"] else key
+            self._add(Pair(share, share.call, "backward", None, self._recording[key], "extra"))
 
     def save_kept(self, folder: str) -> None:
         def label(key: Key) -> str:

@@ -1,0 +1,69 @@
+"""Constants that depend on the dtype. With its own, the reference would compute another function."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator, Sequence
+
+import torch
+from torch.nn import functional
+
+from .observer import Observer
+
+_ROUNDS_ITS_THRESHOLD = {
+    *("gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max"),
+    *("softshrink", "hardshrink", "softshrink_backward", "hardshrink_backward"),
+}
+_THRESHOLD_IN_FLOAT32 = {"hardtanh", "hardtanh_backward", "threshold", "threshold_backward"}
+
+
+def with_candidates_thresholds(family: str, args: Sequence[Any], dtype: str) -> Sequence[Any]:
+    """0.3 is another number in each dtype, and an element may equal the candidate's."""
+    if family in _THRESHOLD_IN_FLOAT32:
+        dtype = "float64" if dtype == "float64" else "float32"
+    elif family not in _ROUNDS_ITS_THRESHOLD:
+        return args
+    if not isinstance(args[0], torch.Tensor) or args[0].dtype != torch.float64:
+        return args
+    return [float(torch.tensor(a, dtype=getattr(torch, dtype))) if type(a) is float else a for a in args]
+
+
+_finfo = torch.finfo
+_watching: list[tuple[Observer, str | None]] = []
+
+
+class _ObservedFinfo(type):
+    """Its class stands in for `torch.finfo`, and still serves a module that imported it during a pass."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _finfo)
+
+    def __call__(cls, dtype: Any = None) -> Any:
+        name = str(dtype or torch.get_default_dtype()).split(".")[-1]
+        observer, candidate_dtype = _watching[-1] if _watching else (None, None)
+        if observer and observer.current:
+            observer.current.epsilons.append(name)
+            if candidate_dtype and name == "float64":
+                name = observer.listener.epsilon_dtype(observer.current) or candidate_dtype
+        return _finfo(getattr(torch, name, dtype))
+
+
+@contextlib.contextmanager
+def shared_epsilons(observer: Observer, candidate_dtype: str | None) -> Iterator[None]:
+    """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, answer as the candidate was."""
+    rms_norm: Any = getattr(functional, "rms_norm", None)
+
+    def rms_norm_as_float32(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+        return rms_norm(input, normalized_shape, weight, _finfo(torch.float32).eps if eps is None else eps)
+
+    _watching.append((observer, candidate_dtype))
+    torch.finfo = _ObservedFinfo("finfo", (), {})  # type: ignore[misc,assignment]
+    if rms_norm and candidate_dtype not in (None, "float64"):
+        functional.rms_norm = rms_norm_as_float32
+    try:
+        yield
+    finally:
+        _watching.pop()
+        torch.finfo = _finfo  # type: ignore[misc]
+        if rms_norm:
+            functional.rms_norm = rms_norm
