@@ -81,10 +81,12 @@ def test_a_compiler_that_miscompiles_one_op():
         graph.recompile()
         return graph
 
-    report = compare(
-        around(nn.Tanh()), randn(6, 8), execution="compile", compile={"backend": "sine_for_tanh"}
-    )
+    # Neither a layer with no ops nor many kinds of layer may make the compiler give up on later ones.
+    linears = nn.Sequential(*(nn.Linear(width, width + 1) for width in range(8, 18)))
+    net = chain(idle=nn.Identity(), linears=linears, middle=nn.Tanh())
+    report = compare(net, randn(6, 8), execution="compile", compile={"backend": "sine_for_tanh"})
     assert culprit(report) == ("mismatch", "middle", "forward")
+    assert "end_to_end" not in set(report.tensors.role)
 
 
 def test_a_model_that_cannot_be_scripted_is_an_error():

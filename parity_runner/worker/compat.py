@@ -159,15 +159,6 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
 
 
-def allow_many_compiles(count: int) -> None:
-    """Every Conv2d shares one `forward`, and dynamo falls back to eager after eight variants of it."""
-    from torch._dynamo import config
-
-    for name in ("cache_size_limit", "accumulated_cache_size_limit"):
-        if hasattr(config, name):
-            setattr(config, name, max(getattr(config, name), count))
-
-
 def autocast(device: torch.device, dtype: str | None) -> Any:
     if dtype is None:
         return contextlib.nullcontext()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import types
 from typing import Any, Callable
 
 import torch
 
-from . import compat, nest
+from . import nest
 from .errors import SetupError
 
-_MOST_COMPILED_LAYERS = 4096
+_entries = itertools.count()
 
 
 def warm_up_runs(setup: dict[str, Any]) -> int:
@@ -50,10 +52,9 @@ class Program:
         if self._setup["execution"] == "script":
             return torch.jit.script(self._module)
         if self._setup["execution"] == "compile":
-            compat.allow_many_compiles(_MOST_COMPILED_LAYERS)
-            # Layers share code but not shapes, which would otherwise be taken for dynamic ones.
-            shapes: dict[str, Any] = {} if self._is_whole else {"dynamic": False}
-            return torch.compile(self._module, **self._setup["compile"], **shapes)
+            return torch.compile(
+                self._module if self._is_whole else _entry_to(self._module), **self._setup["compile"]
+            )
         options: dict[str, Any] = {"check_trace": False}
         if "strict" in inspect.signature(torch.jit.trace).parameters:
             options["strict"] = False  # admits dict outputs
@@ -62,3 +63,17 @@ class Program:
             return torch.jit.trace(self._module, args, **options)
         named = dict(inspect.signature(self._module.forward).bind(*args, **kwargs).arguments)
         return torch.jit.trace(self._module, example_kwarg_inputs=named, **options)
+
+
+def _entry_to(module: torch.nn.Module) -> Callable[..., Any]:
+    """A function that calls the module, with a code object of its own.
+
+    Dynamo keeps its state by code object, and all of torch's layers enter it through one. After eight
+    variants, or one layer with no ops, it would run every later layer eagerly without a word.
+    """
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return module(*args, **kwargs)
+
+    code = entry.__code__.replace(co_name=f"layer_{next(_entries)}")
+    return types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
