@@ -310,6 +310,60 @@ def test_an_accumulator_that_stalls_is_precision_loss():
     assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "table", "backward", "accumulator")
 
 
+class Normed(nn.LayerNorm):
+    """Adds its weight's gradient up row by row in the given dtype, and may leave the last rows out."""
+
+    def __init__(self, accumulator, rows=None):
+        super().__init__(8, bias=False)
+        self.accumulator, self.rows = accumulator, rows
+
+    def forward(self, x):
+        weights = self.weight.expand_as(x) * 1
+        if x.dtype != torch.float64:
+            weights.register_hook(self.added_up)
+        return functional.layer_norm(x, (8,)) * weights
+
+    def added_up(self, terms):
+        total = sum(terms[: self.rows].to(self.accumulator))
+        return functional.pad(total[None].to(terms.dtype), (0, 0, 0, len(terms) - 1))
+
+
+@pytest.mark.parametrize(
+    ("norm", "verdict"),
+    [
+        (Normed(torch.float32), "round_off"),
+        (Normed(torch.bfloat16), "precision_loss"),
+        (Normed(torch.float32, rows=1200), "mismatch"),
+    ],
+    ids=["right", "stalls", "loses terms"],
+)
+def test_a_stalled_sum_is_told_from_lost_terms_where_integers_cannot_count(norm, verdict):
+    net = chain(norm=norm, mean=Lambda(lambda x: x.mean(0)))
+    assert compare(net, randn(2048, 8) + 3 * randn(8, seed=1), dtype="bfloat16").verdict == verdict
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("float32", 17), ("bfloat16", 4)])
+def test_a_result_with_a_few_digits_too_few_is_no_matter_of_order(dtype, bits):
+    def rounded(values):
+        mantissa, exponent = torch.frexp(values.float())
+        return torch.ldexp((mantissa * 2**bits).round() / 2**bits, exponent).to(values.dtype)
+
+    report = compare(
+        around(Spoilt(rounded, "backward", lambda x: functional.layer_norm(x, (64,))), 64),
+        randn(32, 8),
+        dtype=dtype,
+    )
+    assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "middle", "backward", "narrowing")
+
+
+def test_cancellation_does_not_hide_a_factor_in_a_parameters_gradient():
+    """The second normalisation all but undoes the first one's scale."""
+    net = chain(scale=nn.BatchNorm1d(256), act=nn.ReLU(), again=nn.BatchNorm1d(256, eps=1e-2))
+    assert compare(net, randn(16, 256), dtype="bfloat16").verdict == "round_off"
+    net.scale.weight.register_hook(lambda grad: grad if grad.dtype == torch.float64 else scaled(0.05)(grad))
+    assert culprit(compare(net, randn(16, 256), dtype="bfloat16")) == ("mismatch", "scale", "backward")
+
+
 def test_an_unstable_variance_is_precision_loss():
     def variance(x):
         return x.var(1, correction=0) if x.dtype == torch.float64 else (x * x).mean(1) - x.mean(1) ** 2

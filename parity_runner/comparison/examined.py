@@ -1,6 +1,7 @@
 """A side under examination: its trace, and its worker if that is still there."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,19 @@ class Examined:
     def is_live(self) -> bool:
         return self.side is not None and self.side.worker.is_alive
 
-    def capture(self, input_gradients: bool, facts: dict[str, Any]) -> None:
+    def capture(
+        self, input_gradients: bool, facts: dict[str, Any], after_forward: Callable[[int], None] | None = None
+    ) -> None:
+        """`after_forward` is told the size of the forward pass's trace, while the side goes on recording."""
         assert self.side is not None
         self.folder.mkdir(parents=True, exist_ok=True)
         lost = None
+        worker = self.side.worker
         try:
-            self.side.ask("capture", folder=str(self.folder), input_gradients=input_gradients, facts=facts)
+            worker.send("capture", folder=str(self.folder), input_gradients=input_gradients, facts=facts)
+            if after_forward and (size := worker.wait_for("forward_bytes")):
+                after_forward(size)
+            worker.receive()
         except WorkerLost as error:
             if "stage" not in error.failure:
                 raise

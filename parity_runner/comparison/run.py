@@ -16,6 +16,7 @@ from . import extras, failures, notes
 from .audit import Audit
 from .bench import Bench
 from .culprits import Culprits
+from .end_to_end import EndToEnd
 from .program import Whole
 from .result import Result
 from .saved import identity, refuse_other_parameters
@@ -46,7 +47,7 @@ class Comparison:
         decisive = self._judge(layers)
         self._report_crash(layers)
         if not result.crash and not result.error:
-            self._measure_end_to_end()
+            self._measure_end_to_end(direct)
         if layers is not direct:
             self._judge_reference(layers)
         result.judged += extras.one_sided(self._candidate, self._reference_loaded, direct, result.notes)
@@ -70,10 +71,14 @@ class Comparison:
             reference.ask(
                 "prepare", folder=folder, dtype=narrowest(job.dtype, job.reference.dtype), draws=draws
             )
-            candidate.side.ask("load", folder=folder)
+            candidate.side.worker.send("load", folder=folder)
         else:
             result.environments["candidate"] = candidate.facts["environment"]
-        self._reference_loaded = reference.ask("load", folder=folder)
+        reference.worker.send("load", folder=folder)
+        if candidate.side:
+            candidate.side.worker.receive()
+        self._reference_loaded = reference.worker.receive()
+        self._end_to_end = EndToEnd(candidate, reference)
         result.batch_size = self._reference_loaded["batch_size"]
         result.notes += self._reference_loaded["workload_notes"]
         if job.load_trace and not job.reference.model:
@@ -84,8 +89,11 @@ class Comparison:
         # Some models cannot give gradients for their inputs, which their users never ask for.
         for input_gradients in (True, False):
             if candidate.side:
-                candidate.capture(input_gradients, identity(self._job))
+                candidate.capture(
+                    input_gradients, identity(self._job), self._end_to_end.begin if input_gradients else None
+                )
             self.result.trace_facts = candidate.facts
+            self._end_to_end.collect()
             audit = self._bench.audit(candidate, self._reference).replay(kept)
             if not (audit.failure and self._crash and candidate.is_live):
                 break
@@ -136,8 +144,8 @@ class Comparison:
             extras.stand_in(CallId(*failure["call"]), "crash", "", row["phase"], finding)
         )
 
-    def _measure_end_to_end(self) -> None:
-        drift = self._reference.ask("drift", folder=str(self._candidate.folder))
+    def _measure_end_to_end(self, direct: Audit) -> None:
+        drift = self._end_to_end.result(direct)
         if "error" in drift:
             self.result.error = f"The reference raises when it runs on its own.\n{drift['error']}"
             return

@@ -15,6 +15,7 @@ _TRANSFORMED = 256.0
 _HEAVY_TAIL = 64.0  # units in the worst of a million elements, where the typical one has 1
 _STALLED = {"rms": 0.25, "bias": 0.25, "peak": 1.0, "bulk": 1.0}
 _MOST_CONCENTRATED = 8.0
+_SHARED_FACTOR = 8.0  # units
 _FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
 
 
@@ -53,8 +54,8 @@ def bounds(observation: Observation, scale: float) -> Bounds:
     precision, terms = observation.precision, _terms(observation)
     measured = larger(dict.fromkeys(STATISTICS, precision.unit / 2), *observation.results("noise"))
     rounding = larger(screen(observation), times(measured, MARGIN))
-    if precision.is_narrow:  # each constant that it rounds, such as a temperature, errs alike everywhere
-        rounding["bias"] = max(rounding["bias"], 1.5 * measured["rms"])
+    if precision.is_narrow:
+        rounding["bias"] = max(rounding["bias"], _from_constants(observation, measured["rms"]))
     # Jitter is independent from element to element, but the error of one sum may reach them all.
     noise = {**measured, "bias": max(measured["bias"], measured["rms"])}
     accumulated = times(noise, precision.accumulator_unit / precision.unit)
@@ -77,6 +78,15 @@ def bounds(observation: Observation, scale: float) -> Bounds:
         narrow_accumulator=times(noise, terms),
         few_digits=times(noise, MARGIN * _FEWEST_DIGITS / precision.unit),
     )
+
+
+def _from_constants(observation: Observation, noise: float) -> float:
+    """Each constant that a call rounds, such as a temperature, errs alike everywhere.
+
+    Cancellation in a parameter's gradient magnifies the noise, but not a factor that all its terms share.
+    """
+    is_many_sums = observation.key.role == "param_grad" and observation.size > 16
+    return min(1.5 * noise, _SHARED_FACTOR * observation.precision.unit) if is_many_sums else 1.5 * noise
 
 
 def _is_vector_gradient(observation: Observation) -> bool:
@@ -108,7 +118,8 @@ def _stagnating(observation: Observation, noise: Limits, accumulated: Limits) ->
     if precision.is_narrow and observation.key.role == "param_grad":
         # torch's own CPU kernels add some of these up in the narrow dtype itself, LayerNorm's for one.
         # That is rounding at the precision asked for, until the sum stalls and its leading digit goes.
-        return {name: min(noise[name] * terms, _STALLED[name]) for name in STATISTICS}
+        growth = terms * min(1.0, 2 * math.sqrt(terms * precision.unit))
+        return {name: min(noise[name] * growth, _STALLED[name]) for name in STATISTICS}
     return times(accumulated, terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)) / 8)
 
 

@@ -14,6 +14,7 @@ _FLIP_SAMPLES = 4
 _WINOGRAD_SLACK = 2.0**-6  # its transforms round even integers, by about 3e-4
 _LASTS = 0.85
 _A_WHOLE_GRADIENT = 0.1  # an element that lost or gained one is off by more than this
+_MORE_THAN_FLIPS = 0.1  # flipped decisions move a whole program's gradients by percents
 _NUDGES = 3  # an error in one element looks unchanged by chance about one time in six
 _HOW_DIGITS_ARE_LOST = {
     "unstable": "Its error is noise, far above a stable formula's.",
@@ -87,6 +88,8 @@ class _Inquiry:
         if not self._shows_alone():
             unbiased = "bias" not in self._failing
             return predicted.order if unbiased and seen.is_within(predicted.order) else None
+        if self._shows_few_digits():
+            return None
         if not self._persists() and seen.is_within(predicted.reshuffled):
             return predicted.reshuffled
         limits = predicted.stagnating if self._persists() else predicted.any_order
@@ -95,6 +98,12 @@ class _Inquiry:
         if seen.is_within(limits):
             return limits if self._counts_exactly() is not False else None
         return predicted.any_order if self._may_absorb_terms() and self._counts_exactly() else None
+
+    def _shows_few_digits(self) -> bool:
+        """Whether its values all end in zeros where the dtype has digits, and that accounts for its error."""
+        nudged, errors = self._seen.results("nudged")[0], self._seen.errors
+        is_cut = nudged["grid"] >= 4 * self._seen.precision.unit and nudged.get("grid_values", 0) >= 16
+        return is_cut and errors["peak"] <= 2 * nudged["grid"] and errors["rms"] >= nudged["grid"] / 4
 
     def _may_absorb_terms(self) -> bool:
         """A narrow partial sum swallows a small term whole, and that error survives a nudge, in part.
@@ -137,7 +146,7 @@ class _Inquiry:
         if seen.cast and seen.is_within(times(predicted.noise, 8 * cast_unit / seen.precision.unit)):
             return convicted("precision_loss", "narrowing", f"It computes in {seen.cast['dtype']}.")
         if seen.is_opaque:
-            if not seen.results("flips") and seen.errors["rms"] < _A_WHOLE_GRADIENT:
+            if not seen.results("flips") and seen.errors["rms"] < _MORE_THAN_FLIPS:
                 return convicted(
                     "inconclusive", "untried", "Flipped decisions could explain it, but were not tried."
                 )
@@ -159,6 +168,8 @@ class _Inquiry:
         """The way in which a right formula lost digits, if that is what the trials show."""
         seen, predicted = self._seen, self._bounds
         if self._is_noise():
+            if self._shows_few_digits():
+                return "narrowing"
             if predicted.noise["rms"] > 8 * seen.precision.unit:
                 return "unstable"
             return "accumulator" if self._shrinks_in_short_sums() else "narrowing"
@@ -169,7 +180,14 @@ class _Inquiry:
             if (grid > seen.precision.unit and seen.errors["peak"] <= 2 * grid) or self._shrinks_in("coarse"):
                 return "narrowing"
         fits = seen.is_within(predicted.narrow_accumulator)
-        return "accumulator" if fits and self._shrinks_in_short_sums() and self._counts_exactly() else None
+        return "accumulator" if fits and self._shrinks_in_short_sums() and self._keeps_its_terms() else None
+
+    def _keeps_its_terms(self) -> bool:
+        """Where nothing can be counted, random signs still end a stall, and make lost terms show more."""
+        exactly, integer = self._counts_exactly(), self._trial("integer")
+        if exactly is not None or integer is None or not integer["signal"]:
+            return bool(exactly)
+        return self._seen.precision.is_narrow and not self._keeps(1 / 4, integer)
 
     def _trial(self, name: str) -> dict[str, float] | None:
         _need(self._seen, name)

@@ -16,9 +16,20 @@ from typing import Any, NamedTuple
 from ..worker.errors import SetupError
 
 _PROGRAM = Path(__file__).parent.parent / "worker" / "serve.py"
+# Large tensors come and go all the time, and faulting their pages in costs as much as the arithmetic.
+_MALLOC = {
+    "hugetlb": 1,
+    # One heap that keeps its pages, until a worker gives them back.
+    "arena_max": 1,
+    "mmap_max": 0,
+    "trim_threshold": 1 << 40,
+    # Cached scraps between aligned blocks would keep those from merging, and the heap would only grow.
+    "tcache_count": 0,
+    "mxfast": 0,
+}
 _TUNING = {
-    # Large tensors come and go all the time, and faulting their pages in costs as much as the arithmetic.
-    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
+    "THP_MEM_ALLOC_ENABLE": "1",  # for a glibc without hugetlb, before 2.35
     # OpenMP's threads wait by spinning, which makes a job many times slower when it shares its cores.
     "GOMP_SPINCOUNT": "2000",
 }

@@ -5,7 +5,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,6 +40,10 @@ class Worker(Protocol):
     def send(self, command: str, **arguments: Any) -> None: ...
 
     def receive(self) -> Any: ...
+
+    def wait_for(self, fact: str) -> Any:
+        """A fact in the worker's journal, as soon as it is there. None if the reply comes first."""
+        return None
 
     def close(self) -> None: ...
 
@@ -84,18 +88,10 @@ class ProcessWorker(Worker):
     def send(self, command: str, **arguments: Any) -> None:
         self._write([command, arguments])
 
-    def receive(self) -> Any:
-        blocks: list[bytes] = []
+    def _positions(self) -> Iterator[dict[str, Any]]:
+        """Where the worker is, from time to time, until it has something to say."""
         last_step, moved_at = -1, time.monotonic()
-        while not blocks or not blocks[-1].endswith(b"\n"):
-            if select.select([self._process.channel], [], [], _POLL_S)[0]:
-                try:
-                    blocks.append(self._process.channel.recv(1 << 20))
-                except OSError:
-                    blocks.append(b"")
-                if not blocks[-1]:
-                    raise self._lost("died")
-                continue
+        while not select.select([self._process.channel], [], [], _POLL_S)[0]:
             step, position = read_journal(str(self._journal))
             if step != last_step:
                 last_step, moved_at = step, time.monotonic()
@@ -104,6 +100,22 @@ class ProcessWorker(Worker):
             # Loading a model takes no steps, and a short timeout is meant for kernels.
             elif time.monotonic() - moved_at > max(self._timeout, 0 if "call" in position else 600):
                 raise self._lost("hung")
+            yield position
+
+    def wait_for(self, fact: str) -> Any:
+        return next((position[fact] for position in self._positions() if fact in position), None)
+
+    def receive(self) -> Any:
+        blocks: list[bytes] = []
+        while not blocks or not blocks[-1].endswith(b"\n"):
+            for _ in self._positions():
+                pass
+            try:
+                blocks.append(self._process.channel.recv(1 << 20))
+            except OSError:
+                blocks.append(b"")
+            if not blocks[-1]:
+                raise self._lost("died")
         reply = json.loads(b"".join(blocks))
         if "setup_error" in reply:
             raise SetupError(reply["setup_error"])

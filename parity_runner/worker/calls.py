@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 
@@ -51,3 +53,20 @@ class Call:
     @property
     def settings(self) -> str:
         return " ".join(self.module.extra_repr().split())[:500]
+
+
+class CallLog:
+    """The calls of a finished pass, in order."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self._position = {call.id: position for position, call in enumerate(calls)}
+        self._positions_of: dict[str, list[int]] = defaultdict(list)
+        for position, call in enumerate(calls):
+            self._positions_of[call.id.module].append(position)
+
+    def __getitem__(self, call: CallId) -> Call:
+        return self.calls[self._position[call]]
+
+    def count_before(self, call: CallId, module: str) -> int:
+        return bisect.bisect_left(self._positions_of[module], self._position[call])

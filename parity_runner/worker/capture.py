@@ -9,13 +9,14 @@ from typing import Any, Callable, Sequence
 import torch
 
 from . import compat
+from .calls import CallLog
 from .errors import SetupError
 from .execution import warm_up_runs
 from .formats import FORMATS, STATISTICS
 from .frames import describe_error
 from .graph import graph_rows
 from .keys import ROOT, Key
-from .observer import Listener, Observer
+from .observer import Listener
 from .record import Recorder
 from .replay import Pair, Replayer
 from .statistics import measure
@@ -42,14 +43,14 @@ def failure_of(stepper: Stepper, action: Callable[[], Any]) -> dict[str, Any] | 
 class Capture:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._job = stepper, stepper.subject.job
-        self.observers: dict[str, Observer] = {}  # by recording, for making their calls again
+        self.calls: dict[str, CallLog] = {}  # by recording, for making their calls again
 
     def record(self, folder: str, units: Sequence[str]) -> dict[Key, str]:
         """Record one step, running each of `units` as one program. Returns its results' digests."""
         stepper = self._stepper
         with Writer(folder, self._job["max_trace_gb"]) as writer:
             recorder = Recorder(writer)
-            observer = self.observers[folder] = stepper.observer(recorder, units)
+            observer = stepper.observer(recorder, units)
             writer.note(
                 dtype=stepper.subject.setup["dtype"],
                 units=list(units),
@@ -66,8 +67,12 @@ class Capture:
             def note_graph() -> None:
                 nodes = list(graph_rows(observer).values())
                 writer.note(graph=nodes, overwritten_views=observer.gradients.overwritten_views())
+                stepper.journal.write(forward_bytes=writer.size)
 
-            results = stepper.run_step(observer, note_graph)
+            try:
+                results = stepper.run_step(observer, note_graph)
+            finally:
+                self.calls[folder] = CallLog(observer.calls)
             for call in observer.calls:
                 recorder.note_ops(call)
             writer.note(complete=True)

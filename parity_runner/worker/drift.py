@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 import torch
 
+from . import compat, trace
 from .calls import Call
+from .capture import failure_of
 from .keys import CallId, Key
 from .observer import Listener
 from .replay import recorded_epsilon_dtype, take_draw
 from .statistics import measure, measure_exact
+from .step import Stepper
 from .store import Recording
 from .tensors import dense, dtype_name
 
@@ -24,15 +28,19 @@ class Drift(Listener):
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self.flipped = 0
+        self.found_all = True  # that it looked for in the recording
 
     def watches(self, call: CallId) -> bool:
+        self.found_all &= call in self._recording.calls
         return call in self._recording.calls
 
     def epsilon_dtype(self, call: Call) -> str | None:
-        return recorded_epsilon_dtype(self._recording, call)
+        dtype = recorded_epsilon_dtype(self._recording, call)
+        self.found_all &= dtype is not None
+        return dtype
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
-        take_draw(self._recording, key, tensor)
+        self.found_all &= take_draw(self._recording, key, tensor)
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         recorded = self._recording.get(key) if cuts else None
@@ -46,7 +54,27 @@ class Drift(Listener):
             self.flipped += int(torch.count_nonzero(recorded != indices.cpu()))
 
 
-def end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[dict[str, Any]]:
+class FreeRun:
+    """The reference's own step, given the candidate's draws and nothing else."""
+
+    def __init__(self, stepper: Stepper, folder: str) -> None:
+        self._folder = folder
+        recording = Recording(os.path.join(folder, trace.LAYERS))
+        listener = Drift(recording)
+        is_eager = stepper.subject.setup["execution"] == "eager"
+        observer = stepper.observer(listener, ()) if is_eager else None
+        self._results: dict[Key, torch.Tensor] = {}
+        self.failure = failure_of(stepper, lambda: self._results.update(stepper.run_step(observer)))
+        self.found_all = listener.found_all
+        is_counted = is_eager and recording.facts["saw_ops"] and compat.CAN_WATCH_OPS
+        self._flipped = listener.flipped if is_counted else None
+
+    def against_plain_run(self) -> dict[str, Any]:
+        plain = Recording(os.path.join(self._folder, trace.PLAIN))
+        return self.failure or {"rows": _end_to_end(plain, self._results), "flipped": self._flipped}
+
+
+def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[dict[str, Any]]:
     """For each result of the plain runs: its largest difference, and the energy of error and truth."""
     rows = []
     for key in dict.fromkeys([*reference, *candidate.entries]):

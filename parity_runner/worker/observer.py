@@ -62,12 +62,13 @@ class Observer:
         names: Mapping[int, str],
         journal: Journal,
         units: Mapping[str, Callable[..., Any]],
-        earlier_calls: Counter[str] | None = None,
+        earlier_calls: Callable[[str], int] = lambda module: 0,
     ) -> None:
         """`names` are the modules' by id. `units` are run by the given function and not looked into."""
         self.listener, self.journal = listener, journal
         self._names, self._units = names, units
-        self._counts = earlier_calls or Counter()
+        self._earlier_calls = earlier_calls
+        self._counts: Counter[str] = Counter()
         self._stack: list[Call] = []
         self._seen: dict[int, tuple[Any, int, Key]] = {}
         self._ordinary_call: Any = torch.nn.Module.__call__
@@ -122,7 +123,7 @@ class Observer:
         name = self._names.get(id(module))
         if name is None:
             return self._ordinary_call(module, *args, **kwargs)
-        call_id = CallId(name, self._counts[name])
+        call_id = CallId(name, self._earlier_calls(name) + self._counts[name])
         self._counts[name] += 1
         if self.calls and not self.listener.watches(call_id):
             return self._ordinary_call(module, *args, **kwargs)

@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from typing import Any, Callable, Sequence
 
 import torch
 
-from . import compat
+from . import compat, picks
 from .calls import Call
 from .constants import with_candidates_thresholds
 from .formats import FORMATS
 from .frames import source_line
 from .keys import Key
 from .observer import Observer
-from .tensors import dtype_name, is_strided, overwrite
+from .tensors import dtype_name, is_real, overwrite
 
-# Ops that return the positions of the elements they chose.
-_PICKS = {"topk", "sort", "kthvalue", "max", "min", "argmax", "argmin", "median"}
-_POOLS = {
-    "max_pool2d_with_indices": 2,
-    "max_pool3d_with_indices": 3,
-    "adaptive_max_pool2d": 2,
-    "adaptive_max_pool3d": 3,
-}
 # Ops whose result or derivative jumps, so that round-off in their input can change either by any amount.
 _DECISIONS = {
-    *_PICKS,
-    *_POOLS,
+    *picks.OF_ELEMENTS,
     *("relu", "leaky_relu", "_prelu_kernel", "threshold", "hardtanh", "hardswish", "hardsigmoid", "elu"),
     *("hardshrink", "softshrink", "clamp", "clamp_min", "clamp_max", "abs", "sign", "sgn", "maximum"),
     *("minimum", "fmax", "fmin", "amax", "amin", "round", "floor", "ceil", "trunc", "frac", "remainder"),
     *("fmod", "floor_divide", "gt", "ge", "lt", "le", "eq", "ne", "bucketize", "searchsorted", "nms"),
-    *(
-        "grid_sampler_2d",
-        "grid_sampler_3d",
-        "roi_align",
-        "roi_pool",
-        "fake_quantize_per_tensor_affine_cachemask",
-    ),
+    *("grid_sampler_2d", "grid_sampler_3d", "roi_align", "roi_pool"),
+    "fake_quantize_per_tensor_affine_cachemask",
 }
 # In place, these save a copy of their input before we see it, and decide again from that copy.
 _DECIDE_AGAIN = {"hardtanh_backward", "hardswish_backward", "hardsigmoid_backward"}
@@ -77,8 +64,10 @@ class OpWatch:
             # On its way out of a device's backward thread, an error may get lost or end the process.
             self._observer.journal.write(op_error=f"{type(error).__name__}: {error}"[:300])
             raise
-        if key and (family in _PICKS or family in _POOLS):
-            self._report_picks(key, call, op, args, kwargs, result)
+        if key and family in picks.OF_ELEMENTS:
+            picks.share_elements(self._sharer(key, call), op, args, kwargs, result)
+        elif family in picks.OF_SIGNS:
+            picks.share_signs(self._sharer(self._next_key(call, family), call), family, result)
         elif family in _DRAWS:
             self._listener.draw(self._next_key(call, family)._replace(role="draw"), result, call)
         elif family == "native_dropout":
@@ -92,51 +81,28 @@ class OpWatch:
         self._counts[call, family] += 1
         return call.key("decision", f"{family}#{self._counts[call, family]}")
 
+    def _sharer(self, key: Key, call: Call) -> picks.Sharer:
+        return functools.partial(self._listener.picks, key._replace(role="picks"), owner=call)
+
     def _decides(self, call: Call, family: str, args: Sequence[Any], kwargs: Any) -> bool:
         if self._observer.in_backward and not torch.is_grad_enabled():
             return family in _DECIDE_AGAIN and call in self._deciding
         if family == "_to_copy":
-            return _is_float(args[0]) and not kwargs.get("dtype", args[0].dtype).is_floating_point
-        return family in _DECISIONS and any(_is_float(arg) for arg in args[:2])
+            return is_real(args[0]) and not kwargs.get("dtype", args[0].dtype).is_floating_point
+        return family in _DECISIONS and any(is_real(arg) for arg in args[:2])
 
     def _report_operands(self, key: Key, call: Call, family: str, args: Sequence[Any]) -> None:
         cuts = {"relu": [0], "leaky_relu": [0], "hardtanh": args[1:3], "hardswish": [-3, 3]}.get(family)
         for position, operand in enumerate(args[:2]):
             # These take a gradient or an image first, and decide on the second argument alone.
             smooth = position == 0 and (family in _DECIDE_AGAIN or family.startswith(("grid_", "roi_align")))
-            if _is_float(operand) and not smooth:
+            if is_real(operand) and not smooth:
                 seen_as = self._observer.seen_as(operand)
                 if seen_as is None:
                     self._deciding.add(call)
                 self._listener.decision(
                     key._replace(name=f"{key.name}.{position}"), operand, call, seen_as, cuts
                 )
-
-    def _report_picks(self, key: Key, call: Call, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        results = result if isinstance(result, tuple) else (result,)
-        indices, operand = results[-1], args[0]
-        if indices.is_floating_point() or not operand.dim():
-            return
-        other = self._listener.picks(key._replace(role="picks"), indices, call)
-        if other is None:
-            return
-        family = compat.op_family(op)
-        if family in _POOLS:
-            dim = operand.dim() - _POOLS[family]
-            operand = operand.flatten(dim)
-        else:
-            named = {**dict(zip(compat.op_argument_names(op), args)), **kwargs}
-            dim = named.get("dim", None if family.startswith("arg") else -1)
-            operand, dim = (operand.flatten(), 0) if dim is None else (operand, dim % operand.dim())
-        if not bool(((other >= 0) & (other < operand.size(dim))).all()):
-            return
-        shape = (*operand.shape[:dim], -1, *operand.shape[dim + 1 :])
-        ours, theirs = (operand.gather(dim, choice.reshape(shape)) for choice in (indices, other))
-        unordered = family == "topk" and not named.get("sorted", True)
-        if torch.equal(*((side.sort(dim)[0] if unordered else side) for side in (ours, theirs))):
-            overwrite(indices, other)
-            if unordered:
-                overwrite(results[0], theirs)
 
     def _report_fused_dropout(self, call: Call, args: Sequence[Any], result: Any) -> None:
         """Accelerators draw the mask inside one kernel, where the CPU calls `bernoulli_`."""
@@ -149,19 +115,15 @@ class OpWatch:
             overwrite(output, operand * mask / (1 - rate))
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and is_strided(value)
-
-
 def _note_precision(call: Call, op: Any, args: Sequence[Any], result: Any) -> None:
     family = compat.op_family(op)
     call.ops.add(family)
     output = result[0] if isinstance(result, (tuple, list)) and result else result
-    if not _is_float(output):
+    if not is_real(output):
         return
-    if family in _REDUCTIONS and _is_float(args[0]):
+    if family in _REDUCTIONS and is_real(args[0]):
         call.longest_sum = max(call.longest_sum, args[0].numel() // max(output.numel(), 1))
-    for dtype in {dtype_name(tensor) for tensor in (output, *args) if _is_float(tensor)} - call.dtypes:
+    for dtype in {dtype_name(tensor) for tensor in (output, *args) if is_real(tensor)} - call.dtypes:
         call.dtypes.add(dtype)
         if dtype in FORMATS and (
             not call.narrowest or FORMATS[dtype].unit > FORMATS[call.narrowest["dtype"]].unit

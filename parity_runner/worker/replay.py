@@ -6,6 +6,7 @@ made it and nowhere else.
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -148,8 +149,11 @@ class Replayer(Listener):
         if not self._is_reference:
             return running
         own = dense(computed)
-        change = self._disturb(recorded, True).to(own.device).double() - own.double()
-        return dense(running).double() + change.masked_fill_(change != change, 0)
+        change = own.new_empty(own.shape, dtype=torch.float64).copy_(self._disturb(recorded, True))
+        change.sub_(own.double())
+        if math.isnan(float(change.sum())):
+            change.masked_fill_(change != change, 0)
+        return change.add_(dense(running).double())
 
     def _take_total(
         self, site: Site, shares: dict[Key, Share], entry: dict[str, Any], running: torch.Tensor

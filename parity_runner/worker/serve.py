@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import gc
 import importlib
 import importlib.util
 import json
@@ -21,6 +22,8 @@ import traceback
 from typing import Any
 
 _PACKAGE = "parity_runner_worker"
+# torch imports this when a module's backward pass is first run alone. One job may never need it.
+_FOR_LATER_JOBS = ["torch.fx.experimental.symbolic_shapes"]
 
 
 def _module(name: str) -> Any:
@@ -80,9 +83,11 @@ def _new_session(journal_path: str, setup_error: Any) -> Any:
 
 def fork_workers(control: socket.socket) -> None:
     """Each message is a command. Nothing here starts CUDA or a thread pool, which a fork would break."""
+    gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
     with contextlib.suppress(Exception):  # each worker will meet the same failure, and report it
         _module("session")
     workers: set[int] = set()
+    stopped = 0
     try:
         while True:
             descriptors = array.array("i")
@@ -92,10 +97,11 @@ def fork_workers(control: socket.socket) -> None:
             command, value = json.loads(message)
             if command == "fork":
                 descriptors.frombytes(extras[0][2])
-                reply = _fork(control, descriptors[0], value)
+                reply = _fork(control, descriptors[0], value + (_FOR_LATER_JOBS if stopped > 1 else []))
                 workers.add(reply)
             else:
                 workers.discard(value)
+                stopped += 1
                 reply = _stop(value)
             control.sendall(json.dumps(reply).encode())
     finally:
@@ -107,9 +113,11 @@ def _fork(control: socket.socket, descriptor: int, preloads: list[str]) -> int:
     for name in preloads:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    gc.freeze()  # or a worker's collections would copy every page that it shares with the server
     worker = os.fork()
     if worker == 0:
         try:
+            gc.enable()
             os.setpgid(0, 0)
             control.close()
             answer_requests(socket.socket(fileno=descriptor))

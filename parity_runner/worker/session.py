@@ -8,11 +8,11 @@ import os
 import warnings
 from typing import Any, Iterator, Sequence
 
-from . import compat, environment, switches, trace, workload
-from .calls import Call
+from . import compat, environment, memory, switches, trace, workload
+from .calls import CallLog
 from .capture import Capture, failure_of
 from .custom_functions import around_custom_functions
-from .drift import Drift, end_to_end
+from .drift import FreeRun
 from .errors import SetupError
 from .experiments import blame, formulas, isolate, noise, ties, trials
 from .experiments.scope import Scope
@@ -35,7 +35,8 @@ class Session:
         self._setup: dict[str, Any] | None = None
         self._warnings: dict[str, None] = {}
         self._recordings: dict[str, Recording] = {}
-        self._calls: dict[str, Sequence[Call]] = {}  # of this side's pass over each recording
+        self._calls: dict[str, CallLog] = {}  # of this side's pass over each recording
+        self._ahead: FreeRun | None = None
         self._trial_judge = trials.TrialJudge()
 
     def request(self, command: str, arguments: dict[str, Any]) -> Any:
@@ -104,6 +105,7 @@ class Session:
             folder, {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
         )
         trace.save_facts(folder, {**trace.load_facts(folder), "warnings": self.warnings()})
+        memory.give_back(self._subject.device)
 
     def record(self, folder: str, units: list[str]) -> dict[str, Any] | None:
         return failure_of(self._stepper, lambda: self._capture.record(folder, units))
@@ -116,11 +118,10 @@ class Session:
         self, folder: str, input_gradients: bool, closeness: list[list[float]], keep_in: str | None = None
     ) -> dict[str, Any]:
         """As the reference: compare each tensor of a recording, going on from the recorded values."""
-        self._subject.input_gradients = input_gradients
         recording = self._recordings[folder] = Recording(folder)
         # Some code cannot take wider values than it asked for, and has to be run as it is written.
-        for widens in (True, False) if self._subject.setup["dtype"] == "float64" else (False,):
-            self._stepper.widens, self._stepper.candidate_dtype = widens, recording.facts.get("dtype")
+        for widens in (True, False) if self._can_widen else (False,):
+            self._follow(recording, input_gradients, widens)
             survey = Survey(recording, closeness, self._job["keep"] if keep_in else ())
             observer = self._stepper.observer(survey.replayer, self._subject.layer_units())
             self._custom_uses = formulas.CustomUses(observer)
@@ -129,7 +130,7 @@ class Session:
             if failure is None:
                 survey.add_unmatched_gradients(observer.calls)
                 break
-        self._calls[folder] = observer.calls
+        self._calls[folder] = CallLog(observer.calls)
         if keep_in and self._job["keep"]:
             survey.save_kept(keep_in)
         made = {call.id for call in observer.calls}
@@ -143,19 +144,28 @@ class Session:
             "only_replayed": survey.replayer.unrecorded_calls,
         }
 
+    def run_ahead(self, folder: str) -> bool:
+        """As the reference: do the run for `drift` now, when only the candidate's forward pass is recorded.
+
+        Returns whether that was all that it needed, so that its results stand.
+        """
+        self._follow(Recording(os.path.join(folder, trace.LAYERS)), True, self._can_widen)
+        run = FreeRun(self._stepper, folder)
+        self._ahead = run if run.found_all and not run.failure else None
+        return self._ahead is not None
+
     def drift(self, folder: str) -> dict[str, Any]:
         """As the reference: run unanchored, and compare with the candidate's plain run."""
-        recording = Recording(os.path.join(folder, trace.LAYERS))
-        listener = Drift(recording)
-        is_eager = self._subject.setup["execution"] == "eager"
-        observer = self._stepper.observer(listener, ()) if is_eager else None
-        results: dict[Key, Any] = {}
-        failure = failure_of(self._stepper, lambda: results.update(self._stepper.run_step(observer)))
-        if failure:
-            return failure
-        counted = is_eager and recording.facts["saw_ops"] and compat.CAN_WATCH_OPS
-        rows = end_to_end(Recording(os.path.join(folder, trace.PLAIN)), results)
-        return {"rows": rows, "flipped": listener.flipped if counted else None}
+        run, self._ahead = self._ahead or FreeRun(self._stepper, folder), None
+        return run.against_plain_run()
+
+    @property
+    def _can_widen(self) -> bool:
+        return self._subject.setup["dtype"] == "float64"
+
+    def _follow(self, recording: Recording, input_gradients: bool, widens: bool) -> None:
+        self._subject.input_gradients, self._ahead = input_gradients, None
+        self._stepper.widens, self._stepper.candidate_dtype = widens, recording.facts.get("dtype")
 
     def _scope(self, folder: str, call: Sequence[Any]) -> Scope:
         if folder not in self._recordings:
@@ -163,7 +173,7 @@ class Session:
         recording = self._recordings[folder]
         if folder in self._calls:
             return Scope(self._stepper, recording, self._calls[folder], CallId(*call))
-        calls = self._capture.observers[folder].calls
+        calls = self._capture.calls[folder]
         return Scope(self._stepper, recording, calls, CallId(*call), recording.facts["units"])
 
     def noise(self, folder: str, call: list[Any], **request: Any) -> list[Any]:
@@ -217,7 +227,7 @@ class Session:
         rows = formulas.check_custom_functions(self._stepper, self._custom_uses, exempt)
         if self._job["derivatives"] == "all":
             rows += formulas.check_modules(
-                self._stepper, self._calls[folder], self._recordings[folder], exempt, rows
+                self._stepper, self._calls[folder].calls, self._recordings[folder], exempt, rows
             )
         return rows
 

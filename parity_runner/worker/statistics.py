@@ -77,8 +77,9 @@ def _measure_finite(
             bulk = max(bulk, float((error / (part.abs() + bulk_typical)).max()))
         if largest > peak * typical:
             ratio = error.div_(torch.abs(part, out=scratch).add_(typical))
-            if float(ratio.max()) > peak:
-                peak, worst = float(ratio.max()), start + int(ratio.argmax())
+            position = _argmax(ratio)
+            if float(ratio[position]) > peak:
+                peak, worst = float(ratio[position]), start + position
     norm = size * math.sqrt(max(count, 1))
     return {
         "rms": math.sqrt(energy) / norm,
@@ -91,6 +92,11 @@ def _measure_finite(
         "scales": [size, typical, bulk_typical],
         "signal": math.sqrt(wanted_energy) / norm,  # near 1, unless the true values are zero or underflow
     }
+
+
+def _argmax(values: torch.Tensor) -> int:
+    """On the CPU, numpy's is ten times as fast."""
+    return int((values.numpy() if values.device.type == "cpu" else values).argmax())
 
 
 def largest_in_bulk(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Sequence
 
@@ -56,10 +55,11 @@ class Stepper:
     widens: bool = False
     candidate_dtype: str | None = None  # on a side that replays another
 
-    def observer(self, listener: Listener, units: Sequence[str], earlier: Sequence[Call] = ()) -> Observer:
-        programs = self.subject.programs(units)
+    def observer(
+        self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] = lambda module: 0
+    ) -> Observer:
         return Observer(
-            listener, self.subject.names, self.journal, programs, Counter(c.id.module for c in earlier)
+            listener, self.subject.names, self.journal, self.subject.programs(units), earlier_calls
         )
 
     @contextlib.contextmanager
@@ -143,34 +143,40 @@ class Stepper:
         arguments = arguments_of(call, recording, change)
         args, kwargs = nest.unpacked(arguments)
         given = {id(tensor): compat.version(tensor) for _, tensor in nest.tensors_in(arguments)}
-        seeds: dict[str, torch.Tensor] = {}
         with self.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
             with compat.autocast(self.subject.device, self.subject.setup["autocast"]):
                 output = call.module(*args, **kwargs)
-            outputs = {}
             with compat.unobserved():
-                for name, tensor in nest.tensors_in(output) if backward else ():
-                    values = seed_of(call, name, recording)
-                    if (
-                        values is not None
-                        and tensor.requires_grad
-                        and given.get(id(tensor)) != compat.version(tensor)
-                    ):
-                        given[id(tensor)] = compat.version(tensor)  # it may be returned twice
-                        stride = recording.entries.get(call.key("grad_output", f"output.{name}"), {}).get(
-                            "stride"
-                        )
-                        values = change("gradient", values)
-                        dense_stride = stride if stride and 0 not in stride else None
-                        outputs[name] = tensor
-                        seeds[name] = laid_out(values, dense_stride, tensor.dtype, tensor.device)
+                outputs = _made_with_gradient(output, given) if backward else {}
+                seeds = _seeds_for(outputs, call, recording, change)
+                copies = [seed.clone() for seed in seeds.values()]
             if seeds:
                 observer.begin_backward()
-                with compat.unobserved():
-                    copies = [seed.clone() for seed in seeds.values()]
-                torch.autograd.backward(list(outputs.values()), copies)
+                torch.autograd.backward([outputs[name] for name in seeds], copies)
             compat.finish_pending_work(self.subject.device)
         return seeds
+
+
+def _made_with_gradient(output: Any, given: dict[int, int]) -> dict[str, torch.Tensor]:
+    """Each once, and none that was only passed on. `given` has the version of each argument, by id."""
+    made: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in nest.tensors_in(output):
+        if tensor.requires_grad and given.get(id(tensor)) != compat.version(tensor):
+            made.setdefault(id(tensor), (name, tensor))
+    return dict(made.values())
+
+
+def _seeds_for(
+    outputs: dict[str, torch.Tensor], call: Call, recording: Recording, change: Change
+) -> dict[str, torch.Tensor]:
+    seeds = {}
+    for name, tensor in outputs.items():
+        values = seed_of(call, name, recording)
+        if values is not None:
+            stride = recording.entries.get(call.key("grad_output", f"output.{name}"), {}).get("stride")
+            dense_stride = stride if stride and 0 not in stride else None
+            seeds[name] = laid_out(change("gradient", values), dense_stride, tensor.dtype, tensor.device)
+    return seeds
 
 
 def seed_of(call: Call, output_name: str, recording: Recording) -> torch.Tensor | None:

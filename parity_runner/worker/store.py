@@ -29,7 +29,7 @@ class Writer:
         self._folder, self._limit_gb = folder, limit_gb
         self._data = open(os.path.join(folder, _DATA), "wb", buffering=0)  # noqa: SIM115
         self._index = open(os.path.join(folder, _INDEX), "wb", buffering=0)  # noqa: SIM115
-        self._size = 0
+        self.size = 0
         self._entries: dict[Key, dict[str, Any]] = {}
 
     def __enter__(self) -> Writer:
@@ -44,7 +44,7 @@ class Writer:
 
     def add(self, key: Key, tensor: torch.Tensor, **facts: Any) -> None:
         array = as_array(tensor)
-        if self._size + array.nbytes > self._limit_gb * 1e9:
+        if self.size + array.nbytes > self._limit_gb * 1e9:
             raise SetupError(
                 f"The trace passed max_trace_gb={self._limit_gb:g}. Lower batch_size or raise the limit."
             )
@@ -52,12 +52,12 @@ class Writer:
             "dtype": "bfloat16" if dtype_name(tensor) == "bfloat16" else array.dtype.name,
             "shape": list(array.shape),
             "stride": list(tensor.stride()) if is_strided(tensor) else None,
-            "offset": self._size,
+            "offset": self.size,
         }
         padding = -array.nbytes % _ALIGNMENT
         self._write(self._data, raw_bytes(array))
         self._write(self._data, bytes(padding))
-        self._size += array.nbytes + padding
+        self.size += array.nbytes + padding
         self._entries[key] = entry
         self.note(tensor=key, **entry, **facts)
 

@@ -28,6 +28,11 @@ def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not special and tensor.device.type != "meta"
 
 
+def is_real(value: Any) -> bool:
+    """Whether it is an ordinary tensor of floating-point numbers."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and is_strided(value)
+
+
 def is_readable(tensor: torch.Tensor) -> bool:
     return is_strided(tensor) or "sparse" in str(tensor.layout)
 

@@ -14,7 +14,7 @@ from ..keys import LOSS, CallId, is_inside
 from ..observer import Observer
 from ..step import Stepper, arguments_of
 from ..store import Recording
-from ..tensors import is_strided
+from ..tensors import is_real
 from .blame import describe_arguments
 from .derivative import check_derivative
 
@@ -50,16 +50,11 @@ def _copied(value: Any) -> Any:
 
 
 def _is_differentiable(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and value.requires_grad
-        and value.is_floating_point()
-        and is_strided(value)
-    )
+    return is_real(value) and value.requires_grad
 
 
 def _real_outputs(output: Any) -> list[torch.Tensor]:
-    return [t for _, t in nest.tensors_in(output) if t.is_floating_point() and is_strided(t)]
+    return [t for _, t in nest.tensors_in(output) if is_real(t)]
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

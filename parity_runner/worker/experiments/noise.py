@@ -18,7 +18,7 @@ from ..keys import CallId, Key
 from ..observer import Observer
 from ..replay import Pair, Replayer
 from ..statistics import measure
-from ..tensors import dense, is_inexact, is_strided, overwrite
+from ..tensors import dense, is_inexact, is_real, overwrite
 from .scope import Scope
 
 # Too small to flip a decision, and far above float64's own noise.
@@ -30,23 +30,12 @@ _CYCLE = 32749
 
 # Ops that select or move values, and round nothing.
 _EXACT = {
-    *(
-        "clone",
-        "copy",
-        "cat",
-        "stack",
-        "index",
-        "index_select",
-        "gather",
-        "embedding",
-        "_unsafe_view",
-        "roll",
-    ),
+    *("clone", "copy", "cat", "stack", "index", "index_select", "gather", "embedding", "_unsafe_view"),
     *("flip", "repeat", "constant_pad_nd", "where", "masked_fill", "relu", "threshold_backward", "hardtanh"),
     *("hardtanh_backward", "clamp", "neg", "abs", "max", "min", "amax", "amin", "maximum", "minimum", "topk"),
     *("sort", "max_pool2d_with_indices", "select_backward", "slice_backward", "zeros", "zeros_like", "ones"),
     *("ones_like", "new_zeros", "new_ones", "zero", "fill", "full", "tril", "triu", "round", "floor", "ceil"),
-    *("bernoulli", "arange", "lift_fresh_copy"),
+    *("bernoulli", "arange", "lift_fresh_copy", "roll"),
 }
 # Ops that, like pointwise ones, hold their intermediate values in the accumulator's precision.
 _WIDE_INSIDE = {
@@ -77,7 +66,11 @@ class _Jitter:
 
     def jittered(self, tensor: torch.Tensor, share: float = 1.0) -> torch.Tensor:
         values = dense(tensor)
-        flat = values.new_empty(values.shape, dtype=torch.float64).copy_(values).view(-1)
+        return self._jitter(values.new_empty(values.shape, dtype=torch.float64).copy_(values), share)
+
+    def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
+        """In place, of contiguous float64 values."""
+        flat = values.view(-1)
         start = int(self._generator.randint(_CYCLE))
         steps = (_draws()[start : start + min(_CYCLE, len(flat))] * (self._size * share * _WIDTH)).to(
             flat.device
@@ -88,7 +81,7 @@ class _Jitter:
             if self._floor > 1e-20:  # float16, whose small values are rounded to a fixed grid
                 part.add_(part.sign() * step * self._floor)
             part.mul_(step + 1)
-        return flat.view(values.shape)
+        return values
 
     def at_boundary(self, values: torch.Tensor, is_addend: bool) -> torch.Tensor:
         """Where ops cannot be watched, the call's inputs are all that can be jittered."""
@@ -101,12 +94,12 @@ class _Jitter:
             return proceed(op, args, kwargs)
         # Jittered operands stand for the roundings inside a kernel, which cancellation there magnifies.
         is_wide = family in _WIDE_INSIDE or compat.op_has_tag(op, "pointwise")
-        largest = max((arg.numel() for arg in args if _is_real(arg)), default=0)
+        largest = max((arg.numel() for arg in args if is_real(arg)), default=0)
         args = list(args)
         for position, arg in enumerate(args):
             # Small vectors are left alone: BatchNorm updates its statistics without declaring it.
             if (
-                _is_real(arg)
+                is_real(arg)
                 and position not in compat.op_writes(op)
                 and (arg.dim() > 1 or arg.numel() == largest)
             ):
@@ -115,16 +108,16 @@ class _Jitter:
                 args[position] = jittered if is_plain else torch.empty_like(arg).copy_(jittered)
         result = proceed(op, args, kwargs)
         for output in result if isinstance(result, (tuple, list)) else (result,):
-            if _is_real(output):
+            if is_real(output):
+                is_plain = output.is_contiguous() and output.dtype == torch.float64
+                if is_plain and family not in _CANCELS_IN_TAIL:
+                    self._jitter(output.data)
+                    continue
                 jittered = self.jittered(output)
                 if family in _CANCELS_IN_TAIL:
                     jittered += self.jittered(args[0], self._operand_share) - args[0]
                 overwrite(output, jittered)
         return result
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and is_strided(value)
 
 
 def sample_noise(

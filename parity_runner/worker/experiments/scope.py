@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 
-from ..calls import Call
+from ..calls import Call, CallLog
 from ..keys import CallId
 from ..observer import Listener, Observer
 from ..step import Change, Stepper
@@ -16,13 +17,13 @@ from ..store import Recording
 class Scope:
     stepper: Stepper
     recording: Recording
-    calls: Sequence[Call]  # of this side's own pass over the recording
+    calls: CallLog  # of this side's own pass over the recording
     call_id: CallId
     units: Sequence[str] = ()
 
     @property
     def call(self) -> Call:
-        return next(call for call in self.calls if call.id == self.call_id)
+        return self.calls[self.call_id]
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -37,7 +38,9 @@ class Scope:
         recording: Recording | None = None,
     ) -> dict[str, Any]:
         """`handler` makes an op handler. `recording` supplies other inputs than the scope's own."""
-        call = self.call
-        observer = self.stepper.observer(listener, self.units, self.calls[: self.calls.index(call)])
+        earlier_calls = functools.partial(self.calls.count_before, self.call_id)
+        observer = self.stepper.observer(listener, self.units, earlier_calls)
         handlers = [handler(observer)] if handler else []
-        return self.stepper.run_call(observer, call, recording or self.recording, backward, handlers, change)
+        return self.stepper.run_call(
+            observer, self.call, recording or self.recording, backward, handlers, change
+        )

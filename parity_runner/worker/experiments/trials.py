@@ -136,7 +136,7 @@ class TrialJudge:
                 if variant == "integer":
                     statistics["countable"] = _is_countable(pair)
                 if variant == "nudged":
-                    statistics["grid"] = _grid(pair)
+                    statistics["grid"], statistics["grid_values"] = _grid(pair)
                     statistics["persistence"] = _persistence(
                         self._recorded_errors.get(pair.key), _error(pair)
                     )
@@ -178,12 +178,13 @@ def _persistence(before: torch.Tensor | None, after: torch.Tensor) -> float:
     return float(torch.dot(weighted, after)) / float(torch.dot(weighted, before))
 
 
-def _grid(pair: Pair) -> float:
-    """The unit round-off of the narrowest format that holds the candidate's values."""
+def _grid(pair: Pair) -> tuple[float, int]:
+    """The unit round-off of the narrowest format that holds the candidate's values, and how many say so."""
     assert pair.recorded is not None
     sample = pair.recorded.reshape(-1)[:: pair.recorded.numel() // 1021 | 1].double().numpy()
-    mantissas = np.frexp(sample[np.isfinite(sample)])[0]
-    return next(2.0**-bits for bits in range(1, 54) if not (np.ldexp(mantissas, bits) % 1).any())
+    mantissas = np.frexp(np.unique(np.abs(sample[np.isfinite(sample)])))[0]
+    unit = next(2.0**-bits for bits in range(1, 54) if not (np.ldexp(mantissas, bits) % 1).any())
+    return unit, len(mantissas)
 
 
 def _is_countable(pair: Pair) -> bool:
