@@ -3,10 +3,12 @@
     python benchmarks/detection.py healthy    # then: faults, usual, table
 
 Each finished run is a line in outputs/detection/, so a stopped benchmark goes on where it was.
-Two processes can share a stage with --shard 0/2 and --shard 1/2.
+Several processes that are given the same stage share its runs.
 """
 
 import argparse
+import fcntl
+import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -25,27 +27,18 @@ BRING_UP = (
     *("wide_resnet50_2", "mnasnet1_0", "efficientnet_b0", "efficientnet_b4", "regnet_y_400mf"),
 )
 OTHER_FAMILIES = (
-    "convnext_tiny",
-    "efficientnet_v2_s",
-    "maxvit_t",
-    "regnet_x_400mf",
-    "swin_t",
-    "swin_v2_t",
-    "vit_b_16",
+    *("convnext_tiny", "efficientnet_v2_s", "maxvit_t", "regnet_x_400mf"),
+    *("swin_t", "swin_v2_t", "vit_b_16"),
 )
 # One net of each family.
 FAULTY = (
     *("alexnet", "resnet18", "vgg11", "squeezenet1_0", "densenet121", "googlenet", "shufflenet_v2_x1_0"),
-    *(
-        "mobilenet_v2",
-        "mobilenet_v3_small",
-        "resnext50_32x4d",
-        "mnasnet1_0",
-        "efficientnet_b0",
-        "regnet_y_400mf",
-    ),
-    *("inception_v3", "convnext_tiny", "efficientnet_v2_s", "maxvit_t", "swin_t", "swin_v2_t", "vit_b_16"),
+    *("mobilenet_v2", "mobilenet_v3_small", "resnext50_32x4d", "mnasnet1_0", "efficientnet_b0"),
+    *("regnet_y_400mf", "inception_v3", "convnext_tiny", "efficientnet_v2_s", "maxvit_t", "swin_t"),
+    *("swin_v2_t", "vit_b_16"),
 )
+# The judge was tuned on the faults of seed 0. Once it is tuned on these, take another seed.
+FAULT_SEED = 1
 SIZES = {"float32": (1e-4, 1e-5), "bfloat16": (0.05, 0.01)}
 FAULTS_PER_RUN = 5
 FOUND = ("mismatch", "precision_loss")
@@ -64,47 +57,23 @@ def shape_for(case: Case) -> list[int]:
 
 
 def healthy_cases() -> Iterator[Case]:
-    for seed in (0, 1):
-        for name in (
-            (*BUILTIN, *BRING_UP, *OTHER_FAMILIES) if seed == 0 else (*OTHER_FAMILIES, *BUILTIN, *BRING_UP)
-        ):
-            for dtype in SIZES:
-                for mode in ("train", "eval"):
-                    yield {"name": name, "dtype": dtype, "mode": mode, "seed": seed}
+    nets = (*BUILTIN, *BRING_UP, *OTHER_FAMILIES)
+    for seed, name, dtype, mode in itertools.product((0, 1), nets, SIZES, ("train", "eval")):
+        yield {"name": name, "dtype": dtype, "mode": mode, "seed": seed}
 
 
 def fault_cases() -> Iterator[Case]:
     for level, names in enumerate((FAULTY, FAULTY[1::4])):
-        for name in names:
-            for dtype, sizes in SIZES.items():
-                yield {"name": name, "dtype": dtype, "size": sizes[level]}
+        for name, (dtype, sizes) in itertools.product(names, SIZES.items()):
+            yield {"name": name, "dtype": dtype, "size": sizes[level], "seed": FAULT_SEED}
 
 
 def judged(job: Job) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The run's row, and those of the tensors that it blames."""
     tables = run_job(job, None)
-    run = tables.runs.to_pylist()[0]
-    columns = (
-        "module",
-        "module_type",
-        "phase",
-        "role",
-        "name",
-        "verdict",
-        "cause",
-        "statistic",
-        "error",
-        "allowance",
-    )
-    blamed = [{c: row[c] for c in columns} for row in tables.tensors.to_pylist() if row["verdict"] in FOUND]
-    columns = (
-        "verdict",
-        "summary",
-        "duration_s",
-        "output_max_abs_diff",
-        "max_abs_diff",
-        "smallest_visible_fault",
-    )
-    return {column: run[column] for column in columns}, blamed
+    run = tables.runs.select(["verdict", "summary", "duration_s", "smallest_visible_fault"]).to_pylist()[0]
+    tensors = tables.tensors.select(["module", "module_type", "phase", "name", "verdict", "cause", "error"])
+    return run, [row for row in tensors.to_pylist() if row["verdict"] in FOUND]
 
 
 def run_healthy(case: Case, threads: int | None) -> Case:
@@ -121,7 +90,7 @@ def run_healthy(case: Case, threads: int | None) -> Case:
 def faults_of(case: Case) -> list[Case]:
     from planted import choose_faults
 
-    return choose_faults(case["name"], shape_for(case), FAULTS_PER_RUN, case["size"], 0)
+    return choose_faults(case["name"], shape_for(case), FAULTS_PER_RUN, case["size"], case["seed"])
 
 
 def run_faults(case: Case, threads: int | None) -> Case:
@@ -159,15 +128,18 @@ def finished(folder: Path, stage: str) -> list[Case]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def run_stage(stage: str, folder: Path, shard: str, threads: int | None) -> None:
+def run_stage(stage: str, folder: Path, threads: int | None) -> None:
     cases, run = STAGES[stage]
-    index, count = map(int, shard.split("/"))
-    for case in list(cases())[index::count]:
-        if all(result["case"] != case for result in finished(folder, stage)):
-            result = {"case": case, **run(case, threads)}
-            with (folder / f"{stage}.jsonl").open("a") as file:
-                file.write(json.dumps(result) + "\n")
-            print(*case.values(), result.get("verdict", ""), flush=True)
+    with (folder / f"{stage}.jsonl").open("a") as results, (folder / f"{stage}.lock").open("w") as claims:
+        for number, case in enumerate(cases()):
+            try:
+                fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+            except OSError:  # another process has taken it
+                continue
+            if all(result["case"] != case for result in finished(folder, stage)):
+                result = {"case": case, **run(case, threads)}
+                print(json.dumps(result), file=results, flush=True)
+                print(*case.values(), result.get("verdict", ""), flush=True)
 
 
 def print_table(folder: Path) -> None:
@@ -175,6 +147,9 @@ def print_table(folder: Path) -> None:
     for dtype in SIZES:
         verdicts = Counter(result["verdict"] for result in healthy if result["case"]["dtype"] == dtype)
         print(f"healthy, {dtype}: {dict(verdicts)}")
+        for result in healthy:
+            if result["case"]["dtype"] == dtype and result["verdict"] != "round_off":
+                print("   ", *result["case"].values(), result["summary"])
         for size in SIZES[dtype]:
             runs = [result for result in planted if result["case"]["size"] == size]
             faults = [{**fault, "net": run["case"]["name"]} for run in runs for fault in run["faults"]]
@@ -198,14 +173,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("stage", choices=[*STAGES, "table"])
     parser.add_argument("--folder", type=Path, default=Path("outputs/detection"))
-    parser.add_argument("--shard", default="0/1")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     if args.stage == "table":
         print_table(args.folder)
     else:
-        run_stage(args.stage, args.folder, args.shard, args.threads)
+        run_stage(args.stage, args.folder, args.threads)
 
 
 if __name__ == "__main__":

@@ -101,3 +101,9 @@ def test_a_grad_fn_leads_to_its_module_and_line():
 def test_the_api_needs_no_hydra():
     code = "import sys; from parity_runner import *; print('hydra' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_flags_that_torchs_test_helpers_froze_are_set_and_frozen_again(monkeypatch):
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False)
+    assert compare(torch.sin, randn(8), mkldnn=False).verdict == "round_off"
+    assert torch.backends.flags_frozen() and torch.backends.mkldnn.enabled

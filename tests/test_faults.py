@@ -63,6 +63,22 @@ def test_the_pattern_gives_a_constant_factor():
     assert "factor of 1.01" in compare(around(Spoilt(scaled(0.01))), randn(6, 8)).culprits.pattern[0]
 
 
+def test_a_pole_in_one_element_does_not_hide_a_fault_in_the_others():
+    x = setting((0, 0), -1.0)(randn(8, 8).abs())
+    layer = Spoilt(scaled(0.05), "backward", torch.log1p)
+    assert culprit(compare(chain(log=layer), x, dtype="bfloat16")) == ("mismatch", "log", "backward")
+
+
+def test_noisy_attention_does_not_hide_a_factor():
+    layer = Spoilt(scaled(0.05), "backward", lambda x: functional.scaled_dot_product_attention(*x))
+    report = compare(chain(attend=layer), randn(3, 4, 4, 6, 8) * 3, dtype="bfloat16")
+    assert culprit(report) == ("mismatch", "attend", "backward")
+
+
+def test_the_loss_does_not_count_toward_what_was_seen():
+    assert compare(lambda x: (x * 1e-9).prod(), randn(8)).verdict == "inconclusive"
+
+
 def test_a_fault_beside_a_huge_mask():
     def scores(x):
         wrong = x + 0.001 * x.detach() * (x.dtype != torch.float64)

@@ -92,6 +92,15 @@ class Forces(nn.Module):
         return torch.autograd.grad(self.energy(x).sum(), x, create_graph=True)[0]
 
 
+class Signed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.Tanh()
+
+    def forward(self, x):
+        return x * self.act(x).sgn()
+
+
 def with_epsilons(x):
     single = x.float()
     return x * torch.finfo(x.dtype).eps + (single * torch.finfo(single.dtype).eps).to(x.dtype)
@@ -145,11 +154,15 @@ HEALTHY = {
         around(Lambda(lambda x: functional.hardswish(x * 3.1, True).abs() + (x * 1.7).clamp(-1, 1)), 4096),
         randn(64, 8),
     ),
+    "kinks_in_place": lambda: (
+        around(Lambda(lambda x: (x * 1.7 - 0.5).clamp_(min=0).abs_()), 4096),
+        randn(64, 8),
+    ),
+    "gradient_without_memory": lambda: (around(Signed()), randn(6, 8)),
     "quantiser": lambda: (
         around(Lambda(lambda x: x + ((x * 7.3).round() / 7.3 - x).detach()), 512),
         randn(64, 8),
     ),
-    "saturated": lambda: (around(Lambda(lambda x: (x + 9).sigmoid())), randn(6, 8)),
     "gelu_tail": lambda: (around(Lambda(lambda x: functional.gelu(x - 4.5))), randn(64, 8)),
     "rms_norm": lambda: (chain(small=Lambda(lambda x: x / 64), norm=nn.RMSNorm(8)), randn(6, 8)),
     "epsilon": lambda: (around(Lambda(with_epsilons)), randn(6, 8)),
@@ -183,6 +196,11 @@ def test_healthy_model_is_round_off(name, dtype):
     report = compare(*HEALTHY[name](), dtype=dtype)
     assert report.verdict == "round_off", report
     assert not report.tensors.duplicated(["module", "call", "phase", "role", "name"]).any()
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("float32", "round_off"), ("bfloat16", "inconclusive")])
+def test_saturation_is_round_off_until_no_gradient_gets_through(dtype, verdict):
+    assert compare(around(Lambda(lambda x: (x + 9).sigmoid())), randn(6, 8), dtype=dtype).verdict == verdict
 
 
 def test_the_same_set_up_on_both_sides_is_identical():

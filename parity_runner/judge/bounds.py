@@ -55,7 +55,7 @@ def bounds(observation: Observation, scale: float) -> Bounds:
     measured = larger(dict.fromkeys(STATISTICS, precision.unit / 2), *observation.results("noise"))
     rounding = larger(screen(observation), times(measured, MARGIN))
     if precision.is_narrow:
-        rounding["bias"] = max(rounding["bias"], _from_constants(observation, measured["rms"]))
+        rounding["bias"] = max(rounding["bias"], _from_constants(observation, measured))
     # Jitter is independent from element to element, but the error of one sum may reach them all.
     noise = {**measured, "bias": max(measured["bias"], measured["rms"])}
     accumulated = times(noise, precision.accumulator_unit / precision.unit)
@@ -65,28 +65,29 @@ def bounds(observation: Observation, scale: float) -> Bounds:
     order = larger(rounding, times(noise, short_sum), times(accumulated, math.sqrt(terms)))
     cancelling = times(accumulated, math.sqrt(terms * min(terms, observation.reduction)))
     reshuffled, stagnating = _reshuffled(observation, order), _stagnating(observation, noise, accumulated)
-    # What stagnates reaches most elements, so it cannot account for a lasting error that sits in a few.
-    as_spread = _MOST_CONCENTRATED * observation.errors["rms"] / noise["rms"]
-    lasting = {name: min(limit, as_spread * noise[name]) for name, limit in stagnating.items()}
     return Bounds(
         noise=noise,
         rounding=times(rounding, scale),
         order=times(order, scale),
         reshuffled=times(reshuffled, scale),
-        stagnating=times(larger(order, lasting), scale),
+        stagnating=times(larger(order, _lasting(observation, stagnating, noise)), scale),
         any_order=times(larger(reshuffled, stagnating, cancelling), scale),
         narrow_accumulator=times(noise, terms),
         few_digits=times(noise, MARGIN * _FEWEST_DIGITS / precision.unit),
     )
 
 
-def _from_constants(observation: Observation, noise: float) -> float:
+def _from_constants(observation: Observation, noise: Limits) -> float:
     """Each constant that a call rounds, such as a temperature, errs alike everywhere.
 
-    Cancellation in a parameter's gradient magnifies the noise, but not a factor that all its terms share.
+    What magnifies the noise in many elements does so unevenly, and so cannot explain a large factor
+    that they all share.
     """
-    is_many_sums = observation.key.role == "param_grad" and observation.size > 16
-    return min(1.5 * noise, _SHARED_FACTOR * observation.precision.unit) if is_many_sums else 1.5 * noise
+    errors, is_spread = observation.errors, noise["bias"] < noise["rms"] / 4
+    is_shared_factor = is_spread and errors["bias"] > 0.9 * errors["rms"]
+    return min(
+        1.5 * noise["rms"], _SHARED_FACTOR * observation.precision.unit if is_shared_factor else math.inf
+    )
 
 
 def _is_vector_gradient(observation: Observation) -> bool:
@@ -118,9 +119,18 @@ def _stagnating(observation: Observation, noise: Limits, accumulated: Limits) ->
     if precision.is_narrow and observation.key.role == "param_grad":
         # torch's own CPU kernels add some of these up in the narrow dtype itself, LayerNorm's for one.
         # That is rounding at the precision asked for, until the sum stalls and its leading digit goes.
-        growth = terms * min(1.0, 2 * math.sqrt(terms * precision.unit))
-        return {name: min(noise[name] * growth, _STALLED[name]) for name in STATISTICS}
+        return {name: min(noise[name] * terms, _STALLED[name]) for name in STATISTICS}
     return times(accumulated, terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)) / 8)
+
+
+def _lasting(observation: Observation, stagnating: Limits, noise: Limits) -> Limits:
+    """How much of a stagnating sum's error can survive a nudge."""
+    terms = _terms(observation)
+    # What stagnates reaches most elements, so it cannot account for an error that sits in a few.
+    growth = _MOST_CONCENTRATED * observation.errors["rms"] / noise["rms"]
+    if observation.precision.is_narrow:  # and a short sum has no time to stagnate
+        growth = min(growth, 2 * terms * math.sqrt(terms * observation.precision.unit))
+    return {name: min(limit, growth * noise[name]) for name, limit in stagnating.items()}
 
 
 def flipping_amplitude(observation: Observation) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..verdicts import FAULTS, worst
+from ..worker.keys import LOSS
 from .evidence import Finding, Observation
 
 _ENOUGH_SEEN = 0.5
@@ -58,8 +59,7 @@ def combine(judged: Sequence[Judged]) -> Outcome:
 
 
 def _unseen_phase(judged: Sequence[Judged]) -> str | None:
-    # The model's own inputs and constant buffers agree whatever the model does.
-    made = [i for i in judged if i.role is None and i.observation.key.role != "buffer" and not _is_given(i)]
+    made = [item for item in judged if item.role is None and _is_the_models_work(item.observation)]
     for phase in ("forward", "backward"):
         items = [item for item in made if item.observation.phase == phase]
         seen = sum(not item.finding.is_blind for item in items)
@@ -68,6 +68,7 @@ def _unseen_phase(judged: Sequence[Judged]) -> str | None:
     return None
 
 
-def _is_given(item: Judged) -> bool:
-    key = item.observation.key
-    return key.role == "input" and key.call == item.observation.owner
+def _is_the_models_work(seen: Observation) -> bool:
+    """Its own inputs, constant buffers and the loss agree whatever the model does."""
+    is_given = seen.key.role == "input" and seen.key.call == seen.owner
+    return not is_given and seen.key.role != "buffer" and seen.owner.module != LOSS

@@ -96,7 +96,9 @@ class _Inquiry:
         if not self._shrinks_in_short_sums():
             return None
         if seen.is_within(limits):
-            return limits if self._counts_exactly() is not False else None
+            keeps_factor = self._has_the_same_factor(self._trial("integer")) and self._persists()
+            is_formula = self._counts_exactly() is False or keeps_factor
+            return None if is_formula else limits
         return predicted.any_order if self._may_absorb_terms() and self._counts_exactly() else None
 
     def _shows_few_digits(self) -> bool:
@@ -214,15 +216,19 @@ class _Inquiry:
     def _persists(self) -> bool:
         """Whether the error is the same after every nudge. Round-off is not."""
         errors = self._seen.errors
-        # A wrong factor stays the same factor even where a nudge changes the values altogether.
-        is_factor = errors["bias"] > 0.7 * errors["rms"] and self._seen.size > 16
         for trial in self._seen.results("nudged"):
-            same_factor = is_factor and 0.8 < trial["bias"] / errors["bias"] < 1.25
+            # A wrong factor stays the same factor even where a nudge changes the values altogether.
+            same_factor = self._seen.size > 16 and self._has_the_same_factor(trial)
             if not (0.6 < trial["persistence"] < 1.6 or same_factor):
                 return False
         elements_in_error = self._seen.size * (errors["rms"] / max(errors["peak"], errors["rms"])) ** 2
         _need(self._seen, "nudged", _NUDGES if elements_in_error < 100 else 1)
         return True
+
+    def _has_the_same_factor(self, trial: dict[str, float] | None) -> bool:
+        errors = self._seen.errors
+        is_factor = errors["bias"] > 0.7 * errors["rms"]
+        return trial is not None and is_factor and 0.8 < trial["bias"] / errors["bias"] < 1.25
 
     def _is_noise(self) -> bool:
         """Whether a nudge draws the error afresh, as large again. One that a tie causes vanishes."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import re
 from collections import OrderedDict
 from typing import Any, Callable, Iterator, Sequence
@@ -103,6 +104,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def has_no_memory(tensor: torch.Tensor) -> bool:
+    """The gradient of `sgn`, for one, is a tensor that only stands for zeros."""
+    return RELEASE >= (1, 11) and tensor._is_zerotensor()
+
+
 def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -168,3 +174,28 @@ def autocast(device: torch.device, dtype: str | None) -> Any:
 def set_parameter(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     """Put any tensor in a parameter's place, which `setattr` refuses."""
     module._parameters[name] = value  # type: ignore[assignment]
+
+
+def flags_unfrozen() -> Any:
+    """Importing torch's own test helpers, as the tests of a backend do, forbids setting its flags."""
+    return getattr(torch.backends, "__allow_nonbracketed_mutation", contextlib.nullcontext)()
+
+
+def profiling_executor_switches() -> list[Callable[[bool], bool]]:
+    """Each returns its value before. A release that has none has only TorchScript's legacy executor."""
+    if not hasattr(torch._C, "_jit_set_profiling_executor"):
+        return []
+    return [torch._C._jit_set_profiling_executor, torch._C._jit_set_profiling_mode]
+
+
+def inductor_config() -> Any:
+    return importlib.import_module("torch._inductor.config") if hasattr(torch, "compile") else None
+
+
+@functools.lru_cache(maxsize=None)  # a second start raises
+def start_lazy_backend() -> None:
+    backend = importlib.import_module("torch._lazy.ts_backend")
+    try:
+        torch.empty(1, device="lazy")
+    except RuntimeError:  # the caller has not started it either
+        backend.init()

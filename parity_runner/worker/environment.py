@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import platform
 import re
 import sys
 import warnings
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from . import compat
 from .complaints import as_setup_error, did_you_mean, require
 from .errors import SetupError
 from .switches import current_values
@@ -27,7 +26,8 @@ def resolve_device(setup: dict[str, Any]) -> torch.device:
         require(module, f"imports=[{module}]")
     device = _parse(setup["device"])
     if device.type == "lazy":
-        _start_lazy_backend()
+        with as_setup_error(f"torch {torch.__version__} cannot start device=lazy"):
+            compat.start_lazy_backend()
     device = _select(device)
     _check_dtype(setup["dtype"], device)
     if setup["autocast"]:
@@ -80,16 +80,6 @@ def _parse(text: str) -> torch.device:
     if device.type == "meta":
         raise SetupError("device=meta computes no values, so there is nothing to compare. Try device=cpu.")
     return device
-
-
-@lru_cache(maxsize=None)  # a second start raises
-def _start_lazy_backend() -> None:
-    with as_setup_error(f"torch {torch.__version__} cannot start device=lazy"):
-        backend = importlib.import_module("torch._lazy.ts_backend")
-        try:
-            torch.empty(1, device="lazy")
-        except RuntimeError:  # the caller has not started it either
-            backend.init()
 
 
 def _select(device: torch.device) -> torch.device:

@@ -28,14 +28,12 @@ _DECISIONS = {
     *("grid_sampler_2d", "grid_sampler_3d", "roi_align", "roi_pool"),
     "fake_quantize_per_tensor_affine_cachemask",
 }
-# In place, these save a copy of their input before we see it, and decide again from that copy.
-_DECIDE_AGAIN = {"hardtanh_backward", "hardswish_backward", "hardsigmoid_backward"}
 _DRAWS = {
     *("bernoulli", "rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),
     *("normal", "uniform", "random", "exponential", "multinomial", "poisson", "geometric", "log_normal"),
     *("cauchy", "_standard_gamma", "_sample_dirichlet", "binomial"),
 }
-_FUSED = re.compile("rnn|transformer|embedding_bag|_reduce|margin|l1_loss|dist")
+_FUSED = re.compile("rnn|transformer|embedding_bag|_reduce|margin|l1_loss|dist|hist|fractional")
 _REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "linalg_vector_norm", "dot", "logsumexp"}
 
 
@@ -46,16 +44,20 @@ class OpWatch:
         self._candidate_dtype = candidate_dtype
         self._observer, self._listener = observer, observer.listener
         self._counts: Counter[tuple[Call, str]] = Counter()
-        self._deciding: set[Call] = set()
+        self._last_clone: tuple[torch.Tensor, torch.Tensor] | None = None  # original and copy
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         call, family = self._observer.current, compat.op_family(op)
         if call is None or compat.op_moves_no_data(op):
             return proceed(op, args, kwargs)
         self._observer.journal.write(op=compat.op_name(op), op_error=None)
-        key = self._next_key(call, family) if self._decides(call, family, args, kwargs) else None
+        key = self._next_key(call, family) if self._decides(family, args, kwargs) else None
+        clone, self._last_clone = self._last_clone, None
         if key:
             self._report_operands(key, call, family, args)
+            # Before an op works in place, autograd saves a copy, and its backward pass decides from that.
+            if self._candidate_dtype and clone and clone[0] is args[0] and compat.op_writes(op):
+                overwrite(clone[1], args[0])
         if self._candidate_dtype:
             args = with_candidates_thresholds(family, args, call.decides_in or self._candidate_dtype)
         try:
@@ -70,6 +72,8 @@ class OpWatch:
             picks.share_signs(self._sharer(self._next_key(call, family), call), family, result)
         elif family in _DRAWS:
             self._listener.draw(self._next_key(call, family)._replace(role="draw"), result, call)
+        elif family == "clone":
+            self._last_clone = (args[0], result)
         elif family == "native_dropout":
             self._report_fused_dropout(call, args, result)
         call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
@@ -84,9 +88,9 @@ class OpWatch:
     def _sharer(self, key: Key, call: Call) -> picks.Sharer:
         return functools.partial(self._listener.picks, key._replace(role="picks"), owner=call)
 
-    def _decides(self, call: Call, family: str, args: Sequence[Any], kwargs: Any) -> bool:
+    def _decides(self, family: str, args: Sequence[Any], kwargs: Any) -> bool:
         if self._observer.in_backward and not torch.is_grad_enabled():
-            return family in _DECIDE_AGAIN and call in self._deciding
+            return False
         if family == "_to_copy":
             return is_real(args[0]) and not kwargs.get("dtype", args[0].dtype).is_floating_point
         return family in _DECISIONS and any(is_real(arg) for arg in args[:2])
@@ -94,15 +98,11 @@ class OpWatch:
     def _report_operands(self, key: Key, call: Call, family: str, args: Sequence[Any]) -> None:
         cuts = {"relu": [0], "leaky_relu": [0], "hardtanh": args[1:3], "hardswish": [-3, 3]}.get(family)
         for position, operand in enumerate(args[:2]):
-            # These take a gradient or an image first, and decide on the second argument alone.
-            smooth = position == 0 and (family in _DECIDE_AGAIN or family.startswith(("grid_", "roi_align")))
+            # These take an image first, and decide on the second argument alone.
+            smooth = position == 0 and family.startswith(("grid_", "roi_align"))
             if is_real(operand) and not smooth:
-                seen_as = self._observer.seen_as(operand)
-                if seen_as is None:
-                    self._deciding.add(call)
-                self._listener.decision(
-                    key._replace(name=f"{key.name}.{position}"), operand, call, seen_as, cuts
-                )
+                named = key._replace(name=f"{key.name}.{position}")
+                self._listener.decision(named, operand, call, self._observer.seen_as(operand), cuts)
 
     def _report_fused_dropout(self, call: Call, args: Sequence[Any], result: Any) -> None:
         """Accelerators draw the mask inside one kernel, where the CPU calls `bernoulli_`."""

@@ -200,8 +200,7 @@ class Replayer(Listener):
             side.to(own.device).double().nan_to_num(0, 0, 0) for side in (self._recording[key], own)
         )
         if float((theirs - ours).norm()) <= _UNRELATED * float(ours.norm()):
-            phase = "backward" if "_backward" in key.name else "forward"
-            recorded = self._compare(key, owner.id, phase, tensor)
+            recorded = self._compare(key, owner.id, "forward", tensor)
             # One that crossed a boundary is anchored already, and other calls may still need it.
             if recorded is not None and not seen_as and not isinstance(tensor, torch.nn.Parameter):
                 overwrite(tensor, recorded)

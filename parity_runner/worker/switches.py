@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any, Callable, Iterator
 import torch
 import torch.backends.cudnn
 
-from . import tf32
+from . import compat, tf32
 from .complaints import unknown_choice
 from .errors import SetupError
 
@@ -36,17 +35,14 @@ def applied(setup: dict[str, Any]) -> Iterator[list[str]]:
     if "cublas_workspace" in wanted and _too_late_for_workspace(wanted["cublas_workspace"], setup):
         notes.append(f"CUDA has already run in this process, so it may ignore a new {CUBLAS_WORKSPACE}.")
 
-    with ExitStack() as undo:
+    with compat.flags_unfrozen(), ExitStack() as undo:
         for key, value in wanted.items():
             if not SETTERS[key](value, undo) and _absence_matters(key, value, setup):
                 notes.append(f"torch {torch.__version__} has no switch for {key}={value}; it was left out.")
-        if (
-            setup["execution"] == "compile"
-            and hasattr(torch, "compile")
-            and "deterministic_algorithms" in wanted
-        ):
-            inductor = importlib.import_module("torch._inductor.config")
-            _set_attribute(inductor, "deterministic", wanted["deterministic_algorithms"], undo)
+        if setup["execution"] == "compile" and "deterministic_algorithms" in wanted:
+            _set_attribute(
+                compat.inductor_config(), "deterministic", wanted["deterministic_algorithms"], undo
+            )
         yield notes
 
 
@@ -135,19 +131,17 @@ def _set_threads(count: int, undo: ExitStack) -> bool:
 
 
 def _set_legacy_executor(wanted: bool, undo: ExitStack) -> bool:
-    # Releases without these switches have only the legacy executor. Each call returns the value before.
-    if wanted and hasattr(torch._C, "_jit_set_profiling_executor"):
-        for switch in (torch._C._jit_set_profiling_executor, torch._C._jit_set_profiling_mode):
-            undo.callback(switch, switch(False))
+    for switch in compat.profiling_executor_switches() if wanted else ():
+        undo.callback(switch, switch(False))
     return True
 
 
 def _uses_legacy_executor() -> bool:
-    switch = getattr(torch._C, "_jit_set_profiling_executor", None)
-    if switch is None:
+    switches = compat.profiling_executor_switches()
+    if not switches:
         return True
-    profiling = switch(False)  # there is no getter
-    switch(profiling)
+    profiling = switches[0](False)  # there is no getter
+    switches[0](profiling)
     return not profiling
 
 

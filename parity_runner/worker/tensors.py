@@ -40,6 +40,8 @@ def is_readable(tensor: torch.Tensor) -> bool:
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's values as real numbers in strided memory, shared where they already are."""
     values = tensor.detach()
+    if compat.has_no_memory(values):
+        values = values.clone()
     if values.layout != torch.strided:
         values = values.to_dense()
     if is_complex(values):

@@ -7,6 +7,7 @@ Exact ties break alike in both runs, so the difference between them holds only t
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -152,7 +153,10 @@ def sample_noise(
             return
         target, once = wanted[pair.key], first.pop(pair.key)
         noise = dense(pair.computed).double() - once
-        noise.masked_fill_(noise != noise, 0)
+        # Jitter moves an element off its pole, and its noise would then swamp all the others.
+        unjudged = (noise != noise) | ~(pair.recorded.to(noise.device).double().abs() < math.inf)
+        noise.masked_fill_(unjudged, 0)
+        once.masked_fill_(unjudged, 0)
         truth = once if amplitude else once - noise
         if not amplitude:
             error = measure(pair.recorded, truth, target["dtype"], scales=target["scales"])["rms"]
