@@ -14,8 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy
 import psutil
 
+ROUNDS = 3
 _RESNET50 = """
 import torch, torchvision
 model, x, labels = torchvision.models.resnet50(), torch.randn(8, 3, 224, 224), torch.arange(8)
@@ -27,7 +29,8 @@ for dtype in (torch.float32, torch.float64):
 """
 TORCHLENS = f"""{_RESNET50}
 import torchlens
-(getattr(torchlens, "trace", None) or torchlens.log_forward_pass)(model, x)
+trace = torchlens.trace(model, x, capture=torchlens.options.CaptureOptions(save_grads=True))
+trace.log_backward(torch.nn.functional.cross_entropy(trace[trace.output_layers[0]].out, labels))
 """
 STACK = """
 import torch
@@ -58,7 +61,7 @@ def measure(label: str, *words: str) -> tuple[float, float]:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, anonymous_bytes(process))
         with contextlib.suppress(psutil.TimeoutExpired):
-            process.wait(0.2)
+            process.wait(0.5)
     seconds = time.monotonic() - started
     print(f"{label:34} {seconds:7.1f} s {peak / 1e9:6.2f} GB   exit {process.returncode}", flush=True)
     return seconds, peak
@@ -73,11 +76,19 @@ def ours(label: str, *keys: str) -> tuple[float, float]:
 
 
 def floor() -> None:
-    least = measure("floor", "-c", FLOOR)
-    mine = ours("resnet50, batch 8", "model=resnet50", "batch_size=8")
-    print(f"    {mine[0] / least[0]:.2f} times the floor's time, {mine[1] / least[1]:.2f} times its memory")
+    """In turns, and by medians, since a shared machine's speed wanders."""
+    commands = {
+        "floor": lambda label: measure(label, "-c", FLOOR),
+        "resnet50, batch 8": lambda label: ours(label, "model=resnet50", "batch_size=8"),
+    }
     if importlib.util.find_spec("torchlens"):
-        measure("TorchLens, forward capture", "-c", TORCHLENS)
+        commands["TorchLens, float32 capture"] = lambda label: measure(label, "-c", TORCHLENS)
+    rounds = [[command(label) for label, command in commands.items()] for _ in range(ROUNDS)]
+    medians = numpy.median(rounds, axis=0)
+    for label, (seconds, peak), (time_ratio, memory_ratio) in zip(
+        commands, medians, medians / medians[0], strict=True
+    ):
+        print(f"    {label}: {seconds:.1f} s ({time_ratio:.2f}x), {peak / 1e9:.2f} GB ({memory_ratio:.2f}x)")
 
 
 def scaling() -> None:
@@ -97,11 +108,12 @@ def large() -> None:
 
 
 def startup() -> None:
-    few, many = (
-        ours(f"sweep of {count} jobs", "-m", "model=mnist_cnn", f"seed=range({count})")[0]
-        for count in (2, 22)
-    )
-    print(f"    each further job: {(many - few) / 20:.2f} s")
+    for model in ("mnist_cnn", "mnist_bn"):  # the second has suspects, and so experiments
+        few, many = (
+            ours(f"{model}, {count} jobs", "-m", f"model={model}", f"seed=range({count})")[0]
+            for count in (2, 22)
+        )
+        print(f"    each further job: {(many - few) / 20:.2f} s")
     measure("--help", "-m", "parity_runner", "--help")
     ours("a misspelt key", "bacth_size=2")
 

@@ -400,6 +400,30 @@ def test_overflow_is_precision_loss():
     )
 
 
+@pytest.mark.parametrize(
+    ("function", "dtype", "cause", "op"),
+    [
+        (lambda x: x * (x * 300).pow(2).mean(1, keepdim=True).rsqrt(), "float16", "overflow", "aten.pow"),
+        (lambda x: (x * 70).exp() / (x * 70).exp().sum(1, keepdim=True), "float32", "overflow", "aten.exp"),
+        (lambda x: (1 - (x + 18).sigmoid()).log(), "float32", "unstable", None),
+    ],
+    ids=["a square overflows to a finite result", "a naive softmax", "rounding lands on a pole"],
+)
+def test_a_right_formula_that_breaks_down_between_ops_is_precision_loss(function, dtype, cause, op):
+    report = compare(chain(layer=Lambda(function)), randn(16, 8), dtype=dtype)
+    assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "layer", "forward", cause), report
+    assert op in (None, report.culprit_op)
+
+
+def test_an_overflow_does_not_excuse_a_fault_beside_it():
+    layer = Spoilt(scaled(0.5), function=lambda x: x * (x * 150).pow(2).mean(1, keepdim=True).rsqrt())
+    assert culprit(compare(chain(layer=layer), randn(16, 8), dtype="float16")) == (
+        "mismatch",
+        "layer",
+        "forward",
+    )
+
+
 def test_a_fault_that_observation_hides_still_counts():
     def shy(x):
         is_watched = torch._C._len_torch_dispatch_stack() or x.dtype == torch.float64

@@ -18,7 +18,7 @@ from ..worker.keys import LOSS, ROOT, CallId, Key, is_inside
 from .examined import Examined
 from .sides import Side, is_arbiter
 
-_SAMPLED = ("noise", "flips", "ties")  # done by the reference alone; the other experiments are trials
+_SAMPLED = ("noise", "flips", "ties", "rounded")  # done by the reference alone; the others are trials
 _COPIED = ("phase", "shape", "reference_shape", "dtype", "reference_dtype", "terms", "reduction")
 
 
@@ -140,6 +140,15 @@ class Audit:
         if experiment == "ties":
             error = self.reference.ask("unconserved_error", folder=str(self.folder), call=call)
             return [None if error is None else {"rms": error}] * len(waiting)
+        if experiment == "rounded":
+            return self.reference.ask(
+                "compare_with_rounded",
+                folder=str(self.folder),
+                call=call,
+                keys=[seen.key for seen in waiting],
+                dtype=waiting[0].precision.dtype,
+                backward=any(seen.phase == "backward" for seen in waiting),
+            )
         targets = [
             {
                 "key": seen.key,

@@ -84,6 +84,8 @@ class Culprits:
                 "arguments": f"in {seen.cast['dtype']}",
                 "source": seen.cast["source"],
             }
+        elif finding.cause == "overflow" and seen.results("rounded"):
+            found = dict(seen.results("rounded")[0]["overflowed_in"])
         else:
             request = {"phase": seen.phase, "unit": seen.precision.unit, "terms": seen.terms}
             found = audit.examined.ask("blame_op", specimen_path=path and str(path), **place, **request)

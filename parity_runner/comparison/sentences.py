@@ -83,7 +83,7 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
     if finding.verdict == "inconclusive":
         return f"{place} cannot be judged. {detail}"
     if finding.verdict == "precision_loss":
-        if item.role == "derivative" or finding.cause == "overflow":
+        if item.role == "derivative" or finding.cause == "overflow" or finding.error == math.inf:
             return f"{dtype} was asked for, and {name} does not deliver it. {detail}"
         return f"{dtype} was asked for; {name} {_delivery(item, dtype)}"
     error, allowance = number(finding.error), number(finding.allowance)

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..config.schema import Tolerance
+from .breakdown import as_breakdown
 from .evidence import Finding, Observation, Request
 from .explain import explain
 
@@ -63,6 +64,12 @@ def closeness_pairs(tolerance: Tolerance, modules: list[str], dtypes: list[str])
 
 
 def assess(observation: Observation, rule: Rule, pairs: list[tuple[float, float]]) -> Finding | Request:
+    answer = _by_rule(observation, rule, pairs)
+    is_open = rule.policy == "calibrated" and "rms" in observation.statistics
+    return as_breakdown(observation, answer) if is_open and isinstance(answer, Finding) else answer
+
+
+def _by_rule(observation: Observation, rule: Rule, pairs: list[tuple[float, float]]) -> Finding | Request:
     statistics = observation.statistics
     if observation.problem:
         return _incomparable(observation)

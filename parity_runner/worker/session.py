@@ -1,4 +1,4 @@
-"""One side of a job. Each public method is a request that the driver can send; all values are JSON."""
+"""One side of a job. The driver can request each public method, and each of `Experiments`, in JSON."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from .capture import Capture, failure_of
 from .custom_functions import around_custom_functions
 from .drift import FreeRun
 from .errors import SetupError
-from .experiments import blame, formulas, isolate, noise, ties, trials
+from .experiments import formulas
+from .experiments.requests import Experiments
 from .experiments.scope import Scope
 from .frames import noting_construction
 from .journal import Journal
-from .keys import LOSS, ROOT, CallId, Key
+from .keys import LOSS, CallId
 from .models import Source, load_source
 from .step import Stepper
 from .store import Recording, Writer
@@ -37,12 +38,12 @@ class Session:
         self._recordings: dict[str, Recording] = {}
         self._calls: dict[str, CallLog] = {}  # of this side's pass over each recording
         self._ahead: FreeRun | None = None
-        self._trial_judge = trials.TrialJudge()
+        self._experiments = Experiments(self._scope)
 
     def request(self, command: str, arguments: dict[str, Any]) -> Any:
         self._journal.begin(command.replace("_", " "))
         with self._switched():
-            return getattr(self, command)(**arguments)
+            return getattr(self if hasattr(self, command) else self._experiments, command)(**arguments)
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
@@ -176,52 +177,6 @@ class Session:
         calls = self._capture.calls[folder]
         return Scope(self._stepper, recording, calls, CallId(*call), recording.facts["units"])
 
-    def noise(self, folder: str, call: list[Any], **request: Any) -> list[Any]:
-        """A call that keeps state in objects of its own may repeat only as part of the whole model."""
-        found: list[Any] = [None] * len(request["targets"])
-        for scope in dict.fromkeys([tuple(call), (ROOT, 0)] if call[0] != LOSS else [tuple(call)]):
-            with _attempt():
-                samples = noise.sample_noise(self._scope(folder, scope), CallId(*call), **request)
-                found = [earlier or sample for earlier, sample in zip(found, samples)]
-            if None not in found:
-                break
-        return found
-
-    def unconserved_error(self, folder: str, call: list[Any]) -> float | None:
-        with _attempt():
-            return ties.unconserved_error(self._scope(folder, call))
-        return None
-
-    def record_trial(self, folder: str, call: list[Any], trial: dict[str, Any], into: str) -> bool:
-        with _attempt():
-            trials.record_trial(self._scope(folder, call), trial, into)
-            return True
-        return False
-
-    def replay_trial(
-        self, folder: str, call: list[Any], trial: dict[str, Any], into: str, keys: Any
-    ) -> list[Any]:
-        with _attempt():
-            return self._trial_judge.replay(
-                self._scope(folder, call), trial, into, [Key(*key) for key in keys]
-            )
-        return [None] * len(keys)
-
-    def blame_op(self, folder: str, call: list[Any], **request: Any) -> dict[str, Any]:
-        with _attempt():
-            return blame.blame_op(self._scope(folder, call), **request)
-        return {}
-
-    def pattern(self, folder: str, call: list[Any], key: list[Any], **request: Any) -> str | None:
-        with _attempt():
-            return isolate.pattern_of(self._scope(folder, call), Key(*key), **request)
-        return None
-
-    def module_specimen(self, folder: str, call: list[Any], **request: Any) -> dict[str, Any] | None:
-        with _attempt():
-            return isolate.module_specimen(self._scope(folder, call), **request)
-        return None
-
     def check_derivatives(self, folder: str) -> list[dict[str, Any]]:
         exempt = self._job["derivatives_exempt"]
         rows = formulas.check_custom_functions(self._stepper, self._custom_uses, exempt)
@@ -230,21 +185,3 @@ class Session:
                 self._stepper, self._calls[folder].calls, self._recordings[folder], exempt, rows
             )
         return rows
-
-    def check_derivative_of(self, folder: str, call: list[Any]) -> list[dict[str, Any]]:
-        with _attempt():
-            scope = self._scope(folder, call)
-            return formulas.check_module(self._stepper, scope.call, scope.recording)
-        return []
-
-
-@contextlib.contextmanager
-def _attempt() -> Iterator[None]:
-    """A module may refuse to run alone or on other data. The experiment then has no result."""
-    try:
-        yield
-    except SetupError:
-        raise
-    except Exception:
-        if os.environ.get("PARITY_RUNNER_DEBUG"):
-            raise

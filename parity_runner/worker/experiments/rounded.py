@@ -1,0 +1,58 @@
+"""Whether honest rounding alone gives the candidate's very result, however wrong that is.
+
+The call runs in float64, and each op's result is rounded to the candidate's dtype. That repeats an
+overflow or an underflow between two ops, or a value that lands on a pole, and no fault in a kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Sequence
+
+import torch
+
+from .. import compat
+from ..frames import source_line
+from ..keys import Key
+from ..observer import Observer
+from ..replay import Pair, Replayer
+from ..survey import statistics_of
+from ..tensors import is_real, overwrite
+from .scope import Scope
+
+
+class _Rounding:
+    """An op handler for one call's own ops."""
+
+    def __init__(self, scope: Scope, dtype: str) -> None:
+        self._call, self._dtype = scope.call_id, getattr(torch, dtype)
+        self._observer: Observer | None = None
+        self.overflow: dict[str, Any] | None = None  # the first op whose result is too large
+
+    def within(self, observer: Observer) -> _Rounding:
+        self._observer = observer
+        return self
+
+    def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        result, current = proceed(op, args, kwargs), self._observer and self._observer.current
+        if current and current.id == self._call and not compat.op_moves_no_data(op):
+            for output in filter(is_real, result if isinstance(result, (tuple, list)) else (result,)):
+                rounded = output.to(self._dtype)
+                if not self.overflow and bool(((rounded.abs() == math.inf) & (output.abs() < 1e300)).any()):
+                    self.overflow = {"op": compat.op_name(op), "source": source_line() or current.source}
+                overwrite(output, rounded)
+        return result
+
+
+def compare_with_rounded(scope: Scope, keys: list[Key], dtype: str, backward: bool) -> list[Any]:
+    """For each tensor, how far the candidate's is from the rounded run's."""
+    rounding, found = _Rounding(scope, dtype), {}
+
+    def compare(pair: Pair) -> None:
+        statistics = statistics_of(pair) if pair.key in keys else None
+        if statistics and "rms" in statistics:
+            found[pair.key] = {**statistics, "overflowed_in": rounding.overflow}
+
+    if compat.CAN_WATCH_OPS:
+        scope.run(Replayer(scope.recording, compare), backward, rounding.within)
+    return [found.get(key) for key in keys]
