@@ -227,6 +227,24 @@ def test_a_long_cancelling_sum_is_put_down_to_its_order():
     assert report.verdict == "round_off", report
 
 
+def test_the_noise_of_a_sum_of_shares_needs_no_further_run():
+    class Fan(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.heads = chain(act=nn.Tanh()), nn.ModuleList(nn.Tanh() for _ in range(60))
+
+        def forward(self, x):
+            passes.append(x.dtype)
+            shared = self.stem(x)
+            return [head(shared) for head in self.heads]
+
+    passes = []
+    report = compare(Fan(), randn(64, 64), dtype="bfloat16")
+    (total,) = report.tensors.query("role == 'grad_output' and module == 'stem'").itertuples()
+    assert report.verdict == "round_off" and total.allowance > 3 * 2**-8  # beyond the screen
+    assert passes.count(torch.float64) == 2
+
+
 def test_flipped_decisions_explain_a_large_end_to_end_difference():
     report = compare(
         chain(stem=nn.Linear(8, 8), rest=around(nn.ReLU(), 4096)), randn(32, 8), dtype="bfloat16"

@@ -121,6 +121,30 @@ class _Jitter:
         return result
 
 
+def noise_of_sum(
+    scope: Scope, target: dict[str, Any], precision: dict[str, Any], seed: int
+) -> dict[str, float] | None:
+    """For a gradient whose whole error comes from adding recorded shares up. Nothing need run again.
+
+    Its users may lie all over the model, and no smaller call than that would repeat the sum.
+    """
+    recording, key = scope.recording, Key(*target["key"])
+    entry = recording.entries.get(key, {})
+    shares = [Key(*share) for share in entry.get("shares", ())]
+    if len(shares) < 2 or entry["hooked_by"]:
+        return None
+    jitter = _Jitter(scope.call_id, precision, _GENTLE, seed)
+    exact = jittered = torch.zeros(entry["shape"], dtype=torch.float64)
+    for share in (recording[share].double() for share in shares):
+        exact, jittered = exact + share, jitter.jittered(jittered + jitter.jittered(share))
+    error, sample = (
+        measure(side, exact, target["dtype"], scales=target["scales"]) for side in (recording[key], jittered)
+    )
+    if not math.isclose(error["rms"], target["rms"], rel_tol=0.01):
+        return None
+    return {name: sample[name] * precision["unit"] / _GENTLE for name in STATISTICS}
+
+
 def sample_noise(
     scope: Scope,
     call: CallId,

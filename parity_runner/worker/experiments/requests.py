@@ -18,15 +18,20 @@ class Experiments:
         self._scope = scope
         self._trial_judge = trials.TrialJudge()
 
-    def noise(self, folder: str, call: list[Any], **request: Any) -> list[Any]:
-        """A call that keeps state in objects of its own may repeat only as part of the whole model."""
-        found: list[Any] = [None] * len(request["targets"])
-        for scope in dict.fromkeys([tuple(call), (ROOT, 0)] if call[0] != LOSS else [tuple(call)]):
-            with _attempt():
-                samples = noise.sample_noise(self._scope(folder, scope), CallId(*call), **request)
-                found = [earlier or sample for earlier, sample in zip(found, samples)]
-            if None not in found:
-                break
+    def noise(self, folder: str, call: list[Any], targets: list[Any], **request: Any) -> list[Any]:
+        found: list[Any] = [None] * len(targets)
+        with _attempt():
+            if not request["amplitude"]:
+                scope, precision = self._scope(folder, call), request["precision"]
+                found = [noise.noise_of_sum(scope, target, precision, request["seed"]) for target in targets]
+        # A call that keeps state in objects of its own may repeat only as part of the whole model.
+        for outer in dict.fromkeys([tuple(call), (ROOT, 0)] if call[0] != LOSS else [tuple(call)]):
+            if None in found:
+                with _attempt():
+                    samples = noise.sample_noise(
+                        self._scope(folder, outer), CallId(*call), targets, **request
+                    )
+                    found = [earlier or sample for earlier, sample in zip(found, samples)]
         return found
 
     def unconserved_error(self, folder: str, call: list[Any]) -> float | None:
