@@ -120,6 +120,14 @@ _PROGRAMS = {
     "compile": "torch.compile(module, backend={backend!r}, mode={mode!r})",
 }
 
+_CUDA_FLAGS = {
+    "cudnn_enabled": "cudnn.enabled",
+    "cudnn_deterministic": "cudnn.deterministic",
+    "cudnn_benchmark": "cudnn.benchmark",
+    "conv_tf32": "cudnn.allow_tf32",
+    "matmul_tf32": "cuda.matmul.allow_tf32",
+}
+
 
 def write_reproducer(
     data: Path, specimen: dict[str, Any], module: str, phase: str, facts: dict[str, Any]
@@ -151,23 +159,19 @@ def write_reproducer(
 
 
 def _switches(setup: dict[str, Any]) -> str:
-    determinism = setup["determinism"]
-    lines = [
-        (setup["device"] == "lazy", "import torch._lazy.ts_backend\ntorch._lazy.ts_backend.init()"),
-        (not setup["mkldnn"], "torch.backends.mkldnn.enabled = False"),
-        (setup["threads"], f"torch.set_num_threads({setup['threads']})"),
-        (setup["legacy_executor"], "torch._C._jit_set_profiling_executor(False)"),
-    ]
-    flags = {
-        "cudnn_enabled": "cudnn.enabled",
-        "cudnn_deterministic": "cudnn.deterministic",
-        "cudnn_benchmark": "cudnn.benchmark",
-        "conv_tf32": "cudnn.allow_tf32",
-        "matmul_tf32": "cuda.matmul.allow_tf32",
-    }
-    for key, flag in flags.items() if setup["device"].startswith("cuda") else ():
-        lines.append((determinism[key] is not None, f"torch.backends.{flag} = {determinism[key]}"))
-    return "".join(f"{line}\n" for wanted, line in lines if wanted)
+    lines = []
+    if setup["device"] == "lazy":
+        lines += ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"]
+    if not setup["mkldnn"]:
+        lines.append("torch.backends.mkldnn.enabled = False")
+    if setup["threads"]:
+        lines.append(f"torch.set_num_threads({setup['threads']})")
+    if setup["legacy_executor"]:
+        lines.append("torch._C._jit_set_profiling_executor(False)")
+    if setup["device"].startswith("cuda"):
+        values = {flag: setup["determinism"][key] for key, flag in _CUDA_FLAGS.items()}
+        lines += [f"torch.backends.{flag} = {value}" for flag, value in values.items() if value is not None]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _op_call(specimen: dict[str, Any]) -> str:
@@ -184,11 +188,11 @@ def _module_call(specimen: dict[str, Any], module: str, facts: dict[str, Any]) -
     )
     seeds = "".join(f'        "{name}": {source},\n' for name, source in specimen["seeds"].items())
     autocast = f"with torch.autocast(torch.device(DEVICE).type, dtype=torch.{setup['autocast']}):\n        "
+    channels_last = "module.to(memory_format=torch.channels_last)\n"
     text = _MODULE.format(
         module=module,
         dtype=setup["dtype"],
-        prepare="module.to(memory_format=torch.channels_last)\n"
-        * (setup["memory_format"] == "channels_last"),
+        prepare=channels_last if setup["memory_format"] == "channels_last" else "",
         training=facts["job"]["mode"] == "train",
         program=_PROGRAMS[setup["execution"]].format(**setup["compile"]),
         runs=4 if setup["execution"] in ("script", "trace") else 1,
@@ -199,10 +203,15 @@ def _module_call(specimen: dict[str, Any], module: str, facts: dict[str, Any]) -
     )
     if not specimen.get("allowed"):
         return text + "\n"
-    role, name = specimen["result"]
+    return f"{text}\nactual = {_result(*specimen['result'])}\n"
+
+
+def _result(role: str, name: str) -> str:
+    """The script's expression for the tensor that is wrong."""
+    if role == "output":
+        return f"outputs[{name!r}]"
+    if role != "grad_output":
+        return f"dict(module.named_buffers())[{name!r}]"
     kind, _, inner = name.partition(".")
-    if role == "grad_output":
-        actual = f"{'leaves' if kind == 'input' else 'dict(module.named_parameters())'}[{inner!r}].grad"
-    else:
-        actual = f"{'outputs' if role == 'output' else 'dict(module.named_buffers())'}[{name!r}]"
-    return f"{text}\nactual = {actual}\n"
+    owner = "leaves" if kind == "input" else "dict(module.named_parameters())"
+    return f"{owner}[{inner!r}].grad"

@@ -74,6 +74,14 @@ def test_free_form_keys_and_lists_need_no_plus_or_brackets():
     assert (result.imports, result.keep, result.seed) == (["backend"], ["1.10", "layer*"], 3)
 
 
+def test_a_reference_that_names_no_model_keeps_the_candidates_other_arguments():
+    result = job(
+        "model.path=net.py model.args.width=8 model.args.fused=true reference.model.args.fused=false"
+    )
+    assert result.model.args == {"width": 8, "fused": True}
+    assert result.reference.model == dataclasses.replace(result.model, args={"width": 8, "fused": False})
+
+
 def test_a_sweep_is_every_combination_wherever_the_flag_stands():
     line = "dtype=float64 -m model=resnet18,file model.path=é.py reference.model=null,vgg11"
     assert [(each.model.source, each.reference.model is None) for each in jobs(line)] == [
@@ -171,6 +179,11 @@ def test_a_config_file_means_what_its_author_meant(encoding):
     assert result.reference.model.args == {"eps": 1e-5, "norm": "no", "bias": False}
     assert (result.tolerance.atol, result.tolerance.exempt) == (1e-5, ["1.10"])
     assert result.tolerance.overrides == [Override(module="2.10", scale=4)]
+
+
+def test_a_dotted_key_in_a_file_is_not_lost_to_a_later_section():
+    write("job.yaml", "model.args.width: 8\nmodel:\n  path: net.py\n  args: {depth: 2}\n")
+    assert job("job.yaml").model.args == {"width": 8, "depth": 2}
 
 
 def test_the_command_line_beats_the_file_and_the_file_beats_its_experiment():

@@ -48,6 +48,7 @@ def test_torchs_own_objects_are_accepted():
         ({"model": Model(source="hf")}, "needs model.name="),
         ({"model": Model(name="vgg16", rename={"a": "b"})}, "goes in reference.model.rename"),
         ({"data": Data(source="images")}, "needs data.path="),
+        ({"data": Data(source="imges")}, "Did you mean images?"),
         ({"device": "gpu:1"}, "Did you mean cuda:1"),
         ({"device": "cuda:-1"}, "not a torch device"),
         ({"batch_size": 0}, "batch_size=0 .* from 1 to"),
@@ -72,6 +73,7 @@ def test_a_bad_value_is_refused_with_its_key_and_the_way_out(keys, message):
     ("model", "source"),
     [
         (Model(name="mnist_bn"), "builtin"),
+        (Model(name="r3d_18"), "torchvision"),
         (Model(path="net.py"), "file"),
         (Model(name="resnet18", _target_="torch.nn.ReLU"), "target"),
         (Model(source="live"), "live"),
@@ -109,7 +111,7 @@ def test_torchvisions_weight_names_are_not_paths(name):
 def test_the_catalog_read_from_source_is_torchvisions_own():
     from torchvision import models
 
-    families = (models, models.detection, models.segmentation)
+    families = (models, models.detection, models.segmentation, models.video)
     assert set(torchvision_models()) == {name for family in families for name in models.list_models(family)}
 
 

@@ -86,9 +86,7 @@ def test_any_constructor_with_nested_targets():
     ("keys", "message"),
     [
         ({"name": "resnet81"}, "Did you mean 'resnet18'"),
-        ({"name": None}, "needs model.name="),
         ({"source": "builtn"}, "Did you mean 'builtin'"),
-        ({"source": "builtin", "name": "mnist_cn"}, "Did you mean 'mnist_cnn'"),
         ({"name": "resnet18", "args": {"colour": 1}}, "Cannot build resnet18: TypeError.*colour"),
         ({"name": "resnet18", "weights": "IMAGENET1K_V9"}, "Did you mean 'IMAGENET1K_V1'"),
         ({"name": "inception_v3", "image_size": 96}, "auxiliary head needs image_size=299"),
@@ -109,6 +107,9 @@ WRITERS = {
     "plain.pt": torch.save,
     "checkpoint.pth": lambda state, path: torch.save(
         {"epoch": 3, "state_dict": {f"module.{name}": value for name, value in state.items()}}, path
+    ),
+    "wrapped_twice.pt": lambda state, path: torch.save(
+        {f"module._orig_mod.{name}": value for name, value in state.items()}, path
     ),
     "plain.safetensors": save_file,
     "narrow.safetensors": lambda state, path: save_file({k: v.bfloat16() for k, v in state.items()}, path),

@@ -100,8 +100,6 @@ def test_bad_tensors_are_refused(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("source", "name", "message"),
     [
-        ("imges", None, "Did you mean 'images'"),
-        ("images", None, "data.path is not set"),
         ("images", "absent", "does not exist"),
         ("images", "empty", "not a folder with images"),
         ("images", "broken", r"Cannot read .*photo\.jpg"),
@@ -117,4 +115,4 @@ def test_bad_paths_are_refused(tmp_path, source, name, message):
     for file in ("photo.jpg", "t10k-images-idx3-ubyte", "batch.npz", "batch.safetensors"):
         (tmp_path / "broken" / file).write_text("something else")
     with pytest.raises(SetupError, match=message):
-        load(**DIGITS, data=(source, name and tmp_path / name), batch_size=1).make_batch()
+        load(**DIGITS, data=(source, tmp_path / name), batch_size=1).make_batch()

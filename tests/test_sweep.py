@@ -185,6 +185,14 @@ def test_a_sweep_survives_a_killed_driver_and_ctrl_c_and_is_resumed(held_home):
     assert "Skipped 2 of 3 jobs" in resumed.output
 
 
+@pytest.mark.parametrize(("folder", "earlier"), [("out/../out", "out"), ("out", "link")])
+def test_resuming_in_place_under_another_name_mixes_no_jobs_up(tmp_path, folder, earlier):
+    Sweep(tmp_path, "model.args.fault=none,patches").finished()
+    (tmp_path / "link").symlink_to("out")
+    words = ["model.args.fault=patches,none", f"hydra.sweep.dir={folder}", f"resume={earlier}"]
+    assert Sweep(tmp_path, *words).finished().column("verdict") == ["mismatch", "round_off"]
+
+
 def test_the_fingerprint_follows_the_config_the_model_and_the_backend(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "site")
     files = [tmp_path / name for name in ("net.py", "layers.py", "site/backend/kernels.so", "weights.pt")]

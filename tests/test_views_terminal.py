@@ -10,7 +10,8 @@ from sample_tables import culprit, run_full_of_markup, sample_run, sample_sweep
 
 from parity_runner.tables.store import concat, write_tables
 from parity_runner.tables.tables import Tables
-from parity_runner.views.terminal import print_run, print_sweep, progress, run_summary
+from parity_runner.views.progress import progress
+from parity_runner.views.terminal import print_run, print_sweep, run_summary
 
 
 def printed_table(capsys, *runs):
@@ -112,9 +113,18 @@ def test_swept_keys_are_found_in_the_config_when_no_override_varies(capsys):
     assert [row[0] for row in printed_table(capsys, *runs)] == ["compile.mode", "fast", "null"]
 
 
-def test_swept_paths_lose_only_the_folder_they_share(capsys):
-    runs = [sample_run(settings={"python": f"/envs/torch{name}/python"}) for name in ("1", "2")]
-    assert [row[0] for row in printed_table(capsys, *runs)] == ["python", "torch1/python", "torch2/python"]
+@pytest.mark.parametrize(
+    ("values", "shown"),
+    [
+        (["/envs/torch1/python", "/envs/torch2/python", "null"], ["torch1/python", "torch2/python", "null"]),
+        (["/nope", "/usr/bin/python"], ["/nope", "/usr/bin/python"]),
+        (["/nope", "null"], ["/nope", "null"]),
+        (["old/python", "python"], ["old/python", "python"]),
+    ],
+)
+def test_swept_paths_lose_only_the_folder_they_share(capsys, values, shown):
+    runs = [sample_run(settings={"python": value}) for value in values]
+    assert [row[0] for row in printed_table(capsys, *runs)] == ["python", *shown]
 
 
 def test_piped_progress_is_silent_until_its_interval_has_passed(capsys):
@@ -131,7 +141,7 @@ def test_piped_progress_is_silent_until_its_interval_has_passed(capsys):
 def test_progress_on_a_terminal_is_one_line_that_is_erased():
     pty = pytest.importorskip("pty")
     program = """
-from parity_runner.views.terminal import progress
+from parity_runner.views.progress import progress
 with progress() as show:
     show("recording")
     show("x" * 500)

@@ -48,9 +48,8 @@ def compare(
     folder = None if output_dir is None else Path(output_dir)
 
     def live(wanted: Model) -> Source:
-        return source_of(
-            other if other is not None and wanted is job.reference.model else module, inputs, loss
-        )
+        chosen = other if other is not None and wanted is job.reference.model else module
+        return source_of(chosen, inputs, loss)
 
     with callers_state_kept():
         tables = run_job(job, folder, live=live)

@@ -27,13 +27,16 @@ _COMMAND_LINE_ONLY = (
 
 
 def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -> Job:
+    values = _plain(options)
+    reference = values.get("reference", {})
+    if not isinstance(reference, dict):
+        raise ConfigError(f'reference={reference!r} is not valid: give a dict, such as {{"device": "cuda"}}.')
     for key in _COMMAND_LINE_ONLY:
-        if key in options or (key == "python" and key in options.get("reference", {})):
+        if key in values or (key == "python" and key in reference):
             raise ConfigError(
                 f"{key} is for the command line: a live model runs in this process, on its inputs."
             )
-    values = _plain(options)
-    rename = values.get("reference", {}).pop("model", {}).get("rename", {})
+    rename = _rename_of(reference.pop("model", None) or {})
     try:
         job = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Job), values))
     except ConfigKeyError as error:
@@ -47,6 +50,15 @@ def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -
         Model(source="live", name="reference", rename=rename) if has_reference_model else None
     )
     return checked(job)
+
+
+def _rename_of(model: Any) -> dict[str, str]:
+    """The other keys of `reference.model` say how to build a model, and a live one is built already."""
+    if not isinstance(model, dict) or set(model) - {"rename"}:
+        raise ConfigError(
+            'reference.model takes only {"rename": {...}} here. Give the model itself as reference_model.'
+        )
+    return model.get("rename", {})
 
 
 def _plain(value: Any, key: str = "") -> Any:

@@ -10,6 +10,7 @@ import pandas as pd
 from ..tables.store import read_tables
 from ..tables.tables import Tables
 from ..views.html import run_fragment
+from ..views.run import runs_of
 from ..views.terminal import run_summary
 
 
@@ -23,16 +24,16 @@ class Report:
         self.culprits: pd.DataFrame = tables.culprits.to_pandas()
         self.graph: pd.DataFrame = tables.graph.to_pandas()
         self._worst = tables.of_worst_run()
-        run = self._worst.runs.to_pylist()[0]
-        self.verdict: str = run["verdict"]
-        self.passed: bool = not any(tables.runs["exit_status"].to_pylist())
-        self.culprit_module: str | None = run["culprit_module"]
-        self.culprit_phase: str | None = run["culprit_phase"]
-        self.culprit_op: str | None = run["culprit_op"]
+        (self._run,) = runs_of(self._worst)
+        self.verdict: str = self._run.verdict
+        self.passed: bool = not any(run.status for run in runs_of(tables))
+        self.culprit_module: str | None = self._run.row["culprit_module"]
+        self.culprit_phase: str | None = self._run.row["culprit_phase"]
+        self.culprit_op: str | None = self._run.row["culprit_op"]
 
     def kept(self, side: str) -> dict[str, Any]:
         """The arrays that the `keep` key asked for, from the "candidate" or the "reference"."""
-        path = self._folder and self._folder / "kept" / f"{side}.npz"
+        path = self._folder and self._run.file(f"kept/{side}.npz", self._folder)
         if not path or not path.exists():
             raise ValueError(f"No tensors of the {side} were kept. Give `keep` and `output_dir`.")
         with np.load(path) as arrays:

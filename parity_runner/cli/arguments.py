@@ -86,8 +86,9 @@ def _user_config(arguments: argparse.Namespace) -> tuple[Path | None, list[Path]
         files.append(folder / "config.yaml")
     if len(files) > 1:
         raise ConfigError(f"Give one config file, not both {files[0]} and {files[1]}.")
-    file = files[0] if files else None
-    return file, [folder] if folder else [file.parent] if file else []
+    if not files:
+        return None, [folder] if folder else []
+    return files[0], [folder or files[0].parent]
 
 
 def _is_config_file(word: str) -> bool:

@@ -87,10 +87,15 @@ def job_of(config: DictConfig, number: int) -> Job:
     job = Job(**values)
     other = job.reference.model
     if other and other.source == Model.source and not (other.name or other.path or other._target_):
-        # `reference.model.args.x=1` alone: the candidate's model, but for what is said.
-        said = {name: value for name, value in vars(other).items() if value != getattr(Model(), name)}
-        job.reference.model = dataclasses.replace(job.model, **said)
+        job.reference.model = _variant_of(job.model, other)
     return job
+
+
+def _variant_of(model: Model, changes: Model) -> Model:
+    """`reference.model.args.x=1` alone means the candidate's model, with its other arguments too."""
+    said = {name: value for name, value in vars(changes).items() if value != getattr(Model(), name)}
+    said["args"] = OmegaConf.to_container(OmegaConf.merge(model.args, changes.args))
+    return dataclasses.replace(model, **said)
 
 
 def rehearse(config: DictConfig, number: int = 0) -> Job:
@@ -126,12 +131,16 @@ def _required() -> None:
 def _store_user_file(content: dict[str, Any]) -> str:
     """Under a name of its own, as the file may be called config.yaml too. It builds on the base config."""
     defaults = [entry for entry in content.get("defaults", []) if entry not in (BASE_CONFIG, "/config")]
-    overrides = [entry for entry in defaults if str(entry).startswith("{'override ")]
+    overrides = [entry for entry in defaults if _is_override(entry)]
     others = [entry for entry in defaults if entry not in overrides]
     defaults = [BASE_CONFIG, *others, *([] if "_self_" in others else ["_self_"]), *overrides]
     with plain_errors():
         ConfigStore.instance().store(_USER_CONFIG, content | {"defaults": defaults})
     return _USER_CONFIG
+
+
+def _is_override(entry: Any) -> bool:
+    return isinstance(entry, dict) and any(group.startswith("override ") for group in entry)
 
 
 def _reworded(error: BaseException) -> str:

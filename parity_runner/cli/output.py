@@ -39,4 +39,6 @@ def conclude(tables: Tables, write_error: str | None) -> int:
     failing = {verdict: status for verdict, status in zip(verdicts, statuses, strict=True) if status}
     if write_error:
         print(f"error: {write_error}", file=sys.stderr)
-    return failing[worst(failing)] if failing else 2 if write_error else 0
+    if failing:
+        return failing[worst(failing)]
+    return 2 if write_error else 0

@@ -151,4 +151,5 @@ def _text(item: str) -> str:
 
 def _literal(item: str) -> str:
     """A number, a boolean or a structure keeps its type."""
-    return item if item.isascii() and "~" not in item else item if item[0] in "[{" else _text(item)
+    hydra_reads_it = item.isascii() and "~" not in item
+    return item if hydra_reads_it or item.startswith(("[", "{")) else _text(item)

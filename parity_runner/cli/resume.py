@@ -25,7 +25,8 @@ def earlier_sweep(resume: str | None, folder: Path) -> Path | None:
     path = Path(os.path.abspath(os.path.expanduser(resume)))
     if not (path / SWEEP_MARK).exists():
         raise ConfigError(f"resume={resume} is not the folder of a sweep: it has no {SWEEP_MARK}.")
-    return path
+    # Under a second name, its jobs would be taken over after this sweep had written others in their place.
+    return folder if folder.exists() and path.samefile(folder) else path
 
 
 def finished_jobs(sweep: Path) -> dict[str, Path]:

@@ -4,7 +4,8 @@ from hydra._internal.callbacks import Callbacks
 from hydra.core.utils import run_job
 from hydra.types import HydraContext
 
-from ..views import terminal
+from ..views.progress import progress
+from ..views.terminal import print_run
 from .compose import plain_errors
 from .output import conclude, created
 from .plan import Plan
@@ -17,12 +18,11 @@ def run_single(plan: Plan) -> int:
         created(config.hydra.run.dir)
         context = HydraContext(plan.composer.hydra.config_loader, Callbacks(config))
     context.callbacks.on_run_start(config=config, config_name=name)
-    with terminal.progress() as progress:
-        returned = run_job(Task(progress=progress), config, "hydra.run.dir", None, context)
+    with progress() as show:
+        returned = run_job(Task(progress=show), config, "hydra.run.dir", None, context)
     context.callbacks.on_run_end(config=config, config_name=name, job_return=returned)
 
     outcome: Outcome = returned.return_value
     assert outcome.tables is not None
-    with terminal.printing():
-        terminal.print_run(outcome.tables, None if outcome.write_error else outcome.folder)
+    print_run(outcome.tables, None if outcome.write_error else outcome.folder)
     return conclude(outcome.tables, outcome.write_error)

@@ -5,6 +5,7 @@ This stands in for Hydra's basic sweeper, which stops at the first job that rais
 
 import contextlib
 import dataclasses
+import os
 import signal
 import sys
 import time
@@ -24,7 +25,8 @@ from ..config.schema import Job
 from ..config.validate import ConfigError
 from ..tables.store import TableError, concat, read_tables, write_tables
 from ..tables.tables import Tables
-from ..views import terminal
+from ..views.progress import progress
+from ..views.terminal import print_sweep
 from . import launchers, resume
 from .compose import plain_errors, rehearse
 from .output import conclude, created, save
@@ -38,7 +40,7 @@ _CHECKPOINT_S = 10  # between merges, each of which writes the whole union again
 def run_sweep(plan: Plan) -> int:
     config = plan.config
     with plain_errors():
-        folder = Path(config.hydra.sweep.dir).absolute()
+        folder = Path(os.path.abspath(config.hydra.sweep.dir))  # as Hydra names each job's
         context = HydraContext(plan.composer.hydra.config_loader, Callbacks(config))
     earlier = resume.earlier_sweep(config.resume, folder)
     task = Task(in_sweep=True, finished=resume.finished_jobs(earlier) if earlier else {})
@@ -47,12 +49,12 @@ def run_sweep(plan: Plan) -> int:
     context.callbacks.on_multirun_start(config=config, config_name=plan.composer.name)
     sweep = _Sweep(plan, context, folder)
     try:
-        with terminal.progress() as progress:
+        with progress() as show:
             if plan.runs_here:
-                task = dataclasses.replace(task, progress=sweep.counting(progress))
+                task = dataclasses.replace(task, progress=sweep.counting(show))
             with plain_errors():
                 launcher = Plugins.instance().instantiate_launcher(context, task, config)
-            sweep.run(launcher, sweep.counting(progress))
+            sweep.run(launcher, sweep.counting(show))
     except KeyboardInterrupt:
         with _uninterrupted():
             sweep.salvage(range(len(plan.jobs)))
@@ -92,10 +94,10 @@ class _Sweep:
         self.started = datetime.now(UTC)
         self.next_checkpoint = 0.0
 
-    def counting(self, progress: Callable[[str], None]) -> Callable[[str], None]:
-        return lambda step: progress(f"{len(self.results)} of {len(self.plan.jobs)} done; {step}")
+    def counting(self, show: Callable[[str], None]) -> Callable[[str], None]:
+        return lambda step: show(f"{len(self.results)} of {len(self.plan.jobs)} done; {step}")
 
-    def run(self, launcher: Launcher, progress: Callable[[str], None]) -> None:
+    def run(self, launcher: Launcher, show: Callable[[str], None]) -> None:
         size = self.plan.config.hydra.sweeper.max_batch_size or launchers.default_batch_size(launcher)
         numbers = range(len(self.plan.jobs))
         size = size if size > 0 else len(numbers)
@@ -104,12 +106,12 @@ class _Sweep:
             batch = batches.popleft()
             jobs = self.plan.jobs[batch.start : batch.stop]
             if not self.plan.runs_here:
-                progress(f"launching jobs {batch[0]} to {batch[-1]}")
+                show(f"launching jobs {batch[0]} to {batch[-1]}")
             try:
                 for number, result in launchers.launch(launcher, jobs, batch.start):
                     self._accept(number, result)
                     self._checkpoint()
-                    progress(f"job {number}: {self.results[number].runs['verdict'][0]}")
+                    show(f"job {number}: {self.results[number].runs['verdict'][0]}")
             except Exception as error:
                 batches.extendleft(reversed(self._second_attempts(batch, error)))
 
@@ -127,10 +129,8 @@ class _Sweep:
             return 2
         union = self._union()
         write_error = save(union, self.folder)
-        with terminal.printing():
-            terminal.print_sweep(union, None if write_error else self.folder)
-            if self.reused:
-                print(f"Skipped {self.reused} of {len(self.plan.jobs)} jobs, which had finished before.")
+        skipped = f"Skipped {self.reused} of {len(self.plan.jobs)} jobs, which had finished before."
+        print_sweep(union, None if write_error else self.folder, skipped if self.reused else "")
         return conclude(union, write_error or self.write_error)
 
     def _union(self) -> Tables:
@@ -158,26 +158,18 @@ class _Sweep:
 
     def _second_attempts(self, batch: range, error: Exception) -> list[range]:
         """One dead process takes down all of joblib's. The jobs that were running go again, each alone."""
-        if len(batch) > 1:
-            self.salvage(batch)
-        missing = [number for number in batch if number not in self.results]
         if len(batch) == 1:
-            for number in missing:
-                self._accept(number, error)
+            if batch[0] not in self.results:
+                self._accept(batch[0], error)
             return []
-        running = [number for number in missing if self._job_and_folder(number)[1].exists()]
+        self.salvage(batch)
+        missing = [number for number in batch if number not in self.results]
+        running = {number for number in missing if self._job_and_folder(number)[1].exists()}
         if not running and len(missing) == len(batch):
-            if self.results:
-                running = missing[:1]
-            else:  # a launcher that cannot start one job will start none
+            if not self.results:  # a launcher that cannot start one job will start none
                 raise ConfigError(f"The launcher could not start the jobs: {_gist(error)}") from None
-        attempts: list[range] = []
-        for number in missing:
-            if attempts and attempts[-1].stop == number and not {number - 1, number} & set(running):
-                attempts[-1] = range(attempts[-1].start, number + 1)
-            else:
-                attempts.append(range(number, number + 1))
-        return attempts
+            running = {missing[0]}  # the same batch would fail in the same way, for ever
+        return _batches(missing, alone=running)
 
     def _lost(self, number: int, error: object) -> Outcome:
         job, folder = self._job_and_folder(number)
@@ -192,6 +184,17 @@ class _Sweep:
                 return rehearse(config, number), self.folder / str(config.hydra.sweep.subdir)
         except ConfigError:  # perhaps what the launcher failed on
             return Job(), self.folder / str(number)
+
+
+def _batches(numbers: list[int], alone: set[int]) -> list[range]:
+    """Stretches of consecutive jobs, since a launcher numbers a batch's jobs from its first."""
+    batches: list[range] = []
+    for number in numbers:
+        if batches and batches[-1].stop == number and alone.isdisjoint({number - 1, number}):
+            batches[-1] = range(batches[-1].start, number + 1)
+        else:
+            batches.append(range(number, number + 1))
+    return batches
 
 
 def _is_stored(tables: Tables, folder: Path) -> bool:

@@ -81,8 +81,10 @@ class _Reader:
             self._imply_models()
 
         config: dict[str, Any] = {}
-        for name, value in self.settings.items():
-            _put(config, name.removeprefix(f"{self.package}." if self.package else "").split("."), value)
+        prefix = f"{self.package}." if self.package else ""
+        # Outer keys first, or `model.args` would replace a `model.args.width` that stood above it.
+        for name in sorted(self.settings, key=lambda name: name.count(".")):
+            _put(config, name.removeprefix(prefix).split("."), self.settings[name])
         if self.axes:
             _put(config, _PARAMS.split("."), self.axes)
             config["hydra"].setdefault("mode", "MULTIRUN")
@@ -202,7 +204,9 @@ class _Reader:
             return text
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
-        return int(text) if _INTEGER.fullmatch(text) else float(text) if _FLOAT.fullmatch(text) else text
+        if _INTEGER.fullmatch(text):
+            return int(text)
+        return float(text) if _FLOAT.fullmatch(text) else text
 
 
 def _as_override(value: Any) -> str:

@@ -12,12 +12,12 @@ PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 BUILTIN_MODELS = ("mnist_mlp", "mnist_cnn", "mnist_bn", "small_net")
 
 _REGISTERED = re.compile(r"^@register_model\(\)$.*?^def (\w+)\(", re.MULTILINE | re.DOTALL)
-_FAMILIES = ("*.py", "detection/*.py", "segmentation/*.py")
+_FAMILIES = ("*.py", "detection/*.py", "segmentation/*.py", "video/*.py")
 
 
 @functools.cache
 def torchvision_models() -> tuple[str, ...]:
-    """The classifiers, detectors and segmenters that the installed torchvision's source registers."""
+    """The image and video classifiers, detectors and segmenters that torchvision's source registers."""
     spec = importlib.util.find_spec("torchvision")
     if spec is None or spec.origin is None:
         return ()

@@ -15,9 +15,7 @@ class Model:
     pretrained: bool = True  # timm and hf only
     input_shape: list[int] | None = None  # of one sample, where the model does not say
     sequence_length: int = 16
-    rename: dict[str, str] = field(
-        default_factory=dict
-    )  # reference.model only: candidate's name -> this one's
+    rename: dict[str, str] = field(default_factory=dict)  # reference only: candidate's name -> this one's
 
 
 @dataclass

@@ -5,16 +5,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.text import Text
-
 from ..tables.store import TableError, concat, read_tables, write_tables
 from ..tables.tables import Tables
-from .diff import KINDS, REGRESSIONS, Diff, diff_sweeps
+from .diff import diff_sweeps
 from .files import write_views
 from .run import runs_of
 from .sweep import Sweep
-from .terminal import print_lines, print_run, print_sweep, printing
-from .wording import counted
+from .terminal import print_diff, print_run, print_sweep
 
 
 def main(argv: Sequence[str]) -> int:
@@ -74,39 +71,28 @@ def _report(paths: list[Path], output: Path | None) -> int:
         raise TableError("A run is there twice. Give a sweep's folder or its jobs' folders, not both.")
     folder = output or _folder_of(paths[0])
     if output is not None:
-        if not (output / "runs.parquet").exists():
-            write_tables(tables, output)
-        elif not set(run_ids).issuperset(read_tables(output).runs["run_id"].to_pylist()):
-            raise TableError(f"{output} holds the tables of other runs. Choose another --output.")
-        elif len(paths) > 1 or not output.samefile(_folder_of(paths[0])):
-            write_tables(tables, output)
+        _store(tables, output, paths)
     write_views(tables, folder)
-    with printing():
-        (print_run if len(run_ids) == 1 else print_sweep)(tables, folder)
+    (print_run if len(run_ids) == 1 else print_sweep)(tables, folder)
     return 0
+
+
+def _store(tables: Tables, output: Path, sources: list[Path]) -> None:
+    if (output / "runs.parquet").exists():
+        if len(sources) == 1 and output.samefile(_folder_of(sources[0])):
+            return  # writing them again would drop the columns that a later release added
+        stored = read_tables(output).runs["run_id"].to_pylist()
+        if not set(stored).issubset(tables.runs["run_id"].to_pylist()):
+            raise TableError(f"{output} holds the tables of other runs. Choose another --output.")
+    write_tables(tables, output)
 
 
 def _diff(before: Path, after: Path, growth: float) -> int:
     diff = diff_sweeps(Sweep(runs_of(_load(before))), Sweep(runs_of(_load(after))), growth)
     if not diff.paired:
         raise TableError(f"{before} and {after} have no job in common, so nothing was compared.")
-    with printing():
-        print_lines(_diff_lines(diff))
+    print_diff(diff)
     return 1 if diff.regressions else 0
-
-
-def _diff_lines(diff: Diff) -> list[Text]:
-    sections = {kind: [f"{c.job}: {c.text}" for c in diff.changes if c.kind == kind] for kind in KINDS}
-    sections["Changed for every job"] = diff.context
-    lines = []
-    for heading, entries in sections.items():
-        if entries:
-            lines.append(
-                Text(f"{heading} ({len(entries)})", "bold red" if heading in REGRESSIONS else "bold")
-            )
-            lines += [*(Text(f"  {entry}") for entry in entries), Text()]
-    outcome = counted(diff.regressions, "regression") if diff.regressions else "no regression"
-    return [*lines, Text(f"{counted(diff.paired, 'job')} compared: {outcome}", "bold")]
 
 
 def _folder_of(path: Path) -> Path:

@@ -177,4 +177,5 @@ def _context(before: Sequence[Run], after: Sequence[Run]) -> list[str]:
         return {key: seen.pop() for key, seen in values.items() if len(seen) == 1}
 
     old, new = constants(before), constants(after)
-    return [one_line(f"{key}: {old[key]} -> {new[key]}") for key in old if old[key] != new.get(key, old[key])]
+    changed = [key for key in old if key in new and old[key] != new[key]]
+    return [one_line(f"{key}: {old[key]} -> {new[key]}") for key in changed]

@@ -1,6 +1,6 @@
 """What a summary says about one run, before any markup."""
 
-import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .run import Row, Run
@@ -41,9 +41,9 @@ def title(run: Run) -> str:
     return one_line(": ".join(filter(None, [text, " against ".join(sides)])))
 
 
-def facts(run: Run, limits: Limits, folder: str = "") -> list[Fact]:
-    """`folder` is put before the paths of reproducers."""
-    found = [*_culprits(run, limits, folder), Fact("Error", _error_lines(run, limits.error_lines))]
+def facts(run: Run, limits: Limits, path_of: Callable[[str], str] = str) -> list[Fact]:
+    """`path_of` gives the path to show for a reproducer, which the tables name within the job's folder."""
+    found = [*_culprits(run, limits, path_of), Fact("Error", _error_lines(run, limits.error_lines))]
     found += [Fact("End to end", _end_to_end(run.row)), Fact("Compared", _coverage(run.row))]
     lists = {"Notes": run.row["notes"]}
     if versions := version_differences(run):
@@ -93,9 +93,8 @@ def environment_rows(run: Run) -> list[tuple[str, str, str]]:
     rows = {key: (candidate.get(key, NOTHING), reference.get(key, NOTHING)) for key in candidate | reference}
     for key, value in run.config.items():
         twin = run.config.get(f"reference.{key}", value)
-        if twin != value and not key.startswith(
-            "determinism."
-        ):  # the environment has the switches' real values
+        # The environment already has the switches, with their real values.
+        if twin != value and not key.startswith("determinism."):
             rows.setdefault(key, (value, twin))
     return [(key, *values) for key, values in rows.items()]
 
@@ -116,7 +115,7 @@ def _setup(run: Run, prefix: str) -> str:
     return " ".join(filter(None, words))
 
 
-def _culprits(run: Run, limits: Limits, folder: str) -> list[Fact]:
+def _culprits(run: Run, limits: Limits, path_of: Callable[[str], str]) -> list[Fact]:
     culprits = run.culprits
     if not culprits and run.row["culprit_module"] is not None:
         return [Fact("Culprit", [", ".join(filter(None, [culprit_place(run), run.row["culprit_op"]]))])]
@@ -124,7 +123,7 @@ def _culprits(run: Run, limits: Limits, folder: str) -> list[Fact]:
     found = [
         Fact(
             "Culprit" if len(culprits) == 1 else f"Culprit {position}",
-            _culprit_lines(culprit, limits, folder),
+            _culprit_lines(culprit, limits, path_of),
         )
         for position, culprit in enumerate(shown, 1)
     ]
@@ -133,7 +132,7 @@ def _culprits(run: Run, limits: Limits, folder: str) -> list[Fact]:
     return found
 
 
-def _culprit_lines(culprit: Row, limits: Limits, folder: str) -> list[str]:
+def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) -> list[str]:
     modules = [module_name(module) for module in culprit["modules"] or [None]]
     place = modules[0] + (f" ({culprit['module_type']})" if culprit["module_type"] else "")
     finding = [culprit["verdict"], (culprit["cause"] or "").replace("_", " ")]
@@ -149,7 +148,7 @@ def _culprit_lines(culprit: Row, limits: Limits, folder: str) -> list[str]:
     lines += [f"{label}: {text}" for label, text in details.items() if text]
     lines = [one_line(line, limits.characters) for line in lines]
     if culprit["reproducer"]:  # never shortened, as it is there to be copied
-        lines.append(f"reproducer: {printable(os.path.join(folder, culprit['reproducer']))}")
+        lines.append(f"reproducer: {printable(path_of(culprit['reproducer']))}")
     return lines
 
 

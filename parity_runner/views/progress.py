@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from rich.console import Console
+from rich.text import Text
+
 from .wording import one_line
 
 _SECONDS_BETWEEN_LOG_LINES = 15.0
@@ -17,9 +20,6 @@ def progress(log_every_s: float = _SECONDS_BETWEEN_LOG_LINES) -> Iterator[Callab
     A terminal gets one line that is redrawn, and erased at the end. A pipe gets a plain line at most every
     `log_every_s` seconds, so a short run prints none. No thread is started, as the driver may yet fork.
     """
-    from rich.console import Console
-    from rich.text import Text
-
     console = Console(stderr=True)
     live = sys.stderr.isatty() and not console.is_dumb_terminal
     started = logged = time.monotonic()

@@ -1,11 +1,13 @@
 """One run's share of the tables, in the form that the views read."""
 
 import json
+import os
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -50,6 +52,11 @@ class Run:
     @cached_property
     def environments(self) -> tuple[dict[str, str], dict[str, str]]:
         return _flat_json(self.row["candidate_environment"]), _flat_json(self.row["reference_environment"])
+
+    def file(self, name: str, report_folder: Path) -> Path:
+        """A reproducer or kept tensors. They stay in the job's folder when its tables are merged."""
+        places = [Path(folder, name) for folder in (report_folder, self.row["output_dir"]) if folder]
+        return next(filter(os.path.exists, places), places[0])
 
     def tensors(self) -> list[Row]:
         """In the order of computation. Not cached: a sweep's rows would not fit in memory as dicts."""

@@ -104,7 +104,10 @@ def _value(run: Run, key: str) -> str:
 
 
 def _shortened(values: list[str]) -> list[str]:
-    """Without the folder that all paths among the values share."""
-    levels = zip(*(value.split("/")[:-1] for value in set(values) if "/" in value), strict=False)
+    """Without the folder that the paths among the values share. One path, or the root, is left alone."""
+    paths = {value for value in values if "/" in value}
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
     shared = "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
-    return [one_line(value.removeprefix(shared) or value) for value in values]
+    if len(paths) > 1 and shared != "/":
+        values = [value.removeprefix(shared) or value for value in values]
+    return [one_line(value) for value in values]

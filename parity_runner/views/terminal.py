@@ -1,4 +1,4 @@
-"""The summaries of a run and of a sweep, as text. Styles are added to spans: nothing is parsed as markup."""
+"""A run, a sweep or a diff, as text. Styles are added to spans: nothing is parsed as markup."""
 
 import contextlib
 import os
@@ -11,13 +11,11 @@ from rich.text import Text
 
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED
+from .diff import KINDS, REGRESSIONS, Diff
 from .facts import ONE_SCREEN, Fact, Limits, aligned, facts, title
-from .progress import progress
 from .run import Run, runs_of
 from .sweep import Sweep
-from .wording import first_few, printable
-
-__all__ = ["print_run", "print_sweep", "printing", "progress", "run_summary"]
+from .wording import counted, first_few, printable
 
 _SCREEN_LINES = 20  # below the verdict
 _TERSE = Limits(culprits=1, modules=2, items=2, error_lines=4, characters=160)
@@ -30,44 +28,58 @@ def run_summary(tables: Tables, folder: Path | None) -> str:
 
 
 def print_run(tables: Tables, folder: Path | None) -> None:
-    print_lines(_run_lines(runs_of(tables)[0], folder))
+    _print(_run_lines(runs_of(tables)[0], folder))
 
 
-def print_sweep(tables: Tables, folder: Path | None) -> None:
+def print_sweep(tables: Tables, folder: Path | None, footnote: str = "") -> None:
     sweep = Sweep(runs_of(tables))
     lines = [*_table_lines(*sweep.table()), Text(), *_failure_lines(sweep), Text(sweep.tally(), "bold")]
     if folder is not None:
         lines.append(Text(f"Report: {_report_path(folder)}"))
-    print_lines(lines)
+    if footnote:
+        lines.append(Text(footnote))
+    _print(lines)
 
 
-def printing() -> contextlib.AbstractContextManager[None]:
-    """When `| head` closes the pipe, rich exits with status 1, which would read as a mismatch."""
-    return contextlib.suppress(SystemExit, BrokenPipeError)
+def print_diff(diff: Diff) -> None:
+    sections = {kind: [f"{c.job}: {c.text}" for c in diff.changes if c.kind == kind] for kind in KINDS}
+    sections["Changed for every job"] = diff.context
+    lines = []
+    for heading, entries in sections.items():
+        if entries:
+            style = "bold red" if heading in REGRESSIONS else "bold"
+            lines.append(Text(f"{heading} ({len(entries)})", style))
+            lines += [*(Text(f"  {entry}") for entry in entries), Text()]
+    outcome = counted(diff.regressions, "regression") if diff.regressions else "no regression"
+    _print([*lines, Text(f"{counted(diff.paired, 'job')} compared: {outcome}", "bold")])
 
 
-def print_lines(lines: Iterable[Text]) -> None:
+def _print(lines: Iterable[Text]) -> None:
     console = Console(highlight=False, soft_wrap=True)  # the terminal wraps, so paths can be copied whole
-    for line in lines:
-        if line.plain.encode(console.encoding, "ignore").decode(console.encoding) != line.plain:
-            line = Text(line.plain.encode(console.encoding, "backslashreplace").decode(console.encoding))
-        console.print(line)
+    # When `| head` closes the pipe, rich exits with status 1, which would read as a mismatch.
+    with contextlib.suppress(SystemExit, BrokenPipeError):
+        for line in lines:
+            encodable = line.plain.encode(console.encoding, "backslashreplace").decode(console.encoding)
+            console.print(line if encodable == line.plain else Text(encodable))
 
 
-def verdict_text(verdict: str) -> Text:
+def _verdict_text(verdict: str) -> Text:
     colour = "red" if verdict in FAULTS else "yellow" if verdict in UNDECIDED else "green"
     return Text(verdict, f"bold {colour}")
 
 
 def _run_lines(run: Run, folder: Path | None) -> list[Text]:
-    verdict = Text.assemble(verdict_text(run.verdict), ": " if run.summary else "", printable(run.summary))
+    verdict = Text.assemble(_verdict_text(run.verdict), ": " if run.summary else "", printable(run.summary))
     if run.verdict == "error":
         return [verdict]
+
+    def path_of(name: str) -> str:
+        return name if folder is None else _shown_path(run.file(name, folder))
+
     where = [] if folder is None else [Fact("Report", [_report_path(folder)])]
-    home = "" if folder is None else _shown_path(folder)
-    body = aligned(facts(run, ONE_SCREEN, home) + where)
+    body = aligned(facts(run, ONE_SCREEN, path_of) + where)
     if len(body) > _SCREEN_LINES:
-        body = aligned(facts(run, _TERSE, home) + where)
+        body = aligned(facts(run, _TERSE, path_of) + where)
     lines = [Text.assemble((label, "bold"), text) for label, text in body]
     return [Text(title(run), "dim"), verdict, Text(), *lines]
 
@@ -88,7 +100,7 @@ def _table_lines(header: list[str], rows: list[list[str]]) -> list[Text]:
     for row in [header, *rows]:
         line = Text(style="bold" if row is header else "")
         for name, cell, width in zip(header, row, widths, strict=True):
-            line.append(verdict_text(cell) if name == "verdict" and row is not header else Text(cell))
+            line.append(_verdict_text(cell) if name == "verdict" and row is not header else Text(cell))
             line.append(" " * (width - cell_len(cell) + 2))
         line.rstrip()
         lines.append(line)
@@ -99,7 +111,7 @@ def _failure_lines(sweep: Sweep) -> list[Text]:
     lines = []
     for verdict, reason, jobs in sweep.failures():
         where = " ".join(first_few([sweep.labels[job] for job in jobs], 1))
-        lines.append(Text.assemble(verdict_text(verdict), f" at {where}: {reason}"))
+        lines.append(Text.assemble(_verdict_text(verdict), f" at {where}: {reason}"))
     if len(lines) > _EXPLAINED_FAILURES:
         lines[_EXPLAINED_FAILURES:] = [Text("The report explains the other failures.")]
     return [*lines, Text()] if lines else []

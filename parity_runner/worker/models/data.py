@@ -13,7 +13,6 @@ from .images import read_image_folder, read_mnist
 from .source import Batch
 from .tensor_files import existing_path, read_tensors
 
-DATA_SOURCES = ("random", "images", "mnist", "tensors")
 DEFAULT_BATCH_SIZE = 4
 IGNORED_LABEL = -100  # cross-entropy's ignore_index
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from ..complaints import unknown_choice
 from ..errors import SetupError
 from . import small_nets
 from .data import Sample, sample_batch
@@ -24,8 +23,6 @@ DIGIT = Sample((1, 28, 28), classes=10)
 def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     """`image_size` is ignored, so that one sweep can hold these and torchvision's nets on small images."""
     name = model["name"]
-    if name not in NETS:
-        raise unknown_choice("built-in model", name, NETS)
     if model["args"]:
         raise SetupError(f"{name} takes no model.args, but was given {', '.join(model['args'])}.")
     net = NETS[name]

@@ -28,9 +28,8 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
         raise SetupError("model=hf never runs a repository's code. Load such a model through model=file.")
     with as_setup_error(f"Cannot load the configuration of {model['name']}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **args)
-    if getattr(config, "pad_token_id", 0) is None and "ForSequenceClassification" in str(
-        config.architectures
-    ):
+    is_classifier = "ForSequenceClassification" in str(config.architectures)
+    if is_classifier and getattr(config, "pad_token_id", 0) is None:
         args = {**args, "pad_token_id": 0}  # a decoder's classifier refuses a batch without one
         config.pad_token_id = 0
     # A cache is an opaque object among the outputs, and one step has no use for it.

@@ -73,11 +73,10 @@ def _weights_args(
     has_names = hasattr(zoo, "get_model_weights")
     args: dict[str, Any] = {}
     if family in ("detection", "segmentation"):  # left alone, these download a backbone
-        args = (
-            {"weights_backbone": None}
-            if "weights" in _parameters(builder)
-            else {"pretrained_backbone": False}
-        )
+        if "weights" in _parameters(builder):
+            args["weights_backbone"] = None
+        else:
+            args["pretrained_backbone"] = False
     if named is None:
         # These two draw from a slow truncated normal. Each convolution has a BatchNorm to set its scale.
         if name == "googlenet" or (name == "inception_v3" and "init_weights" in _parameters(zoo.Inception3)):
@@ -127,6 +126,8 @@ def _own_shape(zoo: Any, name: str, family: str, net: Any, named: str | None) ->
         choices = zoo.get_model_weights(name)
         weights = choices[named.rpartition(".")[2].upper()] if named else next(iter(choices))
         size = weights.transforms().crop_size[0]
+    elif family == "video":
+        size = 112
     else:
-        size = 112 if family == "video" else INCEPTION_SIZE if name == "inception_v3" else 224
+        size = INCEPTION_SIZE if name == "inception_v3" else 224
     return (3, 16, size, size) if family == "video" else (3, size, size)

@@ -53,17 +53,18 @@ def hf_batch(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) ->
         inputs, labels = _encoder_inputs(net, name, model, job), None
 
     size = len(next(iter(inputs.values())))
-    has_decoder = (
-        net.config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(net.forward).parameters
-    )
+    has_decoder = net.config.is_encoder_decoder and _takes(net, "decoder_input_ids")
     if has_decoder and kind != "class" and "decoder_input_ids" not in inputs:
         if kind == "next_token" and labels is not None:
             inputs["decoder_input_ids"] = _shifted_right(labels, net.config)
         else:
-            inputs["decoder_input_ids"] = _tokens(
-                _text_config(net, decoder=True), size, model["sequence_length"]
-            )
+            decoder = _text_config(net, decoder=True)
+            inputs["decoder_input_ids"] = _tokens(decoder, size, model["sequence_length"])
     return Batch((), inputs, _labels(net, kind, inputs, labels) if kind else None, size)
+
+
+def _takes(net: Any, argument: str) -> bool:
+    return argument in inspect.signature(net.forward).parameters
 
 
 def _shifted_right(labels: torch.Tensor, config: Any) -> torch.Tensor:
@@ -75,13 +76,10 @@ def _shifted_right(labels: torch.Tensor, config: Any) -> torch.Tensor:
 def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
     config, main = net.config, net.main_input_name
     if main == "pixel_values":
-        resized = (
-            job["image_size"] and "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
-        )
-        return {
-            main: _pixels(config, name, model, job),
-            **({"interpolate_pos_encoding": True} if resized else {}),
-        }
+        inputs: dict[str, Any] = {main: _pixels(config, name, model, job)}
+        if job["image_size"] and _takes(net, "interpolate_pos_encoding"):
+            inputs["interpolate_pos_encoding"] = True
+        return inputs
     if main == "input_ids":
         inputs = _text(net, batch_size_of(job), model["sequence_length"])
         if hasattr(config, "vision_config") and label_kind(net) is None:  # two towers, as in CLIP

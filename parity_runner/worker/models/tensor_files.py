@@ -20,9 +20,7 @@ SAFETENSORS_DTYPES = {
 }  # fmt: skip
 
 
-def existing_path(text: str | None, key: str) -> Path:
-    if not text:
-        raise SetupError(f"{key} is not set.")
+def existing_path(text: str, key: str) -> Path:
     path = Path(text).expanduser().absolute()
     if path.exists():
         return path

@@ -49,8 +49,9 @@ def _state_dict(content: Any, path: Path) -> Mapping[str, Any]:
 
 def _without_wrapper_prefixes(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
     for prefix in WRAPPER_PREFIXES:
-        if all(str(name).startswith(prefix) and name not in own for name in saved):
-            saved = {name[len(prefix) :]: value for name, value in saved.items()}
+        if saved and all(str(name).startswith(prefix) and name not in own for name in saved):
+            unwrapped = {name[len(prefix) :]: value for name, value in saved.items()}
+            return _without_wrapper_prefixes(unwrapped, own)  # either wrapper may hold the other
     return saved
 
 
