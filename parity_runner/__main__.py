@@ -16,9 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if words[:1] in (["report"], ["diff"]):
-            from .views import commands
+            from .cli import stored
 
-            return commands.main(words)
+            return stored.main(words)
         from .cli import command
 
         return command.main(words)

@@ -1,13 +1,12 @@
 """One job, from its checked config to its tables."""
 
 import contextlib
-import functools
 import shutil
 import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from .comparison.run import Comparison
 from .comparison.saved import job_as_recorded, trace_destination
 from .comparison.sides import Sides
 from .config.schema import Job, Model
-from .launch.workers import ProcessWorker, Progress, WorkerLost
+from .launch.workers import Progress, WorkerLost
 from .tables.tables import Tables
 from .worker.errors import SetupError
 
@@ -40,26 +39,16 @@ def run_job(
     started, result = time.time(), Result()
     try:
         with contextlib.ExitStack() as stack:
-            # Beside the report, since the system's temporary folder is often memory.
-            if output_dir:
-                output_dir.mkdir(parents=True, exist_ok=True)
-                for stale in (
-                    () if live else output_dir.glob(f"{_SCRATCH}*")
-                ):  # left by a driver that was killed
-                    shutil.rmtree(stale, ignore_errors=True)
-            scratch = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=output_dir))
-            ).absolute()
+            scratch = stack.enter_context(_scratch_folder(output_dir, is_shared=live is not None))
             if job.load_trace:
                 candidate = Examined.saved(Path(job.load_trace))
                 job, candidate.notes = job_as_recorded(job, candidate.facts)
             elif job.save_trace:
                 candidate = Examined(stack.enter_context(trace_destination(Path(job.save_trace))))
+                stack.callback(candidate.seal)
             else:
                 candidate = Examined(scratch / "trace")
-            if job.save_trace and not job.load_trace:
-                stack.callback(candidate.seal)
-            sides = stack.enter_context(Sides(job, scratch, progress or _silent, live))
+            sides = stack.enter_context(Sides(job, scratch, progress or (lambda step: None), live))
             comparison = Comparison(
                 Bench(job, sides, candidate, scratch), output_dir and output_dir.absolute()
             )
@@ -74,6 +63,18 @@ def run_job(
     return _tables(job, result, started, output_dir)
 
 
+@contextlib.contextmanager
+def _scratch_folder(output_dir: Path | None, is_shared: bool) -> Iterator[Path]:
+    """Beside the report, since the system's temporary folder is often memory."""
+    if output_dir:
+        output_dir.mkdir(parents=True, exist_ok=True)
+    if output_dir and not is_shared:  # with other jobs, so any that is there was left by a killed driver
+        for stale in output_dir.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(stale, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=output_dir) as folder:
+        yield Path(folder).absolute()
+
+
 def error_tables(job: Job, message: str, output_dir: Path) -> Tables:
     return _tables(job, Result(error=message), time.time(), output_dir)
 
@@ -86,19 +87,3 @@ def _tables(job: Job, result: Result, started: float, output_dir: Path | None) -
         "output_dir": output_dir and str(output_dir.absolute()),
     }
     return tables_of(job, result, run)
-
-
-def _silent(message: str) -> None:
-    pass
-
-
-@functools.cache
-def environment_of(python: str | None) -> dict[str, Any]:
-    """An interpreter's versions, or why it has none."""
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            worker = ProcessWorker("interpreter", python, (), Path(folder), Job().timeout, _silent)
-            with contextlib.closing(worker):
-                return worker.ask("versions")
-    except (SetupError, WorkerLost) as error:
-        return {"error": str(error)}

@@ -127,6 +127,7 @@ _CUDA_FLAGS = {
     "conv_tf32": "cudnn.allow_tf32",
     "matmul_tf32": "cuda.matmul.allow_tf32",
 }
+_ATTENTION_FLAGS = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}
 
 
 def write_reproducer(
@@ -140,7 +141,7 @@ def write_reproducer(
     text = _HEAD.format(
         title=title, data=data.name, imports=imports and imports + "\n", device=setup["device"]
     )
-    text += _switches(setup)
+    text += _switches(setup, facts["environment"])
     # A model file may be what registers the faulty kernel.
     if not is_op or facts["job"]["model"]["source"] == "file":
         text += facts["recipe"].strip() + "\n\n"
@@ -158,7 +159,8 @@ def write_reproducer(
     return script
 
 
-def _switches(setup: dict[str, Any]) -> str:
+def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
+    """`environment` has torch's own values, with null for a switch that the release lacks."""
     lines = []
     if setup["device"] == "lazy":
         lines += ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"]
@@ -171,6 +173,15 @@ def _switches(setup: dict[str, Any]) -> str:
     if setup["device"].startswith("cuda"):
         values = {flag: setup["determinism"][key] for key, flag in _CUDA_FLAGS.items()}
         lines += [f"torch.backends.{flag} = {value}" for flag, value in values.items() if value is not None]
+        allowed = environment.get("reduced_precision_reduction")
+        narrow = {"float16": "fp16", "bfloat16": "bf16"}.get(setup["autocast"] or setup["dtype"])
+        if narrow and allowed is not None:
+            lines.append(f"torch.backends.cuda.matmul.allow_{narrow}_reduced_precision_reduction = {allowed}")
+    if environment.get("deterministic_algorithms"):
+        lines.append('torch.set_deterministic_debug_mode("warn")')
+    chosen = setup["determinism"]["attention_backend"]
+    for name, flag in _ATTENTION_FLAGS.items() if chosen and environment.get("attention_backend") else ():
+        lines.append(f"torch.backends.cuda.enable_{flag}_sdp({name == chosen})")
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -103,6 +103,12 @@ def test_the_api_needs_no_hydra():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 
+def test_the_callers_autocast_does_not_reach_the_comparison():
+    with torch.autocast("cpu"):
+        assert compare(torch.nn.Linear(8, 8), randn(4, 8)).verdict == "round_off"
+        assert torch.is_autocast_enabled("cpu")
+
+
 def test_flags_that_torchs_test_helpers_froze_are_set_and_frozen_again(monkeypatch):
     monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False)
     assert compare(torch.sin, randn(8), mkldnn=False).verdict == "round_off"

@@ -10,6 +10,7 @@ import torch
 from nets import Lambda, around, culprit, randn
 
 from parity_runner import compare
+from parity_runner.config.schema import Determinism
 
 WRONG_KERNEL = """
     import os
@@ -80,6 +81,11 @@ def test_a_wrong_kernel_is_one_culprit_with_its_op_arguments_and_line(run):
     with open(path) as file:
         assert "# the line" in file.readlines()[int(line) - 1]
     assert "expected" in assert_reproduces(report)
+
+
+def test_a_reproducer_sets_the_switches_that_its_fault_needs(run):
+    fault = "y = y + (torch.get_deterministic_debug_mode() > torch.backends.cuda.flash_sdp_enabled())"
+    assert_reproduces(run(LAYER.format(fault=fault), determinism=Determinism(attention_backend="math")))
 
 
 def test_a_patched_kernel_does_not_reach_the_next_job(run):

@@ -166,7 +166,7 @@ def test_storing_and_showing_import_neither_pandas_nor_torch(tmp_path):
     write_tables(sample_sweep(), tmp_path / "in")
     program = """
 import sys
-from parity_runner.views.commands import main
+from parity_runner.cli.stored import main
 assert main(["report", sys.argv[1], "-o", sys.argv[2]]) == main(["diff", *sys.argv[1:]]) == 0
 print({"pandas", "torch"} & set(sys.modules))
 """

@@ -6,8 +6,8 @@ import math
 import pytest
 from sample_tables import sample_run, sample_sweep, tensor
 
+from parity_runner.cli.stored import main
 from parity_runner.tables.store import concat, write_tables
-from parity_runner.views.commands import main
 
 
 @pytest.fixture

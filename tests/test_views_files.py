@@ -8,10 +8,10 @@ import pytest
 from markdown_it import MarkdownIt
 from sample_tables import run_full_of_markup, sample_run, sample_sweep, tensor
 
+from parity_runner.cli.stored import main
 from parity_runner.tables.store import TableError, concat, read_tables, write_tables
 from parity_runner.tables.tables import Tables
 from parity_runner.verdicts import VERDICTS
-from parity_runner.views.commands import main
 from parity_runner.views.files import write_views
 from parity_runner.views.html import run_fragment
 

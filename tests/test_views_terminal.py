@@ -88,7 +88,7 @@ def test_piped_output_is_the_plain_summary_and_no_text_is_markup(capsys):
 
 def test_an_ascii_terminal_gets_escapes(tmp_path):
     write_tables(sample_run(summary="café"), tmp_path)
-    program = "import sys; from parity_runner.views.commands import main; main(['report', sys.argv[1]])"
+    program = "import sys; from parity_runner.cli.stored import main; main(['report', sys.argv[1]])"
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
     assert rb"caf\xe9" in subprocess.check_output([sys.executable, "-c", program, tmp_path], env=environment)
 

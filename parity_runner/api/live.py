@@ -48,11 +48,9 @@ def callers_state_kept() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
     try:
-        with (
-            torch.random.fork_rng(devices),
-            torch.inference_mode(False),
-            torch.autocast("cpu", enabled=False),
-        ):
+        with torch.random.fork_rng(devices), torch.inference_mode(False), contextlib.ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+                stack.enter_context(torch.autocast(device, enabled=False))
             yield
     finally:
         random.setstate(python_state)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config.schema import Job, Model, Setup
-from ..job import environment_of
 from ..launch.server import warm_up
+from ..launch.versions import versions_in
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -51,7 +51,7 @@ def _model_files(model: Model) -> list[Any]:
 def _environment(side: Setup) -> list[Any]:
     # A backend under development is rebuilt without a change of version.
     backends = [_package_stamps(name) for name in side.imports]
-    return [environment_of(side.python), _installed(side.python), backends]
+    return [versions_in(side.python), _installed(side.python), backends]
 
 
 def _installed(python: str | None) -> list[str]:

@@ -10,7 +10,7 @@ from ..judge.derivatives import assess_derivative
 from ..judge.evidence import Finding, Observation
 from ..judge.policy import by_threshold, matches, rule_for
 from ..judge.precision import Precision
-from ..views.wording import some_names
+from ..wording import some_names
 from ..worker.keys import ROOT, CallId, Key, is_inside
 from .audit import Audit
 from .examined import Examined

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..config.schema import Job
 from ..judge.combine import Judged
-from ..views.wording import some_names
+from ..wording import some_names
 from ..worker import trace
 from .audit import Audit
 from .examined import Examined

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.schema import Compile, Determinism, Job, Model
-from ..views.wording import some_names
+from ..wording import some_names
 from ..worker.errors import SetupError
 from ..worker.trace import MANIFEST
 

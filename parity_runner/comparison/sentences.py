@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ..judge.combine import Judged, Outcome
-from ..views.wording import counted, number, source_line
+from ..wording import counted, number, source_line
 from ..worker.formats import FORMATS
 from ..worker.keys import LOSS, CallId
 from .result import Result

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ..verdicts import VERDICTS
+from ..wording import module_name, number, one_line
 from .facts import culprit_place
 from .run import Row, Run
 from .sweep import Sweep
-from .wording import module_name, number, one_line
 
 NEWLY_FAILING = "Newly failing"
 FAILING_WORSE = "Failing worse"

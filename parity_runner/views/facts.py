@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..wording import NOTHING, counted, first_few, module_name, number, one_line, printable, source_line
 from .run import Row, Run
-from .wording import NOTHING, counted, first_few, module_name, number, one_line, printable, source_line
 
 # A side's set-up is named by its device and dtype, and by whichever of these is not as usual.
 _USUAL = {"autocast": "null", "execution": "eager", "memory_format": "contiguous", "mkldnn": "true"}

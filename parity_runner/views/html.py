@@ -12,13 +12,13 @@ from markupsafe import Markup
 
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED, VERDICTS
+from ..wording import number, printable
 from .facts import ONE_PAGE, ONE_SCREEN, Limits, environment_rows, facts, title
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, tensor_listing
 from .plots import batch_size_plots, pass_plots
 from .run import Run, runs_of
 from .sweep import Sweep
-from .wording import number, printable
 
 _ASSETS = Path(__file__).with_name("page")
 _POINTS_PER_PLOT = 400  # about one to a pixel

@@ -3,10 +3,10 @@
 from xml.etree import ElementTree
 
 from ..verdicts import UNDECIDED
+from ..wording import one_line
 from .facts import long_summary
 from .run import Run
 from .sweep import Sweep
-from .wording import one_line
 
 
 def junit_xml(sweep: Sweep) -> str:

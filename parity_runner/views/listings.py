@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from ..verdicts import VERDICTS
+from ..wording import module_name, source_line
 from .facts import culprit_place
 from .run import Row, Run, rows_of
 from .sweep import Sweep
-from .wording import module_name, source_line
 
 # A table is {"columns": {heading: kind}, "rows": [[cell, ...], ...]}. The kinds are the script's.
 Listing = dict[str, Any]

@@ -3,10 +3,10 @@
 import re
 import shlex
 
+from ..wording import counted, one_line, printable
 from .facts import environment_rows, long_summary, title
 from .run import Run
 from .sweep import Sweep
-from .wording import counted, one_line, printable
 
 # GitHub refuses a comment of more than 65,536 characters.
 _TABLE_ROWS = 200

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from ..verdicts import FAULTS
+from ..wording import module_name, number, one_line
 from .charts import Axis, Point, chart, count_axis, error_axis, size_axis
 from .listings import severity, share_of_allowance
 from .run import Row, Run
 from .sweep import Sweep
-from .wording import module_name, number, one_line
 
 _COLOURS = 10  # in the style sheet
 _LEGEND_ENTRIES = 30

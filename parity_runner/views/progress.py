@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from rich.console import Console
 from rich.text import Text
 
-from .wording import one_line
+from ..wording import one_line
 
 _SECONDS_BETWEEN_LOG_LINES = 15.0
 

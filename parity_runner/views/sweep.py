@@ -7,9 +7,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ..verdicts import VERDICTS
+from ..wording import counted, number, one_line
 from .facts import culprit_place
 from .run import Run
-from .wording import counted, number, one_line
 
 _FIXED_KEYS = ("model", "device", "dtype", "batch_size", "seed")
 _UNSET = "default"

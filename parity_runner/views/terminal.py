@@ -11,11 +11,11 @@ from rich.text import Text
 
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED
+from ..wording import counted, first_few, printable
 from .diff import KINDS, REGRESSIONS, Diff
 from .facts import ONE_SCREEN, Fact, Limits, aligned, facts, title
 from .run import Run, runs_of
 from .sweep import Sweep
-from .wording import counted, first_few, printable
 
 _SCREEN_LINES = 20  # below the verdict
 _TERSE = Limits(culprits=1, modules=2, items=2, error_lines=4, characters=160)

@@ -1,4 +1,4 @@
-"""How numbers, names and foreign text are written, the same in every view."""
+"""How numbers, names and foreign text are written, the same in every table and view."""
 
 import math
 import re

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from ..tables.store import TableError, concat, read_tables, write_tables
 from ..tables.tables import Tables
-from .diff import diff_sweeps
-from .files import write_views
-from .run import runs_of
-from .sweep import Sweep
-from .terminal import print_diff, print_run, print_sweep
+from ..views.diff import diff_sweeps
+from ..views.files import write_views
+from ..views.run import runs_of
+from ..views.sweep import Sweep
+from ..views.terminal import print_diff, print_run, print_sweep
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,0 +1,24 @@
+"""Asking an interpreter which releases it has."""
+
+import contextlib
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..worker.errors import SetupError
+from .workers import ProcessWorker, WorkerLost
+
+_TIMEOUT_S = 600
+
+
+@functools.cache
+def versions_in(python: str | None) -> dict[str, Any]:
+    """An interpreter's versions, or why it has none."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            worker = ProcessWorker("interpreter", python, (), Path(folder), _TIMEOUT_S, lambda step: None)
+            with contextlib.closing(worker):
+                return worker.ask("versions")
+    except (SetupError, WorkerLost) as error:
+        return {"error": str(error)}
