@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from nets import Lambda, Spoilt, around, chain, culprit, randn, scaled
 from torch import nn
 from torch.nn import functional
+from torchvision.ops import StochasticDepth
 
 from parity_runner import compare
 from parity_runner.verdicts import VERDICTS
@@ -220,6 +221,22 @@ def test_zero_weights_do_not_hide_a_fault():
     net = around(Spoilt(scaled(0.01), "backward"))
     nn.init.zeros_(net.last.weight)
     assert culprit(compare(net, randn(6, 8))) == ("mismatch", "middle", "backward")
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-4])
+def test_a_branch_that_stochastic_depth_drops_is_still_checked(size):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act, self.drop = Spoilt(scaled(size), "backward"), StochasticDepth(0.999, "row")
+
+        def forward(self, x):
+            return x + self.drop(self.act(x))
+
+    report = compare(around(Residual()), randn(2, 8))
+    assert culprit(report) == (("mismatch", "middle.act", "backward") if size else ("round_off", None, None))
+    assert report.runs.tensors_inconclusive[0] == 0
+    assert "dropped whole branches" in report.runs.notes[0][0]
 
 
 class Summing(torch.autograd.Function):

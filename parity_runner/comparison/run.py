@@ -15,6 +15,7 @@ from ..worker.sharing import draw_sharing
 from . import extras, failures, notes
 from .audit import Audit
 from .bench import Bench
+from .branches import judge_dropped_branches
 from .culprits import Culprits
 from .end_to_end import EndToEnd
 from .program import Whole
@@ -123,6 +124,13 @@ class Comparison:
         if self._job.derivatives != "none" and self._job.backward and not layers.failure:
             result.judged += extras.derivative_findings(layers, self._job.dtype)
         self._culprits.add_faults(layers, result.judged)
+        if not (layers.failure or self._crash) and (
+            branches := judge_dropped_branches(layers, result.judged)
+        ):
+            result.notes.append(
+                "Random masks dropped whole branches, so a second step, which kept them, judged those."
+            )
+            self._culprits.add_faults(*branches)
         has_whole = trace.WHOLE in facts["recordings"] and trace.WHOLE not in facts["failures"]
         if has_whole and not (layers.failure or self._crash or result.has_fault):
             judged, decisive = Whole(layers).judge()

@@ -45,11 +45,11 @@ class Capture:
         self._stepper, self._job = stepper, stepper.subject.job
         self.calls: dict[str, CallLog] = {}  # by recording, for making their calls again
 
-    def record(self, folder: str, units: Sequence[str]) -> dict[Key, str]:
+    def record(self, folder: str, units: Sequence[str], keeps_branches: bool = False) -> dict[Key, str]:
         """Record one step, running each of `units` as one program. Returns its results' digests."""
         stepper = self._stepper
         with Writer(folder, self._job["max_trace_gb"]) as writer:
-            recorder = Recorder(writer)
+            recorder = Recorder(writer, keeps_branches)
             observer = stepper.observer(recorder, units)
             writer.note(
                 dtype=stepper.subject.setup["dtype"],

@@ -11,12 +11,13 @@ from .gradients import Share, Site
 from .keys import Key
 from .observer import Listener
 from .store import Writer
-from .tensors import is_readable, on_cpu
+from .tensors import is_readable, on_cpu, overwrite
 
 
 class Recorder(Listener):
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, keeps_branches: bool = False) -> None:
+        """`keeps_branches` turns each random mask that drops everything into one that drops nothing."""
+        self._writer, self._keeps_branches = writer, keeps_branches
 
     def started(self, call: Call) -> None:
         parent = call.parent.id if call.parent else None
@@ -67,6 +68,11 @@ class Recorder(Listener):
             self._writer.alias(key, first)
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        mask = on_cpu(tensor) if key.name.startswith("bernoulli") else None
+        if mask is not None and mask.numel() and not bool(mask.any()):
+            self._writer.note(drops_branch=True)
+            if self._keeps_branches:
+                overwrite(tensor, torch.ones_like(mask))
         self._writer.add(key, tensor)
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:

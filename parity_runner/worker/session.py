@@ -108,8 +108,8 @@ class Session:
         trace.save_facts(folder, {**trace.load_facts(folder), "warnings": self.warnings()})
         memory.give_back(self._subject.device)
 
-    def record(self, folder: str, units: list[str]) -> dict[str, Any] | None:
-        return failure_of(self._stepper, lambda: self._capture.record(folder, units))
+    def record(self, folder: str, units: list[str], keeps_branches: bool = False) -> dict[str, Any] | None:
+        return failure_of(self._stepper, lambda: self._capture.record(folder, units, keeps_branches))
 
     def varies_with(self, determinism: dict[str, Any]) -> bool:
         with switches.applied({**self._subject.setup, "determinism": determinism}):
