@@ -37,8 +37,8 @@ FAULTY = (
     *("regnet_y_400mf", "inception_v3", "convnext_tiny", "efficientnet_v2_s", "maxvit_t", "swin_t"),
     *("swin_v2_t", "vit_b_16"),
 )
-# The judge was tuned on the faults of seed 0. Once it is tuned on these, take another seed.
-FAULT_SEED = 1
+# The judge was tuned on the faults of earlier seeds. Once it is tuned on these, take the next.
+FAULT_SEED = 2
 SIZES = {"float32": (1e-4, 1e-5), "bfloat16": (0.05, 0.01)}
 FAULTS_PER_RUN = 5
 FOUND = ("mismatch", "precision_loss")

@@ -3,6 +3,7 @@
 model=file model.path=benchmarks/planted.py '+model.args={name: resnet18, faults: [...]}'
 """
 
+import functools
 import math
 import random
 from dataclasses import asdict, dataclass
@@ -47,10 +48,10 @@ class Fault:
             region.select(axis, next((c for c in order if c in set(alive)), 0)).fill_(True)
         return region
 
-    def thinned(self, terms: torch.Tensor) -> torch.Tensor:
-        """Without its last terms: enough to make a sum of random signs wrong by the size."""
+    def thinned(self, terms: torch.Tensor, alive: torch.Tensor | bool = True) -> torch.Tensor:
+        """Without its last live terms: enough to make a sum of random signs wrong by the size."""
         flat = terms.detach().flatten().clone()
-        flat[flat.nonzero().flatten()[-max(1, round(self.size**2 * len(flat))) :]] = 0
+        flat[(terms * alive).flatten().nonzero().flatten()[-max(1, round(self.size**2 * len(flat))) :]] = 0
         return flat.view(terms.shape)
 
 
@@ -76,7 +77,8 @@ def plant(model: torch.nn.Module, fault: Fault) -> None:
             return _swapped(output, fault.spoilt(output))
         if fault.kind == "dropped" and output.requires_grad:
             output = output * 1
-            output.register_hook(fault.thinned)
+            # Behind a dead unit, a dropped gradient is no fault.
+            output.register_hook(functools.partial(fault.thinned, alive=output != 0))
             output = output * 1
         return output
 
@@ -95,23 +97,24 @@ def choose_faults(name: str, shape: list[int], count: int, size: float, seed: in
         torchvision.ops.StochasticDepth,
         torchvision.ops.Permute,
     )
-    called = []
+    called: dict[str, bool] = {}  # and whether its input has a gradient, which a table of constants lacks
+
+    def note(path: str, module: torch.nn.Module, args: Any) -> None:
+        if len(args) == 1:
+            called[path] = args[0].requires_grad
+
     for path, module in model.named_modules():
-        if (
-            type(module).__module__.startswith("torch")
-            and not list(module.children())
-            and not isinstance(module, idle)
-        ):
-            module.register_forward_hook(
-                lambda module, args, output, path=path: called.append(path) if len(args) == 1 else None
-            )
-    model.to("meta")(torch.empty(shape, device="meta"))
+        is_layer = type(module).__module__.startswith("torch") and not list(module.children())
+        if is_layer and not isinstance(module, idle):
+            module.register_forward_pre_hook(functools.partial(note, path))
+    model.to("meta")(torch.empty(shape, device="meta", requires_grad=True))
     generator = random.Random(f"{name} {size} {seed}")
     faults = []
-    for path in generator.sample(sorted(set(called)), count):
+    for path in generator.sample(sorted(called), count):
         has_weight = getattr(model.get_submodule(path), "weight", None) is not None
-        place = generator.choice(PLACES if has_weight else PLACES[:2])
-        faults.append(asdict(Fault(path, place, generator.choice(KINDS), size, generator.randrange(2**31))))
+        places = [place for place, has in zip(PLACES, (True, called[path], has_weight), strict=True) if has]
+        place, kind = generator.choice(places), generator.choice(KINDS)
+        faults.append(asdict(Fault(path, place, kind, size, generator.randrange(2**31))))
     return faults
 
 

@@ -389,6 +389,16 @@ def test_a_result_with_a_few_digits_too_few_is_no_matter_of_order(dtype, bits):
     assert (*culprit(report), report.runs.cause[0]) == ("precision_loss", "middle", "backward", "narrowing")
 
 
+@pytest.mark.parametrize("channel", [3, 100, 500])
+def test_one_wrong_channel_shows_in_the_tail_of_honest_noise(channel):
+    def spoil(grad):
+        return setting((slice(None), channel), scaled(0.05)(grad[:, channel]))(grad)
+
+    layer = Spoilt(spoil, "backward", lambda x: functional.batch_norm(x, None, None, training=True))
+    report = compare(chain(norm=layer), randn(4, 960, 2, 2), dtype="bfloat16")
+    assert culprit(report) == ("mismatch", "norm", "backward")
+
+
 def test_cancellation_does_not_hide_a_factor_in_a_parameters_gradient():
     """The second normalisation all but undoes the first one's scale."""
     net = chain(scale=nn.BatchNorm1d(256), act=nn.ReLU(), again=nn.BatchNorm1d(256, eps=1e-2))

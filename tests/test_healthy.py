@@ -106,6 +106,11 @@ def with_epsilons(x):
     return x * torch.finfo(x.dtype).eps + (single * torch.finfo(single.dtype).eps).to(x.dtype)
 
 
+def turned(x):
+    rows, columns = (torch.arange(size, dtype=x.dtype) for size in x.shape)
+    return x * (rows[:, None] * (columns / -9).exp()).cos()
+
+
 def thresholded(x):
     return (
         x * (x > 0.3)
@@ -164,6 +169,7 @@ HEALTHY = {
         randn(64, 8),
     ),
     "gelu_tail": lambda: (around(Lambda(lambda x: functional.gelu(x - 4.5))), randn(64, 8)),
+    "table_of_positions": lambda: (around(Lambda(turned), 64), randn(48, 8)),
     "rms_norm": lambda: (chain(small=Lambda(lambda x: x / 64), norm=nn.RMSNorm(8)), randn(6, 8)),
     "epsilon": lambda: (around(Lambda(with_epsilons)), randn(6, 8)),
     "thresholds": lambda: (around(Lambda(thresholded), 64), randn(64, 8)),

@@ -12,6 +12,7 @@ from .symptoms import Needs, Symptoms, need
 _NOISE_SAMPLES = 3  # before a conviction that another sample could overturn
 _BEYOND_CHANCE = 30.0
 _FLIP_SAMPLES = 4
+_UNUSUAL = 1.5 / MARGIN  # of the limit for rounding: one and a half times the noise
 _A_WHOLE_GRADIENT = 0.1  # an element that lost or gained one is off by more than this
 _MORE_THAN_FLIPS = 0.1  # flipped decisions move a whole program's gradients by percents
 _HOW_DIGITS_ARE_LOST = {
@@ -27,26 +28,27 @@ def explain(observation: Observation, scale: float = 1.0) -> Finding | Request:
         return acquitted(observation, limits, "rounding")
     try:
         need(observation, "noise")
-        return _Inquiry(observation, bounds(observation, scale)).finding()
+        return _Inquiry(observation, limits, bounds(observation, scale)).finding()
     except Needs as needs:
         return Request(needs.experiment)
 
 
 class _Inquiry:
-    def __init__(self, observation: Observation, predicted: Bounds) -> None:
-        self._seen, self._bounds = observation, predicted
+    def __init__(self, observation: Observation, screened: Limits, predicted: Bounds) -> None:
+        self._seen, self._screen, self._bounds = observation, screened, predicted
         self._error = Symptoms(observation, predicted)
 
     def finding(self) -> Finding:
         seen, predicted, error = self._seen, self._bounds, self._error
         if not error.failing:
-            return acquitted(seen, predicted.rounding, "rounding")
+            return self._fault_within_noise() or acquitted(seen, predicted.rounding, "rounding")
         order = None if seen.is_opaque else self._summation_order()
         if order:
             return acquitted(
                 seen, order, "summation_order", max(seen.errors["rms"], predicted.rounding["bias"])
             )
-        if seen.is_within(times(predicted.rounding, _BEYOND_CHANCE)) or seen.size < 16:
+        may_be_chance = seen.is_within(times(predicted.rounding, _BEYOND_CHANCE)) or seen.size < 16
+        if may_be_chance and not (seen.tries("integer") and error.keeps_its_spots()):
             need(seen, "noise", _NOISE_SAMPLES)
         flips = self._flipped_decisions()
         if flips:
@@ -55,6 +57,21 @@ class _Inquiry:
             limits = larger(predicted.rounding, seen.errors)
             return acquitted(seen, limits, "flipped_decision", predicted.rounding["rms"])
         return self._conviction()
+
+    def _fault_within_noise(self) -> Finding | None:
+        """Each element is allowed what the noisiest could get, which would also cover a small fault."""
+        seen, peak = self._seen, self._seen.errors["peak"]
+        stands_out = peak > max(self._screen["peak"], _UNUSUAL * self._bounds.rounding["peak"])
+        if not stands_out or seen.is_opaque or seen.spread or not self._error.keeps_its_spots():
+            return None
+        # A table that the call computes, such as one of positions, is rounded alike for any data.
+        rounded = self._error.trial("rounded")
+        if rounded is None or rounded["peak"] < peak / 2:
+            return None
+        detail = "The same elements are off by the same factor on other data."
+        return weighed(
+            seen, {**self._bounds.rounding, "peak": self._screen["peak"]}, "mismatch", "wrong_value", detail
+        )
 
     def _is_another_pick(self) -> bool:
         """Whether the gradient only went to other elements among equal ones, and none of it was lost."""

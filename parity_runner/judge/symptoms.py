@@ -6,6 +6,8 @@ from .evidence import Observation
 _WINOGRAD_SLACK = 2.0**-6  # its transforms round even integers, by about 3e-4
 _LASTS = 0.85
 _NUDGES = 3  # an error in one element looks unchanged by chance about one time in six
+_SIGNIFICANT = 4.0**2  # standard deviations, squared
+_SPOT_TRIALS = 4  # at most: on some data the spots are too small to tell
 _MANY = 16  # elements, which do not share a trait by chance
 
 
@@ -98,8 +100,11 @@ class Symptoms:
         return integer["max_abs"] < _WINOGRAD_SLACK and not integer.get("non_finite")
 
     def is_wrong_on_integers(self) -> bool:
-        keeps_factor = self._has_the_same_factor(self.trial("integer")) and self.persists()
-        return self.counts_exactly() is False or keeps_factor
+        if self.counts_exactly() is False:
+            return True
+        return self.persists() and (
+            self._has_the_same_factor(self.trial("integer")) or self.keeps_its_spots()
+        )
 
     def keeps_its_terms(self) -> bool:
         """Where nothing can be counted, random signs still end a stall, and make lost terms show more."""
@@ -107,6 +112,18 @@ class Symptoms:
         if exactly is not None or integer is None or not integer["signal"]:
             return bool(exactly)
         return self._seen.precision.is_narrow and not self._keeps(1 / 4, integer)
+
+    def keeps_its_spots(self) -> bool:
+        """Whether its worst elements are off by the same factors on unrelated data, twice. Round-off is not.
+
+        It finds what hides in the tail of honest noise, or in elements that short sums leave without a term.
+        """
+        telling = [t for t in self._seen.results("integer") if t.get("spots_predicted", 0) >= _SIGNIFICANT]
+        if not all(0.6 < trial["spots_found"] / trial["spots_predicted"] < 1.6 for trial in telling):
+            return False
+        if len(telling) < 2:
+            need(self._seen, "integer", _SPOT_TRIALS)
+        return len(telling) >= 2
 
     def _keeps(self, share: float, trial: dict[str, float]) -> bool:
         """Whether a trial still shows this share of the error."""

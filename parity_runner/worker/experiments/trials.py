@@ -19,15 +19,14 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 import torch
 
-from ..formats import FORMATS
 from ..keys import CallId, Key
 from ..record import Recorder
 from ..replay import Pair, Replayer
-from ..statistics import largest_in_bulk
 from ..store import Recording, Writer
 from ..survey import statistics_of
-from ..tensors import dense, dtype_name, on_cpu, overwrite, random_like
+from ..tensors import on_cpu, overwrite, random_like
 from ..workload import state_key
+from .recurrence import RecordedError, grid_of, is_countable
 from .scope import Scope
 
 _NUDGE = 2.0**-5  # several steps even of bfloat16
@@ -114,32 +113,31 @@ def record_trial(scope: Scope, trial: dict[str, Any], folder: str) -> None:
 
 
 class TrialJudge:
-    """The reference's half. It keeps one call's recorded errors, to compare those of `nudged` with."""
+    """The reference's half. It keeps one call's recorded errors, to compare those of its trials with."""
 
     def __init__(self) -> None:
         self._scope: tuple[Recording, CallId] | None = None
-        self._recorded_errors: dict[Key, torch.Tensor] = {}
+        self._recorded_errors: dict[Key, RecordedError] = {}
 
     def replay(self, scope: Scope, trial: dict[str, Any], folder: str, keys: list[Key]) -> list[Any]:
         recording, parameters, variant = Recording(folder), scope.parameters, trial["variant"]
         values = {
             name: recording[state_key(name)] for name in parameters if state_key(name) in recording.entries
         }
-        if variant == "nudged":
+        if variant in ("nudged", "integer"):
             self._remember(scope, keys, trial["backward"])
         found: dict[Key, dict[str, Any]] = {}
 
         def compare(pair: Pair) -> None:
             statistics = statistics_of(pair) if pair.key in keys else None
-            if statistics and "rms" in statistics:
-                found[pair.key] = statistics
-                if variant == "integer":
-                    statistics["countable"] = _is_countable(pair)
-                if variant == "nudged":
-                    statistics["grid"], statistics["grid_values"] = _grid(pair)
-                    statistics["persistence"] = _persistence(
-                        self._recorded_errors.get(pair.key), _error(pair)
-                    )
+            if not statistics or "rms" not in statistics:
+                return
+            found[pair.key], before = statistics, self._recorded_errors.get(pair.key)
+            if variant == "integer":
+                statistics.update(before.spots_in(pair) if before else {}, countable=is_countable(pair))
+            if variant == "nudged":
+                statistics["grid"], statistics["grid_values"] = grid_of(pair)
+                statistics["persistence"] = before.persistence(pair) if before else 0.0
 
         with _parameters_set(parameters, values):
             scope.run(Replayer(recording, compare), trial["backward"], recording=recording)
@@ -151,45 +149,7 @@ class TrialJudge:
 
         def keep(pair: Pair) -> None:
             if pair.key in keys and not pair.problem:
-                self._recorded_errors[pair.key] = _error(pair)
+                self._recorded_errors[pair.key] = RecordedError(pair)
 
         if any(key not in self._recorded_errors for key in keys):
             scope.run(Replayer(scope.recording, keep), backward)
-
-
-def _error(pair: Pair) -> torch.Tensor:
-    assert pair.recorded is not None
-    expected = dense(pair.computed).cpu().double().reshape(-1)
-    error = pair.recorded.reshape(-1).double() - expected
-    largest = largest_in_bulk(pair.recorded, expected)
-    if math.isfinite(float(torch.dot(error, error))) and largest == math.inf:
-        return error
-    # A mask's rounding errors are huge, and say nothing.
-    return error.masked_fill_((expected.abs() > largest) | ~(error.abs() < 1e60), 0)
-
-
-def _persistence(before: torch.Tensor | None, after: torch.Tensor) -> float:
-    """The slope of one error on another: 1 if it stayed, 0 if it was drawn afresh."""
-    largest = 0.0 if before is None else max(float(before.max()), -float(before.min()))
-    if before is None or before.shape != after.shape or not largest:
-        return 0.0
-    # Weighted toward the largest errors, since a fault may sit in a few elements among honest noise.
-    weighted = (before / largest).pow_(3)
-    return float(torch.dot(weighted, after)) / float(torch.dot(weighted, before))
-
-
-def _grid(pair: Pair) -> tuple[float, int]:
-    """The unit round-off of the narrowest format that holds the candidate's values, and how many say so."""
-    assert pair.recorded is not None
-    sample = pair.recorded.reshape(-1)[:: pair.recorded.numel() // 1021 | 1].double().numpy()
-    mantissas = np.frexp(np.unique(np.abs(sample[np.isfinite(sample)])))[0]
-    unit = next(2.0**-bits for bits in range(1, 54) if not (np.ldexp(mantissas, bits) % 1).any())
-    return unit, len(mantissas)
-
-
-def _is_countable(pair: Pair) -> bool:
-    """Whether the true result is integers, not all zero, that the candidate's dtype holds exactly."""
-    assert pair.recorded is not None
-    expected = dense(pair.computed).double()
-    whole = bool(((expected - expected.round()).abs() < 1e-9).all())
-    return whole and 0.5 < float(expected.abs().max()) <= 1 / FORMATS[dtype_name(pair.recorded)].unit
