@@ -90,9 +90,8 @@ class Comparison:
         # Some models cannot give gradients for their inputs, which their users never ask for.
         for input_gradients in (True, False):
             if candidate.side:
-                candidate.capture(
-                    input_gradients, identity(self._job), self._end_to_end.begin if input_gradients else None
-                )
+                after_forward = self._end_to_end.begin if input_gradients else None
+                candidate.capture(input_gradients, identity(self._job), after_forward)
             self.result.trace_facts = candidate.facts
             self._end_to_end.collect()
             audit = self._bench.audit(candidate, self._reference).replay(kept)
@@ -124,15 +123,12 @@ class Comparison:
         if self._job.derivatives != "none" and self._job.backward and not layers.failure:
             result.judged += extras.derivative_findings(layers, self._job.dtype)
         self._culprits.add_faults(layers, result.judged)
-        if not (layers.failure or self._crash) and (
-            branches := judge_dropped_branches(layers, result.judged)
-        ):
-            result.notes.append(
-                "Random masks dropped whole branches, so a second step, which kept them, judged those."
-            )
+        ran_through = not (layers.failure or self._crash)
+        if ran_through and (branches := judge_dropped_branches(layers, result.judged)):
+            result.notes.append("Random masks dropped whole branches, so a second step checked those.")
             self._culprits.add_faults(*branches)
         has_whole = trace.WHOLE in facts["recordings"] and trace.WHOLE not in facts["failures"]
-        if has_whole and not (layers.failure or self._crash or result.has_fault):
+        if has_whole and ran_through and not result.has_fault:
             judged, decisive = Whole(layers).judge()
             result.judged += judged
             self._culprits.add_faults(decisive, [item for item in judged if item.is_fault][:1])
