@@ -90,7 +90,10 @@ class Symptoms:
         if trial is None or not trial["signal"] or trial.get("non_finite"):
             return False
         errors, ordinary = self._seen.errors, times(self._bounds.rounding, 1.5)
-        return all(trial[n] <= max(errors[n] / 16, min(errors[n] / 2, ordinary[n])) for n in self.failing)
+        # One short sum may cancel by chance, so the worst element has no say on an error that is everywhere.
+        is_everywhere = "rms" in self.failing and errors["peak"] <= 2 * errors["rms"]
+        telling = [n for n in self.failing if n in ("rms", "bias") or not is_everywhere]
+        return all(trial[n] <= max(errors[n] / 16, min(errors[n] / 2, ordinary[n])) for n in telling)
 
     def counts_exactly(self) -> bool | None:
         """None if the call does not map small integers to integers."""
@@ -111,7 +114,8 @@ class Symptoms:
         exactly, integer = self.counts_exactly(), self.trial("integer")
         if exactly is not None or integer is None or not integer["signal"]:
             return bool(exactly)
-        return self._seen.precision.is_narrow and not self._keeps(1 / 4, integer)
+        is_gone = all(integer[name] < self._seen.errors[name] / 4 for name in ("rms", "peak"))
+        return self._seen.precision.is_narrow and is_gone and not integer.get("non_finite")
 
     def keeps_its_spots(self) -> bool:
         """Whether its worst elements are off by the same factors on unrelated data, twice. Round-off is not.
