@@ -67,9 +67,10 @@ class Symptoms:
 
         It sits in a few elements, as a fault's may, but a fault's survives entirely.
         """
-        seen = self._seen
-        fades = seen.results("nudged")[0]["persistence"] < _LASTS
-        return seen.precision.is_narrow and (fades or seen.key.role == "param_grad")
+        return self._fades() or (self._seen.precision.is_narrow and self._seen.key.role == "param_grad")
+
+    def _fades(self) -> bool:
+        return self._seen.precision.is_narrow and self._seen.results("nudged")[0]["persistence"] < _LASTS
 
     def fits_a_coarser_grid(self) -> bool:
         """Whether its values all end in zeros where the dtype has digits, and no error is beyond those."""
@@ -93,6 +94,9 @@ class Symptoms:
         # One short sum may cancel by chance, so the worst element has no say on an error that is everywhere.
         is_everywhere = "rms" in self.failing and errors["peak"] <= 2 * errors["rms"]
         telling = [n for n in self.failing if n in ("rms", "bias") or not is_everywhere]
+        # One that is barely beyond rounding cannot halve. A fault that small would not fade.
+        if self._fades() and all(trial[n] <= self._bounds.rounding[n] for n in telling):
+            return True
         return all(trial[n] <= max(errors[n] / 16, min(errors[n] / 2, ordinary[n])) for n in telling)
 
     def counts_exactly(self) -> bool | None:
