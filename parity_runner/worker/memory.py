@@ -1,4 +1,4 @@
-"""Making room for the other side."""
+"""Trading page faults for memory. A worker starts with a heap that keeps all its pages."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ import ctypes
 
 import torch
 
+# Beyond a trace of this size, memory is the scarcer thing.
+_LARGE_TRACE_BYTES = 4e9
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
+
 
 def give_back(device: torch.device) -> None:
     """Allocators keep what a pass has freed, and the next pass is in another process."""
@@ -14,3 +18,11 @@ def give_back(device: torch.device) -> None:
         torch.cuda.empty_cache()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def suit_allocator_to(trace_bytes: int) -> None:
+    """Gaps make such a heap a third larger than its contents, so a large job maps its big tensors apart."""
+    if trace_bytes > _LARGE_TRACE_BYTES:
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 24)
+            ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 1 << 16)

@@ -120,6 +120,8 @@ class Session:
     ) -> dict[str, Any]:
         """As the reference: compare each tensor of a recording, going on from the recorded values."""
         recording = self._recordings[folder] = Recording(folder)
+        if self._source is None:  # the caller's own process is left as it is
+            memory.suit_allocator_to(recording.size)
         # Some code cannot take wider values than it asked for, and has to be run as it is written.
         for widens in (True, False) if self._can_widen else (False,):
             self._follow(recording, input_gradients, widens)

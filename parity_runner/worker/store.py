@@ -94,6 +94,10 @@ class Recording:
             else:
                 self.facts.update(line)
 
+    @property
+    def size(self) -> int:
+        return os.path.getsize(self._data_path)
+
     def get(self, key: Key) -> torch.Tensor | None:
         return self[key] if key in self.entries else None
 
