@@ -92,6 +92,10 @@ def op_has_tag(op: Any, tag: str) -> bool:
     return getattr(torch.Tag, tag) in op.tags
 
 
+def op_results(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
 def op_moves_no_data(op: Any) -> bool:
     return bool(op.is_view) or op_has_tag(op, "inplace_view") or "empty" in op_name(op)
 

@@ -75,7 +75,7 @@ class _Audit:
 
     def _check(self, op: Any, given: Any, result: Any, found: dict[str, Any]) -> None:
         exact, jittered = self._twin(op, given, 0.0), self._twin(op, given, 2.0**-32)
-        for index, actual in enumerate(_listed(result)):
+        for index, actual in enumerate(compat.op_results(result)):
             if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
                 continue
             dtype, expected = dtype_name(actual), exact[index]
@@ -101,17 +101,15 @@ class _Audit:
 
         args, kwargs = nest.mapped(given, widened)
         args = [_widened_option(arg) for arg in args]
-        return _listed(op(*args, **{name: _widened_option(value) for name, value in kwargs.items()}))
+        return compat.op_results(
+            op(*args, **{name: _widened_option(value) for name, value in kwargs.items()})
+        )
 
 
 def _widened_option(value: Any) -> Any:
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float64
     return torch.device("cpu") if isinstance(value, torch.device) else value
-
-
-def _listed(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
 def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:

@@ -108,7 +108,7 @@ class _Jitter:
                 is_plain = arg.is_contiguous() and arg.dtype == jittered.dtype
                 args[position] = jittered if is_plain else torch.empty_like(arg).copy_(jittered)
         result = proceed(op, args, kwargs)
-        for output in result if isinstance(result, (tuple, list)) else (result,):
+        for output in compat.op_results(result):
             if is_real(output):
                 is_plain = output.is_contiguous() and output.dtype == torch.float64
                 if is_plain and family not in _CANCELS_IN_TAIL:

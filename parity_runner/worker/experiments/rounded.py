@@ -36,7 +36,7 @@ class _Rounding:
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         result, current = proceed(op, args, kwargs), self._observer and self._observer.current
         if current and current.id == self._call and not compat.op_moves_no_data(op):
-            for output in filter(is_real, result if isinstance(result, (tuple, list)) else (result,)):
+            for output in filter(is_real, compat.op_results(result)):
                 rounded = output.to(self._dtype)
                 if not self.overflow and bool(((rounded.abs() == math.inf) & (output.abs() < 1e300)).any()):
                     self.overflow = {"op": compat.op_name(op), "source": source_line() or current.source}
