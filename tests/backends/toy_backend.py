@@ -12,17 +12,13 @@ are read at each call:
 import os
 
 import torch
+from host_memory import on_device, on_host, overload, register_memory_ops
 from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("toy")
-DEVICE = torch.device("toy:0")
-aten = torch.ops.aten
 library = torch.library.Library("aten", "IMPL")
-CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
-# The CPU's own kernels for these touch only sizes and strides.
-VIEWS = "as_strided view _reshape_alias"
 KERNELS = """
     fill_.Scalar zero_ _local_scalar_dense
     add.Tensor add_.Tensor sub.Tensor mul.Tensor mul_.Tensor div.Tensor div_.Tensor sum.dim_IntList mean.dim
@@ -33,62 +29,15 @@ KERNELS = """
 """
 
 
-def allocate(size, stride, dtype):
-    """A tensor on the device. Its memory is a CPU buffer, which its storage keeps alive."""
-    dtype = dtype or torch.get_default_dtype()
-    if dtype == torch.float64:
+def refuse_float64(tensor):
+    if tensor.dtype == torch.float64:
         raise TypeError("the toy device has no float64")
-    memory = torch.empty_strided(size, stride, dtype=dtype).untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), DEVICE, memory.nbytes())
-    storage.memory = memory
-    tensor = torch._C._acc.create_empty_tensor((0,), dtype)
-    aten.set_.source_Storage_storage_offset.redispatch(CPU_KEY, tensor, storage, 0, size, stride)
-    return tensor
-
-
-def on_host(tensor):
-    """A CPU tensor over the same memory."""
-    if tensor.device.type == "cpu":
-        return tensor
-    memory = tensor.untyped_storage().memory
-    return torch.empty(0, dtype=tensor.dtype).set_(
-        memory, tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
-
-
-def on_device(tensor):
-    result = allocate(tensor.shape, tensor.stride(), tensor.dtype)
-    on_host(result).copy_(tensor)
-    return result
 
 
 def operand(tensor):
     if tensor.device.type == "cpu" and tensor.dim() > 0:
         raise RuntimeError("Expected all tensors to be on the same device, but found toy:0 and cpu")
     return on_host(tensor)
-
-
-def empty(size, *, dtype=None, memory_format=None, **_placement):
-    layout = torch.empty(size, device="meta", memory_format=memory_format)
-    return allocate(size, layout.stride(), dtype)
-
-
-def empty_strided(size, stride, *, dtype=None, **_placement):
-    return allocate(size, stride, dtype)
-
-
-def copy_from(source, destination, non_blocking=False):
-    on_host(destination).copy_(on_host(source))
-    return destination
-
-
-def overload(name):
-    packet, _, variant = name.partition(".")
-    return getattr(getattr(aten, packet), variant or "default")
-
-
-def view_kernel(name):
-    return lambda *args: overload(name).redispatch(CPU_KEY, *args)
 
 
 def compute_kernel(name):
@@ -112,10 +61,6 @@ def spoil(result, factor):
         result.mul_(factor)
 
 
-library.impl("empty.memory_format", empty, "PrivateUse1")
-library.impl("empty_strided", empty_strided, "PrivateUse1")
-library.impl("_copy_from", copy_from, "PrivateUse1")
-for view_name in VIEWS.split():
-    library.impl(view_name, view_kernel(view_name), "PrivateUse1")
+register_memory_ops(library, ["as_strided", "view", "_reshape_alias"], on_allocation=refuse_float64)
 for kernel_name in KERNELS.split():
     library.impl(kernel_name, compute_kernel(kernel_name), "PrivateUse1")
