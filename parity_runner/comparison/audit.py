@@ -40,13 +40,14 @@ class Audit:
         self._pairs = closeness_pairs(
             self.tolerance, modules, [setup["dtype"], setup["autocast"] or setup["dtype"]]
         )
-        self.reply: dict[str, Any] = self.reference.ask(
-            "replay",
-            folder=str(self.folder),
-            input_gradients=self.examined.facts["input_gradients"],
-            closeness=self._pairs,
-            keep_in=keep_in and str(keep_in),
-        )
+        request = {
+            "folder": str(self.folder),
+            "input_gradients": self.examined.facts["input_gradients"],
+            "closeness": self._pairs,
+        }
+        self.reply: dict[str, Any] = self.reference.ask("replay", keep_in=keep_in and str(keep_in), **request)
+        if not self.failure:
+            self.reference.remember("replay", **request)
         self.calls = {CallId(*facts["call"]): facts for facts in self.reply["calls"]}
         for row in self.reply["rows"]:  # autograd adds gradients up outside any op of their owner's
             self.calls.get(CallId(*row["owner"]), {}).setdefault("dtypes", []).append(row["dtype"])

@@ -22,7 +22,8 @@ class Bench:
 
     def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
         side = self.sides.start(role, setup, model, **job_changes).wait_until_open()
-        side.ask("load", folder=str(self.candidate.folder))
+        side.start_loading(self.candidate.folder)
+        side.worker.receive()
         return side
 
     def audit(self, examined: Examined, reference: Side) -> Audit:

@@ -19,7 +19,7 @@ def judge_dropped_branches(layers: Audit, judged: list[Judged]) -> tuple[Audit, 
     if not blind or not layers.reply["facts"].get("drops_branch"):
         return None
     folder = layers.scratch / "branches"
-    failure = layers.examined.ask("record", folder=str(folder), units=[], keeps_branches=True)
+    failure = layers.examined.record(folder, [], keeps_branches=True)
     if failure or not layers.examined.is_live:
         return None
     audit = replace(layers, folder=folder).replay()

@@ -119,7 +119,7 @@ class Culprits:
             "op": op,
             "source": facts.get("source"),
         }
-        if audit and audit.reference.worker.is_alive:
+        if audit and audit.reference.is_usable:
             row["reproducer"] = self._reproducer(audit, call, failure["phase"], None, None)
         self.rows.insert(0, row)
         return row

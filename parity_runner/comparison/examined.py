@@ -8,6 +8,7 @@ from typing import Any
 
 from ..launch.workers import WorkerLost
 from ..worker import trace
+from ..worker.keys import ROOT
 from .sides import Side
 
 
@@ -29,7 +30,7 @@ class Examined:
 
     @property
     def is_live(self) -> bool:
-        return self.side is not None and self.side.worker.is_alive
+        return self.side is not None and self.side.is_usable
 
     def capture(
         self, input_gradients: bool, facts: dict[str, Any], after_forward: Callable[[int], None] | None = None
@@ -51,9 +52,24 @@ class Examined:
         self.facts = trace.load_facts(str(self.folder))
         if lost:
             self.facts["failures"].update({lost["stage"]: lost, "lost": lost})
+        for name in self.facts["recordings"]:
+            self._remember(self.folder / name, [ROOT] if name == trace.WHOLE else None)
+
+    def record(self, folder: Path, units: list[str], keeps_branches: bool = False) -> dict[str, Any] | None:
+        """Record one more step, running each of `units` as one program. Returns its failure, if any."""
+        failure = self.ask("record", folder=str(folder), units=units, keeps_branches=keeps_branches)
+        if self.is_live and not failure:
+            self._remember(folder, units)
+        return failure
+
+    def _remember(self, folder: Path, units: list[str] | None) -> None:
+        assert self.side is not None
+        self.side.remember(
+            "retrace", folder=str(folder), units=units, input_gradients=self.facts["input_gradients"]
+        )
 
     def ask(self, command: str, **arguments: Any) -> Any:
-        """None if the side is gone. Losing it in an experiment costs the experiments, and not the verdict."""
+        """None if the side is gone. Losing it in an experiment costs that experiment, and not the verdict."""
         if self.side is None or not self.is_live:
             return None
         try:

@@ -54,5 +54,5 @@ class Whole:
             return None, None
         folder = self.layers.scratch / f"parts-{len(module)}"
         shutil.rmtree(folder, ignore_errors=True)
-        failure = examined.ask("record", folder=str(folder), units=parts)
+        failure = examined.record(folder, parts)
         return (replace(self.layers, folder=folder) if examined.is_live and not failure else None), failure

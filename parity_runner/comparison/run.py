@@ -72,10 +72,10 @@ class Comparison:
             reference.ask(
                 "prepare", folder=folder, dtype=narrowest(job.dtype, job.reference.dtype), draws=draws
             )
-            candidate.side.worker.send("load", folder=folder)
+            candidate.side.start_loading(candidate.folder)
         else:
             result.environments["candidate"] = candidate.facts["environment"]
-        reference.worker.send("load", folder=folder)
+        reference.start_loading(candidate.folder)
         if candidate.side:
             candidate.side.worker.receive()
         self._reference_loaded = reference.worker.receive()

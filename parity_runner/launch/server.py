@@ -83,10 +83,11 @@ class _Server:
                 self.close()
                 raise
 
-    def fork(self, preloads: Sequence[str]) -> Process:
+    def fork(self, preloads: Sequence[str], uses_accelerator: bool) -> Process:
         ours, theirs = socket.socketpair()
         with theirs:
-            worker = self._ask("fork", list(preloads), [theirs.fileno()])
+            order = {"preloads": list(preloads), "uses_accelerator": uses_accelerator}
+            worker = self._ask("fork", order, [theirs.fileno()])
         if worker is None:
             ours.close()
             name = self._python or sys.executable
@@ -117,11 +118,11 @@ def warm_up(python: str | None = None) -> None:
         _servers[python] = _Server(python)
 
 
-def start_worker(python: str | None, preloads: Sequence[str]) -> Process:
+def start_worker(python: str | None, preloads: Sequence[str], uses_accelerator: bool) -> Process:
     """`preloads` are slow imports that later jobs should not pay for again."""
     if _forks():
         warm_up(python)
-        return _servers[python].fork(preloads)
+        return _servers[python].fork(preloads, uses_accelerator)
     return spawn_worker(python)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..worker.errors import SetupError
+from .server import start_worker
 from .workers import ProcessWorker, WorkerLost
 
 _TIMEOUT_S = 600
@@ -17,7 +18,8 @@ def versions_in(python: str | None) -> dict[str, Any]:
     """An interpreter's versions, or why it has none."""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            worker = ProcessWorker("interpreter", python, (), Path(folder), _TIMEOUT_S, lambda step: None)
+            process = start_worker(python, (), uses_accelerator=False)
+            worker = ProcessWorker("interpreter", process, Path(folder), _TIMEOUT_S, lambda step: None)
             with contextlib.closing(worker):
                 return worker.ask("versions")
     except (SetupError, WorkerLost) as error:

@@ -5,13 +5,13 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..worker.errors import SetupError
 from ..worker.journal import Journal, read_journal
-from .server import start_worker
+from .server import Process
 
 Progress = Callable[[str], None]
 
@@ -56,15 +56,14 @@ class ProcessWorker(Worker):
     def __init__(
         self,
         role: str,
-        python: str | None,
-        preloads: Sequence[str],
+        process: Process,
         folder: Path,
         timeout: float,
         progress: Progress,
     ) -> None:
         self._role, self._timeout, self._progress = role, timeout, progress
         self._journal, self._log = folder / f"{role}.journal", folder / f"{role}.log"
-        self._process = start_worker(python, preloads)
+        self._process = process
         self._open = True
         self._write(
             {
@@ -117,6 +116,8 @@ class ProcessWorker(Worker):
             if not blocks[-1]:
                 raise self._lost("died")
         reply = json.loads(b"".join(blocks))
+        if reply["is_broken"]:
+            self._stop()
         if "setup_error" in reply:
             raise SetupError(reply["setup_error"])
         if "internal_error" in reply:
@@ -151,13 +152,15 @@ class ProcessWorker(Worker):
 class LocalWorker(Worker):
     """Runs the same requests on a live model. They pass through JSON, so that both kinds behave alike."""
 
-    is_alive = True
-
     def __init__(self, source: Any) -> None:
         from ..worker.session import Session
 
         self._session = Session(Journal(), source)
         self._pending: list[Any] = []
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._session.is_broken
 
     def send(self, command: str, **arguments: Any) -> None:
         self._pending = json.loads(json.dumps([command, arguments]))

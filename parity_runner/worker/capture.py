@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from . import compat
+from . import compat, devices
 from .calls import CallLog
 from .errors import SetupError
 from .execution import warm_up_runs
@@ -34,8 +34,10 @@ def failure_of(stepper: Stepper, action: Callable[[], Any]) -> dict[str, Any] | 
         raise
     except Exception as error:
         position = dict(stepper.journal.position)
-        if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
+        if devices.is_out_of_memory(error, stepper.subject.device):
             raise SetupError(f"Out of memory; try a smaller batch_size. {str(error)[:300]}") from None
+        if not position.get("op_error"):  # the last op finished, and what came after it raised
+            position["op"] = None
         return {**position, "cause": "raised", "error": describe_error(error)}
     return None
 
@@ -78,6 +80,12 @@ class Capture:
             writer.note(complete=True)
         return _digests(results)
 
+    def retrace(self, folder: str, units: Sequence[str]) -> None:
+        """Learn the calls of a recording that an earlier worker made."""
+        observer = self._stepper.observer(Listener(), units)
+        failure_of(self._stepper, lambda: self._stepper.run_step(observer))
+        self.calls[folder] = CallLog(observer.calls)
+
     def plain(self, folder: str | None = None) -> dict[Key, str]:
         """Run with nothing attached."""
         results = self._stepper.run_step(None)
@@ -103,6 +111,8 @@ class Capture:
             failure = failure_of(self._stepper, lambda: runs[name].append(action()))
             if failure:
                 facts["failures"][name] = failure
+                if devices.is_broken(subject.device):
+                    facts["failures"]["lost"] = failure
             save_facts(folder, facts)
             return not failure
 
@@ -111,7 +121,7 @@ class Capture:
             return stage(name, activity, lambda: self.record(os.path.join(folder, name), units))
 
         by_layer = record(LAYERS, subject.layer_units())
-        if not is_eager and not record(WHOLE, [ROOT]):
+        if "lost" in facts["failures"] or (not is_eager and not record(WHOLE, [ROOT])):
             return
         if not stage(PLAIN, "running plainly", lambda: self.plain(os.path.join(folder, PLAIN))):
             return

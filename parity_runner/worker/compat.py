@@ -157,14 +157,6 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def finish_pending_work(device: torch.device) -> None:
-    """Lazy devices compute at a step's end, and CUDA reports a kernel's error only when waited for."""
-    if device.type == "lazy":
-        torch._lazy.mark_step()  # type: ignore[attr-defined]
-    elif device.type == "cuda":
-        torch.cuda.synchronize()
-
-
 def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
 

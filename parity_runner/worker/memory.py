@@ -7,6 +7,8 @@ import ctypes
 
 import torch
 
+from . import devices
+
 # Beyond a trace of this size, memory is the scarcer thing.
 _LARGE_TRACE_BYTES = 4e9
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
@@ -14,8 +16,7 @@ _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 
 def give_back(device: torch.device) -> None:
     """Allocators keep what a pass has freed, and the next pass is in another process."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    devices.empty_cache(device)
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

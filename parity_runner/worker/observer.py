@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from . import compat, nest
+from . import compat, devices, nest
 from .calls import Call, Slot
 from .frames import home_of, source_line
 from .gradients import GradientWatch, Share, Site
@@ -60,12 +60,13 @@ class Observer:
         self,
         listener: Listener,
         names: Mapping[int, str],
+        device: torch.device,
         journal: Journal,
         units: Mapping[str, Callable[..., Any]],
         earlier_calls: Callable[[str], int] = lambda module: 0,
     ) -> None:
         """`names` are the modules' by id. `units` are run by the given function and not looked into."""
-        self.listener, self.journal = listener, journal
+        self.listener, self.device, self.journal = listener, device, journal
         self._names, self._units = names, units
         self._earlier_calls = earlier_calls
         self._counts: Counter[str] = Counter()
@@ -116,8 +117,13 @@ class Observer:
 
     def _enter_node(self, owner: Call, node_name: str | None) -> None:
         if not self._stack:
+            self._move_to(owner, phase="backward", node=node_name)
             self._backward_owner = owner
-            self.journal.write(call=owner.id, phase="backward", node=node_name, op=None)
+
+    def _move_to(self, call: Call, **position: Any) -> None:
+        """The error of a kernel that is still running must surface before the journal names another call."""
+        devices.wait_for(self.device)
+        self.journal.write(call=call.id, op=None, **position)
 
     def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = self._names.get(id(module))
@@ -162,7 +168,7 @@ class Observer:
             return tensor if isinstance(tensor, torch.nn.Parameter) else slots[id(tensor)]
 
         call.arguments, call.slots = nest.mapped(arguments, take), list(slots.values())
-        self.journal.write(call=call.id, phase="forward", node=None, op=None)
+        self._move_to(call, phase="forward", node=None)
         return inputs
 
     def _leave(self, call: Call, inputs: list[_Input], output: Any) -> None:
@@ -188,7 +194,7 @@ class Observer:
         if self._backward_owner is not None:
             self.gradients.arm()  # a checkpoint is computing its forward pass again
         if call.parent:
-            self.journal.write(call=call.parent.id, phase="forward" if self._stack else "backward", op=None)
+            self._move_to(call.parent, phase="forward" if self._stack else "backward")
 
     def _cross(self, key: Key, tensor: torch.Tensor, maker: Call, call: Call) -> Site | None:
         seen_as = self.seen_as(tensor)

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from . import compat, picks
+from . import compat, devices, picks
 from .calls import Call
 from .constants import with_candidates_thresholds
 from .formats import FORMATS
@@ -50,6 +50,7 @@ class OpWatch:
         call, family = self._observer.current, compat.op_family(op)
         if call is None or compat.op_moves_no_data(op):
             return proceed(op, args, kwargs)
+        devices.wait_for(self._observer.device)  # for kernels that were launched outside any op
         self._observer.journal.write(op=compat.op_name(op), op_error=None)
         key = self._next_key(call, family) if self._decides(family, args, kwargs) else None
         clone, self._last_clone = self._last_clone, None
@@ -62,6 +63,7 @@ class OpWatch:
             args = with_candidates_thresholds(family, args, call.decides_in or self._candidate_dtype)
         try:
             result = proceed(op, args, kwargs)
+            devices.wait_for(self._observer.device)
         except Exception as error:
             # On its way out of a device's backward thread, an error may get lost or end the process.
             self._observer.journal.write(op_error=f"{type(error).__name__}: {error}"[:300])

@@ -67,6 +67,7 @@ def answer_requests(channel: socket.socket) -> None:
             reply = {"setup_error": str(error)}
         except Exception:
             reply = {"internal_error": traceback.format_exc()}
+        reply["is_broken"] = session is not None and session.is_broken
         sys.stdout.flush()
         stream.write(json.dumps(reply).encode() + b"\n")
         stream.flush()
@@ -82,7 +83,10 @@ def _new_session(journal_path: str, setup_error: Any) -> Any:
 
 
 def fork_workers(control: socket.socket) -> None:
-    """Each message is a command. Nothing here starts CUDA or a thread pool, which a fork would break."""
+    """Each message is a command. Nothing of ours starts CUDA or a thread pool here, which a fork would break.
+
+    Where an import has started CUDA, as torchao's does, each worker replaces itself with a new interpreter.
+    """
     gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
     with contextlib.suppress(Exception):  # each worker will meet the same failure, and report it
         _module("session")
@@ -97,7 +101,8 @@ def fork_workers(control: socket.socket) -> None:
             command, value = json.loads(message)
             if command == "fork":
                 descriptors.frombytes(extras[0][2])
-                reply = _fork(control, descriptors[0], value + (_FOR_LATER_JOBS if stopped > 1 else []))
+                _preload(value["preloads"] + (_FOR_LATER_JOBS if stopped > 1 else []))
+                reply = _fork(control, descriptors[0], value["uses_accelerator"])
                 workers.add(reply)
             else:
                 workers.discard(value)
@@ -109,10 +114,13 @@ def fork_workers(control: socket.socket) -> None:
             _stop(worker)
 
 
-def _fork(control: socket.socket, descriptor: int, preloads: list[str]) -> int:
-    for name in preloads:
+def _preload(modules: list[str]) -> None:
+    for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+
+
+def _fork(control: socket.socket, descriptor: int, uses_accelerator: bool) -> int:
     gc.freeze()  # or a worker's collections would copy every page that it shares with the server
     worker = os.fork()
     if worker == 0:
@@ -120,6 +128,9 @@ def _fork(control: socket.socket, descriptor: int, preloads: list[str]) -> int:
             gc.enable()
             os.setpgid(0, 0)
             control.close()
+            if "torch" in sys.modules and _module("devices").spoilt_by_fork(uses_accelerator):
+                os.set_inheritable(descriptor, True)
+                os.execv(sys.executable, [sys.executable, __file__, "answer", str(descriptor)])
             answer_requests(socket.socket(fileno=descriptor))
         except SystemExit as exiting:
             os._exit(exiting.code if isinstance(exiting.code, int) else 1)

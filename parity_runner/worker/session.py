@@ -8,7 +8,7 @@ import os
 import warnings
 from typing import Any, Iterator, Sequence
 
-from . import compat, environment, memory, switches, trace, workload
+from . import compat, devices, environment, memory, switches, trace, workload
 from .calls import CallLog
 from .capture import Capture, failure_of
 from .custom_functions import around_custom_functions
@@ -54,6 +54,11 @@ class Session:
                     yield
             finally:
                 self.warnings()
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether this process can no longer use its device."""
+        return self._setup is not None and devices.is_broken(self._subject.device)
 
     def warnings(self) -> list[str]:
         self._warnings.update({f"{w.category.__name__}: {str(w.message)[:500]}": None for w in self._raised})
@@ -110,6 +115,11 @@ class Session:
 
     def record(self, folder: str, units: list[str], keeps_branches: bool = False) -> dict[str, Any] | None:
         return failure_of(self._stepper, lambda: self._capture.record(folder, units, keeps_branches))
+
+    def retrace(self, folder: str, units: list[str] | None, input_gradients: bool) -> None:
+        """As a lost worker's replacement. With no `units`, the recording is one by layer."""
+        self._subject.input_gradients = input_gradients
+        self._capture.retrace(folder, self._subject.layer_units() if units is None else units)
 
     def varies_with(self, determinism: dict[str, Any]) -> bool:
         with switches.applied({**self._subject.setup, "determinism": determinism}):

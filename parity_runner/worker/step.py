@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from . import compat, nest
+from . import compat, devices, nest
 from .calls import Call, Slot
 from .constants import shared_epsilons
 from .journal import Journal
@@ -58,8 +58,9 @@ class Stepper:
     def observer(
         self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] = lambda module: 0
     ) -> Observer:
+        subject = self.subject
         return Observer(
-            listener, self.subject.names, self.journal, self.subject.programs(units), earlier_calls
+            listener, subject.names, subject.device, self.journal, subject.programs(units), earlier_calls
         )
 
     @contextlib.contextmanager
@@ -107,7 +108,7 @@ class Stepper:
             with compat.autocast(subject.device, subject.setup["autocast"]):
                 output = model(*args, **kwargs)
                 loss = subject.loss(output, targets) if wants_backward else None
-            compat.finish_pending_work(subject.device)
+            devices.finish_pending_work(subject.device)
             if before_backward:
                 before_backward()
             if loss is not None and loss.requires_grad:
@@ -115,7 +116,7 @@ class Stepper:
                 if observer:
                     observer.begin_backward()
                 loss.backward()
-                compat.finish_pending_work(subject.device)
+                devices.finish_pending_work(subject.device)
         subject.note_changed_parameters()
         results: dict[str, Any] = {
             "output": dict(nest.tensors_in(output)),
@@ -153,7 +154,7 @@ class Stepper:
             if seeds:
                 observer.begin_backward()
                 torch.autograd.backward([outputs[name] for name in seeds], copies)
-            compat.finish_pending_work(self.subject.device)
+            devices.finish_pending_work(self.subject.device)
         return seeds
 
 

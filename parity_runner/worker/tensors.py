@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import compat
+from . import compat, devices
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -53,7 +53,7 @@ def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.detach()
     if values.device.type == "lazy":
         values = values.clone()
-        compat.finish_pending_work(values.device)
+        devices.finish_pending_work(values.device)
     return dense(values.cpu())
 
 
