@@ -93,10 +93,10 @@ def faults_of(case: Case) -> list[Case]:
     return choose_faults(case["name"], shape_for(case), FAULTS_PER_RUN, case["size"], case["seed"])
 
 
-def run_faults(case: Case, threads: int | None) -> Case:
+def run_faults(case: Case, threads: int | None, **setup: Any) -> Case:
     faults = faults_of(case)
     arguments = {"name": case["name"], "shape": shape_for(case), "faults": faults}
-    job = Job(model=Model(source="file", path=str(PLANTED), args=arguments), dtype=case["dtype"])
+    job = Job(model=Model(source="file", path=str(PLANTED), args=arguments), dtype=case["dtype"], **setup)
     job.threads = job.reference.threads = threads
     run, blamed = judged(job)
     for fault in faults:

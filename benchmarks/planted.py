@@ -135,5 +135,5 @@ def inputs() -> tuple[torch.Tensor]:
 
 def loss(output: Any) -> torch.Tensor:
     heads = [head for head in (output if isinstance(output, tuple) else (output,)) if head is not None]
-    labels = torch.arange(len(heads[0])) % _CLASSES
+    labels = (torch.arange(len(heads[0])) % _CLASSES).to(heads[0].device)
     return torch.stack([torch.nn.functional.cross_entropy(head, labels) for head in heads]).sum()

@@ -32,7 +32,7 @@ for name, value in list(module.named_parameters()) + list(module.named_buffers()
     if "state." + name in saved:
         value.data.copy_(torch.from_numpy(saved["state." + name]))
 {prepare}module.to(DEVICE).train({training})
-program = {program}
+{rnns}program = {program}
 
 
 def named(value, name=""):
@@ -54,6 +54,11 @@ for _ in range({runs}):
     inputs = {{name: leaf.clone() if leaf.is_contiguous() else leaf for name, leaf in leaves.items()}}
     {context}outputs = named(program({arguments}))
 {backward}"""
+
+_TRAIN_RNNS = """for layer in module.modules():  # cuDNN's have no backward pass in eval mode
+    if isinstance(layer, torch.nn.RNNBase):
+        layer.training, layer.dropout = True, 0.0
+"""
 
 _BACKWARD = """    gradients = {{
 {seeds}    }}
@@ -170,7 +175,7 @@ def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
         lines.append(f"torch.set_num_threads({setup['threads']})")
     if setup["legacy_executor"]:
         lines.append("torch._C._jit_set_profiling_executor(False)")
-    if setup["device"].startswith("cuda"):
+    if environment.get("cuda_capability"):
         values = {flag: setup["determinism"][key] for key, flag in _CUDA_FLAGS.items()}
         lines += [f"torch.backends.{flag} = {value}" for flag, value in values.items() if value is not None]
         allowed = environment.get("reduced_precision_reduction")
@@ -205,6 +210,7 @@ def _module_call(specimen: dict[str, Any], module: str, facts: dict[str, Any]) -
         dtype=setup["dtype"],
         prepare=channels_last if setup["memory_format"] == "channels_last" else "",
         training=facts["job"]["mode"] == "train",
+        rnns=_TRAIN_RNNS if facts.get("trains_rnns") and facts["job"]["mode"] != "train" else "",
         program=_PROGRAMS[setup["execution"]].format(**setup["compile"]),
         runs=4 if setup["execution"] in ("script", "trace") else 1,
         inputs=inputs,

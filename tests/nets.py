@@ -1,9 +1,17 @@
-"""Small nets, and ways to spoil one layer of them below float64."""
+"""Small nets, ways to spoil one layer of them below float64, and ways to read a report."""
 
+import os
+import subprocess
+import sys
 from collections import OrderedDict
+from dataclasses import fields
 
 import torch
 from torch import nn
+
+from parity_runner.config.schema import Determinism
+
+STOCK = Determinism(**{field.name: None for field in fields(Determinism)})
 
 
 def chain(**layers):
@@ -51,3 +59,28 @@ def scaled(size):
 
 def culprit(report):
     return report.verdict, report.culprit_module, report.culprit_phase
+
+
+def model_file(model, inputs="torch.randn(6, 8)", before=""):
+    """The text of a model file, from expressions."""
+    return f"{before}\ndef build():\n    return {model}\ndef inputs():\n    return {inputs}\n"
+
+
+def says(report, words):
+    return any(words in note for note in report.runs.notes[0])
+
+
+def assert_reproduces(report):
+    """The script fails with the fault and passes without it, and imports nothing of ours."""
+    script = report.folder / report.culprits.reproducer[0]
+    assert "parity_runner" not in script.read_text().replace(str(report.folder.parent), "")
+    runs = [
+        subprocess.Popen(
+            [sys.executable, script], env={**os.environ, "FIXED": fixed}, stdout=-1, stderr=-2, text=True
+        )
+        for fixed in ("", "yes")
+    ]
+    faulty, fixed = (each.communicate()[0] for each in runs)
+    assert runs[0].returncode != 0, faulty
+    assert runs[1].returncode == 0, fixed
+    return faulty

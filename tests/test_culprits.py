@@ -2,12 +2,11 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
 import torch
-from nets import Lambda, around, culprit, randn
+from nets import Lambda, around, assert_reproduces, culprit, randn
 
 from parity_runner import compare
 from parity_runner.config.schema import Determinism
@@ -53,22 +52,6 @@ LAYER = """
     def inputs():
         return (torch.randn(5, 8),)
 """
-
-
-def assert_reproduces(report):
-    """The script fails with the fault and passes without it, and imports nothing of ours."""
-    script = report.folder / report.culprits.reproducer[0]
-    assert "parity_runner" not in script.read_text().replace(str(report.folder.parent), "")
-    runs = [
-        subprocess.Popen(
-            [sys.executable, script], env={**os.environ, "FIXED": fixed}, stdout=-1, stderr=-2, text=True
-        )
-        for fixed in ("", "yes")
-    ]
-    faulty, fixed = (each.communicate()[0] for each in runs)
-    assert runs[0].returncode != 0, faulty
-    assert runs[1].returncode == 0, fixed
-    return faulty
 
 
 def test_a_wrong_kernel_is_one_culprit_with_its_op_arguments_and_line(run):

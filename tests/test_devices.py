@@ -1,16 +1,11 @@
-"""Whole jobs on devices other than the CPU."""
+"""Whole jobs on devices other than the CPU. Those on a GPU are in gpu/."""
 
 import json
 from pathlib import Path
 
 import pytest
-import torch
-from nets import culprit
 
-from parity_runner.config.schema import Determinism
 from parity_runner.worker.compat import RELEASE
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 @pytest.fixture
@@ -51,34 +46,3 @@ def test_a_missing_device_is_an_error(run):
     report = run("mnist_mlp", device="cuda:63")
     assert (report.verdict, report.row.exit_status) == ("error", 2)
     assert "cuda" in report.row.summary.lower() and "Traceback" not in report.row.summary
-
-
-@needs_cuda
-@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
-def test_cuda_is_round_off(run, dtype):
-    report = run("resnet18", device="cuda", dtype=dtype, image_size=64)
-    assert report.verdict == "round_off", report
-
-
-@needs_cuda
-def test_cuda_with_tf32_and_a_reference_on_the_gpu(run):
-    tf32 = Determinism(conv_tf32=True, matmul_tf32=True)
-    report = run("mnist_cnn", device="cuda", determinism=tf32, reference={"device": "cuda"})
-    assert report.verdict == "round_off", report
-
-
-@needs_cuda
-def test_cuda_finds_a_planted_backward_fault(run):
-    text = """
-        class Act(nn.Module):
-            def forward(self, x):
-                y = x.tanh()
-                return y + 1e-3 * (y - y.detach()) if x.is_cuda else y
-
-        def build():
-            return nn.Sequential(nn.Linear(8, 8), nn.Dropout(), Act())
-
-        def inputs():
-            return (torch.randn(6, 8),)
-    """
-    assert culprit(run(text, device="cuda")) == ("mismatch", "2", "backward")

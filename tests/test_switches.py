@@ -18,7 +18,6 @@ from parity_runner.worker.errors import SetupError
 from parity_runner.worker.switches import applied, current_values, narrowed_by_switches
 
 STOCK = {field.name: None for field in fields(Determinism)}
-AMPERE, TURING = (8, 0), (7, 5)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -81,7 +80,7 @@ def test_a_callers_own_precision_is_overruled_and_put_back():
         torch.set_float32_matmul_precision("medium")
         torch.backends.cudnn.conv.fp32_precision = "tf32"
         with applied(setup()):
-            assert tf32.families(AMPERE) == []
+            assert tf32.families() == []
             assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
         assert torch.get_float32_matmul_precision() == "medium"
         assert (tf32.allowed("conv"), tf32.allowed("rnn")) == (True, False)
@@ -90,25 +89,33 @@ def test_a_callers_own_precision_is_overruled_and_put_back():
 def test_a_global_fp32_precision_does_not_leak_into_strict():
     with torch.backends.flags(fp32_precision="tf32"):
         with applied(setup()):
-            assert tf32.families(AMPERE) == []
-        assert tf32.families(AMPERE) == ["conv", "matmul", "rnn"]
+            assert tf32.families() == []
+        assert tf32.families() == ["conv", "matmul", "rnn"]
     assert not tf32.allowed("matmul")
 
 
 @pytest.mark.parametrize(
-    ("switches", "capability", "families"),
+    ("switches", "families"),
     [
-        ({}, AMPERE, []),
-        ({"conv_tf32": True}, AMPERE, ["conv", "rnn"]),
-        ({"conv_tf32": True}, TURING, []),
-        ({"conv_tf32": True, "cudnn_enabled": False}, AMPERE, []),
-        ({"matmul_tf32": True}, AMPERE, ["conv", "matmul", "rnn"]),
+        ({}, []),
+        ({"conv_tf32": True}, ["conv", "rnn"]),
+        ({"conv_tf32": True, "cudnn_enabled": False}, []),
+        ({"matmul_tf32": True}, ["conv", "matmul", "rnn"]),
     ],
 )
-def test_which_families_may_use_tf32(switches, capability, families):
+def test_which_families_may_use_tf32(switches, families):
     with applied(setup(switches)):
-        assert tf32.families(capability) == families
+        assert tf32.families() == families
         assert narrowed_by_switches(setup(switches)) == {}
+
+
+@pytest.mark.parametrize(
+    ("capability", "override", "exists"), [((8, 0), "", True), ((7, 5), "", False), ((9, 0), "0", False)]
+)
+def test_which_gpus_have_tf32(monkeypatch, capability, override, exists):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    assert tf32.exists_on(torch.device("cuda")) is exists
 
 
 @pytest.mark.parametrize(("name", "message"), [("flsh", "Did you mean 'flash'"), ("cudnn", "CPU has no")])
@@ -176,7 +183,7 @@ print(json.dumps(found))
 
 
 @needs_cuda
-def test_the_last_gpu_becomes_current():
+def test_the_last_real_gpu_becomes_current():
     before, last = torch.cuda.current_device(), torch.cuda.device_count() - 1
     try:
         assert resolve_device(setup(device=f"cuda:{last}")).index == torch.cuda.current_device() == last
@@ -186,7 +193,7 @@ def test_the_last_gpu_becomes_current():
 
 @needs_cuda
 @pytest.mark.parametrize("wanted", [True, False])
-def test_the_gpu_narrows_no_more_than_is_reported(wanted):
+def test_a_real_gpu_narrows_no_more_than_is_reported(wanted):
     on_gpu = setup({"conv_tf32": wanted, "matmul_tf32": wanted}, device="cuda")
     x = torch.randn(64, 64, 3, 3, device="cuda")
     operations = {

@@ -65,7 +65,7 @@ class Audit:
         call, saw_ops = self.calls.get(owner, {}), self.reply["facts"].get("saw_ops", False)
         is_unit = owner.module in self.reply["facts"].get("units", ())
         varied = variation.get(key, {})
-        precision = precision_of(facts["setup"], facts["narrowed"], call, saw_ops)
+        precision = precision_of(facts["setup"], facts["narrowed"], call, row["phase"], saw_ops)
         narrowest = call.get("narrowest")
         has_parts = is_unit and (
             owner.module == ROOT or any(is_inside(m, owner.module) for m in facts["modules"])
@@ -79,6 +79,7 @@ class Audit:
             problem=row["problem"] or ("dtype" if self._has_another_dtype(row) else None),
             is_opaque=has_parts,
             decisions_shared=both_saw_ops and not call.get("hides_ops"),
+            hides_draws=call.get("hides_draws", False),
             cast=narrowest if narrowest and FORMATS[narrowest["dtype"]].unit > precision.unit else None,
             distinct=varied.get("distinct", 1),
             spread=varied.get("spread", {}),
@@ -129,6 +130,7 @@ class Audit:
             waiting = [
                 seen for seen, a in zip(observations, answers, strict=True) if a == Request(experiment)
             ]
+            waiting = [seen for seen in waiting if seen.precision == waiting[0].precision]
             if experiment not in _SAMPLED:
                 waiting = [seen for seen in waiting if seen.phase == waiting[0].phase]
             results = (self._sample if experiment in _SAMPLED else self._trial)(call, experiment, waiting)

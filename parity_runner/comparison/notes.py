@@ -89,4 +89,4 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
             "The trace lacks some experiments that need the live candidate; they were not done.",
         ),
     ]
-    return [note for applies, note in possible if applies] + candidate.notes
+    return [note for applies, note in possible if applies] + facts.get("adaptations", []) + candidate.notes

@@ -17,6 +17,7 @@ from .audit import Audit
 from .bench import Bench
 from .branches import judge_dropped_branches
 from .culprits import Culprits
+from .default_kernels import judge_default_kernels
 from .end_to_end import EndToEnd
 from .program import Whole
 from .result import Result
@@ -38,7 +39,7 @@ class Comparison:
         try:
             direct = self._replay()
         except WorkerLost:
-            self._report_crash(None)
+            self._report_crash(self._crash, None)
             raise
         result.error = failures.error_message(direct.failure, self._crash, self._job.reference.dtype)
         if failures.is_bad_input(direct.failure, self._crash):
@@ -46,9 +47,11 @@ class Comparison:
         layers = self._with_arbiter(direct)
         result.calls, result.graph = layers.calls, layers.reply["facts"].get("graph", [])
         decisive = self._judge(layers)
-        self._report_crash(layers)
+        self._report_crash(self._crash, layers)
         if not result.crash and not result.error:
             self._measure_end_to_end(direct)
+        if not (result.crash or result.error or result.has_fault):
+            self._judge_default_kernels(layers)
         if layers is not direct:
             self._judge_reference(layers)
         result.judged += extras.one_sided(self._candidate, self._reference_loaded, direct, result.notes)
@@ -69,9 +72,11 @@ class Comparison:
             result.notes += side.description["notes"]
         if candidate.side:
             draws = draw_sharing([candidate.side.description, reference.description])
-            reference.ask(
-                "prepare", folder=folder, dtype=narrowest(job.dtype, job.reference.dtype), draws=draws
+            dtype, leaves_cpu = (
+                narrowest(job.dtype, job.reference.dtype),
+                {job.device, job.reference.device} != {"cpu"},
             )
+            reference.ask("prepare", folder=folder, dtype=dtype, draws=draws, leaves_cpu=leaves_cpu)
             candidate.side.start_loading(candidate.folder)
         else:
             result.environments["candidate"] = candidate.facts["environment"]
@@ -135,8 +140,16 @@ class Comparison:
         extras.mark_variation(result.judged, facts)
         return decisive
 
-    def _report_crash(self, layers: Audit | None) -> None:
-        failure = self._crash
+    def _judge_default_kernels(self, layers: Audit) -> None:
+        found = judge_default_kernels(self._bench, layers)
+        if found:
+            self.result.notes.insert(0, found.note)
+        if found and found.audit:
+            self.result.judged += found.failing
+            self._culprits.add_faults(found.audit, found.failing)
+            self._report_crash(failures.crash_in(found.audit.examined.facts), found.audit)
+
+    def _report_crash(self, failure: failures.Failure | None, layers: Audit | None) -> None:
         if failure is None:
             return
         if layers and not failure["call"][0]:

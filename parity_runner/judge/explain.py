@@ -12,6 +12,7 @@ from .symptoms import Needs, Symptoms, need
 _NOISE_SAMPLES = 3  # before a conviction that another sample could overturn
 _BEYOND_CHANCE = 30.0
 _FLIP_SAMPLES = 4
+_CAST_MARGIN = 8.0  # a cast may also narrow the sums behind it
 _UNUSUAL = 1.5 / MARGIN  # of the limit for rounding: one and a half times the noise
 _A_WHOLE_GRADIENT = 0.1  # an element that lost or gained one is off by more than this
 _MORE_THAN_FLIPS = 0.1  # flipped decisions move a whole program's gradients by percents
@@ -130,9 +131,10 @@ class _Inquiry:
             return weighed(seen, predicted.rounding, verdict, cause, detail)
 
         if error.is_racing():
+            if self._adds_narrowly_in_any_order():
+                return convicted("precision_loss", "accumulator", _HOW_DIGITS_ARE_LOST["accumulator"])
             return convicted("mismatch", "race", f"It took {seen.distinct} values from the same inputs.")
-        cast_unit = FORMATS[seen.cast["dtype"]].unit if seen.cast else 0.0
-        if seen.cast and seen.is_within(times(predicted.noise, 8 * cast_unit / seen.precision.unit)):
+        if seen.cast and self._is_as_good_as(seen.cast["dtype"], _CAST_MARGIN):
             return convicted("precision_loss", "narrowing", f"It computes in {seen.cast['dtype']}.")
         if seen.is_opaque:
             if not seen.results("flips") and seen.errors["rms"] < _MORE_THAN_FLIPS:
@@ -148,10 +150,25 @@ class _Inquiry:
         lost = self._lost_digits()
         if lost:
             return convicted("precision_loss", lost, _HOW_DIGITS_ARE_LOST[lost])
+        if seen.precision.dtype == "float64" and self._is_as_good_as("float32", MARGIN):
+            # Its error lasts, as a wrong formula's does. But so does that of a constant with too few digits.
+            return convicted("precision_loss", "narrowing", "A float32 constant inside it would do that.")
         loses_terms = seen.tries("integer") and error.counts_exactly() is False
         return convicted(
             "mismatch", "wrong_value", "It is wrong on small integers too." if loses_terms else None
         )
+
+    def _is_as_good_as(self, dtype: str, margin: float) -> bool:
+        """Whether the error is within the noise that the call would make in a narrower dtype."""
+        gain = margin * FORMATS[dtype].unit / self._seen.precision.unit
+        return self._seen.is_within(times(self._bounds.noise, gain))
+
+    def _adds_narrowly_in_any_order(self) -> bool:
+        """Atomic adds round each partial sum to the tensor's dtype. Unlike a race, they lose no term."""
+        fits = not self._seen.is_opaque and self._seen.is_within(self._bounds.narrow_accumulator)
+        if not fits or not self._error.shows_alone():
+            return False
+        return self._error.shrinks_in_short_sums() and self._error.counts_exactly() is not False
 
     def _lost_digits(self) -> str | None:
         """The way in which a right formula lost digits, if that is what the trials show."""

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..config.schema import Tolerance
+from ..verdicts import FAULTS
 from .breakdown import as_breakdown
 from .evidence import Finding, Observation, Request
 from .explain import explain
@@ -18,6 +19,10 @@ _TORCH_DEFAULTS = {
 }
 _ABSOLUTE = 1e-2
 _FEW_FLIPS = 0.05
+# Any fault could hide here, so the run is no pass.
+_UNSHARED_DRAW = Finding(
+    "inconclusive", "unshared_draw", "It draws random numbers that the sides could not share."
+)
 _NOT_COMPARED = {
     "after_shape": "It depends on a tensor whose shape differs.",
     "after_non_finite": "It comes after a NaN or an infinity that only one side has.",
@@ -65,6 +70,8 @@ def closeness_pairs(tolerance: Tolerance, modules: list[str], dtypes: list[str])
 
 def assess(observation: Observation, rule: Rule, pairs: list[tuple[float, float]]) -> Finding | Request:
     answer = _by_rule(observation, rule, pairs)
+    if observation.hides_draws and isinstance(answer, Finding) and answer.verdict in FAULTS:
+        return _UNSHARED_DRAW
     is_open = rule.policy == "calibrated" and "rms" in observation.statistics
     return as_breakdown(observation, answer) if is_open and isinstance(answer, Finding) else answer
 
@@ -102,10 +109,8 @@ def by_threshold(statistic: str, error: float, limit: float, distinct: int = 1) 
 
 
 def _incomparable(seen: Observation) -> Finding:
-    if seen.problem == "unshared_draw":  # any fault could hide here, so the run is no pass
-        return Finding(
-            "inconclusive", "unshared_draw", "It draws random numbers that the sides could not share."
-        )
+    if seen.problem == "unshared_draw":
+        return _UNSHARED_DRAW
     if seen.problem in _NOT_COMPARED:
         return Finding("inconclusive", "unseen", f"Not compared. {_NOT_COMPARED[seen.problem]}")
     cause, detail = {

@@ -42,6 +42,9 @@ class Call:
     epsilons: list[str] = field(default_factory=list)  # the dtypes whose `finfo` it asked for
     decides_in: str | None = None  # the dtype of the candidate's latest decision in this call
     hides_ops: bool = False  # it runs a kernel that may take decisions unseen
+    hides_draws: bool = False  # it runs a kernel that draws random numbers unseen
+    tf32_switches: tuple[bool, bool] | None = None  # as it found them, on a device that has TF32
+    tf32_phases: set[str] = field(default_factory=set)  # in which its ops could use TF32
 
     def key(self, role: str, name: str) -> Key:
         return Key(self.id.module, self.id.number, role, name)

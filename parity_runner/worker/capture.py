@@ -8,14 +8,14 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from . import compat, devices
+from . import compat, devices, placement
 from .calls import CallLog
 from .errors import SetupError
 from .execution import warm_up_runs
 from .formats import FORMATS, STATISTICS
 from .frames import describe_error
 from .graph import graph_rows
-from .keys import ROOT, Key
+from .keys import ROOT, CallId, Key
 from .observer import Listener
 from .record import Recorder
 from .replay import Pair, Replayer
@@ -42,6 +42,25 @@ def failure_of(stepper: Stepper, action: Callable[[], Any]) -> dict[str, Any] | 
     return None
 
 
+def leave_inputs_on_cpu(stepper: Stepper, failure: dict[str, Any] | None) -> bool:
+    """Where a forward pass asked for it, leave integer inputs on the CPU. Returns whether that helped."""
+    subject = stepper.subject
+    if not failure or failure.get("phase") != "forward" or subject.device.type == "cpu":
+        return False
+    if subject.inputs_on_cpu:  # they have been found, and this is another failure
+        return False
+    for names in placement.inputs_to_try_on_cpu(failure["error"].rpartition("Error: ")[2], subject.batch):
+        subject.inputs_on_cpu = names
+        stepper.journal.begin("trying inputs on the CPU")
+        remaining = failure_of(stepper, lambda: stepper.run_step(None))
+        if remaining is None or remaining.get("phase") == "backward":
+            labels = ", ".join(f"`{placement.input_label(name)}`" for name in sorted(names))
+            subject.note(f"The model asked for {labels} on the CPU, so that input was left there.")
+            return True
+    subject.inputs_on_cpu = set()
+    return False
+
+
 class Capture:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._job = stepper, stepper.subject.job
@@ -55,6 +74,7 @@ class Capture:
             observer = stepper.observer(recorder, units)
             writer.note(
                 dtype=stepper.subject.setup["dtype"],
+                device=stepper.subject.device.type,
                 units=list(units),
                 saw_ops=observer.sees_ops and compat.CAN_WATCH_OPS,
             )
@@ -83,8 +103,18 @@ class Capture:
     def retrace(self, folder: str, units: Sequence[str]) -> None:
         """Learn the calls of a recording that an earlier worker made."""
         observer = self._stepper.observer(Listener(), units)
-        failure_of(self._stepper, lambda: self._stepper.run_step(observer))
+        failure = failure_of(self._stepper, lambda: self._stepper.run_step(observer))
         self.calls[folder] = CallLog(observer.calls)
+        if leave_inputs_on_cpu(self._stepper, failure):
+            self.retrace(folder, units)
+
+    def calls_with_other_ops(self, folder: str) -> list[CallId]:
+        """The calls that now run an op which they did not when they were recorded."""
+        observer = self._stepper.observer(Listener(), ())
+        recorded = {call.id: call.ops for call in self.calls[folder].calls}
+        if failure_of(self._stepper, lambda: self._stepper.run_step(observer)):
+            return list(recorded)
+        return [call.id for call in observer.calls if call.ops - recorded.get(call.id, set())]
 
     def plain(self, folder: str | None = None) -> dict[Key, str]:
         """Run with nothing attached."""
@@ -121,6 +151,9 @@ class Capture:
             return stage(name, activity, lambda: self.record(os.path.join(folder, name), units))
 
         by_layer = record(LAYERS, subject.layer_units())
+        if leave_inputs_on_cpu(self._stepper, facts["failures"].get(LAYERS)):
+            facts.update(failures={}, recordings=[])
+            by_layer = record(LAYERS, subject.layer_units())
         if "lost" in facts["failures"] or (not is_eager and not record(WHOLE, [ROOT])):
             return
         if not stage(PLAIN, "running plainly", lambda: self.plain(os.path.join(folder, PLAIN))):

@@ -80,6 +80,15 @@ def op_argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def op_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name. Those that were left at their defaults may be missing."""
+    return {**dict(zip(op_argument_names(op), args)), **kwargs}
+
+
+def op_gives_one_tensor(op: Any) -> bool:
+    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+
+
 @functools.lru_cache(maxsize=None)
 def op_writes(op: Any) -> frozenset[int]:
     """The positions of the arguments that the op overwrites."""
@@ -98,6 +107,30 @@ def op_results(result: Any) -> list[Any]:
 
 def op_moves_no_data(op: Any) -> bool:
     return bool(op.is_view) or op_has_tag(op, "inplace_view") or "empty" in op_name(op)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    return importlib.import_module("torch._decomp").decomposition_table.get(op)
+
+
+@contextlib.contextmanager
+def interposed(names: Sequence[str], around: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Have `around(run)` run these ATen ops' kernels, in compiled code too, if this release can."""
+    if RELEASE < (2, 5):
+        yield
+        return
+
+    def kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(lambda: op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs))
+
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for name in names:  # every op passes this key, just above its device's
+            own_kernel = functools.partial(kernel, getattr(torch.ops.aten, name).default)
+            library.impl(name, own_kernel, "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -155,6 +188,10 @@ def newest_node_number() -> int:
 def running_node_number() -> int | None:
     node: Any = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
 
 
 def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:

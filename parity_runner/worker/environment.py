@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import compat
+from . import compat, devices
 from .complaints import as_setup_error, did_you_mean, require
 from .errors import SetupError
 from .switches import current_values
@@ -47,7 +47,7 @@ def describe(setup: dict[str, Any]) -> dict[str, Any]:
     """Flat JSON. Call it inside `applied`, as it reads the switches' real values."""
     device = torch.device(setup["device"])
     cpu = getattr(torch.backends, "cpu", None)
-    on_cuda = device.type == "cuda"
+    capability = devices.cuda_capability(device)
     return {
         **versions(),
         "cpu_capability": cpu.get_cpu_capability() if cpu else None,
@@ -55,10 +55,8 @@ def describe(setup: dict[str, Any]) -> dict[str, Any]:
         "device_name": _device_name(device),
         "cuda": torch.version.cuda,
         # Asking loads cuDNN and starts CUDA, which a run on another device should not pay for.
-        "cudnn": torch.backends.cudnn.version() if on_cuda else None,
-        "cuda_capability": "{}.{}".format(*torch.cuda.get_device_capability(device.index))
-        if on_cuda
-        else None,
+        "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
+        "cuda_capability": capability and "{}.{}".format(*capability),
         **current_values(),
     }
 
@@ -86,7 +84,7 @@ def _select(device: torch.device) -> torch.device:
     """Checks that the device is there, and makes it current."""
     if device.type == "cpu":
         return torch.device("cpu")
-    backend: Any = getattr(torch, device.type, None)
+    backend = devices.backend_of(device)
     if hasattr(backend, "is_available") and not backend.is_available():
         cpu_only = device.type == "cuda" and not (torch.version.cuda or getattr(torch.version, "hip", None))
         cause = "was built without CUDA" if cpu_only else f"finds no {device.type} device on this machine"
@@ -141,7 +139,7 @@ def _device_name(device: torch.device) -> str:
         cpu_info = Path("/proc/cpuinfo")
         name = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
         return name.group(1) if name else platform.processor() or platform.machine()
-    backend: Any = getattr(torch, device.type, None)
+    backend = devices.backend_of(device)
     if hasattr(backend, "get_device_name"):
         return str(
             backend.get_device_name(backend.current_device() if device.index is None else device.index)

@@ -1,5 +1,6 @@
 """Floating-point formats, and the measures of error in them. Imports no torch, so the judge shares it."""
 
+import re
 from typing import NamedTuple
 
 # The relative errors that the judge weighs, each blind to something that another sees.
@@ -19,6 +20,21 @@ FORMATS = {
     "float16": Format(2.0**-11, 65504.0, 2.0**-14),
     "bfloat16": Format(2.0**-8, 3.3895313892515355e38, 2.0**-118),
 }
+
+TF32_UNIT = 2.0**-11
+# The ops that obey each of torch's TF32 switches. Many call a matrix product from inside their kernel.
+_TF32_OPS = {
+    "conv": re.compile("convolution"),
+    "rnn": re.compile("rnn"),
+    "matmul": re.compile(
+        r"mm$|mm_activation|linear$|multi_head_attention|transformer_encoder|_euclidean_dist|_cdist_forward"
+        r"|conv_tbc|affine_grid|matrix_exp|linalg_pinv"
+    ),
+}
+
+
+def obeys_tf32_switch(op_family: str, switch: str) -> bool:
+    return bool(_TF32_OPS[switch].search(op_family))
 
 
 def narrowest(*dtypes: str) -> str:

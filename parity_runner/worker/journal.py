@@ -25,6 +25,10 @@ class Journal:
             self._file.seek(0)
             self._file.write(json.dumps([self._steps, self.position]).encode().ljust(_RECORD_BYTES))
 
+    def write_error(self, error: Exception, **position: Any) -> None:
+        """On its way out of a device's backward thread, an error may get lost or end the process."""
+        self.write(op_error=f"{type(error).__name__}: {error}"[:300], **position)
+
 
 def read_journal(path: str) -> tuple[int, dict[str, Any]]:
     """The number of steps taken, and the last position."""

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from . import compat, devices, nest
+from . import compat, devices, nest, tf32
 from .calls import Call, Slot
 from .frames import home_of, source_line
 from .gradients import GradientWatch, Share, Site
@@ -68,6 +68,7 @@ class Observer:
         """`names` are the modules' by id. `units` are run by the given function and not looked into."""
         self.listener, self.device, self.journal = listener, device, journal
         self._names, self._units = names, units
+        self.has_tf32 = tf32.exists_on(device)
         self._earlier_calls = earlier_calls
         self._counts: Counter[str] = Counter()
         self._stack: list[Call] = []
@@ -115,15 +116,24 @@ class Observer:
         unchanged = reference is not None and reference() is tensor and version == compat.version(tensor)
         return key if unchanged else None
 
+    def wait_for_device(self) -> None:
+        """Between ops. A kernel that was launched outside any must fail before the journal moves on."""
+        try:
+            devices.wait_for(self.device)
+        except Exception as error:
+            self.journal.write_error(error, op=None)
+            raise
+
     def _enter_node(self, owner: Call, node_name: str | None) -> None:
         if not self._stack:
             self._move_to(owner, phase="backward", node=node_name)
             self._backward_owner = owner
 
-    def _move_to(self, call: Call, **position: Any) -> None:
-        """The error of a kernel that is still running must surface before the journal names another call."""
-        devices.wait_for(self.device)
-        self.journal.write(call=call.id, op=None, **position)
+    def _move_to(self, call: Call, phase: str, **position: Any) -> None:
+        self.wait_for_device()
+        self.journal.write(call=call.id, op=None, phase=phase, **position)
+        if self.has_tf32 and not (self.sees_ops and compat.CAN_WATCH_OPS) and tf32.families():
+            call.tf32_phases.add(phase)  # its ops go unseen, and any of them might
 
     def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = self._names.get(id(module))
@@ -151,6 +161,7 @@ class Observer:
         self.calls.append(call)
         if call.parent and self._stack:
             call.parent.is_leaf = False
+        call.tf32_switches = tf32.switches() if self.has_tf32 else None
         self.listener.started(call)
         caller = call.parent or call
         inputs: list[_Input] = []

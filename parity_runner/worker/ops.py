@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from . import compat, devices, picks
+from . import compat, devices, draws, picks, tf32
 from .calls import Call
 from .constants import with_candidates_thresholds
 from .formats import FORMATS
@@ -26,12 +26,7 @@ _DECISIONS = {
     *("minimum", "fmax", "fmin", "amax", "amin", "round", "floor", "ceil", "trunc", "frac", "remainder"),
     *("fmod", "floor_divide", "gt", "ge", "lt", "le", "eq", "ne", "bucketize", "searchsorted", "nms"),
     *("grid_sampler_2d", "grid_sampler_3d", "roi_align", "roi_pool"),
-    "fake_quantize_per_tensor_affine_cachemask",
-}
-_DRAWS = {
-    *("bernoulli", "rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),
-    *("normal", "uniform", "random", "exponential", "multinomial", "poisson", "geometric", "log_normal"),
-    *("cauchy", "_standard_gamma", "_sample_dirichlet", "binomial"),
+    *("fake_quantize_per_tensor_affine_cachemask", "rrelu_with_noise"),
 }
 _FUSED = re.compile("rnn|transformer|embedding_bag|_reduce|margin|l1_loss|dist|hist|fractional")
 _REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "linalg_vector_norm", "dot", "logsumexp"}
@@ -50,7 +45,7 @@ class OpWatch:
         call, family = self._observer.current, compat.op_family(op)
         if call is None or compat.op_moves_no_data(op):
             return proceed(op, args, kwargs)
-        devices.wait_for(self._observer.device)  # for kernels that were launched outside any op
+        self._observer.wait_for_device()
         self._observer.journal.write(op=compat.op_name(op), op_error=None)
         key = self._next_key(call, family) if self._decides(family, args, kwargs) else None
         clone, self._last_clone = self._last_clone, None
@@ -62,24 +57,33 @@ class OpWatch:
         if self._candidate_dtype:
             args = with_candidates_thresholds(family, args, call.decides_in or self._candidate_dtype)
         try:
-            result = proceed(op, args, kwargs)
-            devices.wait_for(self._observer.device)
+            result = self._run(functools.partial(proceed, op, args, kwargs), call, op, args, kwargs)
         except Exception as error:
-            # On its way out of a device's backward thread, an error may get lost or end the process.
-            self._observer.journal.write(op_error=f"{type(error).__name__}: {error}"[:300])
+            self._observer.journal.write_error(error)
             raise
         if key and family in picks.OF_ELEMENTS:
             picks.share_elements(self._sharer(key, call), op, args, kwargs, result)
         elif family in picks.OF_SIGNS:
             picks.share_signs(self._sharer(self._next_key(call, family), call), family, result)
-        elif family in _DRAWS:
-            self._listener.draw(self._next_key(call, family)._replace(role="draw"), result, call)
         elif family == "clone":
             self._last_clone = (args[0], result)
-        elif family == "native_dropout":
-            self._report_fused_dropout(call, args, result)
         call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
         _note_precision(call, op, args, result)
+        if self._observer.has_tf32 and tf32.reaches(op, args):
+            call.tf32_phases.add("backward" if self._observer.in_backward else "forward")
+        return result
+
+    def _run(self, run: Callable[[], Any], call: Call, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        def share(name: str, draw: torch.Tensor) -> None:
+            self._listener.draw(self._next_key(call, name)._replace(role="draw"), draw, call)
+
+        device = self._observer.device
+        if draws.may_draw(op):
+            result, hides_draws = draws.run_sharing_draws(run, op, args, kwargs, share, device)
+            call.hides_draws |= hides_draws
+        else:
+            result = run()
+        devices.wait_for(device)
         return result
 
     def _next_key(self, call: Call, family: str) -> Key:
@@ -105,16 +109,6 @@ class OpWatch:
             if is_real(operand) and not smooth:
                 named = key._replace(name=f"{key.name}.{position}")
                 self._listener.decision(named, operand, call, self._observer.seen_as(operand), cuts)
-
-    def _report_fused_dropout(self, call: Call, args: Sequence[Any], result: Any) -> None:
-        """Accelerators draw the mask inside one kernel, where the CPU calls `bernoulli_`."""
-        (operand, rate, training), (output, mask) = args[:3], result
-        if training is False or not 0 < rate < 1:
-            return
-        before = mask.clone()
-        self._listener.draw(self._next_key(call, "bernoulli")._replace(role="draw"), mask, call)
-        if not torch.equal(before.cpu(), mask.cpu()):
-            overwrite(output, operand * mask / (1 - rate))
 
 
 def _note_precision(call: Call, op: Any, args: Sequence[Any], result: Any) -> None:

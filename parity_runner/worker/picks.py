@@ -30,7 +30,7 @@ def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) 
     other = None if indices.is_floating_point() or not operand.dim() else share(indices)
     if other is None:
         return
-    family, named = compat.op_family(op), {**dict(zip(compat.op_argument_names(op), args)), **kwargs}
+    family, named = compat.op_family(op), compat.op_arguments(op, args, kwargs)
     if family in _POOLED_DIMS:
         dim = operand.dim() - _POOLED_DIMS[family]
         operand = operand.flatten(dim)

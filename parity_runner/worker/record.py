@@ -46,13 +46,16 @@ class Recorder(Listener):
             longest_sum=call.longest_sum,
             epsilons=call.epsilons,
             hides_ops=call.hides_ops,
+            hides_draws=call.hides_draws,
+            tf32_phases=sorted(call.tf32_phases),
         )
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        facts = {"requires_grad": tensor.requires_grad, "device": tensor.device.type}
         if seen_as is None:
-            self._writer.add(key, tensor, requires_grad=tensor.requires_grad)
+            self._writer.add(key, tensor, **facts)
         else:
-            self._writer.alias(key, seen_as, requires_grad=tensor.requires_grad)
+            self._writer.alias(key, seen_as, **facts)
 
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> None:
         if not is_readable(total):

@@ -43,7 +43,8 @@ def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
     described = session.request("open", {"job": job, "setup": setup, "model": model})
     draws = draw_sharing([described, {"can_watch_ops": True, "setup": job["reference"]}])
     dtype = narrowest(setup["dtype"], job["reference"]["dtype"])
-    session.request("prepare", {"folder": folder, "dtype": dtype, "draws": draws})
+    leaves_cpu = {setup["device"], job["reference"]["device"]} != {"cpu"}
+    session.request("prepare", {"folder": folder, "dtype": dtype, "draws": draws, "leaves_cpu": leaves_cpu})
     session.request("load", {"folder": folder})
     session.request("capture", {"folder": folder, "input_gradients": True, "facts": order})
     trace.seal(folder)

@@ -10,7 +10,7 @@ from typing import Any, Iterator, Sequence
 
 from . import compat, devices, environment, memory, switches, trace, workload
 from .calls import CallLog
-from .capture import Capture, failure_of
+from .capture import Capture, failure_of, leave_inputs_on_cpu
 from .custom_functions import around_custom_functions
 from .drift import FreeRun
 from .errors import SetupError
@@ -69,17 +69,20 @@ class Session:
 
     def open(self, job: dict[str, Any], setup: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
         """Find the device and build the model."""
-        with switches.applied(setup) as notes:
+        with switches.applied(setup):
+            before = switches.current_values()
             device = environment.resolve_device(setup)
             with noting_construction():
                 source = self._source or load_source(model, job)
-            self._subject = Subject(source, setup, job, device, model["rename"])
+            overruled = switches.overruled(setup, before) if device.type != "cpu" else []
+        self._subject = Subject(source, setup, job, device, model["rename"])
+        with switches.applied(setup) as notes:
             self._description = {
                 "setup": setup,
                 "environment": environment.describe(setup),
                 "narrowed": switches.narrowed_by_switches(setup),
                 "can_watch_ops": compat.CAN_WATCH_OPS,
-                "notes": list(notes),
+                "notes": notes + overruled,
                 "recipe": source.recipe,
                 "modules": [name for name in self._subject.modules if name != LOSS],
             }
@@ -88,11 +91,12 @@ class Session:
         self._capture = Capture(self._stepper)
         return self._description
 
-    def prepare(self, folder: str, dtype: str, draws: str) -> None:
+    def prepare(self, folder: str, dtype: str, draws: str, leaves_cpu: bool) -> None:
+        """`leaves_cpu` says whether any side does."""
         subject = self._subject
         names = {name: subject.shared_name(name) for name in workload.state_of(subject.model)}
         with Writer(os.path.join(folder, trace.WORKLOAD)) as writer:
-            writer.note(draws=draws)
+            writer.note(draws=draws, trains_rnns=leaves_cpu and self._job["backward"])
             workload.prepare(subject.source, names, self._job, dtype, writer)
 
     def load(self, folder: str) -> dict[str, Any]:
@@ -110,7 +114,8 @@ class Session:
         self._capture.trace(
             folder, {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
         )
-        trace.save_facts(folder, {**trace.load_facts(folder), "warnings": self.warnings()})
+        closing = {"warnings": self.warnings(), "adaptations": self._subject.notes}
+        trace.save_facts(folder, {**trace.load_facts(folder), **closing})
         memory.give_back(self._subject.device)
 
     def record(self, folder: str, units: list[str], keeps_branches: bool = False) -> dict[str, Any] | None:
@@ -124,6 +129,10 @@ class Session:
     def varies_with(self, determinism: dict[str, Any]) -> bool:
         with switches.applied({**self._subject.setup, "determinism": determinism}):
             return self._capture.varies()
+
+    def calls_with_other_ops(self, folder: str, determinism: dict[str, Any]) -> list[CallId]:
+        with switches.applied({**self._subject.setup, "determinism": determinism}):
+            return self._capture.calls_with_other_ops(folder)
 
     def replay(
         self, folder: str, input_gradients: bool, closeness: list[list[float]], keep_in: str | None = None
@@ -143,6 +152,8 @@ class Session:
             if failure is None:
                 survey.add_unmatched_gradients(observer.calls)
                 break
+        if leave_inputs_on_cpu(self._stepper, failure):
+            return self.replay(folder, input_gradients, closeness, keep_in)
         self._calls[folder] = CallLog(observer.calls)
         if keep_in and self._job["keep"]:
             survey.save_kept(keep_in)

@@ -10,11 +10,12 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from . import compat, devices, nest
+from . import attention, compat, devices, nest, tf32
 from .calls import Call, Slot
 from .constants import shared_epsilons
 from .journal import Journal
 from .keys import ROOT, Key
+from .library_paths import shared_paths
 from .observer import Listener, Observer
 from .ops import OpWatch
 from .randomness import portable_draws
@@ -74,16 +75,22 @@ class Stepper:
         is_eager = subject.setup["execution"] == "eager"
         handlers = list(handlers)
         with contextlib.ExitStack() as stack:
+            if tf32.exists_on(subject.device):  # each pass starts as the first did
+                stack.enter_context(tf32.switched())
             if self.widens:
                 widening = Widening()
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
             if subject.draws in ("off", "no_dropout"):
                 stack.enter_context(portable_draws(subject.job["seed"], subject.draws == "off"))
+            elif subject.draws == "unfused":
+                note = "Dropout was switched off in scaled_dot_product_attention: its draws cannot be shared."
+                stack.enter_context(attention.without_dropout(lambda: subject.note(note)))
             if observer is not None:
                 stack.enter_context(observer.attached(subject.parameters_in(module)))
                 if observer.sees_ops:
                     stack.enter_context(shared_epsilons(observer, self.candidate_dtype))
+                    stack.enter_context(shared_paths(observer))
                     handlers.insert(int(self.widens), OpWatch(observer, self.candidate_dtype))
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
             yield
@@ -145,7 +152,8 @@ class Stepper:
         args, kwargs = nest.unpacked(arguments)
         given = {id(tensor): compat.version(tensor) for _, tensor in nest.tensors_in(arguments)}
         with self.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
-            with compat.autocast(self.subject.device, self.subject.setup["autocast"]):
+            as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
+            with compat.autocast(self.subject.device, self.subject.setup["autocast"]), as_it_ran:
                 output = call.module(*args, **kwargs)
             with compat.unobserved():
                 outputs = _made_with_gradient(output, given) if backward else {}

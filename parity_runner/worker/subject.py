@@ -6,7 +6,7 @@ from typing import Any, Iterable, Mapping
 
 import torch
 
-from . import compat, nest, workload
+from . import compat, nest, placement, workload
 from .errors import SetupError
 from .execution import Program
 from .keys import LOSS, ROOT
@@ -40,10 +40,16 @@ class Subject:
         self.draws = "replayed"
         self.input_gradients = True
         self.batch: Any = None
+        self.inputs_on_cpu: set[str] = set()
+        self.notes: list[str] = []  # on what was changed to make the model run
         self._unchecked_workload: Recording | None = None
         self._programs: dict[str, Program] = {}
         self._snapshots: dict[int, Snapshot] = {}
         self._parameter_names: dict[int, str] = {}
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def shared_name(self, own_name: str) -> str:
         for theirs, ours in self._rename:
@@ -65,15 +71,23 @@ class Subject:
         for tensor in state.values():
             tensor.data = self._converted(tensor.data)
         unmatched = workload.load_state({self.shared_name(name): t for name, t in state.items()}, stored)
-        self.model.to(self.device)
+        untied = placement.move_keeping_ties(self.model, self.device)
+        if untied:
+            self.note(
+                f"Module.to() unties shared weights on {self.device.type}, so `{untied[0]}` was tied again. "
+                "Your own code must do the same."
+            )
         if self.model.training != (self.job["mode"] == "train"):  # or a frozen BatchNorm would thaw
             self.model.train(not self.model.training)
+        if stored.facts.get("trains_rnns") and placement.let_rnns_run_backward(self.model):
+            self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
         self.batch = workload.load_batch(stored, self.source)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
         self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
         return {
             "unmatched": unmatched,
             "dropouts_off": switched_off if self.model.training else 0,
+            "trains_rnns": stored.facts.get("trains_rnns", False),
             "batch_size": stored.facts["batch_size"],
             "workload_notes": stored.facts["notes"],
         }
@@ -95,11 +109,12 @@ class Subject:
 
         def placed(name: str, tensor: torch.Tensor) -> torch.Tensor:
             converted = self._converted(tensor)
+            device = torch.device("cpu") if name in self.inputs_on_cpu else self.device
             if not is_strided(tensor) or is_complex(tensor):
-                return converted.clone().to(self.device)
+                return converted.clone().to(device)
             keeps_layout = self.setup["memory_format"] == "contiguous"
             return laid_out(
-                converted, (tensor if keeps_layout else converted).stride(), converted.dtype, self.device
+                converted, (tensor if keeps_layout else converted).stride(), converted.dtype, device
             )
 
         return nest.mapped(self.batch, placed)

@@ -10,9 +10,10 @@ from typing import Any, Callable, Iterator
 import torch
 import torch.backends.cudnn
 
-from . import compat, tf32
+from . import attention, compat, tf32
 from .complaints import unknown_choice
 from .errors import SetupError
+from .formats import TF32_UNIT
 
 with suppress(ImportError):  # torch 1.3 has it, but does not import it
     import torch.backends.mkldnn
@@ -43,6 +44,8 @@ def applied(setup: dict[str, Any]) -> Iterator[list[str]]:
             _set_attribute(
                 compat.inductor_config(), "deterministic", wanted["deterministic_algorithms"], undo
             )
+        if wanted.get("deterministic_algorithms") and _device_type(setup) != "cpu":
+            undo.enter_context(attention.repeatable_backward())
         yield notes
 
 
@@ -71,10 +74,18 @@ def current_values() -> dict[str, Any]:
 
 def narrowed_by_switches(setup: dict[str, Any]) -> dict[str, float]:
     """The op families that may use TF32 on this device right now, with its unit round-off."""
-    if _device_type(setup) != "cuda" or setup["dtype"] != "float32":
-        return {}
-    families = tf32.families(torch.cuda.get_device_capability(torch.device(setup["device"]).index))
-    return dict.fromkeys(families, tf32.UNIT_ROUND_OFF)
+    applies = setup["dtype"] == "float32" and tf32.exists_on(torch.device(setup["device"]))
+    return dict.fromkeys(tf32.families(), TF32_UNIT) if applies else {}
+
+
+def overruled(setup: dict[str, Any], before: dict[str, Any]) -> list[str]:
+    """Notes on the switches that have changed from `before`, and that `applied` will set again."""
+    now = current_values()
+    return [
+        f"The model's code sets {key}={now[key]} as it loads, and determinism.{key}={wanted} overrules that."
+        for key, wanted in setup["determinism"].items()
+        if wanted is not None and now[key] != before[key]
+    ]
 
 
 def _device_type(setup: dict[str, Any]) -> str:

@@ -7,13 +7,16 @@ and `cudnn.flags()` and user code do read it. So both are set, the old one first
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator, Sequence
 
 import torch
 import torch.backends.cudnn
 
-UNIT_ROUND_OFF = 2.0**-11
+from . import compat, devices
+from .formats import obeys_tf32_switch
+from .tensors import is_real
+
 FIRST_CAPABILITY = (8, 0)  # Ampere
 
 
@@ -34,14 +37,47 @@ def allowed(family: str) -> bool | None:
     return getattr(owner, "allow_tf32", None)
 
 
-def families(capability: tuple[int, int]) -> list[str]:
-    """The op families that may now use TF32 on a GPU of this compute capability."""
-    if capability < FIRST_CAPABILITY or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-        return []
+def exists_on(device: torch.device) -> bool:
+    capability = devices.cuda_capability(device) or (0, 0)
+    return capability >= FIRST_CAPABILITY and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+def families() -> list[str]:
+    """The op families that may now use TF32, on a device that has it."""
     # Without cuDNN, or for a shape that it refuses, convolutions and RNNs are matrix products.
     if allowed("matmul"):
         return ["conv", "matmul", "rnn"]
     return [family for family in ("conv", "rnn") if torch.backends.cudnn.enabled and allowed(family)]
+
+
+def reaches(op: Any, args: Sequence[Any]) -> bool:
+    """Whether this op may now use TF32. Another library's op may hold a matrix product that we cannot see."""
+    if not any(is_real(arg) and arg.dtype == torch.float32 and not arg.is_cpu for arg in args):
+        return False
+    if op.namespace != "aten":
+        return bool(allowed("matmul"))
+    return any(obeys_tf32_switch(compat.op_family(op), family) for family in families())
+
+
+def switches() -> tuple[bool, bool]:
+    return bool(allowed("conv")), bool(allowed("matmul"))
+
+
+@contextmanager
+def switched(wanted: tuple[bool, bool] | None = None) -> Iterator[None]:
+    """Set `switches`, if given, and put them back afterwards, though the code inside changes them too."""
+    before = switches()
+    _set_switches(wanted or before)
+    try:
+        yield
+    finally:
+        _set_switches(before)
+
+
+def _set_switches(wanted: tuple[bool, bool]) -> None:
+    for setter, value, present in zip((set_for_cudnn, set_for_matmul), wanted, switches()):
+        if value != present:
+            setter(value, ExitStack())
 
 
 def set_for_cudnn(wanted: bool, undo: ExitStack) -> bool:

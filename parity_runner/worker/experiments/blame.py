@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import torch
 
-from .. import compat, nest
+from .. import compat, draws, nest
 from ..custom_functions import around_custom_functions
 from ..formats import FORMATS, STATISTICS
 from ..frames import source_line
@@ -18,6 +18,7 @@ from ..statistics import measure
 from ..tensors import dtype_name, is_strided, laid_out, on_cpu, random_like
 from .scope import Scope
 from .specimen import NotWritable, Specimen
+from .twins import run_on_cpu
 
 
 def describe_arguments(args: Any) -> str:
@@ -38,6 +39,7 @@ class _Audit:
         self._excess = max(32.0, math.sqrt(terms)) if unit < 1e-5 else 2.0
         self.worst: dict[str, Any] | None = None
         self.computing: list[dict[str, Any]] = []
+        self.unchecked: dict[str, dict[str, Any]] = {}  # by name: the ops that have no float64 twin
         self.custom: list[dict[str, Any]] = []
 
     def within(self, observer: Observer) -> _Audit:
@@ -62,20 +64,22 @@ class _Audit:
             self._lines[compat.newest_node_number()] = source = source_line()
         else:
             source = self._lines.get(compat.running_node_number() or 0)
-        is_random = compat.op_has_tag(op, "nondeterministic_seeded") and "attention" not in compat.op_name(op)
+        is_random = draws.may_draw(op) and not draws.is_fused(op)
         if not self._is_audited(phase) or compat.op_moves_no_data(op) or is_random:
             return proceed(op, args, kwargs)
         found = {"op": compat.op_name(op), "arguments": describe_arguments(args), "source": source}
         self.computing.append(found)
         given = nest.mapped((list(args), kwargs), lambda name, tensor: _copy_on_cpu(tensor))
         result = proceed(op, args, kwargs)
-        with contextlib.suppress(Exception):  # fused and device-only ops have no float64 twin
+        try:
             self._check(op, given, result, found)
+        except Exception:
+            self.unchecked.setdefault(compat.op_name(op), found)
         return result
 
     def _check(self, op: Any, given: Any, result: Any, found: dict[str, Any]) -> None:
         exact, jittered = self._twin(op, given, 0.0), self._twin(op, given, 2.0**-32)
-        for index, actual in enumerate(compat.op_results(result)):
+        for index, actual in enumerate(compat.op_results(result)[: len(exact)]):
             if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
                 continue
             dtype, expected = dtype_name(actual), exact[index]
@@ -101,9 +105,7 @@ class _Audit:
 
         args, kwargs = nest.mapped(given, widened)
         args = [_widened_option(arg) for arg in args]
-        return compat.op_results(
-            op(*args, **{name: _widened_option(value) for name, value in kwargs.items()})
-        )
+        return run_on_cpu(op, args, {name: _widened_option(value) for name, value in kwargs.items()})
 
 
 def _widened_option(value: Any) -> Any:
@@ -127,9 +129,10 @@ def blame_op(scope: Scope, phase: str, unit: float, terms: int, specimen_path: s
         if audit.custom:
             names = dict.fromkeys(found["op"] for found in audit.custom)
             return {**audit.custom[0], "op": " or ".join(names)}
-        # A layer of torch's own that runs one op has nothing else that could be wrong.
+        # In a layer of torch's own, nothing but its ops could be wrong, and so the only one left is.
+        suspects = list(audit.unchecked.values()) or audit.computing
         is_torchs = type(scope.call.module).__module__.startswith("torch.nn.")
-        return audit.computing[0] if is_torchs and len(audit.computing) == 1 else {}
+        return suspects[0] if is_torchs and len(suspects) == 1 else {}
     worst = audit.worst
     found = {name: worst[name] for name in ("op", "arguments", "source")}
     if specimen_path:

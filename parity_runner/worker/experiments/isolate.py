@@ -98,6 +98,8 @@ def _arguments(scope: Scope, specimen: Specimen, phase: str, dtype: str) -> dict
         source = specimen.tensor(
             f"input.{slot.name}", recording[key], entry["stride"], dtype_of(recording[key])
         )
+        if entry.get("device") == "cpu" != recording.facts.get("device"):
+            source += ".cpu()"
         inputs[slot.name] = {"source": source, "requires_grad": entry["requires_grad"]}
         return Source(f'inputs["{slot.name}"]')
 

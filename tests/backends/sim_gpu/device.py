@@ -85,6 +85,15 @@ def _drawing_from_own_stream():
         _stream.set_state(torch.get_rng_state())
 
 
+def _taking_numbers(op, args):
+    """A number that torch wrapped in a tensor arrives as a number again, which few overloads accept."""
+    is_wrapped = (
+        str(a.type) == "Tensor" and not torch.is_tensor(v)
+        for a, v in zip(op._schema.arguments, args[:2], strict=False)
+    )
+    return op.overloadpacket if any(is_wrapped) else op
+
+
 def _launch(op, *args, **kwargs):
     name = op._schema.name.partition("::")[2]
     given = {}  # by the id of its twin on the host
@@ -109,6 +118,7 @@ def _launch(op, *args, **kwargs):
     args, kwargs = tree_map(down, (args, kwargs))
     draws = torch.Tag.nondeterministic_seeded in op.tags
     with torch._C._DisableTorchDispatch(), _drawing_from_own_stream() if draws else contextlib.nullcontext():
+        op = _taking_numbers(op, args)
         results = _kernels[name](op, *args, **kwargs) if name in _kernels else op(*args, **kwargs)
         return tree_map_only(torch.Tensor, up, results)
 

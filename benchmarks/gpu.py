@@ -1,0 +1,241 @@
+"""Whether parity_runner is right on a GPU: its tests, healthy models, planted faults and varying results.
+
+    python benchmarks/gpu.py                # every part, the most telling first; then the tables
+    python benchmarks/gpu.py strict faults  # only these
+    PYTHONPATH=tests/backends python benchmarks/gpu.py --device sim --imports sim_gpu --small
+
+Each finished run is a line in outputs/gpu/runs.jsonl, so a stopped benchmark goes on where it was.
+The tables go to outputs/gpu/tables.md. It needs the `test` extra.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from detection import BRING_UP, BUILTIN, FAULT_SEED, FAULTY, SIZES, run_faults
+
+from parity_runner.cli.compose import rehearse
+from parity_runner.cli.plan import Plan
+from parity_runner.config.schema import Job
+from parity_runner.config.validate import checked
+from parity_runner.job import run_job
+
+ROOT = Path(__file__).absolute().parent.parent
+PASSES = ("identical", "round_off", "nondeterministic")
+THREADS = 2  # for each side, so that several jobs can share the cores
+SMALL_NETS = ("mnist_bn", "resnet18", "mobilenet_v3_small")
+PRECISIONS = {
+    "float32": "",
+    "float64": "dtype=float64",
+    "TF32": "determinism=stock determinism.matmul_tf32=true",
+    "bfloat16": "dtype=bfloat16",
+    "float16": "dtype=float16",
+    "autocast": "autocast=bfloat16 determinism=stock",
+}
+TRANSFORMERS = ("llama", "bert", "encoder")
+KERNELS = (
+    *("lstm", "packed_gru", "resampling", "warping", "video"),
+    *("lookups", "products", "draws", "activations", "norms"),
+)
+_KEPT = ("verdict", "summary", "culprit_module", "culprit_op", "distinct_values", "duration_s", "notes")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run, and its place in the tables."""
+
+    table: str
+    row: str
+    column: str
+    words: str  # as on the command line, without the device
+    planted: dict[str, Any] | None = None  # a case of benchmarks/detection.py
+
+
+def _sized(words: str, small: bool) -> str:
+    return f"{words} image_size=32" if small else words
+
+
+def first_example(small: bool) -> Iterator[Cell]:
+    for dtype in ("float64", "float32", "bfloat16", "float16"):
+        yield Cell("resnet18", "CPU reference", dtype, _sized(f"model=resnet18 dtype={dtype}", small))
+
+
+def nets_under(preset: str) -> Callable[[bool], Iterator[Cell]]:
+    def cells(small: bool) -> Iterator[Cell]:
+        for name in SMALL_NETS if small else (*BUILTIN, *BRING_UP):
+            words = f"model={name} determinism={preset}"
+            yield Cell("Nets", name, preset, _sized(words, small and name not in BUILTIN))
+
+    return cells
+
+
+def models(names: tuple[str, ...]) -> Callable[[bool], Iterator[Cell]]:
+    def cells(small: bool) -> Iterator[Cell]:
+        for name in names:
+            for label in ("float32", "bfloat16", "autocast") if small else PRECISIONS:
+                words = f"model.path=benchmarks/gpu_models.py model.args.name={name} {PRECISIONS[label]}"
+                yield Cell("Models", name, label, words)
+
+    return cells
+
+
+def detectors(small: bool) -> Iterator[Cell]:
+    # With random weights, no box would reach the usual threshold.
+    few_boxes = "num_classes=5 box_score_thresh=0 box_batch_size_per_image=32 rpn_post_nms_top_n_test=32"
+    arguments = {"fasterrcnn_resnet50_fpn": few_boxes.split(), "deeplabv3_resnet50": []}
+    runs = itertools.product(arguments, ("train", "eval"), ("strict", "stock"))
+    for name, mode, preset in itertools.islice(runs, 1 if small else None):
+        words = (
+            f"model={name} mode={mode} determinism={preset} batch_size=2 image_size={64 if small else 160}"
+        )
+        words += "".join(f" model.args.{argument}" for argument in arguments[name])
+        yield Cell("Detection and segmentation", name, f"{mode}, {preset}", words)
+
+
+def planted_faults(small: bool) -> Iterator[Cell]:
+    for name in ("resnet18",) if small else FAULTY:
+        for dtype, (size, _) in SIZES.items():
+            case = {"name": name, "dtype": dtype, "size": size, "seed": FAULT_SEED}
+            yield Cell("Planted faults", name, f"{dtype}, {size:g}", "", case)
+
+
+def distinct_values(small: bool) -> Iterator[Cell]:
+    for preset in ("stock", "strict"):
+        for batch in (1, 4) if small else (1, 4, 16, 32, 64, 128, 256):
+            words = f"experiment=distinct_values determinism={preset} batch_size={batch}"
+            yield Cell("Distinct values", preset, f"batch {batch}", words + " repeats=5" * small)
+
+
+def reference_on_device(small: bool) -> Iterator[Cell]:
+    for cell in first_example(small):
+        yield Cell(cell.table, "GPU reference", cell.column, cell.words + " reference.device={device}")
+    for name in TRANSFORMERS + KERNELS:
+        words = f"model.path=benchmarks/gpu_models.py model.args.name={name} reference.device={{device}}"
+        yield Cell("Models", name, "GPU reference", words)
+
+
+PARTS: dict[str, Callable[[bool], Iterator[Cell]]] = {
+    "example": first_example,
+    "strict": nets_under("strict"),
+    "transformers": models(TRANSFORMERS),
+    "faults": planted_faults,
+    "stock": nets_under("stock"),
+    "kernels": models(KERNELS),
+    "detectors": detectors,
+    "benchmark": nets_under("benchmark"),
+    "distinct": distinct_values,
+    "reference": reference_on_device,
+}
+
+
+def job_for(cell: Cell, device: str, imports: list[str]) -> Job:
+    plan = Plan.of(cell.words.format(device=device).split())
+    job = rehearse(plan.composer.compose(plan.jobs[0]))
+    job.device, job.imports = device, imports
+    job.reference.imports = imports if job.reference.device == device else []
+    job.threads = job.reference.threads = THREADS
+    return checked(job)
+
+
+def run_cell(cell: Cell, device: str, imports: list[str]) -> dict[str, Any]:
+    if cell.planted:
+        return run_faults(cell.planted, THREADS, device=device, imports=imports)
+    runs = run_job(job_for(cell, device, imports), None).runs
+    return runs.select([*_KEPT, "candidate_environment"]).to_pylist()[0]
+
+
+def run_tests(device: str) -> dict[str, Any]:
+    chosen = "cuda or real_gpu" if device.startswith("cuda") else "not cuda"
+    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu", "tests/test_switches.py", "-k", chosen]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    return {"verdict": done.stdout.strip().splitlines()[-1].partition(" in ")[0]}
+
+
+class Log:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / "runs.jsonl"
+        self._path.touch()
+        self.results = [json.loads(line) for line in self._path.read_text().splitlines()]
+
+    def __contains__(self, cell: Cell) -> bool:
+        return any(result["cell"] == asdict(cell) for result in self.results)
+
+    def add(self, cell: Cell, found: dict[str, Any]) -> None:
+        self.results.append({"cell": asdict(cell), **found})
+        with self._path.open("a") as file:
+            print(json.dumps(self.results[-1]), file=file)
+        print(f"{cell.table}, {cell.row}, {cell.column}: {cell_text(self.results[-1])}", flush=True)
+
+
+def cell_text(result: dict[str, Any]) -> str:
+    if "faults" in result:
+        blamed = sorted({row["module"] for row in result["innocent"]})
+        found = f"{sum(fault['found'] for fault in result['faults'])} of {len(result['faults'])}"
+        return found + (f"; also blamed: {', '.join(blamed)}" if blamed else "")
+    if result["cell"]["table"] == "Distinct values" and result["verdict"] in PASSES:
+        return str(result["distinct_values"])
+    place = result.get("culprit_op") or result.get("culprit_module")
+    return result["verdict"] + (f" (`{place}`)" if place and result["verdict"] not in PASSES else "")
+
+
+def as_markdown(results: list[dict[str, Any]], order: list[Cell]) -> str:
+    texts = {json.dumps(result["cell"]): cell_text(result) for result in results}
+    tables: dict[str, dict[str, dict[str, str]]] = {}
+    for cell in order:
+        if text := texts.get(json.dumps(asdict(cell))):
+            tables.setdefault(cell.table, {}).setdefault(cell.row, {})[cell.column] = text
+    described = [json.loads(result.get("candidate_environment", "{}")) for result in results]
+    environment = next(filter(None, described), {})
+    names = ("device_name", "torch", "cuda", "cudnn", "python")
+    lines = [", ".join(f"{name} {environment[name]}" for name in names if environment.get(name))]
+    for title, rows in tables.items():
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        lines += ["", f"### {title}", "", f"| | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
+        lines += [f"| {name} | {' | '.join(row.get(c, '') for c in columns)} |" for name, row in rows.items()]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"of: tests {' '.join(PARTS)}")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--imports", action="append", default=[], help="the module that adds the device")
+    parser.add_argument("--small", action="store_true", help="fewer and smaller models")
+    parser.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) // THREADS))
+    parser.add_argument("--folder", type=Path, default=ROOT / "outputs" / "gpu")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - {"tests", *PARTS}:
+        parser.error(f"there is no part called {', '.join(sorted(unknown))}")
+    folder, parts = args.folder.absolute(), args.parts or ["tests", *PARTS]
+    os.chdir(ROOT)
+
+    log, tests = Log(folder), Cell("Tests", "tests/gpu", args.device, "")
+    if "tests" in parts and tests not in log:
+        log.add(tests, run_tests(args.device))
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        for part in (part for part in parts if part in PARTS):
+            started = time.monotonic()
+            cells = [cell for cell in PARTS[part](args.small) if cell not in log]
+            running = {pool.submit(run_cell, cell, args.device, args.imports): cell for cell in cells}
+            for future in as_completed(running):
+                log.add(running[future], future.result())
+            print(f"The part {part} took {time.monotonic() - started:.0f} s.", flush=True)
+    order = [tests, *(cell for cells in PARTS.values() for cell in cells(args.small))]
+    (folder / "tables.md").write_text(as_markdown(log.results, order))
+    print(f"The tables are in {folder / 'tables.md'}.")
+
+
+if __name__ == "__main__":
+    main()

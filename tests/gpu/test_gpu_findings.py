@@ -1,0 +1,80 @@
+"""What is wrong on a GPU gets the right verdict, and the name of its op."""
+
+import pytest
+from nets import STOCK, assert_reproduces, culprit, model_file
+
+ATTEND = "lambda x: nn.functional.scaled_dot_product_attention(x, x.flip(-1), x.flip(-2), is_causal=True) + x"
+
+
+@pytest.mark.parametrize(
+    ("op", "phase", "model", "shape"),
+    [
+        ("cudnn_batch_norm", "forward", "nn.BatchNorm2d(8)", (4, 8, 6, 6)),
+        ("cudnn_batch_norm_backward", "backward", "nn.BatchNorm2d(8)", (4, 8, 6, 6)),
+        ("_scaled_dot_product_efficient_attention", "forward", ATTEND, (2, 2, 32, 32)),
+        ("_scaled_dot_product_efficient_attention_backward", "backward", ATTEND, (2, 2, 32, 32)),
+        ("_cudnn_rnn", "forward", "nn.GRU(8, 8)", (5, 3, 8)),
+    ],
+    ids=lambda value: value if "_" in str(value) and "(" not in str(value) else "",
+)
+def test_a_kernel_that_the_cpu_lacks_is_named(on_gpu, op, phase, model, shape):
+    spoil = f"import spoilt_kernels; spoilt_kernels.spoil({op!r}, lambda y: y * 1.001)"
+    report = on_gpu(model_file(model, f"torch.randn{shape}", spoil))
+    assert (*culprit(report), report.culprit_op) == ("mismatch", "", phase, f"aten.{op}"), report
+    assert_reproduces(report)
+
+
+def test_a_wrong_backward_pass_behind_dropout(on_gpu):
+    text = """
+        class Act(nn.Module):
+            def forward(self, x):
+                y = x.tanh()
+                return y if x.is_cpu else y + 1e-3 * (y - y.detach())
+
+        def build():
+            return nn.Sequential(nn.Linear(8, 8), nn.Dropout(), Act())
+
+        def inputs():
+            return torch.randn(6, 8)
+    """
+    assert culprit(on_gpu(text)) == ("mismatch", "2", "backward")
+
+
+def test_taking_rrelus_draws_does_not_hide_a_fault_in_its_result(on_gpu):
+    spoil = "import spoilt_kernels; spoilt_kernels.spoil('rrelu_with_noise', lambda y: y * 1.001)"
+    assert culprit(on_gpu(model_file("nn.RReLU()", before=spoil))) == ("mismatch", "", "forward")
+
+
+SCATTER = """
+    def build():
+        def scatter(x):
+            rows = torch.arange(len(x), device=x.device) % 2
+            if {loses_updates} and not x.is_cpu:
+                import os
+                x = x.index_fill(0, torch.tensor([byte * 4 for byte in os.urandom(40)], device=x.device), 0)
+            return x.new_zeros(2, 64).index_add_(0, rows, x)
+        return scatter
+
+    def inputs():
+        return torch.randn(8192, 64)
+"""
+
+
+def test_honest_atomic_adds_in_bfloat16_lose_digits_and_are_no_race(on_gpu):
+    report = on_gpu(SCATTER.format(loses_updates=False), dtype="bfloat16", determinism=STOCK, backward=False)
+    assert (report.verdict, report.row.cause) == ("precision_loss", "accumulator"), report
+
+
+def test_lost_updates_among_them_are_a_race(on_gpu):
+    report = on_gpu(SCATTER.format(loses_updates=True), dtype="bfloat16", determinism=STOCK, backward=False)
+    assert (report.verdict, report.row.cause) == ("mismatch", "race"), report
+
+
+def test_hardswish_has_a_float32_constant_in_float64(on_gpu):
+    report = on_gpu(model_file("nn.Hardswish()"), dtype="float64")
+    assert (report.verdict, report.culprit_op) == ("precision_loss", "aten.hardswish"), report
+
+
+def test_a_factor_beyond_float32s_rounding_is_a_mismatch_in_float64(on_gpu):
+    report = on_gpu(model_file("lambda x: x.tanh() * (1 if x.is_cpu else 1 + 1e-6)"), dtype="float64")
+    assert report.verdict == "mismatch", report
