@@ -305,3 +305,17 @@ def test_too_little_seen_is_inconclusive(middle):
     net = chain(a=nn.Linear(8, 8), b=nn.Linear(8, 8), c=nn.Linear(8, 8), middle=middle)
     report = compare(net, randn(6, 8))
     assert (report.verdict, report.passed) == ("inconclusive", False)
+
+
+@torch.library.custom_op("tests::noisy", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def noisy(x: torch.Tensor, size: float, fault: float) -> torch.Tensor:
+    y = x * (1 if x.dtype == torch.float64 else 1 + fault)
+    return y + size * torch.randn_like(x) if size else y
+
+
+@pytest.mark.parametrize(
+    ("size", "fault", "verdict"),
+    [(1.0, 0.0, "inconclusive"), (0.0, 0.0, "identical"), (0.0, 0.01, "mismatch")],
+)
+def test_an_op_that_may_draw_is_excused_only_if_it_does(size, fault, verdict):
+    assert compare(lambda x: noisy(x, size, fault), randn(6, 8), backward=False).verdict == verdict
