@@ -52,7 +52,8 @@ for _ in range({runs}):
 {inputs}    }}
     # A leaf may not be overwritten in place, and a clone would lose unusual strides.
     inputs = {{name: leaf.clone() if leaf.is_contiguous() else leaf for name, leaf in leaves.items()}}
-    {context}outputs = named(program({arguments}))
+    with torch.set_grad_enabled({grad_enabled}){autocast}:
+        outputs = named(program({arguments}))
 {backward}"""
 
 _TRAIN_RNNS = """for layer in module.modules():  # cuDNN's have no backward pass in eval mode
@@ -71,6 +72,9 @@ actual = torch.zeros_like(expected) if actual is None else actual.detach().cpu()
 if actual.shape != expected.shape:
     sys.exit("expected shape %s, actual shape %s" % (tuple(expected.shape), tuple(actual.shape)))
 expected, actual = expected.reshape(-1), actual.reshape(-1)
+one_sided = int(((expected != expected) != (actual != actual)).sum())
+if one_sided:
+    sys.exit("%d of %d elements are NaN on one side only" % (one_sided, len(expected)))
 ordinary = expected.abs() < 1e30
 expected, actual = expected[ordinary], actual[ordinary]
 error, norm = actual - expected, {size!r} * len(expected) ** 0.5
@@ -203,7 +207,7 @@ def _module_call(specimen: dict[str, Any], module: str, facts: dict[str, Any]) -
         for name, given in specimen["inputs"].items()
     )
     seeds = "".join(f'        "{name}": {source},\n' for name, source in specimen["seeds"].items())
-    autocast = f"with torch.autocast(torch.device(DEVICE).type, dtype=torch.{setup['autocast']}):\n        "
+    autocast = f", torch.autocast(torch.device(DEVICE).type, dtype=torch.{setup['autocast']})"
     channels_last = "module.to(memory_format=torch.channels_last)\n"
     text = _MODULE.format(
         module=module,
@@ -214,7 +218,8 @@ def _module_call(specimen: dict[str, Any], module: str, facts: dict[str, Any]) -
         program=_PROGRAMS[setup["execution"]].format(**setup["compile"]),
         runs=4 if setup["execution"] in ("script", "trace") else 1,
         inputs=inputs,
-        context=autocast if setup["autocast"] else "",
+        grad_enabled=specimen["grad_enabled"],
+        autocast=autocast if setup["autocast"] else "",
         arguments=", ".join(specimen["arguments"]),
         backward=_BACKWARD.format(seeds=seeds) if seeds else "",
     )

@@ -22,7 +22,9 @@ def arguments_of(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def source_of(model: torch.nn.Module, inputs: Any, loss: Callable[[Any], torch.Tensor] | None) -> Source:
-    args, kwargs = nest.mapped(arguments_of(inputs), lambda name, tensor: tensor.detach().cpu())
+    args, kwargs = nest.mapped(
+        arguments_of(inputs), lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad)
+    )
     with_targets = None if loss is None else lambda output, targets: loss(output)
     return Source(_copy_of(model), lambda: Batch(args, kwargs), with_targets)
 
@@ -38,8 +40,10 @@ def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
             f"Each side needs a copy of the model, and copy.deepcopy fails on it: {error}"
         ) from None
     for original, copied in zip(model.parameters(), duplicate.parameters(), strict=True):
-        for hook in compat.hooks_of(original):  # deepcopy drops them, and they are part of the backward pass
-            copied.register_hook(hook)
+        compat.copy_gradient_hooks(original, copied)
+    for original_module, copied_module in zip(model.modules(), duplicate.modules(), strict=True):
+        for hook, state in compat.communication_hooks_of(original_module):
+            copied_module.register_comm_hook(state, hook)  # type: ignore[operator]
     return duplicate
 
 

@@ -3,28 +3,35 @@
 import json
 import shutil
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..config.schema import Tolerance
-from ..judge.bounds import flipping_amplitude
+from ..judge.bounds import NEAR_TIE, flipping_amplitude
 from ..judge.combine import Judged
 from ..judge.evidence import Finding, Observation, Request
-from ..judge.policy import assess, closeness_pairs, matches, rule_for
-from ..judge.precision import precision_of
+from ..judge.policy import Rule, assess, closeness_pairs, matches, rule_for
+from ..judge.precision import Precision, precision_of
 from ..worker.formats import FORMATS
-from ..worker.keys import LOSS, ROOT, CallId, Key, is_inside
+from ..worker.keys import LOSS, ROOT, STEP, CallId, Key, is_inside
 from .examined import Examined
 from .sides import Side, is_arbiter
 
-_SAMPLED = ("noise", "flips", "ties", "rounded")  # done by the reference alone; the others are trials
+# These are done by the reference alone. The others are trials.
+_SAMPLED = ("noise", "flips", "ties", "near_ties", "rounded")
 _COPIED = ("phase", "shape", "reference_shape", "dtype", "reference_dtype", "terms", "reduction")
 
 
 def module_name(call: CallId) -> str:
     """As the tables have it: the loss is code of the root's."""
     return ROOT if call.module == LOSS else call.module
+
+
+def _scope_of(key: Key, owner: CallId) -> CallId:
+    """The call that experiments on a tensor make again. Only the whole model gives a step's results."""
+    return CallId(ROOT, 0) if key.module == STEP else owner
 
 
 @dataclass
@@ -37,40 +44,56 @@ class Audit:
 
     def replay(self, keep_in: Path | None = None) -> "Audit":
         setup, modules = self.examined.facts["setup"], self.examined.facts["modules"]
-        self._pairs = closeness_pairs(
+        self.pairs: Sequence[tuple[float, float]] = closeness_pairs(
             self.tolerance, modules, [setup["dtype"], setup["autocast"] or setup["dtype"]]
         )
         request = {
             "folder": str(self.folder),
             "input_gradients": self.examined.facts["input_gradients"],
-            "closeness": self._pairs,
+            "bitwise": any(self._rule_for(CallId(module, 0)).policy == "bitwise" for module in modules),
+            "closeness": self.pairs,
         }
         self.reply: dict[str, Any] = self.reference.ask("replay", keep_in=keep_in and str(keep_in), **request)
         if not self.failure:
             self.reference.remember("replay", **request)
         self.calls = {CallId(*facts["call"]): facts for facts in self.reply["calls"]}
         for row in self.reply["rows"]:  # autograd adds gradients up outside any op of their owner's
-            self.calls.get(CallId(*row["owner"]), {}).setdefault("dtypes", []).append(row["dtype"])
+            if row["key"][0] != STEP:
+                self.calls.get(CallId(*row["owner"]), {}).setdefault("dtypes", []).append(row["dtype"])
+        precisions = [self._precision_of(call, "backward") for call in self.calls.values()]
+        self.coarsest_precision = max(precisions, key=lambda p: p.unit, default=Precision.of(setup["dtype"]))
         variation = {Key(*found["key"]): found for found in self.examined.facts["variation"]}
         self.observations = [self._observation(row, variation) for row in self.reply["rows"]]
-        _excuse_what_follows_non_finite(self.observations)
         return self
 
     @property
     def failure(self) -> dict[str, Any] | None:
         return self.reply["failure"]
 
+    def _precision_of(self, call: dict[str, Any], phase: str) -> Precision:
+        facts, saw_ops = self.examined.facts, self.reply["facts"].get("saw_ops", False)
+        return precision_of(facts["setup"], facts["narrowed"], call, phase, saw_ops)
+
     def _observation(self, row: dict[str, Any], variation: dict[Key, Any]) -> Observation:
         key, owner, facts = Key(*row["key"]), CallId(*row["owner"]), self.examined.facts
-        call, saw_ops = self.calls.get(owner, {}), self.reply["facts"].get("saw_ops", False)
-        is_unit = owner.module in self.reply["facts"].get("units", ())
-        varied = variation.get(key, {})
-        precision = precision_of(facts["setup"], facts["narrowed"], call, row["phase"], saw_ops)
-        narrowest = call.get("narrowest")
-        has_parts = is_unit and (
-            owner.module == ROOT or any(is_inside(m, owner.module) for m in facts["modules"])
+        varied, scope = variation.get(key, {}), _scope_of(key, owner)
+        if key.module == STEP:  # any call may have made it, but a gradient has been judged up to its hooks
+            call = {"hides_ops": True}
+            precision = (
+                self.coarsest_precision
+                if row["phase"] == "forward"
+                else Precision.of(facts["setup"]["dtype"])
+            )
+        else:
+            call = self.calls.get(owner, {})
+            precision = self._precision_of(call, row["phase"])
+        narrowest: Any = call.get("narrowest")
+        has_parts = scope.module in self.reply["facts"].get("units", ()) and (
+            scope.module == ROOT or any(is_inside(m, scope.module) for m in facts["modules"])
         )
-        both_saw_ops = saw_ops and self.reference.description["can_watch_ops"]
+        both_saw_ops = (
+            self.reply["facts"].get("saw_ops", False) and self.reference.description["can_watch_ops"]
+        )
         return Observation(
             key=key,
             owner=owner,
@@ -93,7 +116,7 @@ class Audit:
             self.examined.facts["setup"],
             self.reference.setup,
         )
-        if len(dtypes) == 1 or row["phase"] == "backward":
+        if len(dtypes) == 1 or row["phase"] == "backward" or row["key"][2] == "parameter":
             return False
         is_alike = (ours["dtype"], ours["autocast"]) == (theirs.dtype, theirs.autocast) and not is_arbiter(
             theirs
@@ -103,21 +126,23 @@ class Audit:
         )
 
     def judge(self) -> list[Judged]:
-        by_call: dict[CallId, list[Observation]] = defaultdict(list)
-        for observation in self.observations:
-            by_call[observation.owner].append(observation)
+        groups: dict[tuple[CallId, bool], list[Observation]] = defaultdict(list)
+        for seen in self.observations:
+            groups[_scope_of(seen.key, seen.owner), seen.is_result].append(seen)
         findings = {}
-        for call, observations in by_call.items():
+        for (call, _), observations in groups.items():
             findings.update(self._judge_call(call, observations))
         return [Judged(seen, findings[id(seen)], self.is_exempt(seen.owner)) for seen in self.observations]
 
     def is_exempt(self, call: CallId) -> bool:
         return any(matches(module_name(call), pattern) for pattern in self.tolerance.exempt)
 
+    def _rule_for(self, call: CallId) -> Rule:
+        return rule_for(self.tolerance, module_name(call))
+
     def _judge_call(self, call: CallId, observations: list[Observation]) -> dict[int, Finding]:
-        rule = rule_for(self.tolerance, module_name(call))
         while True:
-            answers = [assess(observation, rule, self._pairs) for observation in observations]
+            answers = [assess(seen, self._rule_for(seen.owner), self.pairs) for seen in observations]
             requests = [answer for answer in answers if isinstance(answer, Request)]
             if not requests:
                 return {
@@ -152,21 +177,20 @@ class Audit:
                 dtype=waiting[0].precision.dtype,
                 backward=any(seen.phase == "backward" for seen in waiting),
             )
-        targets = [
-            {
-                "key": seen.key,
-                "phase": seen.phase,
-                "dtype": seen.dtype if seen.dtype in FORMATS else "float32",
-                "scales": seen.statistics["scales"],
-                "rms": seen.statistics["rms"],
-            }
-            for seen in waiting
-        ]
+        if experiment == "near_ties":
+            return self.reference.ask(
+                "near_ties",
+                folder=str(self.folder),
+                call=call,
+                keys=[seen.key for seen in waiting],
+                precision=waiting[0].precision._asdict(),
+                amplitude=flipping_amplitude(waiting[0]) * NEAR_TIE,
+            )
         return self.reference.ask(
             "noise",
             folder=str(self.folder),
             call=call,
-            targets=targets,
+            targets=noise_targets(waiting),
             precision=waiting[0].precision._asdict(),
             amplitude=flipping_amplitude(waiting[0]) if experiment == "flips" else None,
             seed=max(seen.tries(experiment) for seen in waiting),
@@ -195,11 +219,14 @@ class Audit:
         return [answers.get(label) for label in labels]
 
 
-def _excuse_what_follows_non_finite(observations: list[Observation]) -> None:
-    """Kernels differ in how they spread a NaN that they are given, and only the first one is at fault."""
-    spoilt = [
-        seen for seen in observations if seen.statistics.get("non_finite") or seen.statistics.get("overflow")
+def noise_targets(waiting: list[Observation]) -> list[dict[str, Any]]:
+    return [
+        {
+            "key": seen.key,
+            "phase": seen.phase,
+            "dtype": seen.dtype if seen.dtype in FORMATS else "float32",
+            "scales": seen.statistics.get("scales"),
+            "rms": seen.statistics.get("rms"),
+        }
+        for seen in waiting
     ]
-    for seen in spoilt[1:]:
-        if seen.owner != spoilt[0].owner:
-            seen.problem = "after_non_finite"

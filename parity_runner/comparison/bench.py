@@ -45,6 +45,8 @@ class Bench:
         call = culprit.observation.owner
         if culprit.role == "derivative":
             return "both" if is_same_code else "reference"
+        if culprit.run or culprit.role == "masks":  # it is at odds with itself
+            return "candidate"
         if is_same_code:
             return "candidate" if is_arbiter(audit.reference.setup) else None
         if not self.candidate.side:
@@ -55,7 +57,7 @@ class Bench:
             return None
         if any(item.is_fault and item.observation.owner == call for item in own_audit.judge()):
             return "candidate"
-        if culprit.observation.phase == "forward":
+        if culprit.observation.phase == "forward" or culprit.observation.is_result:
             return "neither"
         place = {"folder": str(audit.folder), "call": call}
         ours, theirs = (

@@ -9,7 +9,7 @@ from typing import Any
 from ..judge.combine import Judged
 from ..reproduce import write_reproducer
 from ..verdicts import VERDICTS
-from ..worker.keys import LOSS, CallId
+from ..worker.keys import LOSS, ROOT, CallId
 from .audit import Audit, module_name
 
 # Each costs a few runs of one module. A broken kernel makes one culprit, however many layers use it.
@@ -57,6 +57,10 @@ class Culprits:
             row.update(
                 first.known, pattern=finding.detail, reproducer=self._derivative_reproducer(audit, first)
             )
+        elif first.role == "masks" or first.run:  # no call can be made again to show it
+            row["pattern"] = finding.detail
+        elif seen.is_result:
+            row["pattern"] = self._pattern(audit, first, CallId(ROOT, 0))
         elif len(self.rows) < _MOST_EXAMINED:
             row.update(self._examine(audit, first))
         first.known = row
@@ -95,15 +99,23 @@ class Culprits:
         found = {name: value for name, value in found.items() if value}
         if not item.is_fault:
             return found
-        threshold = max(4 * seen.precision.unit, min(seen.statistics.get("peak", 0.0) / 8, 1e-3))
-        if finding.verdict == "mismatch" and not seen.problem:
-            backward = seen.phase == "backward"
-            found["pattern"] = audit.reference.ask(
-                "pattern", key=seen.key, backward=backward, threshold=threshold, **place
-            )
-        found["pattern"] = found.get("pattern") or finding.detail
+        found["pattern"] = self._pattern(audit, item, seen.owner)
         floor = 2 * seen.precision.unit if seen.precision.is_narrow else 32 * seen.precision.unit
         return {**found, "reproducer": self._reproducer(audit, seen.owner, seen.phase, floor, specimen)}
+
+    def _pattern(self, audit: Audit, item: Judged, scope: CallId) -> str | None:
+        seen, finding = item.observation, item.finding
+        if finding.verdict != "mismatch" or seen.problem or finding.cause == "signed_zero":
+            return finding.detail
+        threshold = max(4 * seen.precision.unit, min(seen.statistics.get("peak", 0.0) / 8, 1e-3))
+        request = {
+            "key": seen.key,
+            "backward": seen.phase == "backward" or seen.is_result,
+            "threshold": threshold,
+        }
+        return (
+            audit.reference.ask("pattern", folder=str(audit.folder), call=scope, **request) or finding.detail
+        )
 
     def add_crash(self, audit: Audit | None, failure: dict[str, Any]) -> dict[str, Any]:
         call = CallId(*failure["call"])

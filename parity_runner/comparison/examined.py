@@ -53,20 +53,23 @@ class Examined:
         if lost:
             self.facts["failures"].update({lost["stage"]: lost, "lost": lost})
         for name in self.facts["recordings"]:
-            self._remember(self.folder / name, [ROOT] if name == trace.WHOLE else None)
+            self.side.remember(
+                "retrace", **self._request(self.folder / name, None if name == trace.LAYERS else [ROOT], name)
+            )
 
-    def record(self, folder: Path, units: list[str], keeps_branches: bool = False) -> dict[str, Any] | None:
-        """Record one more step, running each of `units` as one program. Returns its failure, if any."""
-        failure = self.ask("record", folder=str(folder), units=units, keeps_branches=keeps_branches)
-        if self.is_live and not failure:
-            self._remember(folder, units)
+    def record(
+        self, folder: Path, units: list[str], like: str = trace.LAYERS, keeps_branches: bool = False
+    ) -> dict[str, Any] | None:
+        """Record one more step, with the inputs of the recording `like`. Returns its failure, if any."""
+        request = self._request(folder, units, like)
+        failure = self.ask("record", keeps_branches=keeps_branches, **request)
+        if self.side and self.is_live and not failure:
+            self.side.remember("retrace", **request)
         return failure
 
-    def _remember(self, folder: Path, units: list[str] | None) -> None:
-        assert self.side is not None
-        self.side.remember(
-            "retrace", folder=str(folder), units=units, input_gradients=self.facts["input_gradients"]
-        )
+    def _request(self, folder: Path, units: list[str] | None, like: str) -> dict[str, Any]:
+        input_gradients = self.facts["input_gradients"] and like != trace.OWN
+        return {"folder": str(folder), "units": units, "input_gradients": input_gradients}
 
     def ask(self, command: str, **arguments: Any) -> Any:
         """None if the side is gone. Losing it in an experiment costs that experiment, and not the verdict."""

@@ -6,12 +6,12 @@ from typing import Any
 
 from ..config.schema import Job
 from ..judge.combine import Judged
-from ..judge.derivatives import assess_derivative
+from ..judge.derivatives import assess_derivative, assess_masks
 from ..judge.evidence import Finding, Observation
 from ..judge.policy import by_threshold, matches, rule_for
 from ..judge.precision import Precision
 from ..wording import some_names
-from ..worker.keys import ROOT, CallId, Key, is_inside
+from ..worker.keys import ROOT, STEP, CallId, Key, is_inside
 from .audit import Audit
 from .examined import Examined
 from .result import Result
@@ -40,10 +40,21 @@ def derivative_findings(audit: Audit, dtype: str) -> list[Judged]:
     return found
 
 
+def mask_findings(candidate: Examined, notes: list[str]) -> list[Judged]:
+    if not candidate.facts.get("masks"):
+        return []
+    finding = assess_masks(candidate.facts["masks"])
+    if finding.is_blind:
+        notes.append(
+            f"Whether the backward pass uses the forward pass's dropout masks is unknown. {finding.detail}"
+        )
+    return [stand_in(CallId(ROOT, 0), "masks", "dropout", "backward", finding)]
+
+
 def one_sided(
     candidate: Examined, reference_loaded: dict[str, Any], audit: Audit, notes: list[str]
 ) -> list[Judged]:
-    """The state and the calls that only one side has, with notes. Unshared weights leave the verdict open."""
+    """The state and the calls that only one side has, with notes. The results show whether they matter."""
     judged = []
     for role, other, found in (
         ("candidate", "reference", candidate.facts["unmatched"]),
@@ -54,7 +65,7 @@ def one_sided(
             module, _, name = each["name"].rpartition(".")
             kind = "parameter" if each["is_parameter"] else "buffer"
             detail = f"Only the {side} has the {kind} `{each['name']}`."
-            finding = Finding("inconclusive", "one_sided" if each["is_parameter"] else "unseen", detail)
+            finding = Finding("inconclusive", "unseen", detail)
             judged.append(stand_in(CallId(module, 0), "state", name, "forward", finding))
     if judged:
         names = [
@@ -112,14 +123,17 @@ def judge_end_to_end(result: Result, job: Job) -> None:
             phase = "forward" if key.role == "output" else "backward"
             finding = by_threshold("max_abs", row["max_abs"], limit)
             ends.append(
-                stand_in(
-                    CallId(module, 0), "end_to_end", f"plain.{key.role}.{key.name}", phase, finding, exempt
+                Judged(
+                    Observation(key._replace(module=STEP), CallId(module, 0), phase, Precision.of(job.dtype)),
+                    finding,
+                    exempt,
+                    "end_to_end",
                 )
             )
     if not any(item.is_fault for item in ends):
         for item in result.judged:
             inherits = rule_for(job.tolerance, item.observation.owner.module) == rule_for(job.tolerance, None)
-            if inherits and item.finding.cause == "tolerance":
+            if inherits and item.finding.cause == "tolerance" and not item.run:
                 item.finding = replace(item.finding, verdict="round_off", cause="rounding")
         result.culprits[:] = [
             row for row in result.culprits if any(i.is_fault and i.known is row for i in result.judged)

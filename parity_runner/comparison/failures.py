@@ -14,7 +14,8 @@ def crash_in(facts: dict[str, Any]) -> Failure | None:
     """
     failures = facts.get("failures", {})
     is_eager = not facts or facts["setup"]["execution"] == "eager"
-    fatal = failures.get("lost") or failures.get(trace.PLAIN) or (not is_eager and failures.get(trace.WHOLE))
+    stages = ("lost", trace.PLAIN, trace.VARIATION, trace.OWN, *(() if is_eager else (trace.WHOLE,)))
+    fatal = next((failures[stage] for stage in stages if stage in failures), None)
     if not fatal:
         return None
     by_layer = failures.get(trace.LAYERS)

@@ -67,7 +67,9 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
             f"{(by_layer or {}).get('error')}",
         ),
         (
-            trace.WHOLE in facts["recordings"] and job.execution == "eager" and not by_layer,
+            job.execution == "eager"
+            and not by_layer
+            and (trace.WHOLE in facts["recordings"] or (facts.get("strays") and not facts["distinct"])),
             "Unobserved, the model gives other bits, so it was also judged whole.",
         ),
         (

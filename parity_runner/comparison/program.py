@@ -13,23 +13,25 @@ from .audit import Audit
 @dataclass
 class Whole:
     layers: Audit  # it knows which module calls which
+    recording: str = trace.WHOLE
 
     def judge(self) -> tuple[list[Judged], Audit]:
         """The whole program's tensors, after those of the innermost failing part; and that part's audit."""
-        audit = replace(self.layers, folder=self.layers.examined.folder / trace.WHOLE).replay()
-        judged = [item for item in audit.judge() if item.observation.owner.module == ROOT]
-        outcome, inner = combine(judged), []
-        while outcome.culprit and outcome.culprit.is_fault:
-            part, _ = self._record_parts(outcome.culprit.observation.owner.module)
-            units = part.replay().reply["facts"]["units"] if part else ()
-            faults = (
-                [i for i in part.judge() if i.is_fault and i.observation.owner.module in units]
-                if part
-                else []
-            )
-            if not part or not faults:
-                break
-            audit, inner, outcome = part, faults, combine(faults)
+        audit = replace(self.layers, folder=self.layers.examined.folder / self.recording).replay()
+        judged = [
+            item
+            for item in audit.judge()
+            if item.observation.owner.module == ROOT or item.observation.is_result
+        ]
+        inner: list[Judged] = []
+        failing = ROOT if any(item.is_fault for item in judged) else None
+        while failing is not None:
+            part, _ = self._record_parts(failing)
+            faults = _faults_of_units(part.replay()) if part else []
+            culprit = combine(faults).culprit if faults else None
+            failing = culprit.observation.owner.module if culprit else None
+            if part and faults:
+                audit, inner = part, faults
         for item in (*inner, *judged):
             item.role = "end_to_end"
         return [*inner, *judged], audit
@@ -54,5 +56,11 @@ class Whole:
             return None, None
         folder = self.layers.scratch / f"parts-{len(module)}"
         shutil.rmtree(folder, ignore_errors=True)
-        failure = examined.record(folder, parts)
+        failure = examined.record(folder, parts, like=self.recording)
         return (replace(self.layers, folder=folder) if examined.is_live and not failure else None), failure
+
+
+def _faults_of_units(part: Audit) -> list[Judged]:
+    units = part.reply["facts"]["units"]
+    part.observations = [s for s in part.observations if s.owner.module in units and not s.is_result]
+    return [item for item in part.judge() if item.is_fault]

@@ -19,6 +19,7 @@ class Result:
     trace_facts: dict[str, Any] = field(default_factory=dict)
     end_to_end: list[dict[str, Any]] = field(default_factory=list)
     flipped: int | None = None
+    is_accounted_for: bool = False  # every result of every run was held against the reference
     departs: str | None = None
     batch_size: int | None = None
     notes: list[str] = field(default_factory=list)

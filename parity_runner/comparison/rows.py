@@ -119,9 +119,12 @@ def _role_and_name(item: Judged) -> tuple[str, str]:
     role, name = key.role, key.name
     if role == "grad_output" and name.startswith("parameter."):
         role, name = "param_grad", f"sum of {name.removeprefix('parameter.')}"
+    elif item.observation.is_result:
+        name = f"{role}.{name}" + (f" ({item.run})" if item.run else "")
+        role = item.role or "result"
     elif key.call != owner:
         name = f"{key.module}[{key.number}].{name}"
-    if owner.module == LOSS:
+    if owner.module == LOSS and not item.observation.is_result:
         role, name = ("loss", "loss") if role == "output" else (role, f"loss.{name}")
     if item.role and item.role != role:
         role, name = item.role, f"{role}.{name}"

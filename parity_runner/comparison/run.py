@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..config.schema import Setup
+from ..judge.combine import Judged
 from ..judge.evidence import Finding
 from ..judge.policy import rule_for
 from ..launch.workers import WorkerLost
@@ -19,10 +20,13 @@ from .branches import judge_dropped_branches
 from .culprits import Culprits
 from .default_kernels import judge_default_kernels
 from .end_to_end import EndToEnd
+from .gaps import gaps_in
+from .patterns import on_unused_patterns
 from .program import Whole
 from .result import Result
 from .saved import identity, refuse_other_parameters
 from .sides import arbiter_for, is_arbiter, setup_of
+from .strays import judge_strays
 
 
 class Comparison:
@@ -76,7 +80,14 @@ class Comparison:
                 narrowest(job.dtype, job.reference.dtype),
                 {job.device, job.reference.device} != {"cpu"},
             )
-            reference.ask("prepare", folder=folder, dtype=dtype, draws=draws, leaves_cpu=leaves_cpu)
+            reference.ask(
+                "prepare",
+                folder=folder,
+                dtype=dtype,
+                draws=draws,
+                leaves_cpu=leaves_cpu,
+                shared=candidate.side.description["state"],
+            )
             candidate.side.start_loading(candidate.folder)
         else:
             result.environments["candidate"] = candidate.facts["environment"]
@@ -109,7 +120,7 @@ class Comparison:
         facts, setup = self._candidate.facts, self._reference.setup
         is_calibrated = any(rule_for(self._job.tolerance, m).policy == "calibrated" for m in facts["modules"])
         differs = any(not seen.statistics.get("identical") for seen in direct.observations)
-        has_more_to_judge = trace.WHOLE in facts["recordings"] or facts["variation"]
+        has_more_to_judge = trace.WHOLE in facts["recordings"] or facts["variation"] or facts.get("strays")
         if is_arbiter(setup) or direct.failure or not is_calibrated or not (differs or has_more_to_judge):
             return direct
         if any(seen.problem == "dtype" for seen in direct.observations):  # an arbiter would not see it
@@ -132,13 +143,31 @@ class Comparison:
         if ran_through and (branches := judge_dropped_branches(layers, result.judged)):
             result.notes.append("Random masks dropped whole branches, so a second step checked those.")
             self._culprits.add_faults(*branches)
-        has_whole = trace.WHOLE in facts["recordings"] and trace.WHOLE not in facts["failures"]
-        if has_whole and ran_through and not result.has_fault:
-            judged, decisive = Whole(layers).judge()
-            result.judged += judged
-            self._culprits.add_faults(decisive, [item for item in judged if item.is_fault][:1])
+        if ran_through:
+            decisive = self._account_for_other_runs(layers)
         extras.mark_variation(result.judged, facts)
         return decisive
+
+    def _account_for_other_runs(self, layers: Audit) -> Audit:
+        """Those of the whole program, and those that nothing observed. Returns the last audit."""
+        result, facts, audits = self.result, self._candidate.facts, [layers]
+        for name in (trace.WHOLE, trace.OWN):
+            if name in facts["recordings"] and name not in facts["failures"] and not result.has_fault:
+                judged, audit = Whole(layers, name).judge()
+                audits.append(audit)
+                self._add_first_fault(audit, judged)
+        if not result.has_fault:
+            self._add_first_fault(layers, judge_strays(layers, result.judged))
+            self._add_first_fault(layers, extras.mask_findings(self._candidate, result.notes))
+        complete = [audit for audit in audits if audit.reply["facts"].get("complete")]
+        result.judged += gaps_in(complete, result.notes)
+        result.is_accounted_for = facts.get("strays") is not None
+        return audits[-1]
+
+    def _add_first_fault(self, audit: Audit, judged: list[Judged]) -> None:
+        """The results of a whole program fail together, and are one culprit."""
+        self.result.judged += judged
+        self._culprits.add_faults(audit, [item for item in judged if item.is_fault][:1])
 
     def _judge_default_kernels(self, layers: Audit) -> None:
         found = judge_default_kernels(self._bench, layers)
@@ -153,7 +182,7 @@ class Comparison:
         if failure is None:
             return
         if layers and not failure["call"][0]:
-            failure = Whole(layers).locate(failure)
+            failure = Whole(layers, failure.get("stage", trace.WHOLE)).locate(failure)
         row = self._culprits.add_crash(layers, failure)
         self.result.crash = {**row, "original": failure["error"]}
         finding = Finding("crash", row["cause"], failure["error"].splitlines()[-1])
@@ -193,6 +222,7 @@ class Comparison:
         if candidate.facts["distinct"] or candidate.facts["variation"]:
             result.notes.insert(0, notes.on_strict_determinism(candidate, asdict(Setup().determinism)))
         result.notes += notes.on_conditions(job, candidate, audit, result.judged)
+        result.notes += on_unused_patterns(job, candidate.facts, self._reference.description, result.judged)
         result.warnings = {
             "candidate": candidate.facts.get("warnings", []),
             "reference": self._reference.ask("warnings"),

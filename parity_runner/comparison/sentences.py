@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 from ..judge.combine import Judged, Outcome
+from ..verdicts import FAULTS
 from ..wording import counted, number, source_line
 from ..worker.formats import FORMATS
-from ..worker.keys import LOSS, CallId
+from .names import named_call, named_tensor
 from .result import Result
 
 _NOTABLE_DRIFT = 1e-3
+_NO_TENSOR = ("derivative", "masks", "state", "call")
 _DEPARTS = {
     "reference": "It is the reference that departs from float64 or from finite differences.",
     "both": "Both sides have the fault.",
@@ -61,40 +63,58 @@ def _round_off(result: Result, dtype: str) -> str:
     drift = gradient_drift(result) or 0.0
     if drift < _NOTABLE_DRIFT:
         return sentence
+    if not _is_all_round_off(result):
+        return f"{sentence} End to end the gradients differ by {drift:.1%}. Not all of that was judged."
     reason = "each layer magnifies the round-off of those before it"
     if result.flipped:
         reason = f"round-off flipped {counted(result.flipped, 'decision')}, such as a ReLU's"
     return f"{sentence} End to end the gradients still differ by {drift:.1%}, because {reason}."
 
 
-def _named(result: Result, call: CallId) -> str:
-    if call.module in ("", LOSS):
-        return "the loss" if call.module else "the model's own code"
-    kind = result.calls.get(call, {}).get("kind")
-    return f"`{call.module}` ({kind})" if kind else f"`{call.module}`"
+def _is_all_round_off(result: Result) -> bool:
+    """Whether every tensor and every result was compared and passed, which leaves no other cause."""
+    is_excused = (i.finding.verdict in FAULTS or i.observation.problem for i in result.judged)
+    return result.is_accounted_for and not any(is_excused)
 
 
 def _culprit(result: Result, item: Judged, dtype: str) -> str:
     seen, finding = item.observation, item.finding
-    name, detail = _named(result, seen.owner), finding.detail or ""
-    place = f"The {seen.phase} pass of {name}"
+    name, detail = named_call(result.calls, seen.owner), finding.detail or ""
     if finding.verdict == "nondeterministic":
         return f"Results vary from run to run, within round-off, starting in the {seen.phase} pass of {name}."
-    if finding.verdict == "inconclusive":
-        return f"{place} cannot be judged. {detail}"
+    if item.role == "gap":
+        return detail
+    tensor = (
+        None
+        if item.role in _NO_TENSOR
+        else named_tensor(result.calls, seen, [i.observation for i in result.judged])
+    )
     if finding.verdict == "precision_loss":
-        if item.role == "derivative" or finding.cause == "overflow" or finding.error == math.inf:
-            return f"{dtype} was asked for, and {name} does not deliver it. {detail}"
-        return f"{dtype} was asked for; {name} {_delivery(item, dtype)}"
+        if tensor is None or finding.cause == "overflow" or finding.error == math.inf:
+            where = f" in {tensor}" if tensor else ""
+            return f"{dtype} was asked for, and {name} does not deliver it{where}. {detail}"
+        return f"{dtype} was asked for; {name} {_delivery(item, dtype, tensor)}"
+    subject = _subject(item, name, tensor)
+    if finding.verdict == "inconclusive":
+        return f"{subject} cannot be judged. {detail}"
     error, allowance = number(finding.error), number(finding.allowance)
     if finding.cause == "tolerance":
-        return f"{place} is outside the tolerance: {finding.statistic} is {error}, of {allowance} allowed."
+        return f"{subject} is outside the tolerance: {finding.statistic} is {error}, of {allowance} allowed."
     if finding.cause in ("wrong_value", "race") and finding.allowance:
-        return f"{place} is wrong by {error}, where round-off explains {allowance}. {detail}".strip()
-    return f"{place} is wrong. {detail}".strip()
+        return f"{subject} is wrong by {error}, where round-off explains {allowance}. {detail}".strip()
+    return f"{subject} is wrong. {detail}".strip()
 
 
-def _delivery(item: Judged, dtype: str) -> str:
+def _subject(item: Judged, name: str, tensor: str | None) -> str:
+    seen = item.observation
+    if tensor is None:
+        return f"The {seen.phase} pass of {'the model' if item.role == 'masks' else name}"
+    if item.run:
+        return f"In {item.run}, {tensor}"
+    return f"After the step, {tensor}" if seen.is_result else f"In the {seen.phase} pass of {name}, {tensor}"
+
+
+def _delivery(item: Judged, dtype: str, tensor: str) -> str:
     seen, finding = item.observation, item.finding
     delivered = seen.statistics["rms"]
     cast = seen.cast if finding.cause == "narrowing" else None
@@ -105,7 +125,7 @@ def _delivery(item: Judged, dtype: str) -> str:
     likeness = f", as {like} does" if like else ""
     why = f"The narrowing is at {source_line(cast['source'])}." if cast else finding.detail
     count = counted(math.floor(digits(delivered)), "digit")
-    return f"delivers {count}{likeness}, in its {seen.phase} pass. {why}"
+    return f"delivers {count}{likeness}, in {tensor}. {why}"
 
 
 def _crash(crash: dict[str, Any]) -> str:

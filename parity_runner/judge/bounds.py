@@ -16,6 +16,7 @@ _HEAVY_TAIL = 64.0  # units in the worst of a million elements, where the typica
 _STALLED = {"rms": 0.25, "bias": 0.25, "peak": 1.0, "bulk": 1.0}
 _MOST_CONCENTRATED = 8.0
 _SHARED_FACTOR = 8.0  # units
+NEAR_TIE = 8.0  # times the flipping amplitude: so wide that a few samples flip all that round-off can
 _FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
 
 

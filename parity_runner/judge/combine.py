@@ -19,6 +19,7 @@ class Judged:
     exempt: bool = False
     role: str | None = None  # in place of its key's, for the checks that are not of one layer's tensor
     side: str = "candidate"
+    run: str | None = None  # of a result that is not the recorded run's
     known: dict[str, Any] = field(default_factory=dict)  # of the op at fault
 
     @property
@@ -70,5 +71,5 @@ def _unseen_phase(judged: Sequence[Judged]) -> str | None:
 
 def _is_the_models_work(seen: Observation) -> bool:
     """Its own inputs, constant buffers and the loss agree whatever the model does."""
-    is_given = seen.key.role == "input" and seen.key.call == seen.owner
-    return not is_given and seen.key.role != "buffer" and seen.owner.module != LOSS
+    is_own = not seen.is_given and seen.key.role != "buffer" and seen.owner.module != LOSS
+    return is_own and seen.size > 0

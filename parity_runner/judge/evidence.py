@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..worker.formats import STATISTICS
-from ..worker.keys import CallId, Key
+from ..worker.keys import STEP, CallId, Key
 from .precision import Precision
 
 Limits = dict[str, float]  # a relative error for each of STATISTICS
@@ -42,6 +42,16 @@ class Observation:
     @property
     def size(self) -> int:
         return math.prod(self.shape or [])
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it is what the step left behind, and not a tensor at a call's boundary."""
+        return self.key.module == STEP
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is one of the batch's inputs."""
+        return self.key.role == "input" and self.key.call == self.owner
 
     @property
     def is_own_input(self) -> bool:

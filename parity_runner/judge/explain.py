@@ -12,6 +12,8 @@ from .symptoms import Needs, Symptoms, need
 _NOISE_SAMPLES = 3  # before a conviction that another sample could overturn
 _BEYOND_CHANCE = 30.0
 _FLIP_SAMPLES = 4
+# A constant that was rounded down also pulls results toward zero, but cuts at most 9 in 10 of them.
+_ALWAYS = 0.98
 _CAST_MARGIN = 8.0  # a cast may also narrow the sums behind it
 _UNUSUAL = 1.5 / MARGIN  # of the limit for rounding: one and a half times the noise
 _A_WHOLE_GRADIENT = 0.1  # an element that lost or gained one is off by more than this
@@ -25,6 +27,9 @@ _HOW_DIGITS_ARE_LOST = {
 
 def explain(observation: Observation, scale: float = 1.0) -> Finding | Request:
     limits = times(screen(observation), scale)
+    if scale <= 1 and (observation.statistics.get("share_cut") or 0) >= _ALWAYS:
+        detail = "It cuts toward zero where it should round, so its errors add up from layer to layer."
+        return Finding("precision_loss", "truncation", detail, "bias", observation.errors["bias"])
     if observation.is_within(limits):
         return acquitted(observation, limits, "rounding")
     try:

@@ -1,6 +1,7 @@
 """Judging one tensor by the tolerance policy that holds for its module."""
 
 import math
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from ..verdicts import FAULTS
 from .breakdown import as_breakdown
 from .evidence import Finding, Observation, Request
 from .explain import explain
+from .integers import assess_integers
 
 # (rtol, atol), as torch.testing.assert_close has them.
 _TORCH_DEFAULTS = {
@@ -18,7 +20,6 @@ _TORCH_DEFAULTS = {
     "float64": (1e-7, 1e-7),
 }
 _ABSOLUTE = 1e-2
-_FEW_FLIPS = 0.05
 # Any fault could hide here, so the run is no pass.
 _UNSHARED_DRAW = Finding(
     "inconclusive", "unshared_draw", "It draws random numbers that the sides could not share."
@@ -68,7 +69,7 @@ def closeness_pairs(tolerance: Tolerance, modules: list[str], dtypes: list[str])
     )
 
 
-def assess(observation: Observation, rule: Rule, pairs: list[tuple[float, float]]) -> Finding | Request:
+def assess(observation: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]) -> Finding | Request:
     answer = _by_rule(observation, rule, pairs)
     if observation.hides_draws and isinstance(answer, Finding) and answer.verdict in FAULTS:
         return _UNSHARED_DRAW
@@ -76,12 +77,12 @@ def assess(observation: Observation, rule: Rule, pairs: list[tuple[float, float]
     return as_breakdown(observation, answer) if is_open and isinstance(answer, Finding) else answer
 
 
-def _by_rule(observation: Observation, rule: Rule, pairs: list[tuple[float, float]]) -> Finding | Request:
+def _by_rule(observation: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]) -> Finding | Request:
     statistics = observation.statistics
     if observation.problem:
         return _incomparable(observation)
     if statistics.get("exact"):
-        return _exact(observation)
+        return assess_integers(observation, allows_flips=rule.policy != "bitwise")
     if statistics.get("non_finite"):
         detail = f"{statistics['non_finite']:,} of its values are NaN or infinite on one side only."
         return Finding("mismatch", "non_finite", detail, "peak", math.inf)
@@ -93,6 +94,10 @@ def _by_rule(observation: Observation, rule: Rule, pairs: list[tuple[float, floa
     if rule.policy == "assert_close":
         excess = statistics["closeness"][pairs.index(rule.closeness(observation.precision.dtype))]
         return by_threshold("assert_close", excess, 1.0, observation.distinct)
+    if rule.policy == "bitwise" and statistics.get("signed_zeros"):
+        return Finding(
+            "mismatch", "signed_zero", f"{statistics['signed_zeros']:,} of its zeros have the other sign."
+        )
     limit = 0.0 if rule.policy == "bitwise" else rule.largest_difference
     varies = rule.policy == "bitwise" and observation.distinct > 1
     return by_threshold("max_abs", math.inf if varies else statistics["max_abs"], limit, observation.distinct)
@@ -113,23 +118,12 @@ def _incomparable(seen: Observation) -> Finding:
         return _UNSHARED_DRAW
     if seen.problem in _NOT_COMPARED:
         return Finding("inconclusive", "unseen", f"Not compared. {_NOT_COMPARED[seen.problem]}")
+    what = "gradient" if seen.phase == "backward" else "such output"
     cause, detail = {
         "shape": ("shape", f"Its shape is {seen.shape}, and the reference's is {seen.reference_shape}."),
         "dtype": ("dtype", f"Its dtype is {seen.dtype}, and the reference's is {seen.reference_dtype}."),
-        "missing": ("missing", "The candidate gives no gradient, and the reference does."),
-        "extra": ("missing", "The candidate gives a gradient, and the reference does not."),
+        "missing": ("missing", f"The candidate gives no {what}, and the reference does."),
+        "extra": ("missing", f"The reference gives no {what}, and the candidate does."),
+        "in_some_runs": ("missing", "Only some runs give it."),
     }[seen.problem or ""]
     return Finding("mismatch", cause, detail)
-
-
-def _exact(seen: Observation) -> Finding:
-    if seen.statistics["identical"]:
-        return Finding("identical", error=0.0)
-    differing = seen.statistics["differing"]
-    detail = f"{differing:,} of its integer values differ."
-    may_have_flipped = not seen.decisions_shared and seen.key.role == "output"
-    if may_have_flipped and (seen.precision.is_narrow or differing <= _FEW_FLIPS * seen.size):
-        return Finding(
-            "inconclusive", "unseen", f"{detail} Round-off may have flipped decisions that went unseen."
-        )
-    return Finding("mismatch", "wrong_value", detail)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Sequence
 
 import torch
 
+from .errors import NotRecorded
 from .keys import CallId, Key
+from .models.from_file import FunctionModule
 from .tensors import is_strided
 
 
@@ -33,6 +36,7 @@ class Call:
     arguments: dict[Any, Any] = field(default_factory=dict)  # with a Slot for each tensor
     slots: list[Slot] = field(default_factory=list)
     is_leaf: bool = True
+    takes_unreadable: bool = False  # such as a nested tensor
     gives_gradient: bool = False  # whether any of its outputs requires one
     passed_through: list[str] = field(default_factory=list)  # inputs that it returned untouched
     ops: set[str] = field(default_factory=set)
@@ -54,6 +58,14 @@ class Call:
         return type(self.module).__name__
 
     @property
+    def argument_names(self) -> list[str]:
+        """Of its positional arguments."""
+        function = self.module.function if isinstance(self.module, FunctionModule) else self.module.forward
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        names = code.co_varnames[: code.co_argcount] if code else ()
+        return list(names[inspect.ismethod(function) :])
+
+    @property
     def settings(self) -> str:
         return " ".join(self.module.extra_repr().split())[:500]
 
@@ -69,6 +81,8 @@ class CallLog:
             self._positions_of[call.id.module].append(position)
 
     def __getitem__(self, call: CallId) -> Call:
+        if call not in self._position:
+            raise NotRecorded(call)
         return self.calls[self._position[call]]
 
     def count_before(self, call: CallId, module: str) -> int:

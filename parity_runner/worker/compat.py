@@ -101,6 +101,11 @@ def op_has_tag(op: Any, tag: str) -> bool:
     return getattr(torch.Tag, tag) in op.tags
 
 
+def op_has_formula(op: Any) -> bool:
+    """Whether a backward pass was registered for it."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd"))
+
+
 def op_results(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
 
@@ -148,6 +153,19 @@ def has_no_memory(tensor: torch.Tensor) -> bool:
 
 def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def copy_gradient_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
+    """Copying a parameter drops them, and they are part of the backward pass."""
+    for hook in hooks_of(original):
+        copy.register_hook(hook)
+    for hook in (getattr(original, "_post_accumulate_grad_hooks", None) or {}).values():
+        copy.register_post_accumulate_grad_hook(hook)
+
+
+def communication_hooks_of(module: torch.nn.Module) -> list[tuple[Callable[..., Any], Any]]:
+    """Of a DistributedDataParallel, each with its state."""
+    return list(getattr(module, "_comm_hooks", ()))
 
 
 def node_name(node: Any) -> str:

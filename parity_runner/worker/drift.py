@@ -10,7 +10,7 @@ import torch
 
 from . import compat, trace
 from .calls import Call
-from .capture import failure_of
+from .failure import failure_of
 from .keys import CallId, Key
 from .observer import Listener
 from .replay import recorded_epsilon_dtype, take_draw
@@ -64,7 +64,10 @@ class FreeRun:
         is_eager = stepper.subject.setup["execution"] == "eager"
         observer = stepper.observer(listener, ()) if is_eager else None
         self._results: dict[Key, torch.Tensor] = {}
-        self.failure = failure_of(stepper, lambda: self._results.update(stepper.run_step(observer)))
+        self.failure = failure_of(
+            stepper,
+            lambda: self._results.update(stepper.run_step(observer, with_state=False).for_end_to_end()),
+        )
         self.found_all = listener.found_all
         is_counted = is_eager and recording.facts["saw_ops"] and compat.CAN_WATCH_OPS
         self._flipped = listener.flipped if is_counted else None
@@ -80,6 +83,8 @@ def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> lis
     for key in dict.fromkeys([*reference, *candidate.entries]):
         theirs = candidate.get(key)
         ours = dense(reference[key]) if key in reference else None
+        if theirs is None and key.role != "param_grad":  # not asked for, or else the replay's finding
+            continue
         if key.role != "output":  # a missing gradient is a gradient of zeros
             theirs = torch.zeros_like(ours).cpu() if theirs is None and ours is not None else theirs
             ours = torch.zeros_like(theirs) if ours is None and theirs is not None else ours

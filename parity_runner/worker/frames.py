@@ -9,12 +9,24 @@ import traceback
 from types import FrameType
 from typing import Any, Iterator
 
+import numpy as np
 import torch
 
 _OURS = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _OUR_MODELS = os.path.join(_OURS, "models", "small_nets")
 _TORCH = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
 _MODEL_ENTRIES = ("run_step", "run_call", "load_source")  # the frames above these are our caller's
+
+# These only keep books. They never call the model, and reach its device only through other files.
+_BOOKKEEPING = {
+    f"{_OURS}{name.replace('/', os.sep)}.py"
+    for name in (
+        *("statistics", "pair", "survey", "replay", "record", "store", "ledger", "results", "outputs"),
+        *("non_finite", "graph", "calls", "journal", "frames", "drift", "experiments/recurrence"),
+    )
+}
+_SLIPS = (KeyError, AttributeError, NameError, AssertionError)  # no kernel raises these
+_LIBRARIES = (_TORCH, os.path.dirname(np.__file__) + os.sep, "<")
 
 _built_at: dict[int, str | None] = {}
 
@@ -55,6 +67,14 @@ def noting_construction() -> Iterator[None]:
         yield
     finally:
         torch.nn.Module.__init__ = original  # type: ignore[method-assign]
+
+
+def is_our_failure(error: BaseException) -> bool:
+    """Our frames lie around and between the model's, so only the innermost one tells."""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if paths and _is_ours(paths[-1]) and isinstance(error, _SLIPS):
+        return True
+    return next((path for path in reversed(paths) if not path.startswith(_LIBRARIES)), None) in _BOOKKEEPING
 
 
 def describe_error(error: BaseException) -> str:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
+STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 
 

@@ -34,7 +34,7 @@ def _rebuilt(value: Any, children: list[tuple[Any, Any]]) -> Any:
     return duplicate
 
 
-def mapped(value: Any, change: Callable[[str, Any], Any], leaf: type = torch.Tensor) -> Any:
+def mapped(value: Any, change: Callable[[str, Any], Any], leaf: Any = torch.Tensor) -> Any:
     """A copy of `value` with `change(name, leaf)` in place of each leaf. Unchanged parts are shared."""
 
     def visit(item: Any, name: str, open_objects: bool) -> Any:
@@ -50,15 +50,19 @@ def mapped(value: Any, change: Callable[[str, Any], Any], leaf: type = torch.Ten
     return visit(value, "", True)
 
 
-def tensors_in(value: Any) -> list[tuple[str, torch.Tensor]]:
-    found: list[tuple[str, torch.Tensor]] = []
+def leaves_in(value: Any, leaf: Any) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
 
-    def collect(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        found.append((name, tensor))
-        return tensor
+    def collect(name: str, item: Any) -> Any:
+        found.append((name, item))
+        return item
 
-    mapped(value, collect)
+    mapped(value, collect, leaf)
     return found
+
+
+def tensors_in(value: Any) -> list[tuple[str, torch.Tensor]]:
+    return leaves_in(value, torch.Tensor)
 
 
 def packed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from typing import Any, Callable, Iterator, Mapping
 
+import numpy as np
 import torch
 
 from . import compat, devices, nest, tf32
@@ -14,7 +15,8 @@ from .calls import Call, Slot
 from .frames import home_of, source_line
 from .gradients import GradientWatch, Share, Site
 from .journal import Journal
-from .keys import CallId, Key
+from .keys import ROOT, CallId, Key
+from .results import Results
 from .tensors import is_readable
 
 
@@ -22,6 +24,7 @@ class Listener:
     """Recording, replay and the experiments differ only in what they do with these events."""
 
     wants_gradients = True
+    wants_results = False
 
     def watches(self, call: CallId) -> bool:
         """A call that is not watched counts as part of its caller."""
@@ -54,6 +57,9 @@ class Listener:
         """An op chose these elements. May return another choice, to be taken if it is as good."""
         return None
 
+    def results(self, results: Results) -> None:
+        """The step is over, and has left these."""
+
 
 class Observer:
     def __init__(
@@ -73,6 +79,7 @@ class Observer:
         self._counts: Counter[str] = Counter()
         self._stack: list[Call] = []
         self._seen: dict[int, tuple[Any, int, Key]] = {}
+        self._returned: dict[int, tuple[Any, CallId]] = {}  # arrays and numbers, with the first call to do so
         self._ordinary_call: Any = torch.nn.Module.__call__
         self._backward_owner: Call | None = None
         self.calls: list[Call] = []
@@ -115,6 +122,13 @@ class Observer:
         reference, version, key = self._seen.get(id(tensor), (None, None, None))
         unchanged = reference is not None and reference() is tensor and version == compat.version(tensor)
         return key if unchanged else None
+
+    def maker_of(self, value: Any) -> CallId:
+        """Of a tensor, an array or a number that the model returned."""
+        key = self.seen_as(value) if isinstance(value, torch.Tensor) else None
+        if key and key.role == "output":
+            return key.call
+        return self._returned.get(id(value), (None, CallId(ROOT, 0)))[1]
 
     def wait_for_device(self) -> None:
         """Between ops. A kernel that was launched outside any must fail before the journal moves on."""
@@ -169,6 +183,7 @@ class Observer:
 
         def take(name: str, tensor: torch.Tensor) -> Any:
             if not is_readable(tensor):
+                call.takes_unreadable = True
                 return tensor
             if id(tensor) not in slots:
                 slots[id(tensor)] = Slot(name, tensor)
@@ -185,6 +200,9 @@ class Observer:
     def _leave(self, call: Call, inputs: list[_Input], output: Any) -> None:
         results = [(name, tensor) for name, tensor in nest.tensors_in(output) if is_readable(tensor)]
         call.gives_gradient = any(tensor.requires_grad for _, tensor in results)
+        if not isinstance(output, torch.Tensor):
+            for _, value in nest.leaves_in(output, (np.ndarray, np.generic, float, int)):
+                self._returned.setdefault(id(value), (value, call.id))
         returned = {id(tensor) for _, tensor in results}
         for given in inputs:
             changed = compat.version(given.tensor) != given.version

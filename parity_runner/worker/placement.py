@@ -22,18 +22,17 @@ def move_keeping_ties(model: torch.nn.Module, device: torch.device) -> list[str]
         for path, module in model.named_modules()
         for name, tensor in compat.own_parameters(module) + compat.own_buffers(module)
     ]
-    hooks = {id(tensor): compat.hooks_of(tensor) for *_, tensor in places}
     model.to(device)
     moved: dict[int, torch.Tensor] = {}
     untied = []
     for full_name, module, name, original in places:
         own = getattr(module, name)
+        if id(original) not in moved and own is not original:
+            compat.copy_gradient_hooks(original, own)
         first = moved.setdefault(id(original), own)
         if own is not first:
             setattr(module, name, first)
             untied += [full_name] if isinstance(own, torch.nn.Parameter) else []
-        for hook in hooks.pop(id(original), ()) if own is not original else ():
-            own.register_hook(hook)
     return untied
 
 

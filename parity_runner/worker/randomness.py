@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections import Counter
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Tuple
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from torch.nn import functional
 
 from . import compat
 from .tensors import overwrite
+
+Rate = Tuple[torch.nn.Module, str, float]  # a module, its attribute and the value
 
 _RATE = re.compile(r"drop|stochastic_depth")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -24,9 +26,9 @@ _SAMPLERS: dict[str, Callable[[np.random.RandomState, int], Any]] = {
 }
 
 
-def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> int:
-    """Zero the dropout rates, and count them. Fused kernels draw where no op handler can see."""
-    count = 0
+def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> list[Rate]:
+    """Zero the dropout rates, and list them. Fused kernels draw where no op handler can see."""
+    rates = []
     for module in model.modules():
         kind = type(module).__name__.lower()
         if only_fused and not (isinstance(module, torch.nn.RNNBase) or "attention" in kind):
@@ -35,12 +37,11 @@ def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> int:
             is_rate = _RATE.search(name) or (name == "p" and re.search("drop|stochastic", kind))
             if is_rate and isinstance(value, float) and 0 < value < 1:
                 setattr(module, name, 0.0)
-                count += 1
-        if only_fused:  # attention layers often keep their rate in a Dropout that they never call
-            count += sum(
-                switch_dropout_off(c, False) for c in module.children() if isinstance(c, torch.nn.Dropout)
-            )
-    return count
+                rates.append((module, name, value))
+        # Attention layers often keep their rate in a Dropout that they never call.
+        for child in module.children() if only_fused else ():
+            rates += switch_dropout_off(child, False) if isinstance(child, torch.nn.Dropout) else []
+    return rates
 
 
 @contextlib.contextmanager

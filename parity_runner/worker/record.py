@@ -10,11 +10,14 @@ from .calls import Call
 from .gradients import Share, Site
 from .keys import Key
 from .observer import Listener
+from .results import Results, chain_end
 from .store import Writer
 from .tensors import is_readable, on_cpu, overwrite
 
 
 class Recorder(Listener):
+    wants_results = True
+
     def __init__(self, writer: Writer, keeps_branches: bool = False) -> None:
         """`keeps_branches` turns each random mask that drops everything into one that drops nothing."""
         self._writer, self._keeps_branches = writer, keeps_branches
@@ -31,6 +34,8 @@ class Recorder(Listener):
         self._writer.note(
             call=call.id,
             is_leaf=call.is_leaf,
+            takes_unreadable=call.takes_unreadable,
+            argument_names=call.argument_names,
             passed_through=call.passed_through,
             fewest_channels=min(channels, default=None),
             largest_parameter=max(sizes, default=0),
@@ -83,6 +88,16 @@ class Recorder(Listener):
 
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
         self._writer.add(key, indices)
+
+    def results(self, results: Results) -> None:
+        for key, tensor in results.tensors.items():
+            earlier = chain_end(key)
+            if earlier and self._writer.holds(earlier, tensor):
+                self._writer.alias(key, earlier, owner=results.owner_of(key))
+            else:
+                self._writer.add(key, tensor, owner=results.owner_of(key))
+        lacks_gradient = results.could_have_gradients and results.loss is None
+        self._writer.note(has_results=True, unread=results.unread, lacks_gradient=lacks_gradient)
 
 
 def sum_in_float64(parts: list[torch.Tensor]) -> torch.Tensor:

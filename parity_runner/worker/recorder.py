@@ -44,7 +44,16 @@ def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
     draws = draw_sharing([described, {"can_watch_ops": True, "setup": job["reference"]}])
     dtype = narrowest(setup["dtype"], job["reference"]["dtype"])
     leaves_cpu = {setup["device"], job["reference"]["device"]} != {"cpu"}
-    session.request("prepare", {"folder": folder, "dtype": dtype, "draws": draws, "leaves_cpu": leaves_cpu})
+    session.request(
+        "prepare",
+        {
+            "folder": folder,
+            "dtype": dtype,
+            "draws": draws,
+            "leaves_cpu": leaves_cpu,
+            "shared": described["state"],
+        },
+    )
     session.request("load", {"folder": folder})
     session.request("capture", {"folder": folder, "input_gradients": True, "facts": order})
     trace.seal(folder)

@@ -7,30 +7,22 @@ made it and nowhere else.
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 
 from .calls import Call
 from .gradients import Share, Site
 from .keys import CallId, Key
+from .ledger import result_pairs
 from .observer import Listener
+from .pair import Pair, problem_between, real_shape
 from .record import sum_in_float64
+from .results import Results
 from .store import Recording
-from .tensors import dense, is_complex, is_inexact, is_readable, on_cpu, overwrite
+from .tensors import dense, is_complex, is_readable, on_cpu, overwrite
 
 _UNRELATED = 0.25  # operands of a decision that differ by more are not the same op's
-
-
-class Pair(NamedTuple):
-    """One tensor, as recorded and as computed now."""
-
-    key: Key
-    owner: CallId  # the call whose code made it
-    phase: str
-    recorded: torch.Tensor | None
-    computed: torch.Tensor
-    problem: str | None = None  # why the values cannot be compared
 
 
 class Replayer(Listener):
@@ -48,9 +40,11 @@ class Replayer(Listener):
         self._recording, self._on_pair, self._is_reference = recording, on_pair, is_reference
         self._disturb = disturb or (lambda values, is_addend: values)
         self._complete = bool(recording.facts.get("complete"))
+        self.wants_results = bool(recording.facts.get("has_results"))
         self._overwritten_views = recording.facts.get("overwritten_views", ())
         self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
         self.unrecorded_calls: list[CallId] = []
+        self.unread: dict[str, str] = {}
         self.visited: set[Key] = set()
 
     def watches(self, call: CallId) -> bool:
@@ -62,7 +56,8 @@ class Replayer(Listener):
         self.visited.add(key)
         entry = self._recording.entries.get(key)
         if entry is None:
-            if key.role == "output" and "is_leaf" in self._recording.calls.get(call.id, {}):
+            theirs = self._recording.calls.get(call.id, {})
+            if key.role == "output" and "is_leaf" in theirs and not theirs.get("takes_unreadable"):
                 self._on_pair(Pair(key, owner.id, "forward", None, tensor, "one_sided"))
             return
         fits = entry["shape"] == list(dense(tensor).shape)
@@ -86,11 +81,7 @@ class Replayer(Listener):
     def _compare(self, key: Key, owner: CallId, phase: str, computed: torch.Tensor) -> torch.Tensor | None:
         """Report the pair, and return the recorded tensor if it can stand in for the computed one."""
         recorded = self._recording[key]
-        problem = None
-        if recorded.shape != _real_shape(computed):
-            problem = "shape"
-        elif recorded.is_floating_point() != is_inexact(computed):
-            problem = "dtype"
+        problem = problem_between(recorded, computed)
         self._on_pair(Pair(key, owner, phase, recorded, computed, self._adrift.get(owner, problem)))
         return None if problem else recorded
 
@@ -112,7 +103,7 @@ class Replayer(Listener):
             taken = entries.get(last_taken, {}) if last_taken and len(shares) == 1 else {}
             if taken.get("offset") != entry["offset"]:
                 running = self._take_total(site, shares, entry, running)
-        if site.is_parameter or running is total or total.layout != torch.strided:
+        if running is total or total.layout != torch.strided:
             return None
         if is_complex(total):
             running = running if is_complex(running) else torch.view_as_complex(running.double().contiguous())
@@ -163,7 +154,7 @@ class Replayer(Listener):
         if self._is_reference and shares:
             owner = CallId(*entry["hooked_by"]) if entry["hooked_by"] else _adder(site, shares)
             recorded = self._compare(key, owner, "backward", running)
-        fits = recorded is not None and recorded.shape == _real_shape(running)
+        fits = recorded is not None and recorded.shape == real_shape(running)
         return self._disturb(recorded, False) if recorded is not None and fits else running
 
     def _gradient_never_came(
@@ -181,7 +172,12 @@ class Replayer(Listener):
             problem = self._adrift.get(share.owner.id, "missing")
             self._on_pair(Pair(key, share.owner.id, "backward", None, total, problem))
         # No gradient is a gradient of zero, and so the layers before it are not blamed too.
-        return None if site.is_parameter else torch.zeros_like(total)
+        return torch.zeros_like(total)
+
+    def results(self, results: Results) -> None:
+        self.unread = results.unread
+        for pair in result_pairs(self._recording, results):
+            self._on_pair(pair)
 
     def epsilon_dtype(self, call: Call) -> str | None:
         return recorded_epsilon_dtype(self._recording, call)
@@ -216,17 +212,13 @@ def take_draw(recording: Recording, key: Key, tensor: torch.Tensor) -> bool:
     recorded = recording.get(key)
     if recorded is None or recorded.numel() != dense(tensor).numel():
         return False
-    overwrite(tensor, recorded.view(_real_shape(tensor)))
+    overwrite(tensor, recorded.view(real_shape(tensor)))
     return True
 
 
 def recorded_epsilon_dtype(recording: Recording, call: Call) -> str | None:
     asked = recording.calls.get(call.id, {}).get("epsilons", ())
     return asked[len(call.epsilons) - 1] if len(call.epsilons) <= len(asked) else None
-
-
-def _real_shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return (*tensor.shape, 2) if is_complex(tensor) else tuple(tensor.shape)
 
 
 def _adder(site: Site, shares: dict[Key, Share]) -> CallId:

@@ -10,13 +10,15 @@ from typing import Any, Iterator, Sequence
 
 from . import compat, devices, environment, memory, switches, trace, workload
 from .calls import CallLog
-from .capture import Capture, failure_of, leave_inputs_on_cpu
+from .capture import Capture
 from .custom_functions import around_custom_functions
 from .drift import FreeRun
-from .errors import SetupError
+from .errors import NotRecorded, SetupError
 from .experiments import formulas
-from .experiments.requests import Experiments
+from .experiments.requests import Experiments, attempt
 from .experiments.scope import Scope
+from .experiments.whole_noise import sample_whole_noise
+from .failure import failure_of, leave_inputs_on_cpu
 from .frames import noting_construction
 from .journal import Journal
 from .keys import LOSS, CallId
@@ -25,6 +27,7 @@ from .step import Stepper
 from .store import Recording, Writer
 from .subject import Subject
 from .survey import Survey
+from .tracing import Tracing
 
 _MOST_WARNINGS = 20
 
@@ -85,19 +88,21 @@ class Session:
                 "notes": notes + overruled,
                 "recipe": source.recipe,
                 "modules": [name for name in self._subject.modules if name != LOSS],
+                "state": [self._subject.shared_name(name) for name in workload.state_of(source.model)],
+                "own_names": [*dict(source.model.named_modules()), *workload.state_of(source.model)],
             }
         self._setup, self._job = setup, job
         self._stepper = Stepper(self._subject, self._journal)
         self._capture = Capture(self._stepper)
         return self._description
 
-    def prepare(self, folder: str, dtype: str, draws: str, leaves_cpu: bool) -> None:
-        """`leaves_cpu` says whether any side does."""
+    def prepare(self, folder: str, dtype: str, draws: str, leaves_cpu: bool, shared: list[str]) -> None:
+        """`leaves_cpu` says whether any side does. `shared` names the candidate's state."""
         subject = self._subject
         names = {name: subject.shared_name(name) for name in workload.state_of(subject.model)}
         with Writer(os.path.join(folder, trace.WORKLOAD)) as writer:
             writer.note(draws=draws, trains_rnns=leaves_cpu and self._job["backward"])
-            workload.prepare(subject.source, names, self._job, dtype, writer)
+            workload.prepare(subject.source, names, set(shared), self._job, dtype, writer)
 
     def load(self, folder: str) -> dict[str, Any]:
         try:
@@ -110,50 +115,60 @@ class Session:
         """As the candidate: record the trace."""
         self._subject.input_gradients = input_gradients
         self._recordings.clear()
-        self._stepper.candidate_dtype = None
-        self._capture.trace(
-            folder, {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
-        )
+        self._stepper.followed = None
+        facts = {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
+        Tracing(self._capture, folder, facts).run()
         closing = {"warnings": self.warnings(), "adaptations": self._subject.notes}
         trace.save_facts(folder, {**trace.load_facts(folder), **closing})
         memory.give_back(self._subject.device)
 
-    def record(self, folder: str, units: list[str], keeps_branches: bool = False) -> dict[str, Any] | None:
-        return failure_of(self._stepper, lambda: self._capture.record(folder, units, keeps_branches))
+    def record(
+        self, folder: str, units: list[str], input_gradients: bool, keeps_branches: bool
+    ) -> dict[str, Any] | None:
+        with self._subject.with_input_gradients(input_gradients):
+            return failure_of(self._stepper, lambda: self._capture.record(folder, units, keeps_branches))
 
     def retrace(self, folder: str, units: list[str] | None, input_gradients: bool) -> None:
         """As a lost worker's replacement. With no `units`, the recording is one by layer."""
-        self._subject.input_gradients = input_gradients
-        self._capture.retrace(folder, self._subject.layer_units() if units is None else units)
+        with self._subject.with_input_gradients(input_gradients):
+            self._capture.retrace(folder, self._subject.layer_units() if units is None else units)
 
-    def varies_with(self, determinism: dict[str, Any]) -> bool:
-        with switches.applied({**self._subject.setup, "determinism": determinism}):
+    def varies_with(self, determinism: dict[str, Any]) -> bool | None:
+        with switches.applied({**self._subject.setup, "determinism": determinism}), attempt():
             return self._capture.varies()
+        return None
 
     def calls_with_other_ops(self, folder: str, determinism: dict[str, Any]) -> list[CallId]:
         with switches.applied({**self._subject.setup, "determinism": determinism}):
             return self._capture.calls_with_other_ops(folder)
 
     def replay(
-        self, folder: str, input_gradients: bool, closeness: list[list[float]], keep_in: str | None = None
+        self,
+        folder: str,
+        input_gradients: bool,
+        closeness: list[list[float]],
+        bitwise: bool,
+        keep_in: str | None = None,
     ) -> dict[str, Any]:
         """As the reference: compare each tensor of a recording, going on from the recorded values."""
         recording = self._recordings[folder] = Recording(folder)
+        input_gradients = recording.facts.get("input_gradients", input_gradients)
         if self._source is None:  # the caller's own process is left as it is
             memory.suit_allocator_to(recording.size)
         # Some code cannot take wider values than it asked for, and has to be run as it is written.
         for widens in (True, False) if self._can_widen else (False,):
             self._follow(recording, input_gradients, widens)
-            survey = Survey(recording, closeness, self._job["keep"] if keep_in else ())
+            survey = Survey(recording, closeness, self._job["keep"] if keep_in else (), bitwise)
             observer = self._stepper.observer(survey.replayer, self._subject.layer_units())
             self._custom_uses = formulas.CustomUses(observer)
             with around_custom_functions(self._custom_uses):
-                failure = failure_of(self._stepper, functools.partial(self._stepper.run_step, observer))
+                step = functools.partial(self._stepper.run_step, observer, handlers=[self._custom_uses.on_op])
+                failure = failure_of(self._stepper, step)
             if failure is None:
                 survey.add_unmatched_gradients(observer.calls)
                 break
         if leave_inputs_on_cpu(self._stepper, failure):
-            return self.replay(folder, input_gradients, closeness, keep_in)
+            return self.replay(folder, input_gradients, closeness, bitwise, keep_in)
         self._calls[folder] = CallLog(observer.calls)
         if keep_in and self._job["keep"]:
             survey.save_kept(keep_in)
@@ -164,6 +179,8 @@ class Session:
             "widened": widens,
             "calls": list(recording.calls.values()),
             "facts": recording.facts,
+            "shared_nan": survey.non_finite.shared_nan(),
+            "unread": {**recording.facts.get("unread", {}), **survey.replayer.unread},
             "only_recorded": [call for call in recording.calls if call not in made],
             "only_replayed": survey.replayer.unrecorded_calls,
         }
@@ -183,13 +200,20 @@ class Session:
         run, self._ahead = self._ahead or FreeRun(self._stepper, folder), None
         return run.against_plain_run()
 
+    def whole_noise(self, folder: str, input_gradients: bool, **request: Any) -> list[Any]:
+        """As the reference: see `sample_whole_noise`."""
+        self._follow(self._recordings[folder], input_gradients, self._stepper.widens)
+        with attempt():
+            return sample_whole_noise(self._stepper, self._recordings[folder], **request)
+        return [None] * len(request["targets"])
+
     @property
     def _can_widen(self) -> bool:
         return self._subject.setup["dtype"] == "float64"
 
     def _follow(self, recording: Recording, input_gradients: bool, widens: bool) -> None:
         self._subject.input_gradients, self._ahead = input_gradients, None
-        self._stepper.widens, self._stepper.candidate_dtype = widens, recording.facts.get("dtype")
+        self._stepper.widens, self._stepper.followed = widens, recording
 
     def _scope(self, folder: str, call: Sequence[Any]) -> Scope:
         if folder not in self._recordings:
@@ -197,6 +221,8 @@ class Session:
         recording = self._recordings[folder]
         if folder in self._calls:
             return Scope(self._stepper, recording, self._calls[folder], CallId(*call))
+        if folder not in self._capture.calls:
+            raise NotRecorded(folder)
         calls = self._capture.calls[folder]
         return Scope(self._stepper, recording, calls, CallId(*call), recording.facts["units"])
 

@@ -25,8 +25,9 @@ class Snapshot:
         ]
 
     def also_restore(self, parameter: torch.Tensor, initial: torch.Tensor) -> None:
-        """Few models change a parameter in their forward pass, so no copy is kept until one has."""
-        self._tensors.append((parameter, initial))
+        is_new = all(parameter is not tensor for tensor, _ in self._tensors)
+        if is_new and initial.numel() == dense(parameter).numel():
+            self._tensors.append((parameter, initial.view(dense(parameter).shape)))
 
     def restore(self) -> None:
         attributes = vars(self._module)

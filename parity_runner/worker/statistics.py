@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from .formats import FORMATS, Format
-from .tensors import dense
+from .tensors import dense, dtype_name
 
 _CPU_CHUNK = 1 << 17  # elements: its few float64 buffers stay in the cache
 _SAMPLE = 1021
 _GAP = 1e3  # values this far above 1 and above all others are a population of their own, such as a mask
 _UNSQUARABLE = 1e150
+_LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
+_FEWEST_TO_SHOW_CUTTING = 64  # values whose nearest neighbour lies away from zero
 
 
 def measure(
@@ -34,27 +36,34 @@ def measure(
     shape, form = tuple(actual.shape), FORMATS[dtype]
     wanted = dense(expected).reshape(-1).double()
     got = dense(actual).reshape(-1).to(wanted.device)
-    found = _measure_finite(got, wanted, form, closeness, scales)
+    energy = _energy(wanted)
+    may_be_extreme = not energy < min(form.largest / 4, _LARGEST_ORDINARY) ** 2
+    found = None
+    if not (may_be_extreme and _has_extremes(wanted, form)):
+        found = _measure_finite(got, wanted, energy, form, closeness, scales)
     if found is None:
         got, wanted, counts = _without_extremes(got.double(), wanted, form)
-        found = {**(_measure_finite(got, wanted, form, closeness, scales) or {}), **counts}
+        found = {**(_measure_finite(got, wanted, _energy(wanted), form, closeness, scales) or {}), **counts}
     worst = found.pop("first_non_finite", found.pop("worst"))
     found["worst_index"] = [int(i) for i in np.unravel_index(worst, shape)] if shape and len(got) else []
     found["identical"] = found["max_abs"] == 0 and not found.get("non_finite") and not found.get("overflow")
     return found
 
 
+def _energy(values: torch.Tensor) -> float:
+    return float(torch.dot(values, values)) if values.numel() else 0.0
+
+
 def _measure_finite(
     got: torch.Tensor,
     wanted: torch.Tensor,
+    wanted_energy: float,
     form: Format,
     closeness: Sequence[Sequence[float]],
     scales: Sequence[float] | None,
 ) -> dict[str, Any] | None:
+    """None if `got` is not finite, or too large to square."""
     count = wanted.numel()
-    wanted_energy = float(torch.dot(wanted, wanted)) if count else 0.0
-    if not wanted_energy < min(form.largest / 4, _UNSQUARABLE) ** 2 and _has_extremes(wanted, form):
-        return None
     size, typical, bulk_typical = scales or _scales(got, wanted, wanted_energy, form.floor)
     energy = along = max_abs = peak = bulk = 0.0
     worst = 0
@@ -108,16 +117,46 @@ def largest_in_bulk(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:
-    return not float(wanted.abs().max()) < min(form.largest / 4, _UNSQUARABLE) * 4
+    return not float(wanted.abs().max()) < min(form.largest, _LARGEST_ORDINARY)
+
+
+def _sample_of(flat: torch.Tensor) -> np.ndarray:
+    count = flat.numel()
+    step = count // _SAMPLE | 1
+    while count > _SAMPLE and math.gcd(step, count) > 1:  # or the sample would follow one column
+        step += 2
+    return flat[::step].cpu().double().numpy()
+
+
+def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
+    """The share of the results that are the true value cut toward zero. Rounding to nearest gives a half.
+
+    None if too few true values tell the two apart.
+    """
+    form = FORMATS[dtype_name(actual)]
+    got, wanted = (_sample_of(dense(side).reshape(-1)) for side in (actual, expected))
+    wanted, first = np.unique(wanted, return_index=True)
+    with np.errstate(all="ignore"):
+        mantissa, exponent = np.frexp(wanted)
+        steps = mantissa / form.unit
+        usable = (steps != np.trunc(steps)) & (np.abs(wanted) > form.floor) & (np.abs(wanted) < form.largest)
+        is_cut = got[first] == np.ldexp(np.trunc(steps) * form.unit, exponent)
+        telling = usable & (np.round(steps) != np.trunc(steps))
+    if telling.sum() < max(_FEWEST_TO_SHOW_CUTTING, usable.sum() / 4):
+        return None
+    return float(is_cut[usable].mean())
+
+
+def differing_signs(actual: torch.Tensor, expected: torch.Tensor) -> int:
+    """How many elements are 0.0 on one side and -0.0 on the other."""
+    got, wanted = (dense(side).cpu().double().numpy() for side in (actual, expected))
+    return int(((got == 0) & (wanted == 0) & (np.signbit(got) != np.signbit(wanted))).sum())
 
 
 def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float) -> list[float]:
     """The tensor's RMS, the size of a typical non-zero element, and the same below a gap in sizes."""
     count = wanted.numel()
-    step = count // _SAMPLE | 1
-    while count > _SAMPLE and math.gcd(step, count) > 1:  # or the sample would follow one column
-        step += 2
-    sample = np.fmax(*(np.abs(side[::step].cpu().double().numpy()) for side in (got, wanted)))
+    sample = np.fmax(np.abs(_sample_of(got)), np.abs(_sample_of(wanted)))
     present = np.sort(sample[(sample > 0) & (sample < _UNSQUARABLE)])
     # Where the truth is zero, the candidate's own noise is the only scale there is.
     noise = float(np.median(present)) * math.sqrt(len(present) / len(sample)) / 4 if len(present) else 0.0
@@ -135,7 +174,7 @@ def _without_extremes(
     got: torch.Tensor, wanted: torch.Tensor, form: Format
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
     """Count how NaNs, infinities and values at the end of the range disagree, and zero them."""
-    limit = min(form.largest, _UNSQUARABLE / 1e10)
+    limit = min(form.largest, _LARGEST_ORDINARY)
     both_nan = (got != got) & (wanted != wanted)
     both_huge = ((got >= limit / 4) & (wanted > limit)) | ((got <= -limit / 4) & (wanted < -limit))
     # A mask filled with each dtype's own lowest value is the same mask.

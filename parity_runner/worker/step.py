@@ -14,14 +14,16 @@ from . import attention, compat, devices, nest, tf32
 from .calls import Call, Slot
 from .constants import shared_epsilons
 from .journal import Journal
-from .keys import ROOT, Key
+from .keys import ROOT, CallId
 from .library_paths import shared_paths
 from .observer import Listener, Observer
 from .ops import OpWatch
+from .plain_path import without_fast_path
 from .randomness import portable_draws
+from .results import Results
 from .store import Recording
 from .subject import Subject
-from .tensors import is_inexact, is_readable, is_strided, laid_out
+from .tensors import laid_out
 from .widen import Widening
 
 # Alters a recorded input or gradient before a call is made again: change(role, values).
@@ -54,7 +56,11 @@ class Stepper:
     subject: Subject
     journal: Journal
     widens: bool = False
-    candidate_dtype: str | None = None  # on a side that replays another
+    followed: Recording | None = None  # on a side that replays another
+
+    @property
+    def candidate_dtype(self) -> str | None:
+        return self.followed.facts.get("dtype") if self.followed else None
 
     def observer(
         self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] = lambda module: 0
@@ -81,6 +87,8 @@ class Stepper:
                 widening = Widening()
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
+            if observer and self.followed and is_eager and subject.setup["dtype"] == "float64":
+                stack.enter_context(without_fast_path(observer, self.followed))
             if subject.draws in ("off", "no_dropout"):
                 stack.enter_context(portable_draws(subject.job["seed"], subject.draws == "off"))
             elif subject.draws == "unfused":
@@ -96,21 +104,27 @@ class Stepper:
             yield
 
     def run_step(
-        self, observer: Observer | None, before_backward: Callable[[], None] | None = None
-    ) -> dict[Key, torch.Tensor]:
-        """Forward, loss and backward. Returns the outputs, the loss and the gradients."""
+        self,
+        observer: Observer | None,
+        before_backward: Callable[[], None] | None = None,
+        handlers: Sequence[compat.OpHandler] = (),
+        with_state: bool = True,
+    ) -> Results:
+        """Forward, loss and backward. Without `with_state`, the results leave the parameters out."""
         subject, wants_backward = self.subject, self.subject.job["backward"]
         args, kwargs, targets = subject.fresh_batch()
         holders: dict[str, dict[str, torch.Tensor]] = {}
 
         def differentiable(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            if wants_backward and subject.input_gradients and is_inexact(tensor) and is_strided(tensor):
+            if subject.differentiates(name, tensor):
                 tensor, holders[name] = attached(tensor)
             return tensor
 
-        args, kwargs = nest.unpacked(nest.mapped(nest.packed(args, kwargs), differentiable))
+        arguments = nest.mapped(nest.packed(args, kwargs), differentiable)
+        args, kwargs = nest.unpacked(arguments)
+        given = [name for name, _ in nest.tensors_in(arguments)]
         model = subject.model if observer else subject.programs([ROOT])[ROOT]
-        with self.conditions(subject.model, observer), torch.set_grad_enabled(wants_backward):
+        with self.conditions(subject.model, observer, handlers), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(subject.device, subject.setup["autocast"]):
                 output = model(*args, **kwargs)
@@ -124,19 +138,36 @@ class Stepper:
                     observer.begin_backward()
                 loss.backward()
                 devices.finish_pending_work(subject.device)
-        subject.note_changed_parameters()
-        results: dict[str, Any] = {
-            "output": dict(nest.tensors_in(output)),
-            "loss": {"0": loss},
-            "grad_input": {name: holder.get("gradient") for name, holder in holders.items()},
-            "param_grad": {name: p.grad for name, p in subject.parameters_in(subject.model).items()},
-        }
-        return {
-            Key(ROOT, 0, role, name): tensor.detach()
-            for role, tensors in results.items()
-            for name, tensor in tensors.items()
-            if tensor is not None and is_readable(tensor)
-        }
+        changed = subject.changed_parameters() if with_state or subject.is_first_pass else {}
+        subject.restore_after_each_pass(changed)
+        results = self._results(observer, output, arguments, given, changed)
+        results.add("loss", {"0": loss if subject.source.loss else None})
+        results.add("grad_input", {name: holder.get("gradient") for name, holder in holders.items()})
+        results.loss = loss.detach() if loss is not None and loss.requires_grad else None
+        if observer and observer.listener.wants_results:
+            observer.listener.results(results)
+        return results
+
+    def _results(
+        self,
+        observer: Observer | None,
+        output: Any,
+        arguments: dict[Any, Any],
+        given: Sequence[str],
+        changed: dict[str, torch.Tensor],
+    ) -> Results:
+        """`given` names the tensors that `arguments` held at first."""
+        subject, inputs = self.subject, dict(nest.tensors_in(arguments))
+        maker_of = observer.maker_of if observer else lambda value: CallId(ROOT, 0)
+        results = Results(output, maker_of, subject.initial_parameter)
+        parameters = reversed(
+            list(subject.parameters_in(subject.model).items())
+        )  # as they get their gradients
+        results.add("param_grad", {name: parameter.grad for name, parameter in parameters})
+        results.add("buffer", {subject.shared_name(name): b for name, b in subject.model.named_buffers()})
+        results.add("parameter", changed)
+        results.add("input", {name: inputs.get(name) for name in given})
+        return results
 
     def run_call(
         self,
@@ -150,7 +181,8 @@ class Stepper:
         """Make `call` again, alone, on recorded inputs. Returns the gradients given to its outputs."""
         arguments = arguments_of(call, recording, change)
         args, kwargs = nest.unpacked(arguments)
-        given = {id(tensor): compat.version(tensor) for _, tensor in nest.tensors_in(arguments)}
+        inputs = dict(nest.tensors_in(arguments))
+        given = {id(tensor): compat.version(tensor) for tensor in inputs.values()}
         with self.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
             as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
             with compat.autocast(self.subject.device, self.subject.setup["autocast"]), as_it_ran:
@@ -163,6 +195,9 @@ class Stepper:
                 observer.begin_backward()
                 torch.autograd.backward([outputs[name] for name in seeds], copies)
             devices.finish_pending_work(self.subject.device)
+        if call.id == (ROOT, 0) and observer.listener.wants_results:
+            changed = self.subject.changed_parameters()
+            observer.listener.results(self._results(observer, output, arguments, list(inputs), changed))
         return seeds
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .errors import SetupError
+from .errors import NotRecorded, SetupError
 from .keys import CallId, Key
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
 
@@ -66,6 +66,16 @@ class Writer:
         self._entries[key] = self._entries[original]
         self.note(tensor=key, alias=True, **self._entries[key], **facts)
 
+    def holds(self, key: Key | None, tensor: torch.Tensor) -> bool:
+        """Whether the very bits of this tensor are stored under that key."""
+        entry = self._entries.get(key) if key else None
+        if entry is None or entry["dtype"] != dtype_name(tensor) or entry["shape"] != list(tensor.shape):
+            return False
+        bits = as_array(tensor).reshape(-1).view(np.uint8)
+        with open(self._data.name, "rb") as file:
+            file.seek(entry["offset"])
+            return file.read(len(bits)) == bits.tobytes()
+
     def note(self, **line: Any) -> None:
         self._write(self._index, json.dumps(line).encode() + b"\n")
 
@@ -102,6 +112,8 @@ class Recording:
         return self[key] if key in self.entries else None
 
     def __getitem__(self, key: Key) -> torch.Tensor:
+        if key not in self.entries:
+            raise NotRecorded(key)
         entry = self.entries[key]
         dtype = np.dtype(_STORED_AS.get(entry["dtype"], entry["dtype"]))
         count, offset = int(np.prod(entry["shape"])), entry["offset"]

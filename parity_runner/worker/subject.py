@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping
+import contextlib
+from typing import Any, Iterable, Iterator, Mapping
 
 import torch
 
@@ -12,10 +13,10 @@ from .execution import Program
 from .keys import LOSS, ROOT
 from .loss import Loss
 from .models import Source
-from .randomness import switch_dropout_off
+from .randomness import Rate, switch_dropout_off
 from .snapshot import Snapshot
 from .store import Recording
-from .tensors import is_complex, is_strided, laid_out, on_cpu
+from .tensors import is_complex, is_inexact, is_strided, laid_out, on_cpu
 
 
 class Subject:
@@ -42,7 +43,8 @@ class Subject:
         self.batch: Any = None
         self.inputs_on_cpu: set[str] = set()
         self.notes: list[str] = []  # on what was changed to make the model run
-        self._unchecked_workload: Recording | None = None
+        self.is_first_pass = True
+        self.dropout_rates: list[Rate] = []  # that were switched off
         self._programs: dict[str, Program] = {}
         self._snapshots: dict[int, Snapshot] = {}
         self._parameter_names: dict[int, str] = {}
@@ -65,8 +67,8 @@ class Subject:
     def load(self, folder: str) -> dict[str, Any]:
         stored = Recording(folder)
         draws = self.draws = stored.facts["draws"]
-        self._unchecked_workload = stored
-        switched_off = 0 if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
+        self._workload, self._own_input_gradients = stored, stored.facts.get("input_gradients", ())
+        self.dropout_rates = [] if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
         state = workload.state_of(self.model)
         for tensor in state.values():
             tensor.data = self._converted(tensor.data)
@@ -86,7 +88,7 @@ class Subject:
         self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
         return {
             "unmatched": unmatched,
-            "dropouts_off": switched_off if self.model.training else 0,
+            "dropouts_off": len(self.dropout_rates) if self.model.training else 0,
             "trains_rnns": stored.facts.get("trains_rnns", False),
             "batch_size": stored.facts["batch_size"],
             "workload_notes": stored.facts["notes"],
@@ -125,19 +127,61 @@ class Subject:
             for module in within.modules():
                 if id(module) in self._snapshots:
                     self._snapshots[id(module)].restore()
+        for module, name, rate in self.dropout_rates if self.draws == "own" else ():
+            setattr(module, name, rate)
         torch.manual_seed(self.job["seed"])
 
-    def note_changed_parameters(self) -> None:
-        """After the first pass, find the parameters that it changed, so that `reset` puts them back."""
-        stored, self._unchecked_workload = self._unchecked_workload, None
-        if stored is None:
-            return
-        for module in self.model.modules():
+    def initial_parameter(self, name: str) -> torch.Tensor | None:
+        return self._workload.get(workload.state_key(name))
+
+    def changed_parameters(self) -> dict[str, torch.Tensor]:
+        changed: dict[str, torch.Tensor] = {}
+        for own_name, parameter in self.model.named_parameters():
+            name = self.shared_name(own_name)
+            initial, now = self.initial_parameter(name), on_cpu(parameter)
+            if initial is not None and not torch.equal(now.reshape(-1), initial.to(now.dtype).view(-1)):
+                changed[name] = parameter
+        return changed
+
+    def restore_after_each_pass(self, changed: Mapping[str, torch.Tensor]) -> None:
+        """Few models change a parameter, so `reset` keeps no copy of one until a pass has."""
+        self.is_first_pass = False
+        names = {id(parameter): name for name, parameter in changed.items()}
+        for module in self.model.modules() if names else ():
             for parameter in module.parameters(recurse=False):
-                initial = stored.get(workload.state_key(self._parameter_names.get(id(parameter), "")))
-                now = on_cpu(parameter)
-                if initial is not None and not torch.equal(now, initial.to(now.dtype).view(now.shape)):
-                    self._snapshots[id(module)].also_restore(parameter, initial.view(now.shape).clone())
+                initial = self.initial_parameter(names.get(id(parameter), ""))
+                if initial is not None and id(module) in self._snapshots:
+                    self._snapshots[id(module)].also_restore(parameter, initial.clone())
+
+    def differentiates(self, name: str, given: torch.Tensor) -> bool:
+        """Whether a pass asks for the gradient of this argument."""
+        is_wanted = self.input_gradients or name in self._own_input_gradients
+        return is_wanted and self.job["backward"] and is_inexact(given) and is_strided(given)
+
+    @property
+    def adds_input_gradients(self) -> bool:
+        """Whether a pass now asks for gradients that the user's own program does not."""
+        given = nest.tensors_in(nest.packed(*self.batch[:2]))
+        return any(self.differentiates(n, t) and n not in self._own_input_gradients for n, t in given)
+
+    @contextlib.contextmanager
+    def with_input_gradients(self, of_all: bool) -> Iterator[None]:
+        """For every float input, or only for those that required one as the user gave them."""
+        before, self.input_gradients = self.input_gradients, of_all
+        try:
+            yield
+        finally:
+            self.input_gradients = before
+
+    @contextlib.contextmanager
+    def dropout_on(self) -> Iterator[None]:
+        """As the model was built, for passes that no reference has to follow."""
+        kept = self.draws, self._programs
+        self.draws, self._programs = "own", {}
+        try:
+            yield
+        finally:
+            self.draws, self._programs = kept
 
     def programs(self, names: Iterable[str]) -> dict[str, Program]:
         for name in names:

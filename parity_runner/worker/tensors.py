@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from typing import Any
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -91,6 +92,19 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
         if target.size(dim) > 1 and target.stride(dim) == 0:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
     target.copy_(values if target.device.type == "cpu" else values.to(target.dtype).to(target.device))
+
+
+@contextlib.contextmanager
+def holding(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, torch.Tensor]) -> Iterator[None]:
+    """Give some of the tensors other values for a while."""
+    originals = {name: on_cpu(tensors[name]).clone() for name in values}
+    try:
+        for name, value in values.items():
+            overwrite(tensors[name], value)
+        yield
+    finally:
+        for name, value in originals.items():
+            overwrite(tensors[name], value)
 
 
 def laid_out(values: torch.Tensor, stride: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -9,11 +9,12 @@ from typing import Any
 
 from .errors import SetupError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-WORKLOAD, LAYERS, WHOLE, PLAIN = "workload", "layers", "whole", "plain"
+WORKLOAD, LAYERS, WHOLE, OWN, PLAIN = "workload", "layers", "whole", "own", "plain"
+VARIATION, MASKS = "variation", "masks"  # stages that leave only facts
 CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"
-PARTS = (WORKLOAD, LAYERS, WHOLE, PLAIN, CAPTURE, EXPERIMENTS)
+PARTS = (WORKLOAD, LAYERS, WHOLE, OWN, PLAIN, CAPTURE, EXPERIMENTS)
 
 
 def load_facts(folder: str) -> dict[str, Any]:

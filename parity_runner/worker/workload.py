@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from .tensors import dtype_name, is_complex, is_strided, laid_out, overwrite, ra
 
 # Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
 _LOW_DIGITS = 1 + 2.0**-30 * np.pi
+_SMALL_BIAS = 1 / 16  # large enough to miss in bfloat16, and too small to switch a unit off
 
 
 def state_key(name: str) -> Key:
@@ -29,11 +30,17 @@ def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def prepare(
-    source: Source, names: Mapping[str, str], job: dict[str, Any], dtype: str, writer: Writer
+    source: Source,
+    names: Mapping[str, str],
+    shared: Collection[str],
+    job: dict[str, Any],
+    dtype: str,
+    writer: Writer,
 ) -> None:
-    """Store the state under `names`, and a batch, both rounded to `dtype`."""
+    """Store the state under `names`, and a batch, both rounded to `dtype`. Both sides have the `shared`."""
     batch = source.make_batch()
-    notes = _fill_zero_weights(source.model, job["seed"])
+    parameters = {name: p for name, p in source.model.named_parameters() if names.get(name) in shared}
+    notes = _vary_uniform_weights(parameters, job["seed"])
     if job["mode"] == "eval":
         notes += _calibrate_batch_norm(source.model, batch.args, batch.kwargs)
     for name, tensor in state_of(source.model).items():
@@ -46,6 +53,8 @@ def prepare(
     for name, tensor in nest.tensors_in(contents):
         stride = tensor.stride() if is_strided(tensor) else None
         writer.add(Key(ROOT, 0, "batch", name), _rounded(tensor, dtype), layout=stride)
+    given = nest.tensors_in(nest.packed(batch.args, batch.kwargs))
+    writer.note(input_gradients=[name for name, tensor in given if tensor.requires_grad])
     writer.note(batch=_outline(contents), batch_size=batch.size, notes=notes)
 
 
@@ -66,27 +75,34 @@ def _rounded(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     return torch.from_numpy(nearest.view(np.float32)).view(values.shape)
 
 
-def _fill_zero_weights(model: torch.nn.Module, seed: int) -> list[str]:
-    """Behind a weight of zeros every gradient is zero, and so is every fault."""
+def _vary_uniform_weights(parameters: Mapping[str, torch.Tensor], seed: int) -> list[str]:
+    """Behind zeros every gradient is zero. Ones, or a bias of zeros, hide a kernel that ignores them."""
     generator = np.random.RandomState(seed % 2**32)
-    filled = []
-    for name, parameter in model.named_parameters():
-        scales = "bias" not in name.rsplit(".", 1)[-1] and parameter.is_floating_point()
-        if scales and parameter.numel() and is_strided(parameter) and _is_zero(parameter):
-            noise = random_like(parameter, generator)
-            overwrite(
-                parameter, noise / parameter[0].numel() ** 0.5 if parameter.dim() > 1 else 0.5 + noise / 4
-            )
-            filled.append(name)
-    if not filled:
+    varied = []
+    for name, parameter in parameters.items():
+        value = _only_value(parameter)
+        blocks = value == 0 and "bias" not in name.rsplit(".", 1)[-1]
+        if value is None or not (blocks or (parameter.requires_grad and parameter.numel() > 1)):
+            continue
+        noise = random_like(parameter, generator)
+        if blocks:
+            values = noise / parameter[0].numel() ** 0.5 if parameter.dim() > 1 else 0.5 + noise / 4
+        else:
+            values = value * (1 + noise / 4) if value else noise * _SMALL_BIAS
+        overwrite(parameter, values)
+        varied.append(name)
+    if not varied:
         return []
-    others = f" and {len(filled) - 1} more" if len(filled) > 1 else ""
-    return [f"Weights of all zeros hide faults, so `{filled[0]}`{others} got random values."]
+    others = f" and {len(varied) - 1} more" if len(varied) > 1 else ""
+    return [f"Weights that are all equal hide faults, so `{varied[0]}`{others} got random values."]
 
 
-def _is_zero(tensor: torch.Tensor) -> bool:
+def _only_value(tensor: torch.Tensor) -> float | None:
+    if not (tensor.is_floating_point() and tensor.numel() and is_strided(tensor)):
+        return None
     values = tensor.detach().reshape(-1)
-    return not float(values[0]) and not bool((values != 0).any())
+    is_uniform = float(values[0]) == float(values[-1]) and not bool((values != values[0]).any())
+    return float(values[0]) if is_uniform else None
 
 
 def _calibrate_batch_norm(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:

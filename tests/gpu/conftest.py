@@ -1,5 +1,6 @@
 """These tests run on the stand-in for CUDA, and on a real GPU too where there is one."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def on_gpu(request, run, monkeypatch):
 
 def _running_on(device, imports, run, monkeypatch):
     monkeypatch.chdir(BACKENDS)  # for workers
-    monkeypatch.setenv("PYTHONPATH", str(BACKENDS))  # for reproducers
+    monkeypatch.setenv("PYTHONPATH", str(BACKENDS), prepend=os.pathsep)  # for reproducers
 
     def run_there(model, reference_too=False, **keys):
         there = {"device": device, "imports": imports}

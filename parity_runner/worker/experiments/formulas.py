@@ -1,15 +1,17 @@
-"""Choosing what to check against finite differences: custom autograd functions, or whole modules."""
+"""Choosing what to check against finite differences: custom autograd functions and ops, or whole modules."""
 
 from __future__ import annotations
 
 import contextlib
 import fnmatch
-from typing import Any, Callable, Sequence
+import inspect
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 
 from .. import compat, nest
 from ..calls import Call
+from ..frames import is_our_failure, source_line
 from ..keys import LOSS, CallId, is_inside
 from ..observer import Observer
 from ..step import Stepper, arguments_of
@@ -19,34 +21,73 @@ from .blame import describe_arguments
 from .derivative import check_derivative
 
 _MOST_USES = 16  # of one function class: its formula is the same at every layer
+_TORCHS_OWN_OPS = ("aten", "prims", "torchvision", "quantized", "c10d", "_c10d_functional", "profiler")
+
+
+class Use(NamedTuple):
+    """Of a custom function or op."""
+
+    call: CallId
+    name: str
+    run: Callable[..., Any]
+    arguments: dict[Any, Any]
+    source: str | None
 
 
 class CustomUses:
-    """Keeps the arguments of each custom function's first use in each module."""
+    """Keeps the arguments of the first use, in each module, of each autograd function and library op."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self.uses: dict[tuple[str, type], tuple[CallId, list[Any]]] = {}
+        self._inside_function = 0
+        self.uses: dict[tuple[str, Any], Use] = {}
 
-    def __call__(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
+    def __call__(self, cls: Any, phase: str, run: Callable[[], Any], args: Any) -> Any:
+        if phase == "forward":
+            has_context = args and isinstance(args[0], torch.autograd.function.BackwardCFunction)
+            code = inspect.unwrap(cls.backward).__code__
+            arguments = nest.packed(args[1:] if has_context else args, {})
+            self._keep(cls, cls.__name__, cls.apply, arguments, f"{code.co_filename}:{code.co_firstlineno}")
+        self._inside_function += 1
+        try:
+            return run()
+        finally:
+            self._inside_function -= 1
+
+    def on_op(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """An op handler. An op inside a function has no formula of its own to answer for."""
+        is_users = op.namespace not in _TORCHS_OWN_OPS and not self._inside_function
+        if is_users and not self._observer.in_backward and compat.op_has_formula(op):
+            self._keep(op, compat.op_name(op), op, nest.packed(tuple(args), kwargs), source_line())
+        return proceed(op, args, kwargs)
+
+    def _keep(self, kind: Any, name: str, run: Any, arguments: dict[Any, Any], source: str | None) -> None:
         call = self._observer.current
-        is_new = call is not None and (call.id.module, cls) not in self.uses
-        if call and phase == "forward" and is_new and sum(used is cls for _, used in self.uses) < _MOST_USES:
-            given = (
-                args[1:] if args and isinstance(args[0], torch.autograd.function.BackwardCFunction) else args
-            )
-            if any(_is_differentiable(arg) for arg in given):
-                with compat.unobserved():
-                    self.uses[call.id.module, cls] = (call.id, [_copied(arg) for arg in given])
-        return run()
+        if call is None or (call.id.module, kind) in self.uses:
+            return
+        has_gradient = any(_is_differentiable(tensor) for _, tensor in nest.tensors_in(_reachable(arguments)))
+        if has_gradient and sum(used is kind for _, used in self.uses) < _MOST_USES:
+            with compat.unobserved():
+                self.uses[call.id.module, kind] = Use(call.id, name, run, _replaced(arguments, {}), source)
 
 
-def _copied(value: Any) -> Any:
-    return (
-        value.detach().clone().requires_grad_(value.requires_grad)
-        if isinstance(value, torch.Tensor)
-        else value
-    )
+def _reachable(arguments: dict[Any, Any]) -> dict[Any, Any]:
+    """Autograd looks no deeper than an op's lists, and not into the objects that a function is given."""
+    return {label: value for label, value in arguments.items() if isinstance(value, (torch.Tensor, list))}
+
+
+def _replaced(arguments: dict[Any, Any], tensors: Mapping[str, torch.Tensor]) -> dict[Any, Any]:
+    """With these tensors, by name, and copies of the others."""
+    return {
+        **arguments,
+        **nest.mapped(
+            _reachable(arguments), lambda name, t: tensors[name] if name in tensors else _copied(t)
+        ),
+    }
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _is_differentiable(value: Any) -> bool:
@@ -62,34 +103,30 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def check_custom_functions(stepper: Stepper, uses: CustomUses, exempt: Sequence[str]) -> list[dict[str, Any]]:
-    rows = []
-    for (module, cls), (call, given) in uses.uses.items():
-        positions = [i for i, arg in enumerate(given) if _is_differentiable(arg)]
+    return [row for use in uses.uses.values() for row in _check_use(stepper, use, exempt)]
 
-        def function(*tensors: torch.Tensor, cls: Any = cls, given: Any = given, at: Any = positions) -> Any:
-            torch.manual_seed(0)
-            swapped = dict(zip(at, tensors))
-            output = cls.apply(*(swapped.get(i, _copied(arg)) for i, arg in enumerate(given)))
-            # An output that it marks as not differentiable makes no claim.
-            return [
-                t
-                for t in _real_outputs(output)
-                if t.requires_grad or not any(x.requires_grad for x in tensors)
-            ]
 
-        code = cls.backward.__code__  # type: ignore[attr-defined]
-        facts = {
-            "call": call,
-            "op": f"{cls.__name__}.backward",
-            "arguments": describe_arguments(given),
-            "source": f"{code.co_filename}:{code.co_firstlineno}",
-            "exempt": _matches(module, exempt) or _matches(cls.__name__, exempt),
-        }
-        names = [f"{cls.__name__}.{position}" for position in positions]
-        rows += _checked(
-            stepper, _differentiable_outputs(function), [given[i] for i in positions], names, facts
-        )
-    return rows
+def _check_use(stepper: Stepper, use: Use, exempt: Sequence[str]) -> list[dict[str, Any]]:
+    given = {name: t for name, t in nest.tensors_in(_reachable(use.arguments)) if _is_differentiable(t)}
+
+    def function(*tensors: torch.Tensor) -> Any:
+        torch.manual_seed(0)
+        args, kwargs = nest.unpacked(_replaced(use.arguments, dict(zip(given, tensors))))
+        # An output that it marks as not differentiable makes no claim.
+        outputs = _real_outputs(use.run(*args, **kwargs))
+        return [t for t in outputs if t.requires_grad or not any(x.requires_grad for x in tensors)]
+
+    facts = {
+        "call": use.call,
+        "op": f"{use.name}.backward",
+        "arguments": describe_arguments(use.arguments.values()),
+        "source": use.source,
+        "exempt": any(
+            _matches(name, exempt) for name in (use.call.module, use.name, use.name.replace(".", "::"))
+        ),
+    }
+    names = [f"{use.name}.{name}" for name in given]
+    return _checked(stepper, _differentiable_outputs(function), list(given.values()), names, facts)
 
 
 def _differentiable_outputs(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -174,5 +211,7 @@ def _checked(
         with stepper.conditions(stepper.subject.modules[facts["call"].module], None):
             answers = check_derivative(function, [t.detach() for t in tensors], stepper.subject.job["seed"])
     except Exception as error:  # it may refuse other inputs than its own, or being called alone
+        if is_our_failure(error):
+            raise
         answers = [{"answer": "unchecked", "reason": f"{type(error).__name__}: {error}"}] * len(names)
     return [{**facts, **answer, "name": name} for name, answer in zip(names, answers)]

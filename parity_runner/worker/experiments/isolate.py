@@ -11,7 +11,8 @@ from ..calls import Slot
 from ..formats import STATISTICS
 from ..keys import CallId, Key, is_inside
 from ..observer import Listener
-from ..replay import Pair, Replayer
+from ..pair import Pair
+from ..replay import Replayer
 from ..statistics import measure
 from ..step import seed_of
 from ..tensors import dense, dtype_name, on_cpu
@@ -28,7 +29,9 @@ def pattern_of(scope: Scope, key: Key, backward: bool, threshold: float) -> str 
         if pair.key == key and pair.recorded is not None and not pair.problem:
             actual, expected = (on_cpu(side).double().numpy() for side in (pair.recorded, pair.computed))
             found.append(
-                describe_pattern(actual, expected, threshold, key.role not in ("param_grad", "buffer"))
+                describe_pattern(
+                    actual, expected, threshold, key.role not in ("param_grad", "buffer", "parameter")
+                )
             )
 
     scope.run(Replayer(scope.recording, describe), backward)
@@ -39,7 +42,7 @@ class _Outside(Listener):
     """Keeps what can be seen from outside one call, run unanchored: outputs and gradients."""
 
     def __init__(self) -> None:
-        self.results: dict[Key, torch.Tensor] = {}
+        self.tensors: dict[Key, torch.Tensor] = {}
         self.draws = False
 
     def watches(self, call: CallId) -> bool:
@@ -47,11 +50,11 @@ class _Outside(Listener):
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Any, call: Any, seen_as: Key | None) -> None:
         if key.role in ("output", "buffer") and not key.name.startswith("input."):
-            self.results[key] = dense(tensor).clone()
+            self.tensors[key] = dense(tensor).clone()
 
     def gradient(self, site: Any, shares: Any, total: torch.Tensor) -> None:
         if site.keys[0].role != "output":
-            self.results[site.total_keys()[0]] = dense(total).clone()
+            self.tensors[site.total_keys()[0]] = dense(total).clone()
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Any) -> None:
         self.draws = True
@@ -124,17 +127,21 @@ def module_specimen(
     """
     specimen, call = Specimen(), scope.call
     try:
-        found = {"kind": "module", **_arguments(scope, specimen, phase, dtype)}
+        found = {
+            "kind": "module",
+            "grad_enabled": call.grad_enabled,
+            **_arguments(scope, specimen, phase, dtype),
+        }
     except NotWritable:
         return None
     if floor is not None:
         outside = _Outside()
         scope.run(outside, phase == "backward")
-        worst = _worst_result(scope, outside.results, phase, dtype)
+        worst = _worst_result(scope, outside.tensors, phase, dtype)
         if worst is None or outside.draws:  # a script could not repeat the draws
             return None
         key, error = worst
-        specimen.add("expected", outside.results[key])
+        specimen.add("expected", outside.tensors[key])
         floors = {name: floor * (4 if name in ("peak", "bulk") else 1) for name in STATISTICS}
         found["allowed"] = {name: max(least, error[name] / 4) for name, least in floors.items()}
         found["scales"] = error["scales"]

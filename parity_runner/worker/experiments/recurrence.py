@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..formats import FORMATS
-from ..replay import Pair
+from ..pair import Pair
 from ..statistics import largest_in_bulk
 from ..tensors import dense, dtype_name
 

@@ -15,8 +15,8 @@ from .. import compat
 from ..frames import source_line
 from ..keys import Key
 from ..observer import Observer
-from ..replay import Pair, Replayer
-from ..survey import statistics_of
+from ..pair import Pair, statistics_of
+from ..replay import Replayer
 from ..tensors import is_real, overwrite
 from .scope import Scope
 

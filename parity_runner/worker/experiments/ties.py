@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..replay import Pair, Replayer
+from ..pair import Pair
+from ..replay import Replayer
 from ..tensors import on_cpu
 from .scope import Scope
 

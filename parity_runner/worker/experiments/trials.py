@@ -12,19 +12,18 @@ integer  only -1, 0 and 1: a sum is then exact in any order, unless it loses ter
 
 from __future__ import annotations
 
-import contextlib
 import math
-from typing import Any, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..keys import CallId, Key
+from ..pair import Pair, statistics_of
 from ..record import Recorder
-from ..replay import Pair, Replayer
+from ..replay import Replayer
 from ..store import Recording, Writer
-from ..survey import statistics_of
-from ..tensors import on_cpu, overwrite, random_like
+from ..tensors import holding, on_cpu, random_like
 from ..workload import state_key
 from .recurrence import RecordedError, grid_of, is_countable
 from .scope import Scope
@@ -81,26 +80,12 @@ def _thinned(values: torch.Tensor, share: float, generator: np.random.RandomStat
     return values * torch.from_numpy(kept).view(values.shape).to(values.dtype)
 
 
-@contextlib.contextmanager
-def _parameters_set(
-    parameters: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]
-) -> Iterator[None]:
-    originals = {name: on_cpu(parameters[name]).clone() for name in values}
-    try:
-        for name, value in values.items():
-            overwrite(parameters[name], value)
-        yield
-    finally:
-        for name, value in originals.items():
-            overwrite(parameters[name], value)
-
-
 def record_trial(scope: Scope, trial: dict[str, Any], folder: str) -> None:
     """The candidate's half."""
     generator = np.random.RandomState(trial["seed"])
     parameters = scope.parameters if trial["variant"] in ("nudged", "coarse", "integer") else {}
     values = {name: _varied("parameter", on_cpu(p), trial, generator) for name, p in parameters.items()}
-    with Writer(folder) as writer, _parameters_set(parameters, values):
+    with Writer(folder) as writer, holding(parameters, values):
         for name, parameter in parameters.items():
             writer.add(state_key(name), parameter)
         seeds = scope.run(
@@ -139,7 +124,7 @@ class TrialJudge:
                 statistics["grid"], statistics["grid_values"] = grid_of(pair)
                 statistics["persistence"] = before.persistence(pair) if before else 0.0
 
-        with _parameters_set(parameters, values):
+        with holding(parameters, values):
             scope.run(Replayer(recording, compare), trial["backward"], recording=recording)
         return [found.get(key) for key in keys]
 
