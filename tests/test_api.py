@@ -31,7 +31,7 @@ def test_the_callers_model_random_state_and_switches_are_left_alone():
 
 def test_assert_parity_fails_with_the_summary():
     assert assert_parity(around(nn.Tanh()), randn(6, 8)).passed
-    with pytest.raises(AssertionError, match=r"mismatch: The backward pass of `middle`"):
+    with pytest.raises(AssertionError, match=r"mismatch: In the backward pass of `middle`"):
         assert_parity(around(Spoilt(scaled(0.01), "backward")), randn(6, 8))
 
 

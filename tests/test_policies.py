@@ -1,6 +1,6 @@
 import pytest
 import torch
-from nets import Spoilt, around, chain, culprit, randn, scaled
+from nets import Spoilt, around, chain, culprit, randn, says, scaled
 from torch import nn
 
 from parity_runner import compare
@@ -70,8 +70,8 @@ def test_a_parameter_on_one_side_only_is_reported():
     ours = around(nn.Tanh())
     ours.spare = nn.Parameter(torch.ones(2))
     report = compare(ours, randn(6, 8), reference_model=around(nn.Tanh()))
-    assert report.verdict == "inconclusive"
-    assert "Only the candidate has the parameter `spare`" in report.runs.summary[0]
+    assert report.verdict == "round_off" and says(report, "Only one side has `spare`")
+    assert "Only the candidate has the parameter `spare`." in set(report.tensors.detail)
 
 
 def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():

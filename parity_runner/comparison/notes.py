@@ -7,6 +7,7 @@ from ..config.schema import Job
 from ..judge.combine import Judged
 from ..wording import some_names
 from ..worker import trace
+from ..worker.keys import PACKS_SEQUENCES
 from .audit import Audit
 from .examined import Examined
 
@@ -52,6 +53,10 @@ def on_conditions(job: Job, candidate: Examined, layers: Audit, judged: Sequence
         ),
         (allowed, f"{' and '.join(allowed)} is on, so the layers that use it were judged at that precision."),
         (exempt, f"Exempt, and failing: {some_names(exempt)}."),
+        (
+            any(PACKS_SEQUENCES in call.get("ops", ()) for call in layers.calls.values()),
+            "TransformerEncoder gives zeros for padded positions in inference, so those were left out.",
+        ),
         (
             facts["dropouts_off"],
             f"Dropout was switched off in {facts['dropouts_off']} places: its draws cannot be shared.",

@@ -187,7 +187,7 @@ class _Inquiry:
         # Cutting digits off is no noise, as it always errs toward zero. It shows in the result's own digits,
         # or spares operands that have none to lose.
         may_be_cut = error.persists() and seen.is_within(predicted.few_digits)
-        if may_be_cut and (error.fits_a_coarser_grid() or error.shrinks_in("coarse")):
+        if may_be_cut and (error.fits_a_coarser_grid() or error.spares_few_digits()):
             return "narrowing"
         fits = seen.is_within(predicted.narrow_accumulator)
         return "accumulator" if fits and error.shrinks_in_short_sums() and error.keeps_its_terms() else None

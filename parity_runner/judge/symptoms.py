@@ -86,6 +86,12 @@ class Symptoms:
     def shrinks_in_short_sums(self) -> bool:
         return self.shrinks_in("sparse") or self.shrinks_in("balanced")
 
+    def spares_few_digits(self) -> bool:
+        """The error itself must shrink. Where the true values had cancelled, they may just have grown."""
+        coarse = self.trial("coarse")
+        is_smaller = coarse is not None and coarse["max_abs"] <= self._seen.statistics["max_abs"] / 2
+        return is_smaller and self.shrinks_in("coarse")
+
     def shrinks_in(self, name: str) -> bool:
         trial = self.trial(name)
         if trial is None or not trial["signal"] or trial.get("non_finite"):

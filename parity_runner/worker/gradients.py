@@ -83,7 +83,8 @@ class GradientWatch:
     def watch_parameter(self, name: str, parameter: torch.Tensor) -> None:
         edge = (id(parameter), 0)
         site = self.sites[edge] = Site([Key(ROOT, 0, "parameter", name)], None, tuple(parameter.shape), edge)
-        self._parameter_hooks.append(parameter.register_hook(functools.partial(self._arrive, site, edge)))
+        # Not a partial: old releases ask a hook that returns a gradient for its name.
+        self._parameter_hooks.append(parameter.register_hook(lambda grad: self._arrive(site, edge, grad)))
 
     def watch(self, key: Key, tensor: torch.Tensor, maker: Call, enclosing: Call) -> Site | None:
         """Note a boundary that `tensor` crosses. The nodes behind it that are new belong to `maker`."""

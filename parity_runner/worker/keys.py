@@ -6,6 +6,7 @@ ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
+PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
 class CallId(NamedTuple):

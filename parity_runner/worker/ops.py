@@ -103,7 +103,7 @@ class OpWatch:
 
     def _report_operands(self, key: Key, call: Call, family: str, args: Sequence[Any]) -> None:
         cuts = {"relu": [0], "leaky_relu": [0], "hardtanh": args[1:3], "hardswish": [-3, 3]}.get(family)
-        for position, operand in enumerate(args[:2]):
+        for position, operand in enumerate(args[: 1 if family == "rrelu_with_noise" else 2]):
             # These take an image first, and decide on the second argument alone.
             smooth = position == 0 and family.startswith(("grid_", "roi_align"))
             if is_real(operand) and not smooth:

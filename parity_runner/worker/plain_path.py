@@ -7,10 +7,9 @@ from typing import Any, Iterator
 
 import torch
 
+from .keys import PACKS_SEQUENCES
 from .observer import Observer
 from .store import Recording
-
-PACKS_SEQUENCES = "_nested_tensor_from_mask"
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class Subject:
         stored = Recording(folder)
         draws = self.draws = stored.facts["draws"]
         self._workload, self._own_input_gradients = stored, stored.facts.get("input_gradients", ())
-        self.dropout_rates = [] if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
+        switched_off = [] if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
         state = workload.state_of(self.model)
         for tensor in state.values():
             tensor.data = self._converted(tensor.data)
@@ -81,6 +81,7 @@ class Subject:
             )
         if self.model.training != (self.job["mode"] == "train"):  # or a frozen BatchNorm would thaw
             self.model.train(not self.model.training)
+        self.dropout_rates = [rate for rate in switched_off if rate[0].training]
         if stored.facts.get("trains_rnns") and placement.let_rnns_run_backward(self.model):
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
         self.batch = workload.load_batch(stored, self.source)
@@ -88,7 +89,7 @@ class Subject:
         self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
         return {
             "unmatched": unmatched,
-            "dropouts_off": len(self.dropout_rates) if self.model.training else 0,
+            "dropouts_off": len(self.dropout_rates),
             "trains_rnns": stored.facts.get("trains_rnns", False),
             "batch_size": stored.facts["batch_size"],
             "workload_notes": stored.facts["notes"],

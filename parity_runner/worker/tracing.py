@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shutil
 from typing import Any, Callable, Sequence
 
@@ -16,6 +17,7 @@ from .masks import check_masks
 from .store import Recording, Writer
 from .trace import LAYERS, MASKS, OWN, PLAIN, VARIATION, WHOLE, save_facts
 
+_ASKS_FOR_A_GRADIENT = re.compile(r"requires?.grad")
 _RECORDING = {
     LAYERS: "recording each layer",
     WHOLE: "recording the whole program",
@@ -33,28 +35,46 @@ class Tracing:
         self._recorded: dict[str, Digests] = {}
         self._plain: list[Digests] = []
         self._strays: Strays | None = None
+        self._has_own_program = (
+            self._subject.adds_input_gradients
+        )  # other than the one that is recorded first
 
     def run(self) -> None:
-        subject = self._subject
-        if not self._record_all():
-            return
-        # The user's own program is the one to repeat, if it has a backward pass. If the recording failed,
-        # the plain run must show whether observing was the cause, and so may differ in nothing else.
-        is_own = LAYERS in self._recorded and any(p.requires_grad for p in subject.model.parameters())
-        with subject.with_input_gradients(subject.input_gradients and not is_own):
-            baseline = self._baseline()
-            if not self._repeat(baseline):
-                return
-            self._check_masks()
-        if subject.adds_input_gradients and not is_own and subject.setup["execution"] == "eager":
-            with subject.with_input_gradients(False):
-                self._stage(
-                    PLAIN, "running plainly", lambda: self._run_plainly("the run without input gradients")
-                )
-        self._facts["strays"] = list(self._strays.rows.values()) if self._strays else None
-        if LAYERS in self._recorded and subject.job["repeats"] > 1 and self._facts["strays"]:
-            self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
+        if self._record_all() and self._run_unobserved():
+            self._facts["strays"] = list(self._strays.rows.values()) if self._strays else None
+            if LAYERS in self._recorded and self._subject.job["repeats"] > 1 and self._facts["strays"]:
+                self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
         save_facts(self._folder, self._facts)
+
+    def _run_unobserved(self) -> bool:
+        """Returns whether the model ran through.
+
+        The user's own program is the one to repeat, if it has a backward pass. But if the recording failed,
+        the plain run must show whether observing was the cause, and so may differ in nothing else.
+        """
+        subject = self._subject
+        has_backward = any(parameter.requires_grad for parameter in subject.model.parameters())
+        repeats_own = self._has_own_program and has_backward and LAYERS in self._recorded
+        with subject.with_input_gradients(subject.input_gradients and not repeats_own):
+            ran_through = self._repeat(self._baseline())
+            if ran_through:
+                self._check_masks()
+        if not ran_through:
+            return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
+        if self._has_own_program and not repeats_own and subject.setup["execution"] == "eager":
+            with subject.with_input_gradients(False):
+                run = functools.partial(self._run_plainly, "the run without input gradients")
+                return self._stage(PLAIN, "running plainly", run) or self._needs_input_gradients(PLAIN)
+        return True
+
+    def _needs_input_gradients(self, stage: str) -> bool:
+        """Whether that is why the stage failed. The user's own program must then ask for them too."""
+        failures = self._facts["failures"]
+        if "lost" in failures or not _ASKS_FOR_A_GRADIENT.search(failures[stage]["error"]):
+            return False
+        del failures[stage]
+        self._has_own_program = False
+        return True
 
     def _stage(self, name: str, activity: str, action: Callable[[], Any]) -> bool:
         """Returns whether it ran through."""
@@ -93,13 +113,13 @@ class Tracing:
             return True
         if not self._record(WHOLE, [ROOT]):
             return False
-        if not subject.adds_input_gradients:
+        if not self._has_own_program:
             return True
         # A compiler makes another program of it when fewer inputs need gradients.
         with subject.with_input_gradients(False):
-            if not self._record(OWN, [ROOT]):
+            if not self._record(OWN, [ROOT]) and not self._needs_input_gradients(OWN):
                 return False
-        if _agree(self._recorded[OWN], self._recorded[WHOLE]):
+        if OWN not in self._recorded or _agree(self._recorded[OWN], self._recorded[WHOLE]):
             self._facts["recordings"].remove(OWN)
             shutil.rmtree(os.path.join(self._folder, OWN))
         return True
@@ -152,7 +172,7 @@ class Tracing:
     def _check_masks(self) -> None:
         subject = self._subject
         may_hide_draws = subject.dropout_rates or subject.setup["execution"] != "eager"
-        if not (may_hide_draws and subject.job["backward"] and subject.model.training):
+        if not (may_hide_draws and subject.job["backward"] and subject.job["mode"] == "train"):
             return
         self._stage(
             MASKS, "checking dropout's masks", lambda: self._facts.update(masks=check_masks(self._stepper))

@@ -82,8 +82,9 @@ def _rnn_on_cpu(x, weights, per_layer, h, c, mode, hidden, projection, layers, b
 @kernel("_cudnn_rnn")
 def cudnn_rnn(op, x, weights, per_layer, flat_weights, *rest):
     x, *weights = narrowed((x, *weights), torch.backends.cudnn.rnn)
-    results = _rnn_on_cpu(x, weights, per_layer, *rest)
-    return tuple(results + [x.new_empty(0) for _ in range(5 - len(results))])
+    reserve = torch.get_rng_state()  # from which the backward pass gets the same dropout masks
+    output, h, *c = _rnn_on_cpu(x, weights, per_layer, *rest)
+    return output, h, c[0] if c else x.new_empty(0), reserve, x.new_empty(0)
 
 
 @kernel("_cudnn_rnn_backward")
@@ -91,7 +92,8 @@ def cudnn_rnn_backward(op, x, weights, per_layer, flat_weights, h, c, output, dy
     if not options[6]:
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
     autograd_on = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-    with autograd_on, torch.enable_grad():
+    with autograd_on, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(options[10])
         leaves = [t if t is None else t.detach().requires_grad_() for t in (x, h, c, *weights)]
         results = _rnn_on_cpu(leaves[0], leaves[3:], per_layer, *leaves[1:3], *options)
         used = [pair for pair in zip(results, (dy, dh, dc), strict=False) if pair[1] is not None]

@@ -131,13 +131,7 @@ def _has_a_kernel_on_cuda(name):
     is_own = has_kernel(f"aten::{name}", "CPU") and not has_kernel(
         f"aten::{name}", "CompositeImplicitAutograd"
     )
-    return is_own or name in (
-        "convolution",
-        "convolution_backward",
-        "arange",
-        "arange.start",
-        "arange.start_step",
-    )
+    return is_own or name.partition(".")[0] in ("convolution", "convolution_backward", "arange", "ldexp")
 
 
 register_memory_ops(library, VIEWS, on_copy=backend.synchronize)
