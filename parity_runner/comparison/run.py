@@ -119,9 +119,7 @@ class Comparison:
         """Where the reference rounds too, a float64 side has to say which of the two is off."""
         facts, setup = self._candidate.facts, self._reference.setup
         is_calibrated = any(rule_for(self._job.tolerance, m).policy == "calibrated" for m in facts["modules"])
-        differs = any(
-            not (s.statistics.get("identical") or "signed_zeros" in s.statistics) for s in direct.observations
-        )
+        differs = any(not seen.has_equal_values for seen in direct.observations)
         has_more_to_judge = trace.WHOLE in facts["recordings"] or facts["variation"] or facts.get("strays")
         if is_arbiter(setup) or direct.failure or not is_calibrated or not (differs or has_more_to_judge):
             return direct

@@ -44,6 +44,11 @@ class Observation:
         return math.prod(self.shape or [])
 
     @property
+    def has_equal_values(self) -> bool:
+        """Whether the sides agree, but for the signs of zeros."""
+        return bool(self.statistics.get("identical") or self.statistics.get("signed_zeros"))
+
+    @property
     def is_result(self) -> bool:
         """Whether it is what the step left behind, and not a tensor at a call's boundary."""
         return self.key.module == STEP

@@ -50,4 +50,4 @@ def _why_blind(observation: Observation) -> str | None:
         return "Rounding or underflow swamps the true values."
     if observation.phase == "backward" and observation.size:
         return "No gradient arrives: it is zero on both sides."
-    return None if statistics["identical"] else "The true values are zero."
+    return "The true values are zero." if statistics["max_abs"] else None
