@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from nets import culprit
+from nets import culprit, says
 
 from parity_runner.config.schema import Job, Model
 from parity_runner.export import export_recorder
 from parity_runner.launch import server
 
-FORMAT_1 = Path(__file__).with_name("formats") / "1"
+FORMAT_1, FORMAT_2 = (Path(__file__).with_name("formats") / version for version in "12")
 
 NET = """
     class Layer(nn.Module):
@@ -150,3 +150,12 @@ def test_format_1_still_opens(run):
 
     assert culprit(load_report(FORMAT_1 / "report")) == ("mismatch", "2", "forward")
     assert culprit(run(FAULTY, load_trace=str(FORMAT_1 / "trace"))) == ("mismatch", "2", "forward")
+
+
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_a_stored_trace_says_whether_it_lacks_the_results(run, stored):
+    trace = str(stored / "trace")
+    assert culprit(run(FAULTY, load_trace=trace)) == ("mismatch", "2", "forward")
+    as_faulty = run(NET.format(body="x.tanh() * 1.001"), load_trace=trace)
+    assert as_faulty.verdict == "round_off", as_faulty
+    assert says(as_faulty, "This trace has format 1") == (stored == FORMAT_1)
