@@ -24,8 +24,8 @@ from typing import Any
 
 from detection import BRING_UP, BUILTIN, FAULT_SEED, FAULTY, SIZES, run_faults
 
-from parity_runner.cli.compose import rehearse
-from parity_runner.cli.plan import Plan
+from parity_runner.cli.hydra_adapter.compose import rehearse
+from parity_runner.cli.hydra_adapter.plan import Plan
 from parity_runner.config.schema import Job
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
@@ -156,7 +156,16 @@ def run_cell(cell: Cell, device: str, imports: list[str]) -> dict[str, Any]:
 
 def run_tests(device: str) -> dict[str, Any]:
     chosen = "cuda or real_gpu" if device.startswith("cuda") else "not cuda"
-    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu", "tests/test_switches.py", "-k", chosen]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/gpu",
+        "tests/worker/test_switches.py",
+        "-k",
+        chosen,
+    ]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     return {"verdict": done.stdout.strip().splitlines()[-1].partition(" in ")[0]}

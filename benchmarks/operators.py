@@ -14,7 +14,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from parity_runner import compare
-from parity_runner.worker import nest
+from parity_runner.worker.base import nest
 
 SIZES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 PASSES = ("round_off", "identical")

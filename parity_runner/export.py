@@ -5,15 +5,15 @@ import zipfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from .comparison.saved import identity
-from .comparison.sides import setup_of
+from .comparison.sides.saved_trace import identity
+from .comparison.sides.sides import setup_of
 from .config.schema import Job
 from .config.validate import ConfigError
 
 _WORKER = Path(__file__).with_name("worker")
 _MAIN = """import sys
 
-from parity_runner_worker.recorder import main
+from parity_runner_worker.standalone import main
 
 sys.exit(main(sys.argv[0], sys.argv[1:]))
 """

@@ -11,17 +11,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from .comparison.bench import Bench
-from .comparison.examined import Examined
+from .comparison.checks.cross_checks import CrossChecks
+from .comparison.report.rows import tables_of
 from .comparison.result import Result
-from .comparison.rows import tables_of
 from .comparison.run import Comparison
-from .comparison.saved import job_as_recorded, trace_destination
-from .comparison.sides import Sides
+from .comparison.sides.recorded_side import RecordedSide
+from .comparison.sides.saved_trace import job_as_recorded, trace_destination
+from .comparison.sides.sides import Sides
 from .config.schema import Job, Model
 from .launch.workers import Progress, WorkerLost
 from .tables.tables import Tables
-from .worker.errors import SetupError
+from .worker.protocol.errors import SetupError
 
 _SCRATCH = ".work-"
 
@@ -41,16 +41,16 @@ def run_job(
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(_scratch_folder(output_dir, is_shared=live is not None))
             if job.load_trace:
-                candidate = Examined.saved(Path(job.load_trace))
+                candidate = RecordedSide.saved(Path(job.load_trace))
                 job, candidate.notes = job_as_recorded(job, candidate.facts)
             elif job.save_trace:
-                candidate = Examined(stack.enter_context(trace_destination(Path(job.save_trace))))
+                candidate = RecordedSide(stack.enter_context(trace_destination(Path(job.save_trace))))
                 stack.callback(candidate.seal)
             else:
-                candidate = Examined(scratch / "trace")
+                candidate = RecordedSide(scratch / "trace")
             sides = stack.enter_context(Sides(job, scratch, progress or (lambda step: None), live))
             comparison = Comparison(
-                Bench(job, sides, candidate, scratch), output_dir and output_dir.absolute()
+                CrossChecks(job, sides, candidate, scratch), output_dir and output_dir.absolute()
             )
             result = comparison.result
             comparison.run()

@@ -5,9 +5,9 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ..worker.graph import graph_rows
-from ..worker.journal import Journal
-from ..worker.observer import Listener, Observer
+from ..worker.observe.graph import graph_rows
+from ..worker.observe.observer import Listener, Observer
+from ..worker.protocol.journal import Journal
 from .live import arguments_of
 
 

@@ -12,9 +12,9 @@ from ..config.validate import ConfigError
 from ..job import run_job
 from ..tables.store import write_tables
 from ..views.files import write_views
-from ..worker import nest
-from ..worker.errors import SetupError
+from ..worker.base import nest
 from ..worker.models import Source, as_module
+from ..worker.protocol.errors import SetupError
 from .live import callers_state_kept, source_of
 from .options import job_from
 from .report import Report

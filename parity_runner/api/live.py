@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..worker import compat, nest
-from ..worker.errors import SetupError
+from ..worker.base import compat, nest
 from ..worker.models import Batch, Source
+from ..worker.protocol.errors import SetupError
 
 
 def arguments_of(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

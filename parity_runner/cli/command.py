@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ..config.validate import ConfigError, checked
 from . import arguments
-from .compose import Composer, plain_errors, rehearse
-from .grid import Grid
-from .overrides import mended
-from .plan import Plan
+from .hydra_adapter.compose import Composer, plain_errors, rehearse
+from .hydra_adapter.grid import Grid
+from .hydra_adapter.overrides import mended
+from .hydra_adapter.plan import Plan
 
 
 def main(words: list[str]) -> int:
@@ -29,8 +29,8 @@ def main(words: list[str]) -> int:
     if plan.runs_here and (plan.is_sweep or _is_valid(plan)):
         warm_up()
         _warm_arrow()
-    from .single import run_single
-    from .sweep import run_sweep
+    from .hydra_adapter.single import run_single
+    from .hydra_adapter.sweep import run_sweep
 
     return run_sweep(plan) if plan.is_sweep else run_single(plan)
 

@@ -29,7 +29,7 @@ class Config(Job):
 
 
 @dataclass(frozen=True)
-class Key:
+class ConfigKey:
     type: Any
     optional: bool = False
 
@@ -42,17 +42,20 @@ class Key:
         return dataclasses.is_dataclass(self.type) or typing.get_origin(self.type) is dict
 
 
-def _keys_of(section: Any, prefix: str = "") -> dict[str, Key]:
+def _keys_of(section: Any, prefix: str = "") -> dict[str, ConfigKey]:
     keys = {}
     for name, hint in typing.get_type_hints(section).items():
         optional = isinstance(hint, types.UnionType)
-        keys[prefix + name] = key = Key(typing.get_args(hint)[0] if optional else hint, optional)
+        keys[prefix + name] = key = ConfigKey(typing.get_args(hint)[0] if optional else hint, optional)
         if dataclasses.is_dataclass(key.type):
             keys |= _keys_of(key.type, f"{prefix}{name}.")
     return keys
 
 
-KEYS = _keys_of(Config) | {"experiment": Key(str, optional=True), "launcher": Key(str, optional=True)}
+KEYS = _keys_of(Config) | {
+    "experiment": ConfigKey(str, optional=True),
+    "launcher": ConfigKey(str, optional=True),
+}
 
 
 def is_free_form(name: str) -> bool:
@@ -62,7 +65,7 @@ def is_free_form(name: str) -> bool:
     return any(parent and typing.get_origin(parent.type) in (dict, list) for parent in parents)
 
 
-def lookup(name: str) -> Key:
+def lookup(name: str) -> ConfigKey:
     if name in KEYS:
         return KEYS[name]
     if name.removeprefix("reference.") in KEYS:

@@ -10,8 +10,8 @@ import yaml
 
 from ..config.catalog import BUILTIN_MODELS, torchvision_models
 from ..config.validate import ConfigError
+from .hydra_adapter.overrides import quoted
 from .keys import GROUPS, KEYS, is_free_form, lookup, preset_name
-from .overrides import quoted
 
 MAX_FILE_BYTES = 1_000_000
 MAX_VALUES = 100_000  # aliases can nest a small file into billions of values

@@ -9,28 +9,30 @@ from ..judge.evidence import Finding
 from ..judge.policy import rule_for
 from ..launch.workers import WorkerLost
 from ..verdicts import FAULTS
-from ..worker import trace
-from ..worker.formats import narrowest
-from ..worker.keys import CallId
-from ..worker.sharing import draw_sharing
-from . import extras, failures, notes
-from .audit import Audit
-from .bench import Bench
-from .branches import judge_dropped_branches
-from .culprits import Culprits
-from .default_kernels import judge_default_kernels
-from .end_to_end import EndToEnd
-from .gaps import gaps_in
-from .patterns import on_unused_patterns
-from .program import Whole
+from ..worker.protocol import trace
+from ..worker.protocol.draw_sharing import draw_sharing
+from ..worker.protocol.formats import narrowest
+from ..worker.protocol.keys import CallId
+from .checks import extras
+from .checks.cross_checks import CrossChecks
+from .checks.culprits import Culprits
+from .checks.default_kernels import judge_default_kernels
+from .checks.dropped_branches import judge_dropped_branches
+from .checks.end_to_end import EndToEnd
+from .checks.gaps import gaps_in
+from .checks.replay import Replay
+from .checks.strays import judge_strays
+from .checks.whole_program import Whole
+from .report import notes
+from .report.patterns import on_unused_patterns
 from .result import Result
-from .saved import identity, refuse_other_parameters
-from .sides import arbiter_for, is_arbiter, setup_of
-from .strays import judge_strays
+from .sides import failures
+from .sides.saved_trace import identity, refuse_other_parameters
+from .sides.sides import arbiter_for, is_arbiter, setup_of
 
 
 class Comparison:
-    def __init__(self, bench: Bench, output_dir: Path | None) -> None:
+    def __init__(self, bench: CrossChecks, output_dir: Path | None) -> None:
         self._bench, self._job, self._candidate = bench, bench.job, bench.candidate
         self._output_dir = output_dir
         self._reference_model = self._job.reference.model or self._job.model
@@ -101,7 +103,7 @@ class Comparison:
         if job.load_trace and not job.reference.model:
             refuse_other_parameters(self._reference_loaded["unmatched"])
 
-    def _replay(self) -> Audit:
+    def _replay(self) -> Replay:
         candidate, kept = self._candidate, self._output_dir and self._output_dir / "kept"
         # Some models cannot give gradients for their inputs, which their users never ask for.
         for input_gradients in (True, False):
@@ -115,7 +117,7 @@ class Comparison:
                 break
         return audit
 
-    def _with_arbiter(self, direct: Audit) -> Audit:
+    def _with_arbiter(self, direct: Replay) -> Replay:
         """Where the reference rounds too, a float64 side has to say which of the two is off."""
         facts, setup = self._candidate.facts, self._reference.setup
         is_calibrated = any(rule_for(self._job.tolerance, m).policy == "calibrated" for m in facts["modules"])
@@ -132,7 +134,7 @@ class Comparison:
         self.result.notes.append("The model does not run in float64, so no suspect was put to experiment.")
         return direct
 
-    def _judge(self, layers: Audit) -> Audit:
+    def _judge(self, layers: Replay) -> Replay:
         """Returns the audit in which a fault, if there is one, shows most narrowly."""
         result, facts, decisive = self.result, self._candidate.facts, layers
         result.judged += layers.judge()
@@ -148,7 +150,7 @@ class Comparison:
         extras.mark_variation(result.judged, facts)
         return decisive
 
-    def _account_for_other_runs(self, layers: Audit) -> Audit:
+    def _account_for_other_runs(self, layers: Replay) -> Replay:
         """Those of the whole program, and those that nothing observed. Returns the last audit."""
         result, facts, audits = self.result, self._candidate.facts, [layers]
         for name in (trace.WHOLE, trace.OWN):
@@ -164,12 +166,12 @@ class Comparison:
         result.is_accounted_for = facts.get("strays") is not None
         return audits[-1]
 
-    def _add_first_fault(self, audit: Audit, judged: list[Judged]) -> None:
+    def _add_first_fault(self, audit: Replay, judged: list[Judged]) -> None:
         """The results of a whole program fail together, and are one culprit."""
         self.result.judged += judged
         self._culprits.add_faults(audit, [item for item in judged if item.is_fault][:1])
 
-    def _judge_default_kernels(self, layers: Audit) -> None:
+    def _judge_default_kernels(self, layers: Replay) -> None:
         found = judge_default_kernels(self._bench, layers)
         if found:
             self.result.notes.insert(0, found.note)
@@ -178,7 +180,7 @@ class Comparison:
             self._culprits.add_faults(found.audit, found.failing)
             self._report_crash(failures.crash_in(found.audit.examined.facts), found.audit)
 
-    def _report_crash(self, failure: failures.Failure | None, layers: Audit | None) -> None:
+    def _report_crash(self, failure: failures.Failure | None, layers: Replay | None) -> None:
         if failure is None:
             return
         if layers and not failure["call"][0]:
@@ -190,7 +192,7 @@ class Comparison:
             extras.stand_in(CallId(*failure["call"]), "crash", "", row["phase"], finding)
         )
 
-    def _measure_end_to_end(self, direct: Audit) -> None:
+    def _measure_end_to_end(self, direct: Replay) -> None:
         drift = self._end_to_end.result(direct)
         if "error" in drift:
             self.result.error = f"The reference raises when it runs on its own.\n{drift['error']}"
@@ -199,7 +201,7 @@ class Comparison:
         if self._job.tolerance.policy == "absolute":
             extras.judge_end_to_end(self.result, self._job)
 
-    def _judge_reference(self, layers: Audit) -> None:
+    def _judge_reference(self, layers: Replay) -> None:
         audit = self._bench.examine(self._reference, layers.reference)
         faults = [replace(item, side="reference") for item in audit.judge() if item.is_fault]
         if faults:
@@ -207,7 +209,7 @@ class Comparison:
             self.result.judged += faults
             self._culprits.add_faults(audit, faults)
 
-    def _follow_up(self, audit: Audit) -> None:
+    def _follow_up(self, audit: Replay) -> None:
         """Answer what the user would ask next."""
         job, result, candidate, outcome = self._job, self.result, self._candidate, self.result.outcome
         if outcome.verdict in FAULTS:

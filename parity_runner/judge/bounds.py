@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..worker.formats import STATISTICS
+from ..worker.protocol.formats import STATISTICS
 from .evidence import Limits, Observation
 
 # A sample of noise is one draw, and the candidate's error is another.

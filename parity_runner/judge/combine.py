@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..verdicts import FAULTS, worst
-from ..worker.keys import LOSS
+from ..worker.protocol.keys import LOSS
 from .evidence import Finding, Observation
 
 _ENOUGH_SEEN = 0.5

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from ..worker.formats import FORMATS
+from ..worker.protocol.formats import FORMATS
 from .evidence import Finding
 
 

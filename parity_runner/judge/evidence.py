@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..worker.formats import STATISTICS
-from ..worker.keys import STEP, CallId, Key
+from ..worker.protocol.formats import STATISTICS
+from ..worker.protocol.keys import STEP, CallId, Key
 from .precision import Precision
 
 Limits = dict[str, float]  # a relative error for each of STATISTICS

@@ -3,7 +3,7 @@
 Each step either decides or asks for an experiment, and the judge is called again with its result.
 """
 
-from ..worker.formats import FORMATS
+from ..worker.protocol.formats import FORMATS
 from .bounds import MARGIN, Bounds, bounds, flipping_amplitude, larger, screen, times
 from .evidence import Finding, Limits, Observation, Request
 from .findings import acquitted, weighed

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from ..worker.formats import FORMATS, TF32_UNIT, narrowest, obeys_tf32_switch
+from ..worker.protocol.formats import FORMATS, TF32_UNIT, narrowest, obeys_tf32_switch
 
 _SINGLE = FORMATS["float32"].unit
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..worker.errors import SetupError
+from ..worker.protocol.errors import SetupError
 
 _PROGRAM = Path(__file__).parent.parent / "worker" / "serve.py"
 # Large tensors come and go all the time, and faulting their pages in costs as much as the arithmetic.

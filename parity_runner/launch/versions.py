@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..worker.errors import SetupError
+from ..worker.protocol.errors import SetupError
 from .server import start_worker
 from .workers import ProcessWorker, WorkerLost
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..worker.errors import SetupError
-from ..worker.journal import Journal, read_journal
+from ..worker.protocol.errors import SetupError
+from ..worker.protocol.journal import Journal, read_journal
 from .server import Process
 
 Progress = Callable[[str], None]

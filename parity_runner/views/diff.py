@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ..verdicts import VERDICTS
 from ..wording import module_name, number, one_line
-from .facts import culprit_place
 from .run import Row, Run
+from .run_summary import culprit_place
 from .sweep import Sweep
 
 NEWLY_FAILING = "Newly failing"

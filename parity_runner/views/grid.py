@@ -10,7 +10,7 @@ _MOST_COLUMNS = 12
 Setting = tuple[str, ...]
 
 
-class Grid(NamedTuple):
+class SweepLayout(NamedTuple):
     row_keys: list[str]
     column_keys: list[str]
     rows: list[Setting]
@@ -18,7 +18,7 @@ class Grid(NamedTuple):
     jobs: dict[tuple[Setting, Setting], list[int]]  # none where a job is missing, several if it was repeated
 
 
-def verdict_grid(sweep: Sweep) -> Grid:
+def verdict_grid(sweep: Sweep) -> SweepLayout:
     def settings(keys: list[str]) -> list[Setting]:
         return list(dict.fromkeys(sweep.settings(job, keys) for job in range(len(sweep.runs))))
 
@@ -32,4 +32,4 @@ def verdict_grid(sweep: Sweep) -> Grid:
     jobs = defaultdict(list)
     for job in range(len(sweep.runs)):
         jobs[sweep.settings(job, down), sweep.settings(job, across)].append(job)
-    return Grid(down, across, settings(down), settings(across), dict(jobs))
+    return SweepLayout(down, across, settings(down), settings(across), dict(jobs))

@@ -13,11 +13,11 @@ from markupsafe import Markup
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED, VERDICTS
 from ..wording import number, printable
-from .facts import ONE_PAGE, ONE_SCREEN, Limits, environment_rows, facts, title
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, tensor_listing
 from .plots import batch_size_plots, pass_plots
 from .run import Run, runs_of
+from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, environment_rows, summary_lines, title
 from .sweep import Sweep
 
 _ASSETS = Path(__file__).with_name("page")
@@ -32,7 +32,9 @@ def run_fragment(tables: Tables) -> str:
     run = runs_of(tables)[0]
     colour = "#c62828" if run.verdict in FAULTS else "#9a6700" if run.verdict in UNDECIDED else "#1a7f37"
     template = _templates().get_template("fragment.html")
-    return template.render(run=run, title=title(run), facts=facts(run, ONE_SCREEN), colour=colour)
+    return template.render(
+        run=run, title=title(run), summary_lines=summary_lines(run, ONE_SCREEN), colour=colour
+    )
 
 
 def page(sweep: Sweep) -> Iterator[str]:
@@ -59,7 +61,7 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
         section.render(
             run=run,
             title=title(run),
-            facts=facts(run, Limits(modules=ONE_PAGE.modules)),
+            summary_lines=summary_lines(run, Limits(modules=ONE_PAGE.modules)),
             plots=pass_plots(run, tensors, min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)),
             present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],
             tensors=tensor_listing(tensors, most_rows),

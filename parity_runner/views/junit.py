@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 from ..verdicts import UNDECIDED
 from ..wording import one_line
-from .facts import long_summary
 from .run import Run
+from .run_summary import long_summary
 from .sweep import Sweep
 
 

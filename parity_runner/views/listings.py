@@ -5,8 +5,8 @@ from typing import Any
 
 from ..verdicts import VERDICTS
 from ..wording import module_name, source_line
-from .facts import culprit_place
 from .run import Row, Run, rows_of
+from .run_summary import culprit_place
 from .sweep import Sweep
 
 # A table is {"columns": {heading: kind}, "rows": [[cell, ...], ...]}. The kinds are the script's.

@@ -4,8 +4,8 @@ import re
 import shlex
 
 from ..wording import counted, one_line, printable
-from .facts import environment_rows, long_summary, title
 from .run import Run
+from .run_summary import environment_rows, long_summary, title
 from .sweep import Sweep
 
 # GitHub refuses a comment of more than 65,536 characters.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ..verdicts import VERDICTS
 from ..wording import counted, number, one_line
-from .facts import culprit_place
 from .run import Run
+from .run_summary import culprit_place
 
 _FIXED_KEYS = ("model", "device", "dtype", "batch_size", "seed")
 _UNSET = "default"

@@ -13,8 +13,8 @@ from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED
 from ..wording import counted, first_few, printable
 from .diff import KINDS, REGRESSIONS, Diff
-from .facts import ONE_SCREEN, Fact, Limits, aligned, facts, title
 from .run import Run, runs_of
+from .run_summary import ONE_SCREEN, Limits, SummaryLine, aligned, summary_lines, title
 from .sweep import Sweep
 
 _SCREEN_LINES = 20  # below the verdict
@@ -76,10 +76,10 @@ def _run_lines(run: Run, folder: Path | None) -> list[Text]:
     def path_of(name: str) -> str:
         return name if folder is None else _shown_path(run.file(name, folder))
 
-    where = [] if folder is None else [Fact("Report", [_report_path(folder)])]
-    body = aligned(facts(run, ONE_SCREEN, path_of) + where)
+    where = [] if folder is None else [SummaryLine("Report", [_report_path(folder)])]
+    body = aligned(summary_lines(run, ONE_SCREEN, path_of) + where)
     if len(body) > _SCREEN_LINES:
-        body = aligned(facts(run, _TERSE, path_of) + where)
+        body = aligned(summary_lines(run, _TERSE, path_of) + where)
     lines = [Text.assemble((label, "bold"), text) for label, text in body]
     return [Text(title(run), "dim"), verdict, Text(), *lines]
 

@@ -56,7 +56,7 @@ def answer_requests(channel: socket.socket) -> None:
     log = os.open(place["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    setup_error = _module("errors").SetupError
+    setup_error = _module("protocol.errors").SetupError
     session = None
     for line in stream:
         command, arguments = json.loads(line)
@@ -79,7 +79,7 @@ def _new_session(journal_path: str, setup_error: Any) -> Any:
             importlib.import_module(name)
         except Exception as error:
             raise setup_error(f"The interpreter {sys.executable} cannot import {name}: {error}") from None
-    return _module("session").Session(_module("journal").Journal(journal_path))
+    return _module("session").Session(_module("protocol.journal").Journal(journal_path))
 
 
 def fork_workers(control: socket.socket) -> None:
@@ -128,7 +128,7 @@ def _fork(control: socket.socket, descriptor: int, uses_accelerator: bool) -> in
             gc.enable()
             os.setpgid(0, 0)
             control.close()
-            if "torch" in sys.modules and _module("devices").spoilt_by_fork(uses_accelerator):
+            if "torch" in sys.modules and _module("base.devices").spoilt_by_fork(uses_accelerator):
                 os.set_inheritable(descriptor, True)
                 os.execv(sys.executable, [sys.executable, __file__, "answer", str(descriptor)])
             answer_requests(socket.socket(fileno=descriptor))

@@ -8,26 +8,29 @@ import os
 import warnings
 from typing import Any, Iterator, Sequence
 
-from . import compat, devices, environment, memory, switches, trace, workload
-from .calls import CallLog
-from .capture import Capture
-from .custom_functions import around_custom_functions
-from .drift import FreeRun
-from .errors import NotRecorded, SetupError
-from .experiments import formulas
-from .experiments.requests import Experiments, attempt
-from .experiments.scope import Scope
+from .base import compat, devices, memory
+from .base.frames import noting_construction
+from .base.recording import Recording, Writer
+from .derivatives import targets
 from .experiments.whole_noise import sample_whole_noise
-from .failure import failure_of, leave_inputs_on_cpu
-from .frames import noting_construction
-from .journal import Journal
-from .keys import LOSS, CallId
 from .models import Source, load_source
-from .step import Stepper
-from .store import Recording, Writer
-from .subject import Subject
-from .survey import Survey
-from .tracing import Tracing
+from .observe.calls import CallLog
+from .observe.custom_functions import around_custom_functions
+from .passes.capture import Capture
+from .passes.end_to_end import FreeRun
+from .passes.replay_rows import ReplayRows
+from .passes.single_call import SingleCall
+from .passes.trace_stages import TraceStages
+from .protocol import trace
+from .protocol.errors import NotRecorded, SetupError
+from .protocol.journal import Journal
+from .protocol.keys import LOSS, CallId
+from .requests import Experiments, attempt
+from .setup import environment, switches
+from .step import workload
+from .step.failure import failure_of, leave_inputs_on_cpu
+from .step.placed_model import PlacedModel
+from .step.step import Stepper
 
 _MOST_WARNINGS = 20
 
@@ -61,7 +64,7 @@ class Session:
     @property
     def is_broken(self) -> bool:
         """Whether this process can no longer use its device."""
-        return self._setup is not None and devices.is_broken(self._subject.device)
+        return self._setup is not None and devices.is_broken(self._placed.device)
 
     def warnings(self) -> list[str]:
         self._warnings.update({f"{w.category.__name__}: {str(w.message)[:500]}": None for w in self._raised})
@@ -78,7 +81,7 @@ class Session:
             with noting_construction():
                 source = self._source or load_source(model, job)
             overruled = switches.overruled(setup, before) if device.type != "cpu" else []
-        self._subject = Subject(source, setup, job, device, model["rename"])
+        self._placed = PlacedModel(source, setup, job, device, model["rename"])
         with switches.applied(setup) as notes:
             self._description = {
                 "setup": setup,
@@ -87,59 +90,59 @@ class Session:
                 "can_watch_ops": compat.CAN_WATCH_OPS,
                 "notes": notes + overruled,
                 "recipe": source.recipe,
-                "modules": [name for name in self._subject.modules if name != LOSS],
-                "state": [self._subject.shared_name(name) for name in workload.state_of(source.model)],
+                "modules": [name for name in self._placed.modules if name != LOSS],
+                "state": [self._placed.shared_name(name) for name in workload.state_of(source.model)],
                 "own_names": [*dict(source.model.named_modules()), *workload.state_of(source.model)],
             }
         self._setup, self._job = setup, job
-        self._stepper = Stepper(self._subject, self._journal)
+        self._stepper = Stepper(self._placed, self._journal)
         self._capture = Capture(self._stepper)
         return self._description
 
     def prepare(self, folder: str, dtype: str, draws: str, leaves_cpu: bool, shared: list[str]) -> None:
         """`leaves_cpu` says whether any side does. `shared` names the candidate's state."""
-        subject = self._subject
-        names = {name: subject.shared_name(name) for name in workload.state_of(subject.model)}
+        placed = self._placed
+        names = {name: placed.shared_name(name) for name in workload.state_of(placed.model)}
         with Writer(os.path.join(folder, trace.WORKLOAD)) as writer:
             writer.note(draws=draws, trains_rnns=leaves_cpu and self._job["backward"])
-            workload.prepare(subject.source, names, set(shared), self._job, dtype, writer)
+            workload.prepare(placed.source, names, set(shared), self._job, dtype, writer)
 
     def load(self, folder: str) -> dict[str, Any]:
         try:
-            self._loaded = self._subject.load(os.path.join(folder, trace.WORKLOAD))
+            self._loaded = self._placed.load(os.path.join(folder, trace.WORKLOAD))
         except (RuntimeError, TypeError) as error:
-            raise SetupError(f"The model cannot be put on {self._subject.device}: {error}") from None
+            raise SetupError(f"The model cannot be put on {self._placed.device}: {error}") from None
         return self._loaded
 
     def capture(self, folder: str, input_gradients: bool, facts: dict[str, Any]) -> None:
         """As the candidate: record the trace."""
-        self._subject.input_gradients = input_gradients
+        self._placed.input_gradients = input_gradients
         self._recordings.clear()
         self._stepper.followed = None
         facts = {**facts, **self._description, **self._loaded, "input_gradients": input_gradients}
-        Tracing(self._capture, folder, facts).run()
-        closing = {"warnings": self.warnings(), "adaptations": self._subject.notes}
+        TraceStages(self._capture, folder, facts).run()
+        closing = {"warnings": self.warnings(), "adaptations": self._placed.notes}
         trace.save_facts(folder, {**trace.load_facts(folder), **closing})
-        memory.give_back(self._subject.device)
+        memory.give_back(self._placed.device)
 
     def record(
         self, folder: str, units: list[str], input_gradients: bool, keeps_branches: bool
     ) -> dict[str, Any] | None:
-        with self._subject.with_input_gradients(input_gradients):
+        with self._placed.with_input_gradients(input_gradients):
             return failure_of(self._stepper, lambda: self._capture.record(folder, units, keeps_branches))
 
     def retrace(self, folder: str, units: list[str] | None, input_gradients: bool) -> None:
         """As a lost worker's replacement. With no `units`, the recording is one by layer."""
-        with self._subject.with_input_gradients(input_gradients):
-            self._capture.retrace(folder, self._subject.layer_units() if units is None else units)
+        with self._placed.with_input_gradients(input_gradients):
+            self._capture.retrace(folder, self._placed.layer_units() if units is None else units)
 
     def varies_with(self, determinism: dict[str, Any]) -> bool | None:
-        with switches.applied({**self._subject.setup, "determinism": determinism}), attempt():
+        with switches.applied({**self._placed.setup, "determinism": determinism}), attempt():
             return self._capture.varies()
         return None
 
     def calls_with_other_ops(self, folder: str, determinism: dict[str, Any]) -> list[CallId]:
-        with switches.applied({**self._subject.setup, "determinism": determinism}):
+        with switches.applied({**self._placed.setup, "determinism": determinism}):
             return self._capture.calls_with_other_ops(folder)
 
     def replay(
@@ -158,9 +161,9 @@ class Session:
         # Some code cannot take wider values than it asked for, and has to be run as it is written.
         for widens in (True, False) if self._can_widen else (False,):
             self._follow(recording, input_gradients, widens)
-            survey = Survey(recording, closeness, self._job["keep"] if keep_in else (), bitwise)
-            observer = self._stepper.observer(survey.replayer, self._subject.layer_units())
-            self._custom_uses = formulas.CustomUses(observer)
+            survey = ReplayRows(recording, closeness, self._job["keep"] if keep_in else (), bitwise)
+            observer = self._stepper.observer(survey.replayer, self._placed.layer_units())
+            self._custom_uses = targets.CustomUses(observer)
             with around_custom_functions(self._custom_uses):
                 step = functools.partial(self._stepper.run_step, observer, handlers=[self._custom_uses.on_op])
                 failure = failure_of(self._stepper, step)
@@ -209,28 +212,28 @@ class Session:
 
     @property
     def _can_widen(self) -> bool:
-        return self._subject.setup["dtype"] == "float64"
+        return self._placed.setup["dtype"] == "float64"
 
     def _follow(self, recording: Recording, input_gradients: bool, widens: bool) -> None:
-        self._subject.input_gradients, self._ahead = input_gradients, None
+        self._placed.input_gradients, self._ahead = input_gradients, None
         self._stepper.widens, self._stepper.followed = widens, recording
 
-    def _scope(self, folder: str, call: Sequence[Any]) -> Scope:
+    def _scope(self, folder: str, call: Sequence[Any]) -> SingleCall:
         if folder not in self._recordings:
             self._recordings[folder] = Recording(folder)
         recording = self._recordings[folder]
         if folder in self._calls:
-            return Scope(self._stepper, recording, self._calls[folder], CallId(*call))
+            return SingleCall(self._stepper, recording, self._calls[folder], CallId(*call))
         if folder not in self._capture.calls:
             raise NotRecorded(folder)
         calls = self._capture.calls[folder]
-        return Scope(self._stepper, recording, calls, CallId(*call), recording.facts["units"])
+        return SingleCall(self._stepper, recording, calls, CallId(*call), recording.facts["units"])
 
     def check_derivatives(self, folder: str) -> list[dict[str, Any]]:
         exempt = self._job["derivatives_exempt"]
-        rows = formulas.check_custom_functions(self._stepper, self._custom_uses, exempt)
+        rows = targets.check_custom_functions(self._stepper, self._custom_uses, exempt)
         if self._job["derivatives"] == "all":
-            rows += formulas.check_modules(
+            rows += targets.check_modules(
                 self._stepper, self._calls[folder].calls, self._recordings[folder], exempt, rows
             )
         return rows

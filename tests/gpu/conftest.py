@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from parity_runner.worker.compat import RELEASE
+from parity_runner.worker.base.compat import RELEASE
 
 BACKENDS = Path(__file__).parent.parent / "backends"
 

@@ -8,11 +8,11 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import torch
 
-from .. import compat
-from ..formats import FORMATS
-from ..keys import CallId
-from ..observer import Observer
-from ..tensors import dense, is_real, overwrite
+from ..base import compat
+from ..base.tensors import dense, is_real, overwrite
+from ..observe.observer import Observer
+from ..protocol.formats import FORMATS
+from ..protocol.keys import CallId
 
 # Too small to flip a decision, and far above float64's own noise.
 GENTLE = 2.0**-32

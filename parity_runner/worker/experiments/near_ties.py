@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..keys import CallId, Key
-from ..pair import Pair
-from ..replay import Replayer
-from ..tensors import dense, random_like
+from ..base.tensors import dense, random_like
+from ..passes.pair import Pair
+from ..passes.replayer import Replayer
+from ..passes.single_call import SingleCall
+from ..protocol.keys import CallId, Key
 from .jitter import Jitter
-from .scope import Scope
 
 _SAMPLES = 16
 
 
 def count_unexplained(
-    scope: Scope, call: CallId | None, keys: list[Key], precision: dict[str, Any], amplitude: float
+    scope: SingleCall, call: CallId | None, keys: list[Key], precision: dict[str, Any], amplitude: float
 ) -> list[dict[str, int] | None]:
     """For each tensor, how many elements lie outside the range that they take under jitter."""
     below: dict[Key, torch.Tensor] = {}

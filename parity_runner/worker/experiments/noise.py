@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from ..formats import FORMATS, STATISTICS
-from ..keys import CallId, Key
-from ..pair import Pair
-from ..replay import Replayer
-from ..statistics import measure
-from ..tensors import dense, is_inexact
+from ..base.statistics import measure
+from ..base.tensors import dense, is_inexact
+from ..passes.pair import Pair
+from ..passes.replayer import Replayer
+from ..passes.single_call import SingleCall
+from ..protocol.formats import FORMATS, STATISTICS
+from ..protocol.keys import CallId, Key
 from .jitter import GENTLE, Jitter
-from .scope import Scope
 
 
 def noise_of_sum(
-    scope: Scope, target: dict[str, Any], precision: dict[str, Any], seed: int
+    scope: SingleCall, target: dict[str, Any], precision: dict[str, Any], seed: int
 ) -> dict[str, float] | None:
     """For a gradient whose whole error comes from adding recorded shares up. Nothing need run again.
 
@@ -46,7 +46,7 @@ def noise_of_sum(
 
 
 def sample_noise(
-    scope: Scope,
+    scope: SingleCall,
     call: CallId | None,
     targets: list[dict[str, Any]],
     precision: dict[str, Any],

@@ -7,10 +7,10 @@ import math
 import numpy as np
 import torch
 
-from ..formats import FORMATS
-from ..pair import Pair
-from ..statistics import largest_in_bulk
-from ..tensors import dense, dtype_name
+from ..base.statistics import largest_in_bulk
+from ..base.tensors import dense, dtype_name
+from ..passes.pair import Pair
+from ..protocol.formats import FORMATS
 
 _MOST_SPOTS = 256
 

@@ -11,20 +11,20 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from .. import compat
-from ..frames import source_line
-from ..keys import Key
-from ..observer import Observer
-from ..pair import Pair, statistics_of
-from ..replay import Replayer
-from ..tensors import is_real, overwrite
-from .scope import Scope
+from ..base import compat
+from ..base.frames import source_line
+from ..base.tensors import is_real, overwrite
+from ..observe.observer import Observer
+from ..passes.pair import Pair, statistics_of
+from ..passes.replayer import Replayer
+from ..passes.single_call import SingleCall
+from ..protocol.keys import Key
 
 
 class _Rounding:
     """An op handler for one call's own ops."""
 
-    def __init__(self, scope: Scope, dtype: str) -> None:
+    def __init__(self, scope: SingleCall, dtype: str) -> None:
         self._call, self._dtype = scope.call_id, getattr(torch, dtype)
         self._observer: Observer | None = None
         self.overflow: dict[str, Any] | None = None  # the first op whose result is too large
@@ -44,7 +44,7 @@ class _Rounding:
         return result
 
 
-def compare_with_rounded(scope: Scope, keys: list[Key], dtype: str, backward: bool) -> list[Any]:
+def compare_with_rounded(scope: SingleCall, keys: list[Key], dtype: str, backward: bool) -> list[Any]:
     """For each tensor, how far the candidate's is from the rounded run's."""
     rounding, found = _Rounding(scope, dtype), {}
 

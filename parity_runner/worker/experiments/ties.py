@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..pair import Pair
-from ..replay import Replayer
-from ..tensors import on_cpu
-from .scope import Scope
+from ..base.tensors import on_cpu
+from ..passes.pair import Pair
+from ..passes.replayer import Replayer
+from ..passes.single_call import SingleCall
 
 
-def unconserved_error(scope: Scope) -> float | None:
+def unconserved_error(scope: SingleCall) -> float | None:
     """The error of the call's input gradients once those of equal inputs are added up, relative to them."""
     values, errors, energy = [], [], 0.0
 

@@ -18,15 +18,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..keys import CallId, Key
-from ..pair import Pair, statistics_of
-from ..record import Recorder
-from ..replay import Replayer
-from ..store import Recording, Writer
-from ..tensors import holding, on_cpu, random_like
-from ..workload import state_key
+from ..base.recording import Recording, Writer
+from ..base.tensors import holding, on_cpu, random_like
+from ..passes.pair import Pair, statistics_of
+from ..passes.recorder import Recorder
+from ..passes.replayer import Replayer
+from ..passes.single_call import SingleCall
+from ..protocol.keys import CallId, Key
+from ..step.workload import state_key
 from .recurrence import RecordedError, grid_of, is_countable
-from .scope import Scope
 
 _NUDGE = 2.0**-5  # several steps even of bfloat16
 _SHORT_SUM = 8
@@ -80,7 +80,7 @@ def _thinned(values: torch.Tensor, share: float, generator: np.random.RandomStat
     return values * torch.from_numpy(kept).view(values.shape).to(values.dtype)
 
 
-def record_trial(scope: Scope, trial: dict[str, Any], folder: str) -> None:
+def record_trial(scope: SingleCall, trial: dict[str, Any], folder: str) -> None:
     """The candidate's half."""
     generator = np.random.RandomState(trial["seed"])
     parameters = scope.parameters if trial["variant"] in ("nudged", "coarse", "integer") else {}
@@ -104,7 +104,7 @@ class TrialJudge:
         self._scope: tuple[Recording, CallId] | None = None
         self._recorded_errors: dict[Key, RecordedError] = {}
 
-    def replay(self, scope: Scope, trial: dict[str, Any], folder: str, keys: list[Key]) -> list[Any]:
+    def replay(self, scope: SingleCall, trial: dict[str, Any], folder: str, keys: list[Key]) -> list[Any]:
         recording, parameters, variant = Recording(folder), scope.parameters, trial["variant"]
         values = {
             name: recording[state_key(name)] for name in parameters if state_key(name) in recording.entries
@@ -128,7 +128,7 @@ class TrialJudge:
             scope.run(Replayer(recording, compare), trial["backward"], recording=recording)
         return [found.get(key) for key in keys]
 
-    def _remember(self, scope: Scope, keys: list[Key], backward: bool) -> None:
+    def _remember(self, scope: SingleCall, keys: list[Key], backward: bool) -> None:
         if self._scope != (scope.recording, scope.call_id):
             self._scope, self._recorded_errors = (scope.recording, scope.call_id), {}
 

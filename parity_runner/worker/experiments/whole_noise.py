@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from ..drift import Drift
-from ..formats import STATISTICS
-from ..keys import Key
-from ..observer import Listener
-from ..replay import Replayer
-from ..statistics import measure
-from ..step import Stepper
-from ..store import Recording
-from ..tensors import dense
+from ..base.recording import Recording
+from ..base.statistics import measure
+from ..base.tensors import dense
+from ..observe.observer import Listener
+from ..passes.end_to_end import SharedDraws
+from ..passes.replayer import Replayer
+from ..protocol.formats import STATISTICS
+from ..protocol.keys import Key
+from ..step.step import Stepper
 from .jitter import GENTLE, Jitter
 
 
@@ -34,7 +34,9 @@ def sample_whole_noise(
     keys = [Key(*target["key"]) for target in targets]
 
     def run(size: float) -> dict[Key, torch.Tensor]:
-        listener: Listener = Replayer(recording, lambda pair: None) if same_forward else Drift(recording)
+        listener: Listener = (
+            Replayer(recording, lambda pair: None) if same_forward else SharedDraws(recording)
+        )
         listener.wants_gradients = listener.wants_results = False
         observer = stepper.observer(listener, ())
         jitter = Jitter(None, precision, size, seed).within(observer)

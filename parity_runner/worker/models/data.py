@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 import torch
 
-from ..errors import SetupError
+from ..protocol.errors import SetupError
 from .images import read_image_folder, read_mnist
 from .source import Batch
 from .tensor_files import existing_path, read_tensors

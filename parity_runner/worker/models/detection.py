@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import SetupError
+from ..protocol.errors import SetupError
 from .data import batch_size_of, read_pixels, tensors_batch
 from .source import Batch
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from ..errors import SetupError
+from ..protocol.errors import SetupError
 from . import small_nets
 from .data import Sample, sample_batch
 from .losses import classification_loss

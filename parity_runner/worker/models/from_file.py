@@ -13,8 +13,8 @@ from typing import Any, Callable, Mapping
 
 import torch
 
-from ..complaints import as_setup_error, did_you_mean
-from ..errors import SetupError
+from ..protocol.error_hints import as_setup_error, did_you_mean
+from ..protocol.errors import SetupError
 from .data import DEFAULT_BATCH_SIZE, Sample, sample_batch, sample_shape, tensors_batch
 from .seeding import seed_everything
 from .source import Batch, Source

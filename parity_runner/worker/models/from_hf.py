@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ..complaints import as_setup_error, require
-from ..errors import SetupError
+from ..protocol.error_hints import as_setup_error, require
+from ..protocol.errors import SetupError
 from .hf_inputs import hf_batch, label_kind
 from .losses import logits_loss
 from .source import Source

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
-from ..complaints import as_setup_error, require, unknown_choice
-from ..errors import SetupError
+from ..protocol.error_hints import as_setup_error, require, unknown_choice
+from ..protocol.errors import SetupError
 from .data import Sample, sample_batch, sample_shape
 from .from_file import as_module
 from .source import Batch, Source

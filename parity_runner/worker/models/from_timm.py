@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ..complaints import as_setup_error, require, unknown_choice
+from ..protocol.error_hints import as_setup_error, require, unknown_choice
 from .data import Sample, sample_batch, sample_shape
 from .losses import classification_loss
 from .source import Source

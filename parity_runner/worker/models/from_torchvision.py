@@ -6,8 +6,8 @@ import inspect
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from ..complaints import as_setup_error, require, unknown_choice
-from ..errors import SetupError
+from ..protocol.error_hints import as_setup_error, require, unknown_choice
+from ..protocol.errors import SetupError
 from .data import Sample, sample_batch, sample_shape
 from .detection import detection_batch
 from .losses import classification_loss, detection_loss

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import SetupError
+from ..protocol.errors import SetupError
 from .data import (
     IGNORED_LABEL,
     Sample,

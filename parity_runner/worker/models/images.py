@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..complaints import as_setup_error, require
-from ..errors import SetupError
+from ..protocol.error_hints import as_setup_error, require
+from ..protocol.errors import SetupError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..complaints import unknown_choice
+from ..protocol.error_hints import unknown_choice
 from . import from_builtin, from_file, from_hf, from_target, from_timm, from_torchvision
 from .seeding import seed_everything
 from .source import Batch, Source

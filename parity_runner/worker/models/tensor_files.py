@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..complaints import as_setup_error, did_you_mean, unknown_choice
-from ..errors import SetupError
+from ..protocol.error_hints import as_setup_error, did_you_mean, unknown_choice
+from ..protocol.errors import SetupError
 
 SAFETENSORS_DTYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2",

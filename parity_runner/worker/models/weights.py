@@ -7,8 +7,8 @@ from typing import Any, Mapping
 
 import torch
 
-from ..complaints import as_setup_error, did_you_mean
-from ..errors import SetupError
+from ..protocol.error_hints import as_setup_error, did_you_mean
+from ..protocol.errors import SetupError
 from .tensor_files import existing_path, read_tensors
 
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")

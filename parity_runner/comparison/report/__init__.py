@@ -1,0 +1,1 @@
+"""A comparison's result, in words and in rows."""

@@ -1,0 +1,41 @@
+"""Notes on the patterns in a job that match nothing, which are mostly misspelt."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ...config.schema import Job
+from ...judge.combine import Judged
+from ...judge.policy import matches
+
+
+def on_unused_patterns(
+    job: Job, candidate: dict[str, Any], reference: dict[str, Any], judged: Sequence[Judged]
+) -> list[str]:
+    """`candidate` and `reference` describe the sides."""
+    modules = candidate["modules"]
+    checked = [item.observation.key.name.rpartition(".")[0] for item in judged if item.role == "derivative"]
+    functions = [spelling for name in checked for spelling in (name, name.replace(".", "::"))]
+    rename = job.reference.model.rename if job.reference.model else {}
+    return [
+        *_unused("keep", job.keep, modules, fnmatchcase),
+        *_unused("tolerance.exempt", job.tolerance.exempt, modules, matches),
+        *_unused("tolerance.overrides", [each.module for each in job.tolerance.overrides], modules, matches),
+        *_unused("derivatives_exempt", job.derivatives_exempt, modules + functions, fnmatchcase),
+        *_unused("reference.model.rename", rename, modules + candidate.get("state", []), str.__eq__),
+        *_unused("reference.model.rename", rename.values(), reference["own_names"], str.__eq__),
+    ]
+
+
+def _unused(
+    key: str, patterns: Iterable[str], names: Sequence[str], fits: Callable[[str, str], bool]
+) -> list[str]:
+    notes = []
+    for pattern in patterns:
+        if not any(fits(name, pattern) for name in names):
+            nearest = difflib.get_close_matches(pattern, list(filter(None, names)), n=1, cutoff=0)
+            notes.append(
+                f"`{pattern}` in {key} matches nothing." + "".join(f" The nearest is `{n}`." for n in nearest)
+            )
+    return notes

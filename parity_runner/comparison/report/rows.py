@@ -1,0 +1,131 @@
+"""A comparison's result as rows of the tables."""
+
+import json
+import statistics
+from dataclasses import asdict
+from typing import Any
+
+from ...config.schema import Job
+from ...judge.combine import Judged
+from ...tables.columns import FORMAT_VERSION
+from ...tables.tables import Tables
+from ...verdicts import exit_status
+from ...worker.protocol.keys import LOSS, CallId
+from ..checks.replay import module_name
+from ..result import Result
+from ..sides.saved_trace import model_label
+from . import sentences
+
+
+def tables_of(job: Job, result: Result, run: dict[str, Any]) -> Tables:
+    """`run` holds the run's id and the other columns that the comparison knows nothing of."""
+    identity = {"run_id": run["run_id"]}
+    return Tables.from_rows(
+        runs=[{**_run_row(job, result), **run}],
+        tensors=[{**identity, "order": order, **row} for order, row in enumerate(_tensor_rows(result))],
+        culprits=[{**identity, **row} for row in result.culprits],
+        graph=[{**identity, **row, "module": module_name(CallId(row["module"], 0))} for row in result.graph],
+    )
+
+
+def _run_row(job: Job, result: Result) -> dict[str, Any]:
+    outcome = result.outcome
+    compared = [item for item in result.judged if item.observation.statistics]
+    visible = [
+        i.finding.smallest_visible_fault for i in compared if i.finding.smallest_visible_fault is not None
+    ]
+    counts = [count for _, count in result.trace_facts.get("distinct", ())] + [
+        i.observation.distinct for i in compared
+    ]
+    row = {
+        "format_version": FORMAT_VERSION,
+        "model": model_label(job.model),
+        "device": job.device,
+        "dtype": job.dtype,
+        "batch_size": result.batch_size if len(result.environments) == 2 else job.batch_size,
+        "seed": job.seed,
+        "verdict": outcome.verdict,
+        "cause": outcome.cause,
+        "exit_status": exit_status(outcome.verdict, job.tolerance.fail_on),
+        "summary": sentences.summary(
+            result, outcome, job.autocast or job.dtype, result.releases_differ or bool(job.reference.model)
+        ),
+        "departs": result.departs,
+        "output_max_abs_diff": _largest(result, ("output",)),
+        "max_abs_diff": _largest(result, ("output", "param_grad")),
+        "gradient_relative_diff": sentences.gradient_drift(result),
+        "flipped_decisions": result.flipped,
+        "repeats": result.trace_facts.get("runs"),
+        "distinct_values": max(counts, default=None),
+        "tensors_compared": len(compared),
+        "tensors_inconclusive": sum(item.finding.verdict == "inconclusive" for item in result.judged),
+        "smallest_visible_fault": statistics.median(visible) if visible else None,
+        "error": result.crash["original"] if result.crash else result.error,
+        "notes": list(dict.fromkeys(result.notes)),
+        "config": json.dumps(asdict(job)),
+    }
+    for side in ("candidate", "reference"):
+        row[f"{side}_warnings"] = result.warnings.get(side, [])
+        row[f"{side}_environment"] = json.dumps(result.environments.get(side, {}))
+    if result.crash:
+        row.update(
+            culprit_module=result.crash["modules"][0],
+            culprit_phase=result.crash["phase"],
+            culprit_op=result.crash["op"],
+        )
+    elif outcome.culprit:
+        seen = outcome.culprit.observation
+        row.update(
+            culprit_module=module_name(seen.owner),
+            culprit_phase=seen.phase,
+            culprit_op=outcome.culprit.known.get("op"),
+        )
+    return row
+
+
+def _largest(result: Result, roles: tuple[str, ...]) -> float | None:
+    """Integer outputs are left out: a flipped argmax says nothing of size."""
+    return max(
+        (r["max_abs"] for r in result.end_to_end if r["key"][2] in roles and not r.get("exact")), default=None
+    )
+
+
+def _tensor_rows(result: Result) -> list[dict[str, Any]]:
+    rows: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for item in result.judged:
+        seen, finding, found = item.observation, item.finding, item.observation.statistics
+        role, name = _role_and_name(item)
+        key = (module_name(seen.owner), seen.owner.number, seen.phase, role, name)
+        while key in rows:  # such as one function's derivative in two calls
+            key = (*key[:4], key[4] + "'")
+        rows[key] = {
+            **dict(zip(("module", "call", "phase", "role", "name"), key, strict=True)),
+            "module_type": result.calls.get(seen.owner, {}).get("kind"),
+            "shape": seen.shape,
+            "dtype": seen.dtype,
+            "exempt": item.exempt,
+            "max_abs_diff": found.get("max_abs"),
+            "digits": min(17.0, sentences.digits(found["rms"])) if "rms" in found else None,
+            "worst_index": found.get("worst_index"),
+            "distinct_values": seen.distinct,
+            **asdict(finding),
+        }
+    return list(rows.values())
+
+
+def _role_and_name(item: Judged) -> tuple[str, str]:
+    """A tensor is listed under the call that made it, so one at another call's boundary names that call."""
+    key, owner = item.observation.key, item.observation.owner
+    role, name = key.role, key.name
+    if role == "grad_output" and name.startswith("parameter."):
+        role, name = "param_grad", f"sum of {name.removeprefix('parameter.')}"
+    elif item.observation.is_result:
+        name = f"{role}.{name}" + (f" ({item.run})" if item.run else "")
+        role = item.role or "result"
+    elif key.call != owner:
+        name = f"{key.module}[{key.number}].{name}"
+    if owner.module == LOSS and not item.observation.is_result:
+        role, name = ("loss", "loss") if role == "output" else (role, f"loss.{name}")
+    if item.role and item.role != role:
+        role, name = item.role, f"{role}.{name}"
+    return role, f"reference: {name}" if item.side == "reference" else name

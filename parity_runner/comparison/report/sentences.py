@@ -1,0 +1,138 @@
+"""The verdict and its reason, in words."""
+
+import math
+from typing import Any
+
+from ...judge.combine import Judged, Outcome
+from ...verdicts import FAULTS
+from ...wording import counted, number, source_line
+from ...worker.protocol.formats import FORMATS
+from ..result import Result
+from .names import named_call, named_tensor
+
+_NOTABLE_DRIFT = 1e-3
+_NO_TENSOR = ("derivative", "masks", "state", "call")
+_DEPARTS = {
+    "reference": "It is the reference that departs from float64 or from finite differences.",
+    "both": "Both sides have the fault.",
+    "neither": "Each side is consistent with itself in float64: the behaviour changed.",
+}
+
+
+def digits(relative_error: float) -> float:
+    """How many leading decimal digits agree."""
+    return max(0.0, -math.log10(relative_error)) if relative_error > 0 else math.inf
+
+
+def summary(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) -> str:
+    if result.crash:
+        return _crash(result.crash)
+    if outcome.verdict == "error":
+        return result.error or ""
+    if outcome.culprit:
+        sentence = _culprit(result, outcome.culprit, dtype)
+        departs = _DEPARTS.get(result.departs or "")
+        if result.departs == "candidate" and codes_differ:
+            departs = "It is the candidate that departs from float64 or from finite differences."
+        return f"{sentence} {departs}" if departs else sentence
+    if outcome.verdict == "inconclusive":
+        reasons = [
+            i.finding.detail
+            for i in result.judged
+            if i.finding.is_blind and i.observation.phase == outcome.unseen_phase
+        ]
+        commonest = max(reasons, key=reasons.count) if reasons else "There was no tensor to compare."
+        return f"Too little of the {outcome.unseen_phase} pass could be checked. {commonest}"
+    if outcome.verdict == "identical":
+        return "Every compared tensor has the same bits on both sides."
+    return _round_off(result, dtype)
+
+
+def gradient_drift(result: Result) -> float | None:
+    rows = [row for row in result.end_to_end if row["key"][2] == "param_grad"]
+    energy = sum(row["energy"] for row in rows)
+    return math.sqrt(sum(row["error_energy"] for row in rows) / energy) if energy else None
+
+
+def _round_off(result: Result, dtype: str) -> str:
+    if all(
+        item.finding.statistic in ("max_abs", "assert_close", "derivative", None) for item in result.judged
+    ):
+        return "Every difference is within the tolerance that was set."
+    sentence = f"Every layer agrees with the reference to within {dtype} round-off."
+    drift = gradient_drift(result) or 0.0
+    if drift < _NOTABLE_DRIFT:
+        return sentence
+    if not _is_all_round_off(result):
+        return f"{sentence} End to end the gradients differ by {drift:.1%}. Not all of that was judged."
+    reason = "each layer magnifies the round-off of those before it"
+    if result.flipped:
+        reason = f"round-off flipped {counted(result.flipped, 'decision')}, such as a ReLU's"
+    return f"{sentence} End to end the gradients still differ by {drift:.1%}, because {reason}."
+
+
+def _is_all_round_off(result: Result) -> bool:
+    """Whether every tensor and every result was compared and passed, which leaves no other cause."""
+    is_excused = (i.finding.verdict in FAULTS or i.observation.problem for i in result.judged)
+    return result.is_accounted_for and not any(is_excused)
+
+
+def _culprit(result: Result, item: Judged, dtype: str) -> str:
+    seen, finding = item.observation, item.finding
+    name, detail = named_call(result.calls, seen.owner), finding.detail or ""
+    if finding.verdict == "nondeterministic":
+        return f"Results vary from run to run, within round-off, starting in the {seen.phase} pass of {name}."
+    if item.role == "gap":
+        return detail
+    tensor = (
+        None
+        if item.role in _NO_TENSOR
+        else named_tensor(result.calls, seen, [i.observation for i in result.judged])
+    )
+    if finding.verdict == "precision_loss":
+        if tensor is None or finding.cause == "overflow" or finding.error == math.inf:
+            where = f" in {tensor}" if tensor else ""
+            return f"{dtype} was asked for, and {name} does not deliver it{where}. {detail}"
+        return f"{dtype} was asked for; {name} {_delivery(item, dtype, tensor)}"
+    subject = _subject(item, name, tensor)
+    if finding.verdict == "inconclusive":
+        return f"{subject} cannot be judged. {detail}"
+    error, allowance = number(finding.error), number(finding.allowance)
+    if finding.cause == "tolerance":
+        return f"{subject} is outside the tolerance: {finding.statistic} is {error}, of {allowance} allowed."
+    if finding.cause in ("wrong_value", "race") and finding.allowance:
+        return f"{subject} is wrong by {error}, where round-off explains {allowance}. {detail}".strip()
+    return f"{subject} is wrong. {detail}".strip()
+
+
+def _subject(item: Judged, name: str, tensor: str | None) -> str:
+    seen = item.observation
+    if tensor is None:
+        return f"The {seen.phase} pass of {'the model' if item.role == 'masks' else name}"
+    if item.run:
+        return f"In {item.run}, {tensor}"
+    return f"After the step, {tensor}" if seen.is_result else f"In the {seen.phase} pass of {name}, {tensor}"
+
+
+def _delivery(item: Judged, dtype: str, tensor: str) -> str:
+    seen, finding = item.observation, item.finding
+    delivered = seen.statistics["rms"]
+    cast = seen.cast if finding.cause == "narrowing" else None
+    alike = [
+        name for name, form in FORMATS.items() if form.unit / 8 < delivered < 2 * form.unit and name != dtype
+    ]
+    like = cast["dtype"] if cast else next(iter(alike), None)
+    likeness = f", as {like} does" if like else ""
+    why = f"The narrowing is at {source_line(cast['source'])}." if cast else finding.detail
+    count = counted(math.floor(digits(delivered)), "digit")
+    return f"delivers {count}{likeness}, in {tensor}. {why}"
+
+
+def _crash(crash: dict[str, Any]) -> str:
+    module = f"`{crash['modules'][0]}`" if crash["modules"][0] else "the model"
+    place = f"the {crash['phase']} pass of {module}"
+    if crash["cause"] == "unsupported_op":
+        return f"The candidate's backend has no kernel for {crash['op']}, which {place} needs."
+    if "modified by an inplace operation" in crash["original"]:
+        return f"A tensor that {place} needs was overwritten in place."
+    return f"The candidate {crash['cause']} in {place}."

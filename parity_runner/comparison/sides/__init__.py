@@ -1,0 +1,1 @@
+"""The sides of a job: their workers, their traces and their failures."""

@@ -1,0 +1,73 @@
+"""Saving a candidate's trace, and taking one up again."""
+
+import contextlib
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ...config.schema import Compile, Determinism, Job, Model
+from ...wording import some_names
+from ...worker.protocol.errors import SetupError
+from ...worker.protocol.trace import MANIFEST
+
+_FIXED_BY_THE_TRACE = ("batch_size", "image_size", "seed", "mode", "backward", "repeats")
+
+
+def model_label(model: Model) -> str:
+    return (
+        Path(model.path).name if model.source == "file" and model.path else model.name or model._target_ or ""
+    )
+
+
+def identity(job: Job) -> dict[str, Any]:
+    """What a trace keeps of its job, to be checked against a later one."""
+    path = Path(job.model.path) if job.model.source == "file" and job.model.path else None
+    text = path.read_bytes().replace(b"\r\n", b"\n") if path and path.is_file() else None
+    return {
+        "job": asdict(job),
+        "model_label": model_label(job.model),
+        "model_digest": text and hashlib.sha256(text).hexdigest(),
+    }
+
+
+def job_as_recorded(job: Job, facts: dict[str, Any]) -> tuple[Job, list[str]]:
+    """The job with the trace's own candidate and batch, and notes on it."""
+    now = identity(job)
+    same_file = now["model_digest"] and now["model_digest"] == facts["model_digest"]
+    if now["model_label"] != facts["model_label"] and not same_file:
+        raise SetupError(
+            f"The trace is of another model: {facts['model_label']}, and not {now['model_label']}."
+        )
+    setup = {**facts["setup"], "compile": Compile(**facts["setup"]["compile"])}
+    setup["determinism"] = Determinism(**setup["determinism"])
+    recorded = replace(job, **setup, **{name: facts["job"][name] for name in _FIXED_BY_THE_TRACE})
+    changed = now["model_digest"] != facts["model_digest"]
+    return recorded, ["The model file has changed since the trace was recorded."] if changed else []
+
+
+def refuse_other_parameters(unmatched: list[dict[str, Any]]) -> None:
+    names = [found["name"] for found in unmatched if found["is_parameter"]]
+    if names:
+        raise SetupError(f"The trace is of another model: only one of the two has {some_names(names)}.")
+
+
+@contextlib.contextmanager
+def trace_destination(target: Path) -> Iterator[Path]:
+    """A folder to record in, which becomes `target` if it is sealed."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise SetupError(f"save_trace={target} already exists. Remove it or name another folder.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        holder = Path(tempfile.mkdtemp(prefix=f".{target.name}-", dir=target.parent))
+    except OSError as error:
+        raise SetupError(f"save_trace={target} cannot be written: {error.strerror}.") from None
+    try:
+        yield holder / "trace"
+    finally:
+        if (holder / "trace" / MANIFEST).exists():
+            (holder / "trace").replace(target)
+        shutil.rmtree(holder, ignore_errors=True)

@@ -1,0 +1,128 @@
+"""The set-ups of a job, each with a role and a worker of its own."""
+
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ...config.schema import Job, Model, Setup
+from ...launch.server import start_worker, warm_up
+from ...launch.workers import LocalWorker, ProcessWorker, Progress, Worker, WorkerLost
+
+_SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
+
+
+def setup_of(config: Setup) -> Setup:
+    """The set-up keys alone, of a job or of its reference."""
+    return Setup(**{each.name: getattr(config, each.name) for each in fields(Setup)})
+
+
+def is_arbiter(setup: Setup) -> bool:
+    return setup.dtype == "float64" and setup.execution == "eager"
+
+
+def arbiter_for(setup: Setup) -> Setup:
+    """The same release and code, computing as exactly as it can."""
+    has_float64 = setup.device.split(":")[0] in ("cpu", "cuda")
+    device = setup.device if has_float64 else "cpu"
+    return Setup(
+        device=device, dtype="float64", python=setup.python, imports=setup.imports, threads=setup.threads
+    )
+
+
+class Side:
+    """A worker that an experiment kills, or whose device it breaks, is replaced when it is next needed."""
+
+    def __init__(
+        self, role: str, setup: Setup, new_worker: Callable[[], Worker], is_replaceable: bool
+    ) -> None:
+        """`new_worker` returns one that has been asked to open."""
+        self.role, self.setup, self._worker = role, setup, new_worker()
+        self.description: dict[str, Any] = {}
+        self._new_worker, self._is_replaceable = new_worker, is_replaceable
+        self._awaits_replacement = False
+        self._catch_up: dict[tuple[str, str], dict[str, Any]] = {}
+
+    @property
+    def is_usable(self) -> bool:
+        return self._worker.is_alive or self._awaits_replacement
+
+    @property
+    def worker(self) -> Worker:
+        if self._awaits_replacement:
+            self._awaits_replacement, self._worker = False, self._new_worker()
+            self.wait_until_open()
+            for (command, _), arguments in self._catch_up.items():
+                self._worker.ask(command, **arguments)
+        return self._worker
+
+    def wait_until_open(self) -> "Side":
+        self.description = self.worker.receive()
+        return self
+
+    def start_loading(self, folder: Path) -> None:
+        self.worker.send("load", folder=str(folder))
+        self.remember("load", folder=str(folder))
+
+    def remember(self, command: str, **arguments: Any) -> None:
+        """A request about a folder, which a replacement must repeat to know what this worker knows."""
+        self._catch_up[command, arguments["folder"]] = arguments
+
+    def ask(self, command: str, **arguments: Any) -> Any:
+        worker = self.worker
+        try:
+            reply = worker.ask(command, **arguments)
+        except WorkerLost as lost:
+            # Each further hang would cost a whole timeout.
+            self._awaits_replacement = self._is_replaceable and lost.failure["cause"] != "hung"
+            raise
+        self._awaits_replacement = self._is_replaceable and not worker.is_alive
+        return reply
+
+
+class Sides:
+    """Starts workers, and ends them all on exit."""
+
+    def __init__(
+        self, job: Job, scratch: Path, progress: Progress, live: Callable[[Model], Any] | None
+    ) -> None:
+        """`live` gives the source of a model that exists only in this process."""
+        self._job, self._scratch, self._progress, self._live = job, scratch, progress, live
+        self._workers: list[Worker] = []
+        for python in () if live else (job.reference.python, *([] if job.load_trace else [job.python])):
+            warm_up(python)
+
+    def __enter__(self) -> "Sides":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
+        """Returns while the side is still building its model, so that sides start together."""
+        job = replace(self._job, **job_changes)
+
+        def new_worker() -> Worker:
+            worker = LocalWorker(self._live(model)) if self._live else self._new_process(role, setup, model)
+            self._workers.append(worker)
+            worker.send("open", job=asdict(job), setup=asdict(setup), model=asdict(model))
+            return worker
+
+        return Side(role, setup, new_worker, is_replaceable=not self._live)
+
+    def _new_process(self, role: str, setup: Setup, model: Model) -> Worker:
+        folder = self._scratch / f"worker-{len(self._workers)}"
+        folder.mkdir(parents=True)
+        process = start_worker(setup.python, _preloads(model), uses_accelerator=setup.device != "cpu")
+        return ProcessWorker(role, process, folder, self._job.timeout, self._progress)
+
+
+def _preloads(model: Model) -> list[str]:
+    if model.source != "file" or model.path is None:
+        return _SLOW_IMPORTS.get(model.source, [])
+    try:
+        # Only a guess: at worst a worker imports it for itself.
+        return ["torchvision"] if b"import torchvision" in Path(model.path).read_bytes() else []
+    except OSError:
+        return []

@@ -1,0 +1,185 @@
+"""What a summary says about one run, before any markup."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..wording import NOTHING, counted, first_few, module_name, number, one_line, printable, source_line
+from .run import Row, Run
+
+# A side's set-up is named by its device and dtype, and by whichever of these is not as usual.
+_USUAL = {"autocast": "null", "execution": "eager", "memory_format": "contiguous", "mkldnn": "true"}
+_VERSION_KEYS = ("torch", "python", "torchvision", "timm", "transformers", "numpy", "cuda", "cudnn")
+
+
+class SummaryLine(NamedTuple):
+    label: str
+    lines: list[str]
+
+
+class Limits(NamedTuple):
+    """How much of each list is shown. None shows all."""
+
+    culprits: int | None = None
+    modules: int | None = None
+    items: int | None = None
+    error_lines: int | None = None
+    characters: int | None = None
+
+
+ONE_SCREEN = Limits(culprits=3, modules=3, items=3, error_lines=6, characters=240)
+ONE_PAGE = Limits(culprits=20, modules=4, items=20, error_lines=60, characters=2000)
+
+
+def title(run: Run) -> str:
+    """For example `resnet18, batch 4: cuda float32 against cpu float64`."""
+    text = run.row["model"] or "run"
+    if run.row["batch_size"] is not None:
+        text += f", batch {run.row['batch_size']}"
+    if run.config.get("mode") == "eval":
+        text += ", eval"
+    sides = filter(None, [_setup(run, ""), _setup(run, "reference.")])
+    return one_line(": ".join(filter(None, [text, " against ".join(sides)])))
+
+
+def summary_lines(run: Run, limits: Limits, path_of: Callable[[str], str] = str) -> list[SummaryLine]:
+    """`path_of` gives the path to show for a reproducer, which the tables name within the job's folder."""
+    found = [*_culprits(run, limits, path_of), SummaryLine("Error", _error_lines(run, limits.error_lines))]
+    found += [SummaryLine("End to end", _end_to_end(run.row)), SummaryLine("Compared", _coverage(run.row))]
+    lists = {"Notes": run.row["notes"]}
+    if versions := version_differences(run):
+        found.append(SummaryLine("Versions", [one_line("; ".join(versions), limits.characters)]))
+        lists["Candidate warned"] = run.row["candidate_warnings"]
+        lists["Reference warned"] = run.row["reference_warnings"]
+    for label, items in lists.items():
+        lines = [one_line(item, limits.characters) for item in items or ()]
+        found.append(SummaryLine(label, first_few(lines, limits.items)))
+    return [fact for fact in found if fact.lines]
+
+
+def aligned(found: list[SummaryLine]) -> list[tuple[str, str]]:
+    """For a fixed-width font: each line, after its label or as much blank space."""
+    width = max((len(fact.label) for fact in found), default=0) + 2
+    return [
+        (("" if position else fact.label).ljust(width), line)
+        for fact in found
+        for position, line in enumerate(fact.lines)
+    ]
+
+
+def long_summary(run: Run) -> str:
+    """Plain text for a file, which has more room than a screen."""
+    lines = [label + text for label, text in aligned(summary_lines(run, ONE_PAGE))]
+    return "\n".join([f"{run.verdict}: {printable(run.summary)}", "", *lines]).rstrip()
+
+
+def _error_lines(run: Run, limit: int | None) -> list[str]:
+    """The end of the original error, where the message is, unless the summary already quotes it all."""
+    error = printable(run.row["error"] or "").strip("\n")
+    if one_line(error) in one_line(run.summary):
+        return []
+    lines = error.splitlines()
+    return lines if limit is None or len(lines) <= limit else ["...", *lines[1 - limit :]]
+
+
+def culprit_place(run: Run) -> str:
+    if run.row["culprit_module"] is None:
+        return ""
+    return one_line(f"{module_name(run.row['culprit_module'])} {run.row['culprit_phase'] or ''}")
+
+
+def environment_rows(run: Run) -> list[tuple[str, str, str]]:
+    """Each key, with the candidate's value and the reference's; then the set-up keys that differ."""
+    candidate, reference = run.environments
+    rows = {key: (candidate.get(key, NOTHING), reference.get(key, NOTHING)) for key in candidate | reference}
+    for key, value in run.config.items():
+        twin = run.config.get(f"reference.{key}", value)
+        # The environment already has the switches, with their real values.
+        if twin != value and not key.startswith("determinism."):
+            rows.setdefault(key, (value, twin))
+    return [(key, *values) for key, values in rows.items()]
+
+
+def version_differences(run: Run) -> list[str]:
+    """A library that only one side uses, as cuDNN in a run against the CPU, is no difference of version."""
+    candidate, reference = run.environments
+    pairs = {key: (candidate.get(key, "null"), reference.get(key, "null")) for key in _VERSION_KEYS}
+    return [f"{key} {a} against {b}" for key, (a, b) in pairs.items() if a != b and "null" not in (a, b)]
+
+
+def _setup(run: Run, prefix: str) -> str:
+    words = [run.config.get(prefix + key) or run.row.get(prefix + key) for key in ("device", "dtype")]
+    for key, usual in _USUAL.items():
+        value = run.config.get(prefix + key, usual)
+        if value != usual:
+            words.append(f"{key}={value}")
+    return " ".join(filter(None, words))
+
+
+def _culprits(run: Run, limits: Limits, path_of: Callable[[str], str]) -> list[SummaryLine]:
+    culprits = run.culprits
+    if not culprits and run.row["culprit_module"] is not None:
+        return [
+            SummaryLine("Culprit", [", ".join(filter(None, [culprit_place(run), run.row["culprit_op"]]))])
+        ]
+    shown = culprits[: limits.culprits]
+    found = [
+        SummaryLine(
+            "Culprit" if len(culprits) == 1 else f"Culprit {position}",
+            _culprit_lines(culprit, limits, path_of),
+        )
+        for position, culprit in enumerate(shown, 1)
+    ]
+    if len(shown) < len(culprits):
+        found.append(
+            SummaryLine("More", [f"{counted(len(culprits) - len(shown), 'other')} in culprits.parquet"])
+        )
+    return found
+
+
+def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) -> list[str]:
+    modules = [module_name(module) for module in culprit["modules"] or [None]]
+    place = modules[0] + (f" ({culprit['module_type']})" if culprit["module_type"] else "")
+    finding = [culprit["verdict"], (culprit["cause"] or "").replace("_", " ")]
+    if culprit["error"] is not None and culprit["allowance"] is not None:
+        finding.append(f"error {number(culprit['error'])} where {number(culprit['allowance'])} is allowed")
+    details = {
+        "op": " ".join(filter(None, [culprit["op"], culprit["arguments"]])),
+        "source": source_line(culprit["source"]),
+        "pattern": culprit["pattern"],
+        "also in": ", ".join(first_few(modules[1:], limits.modules)),
+    }
+    lines = [", ".join(filter(None, [place, culprit["phase"]])) + ": " + ", ".join(filter(None, finding))]
+    lines += [f"{label}: {text}" for label, text in details.items() if text]
+    lines = [one_line(line, limits.characters) for line in lines]
+    if culprit["reproducer"]:  # never shortened, as it is there to be copied
+        lines.append(f"reproducer: {printable(path_of(culprit['reproducer']))}")
+    return lines
+
+
+def _end_to_end(row: Row) -> list[str]:
+    parts = []
+    if row["output_max_abs_diff"] is not None:
+        parts.append(f"outputs differ by up to {number(row['output_max_abs_diff'])}")
+    if row["max_abs_diff"] is not None:
+        parts.append(f"overall by {number(row['max_abs_diff'])}")
+    if row["gradient_relative_diff"] is not None:
+        parts.append(f"gradients by {number(row['gradient_relative_diff'])} of their size")
+    return [", ".join(parts)] if parts else []
+
+
+def _coverage(row: Row) -> list[str]:
+    if row["tensors_compared"] is None:
+        return []
+    first = counted(row["tensors_compared"], "tensor")
+    if row["tensors_inconclusive"]:
+        first += f", {row['tensors_inconclusive']:,} inconclusive"
+    if row["smallest_visible_fault"]:
+        first += f"; the smallest visible fault is typically {number(row['smallest_visible_fault'])}"
+    second = []
+    if (row["repeats"] or 0) > 1 and row["distinct_values"]:
+        distinct = row["distinct_values"]
+        outcome = "the same bits" if distinct == 1 else f"up to {distinct:,} distinct values"
+        second.append(f"{row['repeats']:,} repeats gave {outcome}")
+    if row["flipped_decisions"]:
+        second.append(f"{counted(row['flipped_decisions'], 'decision')} flipped")
+    return [first, "; ".join(second)] if second else [first]

@@ -1,0 +1,1 @@
+"""Tools for tensors, files and devices that know nothing of models."""

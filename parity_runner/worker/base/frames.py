@@ -1,0 +1,88 @@
+"""Finding the user's code on the stack and in tracebacks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_OUR_MODELS = os.path.join(_OURS, "models", "small_nets")
+_TORCH = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
+_MODEL_ENTRIES = ("run_step", "run_call", "load_source")  # the frames above these are our caller's
+
+# These only keep books. They never call the model, and reach its device only through other files.
+_BOOKKEEPING = {
+    os.path.join(_OURS, folder, f"{name}.py")
+    for folder, names in {
+        "base": ("statistics", "recording", "frames"),
+        "experiments": ("recurrence",),
+        "observe": ("results", "outputs", "graph", "calls"),
+        "passes": ("pair", "replay_rows", "replayer", "recorder", "ledger", "non_finite", "end_to_end"),
+        "protocol": ("journal",),
+    }.items()
+    for name in names
+}
+_SLIPS = (KeyError, AttributeError, NameError, AssertionError)  # no kernel raises these
+_LIBRARIES = (_TORCH, os.path.dirname(np.__file__) + os.sep, "<")
+
+_built_at: dict[int, str | None] = {}
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith(_OURS) and not path.startswith(_OUR_MODELS)
+
+
+def source_line() -> str | None:
+    """The innermost line of the model's own code that is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name not in _MODEL_ENTRIES:
+        path = frame.f_code.co_filename
+        if not _is_ours(path) and not path.startswith((_TORCH, "<frozen")):
+            return f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def home_of(module: torch.nn.Module) -> str | None:
+    """For a module that only torch's containers call: its own `forward`, or the line that built it."""
+    code = getattr(type(module).forward, "__code__", None)
+    if code and not _is_ours(code.co_filename) and not code.co_filename.startswith(_TORCH):
+        return f"{code.co_filename}:{code.co_firstlineno}"
+    return _built_at.get(id(module)) or (code and f"{code.co_filename}:{code.co_firstlineno}")
+
+
+@contextlib.contextmanager
+def noting_construction() -> Iterator[None]:
+    original = torch.nn.Module.__init__
+
+    def noted(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        _built_at[id(module)] = source_line()
+        original(module, *args, **kwargs)
+
+    torch.nn.Module.__init__ = noted  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        torch.nn.Module.__init__ = original  # type: ignore[method-assign]
+
+
+def is_our_failure(error: BaseException) -> bool:
+    """Our frames lie around and between the model's, so only the innermost one tells."""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if paths and _is_ours(paths[-1]) and isinstance(error, _SLIPS):
+        return True
+    return next((path for path in reversed(paths) if not path.startswith(_LIBRARIES)), None) in _BOOKKEEPING
+
+
+def describe_error(error: BaseException) -> str:
+    """The error, under the frames of its traceback that are the user's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if not _is_ours(f.filename) and not f.filename.startswith(_TORCH)]
+    return "".join(traceback.format_list(theirs[-4:])) + f"{type(error).__name__}: {str(error).strip()}"

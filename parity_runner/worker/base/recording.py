@@ -1,0 +1,129 @@
+"""A recording on disk: raw tensors in one file, and a JSON line about each in another.
+
+Both are written unbuffered as the run goes, so all that came before a crash can be read.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..protocol.errors import NotRecorded, SetupError
+from ..protocol.keys import CallId, Key
+from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
+
+_DATA, _INDEX = "tensors.bin", "index.jsonl"
+_ALIGNMENT = 64
+_MAP_FROM_BYTES = 1 << 18
+_STORED_AS = {"bfloat16": "int16"}
+
+
+class Writer:
+    def __init__(self, folder: str, limit_gb: float = float("inf")) -> None:
+        os.makedirs(folder, exist_ok=True)
+        self._folder, self._limit_gb = folder, limit_gb
+        self._data = open(os.path.join(folder, _DATA), "wb", buffering=0)  # noqa: SIM115
+        self._index = open(os.path.join(folder, _INDEX), "wb", buffering=0)  # noqa: SIM115
+        self.size = 0
+        self._entries: dict[Key, dict[str, Any]] = {}
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._data.close()
+        self._index.close()
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
+    def add(self, key: Key, tensor: torch.Tensor, **facts: Any) -> None:
+        array = as_array(tensor)
+        if self.size + array.nbytes > self._limit_gb * 1e9:
+            raise SetupError(
+                f"The trace passed max_trace_gb={self._limit_gb:g}. Lower batch_size or raise the limit."
+            )
+        entry = {
+            "dtype": "bfloat16" if dtype_name(tensor) == "bfloat16" else array.dtype.name,
+            "shape": list(array.shape),
+            "stride": list(tensor.stride()) if is_strided(tensor) else None,
+            "offset": self.size,
+        }
+        padding = -array.nbytes % _ALIGNMENT
+        self._write(self._data, raw_bytes(array))
+        self._write(self._data, bytes(padding))
+        self.size += array.nbytes + padding
+        self._entries[key] = entry
+        self.note(tensor=key, **entry, **facts)
+
+    def alias(self, key: Key, original: Key, **facts: Any) -> None:
+        """Give stored values one more name."""
+        self._entries[key] = self._entries[original]
+        self.note(tensor=key, alias=True, **self._entries[key], **facts)
+
+    def holds(self, key: Key | None, tensor: torch.Tensor) -> bool:
+        """Whether the very bits of this tensor are stored under that key."""
+        entry = self._entries.get(key) if key else None
+        if entry is None or entry["dtype"] != dtype_name(tensor) or entry["shape"] != list(tensor.shape):
+            return False
+        bits = as_array(tensor).reshape(-1).view(np.uint8)
+        with open(self._data.name, "rb") as file:
+            file.seek(entry["offset"])
+            return file.read(len(bits)) == bits.tobytes()
+
+    def note(self, **line: Any) -> None:
+        self._write(self._index, json.dumps(line).encode() + b"\n")
+
+    def _write(self, file: Any, data: Any) -> None:
+        remaining = memoryview(data)
+        try:
+            while len(remaining):
+                remaining = remaining[file.write(remaining) :]
+        except OSError as error:
+            raise SetupError(f"Cannot write the trace in {self._folder}: {error.strerror}.") from None
+
+
+class Recording:
+    def __init__(self, folder: str) -> None:
+        self._data_path = os.path.join(folder, _DATA)
+        self.entries: dict[Key, dict[str, Any]] = {}
+        self.calls: dict[CallId, dict[str, Any]] = {}
+        self.facts: dict[str, Any] = {}
+        with open(os.path.join(folder, _INDEX), "rb") as index:
+            lines = [json.loads(line) for line in index if line.endswith(b"\n")]
+        for line in lines:
+            if "tensor" in line:
+                self.entries[Key(*line["tensor"])] = line
+            elif "call" in line:
+                self.calls.setdefault(CallId(*line["call"]), {}).update(line)
+            else:
+                self.facts.update(line)
+
+    @property
+    def size(self) -> int:
+        return os.path.getsize(self._data_path)
+
+    def get(self, key: Key) -> torch.Tensor | None:
+        return self[key] if key in self.entries else None
+
+    def __getitem__(self, key: Key) -> torch.Tensor:
+        if key not in self.entries:
+            raise NotRecorded(key)
+        entry = self.entries[key]
+        dtype = np.dtype(_STORED_AS.get(entry["dtype"], entry["dtype"]))
+        count, offset = int(np.prod(entry["shape"])), entry["offset"]
+        size = count * dtype.itemsize
+        with open(self._data_path, "rb") as file:
+            if size < _MAP_FROM_BYTES:
+                file.seek(offset)
+                array = np.fromfile(file, dtype, count)
+            else:
+                lead = offset % mmap.ALLOCATIONGRANULARITY
+                pages = mmap.mmap(file.fileno(), size + lead, access=mmap.ACCESS_COPY, offset=offset - lead)
+                array = np.frombuffer(pages, dtype, count, lead)
+        return from_array(array.reshape(entry["shape"]), entry["dtype"])

@@ -1,0 +1,209 @@
+"""How far one tensor is from another, as a few numbers. Runs on the expected tensor's device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from ..protocol.formats import FORMATS, Format
+from .tensors import dense, dtype_name
+
+_CPU_CHUNK = 1 << 17  # elements: its few float64 buffers stay in the cache
+_SAMPLE = 1021
+_GAP = 1e3  # values this far above 1 and above all others are a population of their own, such as a mask
+_UNSQUARABLE = 1e150
+_LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
+_FEWEST_TO_SHOW_CUTTING = 64  # values whose nearest neighbour lies away from zero
+
+
+def measure(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    dtype: str,
+    closeness: Sequence[Sequence[float]] = (),
+    scales: Sequence[float] | None = None,
+) -> dict[str, Any]:
+    """Compare tensors of one shape, `actual` having been computed in `dtype`.
+
+    rms is the error's root mean square and bias its part along `expected`, both relative to the
+    tensor's size. peak is the worst element's error, relative to that element plus a typical one;
+    bulk is the same where typical ignores a population of huge values. `closeness` lists
+    (rtol, atol) pairs to be tested as well. `scales` repeats those of an earlier measurement.
+    """
+    shape, form = tuple(actual.shape), FORMATS[dtype]
+    wanted = dense(expected).reshape(-1).double()
+    got = dense(actual).reshape(-1).to(wanted.device)
+    energy = _energy(wanted)
+    may_be_extreme = not energy < min(form.largest / 4, _LARGEST_ORDINARY) ** 2
+    found = None
+    if not (may_be_extreme and _has_extremes(wanted, form)):
+        found = _measure_finite(got, wanted, energy, form, closeness, scales)
+    if found is None:
+        got, wanted, counts = _without_extremes(got.double(), wanted, form)
+        found = {**(_measure_finite(got, wanted, _energy(wanted), form, closeness, scales) or {}), **counts}
+    worst = found.pop("first_non_finite", found.pop("worst"))
+    found["worst_index"] = [int(i) for i in np.unravel_index(worst, shape)] if shape and len(got) else []
+    found["identical"] = found["max_abs"] == 0 and not found.get("non_finite") and not found.get("overflow")
+    return found
+
+
+def _energy(values: torch.Tensor) -> float:
+    return float(torch.dot(values, values)) if values.numel() else 0.0
+
+
+def _measure_finite(
+    got: torch.Tensor,
+    wanted: torch.Tensor,
+    wanted_energy: float,
+    form: Format,
+    closeness: Sequence[Sequence[float]],
+    scales: Sequence[float] | None,
+) -> dict[str, Any] | None:
+    """None if `got` is not finite, or too large to square."""
+    count = wanted.numel()
+    size, typical, bulk_typical = scales or _scales(got, wanted, wanted_energy, form.floor)
+    energy = along = max_abs = peak = bulk = 0.0
+    worst = 0
+    excess = [0.0] * len(closeness)
+    step = _CPU_CHUNK if wanted.device.type == "cpu" else 1 << 26
+    buffers = wanted.new_empty((2, max(1, min(step, count))))
+    for start in range(0, count, step):
+        part = wanted[start : start + step]
+        error, scratch = buffers[0, : len(part)], buffers[1, : len(part)]
+        error.copy_(got[start : start + step]).sub_(part)
+        energy += float(torch.dot(error, error))
+        along += float(torch.dot(error, part))
+        if not math.isfinite(energy):
+            return None
+        largest = float(error.abs_().max())
+        max_abs = max(max_abs, largest)
+        for i, (rtol, atol) in enumerate(closeness):
+            excess[i] = max(excess[i], float((error / (part.abs() * rtol + max(atol, 1e-300))).max()))
+        if bulk_typical < typical:
+            bulk = max(bulk, float((error / (part.abs() + bulk_typical)).max()))
+        if largest > peak * typical:
+            ratio = error.div_(torch.abs(part, out=scratch).add_(typical))
+            position = _argmax(ratio)
+            if float(ratio[position]) > peak:
+                peak, worst = float(ratio[position]), start + position
+    norm = size * math.sqrt(max(count, 1))
+    return {
+        "rms": math.sqrt(energy) / norm,
+        "bias": abs(along) / math.sqrt(wanted_energy) / norm if wanted_energy else 0.0,
+        "peak": peak,
+        "bulk": bulk,
+        "max_abs": max_abs,
+        "worst": worst,
+        "closeness": excess,
+        "scales": [size, typical, bulk_typical],
+        "signal": math.sqrt(wanted_energy) / norm,  # near 1, unless the true values are zero or underflow
+    }
+
+
+def _argmax(values: torch.Tensor) -> int:
+    """On the CPU, numpy's is ten times as fast."""
+    return int((values.numpy() if values.device.type == "cpu" else values).argmax())
+
+
+def largest_in_bulk(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The size above which elements belong to a population of huge ones. Infinite if there is none."""
+    wanted = expected.reshape(-1)
+    energy = min(float(torch.dot(wanted, wanted)), _UNSQUARABLE**2)
+    _, typical, bulk_typical = _scales(actual.reshape(-1), wanted, energy, 0.0)
+    return _GAP * bulk_typical if bulk_typical < typical else math.inf
+
+
+def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:
+    return not float(wanted.abs().max()) < min(form.largest, _LARGEST_ORDINARY)
+
+
+def _sample_of(flat: torch.Tensor) -> np.ndarray:
+    count = flat.numel()
+    step = count // _SAMPLE | 1
+    while count > _SAMPLE and math.gcd(step, count) > 1:  # or the sample would follow one column
+        step += 2
+    return flat[::step].cpu().double().numpy()
+
+
+def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
+    """The share of the results that are the true value cut toward zero. Rounding to nearest gives a half.
+
+    None if too few true values tell the two apart.
+    """
+    form = FORMATS[dtype_name(actual)]
+    got, wanted = (_sample_of(dense(side).reshape(-1)) for side in (actual, expected))
+    wanted, first = np.unique(wanted, return_index=True)
+    with np.errstate(all="ignore"):
+        mantissa, exponent = np.frexp(wanted)
+        steps = mantissa / form.unit
+        usable = (steps != np.trunc(steps)) & (np.abs(wanted) > form.floor) & (np.abs(wanted) < form.largest)
+        is_cut = got[first] == np.ldexp(np.trunc(steps) * form.unit, exponent)
+        telling = usable & (np.round(steps) != np.trunc(steps))
+    if telling.sum() < max(_FEWEST_TO_SHOW_CUTTING, usable.sum() / 4):
+        return None
+    return float(is_cut[usable].mean())
+
+
+def differing_signs(actual: torch.Tensor, expected: torch.Tensor) -> int:
+    """How many elements are 0.0 on one side and -0.0 on the other."""
+    got, wanted = (dense(side).cpu().double().numpy() for side in (actual, expected))
+    return int(((got == 0) & (wanted == 0) & (np.signbit(got) != np.signbit(wanted))).sum())
+
+
+def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float) -> list[float]:
+    """The tensor's RMS, the size of a typical non-zero element, and the same below a gap in sizes."""
+    count = wanted.numel()
+    sample = np.fmax(np.abs(_sample_of(got)), np.abs(_sample_of(wanted)))
+    present = np.sort(sample[(sample > 0) & (sample < _UNSQUARABLE)])
+    # Where the truth is zero, the candidate's own noise is the only scale there is.
+    noise = float(np.median(present)) * math.sqrt(len(present) / len(sample)) / 4 if len(present) else 0.0
+    size = max(math.sqrt(energy / max(count, 1)), noise)
+    typical = size * math.sqrt(max(len(sample), 1) / max(len(present), 1))
+    ladder = np.append(present, typical)
+    gaps = np.nonzero(ladder[1:] > _GAP * np.maximum(ladder[:-1], 1))[0]
+    bulk = typical
+    if len(gaps) and gaps[-1] >= max(3, len(present) // 100):
+        bulk = min(typical, float(np.sqrt(np.mean(present[: gaps[-1] + 1] ** 2))))
+    return [size + floor, typical + floor, bulk + floor]
+
+
+def _without_extremes(
+    got: torch.Tensor, wanted: torch.Tensor, form: Format
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    """Count how NaNs, infinities and values at the end of the range disagree, and zero them."""
+    limit = min(form.largest, _LARGEST_ORDINARY)
+    both_nan = (got != got) & (wanted != wanted)
+    both_huge = ((got >= limit / 4) & (wanted > limit)) | ((got <= -limit / 4) & (wanted < -limit))
+    # A mask filled with each dtype's own lowest value is the same mask.
+    is_mask = (wanted.abs() > _UNSQUARABLE) | (got.abs() < math.inf)
+    agreed = both_nan | (both_huge & is_mask)
+    at_the_edge = (got.abs() == math.inf) & (got.sign() * wanted >= limit / 4)
+    overflowed = (both_huge | at_the_edge) & ~is_mask
+    ordinary = (got.abs() <= limit) & (wanted.abs() <= limit)
+    wrong = ~(ordinary | agreed | overflowed)
+    counts = {
+        "non_finite": int(wrong.sum()),
+        "overflow": int(overflowed.sum()),
+        "shared_nan": int(both_nan.sum()),
+    }
+    if counts["non_finite"] or counts["overflow"]:
+        counts["first_non_finite"] = int((wrong | overflowed).nonzero()[0])
+    return got.masked_fill(~ordinary, 0), wanted.masked_fill(~ordinary, 0), counts
+
+
+def measure_exact(actual: torch.Tensor, expected: torch.Tensor) -> dict[str, Any]:
+    """Compare integers or booleans, which have no round-off."""
+    got, wanted = actual.cpu().long(), dense(expected).cpu().long()
+    differing = (got != wanted).reshape(-1).nonzero()
+    if not len(differing):
+        return {"exact": True, "identical": True, "max_abs": 0.0}
+    return {
+        "exact": True,
+        "identical": False,
+        "differing": len(differing),
+        "max_abs": float((got - wanted).abs().max()),
+        "worst_index": [int(i) for i in np.unravel_index(int(differing[0]), tuple(got.shape) or (1,))],
+    }

@@ -1,0 +1,1 @@
+"""Checking backward formulas against finite differences."""

@@ -1,0 +1,166 @@
+"""Checks a backward formula against finite differences: this finds a fault that both sides share.
+
+No one step suits every function. Below the function's own rounding a slope goes missing, and above its kinks
+and curves the slope blurs. So steps are tried in turn, until one gives as sharp an answer as the precision
+seen so far allows, and a disagreement counts only if no other step explains it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+
+from .finite_differences import Line, Probed, Trial
+
+# Relative to each element. The first suits float64, the second float64 among dense kinks, the third float32.
+STEPS = (1e-5, 1e-7, 2e-3, 4e-4, 1e-4, 2e-2, 1e-9, 1e-1)
+KINK_FREE_STEP = 1e-4  # up to here, hardly any element is lost to a kink
+MARGIN = 8.0  # allowance / noise
+FLOAT32_ERROR = 2e-6  # what a right formula may lose by keeping one of its terms in float32
+PRECISIONS = ("float64", "float32", "float16")
+MOST_ROUNDING = {"float64": 2e-9, "float32": 2e-5, "float16": float("inf")}
+SHARP_ALLOWANCE = {"float64": 1e-5, "float32": 1e-3, "float16": 3e-2}
+
+
+@dataclass(frozen=True)
+class LineAnswer:
+    """The answer along one line."""
+
+    answer: str
+    precision: str
+    trial: Trial | None = None  # the one that decided
+
+
+def check_derivative(
+    function: Callable[..., Sequence[torch.Tensor]], tensors: Sequence[torch.Tensor], seed: int
+) -> list[dict[str, Any]]:
+    """For each tensor: `answer`, the relative `error` and its `allowance`, and the `precision` delivered.
+
+    An error that the function or its backward raises at `tensors` themselves is passed on. As in any
+    backward pass, parameters that `function` closes over gather a `.grad`.
+    """
+    results = []
+    for index in range(len(tensors)):
+        with np.errstate(all="ignore"):  # masks are infinite
+            finding = _check(Probed(function, tensors, index), seed % 2**32)
+        trial = finding.trial
+        results.append(
+            {
+                "answer": finding.answer,
+                "error": float(trial.error) if trial else 0.0,
+                "allowance": float(_allowance(trial)) if trial else 1.0,
+                "precision": finding.precision,
+            }
+        )
+    return results
+
+
+def _check(probed: Probed, seed: int) -> LineAnswer:
+    """The answer of two lines in three: one alone may be blind to a fault, or unlucky in its noise."""
+    outputs = probed.values(probed.point)
+    movable = _movable(probed, outputs, seed)
+    if not movable.any() or not any(output.size for output in outputs):
+        return LineAnswer("right", _precision(probed.unit))
+
+    findings: list[LineAnswer] = []
+    first_step = None
+    for attempt in range(3):
+        finding = _search(Line(probed, movable, [seed, probed.index, attempt]), first_step)
+        twin = next((earlier for earlier in findings if earlier.answer == finding.answer), None)
+        if twin:
+            return replace(twin, precision=min(twin.precision, finding.precision, key=PRECISIONS.index))
+        findings.append(finding)
+        first_step = finding.trial.step if finding.trial else None
+    return next(finding for finding in findings if finding.answer == "not_differentiable")
+
+
+def _movable(probed: Probed, outputs: list[np.ndarray], seed: int) -> np.ndarray:
+    """All but infinite elements, and padding: zeros among other values, which get no gradient on purpose."""
+    point, random = probed.point, np.random.RandomState(seed)
+    gradient = probed.gradient(point, [random.uniform(0.5, 1, output.shape) for output in outputs])
+    padding = (point == 0) & (gradient == 0) & point.any()
+    return np.isfinite(point) & ~padding
+
+
+def _search(line: Line, first_step: float | None) -> LineAnswer:
+    # A tensor may be tiny beside what it is added to, or vary little about a large offset.
+    reach = max(1.0, line.magnitude) / line.size
+    longer = [reach * step for step in (1e-5, 2e-3, 5e-2) if reach * step > 2 * max(STEPS)]
+    steps = sorted([*STEPS, *longer], key=lambda step: step != first_step)
+
+    trials: list[Trial] = []
+    finding = LineAnswer("not_differentiable", _precision(line.probed.unit))
+    for step in steps:
+        trial = line.trial(step)
+        if trial is None:
+            continue
+        trials.append(trial)
+        finding = _judge(trials, line.probed.unit)
+        is_sharp = finding.trial and _allowance(finding.trial) <= SHARP_ALLOWANCE[finding.precision]
+        if finding.answer == "right" and is_sharp:
+            break
+    return finding
+
+
+def _judge(trials: list[Trial], unit: float) -> LineAnswer:
+    informative = [trial for trial in trials if trial.has_slope or trial.is_flat]
+    faults = [trial for trial in informative if not _agrees(trial) and not _is_artefact(trial, trials)]
+    if faults:
+        most_moved = max(trial.moved for trial in trials)
+        resolved = [trial for trial in trials if trial.has_slope and trial.moved >= 0.9 * most_moved]
+        return LineAnswer("wrong", _precision(_rounding(resolved, unit)), min(faults, key=_allowance))
+
+    agreeing = [trial for trial in informative if _agrees(trial)]
+    sloped = [trial for trial in agreeing if trial.has_slope]
+    if sloped:
+        best = min(sloped, key=lambda trial: trial.noise)
+        rounding = _rounding(sloped, unit)
+        if best.error > MARGIN * best.noise:  # too little for a wrong formula, too much for the noise
+            rounding = max(rounding, best.error)
+        return LineAnswer("right", _precision(rounding), best)
+    if agreeing:  # the derivative is zero
+        return LineAnswer("right", _precision(unit), agreeing[0])
+    return LineAnswer(
+        "not_differentiable", _precision(_backward_rounding(trials, unit)), min(trials, key=_allowance)
+    )
+
+
+def _allowance(trial: Trial) -> float:
+    return max(MARGIN * float(np.hypot(trial.noise, trial.backward_noise)), FLOAT32_ERROR)
+
+
+def _agrees(trial: Trial) -> bool:
+    return trial.error <= _allowance(trial)
+
+
+def _is_artefact(suspect: Trial, trials: list[Trial]) -> bool:
+    """Whether a disagreement comes from its step, and not from the formula."""
+    if suspect.step < 30 * suspect.backward_noise:
+        return True  # too short for the precision that the backward shows
+    if suspect.moved < 0.5 and any(trial.moved > 0.9 for trial in trials) and not suspect.has_slope:
+        return True  # too short to get past the rounding
+    for other in trials:
+        if not (_agrees(other) and 5 * max(other.error, other.noise) < suspect.error):
+            continue
+        # A long step may have lost the faulty elements to kinks, so it must show the rounding to blame.
+        shows_rounding = 10 * other.noise * other.step > suspect.error * suspect.step
+        if other.step <= max(suspect.step, KINK_FREE_STEP) or shows_rounding:
+            return True
+    return False
+
+
+def _rounding(trials: list[Trial], unit: float) -> float:
+    # Kinks and curvature only add to a residual, so the least is the nearest to the rounding itself.
+    forward = min((trial.rounding for trial in trials), default=unit)
+    return max(forward, _backward_rounding(trials, unit))
+
+
+def _backward_rounding(trials: list[Trial], unit: float) -> float:
+    return max(unit, min((trial.backward_noise for trial in trials if trial.backward_noise), default=unit))
+
+
+def _precision(rounding: float) -> str:
+    return next(name for name in PRECISIONS if rounding <= MOST_ROUNDING[name])

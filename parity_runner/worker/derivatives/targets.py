@@ -1,0 +1,217 @@
+"""Choosing what to check against finite differences: custom autograd functions and ops, or whole modules."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import inspect
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+import torch
+
+from ..base import compat, nest
+from ..base.frames import is_our_failure, source_line
+from ..base.recording import Recording
+from ..base.tensors import is_real
+from ..diagnosis.blame import describe_arguments
+from ..observe.calls import Call
+from ..observe.observer import Observer
+from ..protocol.keys import LOSS, CallId, is_inside
+from ..step.step import Stepper, arguments_of
+from .step_search import check_derivative
+
+_MOST_USES = 16  # of one function class: its formula is the same at every layer
+_TORCHS_OWN_OPS = ("aten", "prims", "torchvision", "quantized", "c10d", "_c10d_functional", "profiler")
+
+
+class Use(NamedTuple):
+    """Of a custom function or op."""
+
+    call: CallId
+    name: str
+    run: Callable[..., Any]
+    arguments: dict[Any, Any]
+    source: str | None
+
+
+class CustomUses:
+    """Keeps the arguments of the first use, in each module, of each autograd function and library op."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._inside_function = 0
+        self.uses: dict[tuple[str, Any], Use] = {}
+
+    def __call__(self, cls: Any, phase: str, run: Callable[[], Any], args: Any) -> Any:
+        if phase == "forward":
+            has_context = args and isinstance(args[0], torch.autograd.function.BackwardCFunction)
+            code = inspect.unwrap(cls.backward).__code__
+            arguments = nest.packed(args[1:] if has_context else args, {})
+            self._keep(cls, cls.__name__, cls.apply, arguments, f"{code.co_filename}:{code.co_firstlineno}")
+        self._inside_function += 1
+        try:
+            return run()
+        finally:
+            self._inside_function -= 1
+
+    def on_op(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """An op handler. An op inside a function has no formula of its own to answer for."""
+        is_users = op.namespace not in _TORCHS_OWN_OPS and not self._inside_function
+        if is_users and not self._observer.in_backward and compat.op_has_formula(op):
+            self._keep(op, compat.op_name(op), op, nest.packed(tuple(args), kwargs), source_line())
+        return proceed(op, args, kwargs)
+
+    def _keep(self, kind: Any, name: str, run: Any, arguments: dict[Any, Any], source: str | None) -> None:
+        call = self._observer.current
+        if call is None or (call.id.module, kind) in self.uses:
+            return
+        has_gradient = any(_is_differentiable(tensor) for _, tensor in nest.tensors_in(_reachable(arguments)))
+        if has_gradient and sum(used is kind for _, used in self.uses) < _MOST_USES:
+            with compat.unobserved():
+                self.uses[call.id.module, kind] = Use(call.id, name, run, _replaced(arguments, {}), source)
+
+
+def _reachable(arguments: dict[Any, Any]) -> dict[Any, Any]:
+    """Autograd looks no deeper than an op's lists, and not into the objects that a function is given."""
+    return {label: value for label, value in arguments.items() if isinstance(value, (torch.Tensor, list))}
+
+
+def _replaced(arguments: dict[Any, Any], tensors: Mapping[str, torch.Tensor]) -> dict[Any, Any]:
+    """With these tensors, by name, and copies of the others."""
+    return {
+        **arguments,
+        **nest.mapped(
+            _reachable(arguments), lambda name, t: tensors[name] if name in tensors else _copied(t)
+        ),
+    }
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _is_differentiable(value: Any) -> bool:
+    return is_real(value) and value.requires_grad
+
+
+def _real_outputs(output: Any) -> list[torch.Tensor]:
+    return [t for _, t in nest.tensors_in(output) if is_real(t)]
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def check_custom_functions(stepper: Stepper, uses: CustomUses, exempt: Sequence[str]) -> list[dict[str, Any]]:
+    return [row for use in uses.uses.values() for row in _check_use(stepper, use, exempt)]
+
+
+def _check_use(stepper: Stepper, use: Use, exempt: Sequence[str]) -> list[dict[str, Any]]:
+    given = {name: t for name, t in nest.tensors_in(_reachable(use.arguments)) if _is_differentiable(t)}
+
+    def function(*tensors: torch.Tensor) -> Any:
+        torch.manual_seed(0)
+        args, kwargs = nest.unpacked(_replaced(use.arguments, dict(zip(given, tensors))))
+        # An output that it marks as not differentiable makes no claim.
+        outputs = _real_outputs(use.run(*args, **kwargs))
+        return [t for t in outputs if t.requires_grad or not any(x.requires_grad for x in tensors)]
+
+    facts = {
+        "call": use.call,
+        "op": f"{use.name}.backward",
+        "arguments": describe_arguments(use.arguments.values()),
+        "source": use.source,
+        "exempt": any(
+            _matches(name, exempt) for name in (use.call.module, use.name, use.name.replace(".", "::"))
+        ),
+    }
+    names = [f"{use.name}.{name}" for name in given]
+    return _checked(stepper, _differentiable_outputs(function), list(given.values()), names, facts)
+
+
+def _differentiable_outputs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run with gradients on, so that each run returns the same list of outputs."""
+
+    def run(*tensors: torch.Tensor) -> Any:
+        with torch.enable_grad():
+            return function(*(t if t.requires_grad else t.detach().requires_grad_().clone() for t in tensors))
+
+    return run
+
+
+def check_modules(
+    stepper: Stepper,
+    calls: Sequence[Call],
+    recording: Recording,
+    exempt: Sequence[str],
+    known: list[dict[str, Any]],
+) -> list[dict[str, Any]]:
+    """Check each module's first call, inner ones first, and none that encloses a false gradient."""
+    false = [row["call"][0] for row in known if row["answer"] == "wrong"]
+    rows = []
+    for call in reversed(calls):
+        name = call.id.module
+        only_passes_on = not call.is_leaf and compat.CAN_WATCH_OPS and not call.ops
+        tainted = any(module == name or is_inside(module, name) for module in false)
+        if _is_false_by_design(call.module):
+            false.append(name)
+            continue
+        if call.id.number or name == LOSS or only_passes_on or tainted or not call.grad_enabled:
+            continue
+        with contextlib.suppress(KeyError):  # the candidate stopped before this call
+            found = check_module(stepper, call, recording, _matches(name, exempt))
+            false += [name for row in found if row["answer"] == "wrong"]
+            rows += found
+    return rows
+
+
+def _is_false_by_design(module: Any) -> bool:
+    """These options of torch's embeddings change the gradient on purpose."""
+    if not isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+        return False
+    padding = getattr(module, "padding_idx", None)
+    is_padded = padding is not None and bool((module.weight[padding] != 0).any())
+    return is_padded or module.max_norm is not None or module.scale_grad_by_freq
+
+
+def check_module(
+    stepper: Stepper, call: Call, recording: Recording, exempt: bool = False
+) -> list[dict[str, Any]]:
+    arguments = arguments_of(call, recording)
+    inputs = {id(t): (name, t) for name, t in nest.tensors_in(arguments) if _is_differentiable(t)}
+    holders = call.module.modules() if call.is_leaf else [call.module]
+    owned = [
+        (m, n, p) for m in holders for n, p in m.named_parameters(recurse=False) if _is_differentiable(p)
+    ]
+
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        swapped = dict(zip(inputs, tensors))
+        args, kwargs = nest.unpacked(
+            nest.mapped(arguments, lambda name, t: swapped.get(id(t), t.detach().clone()))
+        )
+        stepper.placed.reset(call.module)
+        for (holder, name, _), tensor in zip(owned, tensors[len(inputs) :]):
+            compat.set_parameter(holder, name, tensor)
+        return _real_outputs(call.module(*args, **kwargs))
+
+    tensors = [t for _, t in inputs.values()] + [p for _, _, p in owned]
+    names = [name for name, _ in inputs.values()] + [name for _, name, _ in owned]
+    facts = {"call": call.id, "op": None, "arguments": describe_arguments(tensors), "source": call.source}
+    try:
+        return _checked(stepper, function, tensors, names, {**facts, "exempt": exempt})
+    finally:
+        stepper.placed.reset(call.module)
+
+
+def _checked(
+    stepper: Stepper, function: Any, tensors: list[torch.Tensor], names: list[str], facts: dict[str, Any]
+) -> list[dict[str, Any]]:
+    stepper.journal.write(call=facts["call"])
+    try:
+        with stepper.conditions(stepper.placed.modules[facts["call"].module], None):
+            answers = check_derivative(function, [t.detach() for t in tensors], stepper.placed.job["seed"])
+    except Exception as error:  # it may refuse other inputs than its own, or being called alone
+        if is_our_failure(error):
+            raise
+        answers = [{"answer": "unchecked", "reason": f"{type(error).__name__}: {error}"}] * len(names)
+    return [{**facts, **answer, "name": name} for name, answer in zip(names, answers)]

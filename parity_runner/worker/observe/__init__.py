@@ -1,0 +1,1 @@
+"""Watching a step's modules, ops and gradients, and telling a listener of them."""

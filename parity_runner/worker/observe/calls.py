@@ -1,0 +1,89 @@
+"""One call of one module, and what is needed to make that call again."""
+
+from __future__ import annotations
+
+import bisect
+import inspect
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Sequence
+
+import torch
+
+from ..base.tensors import is_strided
+from ..models.from_file import FunctionModule
+from ..protocol.errors import NotRecorded
+from ..protocol.keys import CallId, Key
+
+
+class Slot:
+    """Stands for a tensor among a call's arguments, without holding its memory."""
+
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        self.name = name
+        self.shape = tuple(tensor.shape)
+        self.stride = tensor.stride() if is_strided(tensor) else None
+        self.dtype, self.device, self.requires_grad = tensor.dtype, tensor.device, tensor.requires_grad
+
+
+@dataclass(eq=False)
+class Call:
+    id: CallId
+    module: torch.nn.Module
+    parent: Call | None
+    source: str | None
+    grad_enabled: bool
+    arguments: dict[Any, Any] = field(default_factory=dict)  # with a Slot for each tensor
+    slots: list[Slot] = field(default_factory=list)
+    is_leaf: bool = True
+    takes_unreadable: bool = False  # such as a nested tensor
+    gives_gradient: bool = False  # whether any of its outputs requires one
+    passed_through: list[str] = field(default_factory=list)  # inputs that it returned untouched
+    ops: set[str] = field(default_factory=set)
+    dtypes: set[str] = field(default_factory=set)  # that its own ops took or gave
+    narrowest: dict[str, Any] | None = None  # of those dtypes, with the op and line that brought it in
+    longest_sum: int = 1
+    epsilons: list[str] = field(default_factory=list)  # the dtypes whose `finfo` it asked for
+    decides_in: str | None = None  # the dtype of the candidate's latest decision in this call
+    hides_ops: bool = False  # it runs a kernel that may take decisions unseen
+    hides_draws: bool = False  # it runs a kernel that draws random numbers unseen
+    tf32_switches: tuple[bool, bool] | None = None  # as it found them, on a device that has TF32
+    tf32_phases: set[str] = field(default_factory=set)  # in which its ops could use TF32
+
+    def key(self, role: str, name: str) -> Key:
+        return Key(self.id.module, self.id.number, role, name)
+
+    @property
+    def kind(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def argument_names(self) -> list[str]:
+        """Of its positional arguments."""
+        function = self.module.function if isinstance(self.module, FunctionModule) else self.module.forward
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        names = code.co_varnames[: code.co_argcount] if code else ()
+        return list(names[inspect.ismethod(function) :])
+
+    @property
+    def settings(self) -> str:
+        return " ".join(self.module.extra_repr().split())[:500]
+
+
+class CallLog:
+    """The calls of a finished pass, in order."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self._position = {call.id: position for position, call in enumerate(calls)}
+        self._positions_of: dict[str, list[int]] = defaultdict(list)
+        for position, call in enumerate(calls):
+            self._positions_of[call.id.module].append(position)
+
+    def __getitem__(self, call: CallId) -> Call:
+        if call not in self._position:
+            raise NotRecorded(call)
+        return self.calls[self._position[call]]
+
+    def count_before(self, call: CallId, module: str) -> int:
+        return bisect.bisect_left(self._positions_of[module], self._position[call])

@@ -1,0 +1,72 @@
+"""Ops that draw random numbers. The reference takes the candidate's draws, and computes the rest itself."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+
+from ..base import compat, devices
+from ..base.tensors import is_strided, on_cpu, overwrite
+
+# Called as share(name, draw). It records the draw, or overwrites it with the other side's.
+Sharer = Callable[[str, torch.Tensor], None]
+
+
+def may_draw(op: Any) -> bool:
+    return compat.op_has_tag(op, "nondeterministic_seeded")
+
+
+def is_fused(op: Any) -> bool:
+    """Attention and RNN kernels draw only if they are given a dropout rate."""
+    return any("dropout" in name for name in compat.op_argument_names(op))
+
+
+def run_sharing_draws(
+    run: Callable[[], Any], op: Any, args: Sequence[Any], kwargs: Any, share: Sharer, device: torch.device
+) -> tuple[Any, bool]:
+    """The op's result, and whether it drew numbers that it keeps to itself."""
+    family, given = compat.op_family(op), compat.op_arguments(op, args, kwargs)
+    if family == "native_dropout":
+        return _dropout(run, given, share), False
+    if family == "rrelu_with_noise":
+        return _rrelu(run, given, share), False
+    if _only_draws(op):
+        result = run()
+        if is_strided(result):
+            share(family, result)
+        return result, False
+    before = devices.random_state(device)
+    result = run()
+    return result, devices.random_state(device) != before
+
+
+def _only_draws(op: Any) -> bool:
+    """A fused kernel, and anyone else's op, may also compute something, and its result would hide that."""
+    return op.namespace == "aten" and not is_fused(op) and compat.op_gives_one_tensor(op)
+
+
+def _dropout(run: Callable[[], Any], given: dict[str, Any], share: Sharer) -> Any:
+    """Accelerators draw the mask inside one kernel, where the CPU calls `bernoulli_`."""
+    output, mask = result = run()
+    if given["train"] is not False and 0 < given["p"] < 1 and _took_another(share, "bernoulli", mask):
+        overwrite(output, given["input"] * mask / (1 - given["p"]))
+    return result
+
+
+def _rrelu(run: Callable[[], Any], given: dict[str, Any], share: Sharer) -> Any:
+    """It leaves the slopes that it drew in `noise`, for its backward pass."""
+    if not given.get("training"):
+        return run()
+    operand, slopes = given["self"].clone(), given["noise"]
+    output = run()
+    if _took_another(share, "rrelu", slopes):
+        overwrite(slopes, slopes.masked_fill(operand > 0, 1))  # the other side's fault, if it is not 1
+        overwrite(output, operand * slopes)
+    return output
+
+
+def _took_another(share: Sharer, name: str, draw: torch.Tensor) -> bool:
+    own = on_cpu(draw).clone()
+    share(name, draw)
+    return not torch.equal(own, on_cpu(draw))

@@ -1,0 +1,255 @@
+"""Watches one step, and tells a listener of each tensor that crosses a module's boundary."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import Counter
+from typing import Any, Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+
+from ..base import compat, devices, nest
+from ..base.frames import home_of, source_line
+from ..base.tensors import is_readable
+from ..protocol.journal import Journal
+from ..protocol.keys import ROOT, CallId, Key
+from ..setup import tf32
+from .calls import Call, Slot
+from .gradients import GradientWatch, Share, Site
+from .results import Results
+
+
+class Listener:
+    """Recording, replay and the experiments differ only in what they do with these events."""
+
+    wants_gradients = True
+    wants_results = False
+
+    def watches(self, call: CallId) -> bool:
+        """A call that is not watched counts as part of its caller."""
+        return True
+
+    def started(self, call: Call) -> None:
+        pass
+
+    def finished(self, call: Call) -> None:
+        pass
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        """`owner` made it, and `call` takes or gives it. `seen_as` is its key at an earlier boundary."""
+
+    def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
+        """May return the gradient to go on with."""
+        return None
+
+    def epsilon_dtype(self, call: Call) -> str | None:
+        """The dtype whose `finfo` the candidate asked for, where this call has just asked for one."""
+        return None
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        """An op drew these random numbers."""
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        """An op is about to branch on these values, at the thresholds `cuts` if they are known."""
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:
+        """An op chose these elements. May return another choice, to be taken if it is as good."""
+        return None
+
+    def results(self, results: Results) -> None:
+        """The step is over, and has left these."""
+
+
+class Observer:
+    def __init__(
+        self,
+        listener: Listener,
+        names: Mapping[int, str],
+        device: torch.device,
+        journal: Journal,
+        units: Mapping[str, Callable[..., Any]],
+        earlier_calls: Callable[[str], int] = lambda module: 0,
+    ) -> None:
+        """`names` are the modules' by id. `units` are run by the given function and not looked into."""
+        self.listener, self.device, self.journal = listener, device, journal
+        self._names, self._units = names, units
+        self.has_tf32 = tf32.exists_on(device)
+        self._earlier_calls = earlier_calls
+        self._counts: Counter[str] = Counter()
+        self._stack: list[Call] = []
+        self._seen: dict[int, tuple[Any, int, Key]] = {}
+        self._returned: dict[int, tuple[Any, CallId]] = {}  # arrays and numbers, with the first call to do so
+        self._ordinary_call: Any = torch.nn.Module.__call__
+        self._backward_owner: Call | None = None
+        self.calls: list[Call] = []
+        self.gradients = GradientWatch(listener.gradient, self._enter_node, lambda: bool(self._stack))
+
+    @property
+    def sees_ops(self) -> bool:
+        """A unit is to run as it does for its user, and an op handler would switch its fast paths off."""
+        return not self._units
+
+    @property
+    def in_backward(self) -> bool:
+        return self._backward_owner is not None and not self._stack
+
+    @property
+    def current(self) -> Call | None:
+        return self._stack[-1] if self._stack else self._backward_owner
+
+    @contextlib.contextmanager
+    def attached(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        # Module hooks would miss keyword arguments in old releases, and switch fused paths off in new ones.
+        def observed_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return self._call(module, args, kwargs)
+
+        for name, parameter in parameters.items():
+            if parameter.requires_grad and self.listener.wants_gradients:
+                self.gradients.watch_parameter(name, parameter)
+        try:
+            with _module_call(observed_call):
+                yield
+        finally:
+            self.gradients.release()
+
+    def begin_backward(self) -> None:
+        self.gradients.arm()
+        self._enter_node(self.calls[0], None)
+
+    def seen_as(self, tensor: torch.Tensor) -> Key | None:
+        """The name under which this very tensor, unchanged since, crossed a boundary."""
+        reference, version, key = self._seen.get(id(tensor), (None, None, None))
+        unchanged = reference is not None and reference() is tensor and version == compat.version(tensor)
+        return key if unchanged else None
+
+    def maker_of(self, value: Any) -> CallId:
+        """Of a tensor, an array or a number that the model returned."""
+        key = self.seen_as(value) if isinstance(value, torch.Tensor) else None
+        if key and key.role == "output":
+            return key.call
+        return self._returned.get(id(value), (None, CallId(ROOT, 0)))[1]
+
+    def wait_for_device(self) -> None:
+        """Between ops. A kernel that was launched outside any must fail before the journal moves on."""
+        try:
+            devices.wait_for(self.device)
+        except Exception as error:
+            self.journal.write_error(error, op=None)
+            raise
+
+    def _enter_node(self, owner: Call, node_name: str | None) -> None:
+        if not self._stack:
+            self._move_to(owner, phase="backward", node=node_name)
+            self._backward_owner = owner
+
+    def _move_to(self, call: Call, phase: str, **position: Any) -> None:
+        self.wait_for_device()
+        self.journal.write(call=call.id, op=None, phase=phase, **position)
+        if self.has_tf32 and not (self.sees_ops and compat.CAN_WATCH_OPS) and tf32.families():
+            call.tf32_phases.add(phase)  # its ops go unseen, and any of them might
+
+    def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = self._names.get(id(module))
+        if name is None:
+            return self._ordinary_call(module, *args, **kwargs)
+        call_id = CallId(name, self._earlier_calls(name) + self._counts[name])
+        self._counts[name] += 1
+        if self.calls and not self.listener.watches(call_id):
+            return self._ordinary_call(module, *args, **kwargs)
+        call = Call(call_id, module, self.current, source_line() or home_of(module), torch.is_grad_enabled())
+        inputs = self._enter(call, nest.packed(args, kwargs))
+        self._stack.append(call)
+        try:
+            if name in self._units:
+                with _module_call(self._ordinary_call):
+                    output = self._units[name](*args, **kwargs)
+            else:
+                output = self._ordinary_call(module, *args, **kwargs)
+        finally:
+            self._stack.pop()
+        self._leave(call, inputs, output)
+        return output
+
+    def _enter(self, call: Call, arguments: dict[Any, Any]) -> list[_Input]:
+        self.calls.append(call)
+        if call.parent and self._stack:
+            call.parent.is_leaf = False
+        call.tf32_switches = tf32.switches() if self.has_tf32 else None
+        self.listener.started(call)
+        caller = call.parent or call
+        inputs: list[_Input] = []
+        slots: dict[int, Slot] = {}
+
+        def take(name: str, tensor: torch.Tensor) -> Any:
+            if not is_readable(tensor):
+                call.takes_unreadable = True
+                return tensor
+            if id(tensor) not in slots:
+                slots[id(tensor)] = Slot(name, tensor)
+                site = self._cross(call.key("input", name), tensor, caller, call)
+                if site:
+                    site.slots[call] = name
+                inputs.append(_Input(name, tensor, site))
+            return tensor if isinstance(tensor, torch.nn.Parameter) else slots[id(tensor)]
+
+        call.arguments, call.slots = nest.mapped(arguments, take), list(slots.values())
+        self._move_to(call, phase="forward", node=None)
+        return inputs
+
+    def _leave(self, call: Call, inputs: list[_Input], output: Any) -> None:
+        results = [(name, tensor) for name, tensor in nest.tensors_in(output) if is_readable(tensor)]
+        call.gives_gradient = any(tensor.requires_grad for _, tensor in results)
+        if not isinstance(output, torch.Tensor):
+            for _, value in nest.leaves_in(output, (np.ndarray, np.generic, float, int)):
+                self._returned.setdefault(id(value), (value, call.id))
+        returned = {id(tensor) for _, tensor in results}
+        for given in inputs:
+            changed = compat.version(given.tensor) != given.version
+            if changed and id(given.tensor) not in returned and self.seen_as(given.tensor) is None:
+                results.append((f"input.{given.name}", given.tensor))
+            elif not changed and id(given.tensor) in returned:
+                call.passed_through.append(given.name)
+            if given.site and not given.site.hooked_by and len(compat.hooks_of(given.tensor)) > given.hooks:
+                given.site.hooked_by = call
+        for name, tensor in results:
+            self._cross(call.key("output", name), tensor, call, call)
+        buffers = call.module.named_buffers() if call.is_leaf else compat.own_buffers(call.module)
+        with compat.unobserved():
+            for name, buffer in buffers:
+                if is_readable(buffer):
+                    self.listener.value(call.key("buffer", name), buffer, call, call, None)
+        self.listener.finished(call)
+        if self._backward_owner is not None:
+            self.gradients.arm()  # a checkpoint is computing its forward pass again
+        if call.parent:
+            self._move_to(call.parent, phase="forward" if self._stack else "backward")
+
+    def _cross(self, key: Key, tensor: torch.Tensor, maker: Call, call: Call) -> Site | None:
+        seen_as = self.seen_as(tensor)
+        with compat.unobserved():
+            self.listener.value(key, tensor, maker, call, seen_as)
+        if seen_as is None:
+            self._seen[id(tensor)] = (weakref.ref(tensor), compat.version(tensor), key)
+        if not self.listener.wants_gradients:
+            return None
+        return self.gradients.watch(key, tensor, maker, call.parent or call)
+
+
+class _Input:
+    """An input as it was when the call began."""
+
+    def __init__(self, name: str, tensor: torch.Tensor, site: Site | None) -> None:
+        self.name, self.tensor, self.site = name, tensor, site
+        self.version, self.hooks = compat.version(tensor), len(compat.hooks_of(tensor))
+
+
+@contextlib.contextmanager
+def _module_call(replacement: Any) -> Iterator[None]:
+    previous = torch.nn.Module.__call__
+    torch.nn.Module.__call__ = replacement  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        torch.nn.Module.__call__ = previous  # type: ignore[method-assign]

@@ -1,0 +1,133 @@
+"""What happens inside a module, op by op: random draws, decisions, casts and long sums."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from typing import Any, Callable, Sequence
+
+import torch
+
+from ..base import compat, devices
+from ..base.frames import source_line
+from ..base.tensors import dtype_name, is_real, overwrite
+from ..protocol.formats import FORMATS
+from ..protocol.keys import Key
+from ..setup import tf32
+from . import draws, picks
+from .calls import Call
+from .dtype_constants import with_candidates_thresholds
+from .observer import Observer
+
+# Ops whose result or derivative jumps, so that round-off in their input can change either by any amount.
+_DECISIONS = {
+    *picks.OF_ELEMENTS,
+    *("relu", "leaky_relu", "_prelu_kernel", "threshold", "hardtanh", "hardswish", "hardsigmoid", "elu"),
+    *("hardshrink", "softshrink", "clamp", "clamp_min", "clamp_max", "abs", "sign", "sgn", "maximum"),
+    *("minimum", "fmax", "fmin", "amax", "amin", "round", "floor", "ceil", "trunc", "frac", "remainder"),
+    *("fmod", "floor_divide", "gt", "ge", "lt", "le", "eq", "ne", "bucketize", "searchsorted", "nms"),
+    *("grid_sampler_2d", "grid_sampler_3d", "roi_align", "roi_pool"),
+    *("fake_quantize_per_tensor_affine_cachemask", "rrelu_with_noise"),
+}
+_FUSED = re.compile("rnn|transformer|embedding_bag|_reduce|margin|l1_loss|dist|hist|fractional")
+_REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "linalg_vector_norm", "dot", "logsumexp"}
+
+
+class OpWatch:
+    """An op handler that reports to an observer's listener."""
+
+    def __init__(self, observer: Observer, candidate_dtype: str | None) -> None:
+        self._candidate_dtype = candidate_dtype
+        self._observer, self._listener = observer, observer.listener
+        self._counts: Counter[tuple[Call, str]] = Counter()
+        self._last_clone: tuple[torch.Tensor, torch.Tensor] | None = None  # original and copy
+
+    def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        call, family = self._observer.current, compat.op_family(op)
+        if call is None or compat.op_moves_no_data(op):
+            return proceed(op, args, kwargs)
+        self._observer.wait_for_device()
+        self._observer.journal.write(op=compat.op_name(op), op_error=None)
+        key = self._next_key(call, family) if self._decides(family, args, kwargs) else None
+        clone, self._last_clone = self._last_clone, None
+        if key:
+            self._report_operands(key, call, family, args)
+            # Before an op works in place, autograd saves a copy, and its backward pass decides from that.
+            if self._candidate_dtype and clone and clone[0] is args[0] and compat.op_writes(op):
+                overwrite(clone[1], args[0])
+        if self._candidate_dtype:
+            args = with_candidates_thresholds(family, args, call.decides_in or self._candidate_dtype)
+        try:
+            result = self._run(functools.partial(proceed, op, args, kwargs), call, op, args, kwargs)
+        except Exception as error:
+            self._observer.journal.write_error(error)
+            raise
+        if key and family in picks.OF_ELEMENTS:
+            picks.share_elements(self._sharer(key, call), op, args, kwargs, result)
+        elif family in picks.OF_SIGNS:
+            picks.share_signs(self._sharer(self._next_key(call, family), call), family, result)
+        elif family == "clone":
+            self._last_clone = (args[0], result)
+        call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
+        _note_precision(call, op, args, result)
+        if self._observer.has_tf32 and tf32.reaches(op, args):
+            call.tf32_phases.add("backward" if self._observer.in_backward else "forward")
+        return result
+
+    def _run(self, run: Callable[[], Any], call: Call, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        def share(name: str, draw: torch.Tensor) -> None:
+            self._listener.draw(self._next_key(call, name)._replace(role="draw"), draw, call)
+
+        device = self._observer.device
+        if draws.may_draw(op):
+            result, hides_draws = draws.run_sharing_draws(run, op, args, kwargs, share, device)
+            call.hides_draws |= hides_draws
+        else:
+            result = run()
+        devices.wait_for(device)
+        return result
+
+    def _next_key(self, call: Call, family: str) -> Key:
+        # Counted by name within a call: the same module is different ops on different sides.
+        self._counts[call, family] += 1
+        return call.key("decision", f"{family}#{self._counts[call, family]}")
+
+    def _sharer(self, key: Key, call: Call) -> picks.Sharer:
+        return functools.partial(self._listener.picks, key._replace(role="picks"), owner=call)
+
+    def _decides(self, family: str, args: Sequence[Any], kwargs: Any) -> bool:
+        if self._observer.in_backward and not torch.is_grad_enabled():
+            return False
+        if family == "_to_copy":
+            return is_real(args[0]) and not kwargs.get("dtype", args[0].dtype).is_floating_point
+        return family in _DECISIONS and any(is_real(arg) for arg in args[:2])
+
+    def _report_operands(self, key: Key, call: Call, family: str, args: Sequence[Any]) -> None:
+        cuts = {"relu": [0], "leaky_relu": [0], "hardtanh": args[1:3], "hardswish": [-3, 3]}.get(family)
+        for position, operand in enumerate(args[: 1 if family == "rrelu_with_noise" else 2]):
+            # These take an image first, and decide on the second argument alone.
+            smooth = position == 0 and family.startswith(("grid_", "roi_align"))
+            if is_real(operand) and not smooth:
+                named = key._replace(name=f"{key.name}.{position}")
+                self._listener.decision(named, operand, call, self._observer.seen_as(operand), cuts)
+
+
+def _note_precision(call: Call, op: Any, args: Sequence[Any], result: Any) -> None:
+    family = compat.op_family(op)
+    call.ops.add(family)
+    output = result[0] if isinstance(result, (tuple, list)) and result else result
+    if not is_real(output):
+        return
+    if family in _REDUCTIONS and is_real(args[0]):
+        call.longest_sum = max(call.longest_sum, args[0].numel() // max(output.numel(), 1))
+    for dtype in {dtype_name(tensor) for tensor in (output, *args) if is_real(tensor)} - call.dtypes:
+        call.dtypes.add(dtype)
+        if dtype in FORMATS and (
+            not call.narrowest or FORMATS[dtype].unit > FORMATS[call.narrowest["dtype"]].unit
+        ):
+            call.narrowest = {
+                "dtype": dtype,
+                "op": compat.op_name(op),
+                "source": source_line() or call.source,
+            }

@@ -1,0 +1,74 @@
+"""A step's results: all that its caller can see afterwards."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import torch
+
+from ..base.tensors import digest, is_inexact, is_readable
+from ..protocol.keys import LOSS, ROOT, STEP, CallId, Key
+from .outputs import as_tensor, leaves_of
+
+STATE_ROLES = ("buffer", "parameter", "input")
+
+
+class Results:
+    """Its tensors are the model's own, so they hold only until the next pass.
+
+    Their roles are output, text, loss, param_grad, grad_input and STATE_ROLES. A parameter is listed only if
+    the step changed it.
+    """
+
+    def __init__(
+        self,
+        output: Any,
+        maker_of: Callable[[Any], CallId],
+        initial_parameter: Callable[[str], torch.Tensor | None],
+    ) -> None:
+        self.tensors: dict[Key, torch.Tensor] = {}
+        self.unread: dict[str, str] = {}  # the type of each output that cannot be read
+        self.loss: torch.Tensor | None = None  # the one that was differentiated, even if it is ours
+        self.initial_parameter = initial_parameter
+        self._makers: dict[Key, CallId] = {}
+        for name, leaf in leaves_of(output):
+            tensor = as_tensor(leaf)
+            if tensor is None:
+                self.unread[name] = type(leaf).__name__
+                continue
+            key = Key(STEP, 0, "text" if isinstance(leaf, (str, bytes)) else "output", name)
+            self.tensors[key], self._makers[key] = tensor, maker_of(leaf)
+
+    def add(self, role: str, tensors: Mapping[str, torch.Tensor | None]) -> None:
+        for name, tensor in tensors.items():
+            if tensor is not None and is_readable(tensor):
+                self.tensors[Key(STEP, 0, role, name)] = tensor.detach()
+
+    def owner_of(self, key: Key) -> CallId:
+        """The call that a fault in this result is charged to."""
+        if key.role in ("param_grad", "buffer", "parameter"):
+            return CallId(key.name.rpartition(".")[0], 0)
+        return self._makers.get(key, CallId(LOSS if key.role == "loss" else ROOT, 0))
+
+    @property
+    def could_have_gradients(self) -> bool:
+        return any(key.role in ("output", "loss") and is_inexact(t) for key, t in self.tensors.items())
+
+    def digests(self) -> dict[Key, str]:
+        return {key: f"{tuple(tensor.shape)} {digest(tensor)}" for key, tensor in self.tensors.items()}
+
+    def for_end_to_end(self) -> dict[Key, torch.Tensor]:
+        """The outputs, the loss and the gradients, under the keys that a trace's plain run has."""
+        left_out = (*STATE_ROLES, "text")
+        return {key._replace(module=ROOT): t for key, t in self.tensors.items() if key.role not in left_out}
+
+
+def chain_end(result: Key) -> Key | None:
+    """The tensor of a recording that this result should still be, where the last call left it."""
+    return {
+        "output": result._replace(module=ROOT),
+        "input": result._replace(module=ROOT),
+        "loss": Key(LOSS, 0, "output", "0"),
+        "param_grad": Key(ROOT, 0, "grad_output", f"parameter.{result.name}"),
+        "grad_input": Key(ROOT, 0, "grad_output", f"input.{result.name}"),
+    }.get(result.role)

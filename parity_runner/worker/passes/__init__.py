@@ -1,0 +1,1 @@
+"""The passes over a model: recording, replaying and running freely."""

@@ -1,0 +1,105 @@
+"""How far the two sides end up apart when nothing holds them together."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import torch
+
+from ..base import compat
+from ..base.recording import Recording
+from ..base.statistics import measure, measure_exact
+from ..base.tensors import dense, dtype_name
+from ..observe.calls import Call
+from ..observe.observer import Listener
+from ..protocol import trace
+from ..protocol.keys import CallId, Key
+from ..step.failure import failure_of
+from ..step.step import Stepper
+from .replayer import recorded_epsilon_dtype, take_draw
+
+
+class SharedDraws(Listener):
+    """Gives a run the candidate's random draws and nothing else, and counts the decisions that differ."""
+
+    wants_gradients = False
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.flipped = 0
+        self.found_all = True  # that it looked for in the recording
+
+    def watches(self, call: CallId) -> bool:
+        self.found_all &= call in self._recording.calls
+        return call in self._recording.calls
+
+    def epsilon_dtype(self, call: Call) -> str | None:
+        dtype = recorded_epsilon_dtype(self._recording, call)
+        self.found_all &= dtype is not None
+        return dtype
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        self.found_all &= take_draw(self._recording, key, tensor)
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        recorded = self._recording.get(key) if cuts else None
+        if recorded is not None and recorded.shape == tensor.shape:
+            for cut in cuts:
+                self.flipped += int(torch.count_nonzero((recorded > cut) != (tensor > cut).cpu()))
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
+        recorded = self._recording.get(key)
+        if recorded is not None and recorded.shape == indices.shape:
+            self.flipped += int(torch.count_nonzero(recorded != indices.cpu()))
+
+
+class FreeRun:
+    """The reference's own step, given the candidate's draws and nothing else."""
+
+    def __init__(self, stepper: Stepper, folder: str) -> None:
+        self._folder = folder
+        recording = Recording(os.path.join(folder, trace.LAYERS))
+        listener = SharedDraws(recording)
+        is_eager = stepper.placed.setup["execution"] == "eager"
+        observer = stepper.observer(listener, ()) if is_eager else None
+        self._results: dict[Key, torch.Tensor] = {}
+        self.failure = failure_of(
+            stepper,
+            lambda: self._results.update(stepper.run_step(observer, with_state=False).for_end_to_end()),
+        )
+        self.found_all = listener.found_all
+        is_counted = is_eager and recording.facts["saw_ops"] and compat.CAN_WATCH_OPS
+        self._flipped = listener.flipped if is_counted else None
+
+    def against_plain_run(self) -> dict[str, Any]:
+        plain = Recording(os.path.join(self._folder, trace.PLAIN))
+        return self.failure or {"rows": _end_to_end(plain, self._results), "flipped": self._flipped}
+
+
+def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[dict[str, Any]]:
+    """For each result of the plain runs: its largest difference, and the energy of error and truth."""
+    rows = []
+    for key in dict.fromkeys([*reference, *candidate.entries]):
+        theirs = candidate.get(key)
+        ours = dense(reference[key]) if key in reference else None
+        if theirs is None and key.role != "param_grad":  # not asked for, or else the replay's finding
+            continue
+        if key.role != "output":  # a missing gradient is a gradient of zeros
+            theirs = torch.zeros_like(ours).cpu() if theirs is None and ours is not None else theirs
+            ours = torch.zeros_like(theirs) if ours is None and theirs is not None else ours
+        row = {"key": key, "max_abs": math.inf, "error_energy": 0.0, "energy": 0.0}
+        if theirs is not None and ours is not None and theirs.shape == ours.shape:
+            if theirs.is_floating_point():
+                found = measure(theirs, ours, dtype_name(theirs))
+                energy = found["scales"][0] ** 2 * ours.numel()
+                row.update(error_energy=found["rms"] ** 2 * energy, energy=found["signal"] ** 2 * energy)
+            else:
+                found = measure_exact(theirs, ours)
+            row["max_abs"] = (
+                math.inf if found.get("non_finite") or found.get("overflow") else found["max_abs"]
+            )
+            row["exact"] = found.get("exact", False)
+        rows.append(row)
+    return rows

@@ -1,0 +1,118 @@
+"""Accounting for each result of each run.
+
+A recorded run's results are paired with the reference's at the end of its replay. The reference has gone on
+from the recorded values, so they are equal unless something happened after the last comparison. Any other run
+has the same results as a recorded one, or is measured against it.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, Mapping
+
+import torch
+
+from ..base.recording import Recording
+from ..base.statistics import differing_signs
+from ..base.tensors import dense, dtype_name, is_strided, on_cpu
+from ..observe.results import Results, chain_end
+from ..protocol.formats import FORMATS, STATISTICS
+from ..protocol.keys import GRADIENT_ROLES, STEP, CallId, Key
+from .pair import Pair, problem_between, statistics_of
+
+
+def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
+    """Where one side lacks a result, its problem is "missing" if that is the recording, and else "extra"."""
+    unread = {**recording.facts.get("unread", {}), **results.unread}
+    recorded_keys = [key for key in recording.entries if key.module == STEP]
+    for key in dict.fromkeys([*results.tensors, *recorded_keys]):
+        recorded, computed = recording.get(key), results.tensors.get(key)
+        if key.role == "parameter":
+            initial = results.initial_parameter(key.name)
+            recorded, computed = (initial if side is None else side for side in (recorded, computed))
+        entry = recording.entries.get(key)
+        owner = CallId(*entry["owner"]) if entry else results.owner_of(key)
+        phase = "backward" if key.role in GRADIENT_ROLES else "forward"
+        if recorded is not None and computed is not None:
+            yield Pair(key, owner, phase, recorded, computed, problem_between(recorded, computed))
+            continue
+        present = computed if recorded is None else recorded
+        if present is not None and _absence_matters(key, present, unread):
+            yield Pair(key, owner, phase, None, present, "missing" if recorded is None else "extra")
+
+
+def _absence_matters(key: Key, present: torch.Tensor, unread: Mapping[str, str]) -> bool:
+    """State with no partner is named when it is loaded, and no gradient is a gradient of zeros."""
+    if key.role in GRADIENT_ROLES:
+        return bool((on_cpu(present) != 0).any())
+    return key.role in ("output", "text") and key.name not in unread
+
+
+def is_accounted_for(pair: Pair, recording: Recording, tells_zeros_apart: bool) -> bool:
+    """Whether both sides still have the value that was judged last, or that both were given."""
+    if pair.problem or pair.recorded is None:
+        return False
+    if pair.key.role in ("output", "text") and chain_end(pair.key) not in recording.entries:
+        return False  # an array, a number, or a tensor that no boundary showed
+    if not is_strided(pair.computed):  # the reference cannot take a sparse value, and has kept its own
+        return bool(recording.entries.get(pair.key, {}).get("alias"))
+    recorded, computed = pair.recorded, dense(pair.computed).cpu()
+    if recorded.is_floating_point():
+        narrower = max(recorded, computed, key=lambda side: FORMATS[dtype_name(side)].unit).dtype
+        recorded, computed = recorded.to(narrower), computed.to(narrower)
+        if tells_zeros_apart and differing_signs(recorded, computed):
+            return False
+    else:
+        recorded, computed = recorded.long(), computed.long()
+    if torch.equal(recorded, computed):
+        return True
+    return bool(((recorded == computed) | ((recorded != recorded) & (computed != computed))).all())
+
+
+class Strays:
+    """The results of unobserved runs that are not the recorded run's. The worst of each is kept, as a row."""
+
+    def __init__(self, recording: Recording, digests: Mapping[Key, str]) -> None:
+        self._recording, self._digests = recording, digests
+        self.rows: dict[Key, dict[str, Any]] = {}
+
+    def add(self, run: str, results: Results, digests: Mapping[Key, str], all_gradients: bool) -> None:
+        """Without `all_gradients`, the run asked for fewer inputs' gradients than the recorded one."""
+        keys = {key for key in {*digests, *self._digests} if digests.get(key) != self._digests.get(key)}
+        keys -= {key for key in keys if key.role == "grad_input" and key not in digests and not all_gradients}
+        for pair in result_pairs(self._recording, results) if keys else ():
+            if pair.key in keys:
+                self._keep({**_row_of(pair), "run": run})
+
+    def _keep(self, row: dict[str, Any]) -> None:
+        earlier = self.rows.get(row["key"], row)
+        better, worse = sorted((earlier, row), key=_size)
+        if "rms" in better["statistics"] and "rms" in worse["statistics"]:
+            worse["statistics"].update(
+                {n: max(worse["statistics"][n], better["statistics"][n]) for n in STATISTICS}
+            )
+        self.rows[row["key"]] = worse
+
+
+def _row_of(pair: Pair) -> dict[str, Any]:
+    """The recorded run has been judged, and so takes the reference's place."""
+    stray = on_cpu(pair.computed)
+    judged = stray if pair.recorded is None else pair.recorded
+    return {
+        "key": pair.key,
+        "owner": pair.owner,
+        "phase": pair.phase,
+        "problem": "in_some_runs" if pair.recorded is None else pair.problem,
+        "shape": list(stray.shape),
+        "reference_shape": list(judged.shape),
+        "dtype": dtype_name(stray),
+        "reference_dtype": dtype_name(judged),
+        "statistics": statistics_of(pair._replace(recorded=stray, computed=judged)) or {},
+    }
+
+
+def _size(row: dict[str, Any]) -> float:
+    found = row["statistics"]
+    if not found or found.get("non_finite") or found.get("overflow"):
+        return math.inf
+    return float(found.get("differing", 0) if found.get("exact") else max(found[name] for name in STATISTICS))

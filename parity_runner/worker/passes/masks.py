@@ -1,0 +1,81 @@
+"""Whether a backward pass uses the random masks of its forward pass, where the reference cannot share them.
+
+With the seed held still the loss is an ordinary function, so its gradient must predict how it changes.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..base import devices, nest
+from ..base.tensors import holding, is_real, on_cpu
+from ..protocol.formats import FORMATS
+from ..step.program import warm_up_runs
+from ..step.step import Stepper
+
+_STEPS = (1e-3, 3e-4, 1e-4, 3e-3, 1e-2, 3e-2)  # relative to each weight's size, the likeliest to suit first
+# A mask with a rate of p, drawn afresh, makes the prediction wrong by about p.
+_ALLOWED_IN_FLOAT32, _ALLOWED_IN_NARROW = 0.01, 0.1
+
+
+def check_masks(stepper: Stepper) -> dict[str, Any] | None:
+    """None if the model draws nothing. Else the relative errors by step, with dropout and perhaps without."""
+    placed = stepper.placed
+    is_narrow = FORMATS[placed.setup["autocast"] or placed.setup["dtype"]].unit > FORMATS["float32"].unit
+    allowed = _ALLOWED_IN_NARROW if is_narrow else _ALLOWED_IN_FLOAT32
+    with placed.dropout_on():
+        for _ in range(warm_up_runs(placed.setup)):
+            stepper.run_step(None, with_state=False)
+        slope = _Slope(stepper)
+        if not slope.draws or not slope.variables:
+            return None
+        errors = {}
+        for step in _STEPS:
+            errors[step] = slope.error_at(step)
+            if abs(errors[step]) <= allowed:
+                return {"allowed": allowed, "errors": [errors[step]], "controls": []}
+    slope = _Slope(stepper)  # without dropout, which shows the steps that suit this model
+    steps = sorted(errors)
+    return {
+        "allowed": allowed,
+        "errors": [errors[s] for s in steps],
+        "controls": [slope.error_at(s) for s in steps],
+    }
+
+
+class _Slope:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, placed = stepper, stepper.placed
+        torch.manual_seed(placed.job["seed"])
+        unused = devices.random_state(placed.device)
+        results = stepper.run_step(None, with_state=False)
+        self.draws = devices.random_state(placed.device) != unused
+        variables = {
+            "param_grad": placed.parameters_in(placed.model),
+            "grad_input": dict(nest.tensors_in(nest.packed(*placed.batch[:2]))),
+        }
+        self.variables, self._gradients = {}, {}
+        for key, gradient in results.tensors.items():
+            variable = variables.get(key.role, {}).get(key.name)
+            if variable is not None and is_real(variable) and is_real(gradient):
+                self.variables[key], self._gradients[key] = variable, on_cpu(gradient).double().clone()
+
+    def error_at(self, step: float) -> float:
+        """Of the change that the gradient predicts, along itself, where a wrong mask shows most."""
+        predicted = measured = 0.0
+        for sign in (1, -1):
+            values = {key: self._moved(key, sign * step) for key in self.variables}
+            predicted += sign * sum(
+                float((self._gradients[key] * v.double()).sum()) for key, v in values.items()
+            )
+            with holding(self.variables, values):
+                loss: Any = self._stepper.run_step(None, with_state=False).loss
+            measured += sign * float(on_cpu(loss))
+        return measured / predicted - 1 if predicted > 0 else float("inf")
+
+    def _moved(self, key: Any, step: float) -> torch.Tensor:
+        start, gradient = on_cpu(self.variables[key]).double(), self._gradients[key]
+        length = float(start.norm()) / (float(gradient.norm()) or 1.0)
+        return (start + gradient * (step * length)).to(self._stepper.placed.dtype)

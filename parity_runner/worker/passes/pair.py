@@ -1,0 +1,40 @@
+"""One tensor from two runs, and how far apart they are."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import torch
+
+from ..base.statistics import measure, measure_exact
+from ..base.tensors import dtype_name, is_complex, is_inexact
+from ..protocol.keys import CallId, Key
+
+
+class Pair(NamedTuple):
+    """One tensor, as recorded and as computed now."""
+
+    key: Key
+    owner: CallId  # the call whose code made it
+    phase: str
+    recorded: torch.Tensor | None
+    computed: torch.Tensor
+    problem: str | None = None  # why the values cannot be compared
+
+
+def real_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return (*tensor.shape, 2) if is_complex(tensor) else tuple(tensor.shape)
+
+
+def problem_between(recorded: torch.Tensor, computed: torch.Tensor) -> str | None:
+    if recorded.shape != real_shape(computed):
+        return "shape"
+    return "dtype" if recorded.is_floating_point() != is_inexact(computed) else None
+
+
+def statistics_of(pair: Pair, closeness: Sequence[Sequence[float]] = ()) -> dict[str, Any] | None:
+    if pair.problem or pair.recorded is None:
+        return None
+    if not pair.recorded.is_floating_point():
+        return measure_exact(pair.recorded, pair.computed)
+    return measure(pair.recorded, pair.computed, dtype_name(pair.recorded), closeness)

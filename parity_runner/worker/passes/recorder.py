@@ -1,0 +1,107 @@
+"""The listener that writes a recording."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..base.recording import Writer
+from ..base.tensors import is_readable, on_cpu, overwrite
+from ..observe.calls import Call
+from ..observe.gradients import Share, Site
+from ..observe.observer import Listener
+from ..observe.results import Results, chain_end
+from ..protocol.keys import Key
+
+
+class Recorder(Listener):
+    wants_results = True
+
+    def __init__(self, writer: Writer, keeps_branches: bool = False) -> None:
+        """`keeps_branches` turns each random mask that drops everything into one that drops nothing."""
+        self._writer, self._keeps_branches = writer, keeps_branches
+
+    def started(self, call: Call) -> None:
+        parent = call.parent.id if call.parent else None
+        self._writer.note(
+            call=call.id, parent=parent, kind=call.kind, settings=call.settings, source=call.source
+        )
+
+    def finished(self, call: Call) -> None:
+        channels = [p.size(0) for p in call.module.parameters(recurse=call.is_leaf) if p.dim()]
+        sizes = [p.numel() for p in call.module.parameters(recurse=call.is_leaf)]
+        self._writer.note(
+            call=call.id,
+            is_leaf=call.is_leaf,
+            takes_unreadable=call.takes_unreadable,
+            argument_names=call.argument_names,
+            passed_through=call.passed_through,
+            fewest_channels=min(channels, default=None),
+            largest_parameter=max(sizes, default=0),
+        )
+        self.note_ops(call)
+
+    def note_ops(self, call: Call) -> None:
+        self._writer.note(
+            call=call.id,
+            ops=sorted(call.ops),
+            dtypes=sorted(call.dtypes),
+            narrowest=call.narrowest,
+            longest_sum=call.longest_sum,
+            epsilons=call.epsilons,
+            hides_ops=call.hides_ops,
+            hides_draws=call.hides_draws,
+            tf32_phases=sorted(call.tf32_phases),
+        )
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        facts = {"requires_grad": tensor.requires_grad, "device": tensor.device.type}
+        if seen_as is None:
+            self._writer.add(key, tensor, **facts)
+        else:
+            self._writer.alias(key, seen_as, **facts)
+
+    def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> None:
+        if not is_readable(total):
+            return
+        first, *others = site.total_keys()
+        hooked_by = site.hooked_by.id if site.hooked_by else None
+        for key, share in shares.items():
+            if share.parts[0] is not total:
+                parts = [on_cpu(part) for part in share.parts]
+                self._writer.add(key, parts[0] if len(parts) == 1 else sum_in_float64(parts))
+        self._writer.add(first, total, shares=list(shares), hooked_by=hooked_by)
+        for key in others + [key for key, share in shares.items() if share.parts[0] is total]:
+            self._writer.alias(key, first)
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        mask = on_cpu(tensor) if key.name.startswith("bernoulli") else None
+        if mask is not None and mask.numel() and not bool(mask.any()):
+            self._writer.note(drops_branch=True)
+            if self._keeps_branches:
+                overwrite(tensor, torch.ones_like(mask))
+        self._writer.add(key, tensor)
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        self.value(key, tensor, owner, owner, seen_as)
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
+        self._writer.add(key, indices)
+
+    def results(self, results: Results) -> None:
+        for key, tensor in results.tensors.items():
+            earlier = chain_end(key)
+            if earlier and self._writer.holds(earlier, tensor):
+                self._writer.alias(key, earlier, owner=results.owner_of(key))
+            else:
+                self._writer.add(key, tensor, owner=results.owner_of(key))
+        lacks_gradient = results.could_have_gradients and results.loss is None
+        self._writer.note(has_results=True, unread=results.unread, lacks_gradient=lacks_gradient)
+
+
+def sum_in_float64(parts: list[torch.Tensor]) -> torch.Tensor:
+    total = parts[0].double()
+    for part in parts[1:]:
+        total = total + part.double()
+    return total

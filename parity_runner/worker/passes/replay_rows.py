@@ -1,0 +1,150 @@
+"""The reference's anchored replay of a whole recording, as a row of numbers for each tensor."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections import defaultdict
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from ..base.recording import Recording
+from ..base.statistics import differing_signs, share_cut
+from ..base.tensors import dtype_name, on_cpu
+from ..observe.calls import Call
+from ..protocol.formats import FORMATS
+from ..protocol.keys import ROOT, STEP, CallId, Key
+from .ledger import is_accounted_for
+from .non_finite import NonFinite
+from .pair import Pair, statistics_of
+from .replayer import Replayer
+
+
+class ReplayRows:
+    def __init__(
+        self, recording: Recording, closeness: Sequence[Sequence[float]], keep: Sequence[str], bitwise: bool
+    ) -> None:
+        """`bitwise` says whether any module is held to the very bits."""
+        self._recording, self._closeness, self._bitwise = recording, closeness, bitwise
+        self.replayer = Replayer(recording, self._see)
+        self.non_finite = NonFinite(recording)
+        self._extra_gradients: list[Pair] = []
+        self.rows: list[dict[str, Any]] = []
+        self._extents = _extents(recording)
+        self._to_keep: dict[int, list[Key]] = defaultdict(list)
+        for key, entry in recording.entries.items():
+            if key.module != STEP and any(fnmatch.fnmatchcase(key.module, pattern) for pattern in keep):
+                self._to_keep[entry["offset"]].append(key)
+        self._kept: dict[Key, np.ndarray] = {}
+
+    def _see(self, pair: Pair) -> None:
+        if pair.key.module != STEP:
+            self._add(pair)
+        elif pair.problem == "extra" and pair.phase == "backward":
+            self._extra_gradients.append(pair)
+        elif not is_accounted_for(pair, self._recording, self._bitwise):
+            self._add(pair)
+
+    def _add(self, pair: Pair) -> None:
+        entry = self._recording.entries.get(pair.key, {})
+        if (
+            pair.problem == "missing"
+            and pair.phase == "backward"
+            and not bool((on_cpu(pair.computed) != 0).any())
+        ):
+            return  # no gradient and a gradient of zeros train alike
+        for key in self._to_keep.get(entry.get("offset", -1), ()):
+            self._kept[key] = _exportable(pair.computed).copy()
+        terms, largest = self._extents.get(pair.owner, (1, 1))
+        statistics = self._statistics_of(pair)
+        is_excused = self.non_finite.excuses(pair, statistics)
+        self.rows.append(
+            {
+                "key": pair.key,
+                "owner": pair.owner,
+                "phase": pair.phase,
+                "problem": "after_non_finite" if is_excused else pair.problem,
+                "shape": entry.get("shape") if pair.recorded is None else list(pair.recorded.shape),
+                "reference_shape": list(pair.computed.shape),
+                "dtype": entry.get("dtype", None if pair.recorded is None else dtype_name(pair.recorded)),
+                "reference_dtype": dtype_name(pair.computed),
+                "statistics": statistics,
+                "terms": terms,
+                "reduction": max(1, largest // max(pair.computed.numel(), 1)),
+            }
+        )
+
+    def _statistics_of(self, pair: Pair) -> dict[str, Any]:
+        found = statistics_of(pair, self._closeness) or {}
+        if pair.recorded is None or "rms" not in found:
+            return found
+        is_same_dtype = pair.recorded.dtype == pair.computed.dtype
+        if found["identical"] and (is_same_dtype or self._bitwise):
+            found["signed_zeros"] = differing_signs(pair.recorded, pair.computed)
+            found["identical"] = not found["signed_zeros"]
+        # A result that was only cut is within two units of the truth, and lies on one side of it.
+        unit = FORMATS[dtype_name(pair.recorded)].unit
+        if not is_same_dtype and unit / 4 < found["bias"] and found["peak"] < 4 * unit:
+            found["share_cut"] = share_cut(pair.recorded, pair.computed)
+        return found
+
+    def add_unmatched_gradients(self, calls: Sequence[Call]) -> None:
+        """Parameters that got a gradient from the candidate alone, after the layers that let it through."""
+        entries, visited = self._recording.entries, self.replayer.visited
+        totals = [k for k in entries if k.role == "grad_output" and k.name.startswith("parameter.")]
+        extra = [k for k in totals if k not in visited and bool((self._recording[k] != 0).any())]
+        if not extra:  # or these would only repeat what the layers show
+            for pair in self._extra_gradients:
+                self._add(pair)
+            return
+        for call in reversed(calls):
+            was_cut_here = call.key("grad_output", "output.0") in visited or not call.gives_gradient
+            for slot in call.slots if call.is_leaf else ():
+                share = call.key("grad_input", slot.name)
+                if was_cut_here and slot.requires_grad and share in entries and share not in visited:
+                    self._add(Pair(share, call.id, "backward", None, self._recording[share], "extra"))
+        for key in extra:
+            share = Key(*entries[key]["shares"][0]) if entries[key]["shares"] else key
+            self._add(Pair(share, share.call, "backward", None, self._recording[key], "extra"))
+
+    def save_kept(self, folder: str) -> None:
+        def label(key: Key) -> str:
+            return f"{key.module}[{key.number}].{key.role}.{key.name}"
+
+        os.makedirs(folder, exist_ok=True)
+        keys = [key for keys in self._to_keep.values() for key in keys]
+        sides: dict[str, dict[str, Any]] = {
+            "candidate": {label(key): _exportable(self._recording[key]) for key in keys},
+            "reference": {label(key): values for key, values in self._kept.items()},
+        }
+        for side, arrays in sides.items():
+            np.savez(os.path.join(folder, f"{side}.npz"), **arrays)
+
+
+def _exportable(tensor: torch.Tensor) -> np.ndarray:
+    values = on_cpu(tensor)
+    return (values.float() if dtype_name(values) == "bfloat16" else values).numpy()
+
+
+def _extents(recording: Recording) -> dict[CallId, tuple[int, int]]:
+    """For each call, the most terms that a sum in it can have, judging by shapes, and its largest tensor."""
+    shapes: dict[CallId, list[list[int]]] = defaultdict(list)
+    for key, entry in recording.entries.items():
+        if (
+            key.module != STEP
+            and key.role in ("input", "output")
+            and entry["dtype"] in (*FORMATS, "int64", "int32")
+        ):
+            parent = recording.calls[key.call]["parent"]
+            for call in (key.call, CallId(*parent) if parent else CallId(ROOT, -1)):
+                shapes[call].append(entry["shape"])
+    extents = {}
+    for call, facts in recording.calls.items():
+        sizes = [max(1, int(np.prod(shape))) for shape in shapes[call]] or [1]
+        fewest = min(min(sizes), facts.get("fewest_channels") or min(sizes))
+        longest_axis = max((size for shape in shapes[call] for size in shape), default=1)
+        terms = max(longest_axis, max(sizes) // fewest, facts.get("longest_sum", 1))
+        extents[call] = (terms, max(*sizes, facts.get("largest_parameter", 0)))
+    return extents

@@ -1,0 +1,237 @@
+"""The listener that compares a step with a recording, and goes on from the recorded values.
+
+Because each module starts from what the recorded one was given, an error shows at the module that
+made it and nowhere else.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import torch
+
+from ..base.recording import Recording
+from ..base.tensors import dense, is_complex, is_readable, on_cpu, overwrite
+from ..observe.calls import Call
+from ..observe.gradients import Share, Site
+from ..observe.observer import Listener
+from ..observe.results import Results
+from ..protocol.keys import CallId, Key
+from .ledger import result_pairs
+from .pair import Pair, problem_between, real_shape
+from .recorder import sum_in_float64
+
+_UNRELATED = 0.25  # operands of a decision that differ by more are not the same op's
+
+
+class Replayer(Listener):
+    def __init__(
+        self,
+        recording: Recording,
+        on_pair: Callable[[Pair], None],
+        disturb: Callable[[torch.Tensor, bool], torch.Tensor] | None = None,
+        is_reference: bool = True,
+    ) -> None:
+        """`disturb(values, is_addend)` may alter recorded values before they are used.
+
+        A candidate that is replayed against itself does no arithmetic of ours on its device.
+        """
+        self._recording, self._on_pair, self._is_reference = recording, on_pair, is_reference
+        self._disturb = disturb or (lambda values, is_addend: values)
+        self._complete = bool(recording.facts.get("complete"))
+        self.wants_results = bool(recording.facts.get("has_results"))
+        self._overwritten_views = recording.facts.get("overwritten_views", ())
+        self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
+        self.unrecorded_calls: list[CallId] = []
+        self.unread: dict[str, str] = {}
+        self.visited: set[Key] = set()
+
+    def watches(self, call: CallId) -> bool:
+        if call not in self._recording.calls:
+            self.unrecorded_calls.append(call)
+        return call in self._recording.calls
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        self.visited.add(key)
+        entry = self._recording.entries.get(key)
+        if entry is None:
+            theirs = self._recording.calls.get(call.id, {})
+            if key.role == "output" and "is_leaf" in theirs and not theirs.get("takes_unreadable"):
+                self._on_pair(Pair(key, owner.id, "forward", None, tensor, "one_sided"))
+            return
+        fits = entry["shape"] == list(dense(tensor).shape)
+        if not self._is_anchored(entry, seen_as):
+            recorded = self._compare(key, owner.id, "forward", tensor)
+            if recorded is not None and not isinstance(tensor, torch.nn.Parameter):
+                self._adopt(tensor, recorded)
+        if not fits:
+            for affected in (call, call.parent or call):
+                self._adrift.setdefault(affected.id, "after_shape")
+
+    def _is_anchored(self, entry: dict[str, Any], seen_as: Key | None) -> bool:
+        """Whether both sides pass on the same earlier tensor, which has been compared already."""
+        earlier = self._recording.entries.get(seen_as) if seen_as else None
+        return earlier is not None and earlier["offset"] == entry["offset"]
+
+    def _adopt(self, tensor: torch.Tensor, recorded: torch.Tensor) -> None:
+        if tensor.layout == torch.strided:
+            overwrite(tensor, self._disturb(recorded, False))
+
+    def _compare(self, key: Key, owner: CallId, phase: str, computed: torch.Tensor) -> torch.Tensor | None:
+        """Report the pair, and return the recorded tensor if it can stand in for the computed one."""
+        recorded = self._recording[key]
+        problem = problem_between(recorded, computed)
+        self._on_pair(Pair(key, owner, phase, recorded, computed, self._adrift.get(owner, problem)))
+        return None if problem else recorded
+
+    def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
+        if not is_readable(total):
+            return None
+        total_keys = site.total_keys()
+        self.visited.update(total_keys, shares)
+        entries = self._recording.entries
+        if not any(key in entries for key in total_keys):
+            return self._gradient_never_came(site, shares, total)
+        entry = entries.get(total_keys[0], {})
+        same_users = {Key(*key) for key in entry.get("shares", ())} == set(shares)
+        running, last_taken = total, None
+        for key, share in shares.items():
+            if same_users or self._stands_alone(site, share.owner):
+                running, last_taken = self._take_share(key, share, total, running), key
+        if "shares" in entry:
+            taken = entries.get(last_taken, {}) if last_taken and len(shares) == 1 else {}
+            if taken.get("offset") != entry["offset"]:
+                running = self._take_total(site, shares, entry, running)
+        if running is total or total.layout != torch.strided:
+            return None
+        if is_complex(total):
+            running = running if is_complex(running) else torch.view_as_complex(running.double().contiguous())
+        # The next kernel may be sensitive to the gradient's strides, but an expanded one cannot be written.
+        fresh = total.new_empty(total.shape) if total.is_contiguous() else torch.empty_like(total)
+        return fresh.copy_(running if total.device.type == "cpu" else running.to(total.dtype))
+
+    def _stands_alone(self, site: Site, owner: Call) -> bool:
+        """Whether this share means the same on both sides, though they differ in who else uses the tensor.
+
+        They differ where one side makes a copy (a cast, `contiguous`) that the other has no need of.
+        """
+        theirs = self._recording.calls.get(owner.id, {})
+        slot = site.slots.get(owner)
+        passed = slot in owner.passed_through or slot in theirs.get("passed_through", ())
+        return slot is not None and owner.is_leaf and bool(theirs.get("is_leaf")) and not passed
+
+    def _take_share(self, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor) -> torch.Tensor:
+        """Compare one share, and swap it for the recorded one in the running total."""
+        is_total = share.parts[0] is total
+        read = dense if self._is_reference else on_cpu
+        computed = share.parts[0] if len(share.parts) == 1 else sum_in_float64([read(p) for p in share.parts])
+        if key in self._recording.entries:
+            recorded = self._compare(key, share.owner.id, "backward", computed)
+        elif self._complete and share.owner.id not in self._adrift:
+            self._on_pair(Pair(key, share.owner.id, "backward", None, computed, "missing"))
+            recorded = torch.zeros_like(dense(computed))
+        else:
+            recorded = None
+        if recorded is None:
+            return running
+        if is_total:
+            return self._disturb(recorded, False)
+        if not self._is_reference:
+            return running
+        own = dense(computed)
+        change = own.new_empty(own.shape, dtype=torch.float64).copy_(self._disturb(recorded, True))
+        change.sub_(own.double())
+        if math.isnan(float(change.sum())):
+            change.masked_fill_(change != change, 0)
+        return change.add_(dense(running).double())
+
+    def _take_total(
+        self, site: Site, shares: dict[Key, Share], entry: dict[str, Any], running: torch.Tensor
+    ) -> torch.Tensor:
+        key = site.total_keys()[0]
+        recorded: torch.Tensor | None = self._recording[key]
+        if self._is_reference and shares:
+            owner = CallId(*entry["hooked_by"]) if entry["hooked_by"] else _adder(site, shares)
+            recorded = self._compare(key, owner, "backward", running)
+        fits = recorded is not None and recorded.shape == real_shape(running)
+        return self._disturb(recorded, False) if recorded is not None and fits else running
+
+    def _gradient_never_came(
+        self, site: Site, shares: dict[Key, Share], total: torch.Tensor
+    ) -> torch.Tensor | None:
+        if not self._complete:
+            return None
+        if not site.is_parameter:
+            theirs = self._recording.entries.get(site.keys[0])
+            # If theirs needs no gradient, the graph was cut earlier, and that is where to charge it. If it
+            # is a view that was overwritten, no hook sees its gradient.
+            if theirs is None or not theirs["requires_grad"] or list(site.keys[0]) in self._overwritten_views:
+                return None
+        for key, share in shares.items():
+            problem = self._adrift.get(share.owner.id, "missing")
+            self._on_pair(Pair(key, share.owner.id, "backward", None, total, problem))
+        # No gradient is a gradient of zero, and so the layers before it are not blamed too.
+        return torch.zeros_like(total)
+
+    def results(self, results: Results) -> None:
+        self.unread = results.unread
+        for pair in result_pairs(self._recording, results):
+            self._on_pair(pair)
+
+    def epsilon_dtype(self, call: Call) -> str | None:
+        return recorded_epsilon_dtype(self._recording, call)
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        if not take_draw(self._recording, key, tensor):
+            self._adrift.setdefault(owner.id, "unshared_draw")
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        entry = self._recording.entries.get(key)
+        owner.decides_in = entry["dtype"] if entry else owner.decides_in
+        if entry is None or entry["shape"] != list(tensor.shape) or self._is_anchored(entry, seen_as):
+            return
+        own = dense(tensor) if self._is_reference else on_cpu(tensor)
+        theirs, ours = (
+            side.to(own.device).double().nan_to_num(0, 0, 0) for side in (self._recording[key], own)
+        )
+        if float((theirs - ours).norm()) <= _UNRELATED * float(ours.norm()):
+            recorded = self._compare(key, owner.id, "forward", tensor)
+            # One that crossed a boundary is anchored already, and other calls may still need it.
+            if recorded is not None and not seen_as and not isinstance(tensor, torch.nn.Parameter):
+                overwrite(tensor, recorded)
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:
+        recorded = self._recording.get(key)
+        if recorded is None or recorded.shape != indices.shape or torch.equal(recorded, indices.cpu()):
+            return None
+        return recorded.to(indices.device)
+
+
+def take_draw(recording: Recording, key: Key, tensor: torch.Tensor) -> bool:
+    recorded = recording.get(key)
+    if recorded is None or recorded.numel() != dense(tensor).numel():
+        return False
+    overwrite(tensor, recorded.view(real_shape(tensor)))
+    return True
+
+
+def recorded_epsilon_dtype(recording: Recording, call: Call) -> str | None:
+    asked = recording.calls.get(call.id, {}).get("epsilons", ())
+    return asked[len(call.epsilons) - 1] if len(call.epsilons) <= len(asked) else None
+
+
+def _adder(site: Site, shares: dict[Key, Share]) -> CallId:
+    """The call that answers for the sum of a tensor's gradients."""
+    if site.enclosing is not None:
+        return site.enclosing.id
+    first, *others = (share.owner for share in shares.values())
+    while first.parent and not all(_descends(other, first) for other in others):
+        first = first.parent
+    return first.id
+
+
+def _descends(call: Call | None, ancestor: Call) -> bool:
+    while call is not None and call is not ancestor:
+        call = call.parent
+    return call is ancestor

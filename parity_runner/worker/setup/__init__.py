@@ -1,0 +1,1 @@
+"""Finding a side's device, and setting torch's switches for it."""

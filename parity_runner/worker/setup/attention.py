@@ -1,0 +1,67 @@
+"""Fused attention off the CPU: a backward pass that repeats, and no dropout inside the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator
+
+import torch
+from torch.nn import functional
+
+from ..base import compat
+
+_BACKWARD_OPS = [f"_scaled_dot_product_{kind}_attention_backward" for kind in ("flash", "efficient")]
+_WARNS = 1  # of torch's deterministic debug modes
+_interposed: list[None] = []
+
+
+@contextlib.contextmanager
+def repeatable_backward() -> Iterator[None]:
+    """These kernels add in a fixed order only if nondeterminism is an error, so for them it is made one.
+
+    For other ops it stays a warning, since many have no deterministic kernel and would raise.
+    """
+    if _interposed:  # an op can have only one such kernel
+        yield
+        return
+    _interposed.append(None)
+    try:
+        with compat.interposed(_BACKWARD_OPS, _strictly):
+            yield
+    finally:
+        _interposed.pop()
+
+
+def _strictly(run: Callable[[], Any]) -> Any:
+    if torch.get_deterministic_debug_mode() != _WARNS:
+        return run()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        return run()
+    finally:
+        torch.set_deterministic_debug_mode("warn")
+
+
+@contextlib.contextmanager
+def without_dropout(on_use: Callable[[], None]) -> Iterator[None]:
+    """For a rate that no module holds under a name that we know. `on_use` is told of each."""
+    original: Any = functional.scaled_dot_product_attention
+
+    def attention(
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if dropout_p:
+            on_use()
+        return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    functional.scaled_dot_product_attention = attention  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        functional.scaled_dot_product_attention = original

@@ -1,0 +1,59 @@
+"""The program in an exported recorder: it records a trace where only torch and numpy are installed."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+import zipfile
+from typing import Any
+
+from .protocol import trace
+from .protocol.draw_sharing import draw_sharing
+from .protocol.errors import SetupError
+from .protocol.formats import narrowest
+from .protocol.journal import Journal
+from .session import Session
+
+
+def main(archive: str, arguments: list[str]) -> int:
+    if len(arguments) != 1 or arguments[0].startswith("-"):
+        print(f"usage: python {os.path.basename(archive)} NEW_FOLDER\nRecords a trace there, for load_trace.")
+        return 2
+    folder = os.path.abspath(arguments[0])
+    try:
+        if os.path.exists(folder) and (not os.path.isdir(folder) or os.listdir(folder)):
+            raise SetupError(f"{folder} already exists. Remove it or name another folder.")
+        with zipfile.ZipFile(archive) as contents, tempfile.TemporaryDirectory() as unpacked:
+            order = json.loads(contents.read("order.json"))
+            model = dict(order["job"]["model"])
+            if model["source"] == "file":
+                model["path"] = contents.extract(f"model/{order['model_label']}", unpacked)
+            _record(order, model, folder)
+    except SetupError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print(f"Recorded. Judge it with load_trace={arguments[0]} and the same model.")
+    return 0
+
+
+def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
+    job, setup, session = order["job"], order.pop("setup"), Session(Journal())
+    described = session.request("open", {"job": job, "setup": setup, "model": model})
+    draws = draw_sharing([described, {"can_watch_ops": True, "setup": job["reference"]}])
+    dtype = narrowest(setup["dtype"], job["reference"]["dtype"])
+    leaves_cpu = {setup["device"], job["reference"]["device"]} != {"cpu"}
+    session.request(
+        "prepare",
+        {
+            "folder": folder,
+            "dtype": dtype,
+            "draws": draws,
+            "leaves_cpu": leaves_cpu,
+            "shared": described["state"],
+        },
+    )
+    session.request("load", {"folder": folder})
+    session.request("capture", {"folder": folder, "input_gradients": True, "facts": order})
+    trace.seal(folder)

@@ -1,0 +1,1 @@
+"""Putting a model on its device, and running one step of it."""

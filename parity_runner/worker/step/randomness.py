@@ -1,0 +1,84 @@
+"""Making two sides agree where the candidate's random draws cannot be replayed op by op."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections import Counter
+from typing import Any, Callable, Iterator, Tuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..base import compat
+from ..base.tensors import overwrite
+
+Rate = Tuple[torch.nn.Module, str, float]  # a module, its attribute and the value
+
+_RATE = re.compile(r"drop|stochastic_depth")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_SAMPLERS: dict[str, Callable[[np.random.RandomState, int], Any]] = {
+    "rand": lambda generator, count: generator.randint(0, 256, count) / 256,
+    "randn": lambda generator, count: np.round(generator.standard_normal(count) * 32) / 32,
+    "randperm": lambda generator, count: generator.permutation(count),
+}
+
+
+def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> list[Rate]:
+    """Zero the dropout rates, and list them. Fused kernels draw where no op handler can see."""
+    rates = []
+    for module in model.modules():
+        kind = type(module).__name__.lower()
+        if only_fused and not (isinstance(module, torch.nn.RNNBase) or "attention" in kind):
+            continue
+        for name, value in list(vars(module).items()):
+            is_rate = _RATE.search(name) or (name == "p" and re.search("drop|stochastic", kind))
+            if is_rate and isinstance(value, float) and 0 < value < 1:
+                setattr(module, name, 0.0)
+                rates.append((module, name, value))
+        # Attention layers often keep their rate in a Dropout that they never call.
+        for child in module.children() if only_fused else ():
+            rates += switch_dropout_off(child, False) if isinstance(child, torch.nn.Dropout) else []
+    return rates
+
+
+@contextlib.contextmanager
+def portable_draws(seed: int, samplers_too: bool) -> Iterator[None]:
+    """Switch functional dropout off, and have numpy draw for `torch.rand` and its like.
+
+    The values lie on a grid that every dtype holds exactly.
+    """
+    counts: Counter[tuple[str, int]] = Counter()
+
+    def sample(original: Callable[..., torch.Tensor], family: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with compat.unobserved():
+            result = original(*args, **kwargs)
+        counts[family, result.numel()] += 1
+        generator = np.random.RandomState(
+            [seed % 2**32, result.numel() % 2**32, counts[family, result.numel()]]
+        )
+        with compat.unobserved():
+            overwrite(
+                result, torch.from_numpy(_SAMPLERS[family](generator, result.numel())).view(result.shape)
+            )
+        return result
+
+    with contextlib.ExitStack() as undo:
+
+        def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+            if hasattr(owner, name):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, make(getattr(owner, name)))
+
+        for name in _DROPOUTS:
+            replace(functional, name, lambda original: lambda input, *args, **kwargs: input)
+        for name in ("rand", "rand_like", "randn", "randn_like", "randperm") if samplers_too else ():
+            family = name.replace("_like", "")
+            replace(
+                torch,
+                name,
+                functools.partial(lambda f, original: functools.partial(sample, original, f), family),
+            )
+        yield

@@ -1,0 +1,54 @@
+"""Keeping a float64 reference in float64, where the model's code asks for less."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+
+from ..base import compat
+from ..observe.custom_functions import around_custom_functions
+
+_NARROW = {getattr(torch, name) for name in ("float32", "float16", "bfloat16") if hasattr(torch, name)}
+
+
+class Widening:
+    """An op handler. It leaves custom functions alone: their kernels may read raw float32 memory."""
+
+    def __init__(self) -> None:
+        self._inside_custom_function = 0
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with _default_dtype(torch.float64), around_custom_functions(self._as_written):
+            yield
+
+    def _as_written(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
+        self._inside_custom_function += 1
+        try:
+            with _default_dtype(torch.float32):
+                return run()
+        finally:
+            self._inside_custom_function -= 1
+
+    def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if self._inside_custom_function or compat.op_writes(op) or op.is_view:
+            return proceed(op, args, kwargs)
+        if kwargs.get("dtype") in _NARROW:
+            kwargs = {**kwargs, "dtype": torch.float64}
+        return proceed(op, [_widened(arg) for arg in args], kwargs)
+
+
+def _widened(value: Any) -> Any:
+    return value.double() if isinstance(value, torch.Tensor) and value.dtype in _NARROW else value
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)

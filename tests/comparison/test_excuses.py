@@ -1,0 +1,134 @@
+"""An excuse reaches only as far as its cause: NaNs, flipped integers and signed zeros."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nets import Lambda, Spoilt, around, chain, culprit, randn, says
+from torch import nn
+
+from parity_runner import compare
+from parity_runner.worker.base.statistics import measure
+from parity_runner.worker.protocol.formats import FORMATS, STATISTICS
+
+
+def one_nan(values):
+    return values.index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(math.nan))
+
+
+def swallows_nan(x):
+    return x.tanh() if x.dtype == torch.float64 else x.tanh().nan_to_num(0)
+
+
+class Branches(nn.Module):
+    def __init__(self, left, right):
+        super().__init__()
+        self.left, self.right = left, right
+
+    def forward(self, x):
+        return self.left(x), self.right(x)
+
+
+def test_a_one_sided_nan_excuses_the_calls_that_receive_it():
+    net = chain(first=Spoilt(one_nan), second=nn.Tanh(), third=Lambda(swallows_nan))
+    report = compare(net, randn(6, 8), backward=False, tolerance={"exempt": ["first"]})
+    assert report.passed, report
+
+
+def test_it_excuses_no_other():
+    net = Branches(Spoilt(one_nan), Spoilt(one_nan))
+    report = compare(net, randn(6, 8), tolerance={"exempt": ["left"]})
+    assert culprit(report) == ("mismatch", "right", "forward")
+
+
+def test_turning_a_shared_nan_into_a_number_is_a_mismatch():
+    report = compare(
+        chain(first=nn.Tanh(), second=Lambda(swallows_nan)), one_nan(randn(6, 8)), backward=False
+    )
+    assert culprit(report) == ("mismatch", "second", "forward")
+    assert says(report, "Both sides have NaNs, starting in the inputs")
+
+
+@pytest.mark.parametrize(("negative", "verdict"), [(2, "round_off"), (5, "inconclusive")])
+def test_shared_nans_are_placed_and_may_not_fill_most_of_the_outputs(negative, verdict):
+    x = torch.rand(8, 8) + 1
+    x[:negative] *= -1
+    report = compare(chain(first=nn.Tanh(), log=Lambda(torch.log), last=nn.Tanh()), x, backward=False)
+    assert report.verdict == verdict and says(report, "starting in the forward pass of `log`"), report
+
+
+def test_nor_most_of_the_gradients():
+    report = compare(around(Lambda(lambda x: x + torch.where(x > 9, x.sqrt(), 0))), randn(64, 8))
+    assert (report.verdict, report.runs.cause[0]) == ("inconclusive", "shared_nan"), report
+    assert "backward pass of `middle`" in report.runs.summary[0]
+
+
+class Opaque(torch.autograd.Function):
+    """Its decisions are taken in numpy, where no op handler sees them."""
+
+    @staticmethod
+    def forward(ctx, x, choose):
+        scores = (x * 1.1 + 4).double().numpy()
+        indices = torch.from_numpy(scores.argmax(1) if x.dtype == torch.float64 else choose(scores))
+        ctx.mark_non_differentiable(indices)
+        return x * 2, indices
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return grad * 2, None
+
+
+def one_wrong(scores):
+    best = scores.argmax(1)
+    best[0] = scores[0].argmin()
+    return best
+
+
+@pytest.mark.parametrize(
+    ("choose", "dtype", "verdict"),
+    [
+        (lambda scores: scores.argmax(1), "bfloat16", "round_off"),
+        (lambda scores: scores.argmin(1), "bfloat16", "mismatch"),
+        (one_wrong, "float32", "mismatch"),
+    ],
+)
+def test_integers_may_differ_only_where_round_off_can_flip_them(choose, dtype, verdict):
+    report = compare(lambda x: Opaque.apply(x, choose), randn(512, 16), dtype=dtype, derivatives="none")
+    assert report.verdict == verdict, report
+    assert report.tensors.detail.str.contains("integer values differ").any()
+
+
+def test_bitwise_tells_the_zeros_apart():
+    x, keys = (
+        -torch.rand(4, 4),
+        {"reference_model": torch.relu, "backward": False, "reference": {"dtype": "float32"}},
+    )
+    report = compare(lambda x: x * (x > 0), x, tolerance="bitwise", **keys)
+    assert (report.verdict, report.runs.cause[0]) == ("mismatch", "signed_zero")
+    assert compare(lambda x: x * (x > 0), x, **keys).verdict == "round_off"
+    assert compare(lambda x: x.clamp(min=0), x, tolerance="bitwise", **keys).verdict == "identical"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_mask_of_the_lowest_value(dtype):
+    mask = Lambda(lambda x: x + torch.full_like(x, torch.finfo(x.dtype).min).triu(1))
+    assert compare(chain(mask=mask, softmax=nn.Softmax(-1)), randn(8, 8), dtype=dtype).passed
+
+
+EDGES = [edge * factor for form in FORMATS.values() for edge in form for factor in (1, 0.25, 0.999, 1.001)]
+EXTREMES = st.sampled_from([0.0, 1.0, 5e-324, 1e140, 1e150, 1e160, math.inf, math.nan, *EDGES])
+VALUES = st.builds(math.copysign, EXTREMES, st.sampled_from([1, -1]))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@settings(max_examples=400, deadline=None, derandomize=True, database=None)
+@given(pairs=st.lists(st.tuples(VALUES, VALUES) | VALUES.map(lambda v: (v, v)), max_size=8))
+def test_measure_answers_for_any_mix_of_extreme_values(dtype, pairs):
+    got, wanted = torch.tensor(pairs, dtype=torch.float64).reshape(-1, 2).unbind(1)
+    got = got.to(getattr(torch, dtype))
+    found = measure(got, wanted, dtype, [(1e-3, 1e-5)])
+    assert all(found[name] >= 0 for name in (*STATISTICS, "max_abs", "signal"))
+    assert found.get("non_finite", 0) >= int((got.isnan() != wanted.isnan()).sum())
+    assert measure(got, got.double(), dtype)["identical"]

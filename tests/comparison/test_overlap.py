@@ -1,0 +1,66 @@
+"""The reference's free run may start while the candidate is still recording. No result depends on that."""
+
+import pytest
+
+from parity_runner.comparison.checks import end_to_end
+from parity_runner.launch.workers import ProcessWorker
+
+NET = """
+import os, time
+from torch.utils.checkpoint import checkpoint
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Dropout())
+        self.last = nn.Linear(512, 4)
+
+    def forward(self, x):
+        y = self.last({block})
+        if y.dtype != torch.float64:
+            y.register_hook(lambda grad: time.sleep(0.8) or {then})
+        return y
+
+build = Net
+
+def inputs():
+    return (torch.randn(64, 8),)
+"""
+
+
+@pytest.fixture
+def overlapped(run, monkeypatch):
+    """Runs a job with the sides overlapping, and notes the order of the requests."""
+
+    def run_overlapped(text):
+        commands, send = [], ProcessWorker.send
+        monkeypatch.setattr(end_to_end, "_OVERLAPS", range(10**9))
+        monkeypatch.setattr(ProcessWorker, "send", lambda w, c, **a: commands.append(c) or send(w, c, **a))
+        report = run(text, dtype="bfloat16")
+        return report, [command for command in commands if command in ("run_ahead", "drift", "replay")]
+
+    return run_overlapped
+
+
+@pytest.mark.parametrize(
+    ("block", "order"),
+    [
+        ("self.block(x)", ["run_ahead", "drift", "replay"]),
+        ("checkpoint(self.block, x, use_reentrant=True)", ["run_ahead", "replay", "drift"]),
+    ],
+    ids=["its results stand", "draws in the backward pass void them"],
+)
+def test_overlapping_changes_no_figure(run, overlapped, block, order):
+    text = NET.format(block=block, then="None")
+    alone = run(text, dtype="bfloat16")
+    together, commands = overlapped(text)
+    assert commands == order
+    for column in ("verdict", "max_abs_diff", "gradient_relative_diff", "flipped_decisions"):
+        assert together.row[column] == alone.row[column]
+    assert together.tensors.error.equals(alone.tensors.error)
+
+
+def test_a_candidate_that_dies_meanwhile_is_a_crash(overlapped):
+    report, commands = overlapped(NET.format(block="self.block(x)", then="os._exit(3)"))
+    assert commands == ["run_ahead", "replay"]
+    assert (report.verdict, report.culprit_phase) == ("crash", "backward")
