@@ -5,7 +5,7 @@ import zipfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from .comparison.sides.saved_trace import identity
+from .comparison.sides.saved_trace import origin_of
 from .comparison.sides.sides import setup_of
 from .config.schema import Job
 from .config.validate import ConfigError
@@ -25,7 +25,7 @@ def export_recorder(job: Job, target: Path) -> None:
         raise ConfigError(f"model.path: there is no file {model_file}.")
     if target.exists():
         raise ConfigError(f"export_recorder={target} already exists. Remove it or name another file.")
-    order = {**identity(job), "setup": asdict(replace(setup_of(job), python=None))}
+    order = {**asdict(origin_of(job)), "setup": asdict(replace(setup_of(job), python=None))}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(target, "x", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:

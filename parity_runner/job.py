@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from .comparison.checks.cross_checks import CrossChecks
 from .comparison.report.rows import tables_of
@@ -19,7 +18,7 @@ from .comparison.sides.recorded_side import RecordedSide
 from .comparison.sides.saved_trace import job_as_recorded, trace_destination
 from .comparison.sides.sides import Sides
 from .config.schema import Job, Model
-from .launch.workers import Progress, WorkerLost
+from .launch.workers import Progress, Worker, WorkerLost
 from .tables.tables import Tables
 from .worker.protocol.errors import SetupError
 
@@ -30,11 +29,11 @@ def run_job(
     job: Job,
     output_dir: Path | None,
     progress: Progress | None = None,
-    live: Callable[[Model], Any] | None = None,
+    live: Callable[[Model], Worker] | None = None,
 ) -> Tables:
     """Whatever goes wrong becomes a verdict. Reproducers and kept tensors go to `output_dir`.
 
-    `live` supplies models that exist only in this process, which then does the workers' part too.
+    `live` supplies workers in this process, for models that exist nowhere else.
     """
     started, result = time.time(), Result()
     try:
@@ -42,7 +41,7 @@ def run_job(
             scratch = stack.enter_context(_scratch_folder(output_dir, is_shared=live is not None))
             if job.load_trace:
                 candidate = RecordedSide.saved(Path(job.load_trace))
-                job, candidate.notes = job_as_recorded(job, candidate.facts)
+                job, candidate.notes = job_as_recorded(job, candidate.summary)
             elif job.save_trace:
                 candidate = RecordedSide(stack.enter_context(trace_destination(Path(job.save_trace))))
                 stack.callback(candidate.seal)

@@ -1,7 +1,11 @@
 """Scripts that show one culprit's fault with nothing of ours installed."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from .worker.protocol.keys import Key
+from .worker.protocol.messages import CallScript, OpScript
+from .worker.protocol.records import TraceSummary
 
 _HEAD = '''"""{title}
 
@@ -122,13 +126,6 @@ print("largest relative error: %.3g (allowed {allowed:.3g})" % max(errors))
 sys.exit(0 if max(errors) <= {allowed:.3g} else 1)
 """
 
-_PROGRAMS = {
-    "eager": "module",
-    "script": "torch.jit.script(module)",
-    "trace": "lambda *args: torch.jit.trace(module, tuple(a.clone() for a in args), strict=False)(*args)",
-    "compile": "torch.compile(module, backend={backend!r}, mode={mode!r})",
-}
-
 _CUDA_FLAGS = {
     "cudnn_enabled": "cudnn.enabled",
     "cudnn_deterministic": "cudnn.deterministic",
@@ -139,33 +136,43 @@ _CUDA_FLAGS = {
 _ATTENTION_FLAGS = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}
 
 
+class FiniteDifferences(NamedTuple):
+    steps: list[float]
+    allowed: float
+
+
 def write_reproducer(
-    data: Path, specimen: dict[str, Any], module: str, phase: str, facts: dict[str, Any]
+    data: Path,
+    script: OpScript | CallScript,
+    module: str,
+    phase: str,
+    summary: TraceSummary,
+    differences: FiniteDifferences | None = None,
 ) -> Path:
-    """Write the script beside its tensors. `facts` are the candidate's, from its trace."""
-    setup, is_op = facts["setup"], specimen["kind"] == "op"
-    what = specimen["op"] if is_op else f"The {phase} pass of {module or 'the model'}"
-    title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {facts['environment']['torch']}."
+    """Write the script beside its tensors. `differences` holds the gradients against those."""
+    side, setup = summary.side, summary.side.setup
+    what = script.op if isinstance(script, OpScript) else f"The {phase} pass of {module or 'the model'}"
+    title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {side.environment['torch']}."
     imports = "".join(f"import {name}\n" for name in setup["imports"])
     text = _HEAD.format(
         title=title, data=data.name, imports=imports and imports + "\n", device=setup["device"]
     )
-    text += _switches(setup, facts["environment"])
+    text += _switches(setup, side.environment)
     # A model file may be what registers the faulty kernel.
-    if not is_op or facts["job"]["model"]["source"] == "file":
-        text += facts["recipe"].strip() + "\n\n"
-    text += _op_call(specimen) if is_op else _module_call(specimen, module, facts)
-    if "differences" in specimen:
-        text += _DIFFERENCES.format(arguments=", ".join(specimen["arguments"]), **specimen["differences"])
-    elif specimen.get("allowed"):
-        size, typical, bulk = specimen["scales"]
-        allowed = {**specimen["allowed"], "peak": specimen["allowed"]["bulk" if bulk < typical else "peak"]}
+    if side.recipe and (isinstance(script, CallScript) or summary.origin.job["model"]["source"] == "file"):
+        text += side.recipe.strip() + "\n\n"
+    text += _op_call(script) if isinstance(script, OpScript) else _module_call(script, module, summary)
+    if differences:
+        text += _DIFFERENCES.format(arguments=", ".join(script.arguments), **differences._asdict())
+    elif script.check:
+        (size, typical, bulk), allowed = script.check.scales, script.check.allowed
+        allowed = {**allowed, "peak": allowed["bulk" if bulk < typical else "peak"]}
         text += _CHECK.format(size=size, typical=bulk, **allowed)
     else:
         text += 'print("expected it to finish, and it did")\n'
-    script = data.with_suffix(".py")
-    script.write_text(text, encoding="utf-8")
-    return script
+    path = data.with_suffix(".py")
+    path.write_text(text, encoding="utf-8")
+    return path
 
 
 def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
@@ -194,46 +201,46 @@ def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _op_call(specimen: dict[str, Any]) -> str:
-    arguments = "".join(f"    {argument},\n" for argument in specimen["arguments"])
-    index = "" if specimen["index"] is None else f"[{specimen['index']}]"
-    return f"actual = torch.ops.{specimen['op']}(\n{arguments}){index}\n\n"
+def _op_call(script: OpScript) -> str:
+    arguments = "".join(f"    {argument},\n" for argument in script.arguments)
+    index = "" if script.index is None else f"[{script.index}]"
+    return f"actual = torch.ops.{script.op}(\n{arguments}){index}\n\n"
 
 
-def _module_call(specimen: dict[str, Any], module: str, facts: dict[str, Any]) -> str:
-    setup = facts["setup"]
+def _module_call(script: CallScript, module: str, summary: TraceSummary) -> str:
+    setup, execution = summary.side.setup, summary.side.execution
+    is_training = summary.origin.job["mode"] == "train"
     inputs = "".join(
-        f'        "{name}": {given["source"]}{".requires_grad_()" if given["requires_grad"] else ""},\n'
-        for name, given in specimen["inputs"].items()
+        f'        "{name}": {given.source}{".requires_grad_()" if given.requires_grad else ""},\n'
+        for name, given in script.inputs.items()
     )
-    seeds = "".join(f'        "{name}": {source},\n' for name, source in specimen["seeds"].items())
+    seeds = "".join(f'        "{name}": {source},\n' for name, source in script.seeds.items())
     autocast = f", torch.autocast(torch.device(DEVICE).type, dtype=torch.{setup['autocast']})"
     channels_last = "module.to(memory_format=torch.channels_last)\n"
     text = _MODULE.format(
         module=module,
         dtype=setup["dtype"],
         prepare=channels_last if setup["memory_format"] == "channels_last" else "",
-        training=facts["job"]["mode"] == "train",
-        rnns=_TRAIN_RNNS if facts.get("trains_rnns") and facts["job"]["mode"] != "train" else "",
-        program=_PROGRAMS[setup["execution"]].format(**setup["compile"]),
-        runs=4 if setup["execution"] in ("script", "trace") else 1,
+        training=is_training,
+        rnns=_TRAIN_RNNS if summary.loaded.trains_rnns and not is_training else "",
+        program=execution.source(setup),
+        runs=execution.warm_up_runs(setup) + 1,
         inputs=inputs,
-        grad_enabled=specimen["grad_enabled"],
+        grad_enabled=script.grad_enabled,
         autocast=autocast if setup["autocast"] else "",
-        arguments=", ".join(specimen["arguments"]),
+        arguments=", ".join(script.arguments),
         backward=_BACKWARD.format(seeds=seeds) if seeds else "",
     )
-    if not specimen.get("allowed"):
-        return text + "\n"
-    return f"{text}\nactual = {_result(*specimen['result'])}\n"
+    return f"{text}\nactual = {_result(script.result, module)}\n" if script.result else text + "\n"
 
 
-def _result(role: str, name: str) -> str:
+def _result(key: Key, module: str) -> str:
     """The script's expression for the tensor that is wrong."""
-    if role == "output":
-        return f"outputs[{name!r}]"
-    if role != "grad_output":
-        return f"dict(module.named_buffers())[{name!r}]"
-    kind, _, inner = name.partition(".")
-    owner = "leaves" if kind == "input" else "dict(module.named_parameters())"
-    return f"{owner}[{inner!r}].grad"
+    if key.role == "output":
+        return f"outputs[{key.name!r}]"
+    if key.role != "grad_output":
+        return f"dict(module.named_buffers())[{key.name!r}]"
+    tensor = key.differentiated
+    if tensor.role == "input":
+        return f"leaves[{tensor.name!r}].grad"
+    return f"dict(module.named_parameters())[{tensor.name.removeprefix(f'{module}.')!r}].grad"

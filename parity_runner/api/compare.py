@@ -13,9 +13,10 @@ from ..job import run_job
 from ..tables.store import write_tables
 from ..views.files import write_views
 from ..worker.base import nest
-from ..worker.models import Source, as_module
+from ..worker.models import as_module
 from ..worker.protocol.errors import SetupError
 from .live import callers_state_kept, source_of
+from .local_worker import LocalWorker
 from .options import job_from
 from .report import Report
 
@@ -47,9 +48,9 @@ def compare(
     job = job_from({**_own_setup(module, inputs), **keys}, name, other is not None)
     folder = None if output_dir is None else Path(output_dir)
 
-    def live(wanted: Model) -> Source:
+    def live(wanted: Model) -> LocalWorker:
         chosen = other if other is not None and wanted is job.reference.model else module
-        return source_of(chosen, inputs, loss)
+        return LocalWorker(source_of(chosen, inputs, loss))
 
     with callers_state_kept():
         tables = run_job(job, folder, live=live)

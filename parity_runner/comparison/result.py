@@ -1,24 +1,32 @@
 """All that a comparison found, before it is put into words and tables."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..judge.combine import Judged, Outcome, combine
+from ..worker.protocol.keys import CallId
+from ..worker.protocol.messages import Differences
+from ..worker.protocol.records import CallRecord, Runs
+from .checks.culprits import Culprit, Culprits
+
+
+class Crash(NamedTuple):
+    culprit: Culprit
+    error: str
 
 
 @dataclass
 class Result:
-    """Filled in as the job goes, so that whatever stops it, the rest is still reported."""
+    """`Comparison` alone fills it in, as the job goes, so a job that stops still has a report."""
 
     judged: list[Judged] = field(default_factory=list)
-    calls: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    calls: dict[CallId, CallRecord] = field(default_factory=dict)
     graph: list[dict[str, Any]] = field(default_factory=list)
-    culprits: list[dict[str, Any]] = field(default_factory=list)
-    crash: dict[str, Any] | None = None  # its culprit row, with the original error
+    culprits: Culprits = field(default_factory=lambda: Culprits(None))
+    crash: Crash | None = None
     error: str | None = None
-    trace_facts: dict[str, Any] = field(default_factory=dict)
-    end_to_end: list[dict[str, Any]] = field(default_factory=list)
-    flipped: int | None = None
+    runs: Runs | None = None
+    end_to_end: Differences = field(default_factory=Differences)
     is_accounted_for: bool = False  # every result of every run was held against the reference
     departs: str | None = None
     batch_size: int | None = None
@@ -40,5 +48,5 @@ class Result:
     @property
     def outcome(self) -> Outcome:
         if self.crash:
-            return Outcome("crash", self.crash["cause"])
+            return Outcome("crash", self.crash.culprit.cause)
         return Outcome("error") if self.error and not self.has_fault else combine(self.judged)

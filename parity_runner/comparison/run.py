@@ -1,49 +1,49 @@
 """One comparison, from starting its sides to the last experiment."""
 
-from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..config.schema import Setup
 from ..judge.combine import Judged
 from ..judge.evidence import Finding
 from ..judge.policy import rule_for
+from ..judge.revisions import by_absolute_policy, with_variation
 from ..launch.workers import WorkerLost
 from ..verdicts import FAULTS
 from ..worker.protocol import trace
-from ..worker.protocol.draw_sharing import draw_sharing
-from ..worker.protocol.formats import narrowest
-from ..worker.protocol.keys import CallId
-from .checks import extras
+from ..worker.protocol.messages import ListWarnings, Prepare
+from ..worker.protocol.records import Failure
+from .checks.completeness import check_completeness
 from .checks.cross_checks import CrossChecks
 from .checks.culprits import Culprits
-from .checks.default_kernels import judge_default_kernels
-from .checks.dropped_branches import judge_dropped_branches
+from .checks.default_kernels import check_default_kernels
+from .checks.derivatives import check_derivatives, check_masks
+from .checks.dropped_branches import check_dropped_branches
 from .checks.end_to_end import EndToEnd
-from .checks.gaps import gaps_in
+from .checks.findings import Findings
+from .checks.inquiry import judge
+from .checks.one_sided import one_sided_calls, one_sided_state
 from .checks.replay import Replay
-from .checks.strays import judge_strays
-from .checks.whole_program import Whole
+from .checks.strays import check_strays
+from .checks.whole_program import WholeProgram
 from .report import notes
 from .report.patterns import on_unused_patterns
-from .result import Result
+from .result import Crash, Result
 from .sides import failures
-from .sides.saved_trace import identity, refuse_other_parameters
-from .sides.sides import arbiter_for, is_arbiter, setup_of
+from .sides.saved_trace import origin_of, refuse_other_parameters
+from .sides.sides import arbiter_for, setup_of
 
 
 class Comparison:
-    def __init__(self, bench: CrossChecks, output_dir: Path | None) -> None:
-        self._bench, self._job, self._candidate = bench, bench.job, bench.candidate
+    def __init__(self, cross: CrossChecks, output_dir: Path | None) -> None:
+        self._cross, self._job, self._candidate = cross, cross.job, cross.candidate
         self._output_dir = output_dir
         self._reference_model = self._job.reference.model or self._job.model
-        self._culprits = Culprits(output_dir)
-        self.result = Result(culprits=self._culprits.rows)
+        self.result = Result(culprits=Culprits(output_dir))
 
     def run(self) -> None:
         result = self.result
         self._open()
         try:
-            direct = self._replay()
+            direct = self._record_and_replay()
         except WorkerLost:
             self._report_crash(self._crash, None)
             raise
@@ -51,181 +51,175 @@ class Comparison:
         if failures.is_bad_input(direct.failure, self._crash):
             return
         layers = self._with_arbiter(direct)
-        result.calls, result.graph = layers.calls, layers.reply["facts"].get("graph", [])
+        result.calls, result.graph = layers.calls, layers.header.graph
         decisive = self._judge(layers)
         self._report_crash(self._crash, layers)
         if not result.crash and not result.error:
             self._measure_end_to_end(direct)
         if not (result.crash or result.error or result.has_fault):
-            self._judge_default_kernels(layers)
+            self._check_default_kernels(layers)
         if layers is not direct:
-            self._judge_reference(layers)
-        result.judged += extras.one_sided(self._candidate, self._reference_loaded, direct, result.notes)
+            self._check_reference(layers)
+        self._add(one_sided_state(self._candidate.summary.loaded, self._reference_loaded))
+        self._add(one_sided_calls(direct))
         self._follow_up(decisive)
 
+    def _add(self, found: Findings) -> None:
+        self.result.judged += found.judged
+        self._add_notes_and_culprits(found)
+
+    def _add_notes_and_culprits(self, found: Findings) -> None:
+        result = self.result
+        result.notes = [*filter(None, [found.lead_note]), *result.notes, *found.notes]
+        if found.replay:
+            first_fault = [item for item in found.judged if item.is_fault][:1]
+            result.culprits.add_faults(found.replay, first_fault if found.fail_together else found.judged)
+
     @property
-    def _crash(self) -> failures.Failure | None:
-        return failures.crash_in(self._candidate.facts)
+    def _crash(self) -> Failure | None:
+        return failures.crash_in(self._candidate.stored)
 
     def _open(self) -> None:
-        job, result, candidate, sides = self._job, self.result, self._candidate, self._bench.sides
-        folder = str(candidate.folder)
+        job, result, candidate, sides = self._job, self.result, self._candidate, self._cross.sides
         if not job.load_trace:
             candidate.side = sides.start("candidate", setup_of(job), job.model)
         reference = self._reference = sides.start("reference", setup_of(job.reference), self._reference_model)
-        for side in filter(None, (candidate.side, reference)):
-            result.environments[side.role] = side.wait_until_open().description["environment"]
-            result.notes += side.description["notes"]
+        live = list(filter(None, (candidate.side, reference)))
+        for side in live:
+            result.environments[side.role] = side.description.environment
+            result.notes += side.description.notes
         if candidate.side:
-            draws = draw_sharing([candidate.side.description, reference.description])
-            dtype, leaves_cpu = (
-                narrowest(job.dtype, job.reference.dtype),
-                {job.device, job.reference.device} != {"cpu"},
-            )
+            theirs, folder = reference.description, str(candidate.folder)
             reference.ask(
-                "prepare",
-                folder=folder,
-                dtype=dtype,
-                draws=draws,
-                leaves_cpu=leaves_cpu,
-                shared=candidate.side.description["state"],
+                Prepare.between(folder, candidate.side.description, theirs.setup, theirs.can_watch_ops)
             )
-            candidate.side.start_loading(candidate.folder)
         else:
-            result.environments["candidate"] = candidate.facts["environment"]
-        reference.start_loading(candidate.folder)
-        if candidate.side:
-            candidate.side.worker.receive()
-        self._reference_loaded = reference.worker.receive()
+            result.environments["candidate"] = candidate.description.environment
+        loading = [side.start_loading(candidate.folder) for side in live]
+        loaded = self._reference_loaded = [finish() for finish in loading][-1]
         self._end_to_end = EndToEnd(candidate, reference)
-        result.batch_size = self._reference_loaded["batch_size"]
-        result.notes += self._reference_loaded["workload_notes"]
+        result.batch_size = loaded.batch_size
+        result.notes += loaded.workload_notes
         if job.load_trace and not job.reference.model:
-            refuse_other_parameters(self._reference_loaded["unmatched"])
+            refuse_other_parameters(loaded.unmatched)
 
-    def _replay(self) -> Replay:
+    def _record_and_replay(self) -> Replay:
         candidate, kept = self._candidate, self._output_dir and self._output_dir / "kept"
         # Some models cannot give gradients for their inputs, which their users never ask for.
         for input_gradients in (True, False):
             if candidate.side:
                 after_forward = self._end_to_end.begin if input_gradients else None
-                candidate.capture(input_gradients, identity(self._job), after_forward)
-            self.result.trace_facts = candidate.facts
+                candidate.record_trace(input_gradients, origin_of(self._job), after_forward)
+            self.result.runs = candidate.runs
             self._end_to_end.collect()
-            audit = self._bench.audit(candidate, self._reference).replay(kept)
-            if not (audit.failure and self._crash and candidate.is_live):
+            replay = self._cross.replay_layers(candidate, self._reference, kept)
+            if not (replay.failure and self._crash and candidate.is_live):
                 break
-        return audit
+        return replay
 
     def _with_arbiter(self, direct: Replay) -> Replay:
         """Where the reference rounds too, a float64 side has to say which of the two is off."""
-        facts, setup = self._candidate.facts, self._reference.setup
-        is_calibrated = any(rule_for(self._job.tolerance, m).policy == "calibrated" for m in facts["modules"])
+        runs, modules = self._candidate.runs, self._candidate.description.modules
+        is_calibrated = any(
+            rule_for(self._job.tolerance, module).policy == "calibrated" for module in modules
+        )
         differs = any(not seen.has_equal_values for seen in direct.observations)
-        has_more_to_judge = trace.WHOLE in facts["recordings"] or facts["variation"] or facts.get("strays")
-        if is_arbiter(setup) or direct.failure or not is_calibrated or not (differs or has_more_to_judge):
+        has_work = differs or trace.WHOLE in runs.recordings or runs.variation or runs.strays
+        if self._reference.description.is_arbiter or direct.failure or not (is_calibrated and has_work):
             return direct
         if any(seen.problem == "dtype" for seen in direct.observations):  # an arbiter would not see it
             return direct
-        arbiter = self._bench.start("arbiter", arbiter_for(setup), self._reference_model)
-        audit = self._bench.audit(self._candidate, arbiter).replay()
-        if not audit.failure:
-            return audit
+        replay = direct.by(
+            self._cross.start("arbiter", arbiter_for(self._reference.setup), self._reference_model)
+        )
+        if not replay.failure:
+            return replay
         self.result.notes.append("The model does not run in float64, so no suspect was put to experiment.")
         return direct
 
     def _judge(self, layers: Replay) -> Replay:
-        """Returns the audit in which a fault, if there is one, shows most narrowly."""
-        result, facts, decisive = self.result, self._candidate.facts, layers
-        result.judged += layers.judge()
-        if self._job.derivatives != "none" and self._job.backward and not layers.failure:
-            result.judged += extras.derivative_findings(layers, self._job.dtype)
-        self._culprits.add_faults(layers, result.judged)
-        ran_through = not (layers.failure or self._crash)
-        if ran_through and (branches := judge_dropped_branches(layers, result.judged)):
-            result.notes.append("Random masks dropped whole branches, so a second step checked those.")
-            self._culprits.add_faults(*branches)
-        if ran_through:
+        """Returns the replay in which a fault, if there is one, shows most narrowly."""
+        result, job, decisive = self.result, self._job, layers
+        result.judged += judge(layers, layers.observations)
+        if job.derivatives != "none" and job.backward and not layers.failure:
+            result.judged += check_derivatives(layers, job.dtype)
+        result.culprits.add_faults(layers, result.judged)
+        if not (layers.failure or self._crash):
+            branches = check_dropped_branches(layers, result.judged)
+            seen_again = {item.place: item for item in branches.judged}
+            result.judged = [seen_again.get(item.place, item) for item in result.judged]
+            self._add_notes_and_culprits(branches)
             decisive = self._account_for_other_runs(layers)
-        extras.mark_variation(result.judged, facts)
+        result.judged = with_variation(result.judged, self._candidate.runs.distinct)
         return decisive
 
     def _account_for_other_runs(self, layers: Replay) -> Replay:
-        """Those of the whole program, and those that nothing observed. Returns the last audit."""
-        result, facts, audits = self.result, self._candidate.facts, [layers]
+        """Those of the whole program, and those that nothing observed. Returns the last replay."""
+        result, runs, replays = self.result, self._candidate.runs, [layers]
         for name in (trace.WHOLE, trace.OWN):
-            if name in facts["recordings"] and name not in facts["failures"] and not result.has_fault:
-                judged, audit = Whole(layers, name).judge()
-                audits.append(audit)
-                self._add_first_fault(audit, judged)
+            if name in runs.recordings and name not in runs.failures and not result.has_fault:
+                whole = WholeProgram(layers, self._candidate.recording(name)).check()
+                replays += filter(None, [whole.replay])
+                self._add(whole)
         if not result.has_fault:
-            self._add_first_fault(layers, judge_strays(layers, result.judged))
-            self._add_first_fault(layers, extras.mask_findings(self._candidate, result.notes))
-        complete = [audit for audit in audits if audit.reply["facts"].get("complete")]
-        result.judged += gaps_in(complete, result.notes)
-        result.is_accounted_for = facts.get("strays") is not None
-        return audits[-1]
+            self._add(check_strays(layers, result.judged))
+            self._add(check_masks(layers))
+        self._add(check_completeness(replays, self._job.backward))
+        result.is_accounted_for = runs.strays is not None
+        return replays[-1]
 
-    def _add_first_fault(self, audit: Replay, judged: list[Judged]) -> None:
-        """The results of a whole program fail together, and are one culprit."""
-        self.result.judged += judged
-        self._culprits.add_faults(audit, [item for item in judged if item.is_fault][:1])
+    def _check_default_kernels(self, layers: Replay) -> None:
+        found = check_default_kernels(self._cross, layers)
+        self._add(found)
+        if found.replay:
+            self._report_crash(failures.crash_in(found.replay.recorded.stored), found.replay)
 
-    def _judge_default_kernels(self, layers: Replay) -> None:
-        found = judge_default_kernels(self._bench, layers)
-        if found:
-            self.result.notes.insert(0, found.note)
-        if found and found.audit:
-            self.result.judged += found.failing
-            self._culprits.add_faults(found.audit, found.failing)
-            self._report_crash(failures.crash_in(found.audit.examined.facts), found.audit)
+    def _check_reference(self, layers: Replay) -> None:
+        found = self._cross.check_reference(self._reference, arbiter=layers.reference)
+        if found.judged:
+            self.result.departs = "both" if self.result.has_fault else "reference"
+            self._add(found)
 
-    def _report_crash(self, failure: failures.Failure | None, layers: Replay | None) -> None:
+    def _report_crash(self, failure: Failure | None, layers: Replay | None) -> None:
         if failure is None:
             return
-        if layers and not failure["call"][0]:
-            failure = Whole(layers, failure.get("stage", trace.WHOLE)).locate(failure)
-        row = self._culprits.add_crash(layers, failure)
-        self.result.crash = {**row, "original": failure["error"]}
-        finding = Finding("crash", row["cause"], failure["error"].splitlines()[-1])
-        self.result.judged.append(
-            extras.stand_in(CallId(*failure["call"]), "crash", "", row["phase"], finding)
-        )
+        if layers and not failure.call.module:
+            failure = WholeProgram(layers, layers.recorded.recording(failure.stage or trace.WHOLE)).locate(
+                failure
+            )
+        culprit = self.result.culprits.add_crash(layers, failure)
+        self.result.crash = Crash(culprit, failure.error)
+        finding = Finding("crash", culprit.cause, failure.error.splitlines()[-1])
+        self.result.judged.append(Judged.of_call(failure.call, "crash", "", failure.phase, finding))
 
     def _measure_end_to_end(self, direct: Replay) -> None:
-        drift = self._end_to_end.result(direct)
-        if "error" in drift:
-            self.result.error = f"The reference raises when it runs on its own.\n{drift['error']}"
-            return
-        self.result.end_to_end, self.result.flipped = drift["rows"], drift["flipped"]
-        if self._job.tolerance.policy == "absolute":
-            extras.judge_end_to_end(self.result, self._job)
+        result, tolerance = self.result, self._job.tolerance
+        result.end_to_end = self._end_to_end.differences(direct)
+        if result.end_to_end.failure:
+            result.error = f"The reference raises when it runs on its own.\n{result.end_to_end.failure.error}"
+        elif tolerance.policy == "absolute":
+            result.judged = by_absolute_policy(result.judged, result.end_to_end.rows, tolerance)
+            result.culprits.keep_only([item for item in result.judged if item.is_fault])
 
-    def _judge_reference(self, layers: Replay) -> None:
-        audit = self._bench.examine(self._reference, layers.reference)
-        faults = [replace(item, side="reference") for item in audit.judge() if item.is_fault]
-        if faults:
-            self.result.departs = "both" if self.result.has_fault else "reference"
-            self.result.judged += faults
-            self._culprits.add_faults(audit, faults)
-
-    def _follow_up(self, audit: Replay) -> None:
+    def _follow_up(self, replay: Replay) -> None:
         """Answer what the user would ask next."""
         job, result, candidate, outcome = self._job, self.result, self._candidate, self.result.outcome
         if outcome.verdict in FAULTS:
             if outcome.culprit and not result.departs and job.tolerance.policy == "calibrated":
                 is_same_code = job.reference.model is None and not result.releases_differ
-                result.departs = self._bench.who_departs(audit, outcome.culprit, is_same_code)
-            if job.execution != "eager" and candidate.side:
-                passes = self._bench.passes_in_eager(audit.reference)
+                result.departs = self._cross.who_departs(replay, outcome.culprit, is_same_code)
+            if candidate.side and not candidate.description.execution.sees_ops:
+                passes = self._cross.passes_in_eager(replay.reference)
                 result.notes.insert(
                     0, "In eager mode it passes." if passes else "It fails in eager mode too."
                 )
-        if candidate.facts["distinct"] or candidate.facts["variation"]:
-            result.notes.insert(0, notes.on_strict_determinism(candidate, asdict(Setup().determinism)))
-        result.notes += notes.on_conditions(job, candidate, audit, result.judged)
-        result.notes += on_unused_patterns(job, candidate.facts, self._reference.description, result.judged)
+        if candidate.runs.distinct or candidate.runs.variation:
+            result.notes.insert(0, notes.on_strict_determinism(candidate))
+        result.notes += notes.on_conditions(job, candidate, replay, result.judged)
+        result.notes += on_unused_patterns(
+            job, candidate.description, self._reference.description, result.judged
+        )
         result.warnings = {
-            "candidate": candidate.facts.get("warnings", []),
-            "reference": self._reference.ask("warnings"),
+            "candidate": candidate.runs.warnings,
+            "reference": self._reference.ask(ListWarnings()),
         }

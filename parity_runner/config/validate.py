@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..verdicts import VERDICTS
+from ..worker.protocol.executions import EXECUTIONS
 from .catalog import BUILTIN_MODELS, torchvision_models
 from .schema import Data, Job, Model, Override, Setup, Tolerance
 
@@ -56,6 +57,9 @@ def checked(job: Job) -> Job:
     _check_setup(job, "")
     _check_setup(job.reference, "reference.")
     _check_tolerance(job.tolerance)
+    for setup in (job, job.reference):
+        if job.backward and not EXECUTIONS[setup.execution].has_backward:
+            raise ConfigError(f"execution={setup.execution} has no backward pass, so set backward=false.")
 
     if job.batch_size is not None:
         job.batch_size = _whole("batch_size", job.batch_size, 1, MAX_BATCH_SIZE)
@@ -142,9 +146,7 @@ def _check_setup(setup: Setup, side: str) -> None:
     setup.autocast = _optional_choice(
         f"{side}autocast", setup.autocast, ("bfloat16", "float16"), _DTYPE_SPELLINGS
     )
-    setup.execution = _choice(
-        f"{side}execution", setup.execution, ("eager", "script", "trace", "compile"), _EXECUTION_SPELLINGS
-    )
+    setup.execution = _choice(f"{side}execution", setup.execution, tuple(EXECUTIONS), _EXECUTION_SPELLINGS)
     setup.memory_format = _choice(
         f"{side}memory_format", setup.memory_format, ("contiguous", "channels_last"), _FORMAT_SPELLINGS
     )

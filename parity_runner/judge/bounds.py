@@ -1,23 +1,12 @@
-"""How large an error each innocent explanation predicts."""
+"""How large an error each explanation predicts."""
 
 import math
 from dataclasses import dataclass
 
 from ..worker.protocol.formats import STATISTICS
+from . import thresholds as t
 from .evidence import Limits, Observation
-
-# A sample of noise is one draw, and the candidate's error is another.
-MARGIN = 2.5
-# A few additions in a narrow dtype itself, as scatter kernels make, are still a matter of order.
-_SHORT_NARROW_SUM = 8.0
-# In units. NNPACK's convolutions measure about 20; the mildest narrowing, to TF32, about 3,500.
-_TRANSFORMED = 256.0
-_HEAVY_TAIL = 64.0  # units in the worst of a million elements, where the typical one has 1
-_STALLED = {"rms": 0.25, "bias": 0.25, "peak": 1.0, "bulk": 1.0}
-_MOST_CONCENTRATED = 8.0
-_SHARED_FACTOR = 8.0  # units
-NEAR_TIE = 8.0  # times the flipping amplitude: so wide that a few samples flip all that round-off can
-_FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
+from .experiments import NOISE
 
 
 def larger(*limits: Limits) -> Limits:
@@ -28,15 +17,20 @@ def times(limits: Limits, factor: float) -> Limits:
     return {name: limits[name] * factor for name in STATISTICS}
 
 
-def screen(observation: Observation) -> Limits:
+def _limits(overall: float, worst: float) -> Limits:
+    return {"rms": overall, "bias": overall, "peak": worst, "bulk": worst}
+
+
+def screen(seen: Observation) -> Limits:
     """Errors that ordinary kernels make on ordinary data, and that need no explaining."""
-    precision = observation.precision
-    if precision.is_narrow:  # kernels accumulate in float32 and round once or twice
-        return times({"rms": 1.5, "bias": 1.5, "peak": 3.0, "bulk": 3.0}, precision.unit)
-    # Roundings in a sum add up as a random walk does, and in no particular direction.
-    walk = min(max(32.0, 0.7 * math.sqrt(observation.terms)), 96.0) if observation.reduction > 1 else 32.0
-    both_round = 2 if observation.reference_dtype == precision.dtype else 1
-    return times({"rms": walk, "bias": 16.0, "peak": 5 * walk, "bulk": 5 * walk}, precision.unit * both_round)
+    precision = seen.precision
+    if precision.is_narrow:
+        return times(_limits(t.NARROW_RMS, t.NARROW_PEAK), precision.unit)
+    walk = min(t.WALK * math.sqrt(seen.terms), t.LONGEST_WALK) if seen.reduction > 1 else 0.0
+    rms = max(t.WIDE_RMS, walk)
+    sides_that_round = 2 if seen.reference_dtype == precision.dtype else 1
+    limits = {**_limits(rms, t.WIDE_PEAK_OVER_RMS * rms), "bias": t.WIDE_BIAS}
+    return times(limits, precision.unit * sides_that_round)
 
 
 @dataclass(frozen=True)
@@ -44,101 +38,80 @@ class Bounds:
     noise: Limits  # of one rounding in each op, as the call's conditioning magnifies it
     rounding: Limits
     order: Limits  # of a long sum, in any order that keeps its partial sums near its total
-    reshuffled: Limits  # of any other stable way to compute it, Winograd's and FFT's too; only for noise
+    reshuffled: Limits  # of any other stable way to compute it, Winograd's and FFT's too
     stagnating: Limits  # of a long sum of one sign, in which the smallest terms get lost
     any_order: Limits  # all of those, and a long sum whose partial sums dwarf its total
-    narrow_accumulator: Limits
-    few_digits: Limits
+    narrow_accumulator: Limits  # of a sum that is kept in the tensor's own dtype
+    few_digits: Limits  # of the same formula in the coarsest format in use
 
 
-def bounds(observation: Observation, scale: float) -> Bounds:
-    precision, terms = observation.precision, _terms(observation)
-    measured = larger(dict.fromkeys(STATISTICS, precision.unit / 2), *observation.results("noise"))
-    rounding = larger(screen(observation), times(measured, MARGIN))
+def bounds(seen: Observation, scale: float) -> Bounds:
+    """`scale` is the user's factor on all that passes."""
+    precision, terms = seen.precision, _terms(seen)
+    half_a_unit = dict.fromkeys(STATISTICS, precision.unit / 2)  # the result's own rounding
+    measured = larger(half_a_unit, *seen.results(NOISE))
+    rounding = larger(screen(seen), times(measured, t.MARGIN))
     if precision.is_narrow:
-        rounding["bias"] = max(rounding["bias"], _from_constants(observation, measured))
+        rounding["bias"] = max(rounding["bias"], _bias_from_constants(seen, measured))
     # Jitter is independent from element to element, but the error of one sum may reach them all.
     noise = {**measured, "bias": max(measured["bias"], measured["rms"])}
     accumulated = times(noise, precision.accumulator_unit / precision.unit)
-    short_sum = (
-        min(_SHORT_NARROW_SUM, math.sqrt(terms)) if _is_vector_gradient(observation) else _SHORT_NARROW_SUM
-    )
+    short_sum = min(t.SHORT_NARROW_SUM, math.sqrt(terms) if _is_vector_gradient(seen) else math.inf)
     order = larger(rounding, times(noise, short_sum), times(accumulated, math.sqrt(terms)))
-    cancelling = times(accumulated, math.sqrt(terms * min(terms, observation.reduction)))
-    reshuffled, stagnating = _reshuffled(observation, order), _stagnating(observation, noise, accumulated)
+    cancelling = times(accumulated, math.sqrt(terms * min(terms, seen.reduction)))
+    reshuffled, stagnating = _reshuffled(seen, order), _stagnating(seen, noise, accumulated)
     return Bounds(
         noise=noise,
         rounding=times(rounding, scale),
         order=times(order, scale),
         reshuffled=times(reshuffled, scale),
-        stagnating=times(larger(order, _lasting(observation, stagnating, noise)), scale),
+        stagnating=times(larger(order, _lasting(seen, stagnating, noise)), scale),
         any_order=times(larger(reshuffled, stagnating, cancelling), scale),
         narrow_accumulator=times(noise, terms),
-        few_digits=times(noise, MARGIN * _FEWEST_DIGITS / precision.unit),
+        few_digits=times(noise, t.MARGIN * t.FEWEST_DIGITS / precision.unit),
     )
 
 
-def _from_constants(observation: Observation, noise: Limits) -> float:
-    """Each constant that a call rounds, such as a temperature, errs alike everywhere.
+def _bias_from_constants(seen: Observation, noise: Limits) -> float:
+    """A constant that the call rounds is wrong by the same factor in every element.
 
-    What magnifies the noise in many elements does so unevenly, and so cannot explain a large factor
-    that they all share.
+    Ill conditioning raises the noise unevenly. So where the noise is spread out and the error is one
+    factor, high noise does not explain that factor, and only a few units are allowed.
     """
-    errors, is_spread = observation.errors, noise["bias"] < noise["rms"] / 4
-    is_shared_factor = is_spread and errors["bias"] > 0.9 * errors["rms"]
-    return min(
-        1.5 * noise["rms"], _SHARED_FACTOR * observation.precision.unit if is_shared_factor else math.inf
-    )
+    is_spread = noise["bias"] < t.SPREAD_NOISE * noise["rms"]
+    is_one_factor = seen.errors["bias"] > t.ALL_BIAS * seen.errors["rms"]
+    cap = t.SHARED_FACTOR * seen.precision.unit if is_spread and is_one_factor else math.inf
+    return min(t.ROUNDED_CONSTANTS * noise["rms"], cap)
 
 
-def _is_vector_gradient(observation: Observation) -> bool:
-    return observation.key.role == "param_grad" and len(observation.shape or ()) == 1
+def _is_vector_gradient(seen: Observation) -> bool:
+    return seen.key.role == "param_grad" and len(seen.shape or ()) == 1
 
 
-def _terms(observation: Observation) -> int:
+def _terms(seen: Observation) -> int:
     """A bias or a scale gets one term from each element that it touches, so its sums' length is known."""
-    return (
-        min(observation.terms, observation.reduction)
-        if _is_vector_gradient(observation)
-        else observation.terms
-    )
+    return min(seen.terms, seen.reduction) if _is_vector_gradient(seen) else seen.terms
 
 
-def _reshuffled(observation: Observation, order: Limits) -> Limits:
-    precision = observation.precision
-    transformed = _TRANSFORMED * precision.accumulator_unit
-    # Another algorithm rounds other partial results, so its worst errors fall where ours do not.
-    worst = max(8 * transformed, _HEAVY_TAIL * precision.unit)
-    return {
-        name: max(3 * limit, worst) if name in ("peak", "bulk") else max(limit, transformed)
-        for name, limit in order.items()
-    }
+def _reshuffled(seen: Observation, order: Limits) -> Limits:
+    transformed = t.TRANSFORMED * seen.precision.accumulator_unit
+    worst = max(t.TRANSFORMED_PEAK * transformed, t.HEAVY_TAIL * seen.precision.unit)
+    elsewhere = {**order, "peak": t.OTHER_WORST * order["peak"], "bulk": t.OTHER_WORST * order["bulk"]}
+    return larger(elsewhere, _limits(transformed, worst))
 
 
-def _stagnating(observation: Observation, noise: Limits, accumulated: Limits) -> Limits:
-    precision, terms = observation.precision, _terms(observation)
-    if precision.is_narrow and observation.key.role == "param_grad":
-        # torch's own CPU kernels add some of these up in the narrow dtype itself, LayerNorm's for one.
-        # That is rounding at the precision asked for, until the sum stalls and its leading digit goes.
-        return {name: min(noise[name] * terms, _STALLED[name]) for name in STATISTICS}
-    return times(accumulated, terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)) / 8)
+def _stagnating(seen: Observation, noise: Limits, accumulated: Limits) -> Limits:
+    precision, terms = seen.precision, _terms(seen)
+    if precision.is_narrow and seen.key.role == "param_grad":
+        stalled = _limits(t.STALLED_RMS, 1.0)
+        return {name: min(noise[name] * terms, stalled[name]) for name in STATISTICS}
+    return times(accumulated, t.STAGNATION * terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)))
 
 
-def _lasting(observation: Observation, stagnating: Limits, noise: Limits) -> Limits:
+def _lasting(seen: Observation, stagnating: Limits, noise: Limits) -> Limits:
     """How much of a stagnating sum's error can survive a nudge."""
-    terms = _terms(observation)
-    # What stagnates reaches most elements, so it cannot account for an error that sits in a few.
-    growth = _MOST_CONCENTRATED * observation.errors["rms"] / noise["rms"]
-    if observation.precision.is_narrow:  # and a short sum has no time to stagnate
-        growth = min(growth, 2 * terms * math.sqrt(terms * observation.precision.unit))
+    terms = _terms(seen)
+    growth = t.MOST_CONCENTRATED * seen.errors["rms"] / noise["rms"]
+    if seen.precision.is_narrow:  # a short sum has no time to stagnate
+        growth = min(growth, 2 * terms * math.sqrt(terms * seen.precision.unit))
     return {name: min(limit, growth * noise[name]) for name, limit in stagnating.items()}
-
-
-def flipping_amplitude(observation: Observation) -> float:
-    """Jitter large enough to flip every decision that rounding may have flipped.
-
-    A narrow dtype flips thousands, so any sample is a fair one. float32 flips a handful, and a sample
-    needs many more to be sure of holding one as harmful as the worst of them.
-    """
-    precision = observation.precision
-    return precision.unit if precision.is_narrow else 32 * precision.unit

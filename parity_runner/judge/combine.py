@@ -1,26 +1,43 @@
-"""From each tensor's finding to the run's verdict."""
+"""From each finding to the run's verdict."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..verdicts import FAULTS, worst
-from ..worker.protocol.keys import LOSS
+from ..worker.protocol.keys import LOSS, CallId, Key
+from ..worker.protocol.messages import OpAtFault
+from . import thresholds as t
 from .evidence import Finding, Observation
 
-_ENOUGH_SEEN = 0.5
 _CAUSES_OF_ROUND_OFF = ("flipped_decision", "summation_order", "rounding")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judged:
-    observation: Observation
+    """A finding and its place. Each becomes a row of tensors.parquet."""
+
+    key: Key
+    owner: CallId
+    phase: str
     finding: Finding
+    observation: Observation | None = None  # if it rests on a compared tensor
     exempt: bool = False
     role: str | None = None  # in place of its key's, for the checks that are not of one layer's tensor
     side: str = "candidate"
     run: str | None = None  # of a result that is not the recorded run's
-    known: dict[str, Any] = field(default_factory=dict)  # of the op at fault
+    formula: OpAtFault | None = None  # that was held against finite differences
+
+    @classmethod
+    def of_call(
+        cls, call: CallId, role: str, name: str, phase: str, finding: Finding, exempt: bool = False
+    ) -> "Judged":
+        return cls(Key(*call, role, name), call, phase, finding, exempt=exempt, role=role)
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Tells it from all other findings of a run, even once its verdict has been revised."""
+        return self.key, self.owner, self.role, self.side, self.run
 
     @property
     def counts(self) -> bool:
@@ -29,6 +46,10 @@ class Judged:
     @property
     def is_fault(self) -> bool:
         return self.counts and self.finding.verdict in FAULTS
+
+
+def observations_in(judged: Iterable[Judged]) -> list[Observation]:
+    return [item.observation for item in judged if item.observation]
 
 
 class Outcome(NamedTuple):
@@ -48,7 +69,7 @@ def combine(judged: Sequence[Judged]) -> Outcome:
             return Outcome("inconclusive", "unseen", unseen_phase=phase)
     if verdict == "identical":
         # A difference that was exempt, or too faint to judge, is a difference still.
-        differs = any(not item.observation.statistics.get("identical", True) for item in judged)
+        differs = any(seen.measured and not seen.measured.identical for seen in observations_in(judged))
         return Outcome("round_off", "rounding") if differs else Outcome("identical")
     first = next(item for item in counted if item.finding.verdict == verdict)
     if verdict == "round_off":
@@ -62,14 +83,15 @@ def combine(judged: Sequence[Judged]) -> Outcome:
 def _unseen_phase(judged: Sequence[Judged]) -> str | None:
     made = [item for item in judged if item.role is None and _is_the_models_work(item.observation)]
     for phase in ("forward", "backward"):
-        items = [item for item in made if item.observation.phase == phase]
+        items = [item for item in made if item.phase == phase]
         seen = sum(not item.finding.is_blind for item in items)
-        if seen < _ENOUGH_SEEN * len(items) or (phase == "forward" and not items):
+        if seen < t.ENOUGH_SEEN * len(items) or (phase == "forward" and not items):
             return phase
     return None
 
 
-def _is_the_models_work(seen: Observation) -> bool:
+def _is_the_models_work(seen: Observation | None) -> bool:
     """Its own inputs, constant buffers and the loss agree whatever the model does."""
-    is_own = not seen.is_given and seen.key.role != "buffer" and seen.owner.module != LOSS
-    return is_own and seen.size > 0
+    if seen is None:
+        return False
+    return not seen.is_given and seen.key.role != "buffer" and seen.owner.module != LOSS and seen.size > 0

@@ -2,13 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from ..worker.protocol.formats import STATISTICS
-from ..worker.protocol.keys import STEP, CallId, Key
-from .precision import Precision
+from ..worker.protocol.formats import Precision
+from ..worker.protocol.keys import CallId, Key
+from ..worker.protocol.measurements import Figures, Measurement
+from ..worker.protocol.records import Cast
+from .experiments import Experiment
 
 Limits = dict[str, float]  # a relative error for each of STATISTICS
+
+
+class Needs(Exception):
+    """The judge cannot decide before this experiment has been done once more."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = experiment
 
 
 @dataclass
@@ -17,8 +25,8 @@ class Observation:
     owner: CallId  # the call whose code made the tensor
     phase: str
     precision: Precision
-    statistics: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None  # why there are no statistics
+    measured: Measurement | None = None
+    problem: str | None = None  # why its values cannot be judged
     shape: list[int] | None = None
     reference_shape: list[int] | None = None
     dtype: str | None = None
@@ -28,16 +36,22 @@ class Observation:
     is_opaque: bool = False  # its call ran as one program, with nothing anchored inside
     decisions_shared: bool = True  # the reference took the candidate's side of each near tie
     hides_draws: bool = False  # a kernel of its call drew random numbers that the reference could not take
-    cast: dict[str, str] | None = None  # where its call brings in a narrower dtype than was asked for
+    cast: Cast | None = None  # where its call brings in a narrower dtype than was asked for
     distinct: int = 1  # values that it took, from equal inputs
     spread: Limits = field(default_factory=dict)  # how far apart they were
     # By experiment, its results so far. None is the result of one that could not be done.
-    experiments: dict[str, list[dict[str, Any] | None]] = field(default_factory=dict)
+    experiments: dict[str, list[Figures | None]] = field(default_factory=dict)
+
+    @property
+    def statistics(self) -> Measurement:
+        """Only for one that has no `problem`."""
+        assert self.measured is not None
+        return self.measured
 
     @property
     def errors(self) -> Limits:
         """Of two runs that differ, one is wrong by at least half the difference."""
-        return {name: max(self.statistics[name], self.spread.get(name, 0.0) / 2) for name in STATISTICS}
+        return {n: max(error, self.spread.get(n, 0.0) / 2) for n, error in self.statistics.errors.items()}
 
     @property
     def size(self) -> int:
@@ -46,37 +60,34 @@ class Observation:
     @property
     def has_equal_values(self) -> bool:
         """Whether the sides agree, but for the signs of zeros."""
-        return bool(self.statistics.get("identical") or self.statistics.get("signed_zeros"))
-
-    @property
-    def is_result(self) -> bool:
-        """Whether it is what the step left behind, and not a tensor at a call's boundary."""
-        return self.key.module == STEP
+        return self.measured is not None and (self.measured.identical or self.measured.signed_zeros > 0)
 
     @property
     def is_given(self) -> bool:
         """Whether it is one of the batch's inputs."""
         return self.key.role == "input" and self.key.call == self.owner
 
-    @property
-    def is_own_input(self) -> bool:
-        """Of a gradient: whether it is that of an argument of its call, and not of an inner call's output."""
-        return "[" not in self.key.name
-
     def is_within(self, limits: Limits) -> bool:
         return all(error <= limits[name] for name, error in self.errors.items())
 
-    def results(self, experiment: str) -> list[dict[str, Any]]:
-        return [result for result in self.experiments.get(experiment, ()) if result is not None]
+    def results(self, experiment: Experiment) -> list[Figures]:
+        return [result for result in self.experiments.get(experiment.name, ()) if result is not None]
 
-    def tries(self, experiment: str) -> int:
-        return len(self.experiments.get(experiment, ()))
+    def tries(self, experiment: Experiment) -> int:
+        return len(self.experiments.get(experiment.name, ()))
 
+    def gave_up(self, experiment: Experiment) -> bool:
+        return None in self.experiments.get(experiment.name, ())
 
-class Request(NamedTuple):
-    """The judge cannot decide before this experiment has been done once more."""
+    def need(self, experiment: Experiment, count: int = 1) -> None:
+        """Raises `Needs` until it has been done this often, or has proved impossible."""
+        if self.tries(experiment) < count and not self.gave_up(experiment):
+            raise Needs(experiment)
 
-    experiment: str
+    def result(self, experiment: Experiment) -> Figures | None:
+        """Its first, which is asked for if need be. None if it cannot be done."""
+        self.need(experiment)
+        return next(iter(self.results(experiment)), None)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from ..config.schema import Tolerance
 from ..verdicts import FAULTS
-from .breakdown import as_breakdown
-from .evidence import Finding, Observation, Request
-from .explain import explain
+from ..worker.protocol.keys import CallId, module_name
+from .evidence import Finding, Needs, Observation
+from .experiments import Experiment
+from .explanations import explain, explain_non_finite
 from .integers import assess_integers
 
 # (rtol, atol), as torch.testing.assert_close has them.
@@ -42,6 +43,11 @@ class Rule(NamedTuple):
         return (rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol)
 
     @property
+    def between_runs(self) -> "Rule":
+        """Fixed tolerances are for the two sides' differences, and only `bitwise` forbids a run to vary."""
+        return self if self.policy == "bitwise" else self._replace(policy="calibrated")
+
+    @property
     def largest_difference(self) -> float:
         return _ABSOLUTE if self.atol is None else self.atol
 
@@ -49,6 +55,10 @@ class Rule(NamedTuple):
 def matches(module: str, pattern: str) -> bool:
     """A pattern covers the modules that it names, and all inside them."""
     return fnmatchcase(module, pattern) or fnmatchcase(module, pattern + ".*")
+
+
+def is_exempt(tolerance: Tolerance, call: CallId) -> bool:
+    return any(matches(module_name(call), pattern) for pattern in tolerance.exempt)
 
 
 def rule_for(tolerance: Tolerance, module: str | None) -> Rule:
@@ -69,38 +79,38 @@ def closeness_pairs(tolerance: Tolerance, modules: list[str], dtypes: list[str])
     )
 
 
-def assess(observation: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]) -> Finding | Request:
-    answer = _by_rule(observation, rule, pairs)
-    if observation.hides_draws and isinstance(answer, Finding) and answer.verdict in FAULTS:
-        return _UNSHARED_DRAW
-    is_open = rule.policy == "calibrated" and "rms" in observation.statistics
-    return as_breakdown(observation, answer) if is_open and isinstance(answer, Finding) else answer
+def assess(seen: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]) -> Finding | Experiment:
+    """A finding, or else the experiment whose result has to be added to `seen` before asking again."""
+    try:
+        finding = _by_rule(seen, rule, pairs)
+    except Needs as needs:
+        return needs.experiment
+    return _UNSHARED_DRAW if seen.hides_draws and finding.verdict in FAULTS else finding
 
 
-def _by_rule(observation: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]) -> Finding | Request:
-    statistics = observation.statistics
-    if observation.problem:
-        return _incomparable(observation)
-    if statistics.get("exact"):
-        return assess_integers(observation, allows_flips=rule.policy != "bitwise")
-    if statistics.get("non_finite"):
-        detail = f"{statistics['non_finite']:,} of its values are NaN or infinite on one side only."
-        return Finding("mismatch", "non_finite", detail, "peak", math.inf)
-    if statistics.get("overflow"):
-        detail = f"{statistics['overflow']:,} of its values are too large for {observation.dtype}."
+def _by_rule(seen: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]) -> Finding:
+    if seen.problem:
+        return _incomparable(seen)
+    found = seen.statistics
+    if found.exact:
+        return assess_integers(seen, allows_flips=rule.policy != "bitwise")
+    if found.non_finite:
+        detail = f"{found.non_finite:,} of its values are NaN or infinite on one side only."
+        finding = Finding("mismatch", "non_finite", detail, "peak", math.inf)
+        return explain_non_finite(seen, finding) if rule.policy == "calibrated" else finding
+    if found.overflow:
+        detail = f"{found.overflow:,} of its values are too large for {seen.dtype}."
         return Finding("precision_loss", "overflow", detail, "peak", math.inf)
     if rule.policy == "calibrated":
-        return explain(observation, rule.scale)
+        return explain(seen, rule.scale)
     if rule.policy == "assert_close":
-        excess = statistics["closeness"][pairs.index(rule.closeness(observation.precision.dtype))]
-        return by_threshold("assert_close", excess, 1.0, observation.distinct)
-    if rule.policy == "bitwise" and statistics.get("signed_zeros"):
-        return Finding(
-            "mismatch", "signed_zero", f"{statistics['signed_zeros']:,} of its zeros have the other sign."
-        )
-    limit = 0.0 if rule.policy == "bitwise" else rule.largest_difference
-    varies = rule.policy == "bitwise" and observation.distinct > 1
-    return by_threshold("max_abs", math.inf if varies else statistics["max_abs"], limit, observation.distinct)
+        excess = found.closeness[pairs.index(rule.closeness(seen.precision.dtype))]
+        return by_threshold("assert_close", excess, 1.0, seen.distinct)
+    if rule.policy == "absolute":
+        return by_threshold("max_abs", found.max_abs, rule.largest_difference, seen.distinct)
+    if found.signed_zeros:
+        return Finding("mismatch", "signed_zero", f"{found.signed_zeros:,} of its zeros have the other sign.")
+    return by_threshold("max_abs", math.inf if seen.distinct > 1 else found.max_abs, 0.0, seen.distinct)
 
 
 def by_threshold(statistic: str, error: float, limit: float, distinct: int = 1) -> Finding:

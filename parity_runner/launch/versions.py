@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..worker.protocol.errors import SetupError
+from ..worker.protocol.messages import ListVersions
 from .server import start_worker
 from .workers import ProcessWorker, WorkerLost
 
@@ -21,6 +22,6 @@ def versions_in(python: str | None) -> dict[str, Any]:
             process = start_worker(python, (), uses_accelerator=False)
             worker = ProcessWorker("interpreter", process, Path(folder), _TIMEOUT_S, lambda step: None)
             with contextlib.closing(worker):
-                return worker.ask("versions")
+                return worker.ask(ListVersions())
     except (SetupError, WorkerLost) as error:
         return {"error": str(error)}

@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..worker.protocol.codec import decoded, encoded
 from ..worker.protocol.errors import SetupError
-from ..worker.protocol.journal import Journal, read_journal
+from ..worker.protocol.journal import read_journal
+from ..worker.protocol.messages import Reply, Request
+from ..worker.protocol.records import Failure
 from .server import Process
 
 Progress = Callable[[str], None]
@@ -22,10 +25,8 @@ _LOG_TAIL_BYTES = 1500
 class WorkerLost(Exception):
     """A worker died or hung. `failure` says how, and where it was."""
 
-    def __init__(self, role: str, failure: dict[str, Any]) -> None:
-        super().__init__(
-            f"The {role}'s worker was lost while {failure.get('activity', 'starting')}. {failure['error']}"
-        )
+    def __init__(self, role: str, failure: Failure) -> None:
+        super().__init__(f"The {role}'s worker was lost while {failure.activity}. {failure.error}")
         self.failure = failure
 
 
@@ -37,19 +38,17 @@ class Worker(Protocol):
     @property
     def is_alive(self) -> bool: ...
 
-    def send(self, command: str, **arguments: Any) -> None: ...
+    def send(self, request: Request[Reply]) -> Callable[[], Reply]:
+        """Returns at once. Call what it returns, before the next request, to wait for the reply."""
 
-    def receive(self) -> Any: ...
-
-    def wait_for(self, fact: str) -> Any:
-        """A fact in the worker's journal, as soon as it is there. None if the reply comes first."""
+    def wait_for(self, entry: str) -> Any:
+        """An entry in the worker's journal, as soon as it is there. None if the reply comes first."""
         return None
 
     def close(self) -> None: ...
 
-    def ask(self, command: str, **arguments: Any) -> Any:
-        self.send(command, **arguments)
-        return self.receive()
+    def ask(self, request: Request[Reply]) -> Reply:
+        return self.send(request)()
 
 
 class ProcessWorker(Worker):
@@ -80,12 +79,13 @@ class ProcessWorker(Worker):
 
     def _write(self, message: Any) -> None:
         try:
-            self._process.channel.sendall(json.dumps(message).encode() + b"\n")
+            self._process.channel.sendall(encoded(message).encode() + b"\n")
         except OSError:
             raise self._lost("died") from None
 
-    def send(self, command: str, **arguments: Any) -> None:
-        self._write([command, arguments])
+    def send(self, request: Request[Reply]) -> Callable[[], Reply]:
+        self._write(request.message)
+        return lambda: request.reply_from(self._receive())
 
     def _positions(self) -> Iterator[dict[str, Any]]:
         """Where the worker is, from time to time, until it has something to say."""
@@ -101,10 +101,10 @@ class ProcessWorker(Worker):
                 raise self._lost("hung")
             yield position
 
-    def wait_for(self, fact: str) -> Any:
-        return next((position[fact] for position in self._positions() if fact in position), None)
+    def wait_for(self, entry: str) -> Any:
+        return next((position[entry] for position in self._positions() if entry in position), None)
 
-    def receive(self) -> Any:
+    def _receive(self) -> Any:
         blocks: list[bytes] = []
         while not blocks or not blocks[-1].endswith(b"\n"):
             for _ in self._positions():
@@ -137,7 +137,8 @@ class ProcessWorker(Worker):
             self._log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace") if self._log.exists() else ""
         )
         position = read_journal(str(self._journal))[1]
-        return WorkerLost(self._role, {**position, "cause": cause, "error": f"{error}\n{output}".strip()})
+        failure = {**position, "cause": cause, "error": f"{error}\n{output}".strip()}
+        return WorkerLost(self._role, decoded(Failure, failure))
 
     def _stop(self) -> int | None:
         was_open, self._open = self._open, False
@@ -147,26 +148,3 @@ class ProcessWorker(Worker):
 
     def close(self) -> None:
         self._stop()
-
-
-class LocalWorker(Worker):
-    """Runs the same requests on a live model. They pass through JSON, so that both kinds behave alike."""
-
-    def __init__(self, source: Any) -> None:
-        from ..worker.session import Session
-
-        self._session = Session(Journal(), source)
-        self._pending: list[Any] = []
-
-    @property
-    def is_alive(self) -> bool:
-        return not self._session.is_broken
-
-    def send(self, command: str, **arguments: Any) -> None:
-        self._pending = json.loads(json.dumps([command, arguments]))
-
-    def receive(self) -> Any:
-        return json.loads(json.dumps(self._session.request(*self._pending)))
-
-    def close(self) -> None:
-        pass

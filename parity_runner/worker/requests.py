@@ -1,112 +1,184 @@
-"""The driver's requests about one call of a recording. All values are JSON."""
+"""The answer to each request in `protocol/messages.py`."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import warnings
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, TypeVar
 
-from .base.frames import is_our_failure
+from .base import memory
+from .base.recording import Writer
 from .derivatives import targets
 from .diagnosis import blame, isolate
-from .experiments import near_ties, noise, rounded, ties, trials
-from .passes.single_call import SingleCall
-from .protocol.errors import NotRecorded, SetupError
-from .protocol.keys import LOSS, ROOT, STEP, CallId, Key
+from .experiments import registry, trials
+from .passes import capture
+from .passes.end_to_end import FreeRun
+from .passes.trace_stages import TraceStages
+from .protocol import messages as m
+from .protocol import trace
+from .protocol.keys import ROOT, CallId
+from .protocol.measurements import Figures
+from .protocol.records import Description, Failure, Loaded, Runs, TraceSummary
+from .session import Session
+from .setup import environment, switches
+from .step import workload
+from .step.failure import attempt, failure_of
+
+Reply = TypeVar("Reply")
+_HANDLERS: dict[type, Callable[[Session, Any], Any]] = {}
 
 
-class Experiments:
-    def __init__(self, scope: Callable[[str, Sequence[Any]], SingleCall]) -> None:
-        """`scope(folder, call)` finds a call in the recording in that folder."""
-        self._scope = scope
-        self._trial_judge = trials.TrialJudge()
-
-    def noise(self, folder: str, call: list[Any], targets: list[Any], **request: Any) -> list[Any]:
-        found: list[Any] = [None] * len(targets)
-        with attempt():
-            if not request["amplitude"]:
-                scope, precision = self._scope(folder, call), request["precision"]
-                found = [noise.noise_of_sum(scope, target, precision, request["seed"]) for target in targets]
-        # A call that keeps state in objects of its own may repeat only as part of the whole model.
-        for outer in dict.fromkeys([tuple(call), (ROOT, 0)] if call[0] != LOSS else [tuple(call)]):
-            if None in found:
-                with attempt():
-                    samples = noise.sample_noise(
-                        self._scope(folder, outer), _jittered(call, targets[0]["key"]), targets, **request
-                    )
-                    found = [earlier or sample for earlier, sample in zip(found, samples)]
-        return found
-
-    def near_ties(self, folder: str, call: list[Any], keys: Any, **request: Any) -> list[Any]:
-        with attempt():
-            scope, wanted = self._scope(folder, call), [Key(*key) for key in keys]
-            return near_ties.count_unexplained(scope, _jittered(call, keys[0]), wanted, **request)
-        return [None] * len(keys)
-
-    def unconserved_error(self, folder: str, call: list[Any]) -> float | None:
-        with attempt():
-            return ties.unconserved_error(self._scope(folder, call))
-        return None
-
-    def compare_with_rounded(self, folder: str, call: list[Any], keys: Any, **request: Any) -> list[Any]:
-        with attempt():
-            return rounded.compare_with_rounded(self._scope(folder, call), [Key(*k) for k in keys], **request)
-        return [None] * len(keys)
-
-    def record_trial(self, folder: str, call: list[Any], trial: dict[str, Any], into: str) -> bool:
-        with attempt():
-            trials.record_trial(self._scope(folder, call), trial, into)
-            return True
-        return False
-
-    def replay_trial(
-        self, folder: str, call: list[Any], trial: dict[str, Any], into: str, keys: Any
-    ) -> list[Any]:
-        with attempt():
-            return self._trial_judge.replay(
-                self._scope(folder, call), trial, into, [Key(*key) for key in keys]
-            )
-        return [None] * len(keys)
-
-    def blame_op(self, folder: str, call: list[Any], **request: Any) -> dict[str, Any]:
-        with attempt():
-            return blame.blame_op(self._scope(folder, call), **request)
-        return {}
-
-    def pattern(self, folder: str, call: list[Any], key: list[Any], **request: Any) -> str | None:
-        with attempt():
-            return isolate.pattern_of(self._scope(folder, call), Key(*key), **request)
-        return None
-
-    def module_specimen(self, folder: str, call: list[Any], **request: Any) -> dict[str, Any] | None:
-        with attempt():
-            return isolate.module_specimen(self._scope(folder, call), **request)
-        return None
-
-    def check_derivative_of(self, folder: str, call: list[Any]) -> list[dict[str, Any]]:
-        with attempt():
-            scope = self._scope(folder, call)
-            return targets.check_module(scope.stepper, scope.call, scope.recording)
-        return []
+def answer(session: Session, request: m.Request[Reply]) -> Reply:
+    session.journal.begin(request.activity)
+    with session.switched():
+        return _HANDLERS[type(request)](session, request)
 
 
-def _jittered(call: list[Any], key: list[Any]) -> CallId | None:
-    """Any call's ops may have had the last word on a result of the step."""
-    return None if Key(*key).module == STEP else CallId(*call)
+def _answers(kind: type[m.Request[Reply]]) -> Callable[[Callable[[Session, Any], Reply]], None]:
+    """mypy holds the handler to the request's type of reply."""
+    return lambda handler: _HANDLERS.update({kind: handler})
 
 
-@contextlib.contextmanager
-def attempt() -> Iterator[None]:
-    """A module may refuse to run alone or on other data. The experiment then has no result."""
-    try:
-        yield
-    except SetupError:
-        raise
-    except Exception as error:
-        if os.environ.get("PARITY_RUNNER_DEBUG"):
-            raise
-        if is_our_failure(error) and not isinstance(error, NotRecorded):
-            warnings.warn(
-                f"parity_runner itself failed in an experiment; please report this. {error!r}", stacklevel=1
-            )
+@_answers(m.ListVersions)
+def _list_versions(session: Session, request: m.ListVersions) -> dict[str, Any]:
+    return environment.versions()
+
+
+@_answers(m.ListWarnings)
+def _list_warnings(session: Session, request: m.ListWarnings) -> list[str]:
+    return session.warnings()
+
+
+@_answers(m.Open)
+def _open(session: Session, request: m.Open) -> Description:
+    return session.open(request)
+
+
+@_answers(m.Prepare)
+def _prepare(session: Session, request: m.Prepare) -> None:
+    placed = session.placed
+    names = {name: placed.shared_name(name) for name in workload.state_of(placed.model)}
+    with Writer(os.path.join(request.trace, trace.WORKLOAD)) as writer:
+        writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job["backward"])
+        workload.prepare(placed.source, names, set(request.shared), placed.job, request.dtype, writer)
+
+
+@_answers(m.Load)
+def _load(session: Session, request: m.Load) -> Loaded:
+    return session.load(request.trace)
+
+
+@_answers(m.RecordTrace)
+def _record_trace(session: Session, request: m.RecordTrace) -> None:
+    session.own_recordings.clear()
+    summary = TraceSummary(request.origin, session.description, session.loaded, Runs(request.input_gradients))
+    TraceStages(session.stepper(request.input_gradients), request.trace, summary, session.call_logs).run()
+    summary.runs.warnings, summary.runs.adaptations = session.warnings(), session.placed.notes
+    trace.save_summary(request.trace, summary)
+    memory.give_back(session.placed.device)
+
+
+@_answers(m.RecordStep)
+def _record_step(session: Session, request: m.RecordStep) -> Failure | None:
+    folder, stepper = request.into.folder, session.stepper(request.into.input_gradients)
+    session.own_recordings.pop(folder, None)
+    return failure_of(
+        stepper,
+        lambda: capture.record(stepper, folder, request.units, session.call_logs, request.keeps_branches),
+    )
+
+
+@_answers(m.VariesWith)
+def _varies_with(session: Session, request: m.VariesWith) -> bool | None:
+    with switches.applied({**session.placed.setup, "determinism": request.determinism}), attempt():
+        return capture.varies(session.stepper(request.input_gradients))
+    return None
+
+
+@_answers(m.CallsWithOtherOps)
+def _calls_with_other_ops(session: Session, request: m.CallsWithOtherOps) -> list[CallId]:
+    recorded = session.own_call(request.recording, CallId(ROOT, 0))
+    with switches.applied({**session.placed.setup, "determinism": request.determinism}):
+        return capture.calls_with_other_ops(recorded.stepper, recorded.calls)
+
+
+@_answers(m.RecordTrial)
+def _record_trial(session: Session, request: m.RecordTrial) -> bool:
+    with attempt():
+        trials.record_trial(session.own_call(request.recording, request.call), request.trial)
+        return True
+    return False
+
+
+@_answers(m.BlameOp)
+def _blame_op(session: Session, request: m.BlameOp) -> m.Blame:
+    with attempt():
+        return blame.blame_op(session.own_call(request.recording, request.call), request)
+    return m.Blame(m.OpAtFault())
+
+
+@_answers(m.ReplayStep)
+def _replay_step(session: Session, request: m.ReplayStep) -> m.Replayed:
+    return session.replay(request)
+
+
+@_answers(m.RunAhead)
+def _run_ahead(session: Session, request: m.RunAhead) -> bool:
+    run = FreeRun(session.stepper(), request.setting)
+    session.free_run = run if run.found_all and not run.failure else None
+    return session.free_run is not None
+
+
+@_answers(m.CompareEndToEnd)
+def _compare_end_to_end(session: Session, request: m.CompareEndToEnd) -> m.Differences:
+    run, session.free_run = session.free_run, None
+    if run is None or run.setting != request.setting:
+        run = FreeRun(session.stepper(), request.setting)
+    return run.against_plain_run()
+
+
+@_answers(m.RunExperiment)
+def _run_experiment(session: Session, request: m.RunExperiment) -> list[Figures | None]:
+    experiment = registry.find(request.name, request.unanchored)
+    with attempt():
+        if experiment:
+            return list(experiment(session.replayed_call(request.recording, request.call), request))
+    return [None] * len(request.targets)
+
+
+@_answers(m.ReplayTrial)
+def _replay_trial(session: Session, request: m.ReplayTrial) -> list[Figures | None]:
+    with attempt():
+        scope = session.replayed_call(request.recording, request.call)
+        return trials.replay_trial(scope, request.trial, request.keys, session.recorded_errors)
+    return [None] * len(request.keys)
+
+
+@_answers(m.DescribePattern)
+def _describe_pattern(session: Session, request: m.DescribePattern) -> str | None:
+    with attempt():
+        return isolate.pattern_of(session.replayed_call(request.recording, request.call), request)
+    return None
+
+
+@_answers(m.SaveCall)
+def _save_call(session: Session, request: m.SaveCall) -> m.CallScript | None:
+    with attempt():
+        return isolate.save_call(session.replayed_call(request.recording, request.call), request)
+    return None
+
+
+@_answers(m.CheckDerivatives)
+def _check_derivatives(session: Session, request: m.CheckDerivatives) -> list[m.DerivativeCheck]:
+    replay, exempt = session.finished_replay(request.recording), session.placed.job["derivatives_exempt"]
+    checks = targets.check_custom_functions(replay.stepper, replay.custom_uses, exempt)
+    if session.placed.job["derivatives"] == "all":
+        checks += targets.check_modules(replay.stepper, replay.calls.calls, replay.recording, exempt, checks)
+    return checks
+
+
+@_answers(m.CheckDerivativeOf)
+def _check_derivative_of(session: Session, request: m.CheckDerivativeOf) -> list[m.DerivativeCheck]:
+    with attempt():
+        scope = session.replayed_call(request.recording, request.call)
+        return targets.check_module(scope.stepper, scope.call, scope.recording)
+    return []

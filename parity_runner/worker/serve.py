@@ -59,17 +59,17 @@ def answer_requests(channel: socket.socket) -> None:
     setup_error = _module("protocol.errors").SetupError
     session = None
     for line in stream:
-        command, arguments = json.loads(line)
         try:
             session = session or _new_session(place["journal"], setup_error)
-            reply = {"result": session.request(command, arguments)}
+            request = _module("protocol.messages").request_from(json.loads(line))
+            reply = {"result": _module("requests").answer(session, request)}
         except setup_error as error:
             reply = {"setup_error": str(error)}
         except Exception:
             reply = {"internal_error": traceback.format_exc()}
         reply["is_broken"] = session is not None and session.is_broken
         sys.stdout.flush()
-        stream.write(json.dumps(reply).encode() + b"\n")
+        stream.write(_module("protocol.codec").encoded(reply).encode() + b"\n")
         stream.flush()
 
 
@@ -89,7 +89,7 @@ def fork_workers(control: socket.socket) -> None:
     """
     gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
     with contextlib.suppress(Exception):  # each worker will meet the same failure, and report it
-        _module("session")
+        _module("requests")
     workers: set[int] = set()
     stopped = 0
     try:

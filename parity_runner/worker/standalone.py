@@ -10,10 +10,12 @@ import zipfile
 from typing import Any
 
 from .protocol import trace
-from .protocol.draw_sharing import draw_sharing
+from .protocol.codec import decoded
 from .protocol.errors import SetupError
-from .protocol.formats import narrowest
 from .protocol.journal import Journal
+from .protocol.messages import Load, Open, Prepare, RecordTrace
+from .protocol.records import Origin
+from .requests import answer
 from .session import Session
 
 
@@ -39,21 +41,9 @@ def main(archive: str, arguments: list[str]) -> int:
 
 
 def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
-    job, setup, session = order["job"], order.pop("setup"), Session(Journal())
-    described = session.request("open", {"job": job, "setup": setup, "model": model})
-    draws = draw_sharing([described, {"can_watch_ops": True, "setup": job["reference"]}])
-    dtype = narrowest(setup["dtype"], job["reference"]["dtype"])
-    leaves_cpu = {setup["device"], job["reference"]["device"]} != {"cpu"}
-    session.request(
-        "prepare",
-        {
-            "folder": folder,
-            "dtype": dtype,
-            "draws": draws,
-            "leaves_cpu": leaves_cpu,
-            "shared": described["state"],
-        },
-    )
-    session.request("load", {"folder": folder})
-    session.request("capture", {"folder": folder, "input_gradients": True, "facts": order})
+    origin, session = decoded(Origin, order), Session(Journal())
+    description = answer(session, Open(origin.job, order["setup"], model))
+    answer(session, Prepare.between(folder, description, origin.job["reference"], can_watch_ops=True))
+    answer(session, Load(folder))
+    answer(session, RecordTrace(folder, True, origin))
     trace.seal(folder)

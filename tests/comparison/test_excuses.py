@@ -11,7 +11,7 @@ from torch import nn
 
 from parity_runner import compare
 from parity_runner.worker.base.statistics import measure
-from parity_runner.worker.protocol.formats import FORMATS, STATISTICS
+from parity_runner.worker.protocol.formats import FORMATS
 
 
 def one_nan(values):
@@ -129,6 +129,6 @@ def test_measure_answers_for_any_mix_of_extreme_values(dtype, pairs):
     got, wanted = torch.tensor(pairs, dtype=torch.float64).reshape(-1, 2).unbind(1)
     got = got.to(getattr(torch, dtype))
     found = measure(got, wanted, dtype, [(1e-3, 1e-5)])
-    assert all(found[name] >= 0 for name in (*STATISTICS, "max_abs", "signal"))
-    assert found.get("non_finite", 0) >= int((got.isnan() != wanted.isnan()).sum())
-    assert measure(got, got.double(), dtype)["identical"]
+    assert all(size >= 0 for size in (*found.errors.values(), found.max_abs, found.signal))
+    assert found.non_finite >= int((got.isnan() != wanted.isnan()).sum())
+    assert measure(got, got.double(), dtype).identical

@@ -4,6 +4,7 @@ import pytest
 
 from parity_runner.comparison.checks import end_to_end
 from parity_runner.launch.workers import ProcessWorker
+from parity_runner.worker.protocol.messages import CompareEndToEnd, ReplayStep, RunAhead
 
 NET = """
 import os, time
@@ -35,9 +36,9 @@ def overlapped(run, monkeypatch):
     def run_overlapped(text):
         commands, send = [], ProcessWorker.send
         monkeypatch.setattr(end_to_end, "_OVERLAPS", range(10**9))
-        monkeypatch.setattr(ProcessWorker, "send", lambda w, c, **a: commands.append(c) or send(w, c, **a))
+        monkeypatch.setattr(ProcessWorker, "send", lambda w, r: commands.append(type(r)) or send(w, r))
         report = run(text, dtype="bfloat16")
-        return report, [command for command in commands if command in ("run_ahead", "drift", "replay")]
+        return report, [command for command in commands if command in (RunAhead, CompareEndToEnd, ReplayStep)]
 
     return run_overlapped
 
@@ -45,8 +46,8 @@ def overlapped(run, monkeypatch):
 @pytest.mark.parametrize(
     ("block", "order"),
     [
-        ("self.block(x)", ["run_ahead", "drift", "replay"]),
-        ("checkpoint(self.block, x, use_reentrant=True)", ["run_ahead", "replay", "drift"]),
+        ("self.block(x)", [RunAhead, CompareEndToEnd, ReplayStep]),
+        ("checkpoint(self.block, x, use_reentrant=True)", [RunAhead, ReplayStep, CompareEndToEnd]),
     ],
     ids=["its results stand", "draws in the backward pass void them"],
 )
@@ -62,5 +63,5 @@ def test_overlapping_changes_no_figure(run, overlapped, block, order):
 
 def test_a_candidate_that_dies_meanwhile_is_a_crash(overlapped):
     report, commands = overlapped(NET.format(block="self.block(x)", then="os._exit(3)"))
-    assert commands == ["run_ahead", "replay"]
+    assert commands == [RunAhead, ReplayStep]
     assert (report.verdict, report.culprit_phase) == ("crash", "backward")

@@ -4,7 +4,6 @@ from nets import Spoilt, around, chain, culprit, randn, says, scaled
 from torch import nn
 
 from parity_runner import compare
-from parity_runner.judge.precision import precision_of
 
 FAULT = ("mismatch", "middle", "forward")
 
@@ -72,24 +71,3 @@ def test_a_parameter_on_one_side_only_is_reported():
     report = compare(ours, randn(6, 8), reference_model=around(nn.Tanh()))
     assert report.verdict == "round_off" and says(report, "Only one side has `spare`")
     assert "Only the candidate has the parameter `spare`." in set(report.tensors.detail)
-
-
-def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():
-    setup, narrowed = {"dtype": "float32", "autocast": None}, {"conv": 2.0**-11}
-    units = [
-        precision_of(setup, narrowed, {"ops": [op]}, "forward", True).unit for op in ("convolution", "addmm")
-    ]
-    assert units == [2.0**-11, 2.0**-24]
-
-
-@pytest.mark.parametrize(
-    ("asked", "used", "judged_in"),
-    [
-        ("bfloat16", "float16", "float16"),
-        ("float16", "bfloat16", "float32"),
-        ("bfloat16", "float32", "float32"),
-    ],
-)
-def test_autocast_allows_a_call_its_own_dtype_if_that_has_the_digits_asked_for(asked, used, judged_in):
-    setup, call = {"dtype": "float32", "autocast": asked}, {"dtypes": ["float32", used]}
-    assert precision_of(setup, {}, call, "forward", True).dtype == judged_in

@@ -22,11 +22,11 @@ def check(function, *tensors, seed=0):
 
 
 def findings(results):
-    return {(result["answer"], result["precision"]) for result in results}
+    return {(result.answer, result.precision) for result in results}
 
 
 def answers(results):
-    return {result["answer"] for result in results}
+    return {result.answer for result in results}
 
 
 def with_backward(function, spoil):
@@ -163,8 +163,8 @@ def test_awkward_functions_are_right(name):
 @each_function
 def test_a_thousandth_is_found_in_float64(function):
     (result,) = check(with_backward(function, lambda grad: grad * 1.001), MATRIX)
-    assert (result["answer"], result["precision"]) == ("wrong", "float64")
-    assert result["allowance"] < 1e-5 < result["error"] < 1e-2
+    assert (result.answer, result.precision) == ("wrong", "float64")
+    assert result.allowance < 1e-5 < result.error < 1e-2
 
 
 @each_function
@@ -246,8 +246,8 @@ def test_a_fault_is_found_through_a_whole_net():
 
 def test_each_tensor_gets_its_own_answer():
     results = check(lambda a, b, c: a * b.data + c.float(), MATRIX, randn(30), randn(30, seed=1))
-    assert [result["answer"] for result in results] == ["right", "wrong", "right"]
-    assert [results[0]["precision"], results[2]["precision"]] == ["float64", "float32"]
+    assert [result.answer for result in results] == ["right", "wrong", "right"]
+    assert [results[0].precision, results[2].precision] == ["float64", "float32"]
 
 
 def test_a_function_with_no_slope_to_measure():

@@ -7,9 +7,12 @@ from typing import Any
 from ...config.schema import Job, Model, Setup
 from ...judge.combine import Judged
 from ...worker.protocol import trace
+from ...worker.protocol.messages import CheckDerivativeOf
 from ..sides.recorded_side import RecordedSide
-from ..sides.saved_trace import identity
-from ..sides.sides import Side, Sides, arbiter_for, is_arbiter, setup_of
+from ..sides.saved_trace import origin_of
+from ..sides.sides import Side, Sides, arbiter_for, setup_of
+from .findings import Findings
+from .inquiry import judge
 from .replay import Replay
 
 
@@ -21,47 +24,54 @@ class CrossChecks:
     scratch: Path
 
     def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
-        side = self.sides.start(role, setup, model, **job_changes).wait_until_open()
-        side.start_loading(self.candidate.folder)
-        side.worker.receive()
+        side = self.sides.start(role, setup, model, **job_changes)
+        side.start_loading(self.candidate.folder)()
         return side
 
-    def audit(self, examined: RecordedSide, reference: Side) -> Replay:
-        return Replay(examined, reference, examined.folder / trace.LAYERS, self.job.tolerance, self.scratch)
+    def replay_layers(self, recorded: RecordedSide, reference: Side, keep_in: Path | None = None) -> Replay:
+        layers = recorded.recording(trace.LAYERS)
+        return Replay(recorded, reference, layers, self.job.tolerance, self.scratch, keep_in)
 
     def examine(self, side: Side, arbiter: Side) -> Replay:
         """Record and replay another side than the candidate."""
-        examined = RecordedSide(self.scratch / side.role, side)
-        examined.capture(self.candidate.facts["input_gradients"], identity(self.job))
-        return self.audit(examined, arbiter).replay()
+        recorded = RecordedSide(self.scratch / side.role, side)
+        recorded.record_trace(self.candidate.runs.input_gradients, origin_of(self.job))
+        return self.replay_layers(recorded, arbiter)
+
+    def check_reference(self, reference: Side, arbiter: Side) -> Findings:
+        replay = self.examine(reference, arbiter)
+        faults = [
+            replace(item, side="reference") for item in judge(replay, replay.observations) if item.is_fault
+        ]
+        return Findings(faults, replay=replay)
 
     def passes_in_eager(self, arbiter: Side) -> bool:
         eager = self.start("eager", replace(setup_of(self.job), execution="eager"), self.job.model, repeats=1)
-        audit = self.examine(eager, arbiter)
-        return not audit.examined.facts["failures"] and not any(item.is_fault for item in audit.judge())
+        replay = self.examine(eager, arbiter)
+        if replay.recorded.runs.failures:
+            return False
+        return not any(item.is_fault for item in judge(replay, replay.observations))
 
-    def who_departs(self, audit: Replay, culprit: Judged, is_same_code: bool) -> str | None:
+    def who_departs(self, replay: Replay, culprit: Judged, is_same_code: bool) -> str | None:
         """Which side is at odds with its own float64, or with finite differences."""
-        call = culprit.observation.owner
         if culprit.role == "derivative":
             return "both" if is_same_code else "reference"
         if culprit.run or culprit.role == "masks":  # it is at odds with itself
             return "candidate"
         if is_same_code:
-            return "candidate" if is_arbiter(audit.reference.setup) else None
+            return "candidate" if replay.reference.description.is_arbiter else None
         if not self.candidate.side:
             return None
-        own = self.start("arbiter", arbiter_for(setup_of(self.job)), self.job.model)
-        own_audit = replace(audit, reference=own).replay()
-        if own_audit.failure:
+        own = replay.by(self.start("arbiter", arbiter_for(setup_of(self.job)), self.job.model))
+        if own.failure:
             return None
-        if any(item.is_fault and item.observation.owner == call for item in own_audit.judge()):
+        if any(item.is_fault and item.owner == culprit.owner for item in judge(own, own.observations)):
             return "candidate"
-        if culprit.observation.phase == "forward" or culprit.observation.is_result:
+        if culprit.phase == "forward" or culprit.key.is_result:
             return "neither"
-        place = {"folder": str(audit.folder), "call": call}
+        request = CheckDerivativeOf(replay.recording, culprit.owner)
         ours, theirs = (
-            any(check["answer"] == "wrong" for check in side.ask("check_derivative_of", **place))
-            for side in (own, audit.reference)
+            any(check.found.answer == "wrong" for check in side.ask(request))
+            for side in (own.reference, replay.reference)
         )
         return "both" if ours and theirs else "candidate" if ours else "reference" if theirs else "neither"

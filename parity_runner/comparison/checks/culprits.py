@@ -3,177 +3,141 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...judge.combine import Judged
-from ...reproduce import write_reproducer
+from ...judge.evidence import Finding, Observation
+from ...judge.experiments import ROUNDED
+from ...judge.observations import scope_of
 from ...verdicts import VERDICTS
-from ...worker.protocol.keys import LOSS, ROOT, CallId
-from .replay import Replay, module_name
+from ...worker.protocol.codec import decoded
+from ...worker.protocol.keys import module_name
+from ...worker.protocol.messages import Blame, BlameOp, DescribePattern, OpAtFault
+from ...worker.protocol.records import CallRecord, Failure
+from .replay import Replay
+from .reproducers import Reproducers
 
 # Each costs a few runs of one module. A broken kernel makes one culprit, however many layers use it.
 _MOST_EXAMINED = 12
+
+
+@dataclass
+class Culprit:
+    """A row of culprits.parquet."""
+
+    verdict: str
+    cause: str | None
+    modules: list[str]
+    module_type: str | None
+    phase: str
+    source: str | None
+    op: str | None = None
+    arguments: str | None = None
+    pattern: str | None = None
+    error: float | None = None
+    allowance: float | None = None
+    reproducer: str | None = None
+
+    def blame(self, found: OpAtFault) -> None:
+        self.op, self.arguments, self.source = found.op, found.arguments or None, found.source or self.source
 
 
 class Culprits:
     def __init__(self, output_dir: Path | None) -> None:
         """With no `output_dir`, no reproducers are written."""
         self._output_dir = output_dir
-        self.rows: list[dict[str, Any]] = []
+        self.rows: list[Culprit] = []
+        self._by_place: dict[tuple[object, ...], Culprit] = {}  # of the finding that each was made from
 
-    def add_faults(self, audit: Replay, judged: Sequence[Judged]) -> None:
+    def op_of(self, item: Judged) -> str | None:
+        known = self._by_place.get(item.place) or item.formula
+        return known.op if known else None
+
+    def keep_only(self, faults: Sequence[Judged]) -> None:
+        kept = [self._by_place.get(item.place) for item in faults]
+        self.rows = [row for row in self.rows if any(row is each for each in kept)]
+
+    def add_faults(self, replay: Replay, judged: Sequence[Judged]) -> None:
         """One row for each op or kind of layer that fails in one way, the worst and earliest first."""
-        groups: dict[tuple[Any, ...], list[Judged]] = {}
+        groups: dict[tuple[object, ...], list[Judged]] = {}
         faulty_calls = set()
         for item in sorted(judged, key=lambda item: VERDICTS.index(item.finding.verdict)):
-            seen = item.observation
+            finding = item.finding
             # A call's backward pass reads what its forward pass made, so it is no independent culprit.
-            if (
-                item.is_fault or item.finding.verdict == "nondeterministic"
-            ) and seen.owner not in faulty_calls:
-                faulty_calls.add(seen.owner)
-                kind = audit.calls.get(seen.owner, {}).get("kind")
-                groups.setdefault((kind, seen.phase, item.finding.verdict, item.finding.cause), []).append(
-                    item
-                )
+            if (item.is_fault or finding.verdict == "nondeterministic") and item.owner not in faulty_calls:
+                faulty_calls.add(item.owner)
+                way = (replay.call(item.owner).kind, item.phase, finding.verdict, finding.cause)
+                groups.setdefault(way, []).append(item)
         for items in groups.values():
-            self._add_group(audit, items)
-
-    def _add_group(self, audit: Replay, items: list[Judged]) -> None:
-        first, modules = items[0], [module_name(item.observation.owner) for item in items]
-        seen, finding, call = first.observation, first.finding, audit.calls.get(first.observation.owner, {})
-        row = {
-            "verdict": finding.verdict,
-            "cause": finding.cause,
-            "modules": list(dict.fromkeys(modules)),
-            "module_type": call.get("kind"),
-            "phase": seen.phase,
-            "source": call.get("source"),
-            "error": finding.error,
-            "allowance": finding.allowance,
-        }
-        if first.role == "derivative":
-            row.update(
-                first.known, pattern=finding.detail, reproducer=self._derivative_reproducer(audit, first)
-            )
-        elif first.role == "masks" or first.run:  # no call can be made again to show it
-            row["pattern"] = finding.detail
-        elif seen.is_result:
-            row["pattern"] = self._pattern(audit, first, CallId(ROOT, 0))
-        elif len(self.rows) < _MOST_EXAMINED:
-            row.update(self._examine(audit, first))
-        first.known = row
-        same_op = [
-            r
-            for r in self.rows
-            if row.get("op") and all(r.get(n) == row[n] for n in ("op", "verdict", "phase"))
-        ]
-        if same_op:
-            same_op[0]["modules"] += [
-                module for module in row["modules"] if module not in same_op[0]["modules"]
+            row = self._by_place[items[0].place] = self._culprit_of(replay, items)
+            same_op = [
+                r
+                for r in self.rows
+                if row.op and (r.op, r.verdict, r.phase) == (row.op, row.verdict, row.phase)
             ]
-        else:
-            self.rows.append(row)
+            if same_op:
+                same_op[0].modules = list(dict.fromkeys([*same_op[0].modules, *row.modules]))
+            else:
+                self.rows.append(row)
 
-    def _examine(self, audit: Replay, item: Judged) -> dict[str, Any]:
-        seen, finding = item.observation, item.finding
-        place = {"folder": str(audit.folder), "call": seen.owner}
-        label = json.dumps([audit.folder.name, "op", seen.owner, seen.phase])
-        path = self._specimen_path(seen.owner)
-        found: dict[str, Any]
-        if seen.cast and finding.cause == "narrowing":
-            found = {
-                "op": seen.cast["op"],
-                "arguments": f"in {seen.cast['dtype']}",
-                "source": seen.cast["source"],
-            }
-        elif finding.cause == "overflow" and seen.results("rounded"):
-            found = dict(seen.results("rounded")[0]["overflowed_in"])
-        else:
-            request = {"phase": seen.phase, "unit": seen.precision.unit, "terms": seen.terms}
-            found = audit.examined.ask("blame_op", specimen_path=path and str(path), **place, **request)
-            found = dict(audit.examined.answers.get(label, {}) if found is None else found)
-        specimen = found.pop("specimen", None)
-        audit.examined.answers[label] = dict(found)
-        found = {name: value for name, value in found.items() if value}
-        if not item.is_fault:
-            return found
-        found["pattern"] = self._pattern(audit, item, seen.owner)
-        floor = 2 * seen.precision.unit if seen.precision.is_narrow else 32 * seen.precision.unit
-        return {**found, "reproducer": self._reproducer(audit, seen.owner, seen.phase, floor, specimen)}
-
-    def _pattern(self, audit: Replay, item: Judged, scope: CallId) -> str | None:
-        seen, finding = item.observation, item.finding
-        if finding.verdict != "mismatch" or seen.problem or finding.cause == "signed_zero":
-            return finding.detail
-        threshold = max(4 * seen.precision.unit, min(seen.statistics.get("peak", 0.0) / 8, 1e-3))
-        request = {
-            "key": seen.key,
-            "backward": seen.phase == "backward" or seen.is_result,
-            "threshold": threshold,
-        }
-        return (
-            audit.reference.ask("pattern", folder=str(audit.folder), call=scope, **request) or finding.detail
-        )
-
-    def add_crash(self, audit: Replay | None, failure: dict[str, Any]) -> dict[str, Any]:
-        call = CallId(*failure["call"])
-        facts = audit.calls.get(call, {}) if audit else {}
-        missing_op = re.search(r"(?:Could not run|The operator) '([\w:]+)", failure["error"])
-        op = missing_op[1].replace("::", ".") if missing_op else failure.get("op") or failure.get("node")
-        row = {
-            "verdict": "crash",
-            "cause": "unsupported_op" if missing_op else failure["cause"],
-            "modules": [module_name(call)],
-            "module_type": facts.get("kind"),
-            "phase": failure["phase"],
-            "op": op,
-            "source": facts.get("source"),
-        }
-        if audit and audit.reference.is_usable:
-            row["reproducer"] = self._reproducer(audit, call, failure["phase"], None, None)
+    def add_crash(self, replay: Replay | None, failure: Failure) -> Culprit:
+        call = replay.call(failure.call) if replay else CallRecord(failure.call)
+        missing_op = re.search(r"(?:Could not run|The operator) '([\w:]+)", failure.error)
+        cause = "unsupported_op" if missing_op else failure.cause
+        row = Culprit("crash", cause, [module_name(failure.call)], call.kind, failure.phase, call.source)
+        row.op = missing_op[1].replace("::", ".") if missing_op else failure.op or failure.node
+        if replay and replay.reference.is_usable:
+            row.reproducer = self._reproducers(replay, call).of_call(failure.phase, floor=None)
         self.rows.insert(0, row)
         return row
 
-    def _specimen_path(self, call: CallId) -> Path | None:
-        if self._output_dir is None:
-            return None
-        name = re.sub(r"\W+", "_", module_name(call), flags=re.ASCII) or "model"
-        return self._output_dir / "reproducers" / f"culprit{len(self.rows) + 1}_{name[-80:]}.npz"
+    def _reproducers(self, replay: Replay, call: CallRecord) -> Reproducers:
+        return Reproducers(replay, call.call, self._output_dir, number=len(self.rows) + 1)
 
-    def _derivative_reproducer(self, audit: Replay, item: Judged) -> str | None:
-        if item.finding.cause == "wrong_formula":
-            differences = {
-                "steps": [1e-2, 1e-3, 1e-4, 1e-5, 1e-6],
-                "allowed": min((item.finding.error or 0) / 4, 0.03),
-            }
-        elif audit.examined.facts["setup"]["dtype"] == "float64":  # too short a step for float32 to notice
-            differences = {"steps": [1e-8, 1e-9], "allowed": 1e-3}
-        else:
-            return None
-        return self._reproducer(audit, item.observation.owner, "backward", None, None, differences)
+    def _culprit_of(self, replay: Replay, items: list[Judged]) -> Culprit:
+        first, call = items[0], replay.call(items[0].owner)
+        seen, finding, reproducers = first.observation, first.finding, self._reproducers(replay, call)
+        modules = list(dict.fromkeys(module_name(item.owner) for item in items))
+        row = Culprit(finding.verdict, finding.cause, modules, call.kind, first.phase, call.source)
+        row.error, row.allowance = finding.error, finding.allowance
+        if first.formula:
+            row.blame(first.formula)
+            row.pattern, row.reproducer = finding.detail, reproducers.of_derivative(finding)
+        elif seen is None or first.run:  # no call can be made again to show it
+            row.pattern = finding.detail
+        elif seen.key.is_result:
+            row.pattern = _pattern(replay, seen, finding)
+        elif len(self.rows) < _MOST_EXAMINED:
+            blame = _blame(replay, seen, finding, reproducers.data_path)
+            row.blame(blame.at_fault)
+            if first.is_fault:
+                row.pattern, row.reproducer = (
+                    _pattern(replay, seen, finding),
+                    reproducers.of_tensor(seen, blame.script),
+                )
+        return row
 
-    def _reproducer(
-        self,
-        audit: Replay,
-        call: CallId,
-        phase: str,
-        floor: float | None,
-        specimen: dict[str, Any] | None,
-        differences: dict[str, Any] | None = None,
-    ) -> str | None:
-        """`specimen` is a single op's, if one is at fault. `differences` asks for finite differences."""
-        path = self._specimen_path(call)
-        # The derivative check ran on the reference, and its script does too.
-        facts = {**audit.examined.facts, **(audit.reference.description if differences else {})}
-        if path is None or self._output_dir is None:
-            return None
-        if specimen is None and facts["recipe"] and call.module != LOSS:
-            request = {"phase": phase, "dtype": facts["setup"]["dtype"], "floor": floor, "path": str(path)}
-            specimen = audit.reference.ask("module_specimen", folder=str(audit.folder), call=call, **request)
-        if specimen is None or (differences and not specimen["seeds"]):
-            return None
-        if differences:
-            specimen["differences"] = differences
-        return str(write_reproducer(path, specimen, call.module, phase, facts).relative_to(self._output_dir))
+
+def _blame(replay: Replay, seen: Observation, finding: Finding, data_path: Path | None) -> Blame:
+    if seen.cast and finding.cause == "narrowing":
+        return Blame(OpAtFault(seen.cast.op, f"in {seen.cast.dtype}", seen.cast.source))
+    if finding.cause == "overflow" and seen.results(ROUNDED):
+        return Blame(decoded(OpAtFault, seen.results(ROUNDED)[0]["overflowed_in"]))
+    label = json.dumps([Path(replay.recording.folder).name, "op", seen.owner, seen.phase])  # in a saved trace
+    path = str(data_path) if data_path else None
+    found = replay.recorded.ask(
+        BlameOp(replay.recording, seen.owner, seen.phase, seen.precision.unit, seen.terms, path)
+    )
+    if found:
+        replay.recorded.answers[label] = vars(found.at_fault)
+    return found or Blame(decoded(OpAtFault, replay.recorded.answers.get(label, {})))
+
+
+def _pattern(replay: Replay, seen: Observation, finding: Finding) -> str | None:
+    if finding.verdict != "mismatch" or seen.problem or finding.cause == "signed_zero":
+        return finding.detail
+    threshold = max(4 * seen.precision.unit, min(seen.statistics.peak / 8, 1e-3))
+    backward = seen.phase == "backward" or seen.key.is_result
+    request = DescribePattern(replay.recording, scope_of(seen.key, seen.owner), seen.key, backward, threshold)
+    return replay.reference.ask(request) or finding.detail

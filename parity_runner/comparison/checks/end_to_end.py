@@ -1,7 +1,8 @@
 """The differences between unanchored runs. The reference's run may overlap the candidate's recording."""
 
-from typing import Any
+from collections.abc import Callable
 
+from ...worker.protocol.messages import CompareEndToEnd, Differences, FreeRunSetting, RunAhead
 from ..sides.recorded_side import RecordedSide
 from ..sides.sides import Side
 from .replay import Replay
@@ -14,26 +15,24 @@ _OVERLAPS = range(100_000_000, 2_000_000_000)
 class EndToEnd:
     def __init__(self, candidate: RecordedSide, reference: Side) -> None:
         self._candidate, self._reference = candidate, reference
-        self._is_ahead = False
-        self._found: dict[str, Any] | None = None
+        self._usual = FreeRunSetting(str(candidate.folder), True, widens=reference.setup.dtype == "float64")
+        self._run_ahead: Callable[[], bool] | None = None
+        self._found: Differences | None = None
 
     def begin(self, forward_bytes: int) -> None:
         """Writing the trace keeps one core busy, and the reference can use the others."""
         if forward_bytes in _OVERLAPS and self._reference.setup.device == "cpu":
-            self._reference.worker.send("run_ahead", folder=str(self._candidate.folder))
-            self._is_ahead = True
+            self._run_ahead = self._reference.worker.send(RunAhead(self._usual))
 
     def collect(self) -> None:
         """Once the candidate has finished. The reference need then keep no results through its replay."""
-        facts, was_ahead = self._candidate.facts, self._is_ahead
-        self._is_ahead, self._found = False, None
-        if was_ahead and self._reference.worker.receive() and not facts["failures"]:
-            self._found = self._drift()
+        stands, self._run_ahead = self._run_ahead, None
+        if stands and stands() and not self._candidate.runs.failures:
+            self._found = self._reference.ask(CompareEndToEnd(self._usual))
 
-    def result(self, replay: Replay) -> dict[str, Any]:
+    def differences(self, replay: Replay) -> Differences:
         """A run ahead counts unless the replay found that the model needs other conditions."""
-        is_as_usual = replay.reply["widened"] == (self._reference.setup.dtype == "float64")
-        return self._found if self._found and is_as_usual else self._drift()
-
-    def _drift(self) -> dict[str, Any]:
-        return self._reference.ask("drift", folder=str(self._candidate.folder))
+        needed = FreeRunSetting(self._usual.trace, replay.recording.input_gradients, replay.reply.widened)
+        if self._found and needed == self._usual:
+            return self._found
+        return self._reference.ask(CompareEndToEnd(needed))

@@ -2,65 +2,55 @@
 
 import shutil
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...judge.combine import Judged, combine
-from ...worker.protocol import trace
-from ...worker.protocol.keys import ROOT, CallId, is_inside
+from ...worker.protocol.keys import ROOT, is_inside
+from ...worker.protocol.messages import Recorded
+from ...worker.protocol.records import Failure
+from .findings import Findings
+from .inquiry import judge
 from .replay import Replay
 
 
 @dataclass
-class Whole:
+class WholeProgram:
     layers: Replay  # it knows which module calls which
-    recording: str = trace.WHOLE
+    recording: Recorded
 
-    def judge(self) -> tuple[list[Judged], Replay]:
-        """The whole program's tensors, after those of the innermost failing part; and that part's audit."""
-        audit = replace(self.layers, folder=self.layers.examined.folder / self.recording).replay()
-        judged = [
-            item
-            for item in audit.judge()
-            if item.observation.owner.module == ROOT or item.observation.is_result
-        ]
+    def check(self) -> Findings:
+        """The whole program's tensors, after those of the innermost failing part."""
+        replay = self.layers.of(self.recording)
+        judged = [i for i in judge(replay, replay.observations) if i.owner.module == ROOT or i.key.is_result]
         inner: list[Judged] = []
         failing = ROOT if any(item.is_fault for item in judged) else None
-        while failing is not None:
-            part, _ = self._record_parts(failing)
-            faults = _faults_of_units(part.replay()) if part else []
+        while failing is not None and (parts := self._record_parts(failing)[0]):
+            part = self.layers.of(parts)
+            own = [
+                s for s in part.observations if s.owner.module in part.header.units and not s.key.is_result
+            ]
+            faults = [item for item in judge(part, own) if item.is_fault]
             culprit = combine(faults).culprit if faults else None
-            failing = culprit.observation.owner.module if culprit else None
-            if part and faults:
-                audit, inner = part, faults
-        for item in (*inner, *judged):
-            item.role = "end_to_end"
-        return [*inner, *judged], audit
+            failing = culprit.owner.module if culprit else None
+            if faults:
+                replay, inner = part, faults
+        judged = [replace(item, role="end_to_end") for item in (*inner, *judged)]
+        return Findings(judged, replay=replay, fail_together=True)
 
-    def locate(self, failure: dict[str, Any]) -> dict[str, Any]:
+    def locate(self, failure: Failure) -> Failure:
         """Narrow a crash of the whole program down, keeping its original error."""
         while True:
-            module = failure["call"][0]
-            _, inner = self._record_parts(module)
-            if not inner or not is_inside(inner["call"][0], module):
+            inner = self._record_parts(failure.call.module)[1]
+            if not inner or not is_inside(inner.call.module, failure.call.module):
                 return failure
-            failure = {**inner, "error": failure["error"]}
+            failure = replace(inner, error=failure.error)
 
-    def _record_parts(self, module: str) -> tuple[Replay | None, dict[str, Any] | None]:
+    def _record_parts(self, module: str) -> tuple[Recorded | None, Failure | None]:
         """Run each module that `module` calls as a program of its own."""
-        examined = self.layers.examined
-        callers = {
-            call: CallId(*facts["parent"]) for call, facts in self.layers.calls.items() if facts["parent"]
-        }
-        parts = sorted({call.module for call, caller in callers.items() if caller.module == module})
-        if not parts or not examined.is_live or examined.facts["setup"]["execution"] == "eager":
+        candidate, calls = self.layers.recorded, self.layers.calls.values()
+        parts = sorted({each.call.module for each in calls if each.parent and each.parent.module == module})
+        if not parts or not candidate.is_live or candidate.description.execution.sees_ops:
             return None, None
-        folder = self.layers.scratch / f"parts-{len(module)}"
-        shutil.rmtree(folder, ignore_errors=True)
-        failure = examined.record(folder, parts, like=self.recording)
-        return (replace(self.layers, folder=folder) if examined.is_live and not failure else None), failure
-
-
-def _faults_of_units(part: Replay) -> list[Judged]:
-    units = part.reply["facts"]["units"]
-    part.observations = [s for s in part.observations if s.owner.module in units and not s.is_result]
-    return [item for item in part.judge() if item.is_fault]
+        into = self.recording._replace(folder=str(self.layers.scratch / f"parts-{len(module)}"))
+        shutil.rmtree(into.folder, ignore_errors=True)
+        failure = candidate.record_step(into, parts)
+        return (into if candidate.is_live and not failure else None), failure

@@ -1,13 +1,11 @@
 """Naming a call or a tensor as the model's author would."""
 
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from ...judge.evidence import Observation
 from ...worker.protocol.keys import LOSS, ROOT, CallId, Key
+from ...worker.protocol.records import CallRecord
 
-Calls = Mapping[CallId, dict[str, Any]]
+Calls = Mapping[CallId, CallRecord]
 
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
 
@@ -15,40 +13,31 @@ _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
 def named_call(calls: Calls, call: CallId) -> str:
     if call.module in (ROOT, LOSS):
         return "the loss" if call.module else "the model's own code"
-    kind = calls.get(call, {}).get("kind")
+    kind = calls[call].kind if call in calls else None
     return f"`{call.module}` ({kind})" if kind else f"`{call.module}`"
 
 
-def named_tensor(calls: Calls, seen: Observation, others: Sequence[Observation]) -> str:
+def named_tensor(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -> str:
     """As its owner knows it. `others` show whether an output is the only one."""
-    key = seen.key._replace(name=seen.key.name.partition("@")[0])
-    if seen.is_result:
-        return _result(calls, key, seen.owner)
-    if key.role == "grad_output":
-        role, _, name = key.name.partition(".")
-        if role == "parameter":
-            return f"the gradient of `{name}`"
-        return (
-            f"the gradient of {_at_boundary(calls, key._replace(role=role, name=name), seen.owner, others)}"
-        )
-    if key.role == "grad_input":
-        inner = re.fullmatch(r"(.*)\[(\d+)\]\.(\w+)\.(.*)", key.name)
-        source = Key(inner[1], int(inner[2]), inner[3], inner[4]) if inner else key._replace(role="input")
-        return f"the gradient of {_at_boundary(calls, source, seen.owner, others)}"
+    if key.is_result:
+        return _result(calls, key, owner)
+    tensor = key.differentiated
+    if tensor.role == "parameter":
+        return f"the gradient of `{tensor.name}`"
+    if tensor != key:
+        return f"the gradient of {_at_boundary(calls, tensor, owner, others)}"
     if key.role == "decision":
-        return f"an operand of `{key.name.partition('#')[0]}`"
-    if key.role in ("param_grad", "buffer"):
-        return f"the {'buffer' if key.role == 'buffer' else 'gradient of'} `{key.name}`"
-    return _at_boundary(calls, key, seen.owner, others)
+        return f"an operand of `{key.op_family}`"
+    return f"the buffer `{key.name}`" if key.role == "buffer" else _at_boundary(calls, key, owner, others)
 
 
-def _at_boundary(calls: Calls, key: Key, owner: CallId, others: Sequence[Observation]) -> str:
+def _at_boundary(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -> str:
     if key.role == "input":
         name = _argument(calls, key.call, key.name)
-    elif key.name.startswith("input."):
-        name = f"{_argument(calls, key.call, key.name.removeprefix('input.'))} as the call leaves it"
+    elif key.overwritten_input:
+        name = f"{_argument(calls, key.call, key.overwritten_input)} as the call leaves it"
     else:
-        is_alone = not any(o.key[:3] == key[:3] and o.key.name != key.name for o in others)
+        is_alone = not any(other[:3] == key[:3] and other.name != key.name for other in others)
         name = "the output" if key.name == "0" and is_alone else _output(key.name)
     if key.call == owner:
         return name
@@ -79,7 +68,7 @@ def _output(name: str) -> str:
 
 def _argument(calls: Calls, call: CallId, name: str) -> str:
     position, dot, inner = name.partition(".")
-    names = calls.get(call, {}).get("argument_names", ())
+    names = calls[call].argument_names if call in calls else []
     if position.isdecimal() and int(position) < len(names):
         return f"`{names[int(position)]}{dot}{inner}`"
     return f"the {_ORDINALS[int(name)]} input" if _is_small_number(name) else f"`{name}`"

@@ -1,23 +1,27 @@
 """What the user should know of how a comparison was made, and of what it left out."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
-from ...config.schema import Job
-from ...judge.combine import Judged
+from ...config.schema import Determinism, Job
+from ...judge.combine import Judged, observations_in
+from ...judge.experiments import NUDGED
+from ...verdicts import FAULTS
 from ...wording import some_names
 from ...worker.protocol import trace
 from ...worker.protocol.keys import PACKS_SEQUENCES
+from ...worker.protocol.messages import VariesWith
 from ..checks.replay import Replay
 from ..sides.recorded_side import RecordedSide
 
 _COARSE = 0.02
 
 
-def on_strict_determinism(candidate: RecordedSide, strict: dict[str, Any]) -> str:
-    if candidate.facts["setup"]["determinism"] == strict:
+def on_strict_determinism(candidate: RecordedSide) -> str:
+    strict = asdict(Determinism())
+    if candidate.description.setup["determinism"] == strict:
         return "It varies although determinism is strict."
-    varies = candidate.ask("varies_with", determinism=strict)
+    varies = candidate.ask(VariesWith(strict, candidate.runs.input_gradients))
     varies = candidate.answers.setdefault("varies_when_strict", varies)
     if varies is None:
         return "Whether determinism=strict removes the variation was not tried."
@@ -25,75 +29,52 @@ def on_strict_determinism(candidate: RecordedSide, strict: dict[str, Any]) -> st
 
 
 def on_conditions(job: Job, candidate: RecordedSide, layers: Replay, judged: Sequence[Judged]) -> list[str]:
-    facts, reference = candidate.facts, layers.reference.description
-    allowed = sorted({item.observation.precision.allowed or "" for item in judged} - {""})
-    exempt = sorted(
-        {
-            i.observation.owner.module
-            for i in judged
-            if i.exempt and i.finding.verdict in ("mismatch", "precision_loss")
-        }
-    )
-    by_layer = facts["failures"].get(trace.LAYERS)
-    untried = any(None in item.observation.experiments.get("nudged", ()) for item in judged)
-    coarse = [
-        item
-        for item in judged
-        if item.finding.cause == "summation_order"
-        and item.role is None
-        and item.observation.precision.is_narrow
-        and item.observation.statistics.get("rms", 0) > _COARSE
+    return [
+        *_on_precision(judged),
+        *_on_what_was_left_out(job, candidate, layers, judged),
+        *candidate.runs.adaptations,
+        *candidate.notes,
     ]
-    worst = max((item.observation.statistics["rms"] for item in coarse), default=0.0)
-    possible = [
-        (
-            coarse,
-            f"Long sums lose up to {worst:.0%} to rounding in "
-            f"{some_names(list(dict.fromkeys(item.observation.owner.module for item in coarse)))}.",
-        ),
-        (allowed, f"{' and '.join(allowed)} is on, so the layers that use it were judged at that precision."),
-        (exempt, f"Exempt, and failing: {some_names(exempt)}."),
-        (
-            any(PACKS_SEQUENCES in call.get("ops", ()) for call in layers.calls.values()),
-            "TransformerEncoder gives zeros for padded positions in inference, so those were left out.",
-        ),
-        (
-            facts["dropouts_off"],
-            f"Dropout was switched off in {facts['dropouts_off']} places: its draws cannot be shared.",
-        ),
-        (
-            not (facts["can_watch_ops"] and reference["can_watch_ops"]),
+
+
+def _on_precision(judged: Sequence[Judged]) -> Iterator[str]:
+    of_order = observations_in(i for i in judged if i.finding.cause == "summation_order" and i.role is None)
+    coarse = [seen for seen in of_order if seen.precision.is_narrow and seen.statistics.rms > _COARSE]
+    if coarse:
+        modules = some_names(list(dict.fromkeys(seen.owner.module for seen in coarse)))
+        worst = max(seen.statistics.rms for seen in coarse)
+        yield f"Long sums lose up to {worst:.0%} to rounding in {modules}."
+    if allowed := sorted(
+        {seen.precision.allowed for seen in observations_in(judged) if seen.precision.allowed}
+    ):
+        yield f"{' and '.join(allowed)} is on, so the layers that use it were judged at that precision."
+    if exempt := sorted({i.owner.module for i in judged if i.exempt and i.finding.verdict in FAULTS}):
+        yield f"Exempt, and failing: {some_names(exempt)}."
+
+
+def _on_what_was_left_out(
+    job: Job, candidate: RecordedSide, layers: Replay, judged: Sequence[Judged]
+) -> Iterator[str]:
+    runs, dropouts_off = candidate.runs, candidate.summary.loaded.dropouts_off
+    if any(PACKS_SEQUENCES in call.ops for call in layers.calls.values()):
+        yield "TransformerEncoder gives zeros for padded positions in inference, so those were left out."
+    if dropouts_off:
+        yield f"Dropout was switched off in {dropouts_off} places: its draws cannot be shared."
+    if not (candidate.description.can_watch_ops and layers.reference.description.can_watch_ops):
+        yield (
             "A release before torch 2.1 cannot be watched op by op, so no op is named in it, and decisions "
-            "and casts inside a module are not followed.",
-        ),
-        (
-            by_layer and not facts["failures"].get("lost") and len(facts["failures"]) == 1,
-            "The model runs, but not under observation, so it was mostly judged whole. "
-            f"{(by_layer or {}).get('error')}",
-        ),
-        (
-            job.execution == "eager"
-            and not by_layer
-            and (trace.WHOLE in facts["recordings"] or (facts.get("strays") and not facts["distinct"])),
-            "Unobserved, the model gives other bits, so it was also judged whole.",
-        ),
-        (
-            job.execution != "eager",
-            f"execution={job.execution} was judged layer by layer, and as one whole program.",
-        ),
-        (
-            not facts["input_gradients"] and not facts["failures"],
-            "The model cannot give gradients for its inputs, so none were compared.",
-        ),
-        (
-            job.backward
-            and not facts["failures"]
-            and not any(i.observation.phase == "backward" for i in judged),
-            "No output has a gradient.",
-        ),
-        (
-            untried and not candidate.side,
-            "The trace lacks some experiments that need the live candidate; they were not done.",
-        ),
-    ]
-    return [note for applies, note in possible if applies] + facts.get("adaptations", []) + candidate.notes
+            "and casts inside a module are not followed."
+        )
+    by_layer = runs.failures.get(trace.LAYERS)
+    if by_layer and len(runs.failures) == 1:
+        yield f"The model runs, but not under observation, so it was mostly judged whole. {by_layer.error}"
+    if not candidate.description.execution.sees_ops:
+        yield f"execution={job.execution} was judged layer by layer, and as one whole program."
+    elif not by_layer and (trace.WHOLE in runs.recordings or (runs.strays and not runs.distinct)):
+        yield "Unobserved, the model gives other bits, so it was also judged whole."
+    if not runs.input_gradients and not runs.failures:
+        yield "The model cannot give gradients for its inputs, so none were compared."
+    if job.backward and not runs.failures and not any(item.phase == "backward" for item in judged):
+        yield "No output has a gradient."
+    if not candidate.side and any(seen.gave_up(NUDGED) for seen in observations_in(judged)):
+        yield "The trace lacks some experiments that need the live candidate; they were not done."

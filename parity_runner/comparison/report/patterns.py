@@ -3,19 +3,18 @@
 import difflib
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 from ...config.schema import Job
 from ...judge.combine import Judged
 from ...judge.policy import matches
+from ...worker.protocol.records import Description
 
 
 def on_unused_patterns(
-    job: Job, candidate: dict[str, Any], reference: dict[str, Any], judged: Sequence[Judged]
+    job: Job, candidate: Description, reference: Description, judged: Sequence[Judged]
 ) -> list[str]:
-    """`candidate` and `reference` describe the sides."""
-    modules = candidate["modules"]
-    checked = [item.observation.key.name.rpartition(".")[0] for item in judged if item.role == "derivative"]
+    modules = candidate.modules
+    checked = [item.key.name.rpartition(".")[0] for item in judged if item.role == "derivative"]
     functions = [spelling for name in checked for spelling in (name, name.replace(".", "::"))]
     rename = job.reference.model.rename if job.reference.model else {}
     return [
@@ -23,8 +22,8 @@ def on_unused_patterns(
         *_unused("tolerance.exempt", job.tolerance.exempt, modules, matches),
         *_unused("tolerance.overrides", [each.module for each in job.tolerance.overrides], modules, matches),
         *_unused("derivatives_exempt", job.derivatives_exempt, modules + functions, fnmatchcase),
-        *_unused("reference.model.rename", rename, modules + candidate.get("state", []), str.__eq__),
-        *_unused("reference.model.rename", rename.values(), reference["own_names"], str.__eq__),
+        *_unused("reference.model.rename", rename, modules + candidate.state, str.__eq__),
+        *_unused("reference.model.rename", rename.values(), reference.own_names, str.__eq__),
     ]
 
 

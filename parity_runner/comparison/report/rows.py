@@ -6,12 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ...config.schema import Job
-from ...judge.combine import Judged
+from ...judge.combine import Judged, observations_in
+from ...judge.evidence import Observation
 from ...tables.columns import FORMAT_VERSION
 from ...tables.tables import Tables
 from ...verdicts import exit_status
-from ...worker.protocol.keys import LOSS, CallId
-from ..checks.replay import module_name
+from ...worker.protocol.keys import LOSS, CallId, module_name
 from ..result import Result
 from ..sides.saved_trace import model_label
 from . import sentences
@@ -23,20 +23,19 @@ def tables_of(job: Job, result: Result, run: dict[str, Any]) -> Tables:
     return Tables.from_rows(
         runs=[{**_run_row(job, result), **run}],
         tensors=[{**identity, "order": order, **row} for order, row in enumerate(_tensor_rows(result))],
-        culprits=[{**identity, **row} for row in result.culprits],
+        culprits=[{**identity, **asdict(row)} for row in result.culprits.rows],
         graph=[{**identity, **row, "module": module_name(CallId(row["module"], 0))} for row in result.graph],
     )
 
 
 def _run_row(job: Job, result: Result) -> dict[str, Any]:
     outcome = result.outcome
-    compared = [item for item in result.judged if item.observation.statistics]
+    compared = [item for item in result.judged if item.observation and item.observation.measured]
     visible = [
         i.finding.smallest_visible_fault for i in compared if i.finding.smallest_visible_fault is not None
     ]
-    counts = [count for _, count in result.trace_facts.get("distinct", ())] + [
-        i.observation.distinct for i in compared
-    ]
+    counts = [each.values for each in (result.runs.distinct if result.runs else ())]
+    counts += [seen.distinct for seen in observations_in(compared)]
     row = {
         "format_version": FORMAT_VERSION,
         "model": model_label(job.model),
@@ -54,13 +53,13 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         "output_max_abs_diff": _largest(result, ("output",)),
         "max_abs_diff": _largest(result, ("output", "param_grad")),
         "gradient_relative_diff": sentences.gradient_drift(result),
-        "flipped_decisions": result.flipped,
-        "repeats": result.trace_facts.get("runs"),
+        "flipped_decisions": result.end_to_end.flipped,
+        "repeats": result.runs and result.runs.runs,
         "distinct_values": max(counts, default=None),
         "tensors_compared": len(compared),
         "tensors_inconclusive": sum(item.finding.verdict == "inconclusive" for item in result.judged),
         "smallest_visible_fault": statistics.median(visible) if visible else None,
-        "error": result.crash["original"] if result.crash else result.error,
+        "error": result.crash.error if result.crash else result.error,
         "notes": list(dict.fromkeys(result.notes)),
         "config": json.dumps(asdict(job)),
     }
@@ -69,62 +68,63 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         row[f"{side}_environment"] = json.dumps(result.environments.get(side, {}))
     if result.crash:
         row.update(
-            culprit_module=result.crash["modules"][0],
-            culprit_phase=result.crash["phase"],
-            culprit_op=result.crash["op"],
+            culprit_module=result.crash.culprit.modules[0],
+            culprit_phase=result.crash.culprit.phase,
+            culprit_op=result.crash.culprit.op,
         )
     elif outcome.culprit:
-        seen = outcome.culprit.observation
         row.update(
-            culprit_module=module_name(seen.owner),
-            culprit_phase=seen.phase,
-            culprit_op=outcome.culprit.known.get("op"),
+            culprit_module=module_name(outcome.culprit.owner),
+            culprit_phase=outcome.culprit.phase,
+            culprit_op=result.culprits.op_of(outcome.culprit),
         )
     return row
 
 
 def _largest(result: Result, roles: tuple[str, ...]) -> float | None:
     """Integer outputs are left out: a flipped argmax says nothing of size."""
-    return max(
-        (r["max_abs"] for r in result.end_to_end if r["key"][2] in roles and not r.get("exact")), default=None
-    )
+    rows = [row for row in result.end_to_end.rows if row.key.role in roles and not row.exact]
+    return max((row.max_abs for row in rows), default=None)
 
 
 def _tensor_rows(result: Result) -> list[dict[str, Any]]:
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
     for item in result.judged:
-        seen, finding, found = item.observation, item.finding, item.observation.statistics
-        role, name = _role_and_name(item)
-        key = (module_name(seen.owner), seen.owner.number, seen.phase, role, name)
+        key = (module_name(item.owner), item.owner.number, item.phase, *_role_and_name(item))
         while key in rows:  # such as one function's derivative in two calls
             key = (*key[:4], key[4] + "'")
         rows[key] = {
             **dict(zip(("module", "call", "phase", "role", "name"), key, strict=True)),
-            "module_type": result.calls.get(seen.owner, {}).get("kind"),
-            "shape": seen.shape,
-            "dtype": seen.dtype,
+            "module_type": result.calls[item.owner].kind if item.owner in result.calls else None,
             "exempt": item.exempt,
-            "max_abs_diff": found.get("max_abs"),
-            "digits": min(17.0, sentences.digits(found["rms"])) if "rms" in found else None,
-            "worst_index": found.get("worst_index"),
-            "distinct_values": seen.distinct,
-            **asdict(finding),
+            **_tensor_columns(item.observation),
+            **asdict(item.finding),
         }
     return list(rows.values())
 
 
+def _tensor_columns(seen: Observation | None) -> dict[str, Any]:
+    if seen is None:
+        return {"distinct_values": 1}
+    columns: dict[str, Any] = {"shape": seen.shape, "dtype": seen.dtype, "distinct_values": seen.distinct}
+    if found := seen.measured:
+        digits = None if found.exact else min(17.0, sentences.digits(found.rms))
+        columns.update(max_abs_diff=found.max_abs, digits=digits, worst_index=found.worst_index)
+    return columns
+
+
 def _role_and_name(item: Judged) -> tuple[str, str]:
     """A tensor is listed under the call that made it, so one at another call's boundary names that call."""
-    key, owner = item.observation.key, item.observation.owner
+    key, owner = item.key, item.owner
     role, name = key.role, key.name
-    if role == "grad_output" and name.startswith("parameter."):
-        role, name = "param_grad", f"sum of {name.removeprefix('parameter.')}"
-    elif item.observation.is_result:
+    if key.is_total_of_parameter:
+        role, name = "param_grad", f"sum of {key.differentiated.name}"
+    elif key.is_result:
         name = f"{role}.{name}" + (f" ({item.run})" if item.run else "")
         role = item.role or "result"
     elif key.call != owner:
         name = f"{key.module}[{key.number}].{name}"
-    if owner.module == LOSS and not item.observation.is_result:
+    if owner.module == LOSS and not key.is_result:
         role, name = ("loss", "loss") if role == "output" else (role, f"loss.{name}")
     if item.role and item.role != role:
         role, name = item.role, f"{role}.{name}"

@@ -1,13 +1,13 @@
 """The verdict and its reason, in words."""
 
 import math
-from typing import Any
 
-from ...judge.combine import Judged, Outcome
+from ...judge.combine import Judged, Outcome, observations_in
+from ...judge.evidence import Finding, Observation
 from ...verdicts import FAULTS
 from ...wording import counted, number, source_line
 from ...worker.protocol.formats import FORMATS
-from ..result import Result
+from ..result import Crash, Result
 from .names import named_call, named_tensor
 
 _NOTABLE_DRIFT = 1e-3
@@ -37,9 +37,7 @@ def summary(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) ->
         return f"{sentence} {departs}" if departs else sentence
     if outcome.verdict == "inconclusive":
         reasons = [
-            i.finding.detail
-            for i in result.judged
-            if i.finding.is_blind and i.observation.phase == outcome.unseen_phase
+            i.finding.detail for i in result.judged if i.finding.is_blind and i.phase == outcome.unseen_phase
         ]
         commonest = max(reasons, key=reasons.count) if reasons else "There was no tensor to compare."
         return f"Too little of the {outcome.unseen_phase} pass could be checked. {commonest}"
@@ -49,9 +47,9 @@ def summary(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) ->
 
 
 def gradient_drift(result: Result) -> float | None:
-    rows = [row for row in result.end_to_end if row["key"][2] == "param_grad"]
-    energy = sum(row["energy"] for row in rows)
-    return math.sqrt(sum(row["error_energy"] for row in rows) / energy) if energy else None
+    rows = [row for row in result.end_to_end.rows if row.key.role == "param_grad"]
+    energy = sum(row.energy for row in rows)
+    return math.sqrt(sum(row.error_energy for row in rows) / energy) if energy else None
 
 
 def _round_off(result: Result, dtype: str) -> str:
@@ -66,34 +64,35 @@ def _round_off(result: Result, dtype: str) -> str:
     if not _is_all_round_off(result):
         return f"{sentence} End to end the gradients differ by {drift:.1%}. Not all of that was judged."
     reason = "each layer magnifies the round-off of those before it"
-    if result.flipped:
-        reason = f"round-off flipped {counted(result.flipped, 'decision')}, such as a ReLU's"
+    if result.end_to_end.flipped:
+        reason = f"round-off flipped {counted(result.end_to_end.flipped, 'decision')}, such as a ReLU's"
     return f"{sentence} End to end the gradients still differ by {drift:.1%}, because {reason}."
 
 
 def _is_all_round_off(result: Result) -> bool:
     """Whether every tensor and every result was compared and passed, which leaves no other cause."""
-    is_excused = (i.finding.verdict in FAULTS or i.observation.problem for i in result.judged)
-    return result.is_accounted_for and not any(is_excused)
+    has_exempt_fault = any(item.finding.verdict in FAULTS for item in result.judged)
+    skips_some = any(seen.problem for seen in observations_in(result.judged))
+    return result.is_accounted_for and not has_exempt_fault and not skips_some
 
 
 def _culprit(result: Result, item: Judged, dtype: str) -> str:
     seen, finding = item.observation, item.finding
-    name, detail = named_call(result.calls, seen.owner), finding.detail or ""
+    name, detail = named_call(result.calls, item.owner), finding.detail or ""
     if finding.verdict == "nondeterministic":
-        return f"Results vary from run to run, within round-off, starting in the {seen.phase} pass of {name}."
+        return f"Results vary from run to run, within round-off, starting in the {item.phase} pass of {name}."
     if item.role == "gap":
         return detail
     tensor = (
         None
         if item.role in _NO_TENSOR
-        else named_tensor(result.calls, seen, [i.observation for i in result.judged])
+        else named_tensor(result.calls, item.key, item.owner, [i.key for i in result.judged])
     )
     if finding.verdict == "precision_loss":
-        if tensor is None or finding.cause == "overflow" or finding.error == math.inf:
+        if tensor is None or seen is None or finding.cause == "overflow" or finding.error == math.inf:
             where = f" in {tensor}" if tensor else ""
             return f"{dtype} was asked for, and {name} does not deliver it{where}. {detail}"
-        return f"{dtype} was asked for; {name} {_delivery(item, dtype, tensor)}"
+        return f"{dtype} was asked for; {name} {_delivery(seen, finding, dtype, tensor)}"
     subject = _subject(item, name, tensor)
     if finding.verdict == "inconclusive":
         return f"{subject} cannot be judged. {detail}"
@@ -106,33 +105,34 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
 
 
 def _subject(item: Judged, name: str, tensor: str | None) -> str:
-    seen = item.observation
     if tensor is None:
-        return f"The {seen.phase} pass of {'the model' if item.role == 'masks' else name}"
+        return f"The {item.phase} pass of {'the model' if item.role == 'masks' else name}"
     if item.run:
         return f"In {item.run}, {tensor}"
-    return f"After the step, {tensor}" if seen.is_result else f"In the {seen.phase} pass of {name}, {tensor}"
+    return (
+        f"After the step, {tensor}" if item.key.is_result else f"In the {item.phase} pass of {name}, {tensor}"
+    )
 
 
-def _delivery(item: Judged, dtype: str, tensor: str) -> str:
-    seen, finding = item.observation, item.finding
-    delivered = seen.statistics["rms"]
+def _delivery(seen: Observation, finding: Finding, dtype: str, tensor: str) -> str:
+    delivered = seen.statistics.rms
     cast = seen.cast if finding.cause == "narrowing" else None
     alike = [
         name for name, form in FORMATS.items() if form.unit / 8 < delivered < 2 * form.unit and name != dtype
     ]
-    like = cast["dtype"] if cast else next(iter(alike), None)
+    like = cast.dtype if cast else next(iter(alike), None)
     likeness = f", as {like} does" if like else ""
-    why = f"The narrowing is at {source_line(cast['source'])}." if cast else finding.detail
+    why = f"The narrowing is at {source_line(cast.source)}." if cast else finding.detail
     count = counted(math.floor(digits(delivered)), "digit")
     return f"delivers {count}{likeness}, in {tensor}. {why}"
 
 
-def _crash(crash: dict[str, Any]) -> str:
-    module = f"`{crash['modules'][0]}`" if crash["modules"][0] else "the model"
-    place = f"the {crash['phase']} pass of {module}"
-    if crash["cause"] == "unsupported_op":
-        return f"The candidate's backend has no kernel for {crash['op']}, which {place} needs."
-    if "modified by an inplace operation" in crash["original"]:
+def _crash(crash: Crash) -> str:
+    culprit = crash.culprit
+    module = f"`{culprit.modules[0]}`" if culprit.modules[0] else "the model"
+    place = f"the {culprit.phase} pass of {module}"
+    if culprit.cause == "unsupported_op":
+        return f"The candidate's backend has no kernel for {culprit.op}, which {place} needs."
+    if "modified by an inplace operation" in crash.error:
         return f"A tensor that {place} needs was overwritten in place."
-    return f"The candidate {crash['cause']} in {place}."
+    return f"The candidate {culprit.cause} in {place}."

@@ -8,7 +8,9 @@ from typing import Any
 
 from ...launch.workers import WorkerLost
 from ...worker.protocol import trace
-from ...worker.protocol.keys import ROOT
+from ...worker.protocol.codec import encoded
+from ...worker.protocol.messages import Recorded, RecordStep, RecordTrace, Reply, Request
+from ...worker.protocol.records import Description, Failure, Origin, Runs, TraceSummary
 from .sides import Side
 
 
@@ -16,7 +18,7 @@ from .sides import Side
 class RecordedSide:
     folder: Path
     side: Side | None = None
-    facts: dict[str, Any] = field(default_factory=dict)  # the trace's capture.json
+    stored: TraceSummary | None = None  # once there is a trace
     # The results of experiments that need the live side, by request. A saved trace keeps them.
     answers: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -25,65 +27,63 @@ class RecordedSide:
     def saved(cls, folder: Path) -> "RecordedSide":
         trace.verify(str(folder))
         answers = folder / trace.EXPERIMENTS
-        facts = trace.load_facts(str(folder))
-        return cls(folder, None, facts, json.loads(answers.read_text()) if answers.exists() else {})
+        summary = trace.load_summary(str(folder))
+        return cls(folder, None, summary, json.loads(answers.read_text()) if answers.exists() else {})
+
+    @property
+    def summary(self) -> TraceSummary:
+        assert self.stored is not None
+        return self.stored
+
+    @property
+    def description(self) -> Description:
+        return self.summary.side
+
+    @property
+    def runs(self) -> Runs:
+        return self.summary.runs
 
     @property
     def is_live(self) -> bool:
         return self.side is not None and self.side.is_usable
 
-    def capture(
-        self, input_gradients: bool, facts: dict[str, Any], after_forward: Callable[[int], None] | None = None
+    def recording(self, name: str) -> Recorded:
+        return Recorded(str(self.folder / name), self.runs.input_gradients and name != trace.OWN)
+
+    def record_trace(
+        self, input_gradients: bool, origin: Origin, after_forward: Callable[[int], None] | None = None
     ) -> None:
         """`after_forward` is told the size of the forward pass's trace, while the side goes on recording."""
         assert self.side is not None
         self.folder.mkdir(parents=True, exist_ok=True)
-        lost = None
-        worker = self.side.worker
+        worker, failures = self.side.worker, {}
         try:
-            worker.send("capture", folder=str(self.folder), input_gradients=input_gradients, facts=facts)
+            reply = worker.send(RecordTrace(str(self.folder), input_gradients, origin))
             if after_forward and (size := worker.wait_for("forward_bytes")):
                 after_forward(size)
-            worker.receive()
-        except WorkerLost as error:
-            if "stage" not in error.failure:
+            reply()
+        except WorkerLost as lost:
+            if lost.failure.stage is None:
                 raise
-            lost = error.failure
-        self.facts = trace.load_facts(str(self.folder))
-        if lost:
-            self.facts["failures"].update({lost["stage"]: lost, "lost": lost})
-        for name in self.facts["recordings"]:
-            self.side.remember(
-                "retrace", **self._request(self.folder / name, None if name == trace.LAYERS else [ROOT], name)
-            )
+            failures = {lost.failure.stage: lost.failure, trace.LOST: lost.failure}
+        self.stored = trace.load_summary(str(self.folder))
+        self.runs.failures.update(failures)
 
-    def record(
-        self, folder: Path, units: list[str], like: str = trace.LAYERS, keeps_branches: bool = False
-    ) -> dict[str, Any] | None:
-        """Record one more step, with the inputs of the recording `like`. Returns its failure, if any."""
-        request = self._request(folder, units, like)
-        failure = self.ask("record", keeps_branches=keeps_branches, **request)
-        if self.side and self.is_live and not failure:
-            self.side.remember("retrace", **request)
-        return failure
+    def record_step(self, into: Recorded, units: list[str], keeps_branches: bool = False) -> Failure | None:
+        return self.ask(RecordStep(into, units, keeps_branches))
 
-    def _request(self, folder: Path, units: list[str] | None, like: str) -> dict[str, Any]:
-        input_gradients = self.facts["input_gradients"] and like != trace.OWN
-        return {"folder": str(folder), "units": units, "input_gradients": input_gradients}
-
-    def ask(self, command: str, **arguments: Any) -> Any:
+    def ask(self, request: Request[Reply]) -> Reply | None:
         """None if the side is gone. Losing it in an experiment costs that experiment, and not the verdict."""
         if self.side is None or not self.is_live:
             return None
         try:
-            return self.side.ask(command, **arguments)
+            return self.side.ask(request)
         except WorkerLost as error:
             self.notes.append(str(error))
             return None
 
     def seal(self) -> None:
-        if not self.facts:  # nothing was recorded
-            return
-        trace.save_facts(str(self.folder), self.facts)
-        (self.folder / trace.EXPERIMENTS).write_text(json.dumps(self.answers))
-        trace.seal(str(self.folder))
+        if self.stored:
+            trace.save_summary(str(self.folder), self.stored)
+            (self.folder / trace.EXPERIMENTS).write_text(encoded(self.answers))
+            trace.seal(str(self.folder))

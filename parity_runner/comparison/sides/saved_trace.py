@@ -7,11 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from ...config.schema import Compile, Determinism, Job, Model
 from ...wording import some_names
 from ...worker.protocol.errors import SetupError
+from ...worker.protocol.records import Origin, TraceSummary, Unmatched
 from ...worker.protocol.trace import MANIFEST
 
 _FIXED_BY_THE_TRACE = ("batch_size", "image_size", "seed", "mode", "backward", "repeats")
@@ -23,35 +23,30 @@ def model_label(model: Model) -> str:
     )
 
 
-def identity(job: Job) -> dict[str, Any]:
-    """What a trace keeps of its job, to be checked against a later one."""
+def origin_of(job: Job) -> Origin:
     path = Path(job.model.path) if job.model.source == "file" and job.model.path else None
     text = path.read_bytes().replace(b"\r\n", b"\n") if path and path.is_file() else None
-    return {
-        "job": asdict(job),
-        "model_label": model_label(job.model),
-        "model_digest": text and hashlib.sha256(text).hexdigest(),
-    }
+    return Origin(asdict(job), model_label(job.model), hashlib.sha256(text).hexdigest() if text else None)
 
 
-def job_as_recorded(job: Job, facts: dict[str, Any]) -> tuple[Job, list[str]]:
+def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
     """The job with the trace's own candidate and batch, and notes on it."""
-    now = identity(job)
-    same_file = now["model_digest"] and now["model_digest"] == facts["model_digest"]
-    if now["model_label"] != facts["model_label"] and not same_file:
-        raise SetupError(
-            f"The trace is of another model: {facts['model_label']}, and not {now['model_label']}."
-        )
-    setup = {**facts["setup"], "compile": Compile(**facts["setup"]["compile"])}
-    setup["determinism"] = Determinism(**setup["determinism"])
-    recorded = replace(job, **setup, **{name: facts["job"][name] for name in _FIXED_BY_THE_TRACE})
-    changed = now["model_digest"] != facts["model_digest"]
+    now, then, setup = origin_of(job), summary.origin, summary.side.setup
+    same_file = now.model_digest and now.model_digest == then.model_digest
+    if now.model_label != then.model_label and not same_file:
+        raise SetupError(f"The trace is of another model: {then.model_label}, and not {now.model_label}.")
+    setup = {
+        **setup,
+        "compile": Compile(**setup["compile"]),
+        "determinism": Determinism(**setup["determinism"]),
+    }
+    recorded = replace(job, **setup, **{name: then.job[name] for name in _FIXED_BY_THE_TRACE})
+    changed = now.model_digest != then.model_digest
     return recorded, ["The model file has changed since the trace was recorded."] if changed else []
 
 
-def refuse_other_parameters(unmatched: list[dict[str, Any]]) -> None:
-    names = [found["name"] for found in unmatched if found["is_parameter"]]
-    if names:
+def refuse_other_parameters(unmatched: list[Unmatched]) -> None:
+    if names := [each.name for each in unmatched if each.is_parameter]:
         raise SetupError(f"The trace is of another model: only one of the two has {some_names(names)}.")
 
 

@@ -1,5 +1,6 @@
 """The set-ups of a job, each with a role and a worker of its own."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 from ...config.schema import Job, Model, Setup
 from ...launch.server import start_worker, warm_up
-from ...launch.workers import LocalWorker, ProcessWorker, Progress, Worker, WorkerLost
+from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
+from ...worker.protocol.messages import Load, Open, Reply, Request
+from ...worker.protocol.records import Description, Loaded
 
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
@@ -15,10 +18,6 @@ _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["trans
 def setup_of(config: Setup) -> Setup:
     """The set-up keys alone, of a job or of its reference."""
     return Setup(**{each.name: getattr(config, each.name) for each in fields(Setup)})
-
-
-def is_arbiter(setup: Setup) -> bool:
-    return setup.dtype == "float64" and setup.execution == "eager"
 
 
 def arbiter_for(setup: Setup) -> Setup:
@@ -34,14 +33,18 @@ class Side:
     """A worker that an experiment kills, or whose device it breaks, is replaced when it is next needed."""
 
     def __init__(
-        self, role: str, setup: Setup, new_worker: Callable[[], Worker], is_replaceable: bool
+        self, role: str, setup: Setup, new_worker: Callable[[], Worker], opening: Open, is_replaceable: bool
     ) -> None:
-        """`new_worker` returns one that has been asked to open."""
+        """Returns while the worker is still building its model, so that sides start together."""
         self.role, self.setup, self._worker = role, setup, new_worker()
-        self.description: dict[str, Any] = {}
         self._new_worker, self._is_replaceable = new_worker, is_replaceable
+        self._opened = functools.cache(self._worker.send(opening))
+        self._catch_up: list[Request[Any]] = [opening]  # for a replacement
         self._awaits_replacement = False
-        self._catch_up: dict[tuple[str, str], dict[str, Any]] = {}
+
+    @property
+    def description(self) -> Description:
+        return self._opened()
 
     @property
     def is_usable(self) -> bool:
@@ -49,32 +52,25 @@ class Side:
 
     @property
     def worker(self) -> Worker:
+        self._opened()
         if self._awaits_replacement:
             self._awaits_replacement, self._worker = False, self._new_worker()
-            self.wait_until_open()
-            for (command, _), arguments in self._catch_up.items():
-                self._worker.ask(command, **arguments)
+            for request in self._catch_up:
+                self._worker.ask(request)
         return self._worker
 
-    def wait_until_open(self) -> "Side":
-        self.description = self.worker.receive()
-        return self
+    def start_loading(self, trace: Path) -> Callable[[], Loaded]:
+        request = Load(str(trace))
+        self._catch_up.append(request)
+        return self.worker.send(request)
 
-    def start_loading(self, folder: Path) -> None:
-        self.worker.send("load", folder=str(folder))
-        self.remember("load", folder=str(folder))
-
-    def remember(self, command: str, **arguments: Any) -> None:
-        """A request about a folder, which a replacement must repeat to know what this worker knows."""
-        self._catch_up[command, arguments["folder"]] = arguments
-
-    def ask(self, command: str, **arguments: Any) -> Any:
+    def ask(self, request: Request[Reply]) -> Reply:
         worker = self.worker
         try:
-            reply = worker.ask(command, **arguments)
+            reply = worker.ask(request)
         except WorkerLost as lost:
             # Each further hang would cost a whole timeout.
-            self._awaits_replacement = self._is_replaceable and lost.failure["cause"] != "hung"
+            self._awaits_replacement = self._is_replaceable and lost.failure.cause != "hung"
             raise
         self._awaits_replacement = self._is_replaceable and not worker.is_alive
         return reply
@@ -84,9 +80,9 @@ class Sides:
     """Starts workers, and ends them all on exit."""
 
     def __init__(
-        self, job: Job, scratch: Path, progress: Progress, live: Callable[[Model], Any] | None
+        self, job: Job, scratch: Path, progress: Progress, live: Callable[[Model], Worker] | None
     ) -> None:
-        """`live` gives the source of a model that exists only in this process."""
+        """`live` gives a worker for a model that exists only in this process."""
         self._job, self._scratch, self._progress, self._live = job, scratch, progress, live
         self._workers: list[Worker] = []
         for python in () if live else (job.reference.python, *([] if job.load_trace else [job.python])):
@@ -100,16 +96,14 @@ class Sides:
             worker.close()
 
     def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
-        """Returns while the side is still building its model, so that sides start together."""
-        job = replace(self._job, **job_changes)
 
         def new_worker() -> Worker:
-            worker = LocalWorker(self._live(model)) if self._live else self._new_process(role, setup, model)
+            worker = self._live(model) if self._live else self._new_process(role, setup, model)
             self._workers.append(worker)
-            worker.send("open", job=asdict(job), setup=asdict(setup), model=asdict(model))
             return worker
 
-        return Side(role, setup, new_worker, is_replaceable=not self._live)
+        opening = Open(asdict(replace(self._job, **job_changes)), asdict(setup), asdict(model))
+        return Side(role, setup, new_worker, opening, is_replaceable=not self._live)
 
     def _new_process(self, role: str, setup: Setup, model: Model) -> Worker:
         folder = self._scratch / f"worker-{len(self._workers)}"

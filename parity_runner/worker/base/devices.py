@@ -1,12 +1,16 @@
-"""What a device needs and offers, asked of its own module, such as `torch.cuda`."""
+"""What each kind of device needs and offers."""
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any
 
 import torch
 
+from . import compat
+
+_FIRST_WITH_TF32 = (8, 0)  # Ampere
 _OUT_OF_MEMORY = re.compile(
     r"out.of.memory|allocate memory|_ALLOC(ATION)?_FAILED|ErrorMemoryAllocation"
     # cuBLAS and cuDNN say this when there is no room for their handle.
@@ -15,57 +19,86 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-def backend_of(device: torch.device) -> Any:
-    """None for the CPU, and for a device that has no module."""
-    return None if device.type == "cpu" else getattr(torch, device.type, None)
+class Device:
+    """Any device. It is asked through its own module, such as `torch.cuda`, as far as that can answer."""
+
+    defers_work = False  # it computes nothing before `finish_step`
+
+    def __init__(self, place: torch.device) -> None:
+        self.place, self.module = place, _module_of(place)
+
+    def start(self) -> None:
+        """Before the first tensor is put on it."""
+
+    def wait(self) -> None:
+        """A GPU reports a kernel's error only when it is waited for."""
+        if hasattr(self.module, "synchronize"):
+            self.module.synchronize()
+
+    def finish_step(self) -> None:
+        self.wait()
+
+    def free_memory(self) -> None:
+        if hasattr(self.module, "empty_cache") and not self.is_broken:
+            self.module.empty_cache()
+
+    @property
+    def is_broken(self) -> bool:
+        """After an illegal access or a device-side assert, all that the process asks of a GPU fails."""
+        try:
+            self.wait()
+        except RuntimeError:
+            return True
+        return False
+
+    def ran_out_of_memory(self, error: Exception) -> bool:
+        """On a broken device, cuBLAS and cuDNN fail in the same words as on a full one."""
+        says_so = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))
+        return bool(says_so) and not self.is_broken
+
+    @property
+    def cuda_capability(self) -> tuple[int, int] | None:
+        """A device that reports one is taken to obey CUDA's switches."""
+        has_one = hasattr(self.module, "get_device_capability")
+        found = self.module.get_device_capability(self.place.index) if has_one else None
+        return found if isinstance(found, tuple) else None
+
+    @property
+    def has_tf32(self) -> bool:
+        """Whether it can narrow float32 operands, if the switches let it."""
+        is_recent = (self.cuda_capability or (0, 0)) >= _FIRST_WITH_TF32
+        return is_recent and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+    def random_state(self) -> bytes:
+        """Of the CPU's generator and this device's."""
+        owners = [owner for owner in (torch, self.module) if hasattr(owner, "get_rng_state")]
+        return b"".join(owner.get_rng_state().numpy().tobytes() for owner in owners)
 
 
-def wait_for(device: torch.device) -> None:
-    """A GPU reports a kernel's error only when it is waited for."""
-    backend = backend_of(device)
-    if hasattr(backend, "synchronize"):
-        backend.synchronize()
+class _Lazy(Device):
+    defers_work = True
 
+    def start(self) -> None:
+        compat.start_lazy_backend()
 
-def finish_pending_work(device: torch.device) -> None:
-    """A lazy device computes nothing before the end of a step."""
-    if device.type == "lazy":
+    def finish_step(self) -> None:
         torch._lazy.mark_step()  # type: ignore[attr-defined]
-    wait_for(device)
 
 
-def is_broken(device: torch.device) -> bool:
-    """After an illegal access or a device-side assert, all that the process asks of a GPU fails."""
-    try:
-        wait_for(device)
-    except RuntimeError:
-        return True
-    return False
+_SPECIAL = {"lazy": _Lazy}
 
 
-def empty_cache(device: torch.device) -> None:
-    backend = backend_of(device)
-    if hasattr(backend, "empty_cache") and not is_broken(device):
-        backend.empty_cache()
+def of(place: torch.device) -> Device:
+    return _SPECIAL.get(place.type, Device)(place)
 
 
-def is_out_of_memory(error: Exception, device: torch.device) -> bool:
-    """On a broken device, cuBLAS and cuDNN fail in the same words as on a full one."""
-    says_so = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))
-    return bool(says_so) and not is_broken(device)
-
-
-def cuda_capability(device: torch.device) -> tuple[int, int] | None:
-    """A device that reports one is taken to obey CUDA's switches."""
-    backend = backend_of(device)
-    found = backend.get_device_capability(device.index) if hasattr(backend, "get_device_capability") else None
-    return found if isinstance(found, tuple) else None
-
-
-def random_state(device: torch.device) -> bytes:
-    """Of the CPU's generator and the device's."""
-    owners = [owner for owner in (torch, backend_of(device)) if hasattr(owner, "get_rng_state")]
-    return b"".join(owner.get_rng_state().numpy().tobytes() for owner in owners)
+def _module_of(place: torch.device) -> Any:
+    """None for the CPU, which needs nothing, and for a device that has no module."""
+    if place.type == "cpu" or not hasattr(torch, place.type):
+        return None
+    return (
+        torch.get_device_module(place) if hasattr(torch, "get_device_module") else getattr(torch, place.type)
+    )
 
 
 def spoilt_by_fork(even_if_absent: bool) -> bool:

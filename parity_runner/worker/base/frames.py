@@ -15,7 +15,7 @@ import torch
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _OUR_MODELS = os.path.join(_OURS, "models", "small_nets")
 _TORCH = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
-_MODEL_ENTRIES = ("run_step", "run_call", "load_source")  # the frames above these are our caller's
+_MODEL_ENTRIES = ("run_step", "_call_again", "load_source")  # the frames above these are our caller's
 
 # These only keep books. They never call the model, and reach its device only through other files.
 _BOOKKEEPING = {

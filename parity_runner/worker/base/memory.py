@@ -16,7 +16,7 @@ _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 
 def give_back(device: torch.device) -> None:
     """Allocators keep what a pass has freed, and the next pass is in another process."""
-    devices.empty_cache(device)
+    devices.of(device).free_memory()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..protocol.codec import decoded, encoded
 from ..protocol.errors import NotRecorded, SetupError
 from ..protocol.keys import CallId, Key
+from ..protocol.records import CallRecord, RecordingHeader, WorkloadHeader
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
 
 _DATA, _INDEX = "tensors.bin", "index.jsonl"
@@ -42,7 +44,7 @@ class Writer:
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
 
-    def add(self, key: Key, tensor: torch.Tensor, **facts: Any) -> None:
+    def add(self, key: Key, tensor: torch.Tensor, **details: Any) -> None:
         array = as_array(tensor)
         if self.size + array.nbytes > self._limit_gb * 1e9:
             raise SetupError(
@@ -59,12 +61,12 @@ class Writer:
         self._write(self._data, bytes(padding))
         self.size += array.nbytes + padding
         self._entries[key] = entry
-        self.note(tensor=key, **entry, **facts)
+        self.note(tensor=key, **entry, **details)
 
-    def alias(self, key: Key, original: Key, **facts: Any) -> None:
+    def alias(self, key: Key, original: Key, **details: Any) -> None:
         """Give stored values one more name."""
         self._entries[key] = self._entries[original]
-        self.note(tensor=key, alias=True, **self._entries[key], **facts)
+        self.note(tensor=key, alias=True, **self._entries[key], **details)
 
     def holds(self, key: Key | None, tensor: torch.Tensor) -> bool:
         """Whether the very bits of this tensor are stored under that key."""
@@ -77,7 +79,7 @@ class Writer:
             return file.read(len(bits)) == bits.tobytes()
 
     def note(self, **line: Any) -> None:
-        self._write(self._index, json.dumps(line).encode() + b"\n")
+        self._write(self._index, encoded(line).encode() + b"\n")
 
     def _write(self, file: Any, data: Any) -> None:
         remaining = memoryview(data)
@@ -92,17 +94,28 @@ class Recording:
     def __init__(self, folder: str) -> None:
         self._data_path = os.path.join(folder, _DATA)
         self.entries: dict[Key, dict[str, Any]] = {}
-        self.calls: dict[CallId, dict[str, Any]] = {}
-        self.facts: dict[str, Any] = {}
+        calls: dict[CallId, dict[str, Any]] = {}
+        self._notes: dict[str, Any] = {}
         with open(os.path.join(folder, _INDEX), "rb") as index:
             lines = [json.loads(line) for line in index if line.endswith(b"\n")]
         for line in lines:
             if "tensor" in line:
                 self.entries[Key(*line["tensor"])] = line
             elif "call" in line:
-                self.calls.setdefault(CallId(*line["call"]), {}).update(line)
+                calls.setdefault(CallId(*line["call"]), {}).update(line)
             else:
-                self.facts.update(line)
+                self._notes.update(line)
+        self.calls = {call: decoded(CallRecord, fields) for call, fields in calls.items()}
+        self.header = decoded(RecordingHeader, self._notes)
+
+    @property
+    def workload_header(self) -> WorkloadHeader:
+        """In place of `header`, if this is a trace's workload."""
+        return decoded(WorkloadHeader, self._notes)
+
+    def call(self, call: CallId) -> CallRecord:
+        """A blank one, if the call was not recorded."""
+        return self.calls.get(call) or CallRecord(call)
 
     @property
     def size(self) -> int:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
 
 from ..protocol.formats import FORMATS, Format
+from ..protocol.measurements import Measurement
 from .tensors import dense, dtype_name
 
 _CPU_CHUNK = 1 << 17  # elements: its few float64 buffers stay in the cache
@@ -25,13 +26,10 @@ def measure(
     dtype: str,
     closeness: Sequence[Sequence[float]] = (),
     scales: Sequence[float] | None = None,
-) -> dict[str, Any]:
+) -> Measurement:
     """Compare tensors of one shape, `actual` having been computed in `dtype`.
 
-    rms is the error's root mean square and bias its part along `expected`, both relative to the
-    tensor's size. peak is the worst element's error, relative to that element plus a typical one;
-    bulk is the same where typical ignores a population of huge values. `closeness` lists
-    (rtol, atol) pairs to be tested as well. `scales` repeats those of an earlier measurement.
+    `closeness` lists (rtol, atol) pairs to test as well. `scales` repeats those of an earlier measurement.
     """
     shape, form = tuple(actual.shape), FORMATS[dtype]
     wanted = dense(expected).reshape(-1).double()
@@ -42,11 +40,9 @@ def measure(
     if not (may_be_extreme and _has_extremes(wanted, form)):
         found = _measure_finite(got, wanted, energy, form, closeness, scales)
     if found is None:
-        got, wanted, counts = _without_extremes(got.double(), wanted, form)
-        found = {**(_measure_finite(got, wanted, _energy(wanted), form, closeness, scales) or {}), **counts}
-    worst = found.pop("first_non_finite", found.pop("worst"))
-    found["worst_index"] = [int(i) for i in np.unravel_index(worst, shape)] if shape and len(got) else []
-    found["identical"] = found["max_abs"] == 0 and not found.get("non_finite") and not found.get("overflow")
+        found = _measure_with_extremes(got.double(), wanted, form, closeness, scales)
+    flat_index = found.worst_index or []
+    found.worst_index = [int(i) for i in np.unravel_index(flat_index[0], shape)] if shape and len(got) else []
     return found
 
 
@@ -61,8 +57,8 @@ def _measure_finite(
     form: Format,
     closeness: Sequence[Sequence[float]],
     scales: Sequence[float] | None,
-) -> dict[str, Any] | None:
-    """None if `got` is not finite, or too large to square."""
+) -> Measurement | None:
+    """Of flat tensors. None if `got` is not finite, or too large to square."""
     count = wanted.numel()
     size, typical, bulk_typical = scales or _scales(got, wanted, wanted_energy, form.floor)
     energy = along = max_abs = peak = bulk = 0.0
@@ -90,17 +86,18 @@ def _measure_finite(
             if float(ratio[position]) > peak:
                 peak, worst = float(ratio[position]), start + position
     norm = size * math.sqrt(max(count, 1))
-    return {
-        "rms": math.sqrt(energy) / norm,
-        "bias": abs(along) / math.sqrt(wanted_energy) / norm if wanted_energy else 0.0,
-        "peak": peak,
-        "bulk": bulk,
-        "max_abs": max_abs,
-        "worst": worst,
-        "closeness": excess,
-        "scales": [size, typical, bulk_typical],
-        "signal": math.sqrt(wanted_energy) / norm,  # near 1, unless the true values are zero or underflow
-    }
+    return Measurement(
+        identical=max_abs == 0,
+        max_abs=max_abs,
+        worst_index=[worst],
+        rms=math.sqrt(energy) / norm,
+        bias=abs(along) / math.sqrt(wanted_energy) / norm if wanted_energy else 0.0,
+        peak=peak,
+        bulk=bulk,
+        scales=[size, typical, bulk_typical],
+        signal=math.sqrt(wanted_energy) / norm,
+        closeness=excess,
+    )
 
 
 def _argmax(values: torch.Tensor) -> int:
@@ -170,10 +167,14 @@ def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float
     return [size + floor, typical + floor, bulk + floor]
 
 
-def _without_extremes(
-    got: torch.Tensor, wanted: torch.Tensor, form: Format
-) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-    """Count how NaNs, infinities and values at the end of the range disagree, and zero them."""
+def _measure_with_extremes(
+    got: torch.Tensor,
+    wanted: torch.Tensor,
+    form: Format,
+    closeness: Sequence[Sequence[float]],
+    scales: Sequence[float] | None,
+) -> Measurement:
+    """Count how NaNs, infinities and values at the end of the range disagree, and measure the rest."""
     limit = min(form.largest, _LARGEST_ORDINARY)
     both_nan = (got != got) & (wanted != wanted)
     both_huge = ((got >= limit / 4) & (wanted > limit)) | ((got <= -limit / 4) & (wanted < -limit))
@@ -184,26 +185,26 @@ def _without_extremes(
     overflowed = (both_huge | at_the_edge) & ~is_mask
     ordinary = (got.abs() <= limit) & (wanted.abs() <= limit)
     wrong = ~(ordinary | agreed | overflowed)
-    counts = {
-        "non_finite": int(wrong.sum()),
-        "overflow": int(overflowed.sum()),
-        "shared_nan": int(both_nan.sum()),
-    }
-    if counts["non_finite"] or counts["overflow"]:
-        counts["first_non_finite"] = int((wrong | overflowed).nonzero()[0])
-    return got.masked_fill(~ordinary, 0), wanted.masked_fill(~ordinary, 0), counts
+    got, wanted = got.masked_fill(~ordinary, 0), wanted.masked_fill(~ordinary, 0)
+    found = _measure_finite(got, wanted, _energy(wanted), form, closeness, scales)
+    assert found is not None
+    found.has_extremes, found.shared_nan = True, int(both_nan.sum())
+    found.non_finite, found.overflow = int(wrong.sum()), int(overflowed.sum())
+    if found.non_finite or found.overflow:
+        found.identical, found.worst_index = False, [int((wrong | overflowed).nonzero()[0])]
+    return found
 
 
-def measure_exact(actual: torch.Tensor, expected: torch.Tensor) -> dict[str, Any]:
+def measure_exact(actual: torch.Tensor, expected: torch.Tensor) -> Measurement:
     """Compare integers or booleans, which have no round-off."""
     got, wanted = actual.cpu().long(), dense(expected).cpu().long()
     differing = (got != wanted).reshape(-1).nonzero()
     if not len(differing):
-        return {"exact": True, "identical": True, "max_abs": 0.0}
-    return {
-        "exact": True,
-        "identical": False,
-        "differing": len(differing),
-        "max_abs": float((got - wanted).abs().max()),
-        "worst_index": [int(i) for i in np.unravel_index(int(differing[0]), tuple(got.shape) or (1,))],
-    }
+        return Measurement(identical=True, max_abs=0.0, exact=True)
+    return Measurement(
+        identical=False,
+        max_abs=float((got - wanted).abs().max()),
+        worst_index=[int(i) for i in np.unravel_index(int(differing[0]), tuple(got.shape) or (1,))],
+        exact=True,
+        differing=len(differing),
+    )

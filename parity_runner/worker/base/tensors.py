@@ -52,9 +52,10 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.detach()
-    if values.device.type == "lazy":
+    device = devices.of(values.device)
+    if device.defers_work:
         values = values.clone()
-        devices.finish_pending_work(values.device)
+        device.finish_step()
     return dense(values.cpu())
 
 

@@ -58,7 +58,7 @@ class Probed:
 
 
 @dataclass(frozen=True)
-class Trial:
+class StepTrial:
     """`error`, `noise` and `backward_noise` are relative to the size of the derivative."""
 
     step: float
@@ -93,7 +93,7 @@ class Line:
         if _is_symmetric(point):  # cholesky and eigh have no derivative off the symmetric matrices
             self.direction, self.aside = _mirrored(self.direction), _mirrored(self.aside)
 
-    def trial(self, step: float) -> Trial | None:
+    def trial(self, step: float) -> StepTrial | None:
         """None where the step leaves the function's domain, or changes the shape of its output."""
         start = self.probed.point + float(np.clip(100 * step, 3e-3, 0.1)) * self.aside
         stride = step * self.direction
@@ -114,7 +114,7 @@ class Line:
                 total += np.outer(contrast, sample - centre)
         return [_Fit(centre, total, self.probed.unit, self.magnitude) for centre, total in zip(centres, sums)]
 
-    def _compare(self, step: float, start: np.ndarray, stride: np.ndarray, fits: list[_Fit]) -> Trial:
+    def _compare(self, step: float, start: np.ndarray, stride: np.ndarray, fits: list[_Fit]) -> StepTrial:
         weights = _weights(fits)
 
         def size_of(part: str) -> float:
@@ -147,7 +147,7 @@ class Line:
         backward_noise = _norm(redone[np.isfinite(redone)])
         # Rounding the input is rounding too, and under a large offset it is most of it.
         values = max(value, slope, slope * self.magnitude / (step * self.size))
-        return Trial(
+        return StepTrial(
             step=step,
             error=max(errors) if np.isfinite(errors).all() else float("inf"),
             noise=noise / signal,

@@ -8,12 +8,13 @@ seen so far allows, and a disagreement counts only if no other step explains it.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 import torch
 
-from .finite_differences import Line, Probed, Trial
+from ..protocol.measurements import DerivativeAnswer
+from .finite_differences import Line, Probed, StepTrial
 
 # Relative to each element. The first suits float64, the second float64 among dense kinks, the third float32.
 STEPS = (1e-5, 1e-7, 2e-3, 4e-4, 1e-4, 2e-2, 1e-9, 1e-1)
@@ -31,13 +32,13 @@ class LineAnswer:
 
     answer: str
     precision: str
-    trial: Trial | None = None  # the one that decided
+    trial: StepTrial | None = None  # the one that decided
 
 
 def check_derivative(
     function: Callable[..., Sequence[torch.Tensor]], tensors: Sequence[torch.Tensor], seed: int
-) -> list[dict[str, Any]]:
-    """For each tensor: `answer`, the relative `error` and its `allowance`, and the `precision` delivered.
+) -> list[DerivativeAnswer]:
+    """An answer for each tensor.
 
     An error that the function or its backward raises at `tensors` themselves is passed on. As in any
     backward pass, parameters that `function` closes over gather a `.grad`.
@@ -47,14 +48,8 @@ def check_derivative(
         with np.errstate(all="ignore"):  # masks are infinite
             finding = _check(Probed(function, tensors, index), seed % 2**32)
         trial = finding.trial
-        results.append(
-            {
-                "answer": finding.answer,
-                "error": float(trial.error) if trial else 0.0,
-                "allowance": float(_allowance(trial)) if trial else 1.0,
-                "precision": finding.precision,
-            }
-        )
+        error, allowance = (float(trial.error), float(_allowance(trial))) if trial else (0.0, 1.0)
+        results.append(DerivativeAnswer(finding.answer, error, allowance, finding.precision))
     return results
 
 
@@ -91,7 +86,7 @@ def _search(line: Line, first_step: float | None) -> LineAnswer:
     longer = [reach * step for step in (1e-5, 2e-3, 5e-2) if reach * step > 2 * max(STEPS)]
     steps = sorted([*STEPS, *longer], key=lambda step: step != first_step)
 
-    trials: list[Trial] = []
+    trials: list[StepTrial] = []
     finding = LineAnswer("not_differentiable", _precision(line.probed.unit))
     for step in steps:
         trial = line.trial(step)
@@ -105,7 +100,7 @@ def _search(line: Line, first_step: float | None) -> LineAnswer:
     return finding
 
 
-def _judge(trials: list[Trial], unit: float) -> LineAnswer:
+def _judge(trials: list[StepTrial], unit: float) -> LineAnswer:
     informative = [trial for trial in trials if trial.has_slope or trial.is_flat]
     faults = [trial for trial in informative if not _agrees(trial) and not _is_artefact(trial, trials)]
     if faults:
@@ -128,15 +123,15 @@ def _judge(trials: list[Trial], unit: float) -> LineAnswer:
     )
 
 
-def _allowance(trial: Trial) -> float:
+def _allowance(trial: StepTrial) -> float:
     return max(MARGIN * float(np.hypot(trial.noise, trial.backward_noise)), FLOAT32_ERROR)
 
 
-def _agrees(trial: Trial) -> bool:
+def _agrees(trial: StepTrial) -> bool:
     return trial.error <= _allowance(trial)
 
 
-def _is_artefact(suspect: Trial, trials: list[Trial]) -> bool:
+def _is_artefact(suspect: StepTrial, trials: list[StepTrial]) -> bool:
     """Whether a disagreement comes from its step, and not from the formula."""
     if suspect.step < 30 * suspect.backward_noise:
         return True  # too short for the precision that the backward shows
@@ -152,13 +147,13 @@ def _is_artefact(suspect: Trial, trials: list[Trial]) -> bool:
     return False
 
 
-def _rounding(trials: list[Trial], unit: float) -> float:
+def _rounding(trials: list[StepTrial], unit: float) -> float:
     # Kinks and curvature only add to a residual, so the least is the nearest to the rounding itself.
     forward = min((trial.rounding for trial in trials), default=unit)
     return max(forward, _backward_rounding(trials, unit))
 
 
-def _backward_rounding(trials: list[Trial], unit: float) -> float:
+def _backward_rounding(trials: list[StepTrial], unit: float) -> float:
     return max(unit, min((trial.backward_noise for trial in trials if trial.backward_noise), default=unit))
 
 

@@ -16,8 +16,11 @@ from ..base.tensors import is_real
 from ..diagnosis.blame import describe_arguments
 from ..observe.calls import Call
 from ..observe.observer import Observer
+from ..passes.single_call import arguments_of
 from ..protocol.keys import LOSS, CallId, is_inside
-from ..step.step import Stepper, arguments_of
+from ..protocol.measurements import DerivativeAnswer
+from ..protocol.messages import DerivativeCheck, OpAtFault
+from ..step.step import Stepper
 from .step_search import check_derivative
 
 _MOST_USES = 16  # of one function class: its formula is the same at every layer
@@ -102,11 +105,13 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def check_custom_functions(stepper: Stepper, uses: CustomUses, exempt: Sequence[str]) -> list[dict[str, Any]]:
-    return [row for use in uses.uses.values() for row in _check_use(stepper, use, exempt)]
+def check_custom_functions(
+    stepper: Stepper, uses: Sequence[Use], exempt: Sequence[str]
+) -> list[DerivativeCheck]:
+    return [row for use in uses for row in _check_use(stepper, use, exempt)]
 
 
-def _check_use(stepper: Stepper, use: Use, exempt: Sequence[str]) -> list[dict[str, Any]]:
+def _check_use(stepper: Stepper, use: Use, exempt: Sequence[str]) -> list[DerivativeCheck]:
     given = {name: t for name, t in nest.tensors_in(_reachable(use.arguments)) if _is_differentiable(t)}
 
     def function(*tensors: torch.Tensor) -> Any:
@@ -116,17 +121,13 @@ def _check_use(stepper: Stepper, use: Use, exempt: Sequence[str]) -> list[dict[s
         outputs = _real_outputs(use.run(*args, **kwargs))
         return [t for t in outputs if t.requires_grad or not any(x.requires_grad for x in tensors)]
 
-    facts = {
-        "call": use.call,
-        "op": f"{use.name}.backward",
-        "arguments": describe_arguments(use.arguments.values()),
-        "source": use.source,
-        "exempt": any(
-            _matches(name, exempt) for name in (use.call.module, use.name, use.name.replace(".", "::"))
-        ),
-    }
+    formula = OpAtFault(f"{use.name}.backward", describe_arguments(use.arguments.values()), use.source)
+    is_exempt = any(
+        _matches(name, exempt) for name in (use.call.module, use.name, use.name.replace(".", "::"))
+    )
     names = [f"{use.name}.{name}" for name in given]
-    return _checked(stepper, _differentiable_outputs(function), list(given.values()), names, facts)
+    answers = _answers(stepper, use.call, _differentiable_outputs(function), list(given.values()))
+    return [DerivativeCheck(use.call, name, formula, is_exempt, found) for name, found in zip(names, answers)]
 
 
 def _differentiable_outputs(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,10 +145,10 @@ def check_modules(
     calls: Sequence[Call],
     recording: Recording,
     exempt: Sequence[str],
-    known: list[dict[str, Any]],
-) -> list[dict[str, Any]]:
+    known: list[DerivativeCheck],
+) -> list[DerivativeCheck]:
     """Check each module's first call, inner ones first, and none that encloses a false gradient."""
-    false = [row["call"][0] for row in known if row["answer"] == "wrong"]
+    false = [row.call.module for row in known if row.found.answer == "wrong"]
     rows = []
     for call in reversed(calls):
         name = call.id.module
@@ -160,7 +161,7 @@ def check_modules(
             continue
         with contextlib.suppress(KeyError):  # the candidate stopped before this call
             found = check_module(stepper, call, recording, _matches(name, exempt))
-            false += [name for row in found if row["answer"] == "wrong"]
+            false += [name for row in found if row.found.answer == "wrong"]
             rows += found
     return rows
 
@@ -176,7 +177,7 @@ def _is_false_by_design(module: Any) -> bool:
 
 def check_module(
     stepper: Stepper, call: Call, recording: Recording, exempt: bool = False
-) -> list[dict[str, Any]]:
+) -> list[DerivativeCheck]:
     arguments = arguments_of(call, recording)
     inputs = {id(t): (name, t) for name, t in nest.tensors_in(arguments) if _is_differentiable(t)}
     holders = call.module.modules() if call.is_leaf else [call.module]
@@ -196,22 +197,24 @@ def check_module(
 
     tensors = [t for _, t in inputs.values()] + [p for _, _, p in owned]
     names = [name for name, _ in inputs.values()] + [name for _, name, _ in owned]
-    facts = {"call": call.id, "op": None, "arguments": describe_arguments(tensors), "source": call.source}
+    formula = OpAtFault(None, describe_arguments(tensors), call.source)
     try:
-        return _checked(stepper, function, tensors, names, {**facts, "exempt": exempt})
+        answers = _answers(stepper, call.id, function, tensors)
     finally:
         stepper.placed.reset(call.module)
+    return [DerivativeCheck(call.id, name, formula, exempt, found) for name, found in zip(names, answers)]
 
 
-def _checked(
-    stepper: Stepper, function: Any, tensors: list[torch.Tensor], names: list[str], facts: dict[str, Any]
-) -> list[dict[str, Any]]:
-    stepper.journal.write(call=facts["call"])
+def _answers(
+    stepper: Stepper, call: CallId, function: Any, tensors: list[torch.Tensor]
+) -> list[DerivativeAnswer]:
+    module = stepper.placed.modules[call.module]
+    stepper.journal.write(call=call)
     try:
-        with stepper.conditions(stepper.placed.modules[facts["call"].module], None):
-            answers = check_derivative(function, [t.detach() for t in tensors], stepper.placed.job["seed"])
+        stepper.placed.reset(module)
+        with stepper.conditions(module, None):
+            return check_derivative(function, [t.detach() for t in tensors], stepper.placed.job["seed"])
     except Exception as error:  # it may refuse other inputs than its own, or being called alone
         if is_our_failure(error):
             raise
-        answers = [{"answer": "unchecked", "reason": f"{type(error).__name__}: {error}"}] * len(names)
-    return [{**facts, **answer, "name": name} for name, answer in zip(names, answers)]
+        return [DerivativeAnswer("unchecked", reason=f"{type(error).__name__}: {error}")] * len(tensors)

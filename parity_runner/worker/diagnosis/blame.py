@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from typing import Any, Callable, Sequence
+from dataclasses import replace
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from ..observe.custom_functions import around_custom_functions
 from ..observe.observer import Listener, Observer
 from ..passes.single_call import SingleCall
 from ..protocol.formats import FORMATS, STATISTICS
+from ..protocol.messages import Blame, BlameOp, Check, OpAtFault, OpScript
 from .reproducer_data import NotWritable, ReproducerData
 from .twins import run_on_cpu
 
@@ -29,6 +30,15 @@ def describe_arguments(args: Any) -> str:
     )
 
 
+class _WrongOp(NamedTuple):
+    at_fault: OpAtFault
+    overload: str
+    given: Any  # its args and kwargs
+    expected: torch.Tensor
+    position: int | None  # of the wrong one among several results
+    check: Check
+
+
 class _OpChecker:
     """An op handler that keeps the op whose error is furthest beyond its noise."""
 
@@ -38,10 +48,10 @@ class _OpChecker:
         self._lines: dict[int, str | None] = {}
         self._generator = np.random.RandomState(0)
         self._excess = max(32.0, math.sqrt(terms)) if unit < 1e-5 else 2.0
-        self.worst: dict[str, Any] | None = None
-        self.computing: list[dict[str, Any]] = []
-        self.unchecked: dict[str, dict[str, Any]] = {}  # by name: the ops that have no float64 twin
-        self.custom: list[dict[str, Any]] = []
+        self.worst: _WrongOp | None = None
+        self.computing: list[OpAtFault] = []
+        self.unchecked: dict[str, OpAtFault] = {}  # by name: the ops that have no float64 twin
+        self.custom: list[OpAtFault] = []
 
     def within(self, observer: Observer) -> _OpChecker:
         self._observer = observer
@@ -56,7 +66,7 @@ class _OpChecker:
             code = getattr(cls, phase).__wrapped__.__code__
             source = f"{code.co_filename}:{code.co_firstlineno}"
             arguments = describe_arguments([arg for arg in args if isinstance(arg, torch.Tensor)])
-            self.custom.append({"op": f"{cls.__name__}.{phase}", "arguments": arguments, "source": source})
+            self.custom.append(OpAtFault(f"{cls.__name__}.{phase}", arguments, source))
         return run()
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -68,7 +78,7 @@ class _OpChecker:
         is_random = draws.may_draw(op) and not draws.is_fused(op)
         if not self._is_checked(phase) or compat.op_moves_no_data(op) or is_random:
             return proceed(op, args, kwargs)
-        found = {"op": compat.op_name(op), "arguments": describe_arguments(args), "source": source}
+        found = OpAtFault(compat.op_name(op), describe_arguments(args), source)
         self.computing.append(found)
         given = nest.mapped((list(args), kwargs), lambda name, tensor: _copy_on_cpu(tensor))
         result = proceed(op, args, kwargs)
@@ -78,25 +88,23 @@ class _OpChecker:
             self.unchecked.setdefault(compat.op_name(op), found)
         return result
 
-    def _check(self, op: Any, given: Any, result: Any, found: dict[str, Any]) -> None:
+    def _check(self, op: Any, given: Any, result: Any, found: OpAtFault) -> None:
         exact, jittered = self._twin(op, given, 0.0), self._twin(op, given, 2.0**-32)
         for index, actual in enumerate(compat.op_results(result)[: len(exact)]):
             if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
                 continue
             dtype, expected = dtype_name(actual), exact[index]
             error = measure(on_cpu(actual), expected, dtype)
-            noise = measure(jittered[index], expected, dtype, scales=error["scales"])
+            noise = measure(jittered[index], expected, dtype, scales=error.scales)
             unit = max(self._unit, FORMATS[dtype].unit)
             inner = min(self._unit, 2.0**-24) / 2.0**-32
-            limits = {name: unit + inner * max(noise[name], noise["rms"]) for name in STATISTICS}
-            excess = math.inf if error.get("non_finite") else max(error[n] / limits[n] for n in STATISTICS)
+            limits = {name: unit + inner * max(size, noise.rms) for name, size in noise.errors.items()}
+            excess = math.inf if error.non_finite else max(error.errors[n] / limits[n] for n in STATISTICS)
             if excess > self._excess:
+                allowed = {name: max(2 * limits[name], size / 4) for name, size in error.errors.items()}
+                position = index if isinstance(result, (tuple, list)) else None
                 self._excess = excess
-                self.worst = {**found, "overload": str(op), "given": given, "expected": expected}
-                self.worst.update(
-                    index=index if isinstance(result, (tuple, list)) else None, statistics=error
-                )
-                self.worst["allowed"] = {name: max(2 * limits[name], error[name] / 4) for name in STATISTICS}
+                self.worst = _WrongOp(found, str(op), given, expected, position, Check(allowed, error.scales))
 
     def _twin(self, op: Any, given: Any, jitter: float) -> list[Any]:
         def widened(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -121,35 +129,29 @@ def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, torch.device("cpu"))
 
 
-def blame_op(
-    scope: SingleCall, phase: str, unit: float, terms: int, specimen_path: str | None
-) -> dict[str, Any]:
+def blame_op(scope: SingleCall, request: BlameOp) -> Blame:
     """The op at fault, its arguments and its source line, as far as they can be told."""
-    checker = _OpChecker(scope, phase, unit, terms)
+    checker = _OpChecker(scope, request.phase, request.unit, request.terms)
     with around_custom_functions(checker.around_custom):
-        scope.run(Listener(), phase == "backward", checker.within)
-    if checker.worst is None:
-        if checker.custom:
-            names = dict.fromkeys(found["op"] for found in checker.custom)
-            return {**checker.custom[0], "op": " or ".join(names)}
-        # In a layer of torch's own, nothing but its ops could be wrong, and so the only one left is.
-        suspects = list(checker.unchecked.values()) or checker.computing
-        is_torchs = type(scope.call.module).__module__.startswith("torch.nn.")
-        return suspects[0] if is_torchs and len(suspects) == 1 else {}
-    worst = checker.worst
-    found = {name: worst[name] for name in ("op", "arguments", "source")}
-    if specimen_path:
-        with contextlib.suppress(NotWritable):
-            specimen = ReproducerData()
-            arguments = specimen.call(*worst["given"])
-            specimen.add("expected", worst["expected"])
-            specimen.save(specimen_path)
-            found["specimen"] = {
-                "kind": "op",
-                "op": worst["overload"],
-                "arguments": arguments,
-                "index": worst["index"],
-                "allowed": worst["allowed"],
-                "scales": worst["statistics"]["scales"],
-            }
-    return found
+        scope.run(Listener(), request.phase == "backward", checker.within)
+    if checker.worst:
+        script = _script(checker.worst, request.data_path) if request.data_path else None
+        return Blame(checker.worst.at_fault, script)
+    if checker.custom:
+        names = dict.fromkeys(str(found.op) for found in checker.custom)
+        return Blame(replace(checker.custom[0], op=" or ".join(names)))
+    # In a layer of torch's own, only an op can be wrong. So if one alone went unchecked, it is that one.
+    suspects = list(checker.unchecked.values()) or checker.computing
+    is_torchs = type(scope.call.module).__module__.startswith("torch.nn.")
+    return Blame(suspects[0] if is_torchs and len(suspects) == 1 else OpAtFault())
+
+
+def _script(wrong: _WrongOp, data_path: str) -> OpScript | None:
+    data = ReproducerData()
+    try:
+        arguments = data.call(*wrong.given)
+    except NotWritable:
+        return None
+    data.add("expected", wrong.expected)
+    data.save(data_path)
+    return OpScript(wrong.overload, arguments, wrong.position, wrong.check)

@@ -13,16 +13,18 @@ from ..observe.calls import Slot
 from ..observe.observer import Listener
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
-from ..passes.single_call import SingleCall
+from ..passes.single_call import SingleCall, seed_of
 from ..protocol.formats import STATISTICS
 from ..protocol.keys import CallId, Key, is_inside
-from ..step.step import seed_of
+from ..protocol.measurements import Measurement
+from ..protocol.messages import CallScript, Check, DescribePattern, SaveCall, ScriptInput
 from ..step.workload import state_of
 from .pattern import describe_pattern
 from .reproducer_data import NotWritable, ReproducerData, Written
 
 
-def pattern_of(scope: SingleCall, key: Key, backward: bool, threshold: float) -> str | None:
+def pattern_of(scope: SingleCall, request: DescribePattern) -> str | None:
+    key, threshold = request.key, request.threshold
     found: list[str] = []
 
     def describe(pair: Pair) -> None:
@@ -34,7 +36,7 @@ def pattern_of(scope: SingleCall, key: Key, backward: bool, threshold: float) ->
                 )
             )
 
-    scope.run(Replayer(scope.recording, describe), backward)
+    scope.run(Replayer(scope.recording, describe), request.backward)
     return found[0] if found else None
 
 
@@ -49,7 +51,7 @@ class _Outside(Listener):
         return False
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Any, call: Any, seen_as: Key | None) -> None:
-        if key.role in ("output", "buffer") and not key.name.startswith("input."):
+        if key.role in ("output", "buffer") and not key.overwritten_input:
             self.tensors[key] = dense(tensor).clone()
 
     def gradient(self, site: Any, shares: Any, total: torch.Tensor) -> None:
@@ -63,7 +65,7 @@ class _Outside(Listener):
 def _recorded(scope: SingleCall, key: Key, expected: torch.Tensor) -> torch.Tensor | None:
     """The candidate's value of a result, which for an input's gradient is the sum of the call's shares."""
     recording, call = scope.recording, scope.call_id
-    if not key.name.startswith("input."):
+    if key.differentiated.role != "input":
         found = recording.get(key)
         return torch.zeros_like(expected) if found is None and key.role == "grad_output" else found
     offset = recording.entries.get(key, {}).get("offset")
@@ -75,7 +77,9 @@ def _recorded(scope: SingleCall, key: Key, expected: torch.Tensor) -> torch.Tens
     return sum(inside[1:], inside[0]) if inside else torch.zeros_like(expected)
 
 
-def _worst_result(scope: SingleCall, results: dict[Key, torch.Tensor], phase: str, dtype: str) -> Any:
+def _worst_result(
+    scope: SingleCall, results: dict[Key, torch.Tensor], phase: str, dtype: str
+) -> tuple[Key, Measurement] | None:
     ranked = []
     for key, expected in results.items():
         if (key.role == "grad_output") == (phase == "backward") and expected.is_floating_point():
@@ -83,12 +87,12 @@ def _worst_result(scope: SingleCall, results: dict[Key, torch.Tensor], phase: st
             error = measure(
                 expected * 2 if actual is None or actual.shape != expected.shape else actual, expected, dtype
             )
-            size = float("inf") if error.get("non_finite") else max(error[name] for name in STATISTICS)
-            ranked.append((size if error["signal"] > 0.5 else 0.0, key, error))
+            size = float("inf") if error.non_finite else max(error.errors.values())
+            ranked.append((size if error.signal > 0.5 else 0.0, key, error))
     return max(ranked, key=lambda found: found[0])[1:] if ranked else None
 
 
-def _arguments(scope: SingleCall, specimen: ReproducerData, phase: str, dtype: str) -> dict[str, Any]:
+def _script(scope: SingleCall, data: ReproducerData, phase: str, dtype: str) -> CallScript:
     call, recording = scope.call, scope.recording
     inputs, seeds = {}, {}
 
@@ -98,15 +102,13 @@ def _arguments(scope: SingleCall, specimen: ReproducerData, phase: str, dtype: s
     def named(name: str, slot: Slot) -> Written:
         key = call.key("input", slot.name)
         entry = recording.entries[key]
-        source = specimen.tensor(
-            f"input.{slot.name}", recording[key], entry["stride"], dtype_of(recording[key])
-        )
-        if entry.get("device") == "cpu" != recording.facts.get("device"):
+        source = data.tensor(f"input.{slot.name}", recording[key], entry["stride"], dtype_of(recording[key]))
+        if entry.get("device") == "cpu" != recording.header.device:
             source += ".cpu()"
-        inputs[slot.name] = {"source": source, "requires_grad": entry["requires_grad"]}
+        inputs[slot.name] = ScriptInput(source, entry["requires_grad"])
         return Written(f'inputs["{slot.name}"]')
 
-    arguments = specimen.call(*nest.unpacked(nest.mapped(call.arguments, named, Slot)))
+    arguments = data.call(*nest.unpacked(nest.mapped(call.arguments, named, Slot)))
     for key in recording.entries:
         seed = (
             seed_of(call, key.name, recording)
@@ -114,40 +116,30 @@ def _arguments(scope: SingleCall, specimen: ReproducerData, phase: str, dtype: s
             else None
         )
         if seed is not None:
-            seeds[key.name] = specimen.tensor(f"gradient.{key.name}", seed, None, dtype_of(seed))
-    return {"inputs": inputs, "arguments": arguments, "seeds": seeds}
+            seeds[key.name] = data.tensor(f"gradient.{key.name}", seed, None, dtype_of(seed))
+    return CallScript(call.grad_enabled, inputs, arguments, seeds)
 
 
-def module_specimen(
-    scope: SingleCall, phase: str, dtype: str, floor: float | None, path: str
-) -> dict[str, Any] | None:
-    """Save the call's inputs and weights, and the expected value of its worst result.
-
-    `floor` is the least error that the script should allow. With none, the call only has to finish.
-    """
-    specimen, call = ReproducerData(), scope.call
+def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
+    """Save the call's inputs and weights, and the expected value of its worst result."""
+    data, call, floor = ReproducerData(), scope.call, request.floor
     try:
-        found = {
-            "kind": "module",
-            "grad_enabled": call.grad_enabled,
-            **_arguments(scope, specimen, phase, dtype),
-        }
+        script = _script(scope, data, request.phase, request.dtype)
     except NotWritable:
         return None
     if floor is not None:
         outside = _Outside()
-        scope.run(outside, phase == "backward")
-        worst = _worst_result(scope, outside.tensors, phase, dtype)
+        scope.run(outside, request.phase == "backward")
+        worst = _worst_result(scope, outside.tensors, request.phase, request.dtype)
         if worst is None or outside.draws:  # a script could not repeat the draws
             return None
-        key, error = worst
-        specimen.add("expected", outside.tensors[key])
+        script.result, error = worst
+        data.add("expected", outside.tensors[script.result])
         floors = {name: floor * (4 if name in ("peak", "bulk") else 1) for name in STATISTICS}
-        found["allowed"] = {name: max(least, error[name] / 4) for name, least in floors.items()}
-        found["scales"] = error["scales"]
-        found["result"] = [key.role, key.name.replace(f"parameter.{call.id.module}.", "parameter.")]
+        allowed = {name: max(least, error.errors[name] / 4) for name, least in floors.items()}
+        script.check = Check(allowed, error.scales)
     scope.stepper.placed.reset(call.module)
     for name, tensor in state_of(call.module).items():
-        specimen.add(f"state.{name}", tensor)
-    specimen.save(path)
-    return found
+        data.add(f"state.{name}", tensor)
+    data.save(request.data_path)
+    return script

@@ -1,1 +1,1 @@
-"""Experiments on one module call, run when the judge asks for them."""
+"""What the judge can ask to have done to a suspect."""

@@ -11,7 +11,7 @@ import torch
 from ..base import compat
 from ..base.tensors import dense, is_real, overwrite
 from ..observe.observer import Observer
-from ..protocol.formats import FORMATS
+from ..protocol.formats import FORMATS, Precision
 from ..protocol.keys import CallId
 
 # Too small to flip a decision, and far above float64's own noise.
@@ -47,10 +47,10 @@ def _draws() -> torch.Tensor:
 class Jitter:
     """An op handler for one call's own ops, or with no call, for all."""
 
-    def __init__(self, call: CallId | None, precision: dict[str, Any], size: float, seed: int) -> None:
+    def __init__(self, call: CallId | None, precision: Precision, size: float, seed: int) -> None:
         self._call, self._size, self._generator = call, size, np.random.RandomState(seed)
-        self._floor = FORMATS[precision["dtype"]].floor
-        self._operand_share = precision["operand_unit"] / precision["unit"]
+        self._floor = FORMATS[precision.dtype].floor
+        self._operand_share = precision.operand_unit / precision.unit
         self._observer: Observer | None = None
 
     def within(self, observer: Observer) -> Jitter:

@@ -11,16 +11,19 @@ from ..base.tensors import dense, random_like
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import Key
+from ..protocol.measurements import Figures
+from ..protocol.messages import RunExperiment
 from .jitter import Jitter
+from .registry import experiment
 
 _SAMPLES = 16
 
 
-def count_unexplained(
-    scope: SingleCall, call: CallId | None, keys: list[Key], precision: dict[str, Any], amplitude: float
-) -> list[dict[str, int] | None]:
+@experiment("near_ties")
+def count_unexplained(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
     """For each tensor, how many elements lie outside the range that they take under jitter."""
+    keys, amplitude = request.keys, request.amplitude or 0.0
     below: dict[Key, torch.Tensor] = {}
     above: dict[Key, torch.Tensor] = {}
 
@@ -36,7 +39,7 @@ def count_unexplained(
     scope.run(Replayer(scope.recording, narrow_down), False)
     for seed in range(_SAMPLES):
         if any(counts().values()):
-            jitter = Jitter(call, precision, amplitude, seed)
+            jitter = Jitter(request.jittered_call, request.precision, amplitude, seed)
             scope.run(
                 Replayer(scope.recording, narrow_down, _at_boundary(jitter, amplitude, seed)),
                 False,

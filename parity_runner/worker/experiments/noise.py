@@ -7,7 +7,7 @@ Exact ties break alike in both runs, so the difference between them holds only t
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import torch
 
@@ -16,51 +16,62 @@ from ..base.tensors import dense, is_inexact
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
-from ..protocol.formats import FORMATS, STATISTICS
-from ..protocol.keys import CallId, Key
+from ..protocol.formats import FORMATS
+from ..protocol.keys import LOSS, ROOT, CallId, Key
+from ..protocol.measurements import Figures
+from ..protocol.messages import RunExperiment, Target
+from ..step.failure import attempt
 from .jitter import GENTLE, Jitter
+from .registry import experiment
 
 
-def noise_of_sum(
-    scope: SingleCall, target: dict[str, Any], precision: dict[str, Any], seed: int
-) -> dict[str, float] | None:
+@experiment("noise", "flips")
+def noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
+    """One draw of the noise in each target, for each of STATISTICS.
+
+    With no amplitude the jitter is gentle and the result is scaled to the precision. With one, the jitter
+    really is that large, and may flip decisions.
+    """
+    found: list[Figures | None] = [None] * len(request.targets)
+    if not request.amplitude:
+        with attempt():
+            found = [_noise_of_sum(scope, target, request) for target in request.targets]
+    # A call that keeps state in objects of its own may repeat only as part of the whole model.
+    whole = request.call if request.call.module == LOSS else CallId(ROOT, 0)
+    for outer in dict.fromkeys([request.call, whole]):
+        if None in found:
+            with attempt():
+                samples = _sample_noise(replace(scope, call_id=outer), request)
+                found = [earlier or sample for earlier, sample in zip(found, samples)]
+    return found
+
+
+def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> Figures | None:
     """For a gradient whose whole error comes from adding recorded shares up. Nothing need run again.
 
     Its users may lie all over the model, and no smaller call than that would repeat the sum.
     """
-    recording, key = scope.recording, Key(*target["key"])
+    recording, key = scope.recording, target.key
     entry = recording.entries.get(key, {})
     shares = [Key(*share) for share in entry.get("shares", ())]
     if len(shares) < 2 or entry["hooked_by"]:
         return None
-    jitter = Jitter(scope.call_id, precision, GENTLE, seed)
+    jitter = Jitter(scope.call_id, request.precision, GENTLE, request.seed)
     exact = jittered = torch.zeros(entry["shape"], dtype=torch.float64)
     for share in (recording[share].double() for share in shares):
         exact, jittered = exact + share, jitter.jittered(jittered + jitter.jittered(share))
     error, sample = (
-        measure(side, exact, target["dtype"], scales=target["scales"]) for side in (recording[key], jittered)
+        measure(side, exact, target.dtype, scales=target.scales) for side in (recording[key], jittered)
     )
-    if not math.isclose(error["rms"], target["rms"], rel_tol=0.01):
+    if not math.isclose(error.rms, target.rms, rel_tol=0.01):
         return None
-    return {name: sample[name] * precision["unit"] / GENTLE for name in STATISTICS}
+    return {name: size * request.precision.unit / GENTLE for name, size in sample.errors.items()}
 
 
-def sample_noise(
-    scope: SingleCall,
-    call: CallId | None,
-    targets: list[dict[str, Any]],
-    precision: dict[str, Any],
-    amplitude: float | None,
-    seed: int,
-) -> list[dict[str, float] | None]:
-    """One draw of the noise in each target tensor of `call`, which lies in `scope`, or of any call there.
-
-    With no `amplitude` the jitter is gentle and the result is scaled to the precision. With one, the
-    jitter really is that large, and may flip decisions. A target that the scope alone does not
-    reproduce gets None.
-    """
-    wanted = {Key(*target["key"]): target for target in targets}
-    backward = any(target["phase"] == "backward" for target in targets)
+def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
+    """A target that the scope alone does not reproduce gets None."""
+    wanted = {target.key: target for target in request.targets}
+    precision, amplitude = request.precision, request.amplitude
     size = amplitude or GENTLE
     first: dict[Key, torch.Tensor] = {}
     found: dict[Key, dict[str, float]] = {}
@@ -83,20 +94,22 @@ def sample_noise(
         once.masked_fill_(unjudged, 0)
         truth = once if amplitude else once - noise
         if not amplitude:
-            error = measure(pair.recorded, truth, target["dtype"], scales=target["scales"])["rms"]
-            if error > 4 * target["rms"] + 64 * precision["unit"] and error > 1e-9:
+            error = measure(pair.recorded, truth, target.dtype, scales=target.scales).rms
+            if error > 4 * target.rms + 64 * precision.unit and error > 1e-9:
                 return
-        gain = 1.0 if amplitude else precision["unit"] / GENTLE
-        sample = measure(truth + noise, truth, target["dtype"], scales=target["scales"])
-        found[pair.key] = {name: sample[name] * gain for name in STATISTICS}
-        if not amplitude and sample["rms"] > sample["signal"] / 8:
-            # So faint a jitter changes only a value that is all round-off. It is then a sample of the
-            # kernel's own noise, even from terms that cancel whatever the inputs are.
-            own = measure(truth * 2, truth, target["dtype"], scales=target["scales"])
-            gain = precision["unit"] / FORMATS["float64"].unit
-            found[pair.key] = {name: max(size, own[name] * gain) for name, size in found[pair.key].items()}
+        gain = 1.0 if amplitude else precision.unit / GENTLE
+        sample = measure(truth + noise, truth, target.dtype, scales=target.scales)
+        found[pair.key] = {name: size * gain for name, size in sample.errors.items()}
+        if not amplitude and sample.rms > sample.signal / 8:
+            # The jitter is far too faint to move a real value this much. So the true value is zero, and
+            # what we hold is float64's own round-off. Scaled up, that is a sample of the candidate's.
+            own = measure(truth * 2, truth, target.dtype, scales=target.scales)
+            gain = precision.unit / FORMATS["float64"].unit
+            found[pair.key] = {
+                name: max(size, own.errors[name] * gain) for name, size in found[pair.key].items()
+            }
 
     for multiple, on_pair in ((1, keep), (2, subtract)):
-        jitter = Jitter(call, precision, size * multiple, seed)
-        scope.run(Replayer(scope.recording, on_pair, jitter.at_boundary), backward, jitter.within)
+        jitter = Jitter(request.jittered_call, precision, size * multiple, request.seed)
+        scope.run(Replayer(scope.recording, on_pair, jitter.at_boundary), request.backward, jitter.within)
     return [found.get(key) for key in wanted]

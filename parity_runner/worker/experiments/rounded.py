@@ -18,7 +18,9 @@ from ..observe.observer import Observer
 from ..passes.pair import Pair, statistics_of
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
-from ..protocol.keys import Key
+from ..protocol.measurements import Figures
+from ..protocol.messages import RunExperiment
+from .registry import experiment
 
 
 class _Rounding:
@@ -44,15 +46,16 @@ class _Rounding:
         return result
 
 
-def compare_with_rounded(scope: SingleCall, keys: list[Key], dtype: str, backward: bool) -> list[Any]:
+@experiment("rounded")
+def compare_with_rounded(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
     """For each tensor, how far the candidate's is from the rounded run's."""
-    rounding, found = _Rounding(scope, dtype), {}
+    rounding, keys, found = _Rounding(scope, request.precision.dtype), request.keys, {}
 
     def compare(pair: Pair) -> None:
         statistics = statistics_of(pair) if pair.key in keys else None
-        if statistics and "rms" in statistics:
-            found[pair.key] = {**statistics, "overflowed_in": rounding.overflow}
+        if statistics and not statistics.exact:
+            found[pair.key] = {**vars(statistics), "overflowed_in": rounding.overflow}
 
     if compat.CAN_WATCH_OPS:
-        scope.run(Replayer(scope.recording, compare), backward, rounding.within)
+        scope.run(Replayer(scope.recording, compare), request.backward, rounding.within)
     return [found.get(key) for key in keys]

@@ -8,9 +8,13 @@ from ..base.tensors import on_cpu
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
+from ..protocol.measurements import Figures
+from ..protocol.messages import RunExperiment
+from .registry import experiment
 
 
-def unconserved_error(scope: SingleCall) -> float | None:
+@experiment("ties")
+def unconserved_error(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
     """The error of the call's input gradients once those of equal inputs are added up, relative to them."""
     values, errors, energy = [], [], 0.0
 
@@ -28,6 +32,7 @@ def unconserved_error(scope: SingleCall) -> float | None:
 
     scope.run(Replayer(scope.recording, collect), True)
     if not energy:
-        return None
+        return [None] * len(request.targets)
     groups = np.unique(np.concatenate(values), return_inverse=True)[1]
-    return float(np.sqrt(np.square(np.bincount(groups, np.concatenate(errors))).sum() / energy))
+    left = np.bincount(groups, np.concatenate(errors))
+    return [{"rms": float(np.sqrt(np.square(left).sum() / energy))}] * len(request.targets)

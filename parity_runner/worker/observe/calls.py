@@ -14,6 +14,7 @@ from ..base.tensors import is_strided
 from ..models.from_file import FunctionModule
 from ..protocol.errors import NotRecorded
 from ..protocol.keys import CallId, Key
+from ..protocol.records import Cast
 
 
 class Slot:
@@ -41,7 +42,7 @@ class Call:
     passed_through: list[str] = field(default_factory=list)  # inputs that it returned untouched
     ops: set[str] = field(default_factory=set)
     dtypes: set[str] = field(default_factory=set)  # that its own ops took or gave
-    narrowest: dict[str, Any] | None = None  # of those dtypes, with the op and line that brought it in
+    narrowest: Cast | None = None  # of those dtypes
     longest_sum: int = 1
     epsilons: list[str] = field(default_factory=list)  # the dtypes whose `finfo` it asked for
     decides_in: str | None = None  # the dtype of the candidate's latest decision in this call

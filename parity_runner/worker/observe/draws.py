@@ -23,7 +23,7 @@ def is_fused(op: Any) -> bool:
 
 
 def run_sharing_draws(
-    run: Callable[[], Any], op: Any, args: Sequence[Any], kwargs: Any, share: Sharer, device: torch.device
+    run: Callable[[], Any], op: Any, args: Sequence[Any], kwargs: Any, share: Sharer, device: devices.Device
 ) -> tuple[Any, bool]:
     """The op's result, and whether it drew numbers that it keeps to itself."""
     family, given = compat.op_family(op), compat.op_arguments(op, args, kwargs)
@@ -36,9 +36,9 @@ def run_sharing_draws(
         if is_strided(result):
             share(family, result)
         return result, False
-    before = devices.random_state(device)
+    before = device.random_state()
     result = run()
-    return result, devices.random_state(device) != before
+    return result, device.random_state() != before
 
 
 def _only_draws(op: Any) -> bool:

@@ -52,7 +52,8 @@ class Site:
         return f"{name}@{self.arrivals}" if self.arrivals else name
 
     def total_keys(self) -> list[Key]:
-        return [k._replace(role="grad_output", name=self.numbered(f"{k.role}.{k.name}")) for k in self.keys]
+        totals = (key.total_gradient for key in self.keys)
+        return [total._replace(name=self.numbered(total.name)) for total in totals]
 
     def share_key(self, owner: Call) -> Key:
         first = self.keys[0]

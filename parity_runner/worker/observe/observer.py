@@ -73,9 +73,9 @@ class Observer:
         earlier_calls: Callable[[str], int] = lambda module: 0,
     ) -> None:
         """`names` are the modules' by id. `units` are run by the given function and not looked into."""
-        self.listener, self.device, self.journal = listener, device, journal
+        self.listener, self.device, self.journal = listener, devices.of(device), journal
         self._names, self._units = names, units
-        self.has_tf32 = tf32.exists_on(device)
+        self.has_tf32 = self.device.has_tf32
         self._earlier_calls = earlier_calls
         self._counts: Counter[str] = Counter()
         self._stack: list[Call] = []
@@ -134,7 +134,7 @@ class Observer:
     def wait_for_device(self) -> None:
         """Between ops. A kernel that was launched outside any must fail before the journal moves on."""
         try:
-            devices.wait_for(self.device)
+            self.device.wait()
         except Exception as error:
             self.journal.write_error(error, op=None)
             raise

@@ -9,11 +9,12 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from ..base import compat, devices
+from ..base import compat
 from ..base.frames import source_line
 from ..base.tensors import dtype_name, is_real, overwrite
 from ..protocol.formats import FORMATS
 from ..protocol.keys import Key
+from ..protocol.records import Cast
 from ..setup import tf32
 from . import draws, picks
 from .calls import Call
@@ -85,7 +86,7 @@ class OpWatch:
             call.hides_draws |= hides_draws
         else:
             result = run()
-        devices.wait_for(device)
+        device.wait()
         return result
 
     def _next_key(self, call: Call, family: str) -> Key:
@@ -124,10 +125,6 @@ def _note_precision(call: Call, op: Any, args: Sequence[Any], result: Any) -> No
     for dtype in {dtype_name(tensor) for tensor in (output, *args) if is_real(tensor)} - call.dtypes:
         call.dtypes.add(dtype)
         if dtype in FORMATS and (
-            not call.narrowest or FORMATS[dtype].unit > FORMATS[call.narrowest["dtype"]].unit
+            not call.narrowest or FORMATS[dtype].unit > FORMATS[call.narrowest.dtype].unit
         ):
-            call.narrowest = {
-                "dtype": dtype,
-                "op": compat.op_name(op),
-                "source": source_line() or call.source,
-            }
+            call.narrowest = Cast(dtype, compat.op_name(op), source_line() or call.source)

@@ -25,9 +25,9 @@ def without_fast_path(observer: Observer, followed: Recording) -> Iterator[None]
     ) -> Any:
         call = observer.current
         with contextlib.ExitStack() as stack:
-            if src_key_padding_mask is not None and not followed.facts.get("saw_ops"):
+            if src_key_padding_mask is not None and not followed.header.saw_ops:
                 stack.enter_context(_fast_path(was_enabled))  # there is no telling, so do as torch does
-            elif call and PACKS_SEQUENCES in followed.calls.get(call.id, {}).get("ops", ()):
+            elif call and PACKS_SEQUENCES in followed.call(call.id).ops:
                 padded = (src_key_padding_mask != 0).unsqueeze(-1)
                 hook = self.layers[-1].register_forward_hook(lambda layer, given, y: y.masked_fill(padded, 0))
                 stack.callback(hook.remove)

@@ -69,6 +69,6 @@ def chain_end(result: Key) -> Key | None:
         "output": result._replace(module=ROOT),
         "input": result._replace(module=ROOT),
         "loss": Key(LOSS, 0, "output", "0"),
-        "param_grad": Key(ROOT, 0, "grad_output", f"parameter.{result.name}"),
-        "grad_input": Key(ROOT, 0, "grad_output", f"input.{result.name}"),
+        "param_grad": Key(ROOT, 0, "parameter", result.name).total_gradient,
+        "grad_input": Key(ROOT, 0, "input", result.name).total_gradient,
     }.get(result.role)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ..observe.calls import Call
 from ..observe.observer import Listener
 from ..protocol import trace
 from ..protocol.keys import CallId, Key
+from ..protocol.measurements import EndToEndRow
+from ..protocol.messages import Differences, FreeRunSetting
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from .replayer import recorded_epsilon_dtype, take_draw
@@ -58,11 +61,14 @@ class SharedDraws(Listener):
 class FreeRun:
     """The reference's own step, given the candidate's draws and nothing else."""
 
-    def __init__(self, stepper: Stepper, folder: str) -> None:
-        self._folder = folder
-        recording = Recording(os.path.join(folder, trace.LAYERS))
+    def __init__(self, stepper: Stepper, setting: FreeRunSetting) -> None:
+        self.setting = setting
+        recording = Recording(os.path.join(setting.trace, trace.LAYERS))
+        stepper = replace(
+            stepper, input_gradients=setting.input_gradients, widens=setting.widens, followed=recording
+        )
         listener = SharedDraws(recording)
-        is_eager = stepper.placed.setup["execution"] == "eager"
+        is_eager = stepper.placed.execution.sees_ops
         observer = stepper.observer(listener, ()) if is_eager else None
         self._results: dict[Key, torch.Tensor] = {}
         self.failure = failure_of(
@@ -70,16 +76,17 @@ class FreeRun:
             lambda: self._results.update(stepper.run_step(observer, with_state=False).for_end_to_end()),
         )
         self.found_all = listener.found_all
-        is_counted = is_eager and recording.facts["saw_ops"] and compat.CAN_WATCH_OPS
+        is_counted = is_eager and recording.header.saw_ops and compat.CAN_WATCH_OPS
         self._flipped = listener.flipped if is_counted else None
 
-    def against_plain_run(self) -> dict[str, Any]:
-        plain = Recording(os.path.join(self._folder, trace.PLAIN))
-        return self.failure or {"rows": _end_to_end(plain, self._results), "flipped": self._flipped}
+    def against_plain_run(self) -> Differences:
+        if self.failure:
+            return Differences(failure=self.failure)
+        plain = Recording(os.path.join(self.setting.trace, trace.PLAIN))
+        return Differences(_end_to_end(plain, self._results), self._flipped)
 
 
-def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[dict[str, Any]]:
-    """For each result of the plain runs: its largest difference, and the energy of error and truth."""
+def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[EndToEndRow]:
     rows = []
     for key in dict.fromkeys([*reference, *candidate.entries]):
         theirs = candidate.get(key)
@@ -89,17 +96,16 @@ def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> lis
         if key.role != "output":  # a missing gradient is a gradient of zeros
             theirs = torch.zeros_like(ours).cpu() if theirs is None and ours is not None else theirs
             ours = torch.zeros_like(theirs) if ours is None and theirs is not None else ours
-        row = {"key": key, "max_abs": math.inf, "error_energy": 0.0, "energy": 0.0}
-        if theirs is not None and ours is not None and theirs.shape == ours.shape:
-            if theirs.is_floating_point():
-                found = measure(theirs, ours, dtype_name(theirs))
-                energy = found["scales"][0] ** 2 * ours.numel()
-                row.update(error_energy=found["rms"] ** 2 * energy, energy=found["signal"] ** 2 * energy)
-            else:
-                found = measure_exact(theirs, ours)
-            row["max_abs"] = (
-                math.inf if found.get("non_finite") or found.get("overflow") else found["max_abs"]
-            )
-            row["exact"] = found.get("exact", False)
-        rows.append(row)
+        rows.append(_row(key, theirs, ours))
     return rows
+
+
+def _row(key: Key, theirs: torch.Tensor | None, ours: torch.Tensor | None) -> EndToEndRow:
+    if theirs is None or ours is None or theirs.shape != ours.shape:
+        return EndToEndRow(key, math.inf)
+    if not theirs.is_floating_point():
+        return EndToEndRow(key, measure_exact(theirs, ours).max_abs, exact=True)
+    found = measure(theirs, ours, dtype_name(theirs))
+    energy = found.scales[0] ** 2 * ours.numel()
+    max_abs = math.inf if found.non_finite or found.overflow else found.max_abs
+    return EndToEndRow(key, max_abs, found.rms**2 * energy, found.signal**2 * energy)

@@ -8,6 +8,7 @@ has the same results as a recorded one, or is measured against it.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, Iterator, Mapping
 
 import torch
@@ -16,14 +17,15 @@ from ..base.recording import Recording
 from ..base.statistics import differing_signs
 from ..base.tensors import dense, dtype_name, is_strided, on_cpu
 from ..observe.results import Results, chain_end
-from ..protocol.formats import FORMATS, STATISTICS
+from ..protocol.formats import FORMATS
 from ..protocol.keys import GRADIENT_ROLES, STEP, CallId, Key
+from ..protocol.measurements import TensorRow
 from .pair import Pair, problem_between, statistics_of
 
 
 def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
     """Where one side lacks a result, its problem is "missing" if that is the recording, and else "extra"."""
-    unread = {**recording.facts.get("unread", {}), **results.unread}
+    unread = {**recording.header.unread, **results.unread}
     recorded_keys = [key for key in recording.entries if key.module == STEP]
     for key in dict.fromkeys([*results.tensors, *recorded_keys]):
         recorded, computed = recording.get(key), results.tensors.get(key)
@@ -74,7 +76,7 @@ class Strays:
 
     def __init__(self, recording: Recording, digests: Mapping[Key, str]) -> None:
         self._recording, self._digests = recording, digests
-        self.rows: dict[Key, dict[str, Any]] = {}
+        self.rows: dict[Key, TensorRow] = {}
 
     def add(self, run: str, results: Results, digests: Mapping[Key, str], all_gradients: bool) -> None:
         """Without `all_gradients`, the run asked for fewer inputs' gradients than the recorded one."""
@@ -82,37 +84,39 @@ class Strays:
         keys -= {key for key in keys if key.role == "grad_input" and key not in digests and not all_gradients}
         for pair in result_pairs(self._recording, results) if keys else ():
             if pair.key in keys:
-                self._keep({**_row_of(pair), "run": run})
+                self._keep(_row_of(pair, run))
 
-    def _keep(self, row: dict[str, Any]) -> None:
-        earlier = self.rows.get(row["key"], row)
-        better, worse = sorted((earlier, row), key=_size)
-        if "rms" in better["statistics"] and "rms" in worse["statistics"]:
-            worse["statistics"].update(
-                {n: max(worse["statistics"][n], better["statistics"][n]) for n in STATISTICS}
-            )
-        self.rows[row["key"]] = worse
+    def _keep(self, row: TensorRow) -> None:
+        better, worse = sorted((self.rows.get(row.key, row), row), key=_size)
+        if better.statistics and worse.statistics:
+            largest: dict[str, Any] = {
+                name: max(error, better.statistics.errors[name])
+                for name, error in worse.statistics.errors.items()
+            }
+            worse.statistics = replace(worse.statistics, **largest)
+        self.rows[row.key] = worse
 
 
-def _row_of(pair: Pair) -> dict[str, Any]:
+def _row_of(pair: Pair, run: str) -> TensorRow:
     """The recorded run has been judged, and so takes the reference's place."""
     stray = on_cpu(pair.computed)
     judged = stray if pair.recorded is None else pair.recorded
-    return {
-        "key": pair.key,
-        "owner": pair.owner,
-        "phase": pair.phase,
-        "problem": "in_some_runs" if pair.recorded is None else pair.problem,
-        "shape": list(stray.shape),
-        "reference_shape": list(judged.shape),
-        "dtype": dtype_name(stray),
-        "reference_dtype": dtype_name(judged),
-        "statistics": statistics_of(pair._replace(recorded=stray, computed=judged)) or {},
-    }
+    return TensorRow(
+        pair.key,
+        pair.owner,
+        pair.phase,
+        problem="in_some_runs" if pair.recorded is None else pair.problem,
+        shape=list(stray.shape),
+        reference_shape=list(judged.shape),
+        dtype=dtype_name(stray),
+        reference_dtype=dtype_name(judged),
+        statistics=statistics_of(pair._replace(recorded=stray, computed=judged)),
+        run=run,
+    )
 
 
-def _size(row: dict[str, Any]) -> float:
-    found = row["statistics"]
-    if not found or found.get("non_finite") or found.get("overflow"):
+def _size(row: TensorRow) -> float:
+    found = row.statistics
+    if not found or found.non_finite or found.overflow:
         return math.inf
-    return float(found.get("differing", 0) if found.get("exact") else max(found[name] for name in STATISTICS))
+    return found.differing if found.exact else max(found.errors.values())

@@ -12,7 +12,7 @@ import torch
 from ..base import devices, nest
 from ..base.tensors import holding, is_real, on_cpu
 from ..protocol.formats import FORMATS
-from ..step.program import warm_up_runs
+from ..protocol.measurements import MaskCheck
 from ..step.step import Stepper
 
 _STEPS = (1e-3, 3e-4, 1e-4, 3e-3, 1e-2, 3e-2)  # relative to each weight's size, the likeliest to suit first
@@ -20,13 +20,13 @@ _STEPS = (1e-3, 3e-4, 1e-4, 3e-3, 1e-2, 3e-2)  # relative to each weight's size,
 _ALLOWED_IN_FLOAT32, _ALLOWED_IN_NARROW = 0.01, 0.1
 
 
-def check_masks(stepper: Stepper) -> dict[str, Any] | None:
-    """None if the model draws nothing. Else the relative errors by step, with dropout and perhaps without."""
+def check_masks(stepper: Stepper) -> MaskCheck | None:
+    """None if the model draws nothing."""
     placed = stepper.placed
     is_narrow = FORMATS[placed.setup["autocast"] or placed.setup["dtype"]].unit > FORMATS["float32"].unit
     allowed = _ALLOWED_IN_NARROW if is_narrow else _ALLOWED_IN_FLOAT32
     with placed.dropout_on():
-        for _ in range(warm_up_runs(placed.setup)):
+        for _ in range(placed.execution.warm_up_runs(placed.setup)):
             stepper.run_step(None, with_state=False)
         slope = _Slope(stepper)
         if not slope.draws or not slope.variables:
@@ -35,23 +35,19 @@ def check_masks(stepper: Stepper) -> dict[str, Any] | None:
         for step in _STEPS:
             errors[step] = slope.error_at(step)
             if abs(errors[step]) <= allowed:
-                return {"allowed": allowed, "errors": [errors[step]], "controls": []}
+                return MaskCheck(allowed, [errors[step]])
     slope = _Slope(stepper)  # without dropout, which shows the steps that suit this model
     steps = sorted(errors)
-    return {
-        "allowed": allowed,
-        "errors": [errors[s] for s in steps],
-        "controls": [slope.error_at(s) for s in steps],
-    }
+    return MaskCheck(allowed, [errors[step] for step in steps], [slope.error_at(step) for step in steps])
 
 
 class _Slope:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, placed = stepper, stepper.placed
         torch.manual_seed(placed.job["seed"])
-        unused = devices.random_state(placed.device)
+        unused = devices.of(placed.device).random_state()
         results = stepper.run_step(None, with_state=False)
-        self.draws = devices.random_state(placed.device) != unused
+        self.draws = devices.of(placed.device).random_state() != unused
         variables = {
             "param_grad": placed.parameters_in(placed.model),
             "grad_input": dict(nest.tensors_in(nest.packed(*placed.batch[:2]))),

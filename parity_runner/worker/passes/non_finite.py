@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Iterator
+from typing import Iterator
 
 from ..base.recording import Recording
 from ..protocol.keys import GRADIENT_ROLES, STEP, CallId, Key
+from ..protocol.measurements import Measurement, SharedNan
 from .pair import Pair
 
 _PHASES = ("forward", "backward")
@@ -22,20 +23,20 @@ class NonFinite:
         self._received_one_sided: set[tuple[CallId, str]] = set()
         self._shared_start: Pair | None = None
 
-    def excuses(self, pair: Pair, statistics: dict[str, Any]) -> bool:
+    def excuses(self, pair: Pair, statistics: Measurement | None) -> bool:
         """Whether the pair's NaNs differ, and its call was given one that only the candidate had made.
 
         Kernels differ in how they spread a NaN, and only the first is at fault. Pairs must come in order.
         """
-        if "shared_nan" not in statistics or pair.recorded is None:
+        if statistics is None or not statistics.has_extremes or pair.recorded is None:
             return False
         was_given = (pair.owner, pair.phase) in self._received_one_sided
-        differs = bool(statistics["non_finite"] or statistics["overflow"])
+        differs = bool(statistics.non_finite or statistics.overflow)
         if (was_given or differs) and not bool((pair.recorded.double().abs() < float("inf")).all()):
             offset = self._recording.entries.get(pair.key, {}).get("offset", -1)
             for key in self._names.get(offset, ()):
                 self._received_one_sided.update(self._receivers(key))
-        if statistics["shared_nan"] and not was_given and self._shared_start is None:
+        if statistics.shared_nan and not was_given and self._shared_start is None:
             self._shared_start = pair._replace(recorded=None, computed=pair.computed.new_empty(0))
         return was_given and differs
 
@@ -47,28 +48,24 @@ class NonFinite:
             yield key.call, "backward"
             yield from ((caller, phase) for caller in callers[:1] for phase in _PHASES)
         elif key.role == "grad_output":
-            is_given = key.name.startswith("output.")
+            is_given = key.differentiated.role == "output"
             yield from ((call, "backward") for call in ([key.call] if is_given else callers[:1]))
         elif key.role in GRADIENT_ROLES:  # a share, which one of its callers adds to others
             yield from ((caller, "backward") for caller in callers)
 
     def _callers(self, call: CallId) -> Iterator[CallId]:
-        parent = self._recording.calls.get(call, {}).get("parent")
+        parent = self._recording.call(call).parent
         if parent:
-            yield CallId(*parent)
-            yield from self._callers(CallId(*parent))
+            yield parent
+            yield from self._callers(parent)
 
-    def shared_nan(self) -> dict[str, Any] | None:
-        """Where the first NaN that both sides have appears, and how much of the results is NaN."""
+    def shared_nan(self) -> SharedNan | None:
         start = self._shared_start
         if start is None:
             return None
-        return {
-            "owner": start.owner,
-            "phase": start.phase,
-            "is_given": start.key.role == "input" and start.key.call == start.owner,
-            "shares": {"outputs": self._share_in(("output",)), "gradients": self._share_in(GRADIENT_ROLES)},
-        }
+        is_given = start.key.role == "input" and start.key.call == start.owner
+        shares = self._share_in(("output",)), self._share_in(GRADIENT_ROLES)
+        return SharedNan(start.owner, start.phase, is_given, *shares)
 
     def _share_in(self, roles: tuple[str, ...]) -> float:
         keys = [key for key in self._recording.entries if key.module == STEP and key.role in roles]

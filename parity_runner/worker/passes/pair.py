@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 
 from ..base.statistics import measure, measure_exact
 from ..base.tensors import dtype_name, is_complex, is_inexact
 from ..protocol.keys import CallId, Key
+from ..protocol.measurements import Measurement
 
 
 class Pair(NamedTuple):
@@ -32,7 +33,7 @@ def problem_between(recorded: torch.Tensor, computed: torch.Tensor) -> str | Non
     return "dtype" if recorded.is_floating_point() != is_inexact(computed) else None
 
 
-def statistics_of(pair: Pair, closeness: Sequence[Sequence[float]] = ()) -> dict[str, Any] | None:
+def statistics_of(pair: Pair, closeness: Sequence[Sequence[float]] = ()) -> Measurement | None:
     if pair.problem or pair.recorded is None:
         return None
     if not pair.recorded.is_floating_point():

@@ -56,11 +56,11 @@ class Recorder(Listener):
         )
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
-        facts = {"requires_grad": tensor.requires_grad, "device": tensor.device.type}
+        details = {"requires_grad": tensor.requires_grad, "device": tensor.device.type}
         if seen_as is None:
-            self._writer.add(key, tensor, **facts)
+            self._writer.add(key, tensor, **details)
         else:
-            self._writer.alias(key, seen_as, **facts)
+            self._writer.alias(key, seen_as, **details)
 
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> None:
         if not is_readable(total):
@@ -76,7 +76,7 @@ class Recorder(Listener):
             self._writer.alias(key, first)
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
-        mask = on_cpu(tensor) if key.name.startswith("bernoulli") else None
+        mask = on_cpu(tensor) if key.op_family == "bernoulli" else None
         if mask is not None and mask.numel() and not bool(mask.any()):
             self._writer.note(drops_branch=True)
             if self._keeps_branches:

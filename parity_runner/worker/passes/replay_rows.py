@@ -15,7 +15,8 @@ from ..base.statistics import differing_signs, share_cut
 from ..base.tensors import dtype_name, on_cpu
 from ..observe.calls import Call
 from ..protocol.formats import FORMATS
-from ..protocol.keys import ROOT, STEP, CallId, Key
+from ..protocol.keys import STEP, CallId, Key
+from ..protocol.measurements import Measurement, TensorRow
 from .ledger import is_accounted_for
 from .non_finite import NonFinite
 from .pair import Pair, statistics_of
@@ -31,7 +32,7 @@ class ReplayRows:
         self.replayer = Replayer(recording, self._see)
         self.non_finite = NonFinite(recording)
         self._extra_gradients: list[Pair] = []
-        self.rows: list[dict[str, Any]] = []
+        self.rows: list[TensorRow] = []
         self._extents = _extents(recording)
         self._to_keep: dict[int, list[Key]] = defaultdict(list)
         for key, entry in recording.entries.items():
@@ -61,46 +62,46 @@ class ReplayRows:
         statistics = self._statistics_of(pair)
         is_excused = self.non_finite.excuses(pair, statistics)
         self.rows.append(
-            {
-                "key": pair.key,
-                "owner": pair.owner,
-                "phase": pair.phase,
-                "problem": "after_non_finite" if is_excused else pair.problem,
-                "shape": entry.get("shape") if pair.recorded is None else list(pair.recorded.shape),
-                "reference_shape": list(pair.computed.shape),
-                "dtype": entry.get("dtype", None if pair.recorded is None else dtype_name(pair.recorded)),
-                "reference_dtype": dtype_name(pair.computed),
-                "statistics": statistics,
-                "terms": terms,
-                "reduction": max(1, largest // max(pair.computed.numel(), 1)),
-            }
+            TensorRow(
+                pair.key,
+                pair.owner,
+                pair.phase,
+                problem="after_non_finite" if is_excused else pair.problem,
+                shape=entry.get("shape") if pair.recorded is None else list(pair.recorded.shape),
+                reference_shape=list(pair.computed.shape),
+                dtype=entry.get("dtype", None if pair.recorded is None else dtype_name(pair.recorded)),
+                reference_dtype=dtype_name(pair.computed),
+                statistics=statistics,
+                terms=terms,
+                reduction=max(1, largest // max(pair.computed.numel(), 1)),
+            )
         )
 
-    def _statistics_of(self, pair: Pair) -> dict[str, Any]:
-        found = statistics_of(pair, self._closeness) or {}
-        if pair.recorded is None or "rms" not in found:
+    def _statistics_of(self, pair: Pair) -> Measurement | None:
+        found = statistics_of(pair, self._closeness)
+        if pair.recorded is None or found is None or found.exact:
             return found
         is_same_dtype = pair.recorded.dtype == pair.computed.dtype
-        if found["identical"] and (is_same_dtype or self._bitwise):
-            found["signed_zeros"] = differing_signs(pair.recorded, pair.computed)
-            found["identical"] = not found["signed_zeros"]
+        if found.identical and (is_same_dtype or self._bitwise):
+            found.signed_zeros = differing_signs(pair.recorded, pair.computed)
+            found.identical = not found.signed_zeros
         # A result that was only cut is within two units of the truth, and lies on one side of it.
         unit = FORMATS[dtype_name(pair.recorded)].unit
-        if not is_same_dtype and unit / 4 < found["bias"] and found["peak"] < 4 * unit:
-            found["share_cut"] = share_cut(pair.recorded, pair.computed)
+        if not is_same_dtype and unit / 4 < found.bias and found.peak < 4 * unit:
+            found.share_cut = share_cut(pair.recorded, pair.computed)
         return found
 
     def add_unmatched_gradients(self, calls: Sequence[Call]) -> None:
         """Parameters that got a gradient from the candidate alone, after the layers that let it through."""
         entries, visited = self._recording.entries, self.replayer.visited
-        totals = [k for k in entries if k.role == "grad_output" and k.name.startswith("parameter.")]
+        totals = [key for key in entries if key.is_total_of_parameter]
         extra = [k for k in totals if k not in visited and bool((self._recording[k] != 0).any())]
         if not extra:  # or these would only repeat what the layers show
             for pair in self._extra_gradients:
                 self._add(pair)
             return
         for call in reversed(calls):
-            was_cut_here = call.key("grad_output", "output.0") in visited or not call.gives_gradient
+            was_cut_here = call.key("output", "0").total_gradient in visited or not call.gives_gradient
             for slot in call.slots if call.is_leaf else ():
                 share = call.key("grad_input", slot.name)
                 if was_cut_here and slot.requires_grad and share in entries and share not in visited:
@@ -137,14 +138,13 @@ def _extents(recording: Recording) -> dict[CallId, tuple[int, int]]:
             and key.role in ("input", "output")
             and entry["dtype"] in (*FORMATS, "int64", "int32")
         ):
-            parent = recording.calls[key.call]["parent"]
-            for call in (key.call, CallId(*parent) if parent else CallId(ROOT, -1)):
+            for call in filter(None, (key.call, recording.calls[key.call].parent)):
                 shapes[call].append(entry["shape"])
     extents = {}
-    for call, facts in recording.calls.items():
+    for call, record in recording.calls.items():
         sizes = [max(1, int(np.prod(shape))) for shape in shapes[call]] or [1]
-        fewest = min(min(sizes), facts.get("fewest_channels") or min(sizes))
+        fewest = min(min(sizes), record.fewest_channels or min(sizes))
         longest_axis = max((size for shape in shapes[call] for size in shape), default=1)
-        terms = max(longest_axis, max(sizes) // fewest, facts.get("longest_sum", 1))
-        extents[call] = (terms, max(*sizes, facts.get("largest_parameter", 0)))
+        terms = max(longest_axis, max(sizes) // fewest, record.longest_sum)
+        extents[call] = (terms, max(*sizes, record.largest_parameter))
     return extents

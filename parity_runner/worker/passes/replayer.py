@@ -39,9 +39,9 @@ class Replayer(Listener):
         """
         self._recording, self._on_pair, self._is_reference = recording, on_pair, is_reference
         self._disturb = disturb or (lambda values, is_addend: values)
-        self._complete = bool(recording.facts.get("complete"))
-        self.wants_results = bool(recording.facts.get("has_results"))
-        self._overwritten_views = recording.facts.get("overwritten_views", ())
+        self._complete = recording.header.complete
+        self.wants_results = recording.header.has_results
+        self._overwritten_views = recording.header.overwritten_views
         self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
         self.unrecorded_calls: list[CallId] = []
         self.unread: dict[str, str] = {}
@@ -56,8 +56,8 @@ class Replayer(Listener):
         self.visited.add(key)
         entry = self._recording.entries.get(key)
         if entry is None:
-            theirs = self._recording.calls.get(call.id, {})
-            if key.role == "output" and "is_leaf" in theirs and not theirs.get("takes_unreadable"):
+            theirs = self._recording.call(call.id)
+            if key.role == "output" and theirs.is_leaf is not None and not theirs.takes_unreadable:
                 self._on_pair(Pair(key, owner.id, "forward", None, tensor, "one_sided"))
             return
         fits = entry["shape"] == list(dense(tensor).shape)
@@ -116,10 +116,10 @@ class Replayer(Listener):
 
         They differ where one side makes a copy (a cast, `contiguous`) that the other has no need of.
         """
-        theirs = self._recording.calls.get(owner.id, {})
+        theirs = self._recording.call(owner.id)
         slot = site.slots.get(owner)
-        passed = slot in owner.passed_through or slot in theirs.get("passed_through", ())
-        return slot is not None and owner.is_leaf and bool(theirs.get("is_leaf")) and not passed
+        passed = slot in owner.passed_through or slot in theirs.passed_through
+        return slot is not None and owner.is_leaf and bool(theirs.is_leaf) and not passed
 
     def _take_share(self, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor) -> torch.Tensor:
         """Compare one share, and swap it for the recorded one in the running total."""
@@ -166,7 +166,7 @@ class Replayer(Listener):
             theirs = self._recording.entries.get(site.keys[0])
             # If theirs needs no gradient, the graph was cut earlier, and that is where to charge it. If it
             # is a view that was overwritten, no hook sees its gradient.
-            if theirs is None or not theirs["requires_grad"] or list(site.keys[0]) in self._overwritten_views:
+            if theirs is None or not theirs["requires_grad"] or site.keys[0] in self._overwritten_views:
                 return None
         for key, share in shares.items():
             problem = self._adrift.get(share.owner.id, "missing")
@@ -217,7 +217,7 @@ def take_draw(recording: Recording, key: Key, tensor: torch.Tensor) -> bool:
 
 
 def recorded_epsilon_dtype(recording: Recording, call: Call) -> str | None:
-    asked = recording.calls.get(call.id, {}).get("epsilons", ())
+    asked = recording.call(call.id).epsilons
     return asked[len(call.epsilons) - 1] if len(call.epsilons) <= len(asked) else None
 
 

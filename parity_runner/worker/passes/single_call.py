@@ -1,16 +1,25 @@
-"""Replaying one call on its own, which is how every experiment on a suspect starts."""
+"""Making one call of a finished pass again, alone. Every experiment on a suspect starts so."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 
+import torch
+
+from ..base import compat, devices, nest
 from ..base.recording import Recording
-from ..observe.calls import Call, CallLog
+from ..base.tensors import laid_out
+from ..observe.calls import Call, CallLog, Slot
 from ..observe.observer import Listener, Observer
-from ..protocol.keys import CallId
-from ..step.step import Change, Stepper
+from ..protocol.keys import ROOT, CallId
+from ..setup import tf32
+from ..step.step import Stepper, attached
+
+# Alters a recorded input or gradient before a call is made again: change(role, values).
+Change = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -36,11 +45,87 @@ class SingleCall:
         handler: Callable[[Observer], Any] | None = None,
         change: Change = lambda role, values: values,
         recording: Recording | None = None,
-    ) -> dict[str, Any]:
-        """`handler` makes an op handler. `recording` supplies other inputs than the scope's own."""
+    ) -> dict[str, torch.Tensor]:
+        """Returns the gradients that were given to the call's outputs.
+
+        `handler` makes an op handler. `recording` supplies other inputs than those of the pass.
+        """
         earlier_calls = functools.partial(self.calls.count_before, self.call_id)
         observer = self.stepper.observer(listener, self.units, earlier_calls)
         handlers = [handler(observer)] if handler else []
-        return self.stepper.run_call(
-            observer, self.call, recording or self.recording, backward, handlers, change
-        )
+        return self._call_again(observer, recording or self.recording, backward, handlers, change)
+
+    def _call_again(
+        self,
+        observer: Observer,
+        recording: Recording,
+        backward: bool,
+        handlers: Sequence[compat.OpHandler],
+        change: Change,
+    ) -> dict[str, torch.Tensor]:
+        call, stepper, placed = self.call, self.stepper, self.stepper.placed
+        arguments = arguments_of(call, recording, change)
+        args, kwargs = nest.unpacked(arguments)
+        inputs = dict(nest.tensors_in(arguments))
+        given = {id(tensor): compat.version(tensor) for tensor in inputs.values()}
+        placed.reset(call.module)
+        with stepper.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
+            as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
+            with compat.autocast(placed.device, placed.setup["autocast"]), as_it_ran:
+                output = call.module(*args, **kwargs)
+            with compat.unobserved():
+                outputs = _made_with_gradient(output, given) if backward else {}
+                seeds = _seeds_for(outputs, call, recording, change)
+                copies = [seed.clone() for seed in seeds.values()]
+            if seeds:
+                observer.begin_backward()
+                torch.autograd.backward([outputs[name] for name in seeds], copies)
+            devices.of(placed.device).finish_step()
+        if call.id == (ROOT, 0) and observer.listener.wants_results:
+            changed = placed.changed_parameters()
+            observer.listener.results(stepper.results_of(observer, output, arguments, list(inputs), changed))
+        return seeds
+
+
+def _made_with_gradient(output: Any, given: dict[int, int]) -> dict[str, torch.Tensor]:
+    """Each once, and none that was only passed on. `given` has the version of each argument, by id."""
+    made: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in nest.tensors_in(output):
+        if tensor.requires_grad and given.get(id(tensor)) != compat.version(tensor):
+            made.setdefault(id(tensor), (name, tensor))
+    return dict(made.values())
+
+
+def _seeds_for(
+    outputs: dict[str, torch.Tensor], call: Call, recording: Recording, change: Change
+) -> dict[str, torch.Tensor]:
+    seeds = {}
+    for name, tensor in outputs.items():
+        values = seed_of(call, name, recording)
+        if values is not None:
+            stride = recording.entries.get(call.key("output", name).total_gradient, {}).get("stride")
+            dense_stride = stride if stride and 0 not in stride else None
+            seeds[name] = laid_out(change("gradient", values), dense_stride, tensor.dtype, tensor.device)
+    return seeds
+
+
+def seed_of(call: Call, output_name: str, recording: Recording) -> torch.Tensor | None:
+    seed = recording.get(call.key("seed", output_name))
+    return recording.get(call.key("output", output_name).total_gradient) if seed is None else seed
+
+
+def arguments_of(
+    call: Call, recording: Recording, change: Change = lambda role, values: values
+) -> dict[Any, Any]:
+    """The call's arguments, with the recorded values in this side's own dtypes and strides."""
+    made: dict[str, torch.Tensor] = {}
+
+    def fill(name: str, slot: Slot) -> torch.Tensor:
+        if slot.name not in made:
+            values = change("input", recording[call.key("input", slot.name)])
+            stride = slot.stride if tuple(values.shape) == slot.shape else None
+            tensor = laid_out(values, stride, slot.dtype, slot.device)
+            made[slot.name] = attached(tensor)[0] if slot.requires_grad else tensor
+        return made[slot.name]
+
+    return nest.mapped(call.arguments, fill, Slot)

@@ -6,14 +6,18 @@ import functools
 import os
 import re
 import shutil
+from dataclasses import replace
 from typing import Any, Callable, Sequence
 
 from ..base import devices
 from ..base.recording import Recording, Writer
 from ..protocol.keys import ROOT
-from ..protocol.trace import LAYERS, MASKS, OWN, PLAIN, VARIATION, WHOLE, save_facts
+from ..protocol.measurements import MaskCheck
+from ..protocol.records import Distinct, TraceSummary
+from ..protocol.trace import LAYERS, LOST, MASKS, OWN, PLAIN, VARIATION, WHOLE, save_summary
 from ..step.failure import failure_of, leave_inputs_on_cpu
-from .capture import Capture, Digests
+from ..step.step import Stepper
+from .capture import CallLogs, Digests, locate_variation, record
 from .ledger import Strays
 from .masks import check_masks
 
@@ -26,23 +30,48 @@ _RECORDING = {
 
 
 class TraceStages:
-    """Record by layer and whole, run plainly, and repeat. The facts are saved after each stage."""
+    """Record by layer and whole, run plainly, and repeat.
 
-    def __init__(self, capture: Capture, folder: str, facts: dict[str, Any]) -> None:
-        self._capture, self._folder = capture, folder
-        self._stepper, self._placed = capture.stepper, capture.stepper.placed
-        self._facts = {**facts, "failures": {}, "recordings": [], "distinct": [], "variation": [], "runs": 0}
+    The recorded program takes the gradient of every float input. The user's *own* program may take fewer.
+    The summary is filled in and saved as the stages go, since any of them may end the process.
+    """
+
+    def __init__(self, stepper: Stepper, folder: str, summary: TraceSummary, logs: CallLogs) -> None:
+        self._stepper, self._own = stepper, replace(stepper, input_gradients=False)
+        self._placed, self._folder, self._logs = stepper.placed, folder, logs
+        self._summary, self._runs = summary, summary.runs
         self._recorded: dict[str, Digests] = {}
         self._plain: list[Digests] = []
         self._strays: Strays | None = None
-        self._has_own_program = self._placed.adds_input_gradients  # other than the one that is recorded first
+        self._has_own_program = stepper.adds_input_gradients
 
     def run(self) -> None:
         if self._record_all() and self._run_unobserved():
-            self._facts["strays"] = list(self._strays.rows.values()) if self._strays else None
-            if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._facts["strays"]:
+            self._runs.strays = list(self._strays.rows.values()) if self._strays else None
+            if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._runs.strays:
                 self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
-        save_facts(self._folder, self._facts)
+
+    def _record_all(self) -> bool:
+        """Returns whether there is any point in going on."""
+        self._record(self._stepper, LAYERS, self._placed.layer_units())
+        if leave_inputs_on_cpu(self._stepper, self._runs.failures.get(LAYERS)):
+            self._runs.failures, self._runs.recordings = {}, []
+            self._record(self._stepper, LAYERS, self._placed.layer_units())
+        if self._placed.execution.sees_ops:
+            if LAYERS not in self._recorded:
+                self._record(self._stepper, WHOLE, [ROOT])
+            return True
+        if not self._record(self._stepper, WHOLE, [ROOT]):
+            return False
+        if not self._has_own_program:
+            return True
+        # A compiler makes another program of it when fewer inputs need gradients.
+        if not self._record(self._own, OWN, [ROOT]) and not self._needs_input_gradients(OWN):
+            return False
+        if OWN not in self._recorded or _agree(self._recorded[OWN], self._recorded[WHOLE]):
+            self._runs.recordings.remove(OWN)
+            shutil.rmtree(os.path.join(self._folder, OWN))
+        return True
 
     def _run_unobserved(self) -> bool:
         """Returns whether the model ran through.
@@ -50,25 +79,21 @@ class TraceStages:
         The user's own program is the one to repeat, if it has a backward pass. But if the recording failed,
         the plain run must show whether observing was the cause, and so may differ in nothing else.
         """
-        placed = self._placed
-        has_backward = any(parameter.requires_grad for parameter in placed.model.parameters())
+        has_backward = any(parameter.requires_grad for parameter in self._placed.model.parameters())
         repeats_own = self._has_own_program and has_backward and LAYERS in self._recorded
-        with placed.with_input_gradients(placed.input_gradients and not repeats_own):
-            ran_through = self._repeat(self._baseline())
-            if ran_through:
-                self._check_masks()
-        if not ran_through:
+        stepper = self._own if repeats_own else self._stepper
+        if not self._repeat(stepper, self._baseline(stepper)):
             return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
-        if self._has_own_program and not repeats_own and placed.setup["execution"] == "eager":
-            with placed.with_input_gradients(False):
-                run = functools.partial(self._run_plainly, "the run without input gradients")
-                return self._stage(PLAIN, "running plainly", run) or self._needs_input_gradients(PLAIN)
+        self._check_masks(stepper)
+        if self._has_own_program and not repeats_own and self._placed.execution.sees_ops:
+            run = functools.partial(self._run_plainly, self._own, "the run without input gradients")
+            return self._stage(PLAIN, "running plainly", run) or self._needs_input_gradients(PLAIN)
         return True
 
     def _needs_input_gradients(self, stage: str) -> bool:
         """Whether that is why the stage failed. The user's own program must then ask for them too."""
-        failures = self._facts["failures"]
-        if "lost" in failures or not _ASKS_FOR_A_GRADIENT.search(failures[stage]["error"]):
+        failures = self._runs.failures
+        if LOST in failures or not _ASKS_FOR_A_GRADIENT.search(failures[stage].error):
             return False
         del failures[stage]
         self._has_own_program = False
@@ -76,66 +101,42 @@ class TraceStages:
 
     def _stage(self, name: str, activity: str, action: Callable[[], Any]) -> bool:
         """Returns whether it ran through."""
-        failures = self._facts["failures"]
-        if "lost" in failures:
+        failures = self._runs.failures
+        if LOST in failures:
             return False
-        save_facts(self._folder, self._facts)
+        save_summary(self._folder, self._summary)
         self._stepper.journal.begin(activity)
         self._stepper.journal.write(stage=name)
         failure = failure_of(self._stepper, action)
         if failure:
             failures[name] = failure
-            if devices.is_broken(self._placed.device):
-                failures["lost"] = failure
-        save_facts(self._folder, self._facts)
+            if devices.of(self._placed.device).is_broken:
+                failures[LOST] = failure
+        save_summary(self._folder, self._summary)
         return not failure
 
-    def _record(self, name: str, units: Sequence[str]) -> bool:
-        def record() -> None:
-            self._recorded[name] = self._capture.record(os.path.join(self._folder, name), units)
+    def _record(self, stepper: Stepper, name: str, units: Sequence[str]) -> bool:
+        def run() -> None:
+            self._recorded[name] = record(stepper, os.path.join(self._folder, name), units, self._logs)
 
-        if "lost" not in self._facts["failures"]:
-            self._facts["recordings"].append(name)
-        return self._stage(name, _RECORDING[name], record)
+        if LOST not in self._runs.failures:
+            self._runs.recordings.append(name)
+        return self._stage(name, _RECORDING[name], run)
 
-    def _record_all(self) -> bool:
-        """Returns whether there is any point in going on."""
-        placed = self._placed
-        self._record(LAYERS, placed.layer_units())
-        if leave_inputs_on_cpu(self._stepper, self._facts["failures"].get(LAYERS)):
-            self._facts.update(failures={}, recordings=[])
-            self._record(LAYERS, placed.layer_units())
-        if placed.setup["execution"] == "eager":
-            if LAYERS not in self._recorded:
-                self._record(WHOLE, [ROOT])
-            return True
-        if not self._record(WHOLE, [ROOT]):
-            return False
-        if not self._has_own_program:
-            return True
-        # A compiler makes another program of it when fewer inputs need gradients.
-        with placed.with_input_gradients(False):
-            if not self._record(OWN, [ROOT]) and not self._needs_input_gradients(OWN):
-                return False
-        if OWN not in self._recorded or _agree(self._recorded[OWN], self._recorded[WHOLE]):
-            self._facts["recordings"].remove(OWN)
-            shutil.rmtree(os.path.join(self._folder, OWN))
-        return True
-
-    def _baseline(self) -> Digests:
+    def _baseline(self, stepper: Stepper) -> Digests:
         """The recorded run that is most like the plain ones."""
-        names = [name for name in self._facts["recordings"] if name in self._recorded]
-        names = [name for name in names if name != OWN or not self._placed.adds_input_gradients]
+        names = [name for name in self._runs.recordings if name in self._recorded]
+        names = [name for name in names if name != OWN or not stepper.adds_input_gradients]
         if not names:
             return {}
         self._strays = Strays(Recording(os.path.join(self._folder, names[-1])), self._recorded[names[-1]])
         return self._recorded[names[-1]]
 
-    def _repeat(self, observed: Digests) -> bool:
+    def _repeat(self, stepper: Stepper, observed: Digests) -> bool:
         repeats = self._placed.job["repeats"]
 
         def run(name: str) -> None:
-            self._plain.append(self._run_plainly(name, keeps=not self._plain))
+            self._plain.append(self._run_plainly(stepper, name, keeps=not self._plain))
 
         if not self._stage(PLAIN, "running plainly", functools.partial(run, "the unobserved run")):
             return False
@@ -145,38 +146,35 @@ class TraceStages:
             if not self._stage(PLAIN, name, functools.partial(run, name)):
                 return False
         counted = [*self._plain, observed][:repeats]
-        distinct = {key: len({run.get(key) for run in counted}) for key in counted[0]}
-        self._facts.update(
-            runs=len(counted), distinct=[[key, count] for key, count in distinct.items() if count > 1]
-        )
+        distinct = (Distinct(key, len({run.get(key) for run in counted})) for key in counted[0])
+        self._runs.runs, self._runs.distinct = len(counted), [each for each in distinct if each.values > 1]
         return True
 
-    def _run_plainly(self, run: str, keeps: bool = False) -> Digests:
+    def _run_plainly(self, stepper: Stepper, run: str, keeps: bool = False) -> Digests:
         """With nothing attached."""
-        results = self._stepper.run_step(None)
+        results = stepper.run_step(None)
         digests = results.digests()
         if keeps:
             with Writer(os.path.join(self._folder, PLAIN)) as writer:
                 for key, tensor in results.for_end_to_end().items():
                     writer.add(key, tensor)
         if self._strays:
-            self._strays.add(run, results, digests, self._placed.input_gradients)
+            self._strays.add(run, results, digests, stepper.input_gradients)
         return digests
 
     def _locate_variation(self) -> None:
-        count = max(self._placed.job["repeats"] - 1, 2)
-        self._facts["variation"] = self._capture.variation(os.path.join(self._folder, LAYERS), count)
+        self._runs.variation = locate_variation(self._stepper, Recording(os.path.join(self._folder, LAYERS)))
 
-    def _check_masks(self) -> None:
-        placed = self._placed
-        may_hide_draws = placed.dropout_rates or placed.setup["execution"] != "eager"
-        if not (may_hide_draws and placed.job["backward"] and placed.job["mode"] == "train"):
-            return
-        self._stage(
-            MASKS, "checking dropout's masks", lambda: self._facts.update(masks=check_masks(self._stepper))
-        )
-        if MASKS in self._facts["failures"]:  # the weights that we moved may be the cause
-            self._facts["masks"] = {"error": self._facts["failures"].pop(MASKS)["error"].splitlines()[-1]}
+    def _check_masks(self, stepper: Stepper) -> None:
+        def run() -> None:
+            self._runs.masks = check_masks(stepper)
+
+        job = self._placed.job
+        may_hide_draws = self._placed.dropout_rates or not self._placed.execution.sees_ops
+        if may_hide_draws and job["backward"] and job["mode"] == "train":
+            self._stage(MASKS, "checking dropout's masks", run)
+        if MASKS in self._runs.failures:  # the weights that we moved may be the cause, so it is no crash
+            self._runs.masks = MaskCheck(error=self._runs.failures.pop(MASKS).error.splitlines()[-1])
 
 
 def _agree(run: Digests, recorded: Digests) -> bool:

@@ -1,7 +1,7 @@
-"""Floating-point formats, and the measures of error in them. Imports no torch, so the judge shares it."""
+"""Floating-point formats, and the measures of error in them."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 # The relative errors that the judge weighs, each blind to something that another sees.
 STATISTICS = ("rms", "bias", "peak", "bulk")
@@ -20,6 +20,28 @@ FORMATS = {
     "float16": Format(2.0**-11, 65504.0, 2.0**-14),
     "bfloat16": Format(2.0**-8, 3.3895313892515355e38, 2.0**-118),
 }
+
+FLOAT32_UNIT = FORMATS["float32"].unit
+
+
+class Precision(NamedTuple):
+    """What the user asked of one call."""
+
+    dtype: str
+    unit: float  # of one rounding of a result
+    operand_unit: float  # of the roundings inside a kernel
+    accumulator_unit: float
+    allowed: Optional[str] = None  # the narrowing that the user switched on, if it applies to this call
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.unit > FLOAT32_UNIT
+
+    @classmethod
+    def of(cls, dtype: str) -> "Precision":
+        unit = FORMATS[dtype].unit
+        return cls(dtype, unit, min(unit, FLOAT32_UNIT), min(unit, FLOAT32_UNIT))
+
 
 TF32_UNIT = 2.0**-11
 # The ops that obey each of torch's TF32 switches. Many call a matrix product from inside their kernel.

@@ -1,4 +1,4 @@
-"""Where a worker is, written ahead of each step so that it outlives the worker. Imports no torch."""
+"""Where a worker is, written ahead of each step so that it outlives the worker."""
 
 from __future__ import annotations
 

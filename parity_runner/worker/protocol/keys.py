@@ -1,12 +1,19 @@
-"""How calls and tensors are named in traces and evidence. Imports no torch, so the judge shares it."""
+"""How calls and tensors are named in traces and evidence.
 
-from typing import NamedTuple
+Stored traces hold some meaning inside a key's name. Only this file takes such names apart.
+"""
+
+import re
+from typing import NamedTuple, Optional
 
 ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
+
+
+_OF_ANOTHER_CALL = re.compile(r"(.*)\[(\d+)\]\.(\w+)\.(.*)")  # module[number].role.name
 
 
 class CallId(NamedTuple):
@@ -23,6 +30,54 @@ class Key(NamedTuple):
     @property
     def call(self) -> CallId:
         return CallId(self.module, self.number)
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it is what the step left behind, and not a tensor at a call's boundary."""
+        return self.module == STEP
+
+    @property
+    def total_gradient(self) -> "Key":
+        """The key of the sum of all shares of this tensor's gradient."""
+        return self._replace(role="grad_output", name=f"{self.role}.{self.name}")
+
+    @property
+    def differentiated(self) -> "Key":
+        """The tensor that this is the gradient of, or a share of that. Any other key gives itself."""
+        name = self.name.partition("@")[0]  # a gradient that arrives again is numbered
+        if self.role == "grad_output":
+            role, _, name = name.partition(".")
+            return self._replace(role=role, name=name)
+        if self.role == "grad_input":
+            other = _OF_ANOTHER_CALL.fullmatch(name)
+            own = self._replace(role="input", name=name)
+            return Key(other[1], int(other[2]), other[3], other[4]) if other else own
+        return self._replace(role="parameter", name=name) if self.role == "param_grad" else self
+
+    @property
+    def is_total_of_parameter(self) -> bool:
+        return self.role == "grad_output" and self.differentiated.role == "parameter"
+
+    @property
+    def is_share_of_own_input(self) -> bool:
+        """As against a share of the gradient of an inner call's output."""
+        return self.role == "grad_input" and not _OF_ANOTHER_CALL.fullmatch(self.name)
+
+    @property
+    def overwritten_input(self) -> Optional[str]:
+        """An input that a call changes in place counts among its outputs. This is its name as an input."""
+        role, _, name = self.name.partition(".")
+        return name if (self.role, role) == ("output", "input") and name else None
+
+    @property
+    def op_family(self) -> str:
+        """Of a draw, a decision or picks."""
+        return self.name.partition("#")[0]
+
+
+def module_name(call: CallId) -> str:
+    """As the tables have it: the loss is code of the root's."""
+    return ROOT if call.module == LOSS else call.module
 
 
 def is_inside(module: str, ancestor: str) -> bool:

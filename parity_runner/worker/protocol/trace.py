@@ -1,4 +1,4 @@
-"""A trace's folder: its parts, and the manifest that lets it be trusted elsewhere. Imports no torch."""
+"""A trace's folder: its parts, and the manifest that lets it be trusted elsewhere."""
 
 from __future__ import annotations
 
@@ -7,25 +7,31 @@ import json
 import os
 from typing import Any
 
+from .codec import decoded, encoded
 from .errors import SetupError
+from .records import Description, Loaded, Origin, Runs, TraceSummary
 
 FORMAT_VERSION = 2
 
 WORKLOAD, LAYERS, WHOLE, OWN, PLAIN = "workload", "layers", "whole", "own", "plain"
-VARIATION, MASKS = "variation", "masks"  # stages that leave only facts
+VARIATION, MASKS = "variation", "masks"  # stages that leave no recording
+LOST = "lost"  # among a trace's failures, the one that ended its worker or broke its device
 CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"
 PARTS = (WORKLOAD, LAYERS, WHOLE, OWN, PLAIN, CAPTURE, EXPERIMENTS)
 
 
-def load_facts(folder: str) -> dict[str, Any]:
+def load_summary(folder: str) -> TraceSummary:
     with open(os.path.join(folder, CAPTURE)) as file:
-        return dict(json.load(file))
+        flat = json.load(file)
+    return TraceSummary(
+        decoded(Origin, flat), decoded(Description, flat), decoded(Loaded, flat), decoded(Runs, flat)
+    )
 
 
-def save_facts(folder: str, facts: dict[str, Any]) -> None:
+def save_summary(folder: str, summary: TraceSummary) -> None:
     path = os.path.join(folder, CAPTURE)
     with open(path + ".part", "w") as file:
-        json.dump(facts, file)
+        file.write(encoded({name: value for part in summary for name, value in vars(part).items()}))
     os.replace(path + ".part", path)
 
 

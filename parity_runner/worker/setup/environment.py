@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..base import compat, devices
+from ..base import devices
 from ..protocol.error_hints import as_setup_error, did_you_mean, require
 from ..protocol.errors import SetupError
 from .switches import current_values
@@ -25,9 +25,8 @@ def resolve_device(setup: dict[str, Any]) -> torch.device:
     for module in setup["imports"]:
         require(module, f"imports=[{module}]")
     device = _parse(setup["device"])
-    if device.type == "lazy":
-        with as_setup_error(f"torch {torch.__version__} cannot start device=lazy"):
-            compat.start_lazy_backend()
+    with as_setup_error(f"torch {torch.__version__} cannot start device={device}"):
+        devices.of(device).start()
     device = _select(device)
     _check_dtype(setup["dtype"], device)
     if setup["autocast"]:
@@ -47,7 +46,7 @@ def describe(setup: dict[str, Any]) -> dict[str, Any]:
     """Flat JSON. Call it inside `applied`, as it reads the switches' real values."""
     device = torch.device(setup["device"])
     cpu = getattr(torch.backends, "cpu", None)
-    capability = devices.cuda_capability(device)
+    capability = devices.of(device).cuda_capability
     return {
         **versions(),
         "cpu_capability": cpu.get_cpu_capability() if cpu else None,
@@ -84,7 +83,7 @@ def _select(device: torch.device) -> torch.device:
     """Checks that the device is there, and makes it current."""
     if device.type == "cpu":
         return torch.device("cpu")
-    backend = devices.backend_of(device)
+    backend = devices.of(device).module
     if hasattr(backend, "is_available") and not backend.is_available():
         cpu_only = device.type == "cuda" and not (torch.version.cuda or getattr(torch.version, "hip", None))
         cause = "was built without CUDA" if cpu_only else f"finds no {device.type} device on this machine"
@@ -139,7 +138,7 @@ def _device_name(device: torch.device) -> str:
         cpu_info = Path("/proc/cpuinfo")
         name = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
         return name.group(1) if name else platform.processor() or platform.machine()
-    backend = devices.backend_of(device)
+    backend = devices.of(device).module
     if hasattr(backend, "get_device_name"):
         return str(
             backend.get_device_name(backend.current_device() if device.index is None else device.index)

@@ -10,9 +10,10 @@ from typing import Any, Callable, Iterator
 import torch
 import torch.backends.cudnn
 
-from ..base import compat
+from ..base import compat, devices
 from ..protocol.error_hints import unknown_choice
 from ..protocol.errors import SetupError
+from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import TF32_UNIT
 from . import attention, tf32
 
@@ -41,7 +42,7 @@ def applied(setup: dict[str, Any]) -> Iterator[list[str]]:
         for key, value in wanted.items():
             if not SETTERS[key](value, undo) and _absence_matters(key, value, setup):
                 notes.append(f"torch {torch.__version__} has no switch for {key}={value}; it was left out.")
-        if setup["execution"] == "compile" and "deterministic_algorithms" in wanted:
+        if EXECUTIONS[setup["execution"]].uses_inductor and "deterministic_algorithms" in wanted:
             _set_attribute(
                 compat.inductor_config(), "deterministic", wanted["deterministic_algorithms"], undo
             )
@@ -75,7 +76,7 @@ def current_values() -> dict[str, Any]:
 
 def narrowed_by_switches(setup: dict[str, Any]) -> dict[str, float]:
     """The op families that may use TF32 on this device right now, with its unit round-off."""
-    applies = setup["dtype"] == "float32" and tf32.exists_on(torch.device(setup["device"]))
+    applies = setup["dtype"] == "float32" and devices.of(torch.device(setup["device"])).has_tf32
     return dict.fromkeys(tf32.families(), TF32_UNIT) if applies else {}
 
 

@@ -6,18 +6,15 @@ and `cudnn.flags()` and user code do read it. So both are set, the old one first
 
 from __future__ import annotations
 
-import os
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator, Sequence
 
 import torch
 import torch.backends.cudnn
 
-from ..base import compat, devices
+from ..base import compat
 from ..base.tensors import is_real
 from ..protocol.formats import obeys_tf32_switch
-
-FIRST_CAPABILITY = (8, 0)  # Ampere
 
 
 def flag(owner: Any, name: str) -> Any:
@@ -35,11 +32,6 @@ def allowed(family: str) -> bool | None:
         return operator.fp32_precision == "tf32"
     owner = getattr(torch.backends.cuda, "matmul", None) if family == "matmul" else torch.backends.cudnn
     return getattr(owner, "allow_tf32", None)
-
-
-def exists_on(device: torch.device) -> bool:
-    capability = devices.cuda_capability(device) or (0, 0)
-    return capability >= FIRST_CAPABILITY and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def families() -> list[str]:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from typing import Any, Iterable, Iterator, Mapping
 
+import numpy as np
 import torch
 
 from ..base import compat, nest
 from ..base.recording import Recording
-from ..base.tensors import is_complex, is_inexact, is_strided, laid_out, on_cpu
+from ..base.tensors import is_complex, is_strided, laid_out, on_cpu
 from ..models import Source
 from ..protocol.errors import SetupError
+from ..protocol.executions import EXECUTIONS
 from ..protocol.keys import LOSS, ROOT
+from ..protocol.records import Loaded
 from . import placement, workload
 from .loss import Loss
 from .program import Program
@@ -31,7 +35,7 @@ class PlacedModel:
     ) -> None:
         """`rename` maps the candidate's names to this model's. Everything is known by the candidate's."""
         self.source, self.model, self.setup, self.job, self.device = source, source.model, setup, job, device
-        self.dtype = getattr(torch, setup["dtype"])
+        self.dtype, self.execution = getattr(torch, setup["dtype"]), EXECUTIONS[setup["execution"]]
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
         self.loss = Loss(source.loss, job["seed"])
@@ -40,7 +44,7 @@ class PlacedModel:
         self.modules[LOSS] = self.loss
         self.names = {id(module): name for name, module in self.modules.items()}
         self.draws = "replayed"
-        self.input_gradients = True
+        self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
         self.batch: Any = None
         self.inputs_on_cpu: set[str] = set()
         self.notes: list[str] = []  # on what was changed to make the model run
@@ -65,10 +69,11 @@ class PlacedModel:
             self._parameter_names[id(p)]: p for p in module.parameters() if id(p) in self._parameter_names
         }
 
-    def load(self, folder: str) -> dict[str, Any]:
+    def load(self, folder: str) -> Loaded:
         stored = Recording(folder)
-        draws = self.draws = stored.facts["draws"]
-        self._workload, self._own_input_gradients = stored, stored.facts.get("input_gradients", ())
+        header = stored.workload_header
+        draws = self.draws = header.draws
+        self._workload, self.own_input_gradients = stored, header.input_gradients
         switched_off = [] if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
         state = workload.state_of(self.model)
         for tensor in state.values():
@@ -83,18 +88,12 @@ class PlacedModel:
         if self.model.training != (self.job["mode"] == "train"):  # or a frozen BatchNorm would thaw
             self.model.train(not self.model.training)
         self.dropout_rates = [rate for rate in switched_off if rate[0].training]
-        if stored.facts.get("trains_rnns") and placement.let_rnns_run_backward(self.model):
+        if header.trains_rnns and placement.let_rnns_run_backward(self.model):
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
         self.batch = workload.load_batch(stored, self.source)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
         self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
-        return {
-            "unmatched": unmatched,
-            "dropouts_off": len(self.dropout_rates),
-            "trains_rnns": stored.facts.get("trains_rnns", False),
-            "batch_size": stored.facts["batch_size"],
-            "workload_notes": stored.facts["notes"],
-        }
+        return Loaded(unmatched, len(self.dropout_rates), header.batch_size, header.notes, header.trains_rnns)
 
     def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_complex(tensor):
@@ -132,6 +131,8 @@ class PlacedModel:
         for module, name, rate in self.dropout_rates if self.draws == "own" else ():
             setattr(module, name, rate)
         torch.manual_seed(self.job["seed"])
+        random.seed(self.job["seed"])
+        np.random.seed(self.job["seed"] % 2**32)
 
     def initial_parameter(self, name: str) -> torch.Tensor | None:
         return self._workload.get(workload.state_key(name))
@@ -155,26 +156,6 @@ class PlacedModel:
                 if initial is not None and id(module) in self._snapshots:
                     self._snapshots[id(module)].also_restore(parameter, initial.clone())
 
-    def differentiates(self, name: str, given: torch.Tensor) -> bool:
-        """Whether a pass asks for the gradient of this argument."""
-        is_wanted = self.input_gradients or name in self._own_input_gradients
-        return is_wanted and self.job["backward"] and is_inexact(given) and is_strided(given)
-
-    @property
-    def adds_input_gradients(self) -> bool:
-        """Whether a pass now asks for gradients that the user's own program does not."""
-        given = nest.tensors_in(nest.packed(*self.batch[:2]))
-        return any(self.differentiates(n, t) and n not in self._own_input_gradients for n, t in given)
-
-    @contextlib.contextmanager
-    def with_input_gradients(self, of_all: bool) -> Iterator[None]:
-        """For every float input, or only for those that required one as the user gave them."""
-        before, self.input_gradients = self.input_gradients, of_all
-        try:
-            yield
-        finally:
-            self.input_gradients = before
-
     @contextlib.contextmanager
     def dropout_on(self) -> Iterator[None]:
         """As the model was built, for passes that no reference has to follow."""
@@ -192,6 +173,6 @@ class PlacedModel:
 
     def layer_units(self) -> list[str]:
         """What is converted for a recording by layer: nothing, or each module that has no children."""
-        if self.setup["execution"] == "eager":
+        if self.execution.sees_ops:
             return []
         return [name for name, module in self.modules.items() if name != LOSS and not list(module.children())]

@@ -1,19 +1,16 @@
-"""One pass over a model or over one call of a module, observed or plain."""
+"""One step of a model, observed or plain, and the conditions under which any pass runs."""
 
 from __future__ import annotations
 
 import contextlib
-import random
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Sequence
 
-import numpy as np
 import torch
 
 from ..base import compat, devices, nest
 from ..base.recording import Recording
-from ..base.tensors import laid_out
-from ..observe.calls import Call, Slot
+from ..base.tensors import is_inexact, is_strided
 from ..observe.dtype_constants import shared_epsilons
 from ..observe.library_paths import shared_paths
 from ..observe.observer import Listener, Observer
@@ -26,9 +23,6 @@ from ..setup import attention, tf32
 from .placed_model import PlacedModel
 from .randomness import portable_draws
 from .widen import Widening
-
-# Alters a recorded input or gradient before a call is made again: change(role, values).
-Change = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 class _Attach(torch.autograd.Function):
@@ -52,16 +46,27 @@ def attached(tensor: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor
         return _Attach.apply(torch.zeros(1, requires_grad=True), holder), holder
 
 
-@dataclass
+@dataclass(frozen=True)
 class Stepper:
     placed: PlacedModel
     journal: Journal
-    widens: bool = False
+    input_gradients: bool = True  # of every float input, or only of those that the user asked for
+    widens: bool = False  # it keeps the model's own casts from narrowing float64
     followed: Recording | None = None  # on a side that replays another
 
     @property
     def candidate_dtype(self) -> str | None:
-        return self.followed.facts.get("dtype") if self.followed else None
+        return self.followed.header.dtype if self.followed else None
+
+    @property
+    def adds_input_gradients(self) -> bool:
+        """Whether it asks for gradients that the user's own program does not."""
+        given = nest.tensors_in(nest.packed(*self.placed.batch[:2]))
+        return any(self._differentiates(n, t) and n not in self.placed.own_input_gradients for n, t in given)
+
+    def _differentiates(self, name: str, given: torch.Tensor) -> bool:
+        is_wanted = self.input_gradients or name in self.placed.own_input_gradients
+        return is_wanted and self.placed.job["backward"] and is_inexact(given) and is_strided(given)
 
     def observer(
         self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] = lambda module: 0
@@ -75,14 +80,11 @@ class Stepper:
     def conditions(
         self, module: torch.nn.Module, observer: Observer | None, handlers: Sequence[compat.OpHandler] = ()
     ) -> Iterator[None]:
-        placed = self.placed
-        placed.reset(module)
-        random.seed(placed.job["seed"])
-        np.random.seed(placed.job["seed"] % 2**32)
-        is_eager = placed.setup["execution"] == "eager"
-        handlers = list(handlers)
+        """All the patches and op handlers that a pass over `module` runs under."""
+        placed, handlers = self.placed, list(handlers)
+        is_eager = placed.execution.sees_ops
         with contextlib.ExitStack() as stack:
-            if tf32.exists_on(placed.device):  # each pass starts as the first did
+            if devices.of(placed.device).has_tf32:  # the model may set the switches, for this pass alone
                 stack.enter_context(tf32.switched())
             if self.widens:
                 widening = Widening()
@@ -111,13 +113,26 @@ class Stepper:
         handlers: Sequence[compat.OpHandler] = (),
         with_state: bool = True,
     ) -> Results:
+        """A step from the model's initial state, on a fresh copy of the batch."""
+        batch = self.placed.fresh_batch()
+        self.placed.reset(self.placed.model)
+        return self.step(batch, observer, before_backward, handlers, with_state)
+
+    def step(
+        self,
+        batch: Any,
+        observer: Observer | None,
+        before_backward: Callable[[], None] | None,
+        handlers: Sequence[compat.OpHandler],
+        with_state: bool,
+    ) -> Results:
         """Forward, loss and backward. Without `with_state`, the results leave the parameters out."""
         placed, wants_backward = self.placed, self.placed.job["backward"]
-        args, kwargs, targets = placed.fresh_batch()
+        args, kwargs, targets = batch
         holders: dict[str, dict[str, torch.Tensor]] = {}
 
         def differentiable(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            if placed.differentiates(name, tensor):
+            if self._differentiates(name, tensor):
                 tensor, holders[name] = attached(tensor)
             return tensor
 
@@ -130,7 +145,7 @@ class Stepper:
             with compat.autocast(placed.device, placed.setup["autocast"]):
                 output = model(*args, **kwargs)
                 loss = placed.loss(output, targets) if wants_backward else None
-            devices.finish_pending_work(placed.device)
+            devices.of(placed.device).finish_step()
             if before_backward:
                 before_backward()
             if loss is not None and loss.requires_grad:
@@ -138,10 +153,10 @@ class Stepper:
                 if observer:
                     observer.begin_backward()
                 loss.backward()
-                devices.finish_pending_work(placed.device)
+                devices.of(placed.device).finish_step()
         changed = placed.changed_parameters() if with_state or placed.is_first_pass else {}
         placed.restore_after_each_pass(changed)
-        results = self._results(observer, output, arguments, given, changed)
+        results = self.results_of(observer, output, arguments, given, changed)
         results.add("loss", {"0": loss if placed.source.loss else None})
         results.add("grad_input", {name: holder.get("gradient") for name, holder in holders.items()})
         results.loss = loss.detach() if loss is not None and loss.requires_grad else None
@@ -149,7 +164,7 @@ class Stepper:
             observer.listener.results(results)
         return results
 
-    def _results(
+    def results_of(
         self,
         observer: Observer | None,
         output: Any,
@@ -161,84 +176,10 @@ class Stepper:
         placed, inputs = self.placed, dict(nest.tensors_in(arguments))
         maker_of = observer.maker_of if observer else lambda value: CallId(ROOT, 0)
         results = Results(output, maker_of, placed.initial_parameter)
-        parameters = reversed(list(placed.parameters_in(placed.model).items()))  # as they get their gradients
+        # In the order in which they get their gradients.
+        parameters = reversed(list(placed.parameters_in(placed.model).items()))
         results.add("param_grad", {name: parameter.grad for name, parameter in parameters})
         results.add("buffer", {placed.shared_name(name): b for name, b in placed.model.named_buffers()})
         results.add("parameter", changed)
         results.add("input", {name: inputs.get(name) for name in given})
         return results
-
-    def run_call(
-        self,
-        observer: Observer,
-        call: Call,
-        recording: Recording,
-        backward: bool,
-        handlers: Sequence[compat.OpHandler] = (),
-        change: Change = lambda role, values: values,
-    ) -> dict[str, torch.Tensor]:
-        """Make `call` again, alone, on recorded inputs. Returns the gradients given to its outputs."""
-        arguments = arguments_of(call, recording, change)
-        args, kwargs = nest.unpacked(arguments)
-        inputs = dict(nest.tensors_in(arguments))
-        given = {id(tensor): compat.version(tensor) for tensor in inputs.values()}
-        with self.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
-            as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
-            with compat.autocast(self.placed.device, self.placed.setup["autocast"]), as_it_ran:
-                output = call.module(*args, **kwargs)
-            with compat.unobserved():
-                outputs = _made_with_gradient(output, given) if backward else {}
-                seeds = _seeds_for(outputs, call, recording, change)
-                copies = [seed.clone() for seed in seeds.values()]
-            if seeds:
-                observer.begin_backward()
-                torch.autograd.backward([outputs[name] for name in seeds], copies)
-            devices.finish_pending_work(self.placed.device)
-        if call.id == (ROOT, 0) and observer.listener.wants_results:
-            changed = self.placed.changed_parameters()
-            observer.listener.results(self._results(observer, output, arguments, list(inputs), changed))
-        return seeds
-
-
-def _made_with_gradient(output: Any, given: dict[int, int]) -> dict[str, torch.Tensor]:
-    """Each once, and none that was only passed on. `given` has the version of each argument, by id."""
-    made: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, tensor in nest.tensors_in(output):
-        if tensor.requires_grad and given.get(id(tensor)) != compat.version(tensor):
-            made.setdefault(id(tensor), (name, tensor))
-    return dict(made.values())
-
-
-def _seeds_for(
-    outputs: dict[str, torch.Tensor], call: Call, recording: Recording, change: Change
-) -> dict[str, torch.Tensor]:
-    seeds = {}
-    for name, tensor in outputs.items():
-        values = seed_of(call, name, recording)
-        if values is not None:
-            stride = recording.entries.get(call.key("grad_output", f"output.{name}"), {}).get("stride")
-            dense_stride = stride if stride and 0 not in stride else None
-            seeds[name] = laid_out(change("gradient", values), dense_stride, tensor.dtype, tensor.device)
-    return seeds
-
-
-def seed_of(call: Call, output_name: str, recording: Recording) -> torch.Tensor | None:
-    seed = recording.get(call.key("seed", output_name))
-    return recording.get(call.key("grad_output", f"output.{output_name}")) if seed is None else seed
-
-
-def arguments_of(
-    call: Call, recording: Recording, change: Change = lambda role, values: values
-) -> dict[Any, Any]:
-    """The call's arguments, with the recorded values in this side's own dtypes and strides."""
-    made: dict[str, torch.Tensor] = {}
-
-    def fill(name: str, slot: Slot) -> torch.Tensor:
-        if slot.name not in made:
-            values = change("input", recording[call.key("input", slot.name)])
-            stride = slot.stride if tuple(values.shape) == slot.shape else None
-            tensor = laid_out(values, stride, slot.dtype, slot.device)
-            made[slot.name] = attached(tensor)[0] if slot.requires_grad else tensor
-        return made[slot.name]
-
-    return nest.mapped(call.arguments, fill, Slot)

@@ -14,6 +14,7 @@ from ..models import Source
 from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
 from ..protocol.keys import ROOT, Key
+from ..protocol.records import Unmatched
 
 # Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
 _LOW_DIGITS = 1 + 2.0**-30 * np.pi
@@ -168,21 +169,19 @@ def load_batch(workload: Recording, source: Source) -> Any:
         )
         return laid_out(values, workload.entries[key]["layout"], dtype, torch.device("cpu"))
 
-    if workload.facts["batch"] is not None:
-        return nest.mapped(_skeleton(workload.facts["batch"]), stored)
+    if workload.workload_header.batch is not None:
+        return nest.mapped(_skeleton(workload.workload_header.batch), stored)
     own = source.make_batch()
     return nest.mapped((own.args, own.kwargs, own.targets), stored)
 
 
-def load_state(state: Mapping[str, torch.Tensor], workload: Recording) -> list[dict[str, Any]]:
+def load_state(state: Mapping[str, torch.Tensor], workload: Recording) -> list[Unmatched]:
     """Copy the stored state in, and list the tensors that only this side, or only the other, has."""
     unmatched = []
     for name, tensor in state.items():
         values = workload.get(state_key(name))
         if values is None:
-            unmatched.append(
-                {"name": name, "here": True, "is_parameter": isinstance(tensor, torch.nn.Parameter)}
-            )
+            unmatched.append(Unmatched(name, here=True, is_parameter=isinstance(tensor, torch.nn.Parameter)))
         elif values.numel() != tensor.numel() * (2 if is_complex(tensor) else 1) or (
             values.dim() == tensor.dim() and values.shape != tensor.shape
         ):
@@ -194,5 +193,5 @@ def load_state(state: Mapping[str, torch.Tensor], workload: Recording) -> list[d
             overwrite(tensor, values if is_complex(tensor) else values.view(tensor.shape))
     for key, entry in workload.entries.items():
         if key.role == "state" and key.name not in state:
-            unmatched.append({"name": key.name, "here": False, "is_parameter": entry["is_parameter"]})
+            unmatched.append(Unmatched(key.name, here=False, is_parameter=entry["is_parameter"]))
     return unmatched

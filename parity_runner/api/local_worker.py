@@ -1,0 +1,30 @@
+"""A side in the caller's own process."""
+
+import json
+from collections.abc import Callable
+
+from ..launch.workers import Worker
+from ..worker.models import Source
+from ..worker.protocol.codec import encoded
+from ..worker.protocol.journal import Journal
+from ..worker.protocol.messages import Reply, Request, request_from
+from ..worker.requests import answer
+from ..worker.session import Session
+
+
+class LocalWorker(Worker):
+    """Answers requests about a live model. They pass through JSON, so that both kinds behave alike."""
+
+    def __init__(self, source: Source) -> None:
+        self._session = Session(Journal(), source)
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._session.is_broken
+
+    def send(self, request: Request[Reply]) -> Callable[[], Reply]:
+        received = request_from(json.loads(encoded(request.message)))
+        return lambda: request.reply_from(json.loads(encoded(answer(self._session, received))))
+
+    def close(self) -> None:
+        pass

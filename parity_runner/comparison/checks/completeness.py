@@ -1,0 +1,36 @@
+"""Whether all of a step's results could be compared."""
+
+from collections.abc import Sequence
+
+from ...judge.gaps import gap, gaps_in, gaps_of_nans
+from ..report.names import named_call
+from .findings import Findings
+from .replay import Replay
+
+_FORMAT_1 = (
+    "This trace has format 1, which lacks arrays and numbers among the outputs, each final `.grad`, "
+    "the state that the step leaves, and the repeats' values. None of that was compared."
+)
+
+
+def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
+    """`replays` are those of the candidate's recordings, the finest first."""
+    complete = [replay for replay in replays if replay.header.complete]
+    if not complete:
+        detail = "The model runs, but not under observation, so no result was compared."
+        return Findings([gap("forward", "unobserved", detail)])
+    finest = complete[0]
+    found = Findings(gaps_in(finest.reply, finest.observations, backward))
+    if not finest.header.has_results:
+        found.notes.append(_FORMAT_1)
+    if nan := finest.reply.shared_nan:
+        place = (
+            "the inputs" if nan.is_given else f"the {nan.phase} pass of {named_call(finest.calls, nan.owner)}"
+        )
+        found.lead_note = f"Both sides have NaNs, starting in {place}."
+        found.judged += gaps_of_nans(nan, found.lead_note)
+    for failure in filter(None, (replay.failure for replay in complete)):
+        found.judged.append(
+            gap("forward", "unobserved", f"The reference raises on the whole program. {failure.error}")
+        )
+    return found

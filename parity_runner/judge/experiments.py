@@ -1,0 +1,36 @@
+"""The experiments that the judge asks for. `worker/experiments/` does them, and says how."""
+
+from typing import NamedTuple
+
+from ..worker.protocol.formats import Precision
+
+
+class Experiment(NamedTuple):
+    name: str
+    is_trial: bool = False  # both sides run the call on other data; otherwise the reference works alone
+    jitter: float = 0.0  # times `flipping_amplitude`, if it is meant to flip decisions
+
+
+NOISE = Experiment("noise")
+FLIPS = Experiment("flips", jitter=1.0)
+NEAR_TIES = Experiment("near_ties", jitter=8.0)  # so wide that a few samples flip all that round-off can
+TIES = Experiment("ties")
+ROUNDED = Experiment("rounded")
+
+SAME = Experiment("same", is_trial=True)
+NUDGED = Experiment("nudged", is_trial=True)
+SPARSE = Experiment("sparse", is_trial=True)
+BALANCED = Experiment("balanced", is_trial=True)
+COARSE = Experiment("coarse", is_trial=True)
+INTEGER = Experiment("integer", is_trial=True)
+
+_WIDE_FLIPPING = 32.0  # units
+
+
+def flipping_amplitude(precision: Precision) -> float:
+    """Jitter large enough to flip every decision that rounding may have flipped.
+
+    A narrow dtype flips thousands, so any sample is a fair one. float32 flips a handful, and a sample
+    needs many more to be sure of holding one as harmful as the worst of them.
+    """
+    return precision.unit if precision.is_narrow else _WIDE_FLIPPING * precision.unit

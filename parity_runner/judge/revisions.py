@@ -1,0 +1,60 @@
+"""Verdicts that depend on more than their own tensor. Each function returns the whole list, revised."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..config.schema import Tolerance
+from ..worker.protocol.keys import ROOT, STEP, CallId
+from ..worker.protocol.measurements import EndToEndRow
+from ..worker.protocol.records import Distinct
+from .combine import Judged, observations_in
+from .policy import by_threshold, is_exempt, matches, rule_for
+
+
+def with_variation(judged: Sequence[Judged], distinct: Sequence[Distinct]) -> list[Judged]:
+    """Give parameter gradients the counts of the plain runs, which take in all variation before them.
+
+    Where no module was seen to vary on equal inputs, the results that did vary are `nondeterministic`.
+    """
+    counts = {key.name: values for key, values in distinct if key.role == "param_grad"}
+    is_located = any(seen.distinct > 1 for seen in observations_in(judged))
+
+    def revised(item: Judged) -> Judged:
+        seen = item.observation
+        if seen and seen.key.role == "param_grad":
+            name = seen.key.differentiated.name  # within its module, unless that only borrows it
+            values = max(seen.distinct, counts.get(f"{seen.key.module}.{name}", 1), counts.get(name, 1))
+            seen = replace(seen, distinct=values)
+        varies = (seen and seen.distinct > 1) or (not counts and item.role == "end_to_end")
+        finding = item.finding
+        if varies and not is_located and finding.verdict in ("round_off", "identical"):
+            finding = replace(finding, verdict="nondeterministic", cause="summation_order")
+        return replace(item, observation=seen, finding=finding)
+
+    return [revised(item) for item in judged] if distinct else list(judged)
+
+
+def by_absolute_policy(
+    judged: Sequence[Judged], rows: Sequence[EndToEndRow], tolerance: Tolerance
+) -> list[Judged]:
+    """The plain runs decide, and the layers only say where the difference starts."""
+    rule, ends = rule_for(tolerance, None), []
+    for row in rows:
+        is_gradient = row.key.role == "param_grad"
+        owner = CallId(row.key.name.rpartition(".")[0] if is_gradient else ROOT, 0)
+        has_own_rule = any(each.module and matches(owner.module, each.module) for each in tolerance.overrides)
+        if (is_gradient or row.key.role == "output") and not has_own_rule:
+            finding = by_threshold("max_abs", row.max_abs, rule.largest_difference)
+            key, phase = row.key._replace(module=STEP), "backward" if is_gradient else "forward"
+            ends.append(
+                Judged(key, owner, phase, finding, exempt=is_exempt(tolerance, owner), role="end_to_end")
+            )
+    if any(item.is_fault for item in ends):
+        return [*judged, *ends]
+
+    def excused(item: Judged) -> Judged:
+        if item.finding.cause != "tolerance" or item.run or rule_for(tolerance, item.owner.module) != rule:
+            return item
+        return replace(item, finding=replace(item.finding, verdict="round_off", cause="rounding"))
+
+    return [*map(excused, judged), *ends]

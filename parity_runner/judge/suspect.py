@@ -1,0 +1,214 @@
+"""The questions that the explanations ask of an error. One that needs a further experiment raises `Needs`."""
+
+from functools import cached_property
+
+from ..worker.protocol.formats import FORMATS
+from ..worker.protocol.measurements import Figures
+from . import thresholds as t
+from .bounds import Bounds, bounds, larger, screen, times
+from .evidence import Limits, Observation
+from .experiments import (
+    BALANCED,
+    COARSE,
+    FLIPS,
+    INTEGER,
+    NOISE,
+    NUDGED,
+    ROUNDED,
+    SAME,
+    SPARSE,
+    TIES,
+    Experiment,
+    flipping_amplitude,
+)
+
+
+class Suspect:
+    def __init__(self, seen: Observation, scale: float) -> None:
+        self.seen, self.scale, self.errors, self.unit = seen, scale, seen.errors, seen.precision.unit
+        self.screen = times(screen(seen), scale)
+
+    # How large may it be?
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        self.seen.need(NOISE)
+        return bounds(self.seen, self.scale)
+
+    @cached_property
+    def failing(self) -> list[str]:
+        """The statistics that are beyond rounding."""
+        return [name for name, error in self.errors.items() if error > self.bounds.rounding[name]]
+
+    def noise_in(self, dtype: str, margin: float) -> Limits:
+        """What the call would make in a narrower dtype."""
+        return times(self.bounds.noise, margin * FORMATS[dtype].unit / self.unit)
+
+    def rounding_sampled_again(self) -> Limits:
+        """More samples are taken only where one of them could change the verdict."""
+        seen = self.seen
+        may_be_chance = seen.is_within(times(self.bounds.rounding, t.BEYOND_CHANCE)) or seen.size < t.MANY
+        if may_be_chance and not (seen.tries(INTEGER) and self.keeps_its_spots()):
+            seen.need(NOISE, t.NOISE_SAMPLES)
+        return self.bounds.rounding
+
+    def harm_of_flips(self) -> Limits:
+        """A sample that flipped nothing is only a larger jitter, and would be a looser tolerance.
+
+        An opaque call is given that too, since the errors of all its sums add up.
+        """
+        seen, noise = (
+            self.seen,
+            self.bounds.noise["rms"] * flipping_amplitude(self.seen.precision) / self.unit,
+        )
+        samples = [s for s in seen.results(FLIPS) if seen.is_opaque or s["rms"] > t.HOLDS_FLIPS * noise]
+        least = self.bounds.reshuffled if seen.is_opaque else self.bounds.rounding
+        limits = larger(least, *(times(sample, t.FLIP_MARGIN) for sample in samples))
+        if not seen.is_within(limits):
+            seen.need(FLIPS, t.FLIP_SAMPLES)
+        return limits
+
+    # Does it come again?
+
+    def is_racing(self) -> bool:
+        """Whether the repeats differ among themselves by about as much as they are wrong."""
+        spread, errors = self.seen.spread, self.seen.statistics.errors
+        return bool(spread) and any(spread[name] > errors[name] / 2 for name in self.failing)
+
+    def shows_alone(self) -> bool:
+        """Whether the call makes the error when it is made alone. The other trials mean nothing otherwise."""
+        nudged = None if self.seen.is_opaque else self.seen.result(NUDGED)
+        if nudged is None or self._keeps(t.KEPT, nudged):
+            return nudged is not None
+        same = self.seen.result(SAME)
+        return same is not None and self._keeps(t.KEPT_ALONE, same)
+
+    def persists(self) -> bool:
+        """Whether the error is the same after every nudge. Round-off is not."""
+        seen, errors = self.seen, self.errors
+        for trial in seen.results(NUDGED):
+            # A wrong factor stays the same factor even where a nudge changes the values altogether.
+            same_factor = seen.size > t.MANY and self._has_the_same_factor(trial)
+            if not (t.SAME_AT_LEAST < trial["persistence"] < t.SAME_AT_MOST or same_factor):
+                return False
+        elements_in_error = seen.size * (errors["rms"] / max(errors["peak"], errors["rms"])) ** 2
+        seen.need(NUDGED, t.NUDGES if elements_in_error < t.FEW_IN_ERROR else 1)
+        return True
+
+    def is_noise(self) -> bool:
+        """Whether a nudge draws the error afresh, as large again. One that a tie causes vanishes."""
+        return any(self._keeps(t.KEPT, trial) for trial in self.seen.results(NUDGED)) and not self.persists()
+
+    def fades(self) -> bool:
+        """A narrow partial sum swallows small terms whole. After a nudge, only some are the same."""
+        return self.seen.precision.is_narrow and self.seen.results(NUDGED)[0]["persistence"] < t.LASTS
+
+    def keeps_its_spots(self) -> bool:
+        """Whether its worst elements are off by the same factors on unrelated data, twice. Round-off is not.
+
+        This finds a fault that hides in the tail of honest noise, or in elements that short sums leave empty.
+        """
+        telling = [s for s in self.seen.results(INTEGER) if s.get("spots_predicted", 0) >= t.SIGNIFICANT]
+        if not all(
+            t.SAME_AT_LEAST < s["spots_found"] / s["spots_predicted"] < t.SAME_AT_MOST for s in telling
+        ):
+            return False
+        if len(telling) < 2:
+            self.seen.need(INTEGER, t.SPOT_TRIALS)
+        return len(telling) >= 2
+
+    def is_wrong_on_integers(self) -> bool:
+        if self.counts_exactly() is False:
+            return True
+        return self.persists() and (
+            self._has_the_same_factor(self.seen.result(INTEGER)) or self.keeps_its_spots()
+        )
+
+    # Does it go when a cause is removed?
+
+    def shrinks_in_short_sums(self) -> bool:
+        return self._shrinks_in(SPARSE) or self._shrinks_in(BALANCED)
+
+    def spares_few_digits(self) -> bool:
+        """The error itself must shrink. Where the true values had cancelled, they may just have grown."""
+        coarse = self.seen.result(COARSE)
+        is_smaller = coarse is not None and coarse["max_abs"] <= self.seen.statistics.max_abs / 2
+        return is_smaller and self._shrinks_in(COARSE)
+
+    def counts_exactly(self) -> bool | None:
+        """None if the call does not map small integers to integers."""
+        integer = self.seen.result(INTEGER)
+        if integer is None or not integer["countable"]:
+            return None
+        return integer["max_abs"] < t.EXACT_COUNT and not integer.get("non_finite")
+
+    def keeps_its_terms(self) -> bool:
+        """If the result cannot be counted, the integers' random signs still tell.
+
+        They keep a sum small, which ends a narrow accumulator's error and makes lost terms show more.
+        """
+        exactly, integer = self.counts_exactly(), self.seen.result(INTEGER)
+        if exactly is not None or integer is None or not integer["signal"]:
+            return bool(exactly)
+        is_gone = all(integer[name] < t.KEPT_ALONE * self.errors[name] for name in ("rms", "peak"))
+        return self.seen.precision.is_narrow and is_gone and not integer.get("non_finite")
+
+    def went_to_an_equal(self) -> bool:
+        """Whether the gradient only went to other elements among equal ones, and none of it was lost."""
+        left = self.seen.result(TIES)
+        most = min(self.bounds.rounding["rms"], self.errors["rms"] / t.BEYOND_CHANCE)
+        return left is not None and left["rms"] <= most
+
+    def comes_of_rounding_each_op(self) -> bool:
+        """Whether the reference gives the candidate's very values, once it rounds each op's result."""
+        seen = self.seen
+        is_testable = seen.precision.dtype != "float64" and not (seen.is_opaque or seen.hides_draws)
+        rounded = seen.result(ROUNDED) if is_testable else None
+        if rounded is None:
+            return False
+        spoilt, still_spoilt = seen.statistics.non_finite, rounded.get("non_finite", 0)
+        if spoilt:  # next to a pole the last bit decides, and kernels may round that otherwise
+            return still_spoilt <= spoilt / 2
+        return not still_spoilt and all(rounded[n] <= t.KEPT * self.errors[n] for n in ("rms", "peak"))
+
+    # What do its digits show?
+
+    def fits_a_coarser_grid(self) -> bool:
+        """Whether its values all end in zeros where the dtype has digits, and no error is beyond those."""
+        grid = self.seen.results(NUDGED)[0]["grid"]
+        return grid > self.unit and self.errors["peak"] <= 2 * grid
+
+    def shows_few_digits(self) -> bool:
+        """Whether a coarser grid is beyond doubt, and accounts for the whole error."""
+        nudged = self.seen.results(NUDGED)[0]
+        is_clear = nudged["grid"] >= t.CLEARLY_COARSER * self.unit and nudged.get("grid_values", 0) >= t.MANY
+        return (
+            is_clear
+            and self.fits_a_coarser_grid()
+            and self.errors["rms"] >= nudged["grid"] / t.CLEARLY_COARSER
+        )
+
+    def _shrinks_in(self, experiment: Experiment) -> bool:
+        trial = self.seen.result(experiment)
+        if trial is None or not trial["signal"] or trial.get("non_finite"):
+            return False
+        errors, rounding = self.errors, self.bounds.rounding
+        # One short sum may cancel by chance. So for an error in all elements, the worst one is left out.
+        is_everywhere = "rms" in self.failing and errors["peak"] <= t.EVERYWHERE * errors["rms"]
+        telling = [n for n in self.failing if n in ("rms", "bias") or not is_everywhere]
+        # Rounding remains in any trial, so an error just above it cannot fall to half its size. It is then
+        # enough that the trial is within rounding, if the error also fades, which a fault would not.
+        if self.fades() and all(trial[n] <= rounding[n] for n in telling):
+            return True
+        return all(
+            trial[n] <= max(t.KEPT * errors[n], min(errors[n] / 2, t.ORDINARY * rounding[n])) for n in telling
+        )
+
+    def _keeps(self, share: float, trial: Figures) -> bool:
+        """Whether a trial still shows this share of the error."""
+        return bool(trial.get("non_finite")) or any(trial[n] >= share * self.errors[n] for n in self.failing)
+
+    def _has_the_same_factor(self, trial: Figures | None) -> bool:
+        bias = self.errors["bias"]
+        is_factor = bias > t.MOSTLY_BIAS * self.errors["rms"]
+        return trial is not None and is_factor and 1 / t.SAME_FACTOR < trial["bias"] / bias < t.SAME_FACTOR

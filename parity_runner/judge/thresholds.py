@@ -1,0 +1,79 @@
+"""Every number that the judge decides by, with its reason. The tests move each one up and down.
+
+A *unit* here is the unit round-off of the precision asked for. *Narrow* means narrower than float32.
+"""
+
+# The screen, in units
+
+NARROW_RMS = 1.5  # narrow kernels accumulate in float32, and round the result once or twice
+NARROW_PEAK = 3.0  # the worst element may get both roundings at their largest
+WIDE_RMS = 32.0  # ordinary float32 kernels stay below this on ordinary data
+WIDE_BIAS = 16.0  # roundings go both ways, so less of the error lies along the truth
+WIDE_PEAK_OVER_RMS = 5.0  # the worst of millions of normal draws
+WALK = 0.7  # a sum's roundings add up as a random walk: this times the root of its length
+LONGEST_WALK = 96.0  # kernels add in blocks, so a longer sum has to be explained by experiment
+
+# Rounding, as the call's conditioning magnifies it
+
+MARGIN = 2.5  # over the noise: our sample of it is one draw, and the candidate's error is another
+NOISE_SAMPLES = 3  # before a conviction that a larger draw could overturn
+BEYOND_CHANCE = 30.0  # times the limit: no further draw would reach an error this large
+MANY = 16  # elements: fewer may share a trait, or miss the noise, by chance
+ROUNDED_CONSTANTS = 1.5  # times the noise: a rounded constant, such as a temperature, errs alike everywhere
+SHARED_FACTOR = 8.0  # units: the most that rounded constants put on all elements as one factor
+ALL_BIAS = 0.9  # of the error: when this much lies along the truth, it is one factor
+SPREAD_NOISE = 0.25  # noise with less than this share of bias is spread over many elements
+
+# The order of a sum
+
+SHORT_NARROW_SUM = 8.0  # times the noise: a few additions in the tensor's own dtype, as scatter kernels make
+TRANSFORMED = 256.0  # units of the accumulator. NNPACK's convolutions measure 20, and TF32 about 3,500.
+TRANSFORMED_PEAK = 8.0  # times that, in the worst element
+OTHER_WORST = 3.0  # times our worst element: another algorithm has its worst errors elsewhere
+HEAVY_TAIL = 64.0  # units in the worst of a million elements, where a typical one has 1
+STAGNATION = 1 / 8  # of the textbook bound, which has every rounding go the same way
+STALLED_RMS = 0.25  # a narrow sum that is off by more has lost its leading digit
+MOST_CONCENTRATED = 8.0  # lost terms touch most elements, so their worst exceeds their rms by no more
+
+# Flipped decisions
+
+FLIP_SAMPLES = 4  # each holds other flips, and one may do far more harm than the rest
+FLIP_MARGIN = 5.0  # over the worst of those samples
+HOLDS_FLIPS = 4.0  # times the noise of the same jitter: a sample below that flipped nothing
+MORE_THAN_FLIPS = 0.1  # flips move a whole program's gradients by percents, and no more
+A_WHOLE_GRADIENT = 0.1  # an element that lost or gained its whole gradient is off by more
+MAY_BE_MISSED = 0.25  # of the integers that differ: a few jitters miss the far end of an element's range
+FEW_FLIPS = 0.05  # of the elements: float32 flips no more integers than that
+MORE_FLIPS = 5  # times as many integers as one jitter of the whole step flips
+
+# What the trials show
+
+KEPT = 1 / 16  # of the error: with less than this left, a trial or an experiment has removed it
+KEPT_ALONE = 1 / 4  # on the very same data, where most of it should come again
+SAME_AT_LEAST, SAME_AT_MOST = 0.6, 1.6  # of an error that comes again, with honest noise on top of it
+LASTS = 0.85  # of an error after a nudge: a fault lasts entirely, and a narrow sum's loss only in part
+NUDGES = 3  # an error in one element looks unchanged by chance about one time in six
+FEW_IN_ERROR = 100  # elements: in more, one nudge is enough
+MOSTLY_BIAS = 0.7  # of the error: enough to take its bias for a wrong factor
+SAME_FACTOR = 1.25  # two wrong factors that differ by less than this ratio are one
+ORDINARY = 1.5  # times the limit for rounding, which was measured on other data than a trial's
+EVERYWHERE = 2.0  # an error whose worst element is within this of its rms is in all elements
+SIGNIFICANT = 4.0**2  # standard deviations, squared, for an error in the same spots to be no chance
+SPOT_TRIALS = 4  # at most: on some data the spots' errors are too small to tell
+STANDS_OUT = 0.6  # of the limit for rounding, which is 1.5 times the noise
+EXACT_COUNT = 2.0**-6  # Winograd's transforms round even integers, by about 3e-4
+
+# Lost digits
+
+ALWAYS_CUT = 0.98  # a constant that was rounded down also pulls results toward zero, but at most 9 in 10
+CAST_MARGIN = 8.0  # over the noise in the cast's dtype: it may also narrow the sums behind it
+FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
+CLEARLY_COARSER = 4.0  # units: honest results end in one zero bit by chance, but hardly in two
+ILL_CONDITIONED = 8.0  # units of noise: above this, the formula itself magnifies rounding
+
+# How much was seen
+
+BLIND = 0.25  # a tensor in which a fault of this size would pass has not really been checked
+ENOUGH_SEEN = 0.5  # of a pass's tensors
+MOSTLY_NAN = 0.5  # of the outputs or the gradients
+STEADY = 0.25  # finite differences at two steps that differ by less than this share show one error

@@ -1,0 +1,108 @@
+"""The data for each kind of trial, by the name under which the judge asks for it."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, NamedTuple
+
+import numpy as np
+import torch
+
+from ..base.tensors import random_like
+from ..protocol.messages import Trial
+
+_NUDGE = 2.0**-5  # several steps even of bfloat16
+_SHORT_SUM = 8  # terms
+_EXACT_SUM = 1024  # this many random signs add up to less than 256, up to which bfloat16 counts exactly
+
+
+class Given(NamedTuple):
+    """One of the call's float tensors, which is to be replaced."""
+
+    role: str  # input, gradient or parameter
+    values: torch.Tensor
+    trial: Trial
+    generator: np.random.RandomState
+
+    @property
+    def drives_sum(self) -> bool:
+        """Whether its zeros take terms out of the sums of the pass in question."""
+        return self.role == ("gradient" if self.trial.backward else "input")
+
+
+def _nudged(given: Given) -> torch.Tensor:
+    """Every value moves by a few percent. Round-off is then drawn afresh, and a wrong formula stays wrong."""
+    values = given.values
+    sample = values.reshape(-1)[:: values.numel() // 4093 | 1].double().numpy()
+    ordinary = sample[np.abs(sample) < 1e30]
+    # Moving by more than the spread would wash a large offset out.
+    reach = 2 * float(ordinary.std()) if len(ordinary) else 0.0
+    steps = values.abs().clamp_(max=reach or 1e30).mul_(random_like(values, given.generator).to(values.dtype))
+    return steps.mul_(_NUDGE).add_(values)
+
+
+def _sparse(given: Given) -> torch.Tensor:
+    """Mostly zeros. Sums become short, and the error of their order vanishes."""
+    return _with_short_sums(given) if given.drives_sum else given.values
+
+
+def _balanced(given: Given) -> torch.Tensor:
+    """Sparse inputs with a mean of zero, so that a variance is a short sum too. A backward pass reuses it."""
+    if given.role != "input":
+        return given.values
+    thinned = _with_short_sums(given)
+    if not thinned.dim():
+        return thinned
+    return thinned - torch.from_numpy(np.roll(thinned.numpy(), 1, int(np.argmax(tuple(thinned.shape)))))
+
+
+def _coarse(given: Given) -> torch.Tensor:
+    """Every value is cut to three bits, which no narrowing of operands can harm."""
+    mantissa, exponent = np.frexp(given.values.numpy())
+    cut = np.asarray(np.ldexp(np.trunc(mantissa * 8) / 8, exponent))
+    return torch.from_numpy(cut).view(given.values.shape)
+
+
+def _integer(given: Given) -> torch.Tensor:
+    """Only -1, 0 and 1. A sum is then exact in any order, unless it loses terms."""
+    whole = random_like(given.values, given.generator).mul_(1.5).round_()
+    if given.drives_sum and given.trial.narrow:
+        return _thinned(whole, _EXACT_SUM / given.trial.terms, given.generator)
+    return whole
+
+
+def _with_short_sums(given: Given) -> torch.Tensor:
+    share = min(0.25, _SHORT_SUM / given.trial.terms)
+    boost = 2.0 ** min(6, round(-math.log2(share) / 2))  # so that a bias does not swamp what is left
+    return _thinned(given.values, share, given.generator) * boost
+
+
+def _thinned(values: torch.Tensor, share: float, generator: np.random.RandomState) -> torch.Tensor:
+    count = values.numel()
+    if share >= 1 or count < 2:
+        return values
+    kept = np.zeros(count, np.float32)
+    kept[generator.randint(0, count, max(int(count * share), min(count // 2, 8)))] = 1
+    return values * torch.from_numpy(kept).view(values.shape).to(values.dtype)
+
+
+class Variant(NamedTuple):
+    vary: Callable[[Given], torch.Tensor] | None
+    varies_parameters: bool = False
+
+
+VARIANTS = {
+    "same": Variant(None),  # shows whether the call makes its error when it is made alone
+    "nudged": Variant(_nudged, varies_parameters=True),
+    "sparse": Variant(_sparse),
+    "balanced": Variant(_balanced),
+    "coarse": Variant(_coarse, varies_parameters=True),
+    "integer": Variant(_integer, varies_parameters=True),
+}
+
+
+def varied(role: str, values: torch.Tensor, trial: Trial, generator: np.random.RandomState) -> torch.Tensor:
+    vary = VARIANTS[trial.variant].vary
+    if vary is None or not values.is_floating_point():
+        return values
+    return vary(Given(role, values if values.dtype == torch.float64 else values.float(), trial, generator))

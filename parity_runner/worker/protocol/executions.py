@@ -1,0 +1,120 @@
+"""Each value of the key `execution`, and all that depends on it.
+
+The driver reads these too, so each `convert` imports torch for itself.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import types
+from typing import Any, Callable, Mapping, Tuple
+
+_entries = itertools.count()
+
+Setup = Mapping[str, Any]
+Example = Callable[[], Tuple[Any, Any]]  # gives copies of a call's args and kwargs
+
+
+class Execution:
+    sees_ops = False  # whether the module runs as written, so that each of its ops can be watched
+    has_backward = True
+    keeps_shapes = False  # a program then takes no keywords, and is made anew for other shapes
+    draws = "no_dropout"  # how far it can share random draws: see `draw_sharing`
+    uses_inductor = False
+
+    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+        """`is_part` says that the module is one of many in a model, each converted alone."""
+        raise NotImplementedError
+
+    def source(self, setup: Setup) -> str:
+        """An expression that converts `module` in a reproducer."""
+        raise NotImplementedError
+
+    def warm_up_runs(self, setup: Setup) -> int:
+        """Before the program takes its final form."""
+        return 0
+
+
+class Eager(Execution):
+    sees_ops = True
+    draws = "replayed"
+
+    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+        return module
+
+    def source(self, setup: Setup) -> str:
+        return "module"
+
+
+class _TorchScript(Execution):
+    def warm_up_runs(self, setup: Setup) -> int:
+        return 3  # it profiles first, and optimises on its third run
+
+
+class Script(_TorchScript):
+    draws = "no_layers"
+
+    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+        import torch
+
+        return torch.jit.script(module)
+
+    def source(self, setup: Setup) -> str:
+        return "torch.jit.script(module)"
+
+
+class Trace(_TorchScript):
+    keeps_shapes = True
+
+    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+        import torch
+
+        options: dict[str, Any] = {"check_trace": False}
+        if "strict" in inspect.signature(torch.jit.trace).parameters:
+            options["strict"] = False  # admits dict outputs
+        args, kwargs = example()
+        if not kwargs:
+            return torch.jit.trace(module, args, **options)
+        named = dict(inspect.signature(module.forward).bind(*args, **kwargs).arguments)
+        return torch.jit.trace(module, example_kwarg_inputs=named, **options)
+
+    def source(self, setup: Setup) -> str:
+        return "lambda *args: torch.jit.trace(module, tuple(a.clone() for a in args), strict=False)(*args)"
+
+
+class Compiled(Execution):
+    uses_inductor = True
+
+    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+        import torch
+
+        return torch.compile(_entry_to(module) if is_part else module, **setup["compile"])
+
+    def source(self, setup: Setup) -> str:
+        return "torch.compile(module, backend={backend!r}, mode={mode!r})".format(**setup["compile"])
+
+    def warm_up_runs(self, setup: Setup) -> int:
+        return 2 if setup["compile"]["mode"] else 0  # a mode may use CUDA graphs, which record first
+
+
+EXECUTIONS: dict[str, Execution] = {
+    "eager": Eager(),
+    "script": Script(),
+    "trace": Trace(),
+    "compile": Compiled(),
+}
+
+
+def _entry_to(module: Any) -> Callable[..., Any]:
+    """A function that calls the module, with a code object of its own.
+
+    Dynamo keeps its state by code object, and all of torch's layers enter it through one. After eight
+    variants, or one layer with no ops, it would run every later layer eagerly without a word.
+    """
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return module(*args, **kwargs)
+
+    code = entry.__code__.replace(co_name=f"layer_{next(_entries)}")
+    return types.FunctionType(code, entry.__globals__, closure=entry.__closure__)

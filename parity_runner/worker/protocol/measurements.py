@@ -1,0 +1,109 @@
+"""What a worker measures: all the numbers that the judge decides from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Optional
+
+from .formats import STATISTICS
+from .keys import CallId, Key
+
+# One experiment's result for one tensor. Each experiment names its own figures.
+Figures = Dict[str, Any]
+
+
+@dataclass
+class Measurement:
+    """How far one tensor is from the true one."""
+
+    identical: bool
+    max_abs: float
+    worst_index: Optional[List[int]] = None
+    # Integers and booleans have no round-off, and only these two.
+    exact: bool = False
+    differing: int = 0
+    # Errors relative to the tensor's size, over its finite elements.
+    rms: float = 0.0
+    bias: float = 0.0  # the part of `rms` that lies along the true values, as a wrong factor does
+    peak: float = 0.0  # of the worst element, relative to that element plus a typical one
+    bulk: float = 0.0  # the same, where "typical" leaves out huge values, such as a mask's
+    scales: List[float] = field(default_factory=list)  # what `rms`, `peak` and `bulk` are relative to
+    signal: float = 0.0  # near 1, unless the true values are zero or underflow
+    closeness: List[float] = field(default_factory=list)  # for each (rtol, atol): above 1 is not close
+    share_cut: Optional[float] = None  # of the values that are the truth cut toward zero
+    signed_zeros: int = 0  # where the sign of a zero is the only difference
+    # Whether either side has NaNs, infinities or values at the end of the range, and how those compare.
+    has_extremes: bool = False
+    non_finite: int = 0  # on one side only
+    overflow: int = 0  # true values that are too large for the dtype
+    shared_nan: int = 0
+
+    @property
+    def errors(self) -> Dict[str, float]:
+        return dict(zip(STATISTICS, (self.rms, self.bias, self.peak, self.bulk)))
+
+
+@dataclass
+class TensorRow:
+    """One tensor, as recorded and as computed again."""
+
+    key: Key
+    owner: CallId  # the call whose code made it
+    phase: str
+    problem: Optional[str]  # why its values cannot be compared
+    shape: Optional[List[int]]
+    reference_shape: List[int]
+    dtype: Optional[str]
+    reference_dtype: str
+    statistics: Optional[Measurement]
+    terms: int = 1  # in the longest sum that its call can hold
+    reduction: int = 1  # how many times smaller it is than its call's largest tensor
+    run: Optional[str] = None  # the unobserved run that it is a result of
+
+
+@dataclass
+class Variation:
+    """A tensor that took several values from equal inputs."""
+
+    key: Key
+    distinct: int
+    spread: Dict[str, float]  # how far apart they were, for each of STATISTICS
+
+
+@dataclass
+class SharedNan:
+    """Where the first NaN that both sides have appears, and what share of the results is NaN."""
+
+    owner: CallId
+    phase: str
+    is_given: bool  # it is in the batch
+    share_of_outputs: float
+    share_of_gradients: float
+
+
+@dataclass
+class MaskCheck:
+    """By step size, how far the gradient is from finite differences, with dropout on and with it off."""
+
+    allowed: float = 0.0
+    errors: List[float] = field(default_factory=list)
+    controls: List[float] = field(default_factory=list)
+    error: Optional[str] = None  # that the model raised
+
+
+@dataclass
+class DerivativeAnswer:
+    answer: str  # right, wrong, not_differentiable or unchecked
+    error: float = 0.0
+    allowance: float = 1.0
+    precision: str = "float64"  # that the function really computes in
+    reason: str = ""  # why it is unchecked
+
+
+@dataclass
+class EndToEndRow:
+    """One result of the two sides' unanchored runs."""
+
+    key: Key
+    max_abs: float
+    error_energy: float = 0.0  # sums of squares
+    energy: float = 0.0
+    exact: bool = False

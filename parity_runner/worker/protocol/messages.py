@@ -1,0 +1,348 @@
+"""Each request that the driver can make of a worker, and its reply. `requests.py` answers them.
+
+A worker is opened, and then loads a workload. Every other request says all that it depends on, so it can be
+made in any order, and of a worker that has replaced a lost one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Dict, Generic, List, NamedTuple, Optional, TypeVar
+
+from .codec import decoded
+from .draw_sharing import draw_sharing
+from .formats import Precision, narrowest
+from .keys import STEP, CallId, Key
+from .measurements import DerivativeAnswer, EndToEndRow, Figures, SharedNan, TensorRow
+from .records import CallRecord, Config, Description, Failure, Loaded, Origin, RecordingHeader
+
+Reply = TypeVar("Reply")
+REQUESTS: Dict[str, Any] = {}
+
+
+class Request(Generic[Reply]):
+    activity: ClassVar[str]  # completes "The worker was lost while ..."
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        REQUESTS[cls.__name__] = cls
+
+    def reply_from(self, parsed: Any) -> Reply:
+        return decoded(self.__orig_bases__[0].__args__[0], parsed)  # type: ignore[attr-defined]
+
+    @property
+    def message(self) -> List[Any]:
+        return [type(self).__name__, self]
+
+
+def request_from(message: List[Any]) -> Request[Any]:
+    name, fields = message
+    return decoded(REQUESTS[name], fields)
+
+
+class Recorded(NamedTuple):
+    """Names one recording."""
+
+    folder: str
+    input_gradients: bool  # whether its pass asked for those of every float input
+
+
+@dataclass
+class AboutCall(Request[Reply]):
+    recording: Recorded
+    call: CallId
+
+
+# Of any side
+
+
+@dataclass
+class ListVersions(Request[Dict[str, Any]]):
+    activity = "listing its versions"
+
+
+@dataclass
+class ListWarnings(Request[List[str]]):
+    activity = "listing its warnings"
+
+
+@dataclass
+class Open(Request[Description]):
+    activity = "building the model"
+    job: Config
+    setup: Config
+    model: Config
+
+
+@dataclass
+class Prepare(Request[None]):
+    activity = "making the weights and the batch"
+    trace: str
+    dtype: str  # to round them to
+    draws: str
+    leaves_cpu: bool  # whether either side does
+    shared: List[str]  # the candidate's parameters and buffers
+
+    @classmethod
+    def between(cls, trace: str, candidate: Description, reference: Config, can_watch_ops: bool) -> "Prepare":
+        """`reference` is that side's set-up, and `can_watch_ops` is said of its release."""
+        setups = [candidate.setup, reference]
+        return cls(
+            trace,
+            dtype=narrowest(*(setup["dtype"] for setup in setups)),
+            draws=draw_sharing(setups, candidate.can_watch_ops and can_watch_ops),
+            leaves_cpu=any(setup["device"] != "cpu" for setup in setups),
+            shared=candidate.state,
+        )
+
+
+@dataclass
+class Load(Request[Loaded]):
+    activity = "loading the weights and the batch"
+    trace: str
+
+
+# Of the candidate
+
+
+@dataclass
+class RecordTrace(Request[None]):
+    activity = "recording"
+    trace: str
+    input_gradients: bool
+    origin: Origin
+
+
+@dataclass
+class RecordStep(Request[Optional[Failure]]):
+    activity = "recording one more step"
+    into: Recorded
+    units: List[str]  # the modules to run as one program each
+    keeps_branches: bool  # from being dropped by stochastic depth
+
+
+@dataclass
+class VariesWith(Request[Optional[bool]]):
+    activity = "repeating under other switches"
+    determinism: Config
+    input_gradients: bool
+
+
+@dataclass
+class CallsWithOtherOps(Request[List[CallId]]):
+    activity = "running under other switches"
+    recording: Recorded
+    determinism: Config
+
+
+@dataclass
+class Trial:
+    """One call, made again by both sides on other data. `experiments/trial_data.py` has the variants."""
+
+    variant: str
+    seed: int
+    backward: bool
+    terms: int
+    narrow: bool
+    folder: str  # in which the candidate records it
+
+
+@dataclass
+class RecordTrial(AboutCall[bool]):
+    activity = "running a suspect on other data"
+    trial: Trial
+
+
+@dataclass
+class Check:
+    """What a reproducer allows, for each of STATISTICS, and the scales that those are relative to."""
+
+    allowed: Dict[str, float]
+    scales: List[float]
+
+
+@dataclass
+class OpScript:
+    """What a script needs to run one op again. The arguments are Python source."""
+
+    op: str
+    arguments: List[str]
+    index: Optional[int]  # of the wrong one among its results
+    check: Check
+
+
+@dataclass
+class OpAtFault:
+    op: Optional[str] = None
+    arguments: Optional[str] = None  # their dtypes, shapes and strides
+    source: Optional[str] = None
+
+
+@dataclass
+class Blame:
+    at_fault: OpAtFault
+    script: Optional[OpScript] = None
+
+
+@dataclass
+class BlameOp(AboutCall[Blame]):
+    activity = "looking for the op at fault"
+    phase: str
+    unit: float
+    terms: int
+    data_path: Optional[str]  # where to save the op's tensors
+
+
+# Of the reference
+
+
+@dataclass
+class Replayed:
+    header: RecordingHeader
+    calls: List[CallRecord]
+    rows: List[TensorRow]
+    failure: Optional[Failure]
+    widened: bool  # whether the model's own casts were kept from narrowing the reference
+    shared_nan: Optional[SharedNan]
+    unread: Dict[str, str]  # the type of each output that either side could not read
+    only_recorded: List[CallId]
+    only_replayed: List[CallId]
+
+
+@dataclass
+class ReplayStep(Request[Replayed]):
+    activity = "replaying"
+    recording: Recorded
+    closeness: List[List[float]] = field(default_factory=list)  # (rtol, atol) pairs to test
+    bitwise: bool = False  # whether any module is held to the very bits
+    keep_in: Optional[str] = None  # the folder for the tensors that `keep` asks for
+
+
+@dataclass
+class FreeRunSetting:
+    """Of the reference's unanchored run."""
+
+    trace: str
+    input_gradients: bool
+    widens: bool
+
+
+@dataclass
+class RunAhead(Request[bool]):
+    """Do that run while the candidate is still recording. The reply says whether its results stand."""
+
+    activity = "running on its own"
+    setting: FreeRunSetting
+
+
+@dataclass
+class Differences:
+    rows: List[EndToEndRow] = field(default_factory=list)
+    flipped: Optional[int] = None  # decisions
+    failure: Optional[Failure] = None
+
+
+@dataclass
+class CompareEndToEnd(Request[Differences]):
+    activity = "running on its own"
+    setting: FreeRunSetting
+
+
+@dataclass
+class Target:
+    """A suspect tensor, and the error that it showed."""
+
+    key: Key
+    phase: str
+    dtype: str
+    scales: List[float]
+    rms: float
+
+
+@dataclass
+class RunExperiment(AboutCall[List[Optional[Figures]]]):
+    """The reply has a result for each target, or None where the experiment could not be done."""
+
+    activity = "experimenting on a suspect"
+    name: str  # in `experiments/registry.py`
+    targets: List[Target]
+    precision: Precision
+    seed: int
+    amplitude: Optional[float]  # of a jitter that is meant to flip decisions
+    unanchored: bool = False  # on the whole step, with nothing to hold round-off back
+    same_forward: bool = False  # but for the forward pass, in which the runs in question agreed
+
+    @property
+    def keys(self) -> List[Key]:
+        return [target.key for target in self.targets]
+
+    @property
+    def backward(self) -> bool:
+        return any(target.phase == "backward" for target in self.targets)
+
+    @property
+    def jittered_call(self) -> Optional[CallId]:
+        """None for all calls: any may have had the last word on a result of the step."""
+        return None if self.targets[0].key.module == STEP else self.call
+
+
+@dataclass
+class ReplayTrial(AboutCall[List[Optional[Figures]]]):
+    activity = "replaying a suspect on other data"
+    trial: Trial
+    keys: List[Key]
+
+
+@dataclass
+class DescribePattern(AboutCall[Optional[str]]):
+    activity = "describing an error's pattern"
+    key: Key
+    backward: bool
+    threshold: float  # the relative error above which an element counts as wrong
+
+
+@dataclass
+class ScriptInput:
+    source: str
+    requires_grad: bool
+
+
+@dataclass
+class CallScript:
+    """What a script needs to make one module call again. The tensors and arguments are Python source."""
+
+    grad_enabled: bool
+    inputs: Dict[str, ScriptInput]
+    arguments: List[str]
+    seeds: Dict[str, str]  # the gradient of each output
+    check: Optional[Check] = None  # without one, the call only has to finish
+    result: Optional[Key] = None  # the tensor to check
+
+
+@dataclass
+class SaveCall(AboutCall[Optional[CallScript]]):
+    activity = "saving a reproducer's tensors"
+    phase: str
+    dtype: str
+    floor: Optional[float]  # the least error that the script should allow; None for no check
+    data_path: str
+
+
+@dataclass
+class DerivativeCheck:
+    call: CallId
+    name: str  # of the tensor that was moved
+    formula: OpAtFault  # with no op, for a whole module
+    exempt: bool
+    found: DerivativeAnswer
+
+
+@dataclass
+class CheckDerivatives(Request[List[DerivativeCheck]]):
+    """Those that the job's key `derivatives` asks for."""
+
+    activity = "checking derivatives"
+    recording: Recorded
+
+
+@dataclass
+class CheckDerivativeOf(AboutCall[List[DerivativeCheck]]):
+    activity = "checking derivatives"

@@ -1,0 +1,167 @@
+"""What a trace says besides its tensors. The names are those of the stored JSON, and must not change."""
+
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, NamedTuple, Optional
+
+from .executions import EXECUTIONS, Execution
+from .keys import ROOT, CallId, Key
+from .measurements import MaskCheck, TensorRow, Variation
+
+# A section of the user's config, as `config/schema.py` describes it.
+Config = Dict[str, Any]
+
+
+@dataclass
+class Failure:
+    """How a pass ended early, and where the journal had it then."""
+
+    cause: str  # raised, died or hung
+    error: str
+    activity: str = "starting"
+    stage: Optional[str] = None  # of the trace that was being recorded
+    call: CallId = CallId(ROOT, 0)  # noqa: RUF009
+    phase: str = "forward"
+    node: Optional[str] = None  # of the backward graph
+    op: Optional[str] = None
+    op_error: Optional[str] = None  # as the op raised it, before autograd's thread could lose it
+
+
+@dataclass
+class Cast:
+    """The op that brought a call's narrowest dtype in."""
+
+    dtype: str
+    op: str
+    source: Optional[str]
+
+
+@dataclass
+class CallRecord:
+    """One module call of a recording. `observe/calls.py` explains the fields."""
+
+    call: CallId
+    parent: Optional[CallId] = None
+    kind: Optional[str] = None
+    source: Optional[str] = None
+    is_leaf: Optional[bool] = None  # None if it never returned
+    takes_unreadable: bool = False
+    argument_names: List[str] = field(default_factory=list)
+    passed_through: List[str] = field(default_factory=list)
+    fewest_channels: Optional[int] = None  # the shortest first dimension among its parameters
+    largest_parameter: int = 0
+    ops: List[str] = field(default_factory=list)
+    dtypes: Optional[List[str]] = None
+    narrowest: Optional[Cast] = None
+    longest_sum: int = 1
+    epsilons: List[str] = field(default_factory=list)
+    hides_ops: bool = False
+    hides_draws: bool = False
+    tf32_phases: Optional[List[str]] = None  # None in format 1
+
+
+@dataclass
+class RecordingHeader:
+    dtype: Optional[str] = None
+    device: Optional[str] = None
+    units: List[str] = field(default_factory=list)  # the modules that each ran as one program
+    saw_ops: bool = False
+    graph: List[Dict[str, Any]] = field(default_factory=list)  # rows of graph.parquet
+    overwritten_views: List[Key] = field(default_factory=list)
+    drops_branch: bool = False  # a random mask was all zeros
+    has_results: bool = False  # False in format 1
+    unread: Dict[str, str] = field(default_factory=dict)  # the type of each output that cannot be read
+    lacks_gradient: bool = False
+    complete: bool = False
+
+
+@dataclass
+class WorkloadHeader:
+    draws: str  # see `draw_sharing`
+    batch: Any  # its nesting, or None if only the model's code can make it
+    batch_size: Optional[int]
+    notes: List[str]
+    trains_rnns: bool = False
+    input_gradients: List[str] = field(default_factory=list)  # the inputs that came requiring one
+
+
+@dataclass
+class Origin:
+    """The job that a trace was recorded for, to be checked against a later one."""
+
+    job: Config
+    model_label: str
+    model_digest: Optional[str]
+
+
+@dataclass
+class Description:
+    """A side, once it has found its device and built its model."""
+
+    setup: Config
+    environment: Dict[str, Any]  # flat, for the report
+    narrowed: Dict[str, float]  # the op families that could use TF32 as the job began
+    can_watch_ops: bool
+    notes: List[str]
+    recipe: Optional[str]  # Python source that builds the model
+    modules: List[str]
+    state: List[str] = field(default_factory=list)  # its parameters and buffers, by the candidate's names
+    own_names: List[str] = field(default_factory=list)  # all of those, before any renaming
+
+    @property
+    def execution(self) -> Execution:
+        return EXECUTIONS[self.setup["execution"]]
+
+    @property
+    def is_arbiter(self) -> bool:
+        """Whether it computes so exactly that it can stand for the truth, and be experimented with."""
+        return self.setup["dtype"] == "float64" and self.execution.sees_ops
+
+
+@dataclass
+class Unmatched:
+    """A parameter or buffer that only this side has (`here`), or only the workload."""
+
+    name: str
+    here: bool
+    is_parameter: bool
+
+
+@dataclass
+class Loaded:
+    """A side, once it has taken the workload's weights and batch."""
+
+    unmatched: List[Unmatched]
+    dropouts_off: int
+    batch_size: Optional[int]
+    workload_notes: List[str]
+    trains_rnns: bool = False
+
+
+class Distinct(NamedTuple):
+    key: Key
+    values: int
+
+
+@dataclass
+class Runs:
+    """What the candidate's passes showed."""
+
+    input_gradients: bool  # the recorded passes asked for those of every float input
+    recordings: List[str] = field(default_factory=list)
+    failures: Dict[str, Failure] = field(default_factory=dict)  # by stage
+    runs: int = 0  # that count as repeats
+    distinct: List[Distinct] = field(default_factory=list)  # the results that varied among those
+    variation: List[Variation] = field(default_factory=list)
+    strays: Optional[List[TensorRow]] = None  # None if the other runs were not held against the recorded one
+    masks: Optional[MaskCheck] = None
+    warnings: List[str] = field(default_factory=list)
+    adaptations: List[str] = field(default_factory=list)  # what was changed to make the model run
+
+
+class TraceSummary(NamedTuple):
+    """capture.json, in which the fields of the four parts lie side by side."""
+
+    origin: Origin
+    side: Description
+    loaded: Loaded
+    runs: Runs

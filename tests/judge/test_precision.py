@@ -1,0 +1,29 @@
+import pytest
+
+from parity_runner.judge.precision import precision_of
+from parity_runner.worker.protocol.keys import CallId
+from parity_runner.worker.protocol.records import CallRecord
+
+CALL = CallId("layer", 0)
+
+
+def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():
+    setup, narrowed = {"dtype": "float32", "autocast": None}, {"conv": 2.0**-11}
+    units = [
+        precision_of(setup, narrowed, CallRecord(CALL, ops=[op]), "forward", True).unit
+        for op in ("convolution", "addmm")
+    ]
+    assert units == [2.0**-11, 2.0**-24]
+
+
+@pytest.mark.parametrize(
+    ("asked", "used", "judged_in"),
+    [
+        ("bfloat16", "float16", "float16"),
+        ("float16", "bfloat16", "float32"),
+        ("bfloat16", "float32", "float32"),
+    ],
+)
+def test_autocast_allows_a_call_its_own_dtype_if_that_has_the_digits_asked_for(asked, used, judged_in):
+    setup, call = {"dtype": "float32", "autocast": asked}, CallRecord(CALL, dtypes=["float32", used])
+    assert precision_of(setup, {}, call, "forward", True).dtype == judged_in
