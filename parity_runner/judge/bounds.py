@@ -40,6 +40,7 @@ class Bounds:
     order: Limits  # of a long sum, in any order that keeps its partial sums near its total
     reshuffled: Limits  # of any other stable way to compute it, Winograd's and FFT's too
     stagnating: Limits  # of a long sum of one sign, in which the smallest terms get lost
+    stalling: Limits  # the same, and for a narrow parameter's gradient, of a sum kept in its own dtype
     any_order: Limits  # all of those, and a long sum whose partial sums dwarf its total
     narrow_accumulator: Limits  # of a sum that is kept in the tensor's own dtype
     few_digits: Limits  # of the same formula in the coarsest format in use
@@ -59,14 +60,16 @@ def bounds(seen: Observation, scale: float) -> Bounds:
     short_sum = min(t.SHORT_NARROW_SUM, math.sqrt(terms) if _is_vector_gradient(seen) else math.inf)
     order = larger(rounding, times(noise, short_sum), times(accumulated, math.sqrt(terms)))
     cancelling = times(accumulated, math.sqrt(terms * min(terms, seen.reduction)))
-    reshuffled, stagnating = _reshuffled(seen, order), _stagnating(seen, noise, accumulated)
+    reshuffled, stagnating = _reshuffled(seen, order), _stagnating(seen, accumulated)
+    stalling = _stalling(seen, noise) if seen.is_narrow_parameter_gradient else stagnating
     return Bounds(
         noise=noise,
         rounding=times(rounding, scale),
         order=times(order, scale),
         reshuffled=times(reshuffled, scale),
         stagnating=times(larger(order, _lasting(seen, stagnating, noise)), scale),
-        any_order=times(larger(reshuffled, stagnating, cancelling), scale),
+        stalling=times(larger(order, _lasting(seen, stalling, noise)), scale),
+        any_order=times(larger(reshuffled, stalling, cancelling), scale),
         narrow_accumulator=times(noise, terms),
         few_digits=times(noise, t.MARGIN * t.FEWEST_DIGITS / precision.unit),
     )
@@ -100,12 +103,16 @@ def _reshuffled(seen: Observation, order: Limits) -> Limits:
     return larger(elsewhere, _limits(transformed, worst))
 
 
-def _stagnating(seen: Observation, noise: Limits, accumulated: Limits) -> Limits:
-    precision, terms = seen.precision, _terms(seen)
-    if precision.is_narrow and seen.key.role == "param_grad":
-        stalled = _limits(t.STALLED_RMS, 1.0)
-        return {name: min(noise[name] * terms, stalled[name]) for name in STATISTICS}
-    return times(accumulated, t.STAGNATION * terms * min(1.0, math.sqrt(terms * precision.accumulator_unit)))
+def _stagnating(seen: Observation, accumulated: Limits) -> Limits:
+    terms = _terms(seen)
+    share_lost = min(1.0, math.sqrt(terms * seen.precision.accumulator_unit))
+    return times(accumulated, t.STAGNATION * terms * share_lost)
+
+
+def _stalling(seen: Observation, noise: Limits) -> Limits:
+    """torch's CPU LayerNorm adds its parameters' gradients up in their own dtype."""
+    most = _limits(t.STALLED_RMS, 1.0)
+    return {name: min(noise[name] * _terms(seen), most[name]) for name in STATISTICS}
 
 
 def _lasting(seen: Observation, stagnating: Limits, noise: Limits) -> Limits:

@@ -67,6 +67,10 @@ class Observation:
         """Whether it is one of the batch's inputs."""
         return self.key.role == "input" and self.key.call == self.owner
 
+    @property
+    def is_narrow_parameter_gradient(self) -> bool:
+        return self.precision.is_narrow and self.key.role == "param_grad"
+
     def is_within(self, limits: Limits) -> bool:
         return all(error <= limits[name] for name, error in self.errors.items())
 

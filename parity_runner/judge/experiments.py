@@ -21,6 +21,7 @@ SAME = Experiment("same", is_trial=True)
 NUDGED = Experiment("nudged", is_trial=True)
 SPARSE = Experiment("sparse", is_trial=True)
 BALANCED = Experiment("balanced", is_trial=True)
+RESCALED = Experiment("rescaled", is_trial=True)
 COARSE = Experiment("coarse", is_trial=True)
 INTEGER = Experiment("integer", is_trial=True)
 

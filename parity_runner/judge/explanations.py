@@ -138,12 +138,21 @@ _SUMMATION_ORDER = (
         lambda s: _is_of_long_sums(s, persists=True) and not s.is_wrong_on_integers(),
     ),
     _order(
+        "a sum in the gradient's own dtype",
+        lambda s: s.bounds.stalling,
+        lambda s: (
+            _is_of_long_sums(s, persists=True)
+            and not s.is_wrong_on_integers()
+            and s.has_a_narrow_accumulator()
+        ),
+    ),
+    _order(
         "a narrow sum that swallows terms",
         lambda s: s.bounds.any_order,
         lambda s: (
             _is_of_long_sums(s, persists=True)
-            and not s.seen.is_within(s.bounds.stagnating)
-            and (s.fades() or (s.seen.precision.is_narrow and s.seen.key.role == "param_grad"))
+            and not s.seen.is_within(s.bounds.stalling)
+            and s.has_a_narrow_accumulator()
             and s.counts_exactly()
         ),
     ),

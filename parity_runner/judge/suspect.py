@@ -14,6 +14,7 @@ from .experiments import (
     INTEGER,
     NOISE,
     NUDGED,
+    RESCALED,
     ROUNDED,
     SAME,
     SPARSE,
@@ -102,6 +103,19 @@ class Suspect:
     def fades(self) -> bool:
         """A narrow partial sum swallows small terms whole. After a nudge, only some are the same."""
         return self.seen.precision.is_narrow and self.seen.results(NUDGED)[0]["persistence"] < t.LASTS
+
+    def has_a_narrow_accumulator(self) -> bool:
+        """Whether a lasting error is made by rounding the partial sums.
+
+        Times another factor than a power of two, they round otherwise, so the error changes and stays
+        large. Lost terms would give the same error again, and a clamp's error would go.
+        """
+        if self.fades() or not self.seen.is_narrow_parameter_gradient:
+            return self.fades()
+        rescaled = self.seen.result(RESCALED)
+        if rescaled is None:  # a trace of format 1 lacks this trial, and keeps its verdict
+            return True
+        return self._keeps(t.KEPT, rescaled) and self._keeps(t.KEPT_ALONE, rescaled["change"])
 
     def keeps_its_spots(self) -> bool:
         """Whether its worst elements are off by the same factors on unrelated data, twice. Round-off is not.

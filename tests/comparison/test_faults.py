@@ -375,6 +375,27 @@ def test_a_stalled_sum_is_told_from_lost_terms_where_integers_cannot_count(norm,
     assert compare(net, randn(2048, 8) + 3 * randn(8, seed=1), dtype="bfloat16").verdict == verdict
 
 
+class Saturating(Normed):
+    """Its weight's gradient is cut off at a fixed size, which short sums and small integers never reach."""
+
+    def added_up(self, terms):
+        return super().added_up(terms).clamp(-0.34, 0.34)
+
+
+def test_a_narrow_gradient_is_allowed_a_large_error_only_if_its_accumulator_is_seen_to_be_narrow():
+    def report_on(norm):
+        torch.manual_seed(0)
+        net = chain(norm=norm, mean=Lambda(lambda x: x.mean(0)))
+        return compare(net, randn(400, 8) + 3 * randn(8, seed=1), dtype="bfloat16")
+
+    for report, passes in (
+        (report_on(Normed(torch.bfloat16)), True),
+        (report_on(Saturating(torch.float32)), False),
+    ):
+        error = report.tensors.query("role == 'param_grad'").error.max()
+        assert 0.05 < error < 0.25 and report.passed == passes, report
+
+
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", 17), ("bfloat16", 4)])
 def test_a_result_with_a_few_digits_too_few_is_no_matter_of_order(dtype, bits):
     def rounded(values):

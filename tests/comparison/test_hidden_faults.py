@@ -143,3 +143,9 @@ def test_a_kernel_that_cuts_where_it_should_round():
 def test_a_constant_that_is_rounded_down_is_no_such_kernel(constant):
     function = lambda x: (x.double().exp() * float(x.new_tensor(constant))).to(x.dtype)  # noqa: E731
     assert compare(function, randn(32, 32), dtype="bfloat16", backward=False).passed
+
+
+def test_values_bunched_near_one_number_are_no_sign_of_cutting():
+    """As running variances are: the rounded 1 - momentum moves them all down by the same step."""
+    net = chain(norm=nn.BatchNorm1d(960, momentum=0.01))
+    assert compare(net, randn(16, 960) * 0.15, dtype="bfloat16", backward=False).passed

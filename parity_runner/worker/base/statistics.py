@@ -18,6 +18,7 @@ _GAP = 1e3  # values this far above 1 and above all others are a population of t
 _UNSQUARABLE = 1e150
 _LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
 _FEWEST_TO_SHOW_CUTTING = 64  # values whose nearest neighbour lies away from zero
+_SPREAD_MANTISSAS = 0.08  # their mean distance from their median. Evenly spread ones give 0.125.
 
 
 def measure(
@@ -128,7 +129,8 @@ def _sample_of(flat: torch.Tensor) -> np.ndarray:
 def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
     """The share of the results that are the true value cut toward zero. Rounding to nearest gives a half.
 
-    None if too few true values tell the two apart.
+    None if too few true values tell the two apart. That includes values bunched near one number, such as
+    running variances near 1: a constant that was rounded down moves all of those by one step, as a cut does.
     """
     form = FORMATS[dtype_name(actual)]
     got, wanted = (_sample_of(dense(side).reshape(-1)) for side in (actual, expected))
@@ -140,6 +142,9 @@ def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
         is_cut = got[first] == np.ldexp(np.trunc(steps) * form.unit, exponent)
         telling = usable & (np.round(steps) != np.trunc(steps))
     if telling.sum() < max(_FEWEST_TO_SHOW_CUTTING, usable.sum() / 4):
+        return None
+    mantissas = np.abs(mantissa[usable])
+    if np.abs(mantissas - np.median(mantissas)).mean() < _SPREAD_MANTISSAS:
         return None
     return float(is_cut[usable].mean())
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 
-from ..base.statistics import largest_in_bulk
+from ..base.statistics import largest_in_bulk, measure
 from ..base.tensors import dense, dtype_name
 from ..passes.pair import Pair
 from ..protocol.formats import FORMATS
@@ -34,6 +34,13 @@ class RecordedError:
         # Weighted toward the largest errors, since a fault may sit in a few elements among honest noise.
         weighted = (before / largest).pow_(3)
         return float(torch.dot(weighted, after)) / float(torch.dot(weighted, before))
+
+    def change_in(self, trial: Pair, factor: float) -> dict[str, float]:
+        """How far the trial's error is from this one times `factor`, for each of STATISTICS."""
+        assert trial.recorded is not None
+        error, expected = _error_and_truth(trial)
+        change = error - self._error * factor if error.shape == self._error.shape else error * 0
+        return measure(expected + change, expected, dtype_name(trial.recorded)).errors
 
     def spots_in(self, trial: Pair) -> dict[str, float]:
         """Whether the worst elements are off by the same factors on other data.

@@ -12,6 +12,7 @@ from ..base.tensors import random_like
 from ..protocol.messages import Trial
 
 _NUDGE = 2.0**-5  # several steps even of bfloat16
+RESCALING = 2.0**-1.5  # as far from a power of two as can be
 _SHORT_SUM = 8  # terms
 _EXACT_SUM = 1024  # this many random signs add up to less than 256, up to which bfloat16 counts exactly
 
@@ -71,6 +72,11 @@ def _integer(given: Given) -> torch.Tensor:
     return whole
 
 
+def _rescaled(given: Given) -> torch.Tensor:
+    """The gradient times one factor. Lost terms scale along with it, and a sum's roundings do not."""
+    return given.values * RESCALING if given.role == "gradient" else given.values
+
+
 def _with_short_sums(given: Given) -> torch.Tensor:
     share = min(0.25, _SHORT_SUM / given.trial.terms)
     boost = 2.0 ** min(6, round(-math.log2(share) / 2))  # so that a bias does not swamp what is left
@@ -96,6 +102,7 @@ VARIANTS = {
     "nudged": Variant(_nudged, varies_parameters=True),
     "sparse": Variant(_sparse),
     "balanced": Variant(_balanced),
+    "rescaled": Variant(_rescaled),
     "coarse": Variant(_coarse, varies_parameters=True),
     "integer": Variant(_integer, varies_parameters=True),
 }

@@ -10,12 +10,13 @@ from ..passes.pair import Pair, statistics_of
 from ..passes.recorder import Recorder
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
+from ..protocol.formats import STATISTICS
 from ..protocol.keys import CallId, Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import Trial
 from ..step.workload import state_key
 from .recurrence import RecordedError, grid_of, is_countable
-from .trial_data import VARIANTS, varied
+from .trial_data import RESCALING, VARIANTS, varied
 
 
 def record_trial(scope: SingleCall, trial: Trial) -> None:
@@ -66,8 +67,12 @@ def _on_integers(pair: Pair, before: RecordedError | None) -> Figures:
     return {"countable": is_countable(pair), **(before.spots_in(pair) if before else {})}
 
 
+def _after_rescaling(pair: Pair, before: RecordedError | None) -> Figures:
+    return {"change": before.change_in(pair, RESCALING) if before else dict.fromkeys(STATISTICS, 0.0)}
+
+
 # Every trial gives the fields of a Measurement. These also relate its error to the recorded one.
-_MORE_FIGURES = {"nudged": _after_nudge, "integer": _on_integers}
+_MORE_FIGURES = {"nudged": _after_nudge, "integer": _on_integers, "rescaled": _after_rescaling}
 
 
 def replay_trial(
