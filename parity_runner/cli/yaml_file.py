@@ -1,6 +1,5 @@
 """Reads a YAML file as people save and write it, into a config that Hydra can compose."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,21 +28,24 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is over the limit for a config file, {MAX_FILE_BYTES:,} bytes.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    # Text pasted from a web page has no-break spaces, and DOS tools end a file with Ctrl-Z.
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
+        return yaml.reader.Reader(raw).prefix(len(raw)).strip("\N{BOM}\0")
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(
+            f"{path} is not plain UTF-8 text: {error.reason}, at position {error.position + 1}."
+        ) from None
 
 
 def parse(text: str, path: Path, package: str = "") -> dict[str, Any]:
     """`package` is the key under which the file's content lands; "" is the top level."""
     try:
+        for token in yaml.scan(text):
+            if isinstance(token, yaml.ScalarToken) and token.plain:
+                _refuse_no_break_space(text, path, token.start_mark.index, token.end_mark.index)
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
+        if error.context_mark and error.problem_mark:
+            _refuse_no_break_space(text, path, error.context_mark.index, error.problem_mark.index)
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise ConfigError(f"{path}, line {line}: this is not valid YAML: {error.problem}.{hint}") from None
@@ -58,6 +60,16 @@ def parse(text: str, path: Path, package: str = "") -> dict[str, Any]:
         raise ConfigError(f"{path}, line {reader.line}: {error}") from None
     except RecursionError:
         raise ConfigError(f"{path} has an alias that contains itself.") from None
+
+
+def _refuse_no_break_space(text: str, path: Path, start: int, end: int) -> None:
+    """Text pasted from a web page has them. They look like indentation, but YAML reads them as letters."""
+    position = text.find("\N{NO-BREAK SPACE}", start, end)
+    if position >= 0:
+        raise ConfigError(
+            f"{path}, line {len(text[: position + 1].splitlines())}: there is a no-break space. "
+            "Type a plain space, or put quotes around a value that needs this one."
+        ) from None
 
 
 class _Reader:
@@ -181,7 +193,7 @@ class _Reader:
             yaml.SafeLoader("").flatten_mapping(node)  # `<<: *anchor`
         except yaml.YAMLError:
             raise ConfigError("`<<` takes a mapping.") from None
-        for word, (key, value) in {str(key.value).strip(): (key, value) for key, value in node.value}.items():
+        for word, (key, value) in {str(key.value): (key, value) for key, value in node.value}.items():
             self.line = key.start_mark.line + 1
             if own.count(word) > 1:
                 raise ConfigError(f"{word} is set twice.")

@@ -1,22 +1,20 @@
-"""Charts as inline SVG. leather lays them out; this adds the logarithmic axes and tooltips that it lacks.
+"""Charts as inline SVG, in which each point is a link with a tooltip.
 
-leather imports in milliseconds and ships no script, which matters when each job of a sweep writes a page.
-Colours come from the page's style sheet, by class.
+A plotting library would add a script to each page, or a second of imports to each job of a sweep.
+page/chart.svg has the markup, and the page's style sheet has the colours.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
-from xml.etree import ElementTree
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import leather
-from leather.scales import Scale
-from leather.shapes import Line, Shape
 from markupsafe import Markup
 
-_HEIGHT = 300
+from .templates import rendered
+
+_WIDTH, _HEIGHT = 520, 250  # of the area inside the axes
 _INSET = 8  # keeps marks off the edges
-_LIBRARY_MARGIN = 0.05  # of the width, on every side
 
 
 class Point(NamedTuple):
@@ -28,28 +26,21 @@ class Point(NamedTuple):
     label: str = ""  # written beside the point, which is then ringed
 
 
-class Axis(Scale):
-    """Maps values to positions, and holds the title and the ticks."""
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    ticks: dict[float, str]
+    log: bool
 
-    def __init__(self, title: str, low: float, high: float, ticks: dict[float, str], log: bool) -> None:
-        self.title, self.low, self.high, self.labels, self.log = title, low, high, ticks, log
-
-    def contains(self, value: float) -> bool:
-        return True  # what lies outside is drawn at the edge
-
-    def project(self, value: float, range_min: float, range_max: float) -> float:
+    def position(self, value: float, length: int) -> float:
+        """From the low end. What lies outside the axis is drawn at its edge."""
         value, low, high = min(max(value, self.low), self.high), self.low, self.high
         if self.log:
             value, low, high = math.log(value), math.log(low), math.log(high)
         share = (value - low) / (high - low) if high > low else 0.5
-        inset = math.copysign(_INSET, range_max - range_min)
-        return round(range_min + inset + share * (range_max - range_min - 2 * inset), 1)
-
-    def ticks(self) -> list[float]:
-        return list(self.labels)
-
-    def format_tick(self, value: float, position: int, count: int) -> str:
-        return self.labels[value]
+        return _INSET + share * (length - 2 * _INSET)
 
 
 def count_axis(title: str, low: int, high: int) -> Axis:
@@ -85,57 +76,16 @@ def error_axis(title: str, errors: Iterable[float]) -> Axis:
     return Axis(title, min(ticks), max(ticks), ticks, log=True)
 
 
-def chart(
-    x: Axis, y: Axis, points: Sequence[Point], lines: Iterable[Sequence[Point]] = (), width: int = 640
-) -> Markup:
+def chart(x: Axis, y: Axis, points: Sequence[Point], lines: Iterable[Sequence[Point]] = ()) -> Markup:
     """Draw `points`, later ones on top, over `lines`, each of which has the style of its first point."""
-    figure = leather.Chart()
-    figure.set_x_scale(x)
-    figure.set_y_scale(y)
-    figure.add_x_axis(name=x.title)
-    figure.add_y_axis(name=y.title)
-    lines = [line for line in lines if len(line) > 1]
-    figure.add_series(leather.Series(points), _Marks(lines))
-    margin = round(width * _LIBRARY_MARGIN)
-    svg = ElementTree.Element("svg", viewBox=f"{margin - 8} {margin} {width - 2 * margin + 24} {_HEIGHT + 4}")
-    svg.set("aria-label", f"{y.title} against {x.title}")
-    svg.append(figure.to_svg_group(width, _HEIGHT + 2 * margin))
-    return Markup(ElementTree.tostring(svg, encoding="unicode"))  # ElementTree has escaped all text
-
-
-class _Marks(Shape):
-    """One layer for everything, as with several leather adds a legend that overflows the chart."""
-
-    def __init__(self, lines: Sequence[Sequence[Point]]) -> None:
-        self.lines = lines
-
-    def validate_series(self, series: leather.Series) -> bool:
-        return True
-
-    def to_svg(
-        self, width: float, height: float, x: Axis, y: Axis, series: leather.Series, palette: Any
-    ) -> ElementTree.Element:
-        group = ElementTree.Element("g")
-        for line in self.lines:
-            drawn = Line("gray").to_svg(width, height, x, y, leather.Series(line), palette)
-            drawn.set("class", f"line {line[0].style}")
-            group.append(drawn)
-        for datum in series.data():
-            across, down = x.project(datum.x, 0, width), y.project(datum.y, height, 0)
-            group.append(
-                _mark(datum.row, across, down, leftwards=across > width / 2, upwards=down > height / 2)
-            )
-        return group
-
-
-def _mark(point: Point, x: float, y: float, leftwards: bool, upwards: bool) -> ElementTree.Element:
-    """The label lies towards the middle of the chart, where there is room."""
-    mark = ElementTree.Element("a", {"class": f"mark {point.style}", "href": point.link, "tabindex": "-1"})
-    ElementTree.SubElement(mark, "title").text = point.tooltip
-    ElementTree.SubElement(mark, "circle", cx=str(x), cy=str(y), r="2.6")
-    if point.label:
-        ElementTree.SubElement(mark, "circle", {"class": "ring"}, cx=str(x), cy=str(y), r="7")
-        place = {"x": str(x), "y": str(y), "dy": "-14" if upwards else "22"}
-        place["text-anchor"] = "end" if leftwards else "start"
-        ElementTree.SubElement(mark, "text", place).text = point.label
-    return mark
+    return rendered(
+        "chart.svg",
+        x=x,
+        y=y,
+        points=points,
+        lines=[line for line in lines if len(line) > 1],
+        width=_WIDTH,
+        height=_HEIGHT,
+        across=lambda value: round(x.position(value, _WIDTH), 1),
+        down=lambda value: round(_HEIGHT - y.position(value, _HEIGHT), 1),
+    )

@@ -4,23 +4,19 @@ import base64
 import gzip
 import hashlib
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
 
-import jinja2
 from markupsafe import Markup
 
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED, VERDICTS
-from ..wording import number, printable
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, tensor_listing
 from .plots import batch_size_plots, pass_plots
 from .run import Run, runs_of
 from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, environment_rows, summary_lines, title
 from .sweep import Sweep
+from .templates import ASSETS, rendered, template
 
-_ASSETS = Path(__file__).with_name("page")
 _POINTS_PER_PLOT = 400  # about one to a pixel
 # A sweep's page holds every run, since their folders may be on other machines. The runs share these rows.
 _SWEEP_ROWS = 300_000
@@ -31,52 +27,47 @@ def run_fragment(tables: Tables) -> str:
     """One run's summary, with inline styles and no script, as notebooks need."""
     run = runs_of(tables)[0]
     colour = "#c62828" if run.verdict in FAULTS else "#9a6700" if run.verdict in UNDECIDED else "#1a7f37"
-    template = _templates().get_template("fragment.html")
-    return template.render(
-        run=run, title=title(run), summary_lines=summary_lines(run, ONE_SCREEN), colour=colour
-    )
+    lines = summary_lines(run, ONE_SCREEN)
+    return template("fragment.html").render(run=run, title=title(run), summary_lines=lines, colour=colour)
 
 
 def page(sweep: Sweep) -> Iterator[str]:
     """In pieces, so that a large sweep's page is never whole in memory."""
-    script = (_ASSETS / "report.js").read_text(encoding="utf-8")
+    script = (ASSETS / "report.js").read_text(encoding="utf-8")
     frame = {
-        "style": Markup((_ASSETS / "report.css").read_text(encoding="utf-8")),
+        "style": Markup((ASSETS / "report.css").read_text(encoding="utf-8")),
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "verdicts": VERDICTS,
     }
-    template = _templates().get_template("page.html")
+    whole = template("page.html")
     if len(sweep.runs) == 1:
         run = sweep.runs[0]
-        return template.generate(frame, title=f"{run.verdict}: {title(run)}", body=_run_section(run))
-    return template.generate(frame, title=sweep.tally(), body=_sweep_section(sweep), jobs=_packed_runs(sweep))
+        return whole.generate(frame, title=f"{run.verdict}: {title(run)}", body=_run_section(run))
+    return whole.generate(frame, title=sweep.tally(), body=_sweep_section(sweep), jobs=_packed_runs(sweep))
 
 
 def _run_section(run: Run, most_rows: int | None = None) -> Markup:
     tensors = run.tensors()
     environment = environment_rows(run)
-    section = _templates().get_template("run.html")
-    return Markup(
-        section.render(
-            run=run,
-            title=title(run),
-            summary_lines=summary_lines(run, Limits(modules=ONE_PAGE.modules)),
-            plots=pass_plots(run, tensors, min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)),
-            present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],
-            tensors=tensor_listing(tensors, most_rows),
-            graph=graph_listing(run, most_rows),
-            differing=[row for row in environment if row[1] != row[2]],
-            shared=[row[:2] for row in environment if row[1] == row[2]],
-        )
+    return rendered(
+        "run.html",
+        run=run,
+        title=title(run),
+        summary_lines=summary_lines(run, Limits(modules=ONE_PAGE.modules)),
+        plots=pass_plots(run, tensors, min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)),
+        present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],
+        tensors=tensor_listing(tensors, most_rows),
+        graph=graph_listing(run, most_rows),
+        differing=[row for row in environment if row[1] != row[2]],
+        shared=[row[:2] for row in environment if row[1] == row[2]],
     )
 
 
 def _sweep_section(sweep: Sweep) -> Markup:
     plots, legend = batch_size_plots(sweep)
-    section = _templates().get_template("sweep.html")
     grid, jobs = verdict_grid(sweep), job_listing(sweep)
-    return Markup(section.render(sweep=sweep, grid=grid, plots=plots, legend=legend, jobs=jobs))
+    return rendered("sweep.html", sweep=sweep, grid=grid, plots=plots, legend=legend, jobs=jobs)
 
 
 def _packed_runs(sweep: Sweep) -> Iterator[str]:
@@ -85,18 +76,3 @@ def _packed_runs(sweep: Sweep) -> Iterator[str]:
         section = _run_section(run, max(_FEWEST_ROWS, _SWEEP_ROWS // len(sweep.runs)))
         packed = gzip.compress(section.encode(errors="backslashreplace"), compresslevel=6, mtime=0)
         yield base64.b64encode(packed).decode()
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    environment.filters.update(number=number, printable=printable)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment

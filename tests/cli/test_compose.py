@@ -181,6 +181,17 @@ def test_a_config_file_means_what_its_author_meant(encoding):
     assert result.tolerance.overrides == [Override(module="2.10", scale=4)]
 
 
+def test_a_no_break_space_in_quotes_is_kept():
+    write("job.yaml", "save_trace: 'mes\xa0traces'  # a\xa0comment\n".encode())
+    assert Path(job("job.yaml").save_trace).name == "mes\xa0traces"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_presets_package_line_is_read_in_each_encoding(encoding):
+    write("mine/data/few.yaml", "# @package _global_\r\nbatch_size: 3\r\n".encode(encoding))
+    assert job("--config-dir mine data=few").batch_size == 3
+
+
 def test_a_dotted_key_in_a_file_is_not_lost_to_a_later_section():
     write("job.yaml", "model.args.width: 8\nmodel:\n  path: net.py\n  args: {depth: 2}\n")
     assert job("job.yaml").model.args == {"width": 8, "depth": 2}
@@ -221,7 +232,12 @@ def test_a_users_preset_counts_even_with_a_built_in_name():
         ("seed: 1\nreference:\n  dtpye: float32\n", "line 3: There is no key reference.dtpye. Did you mean"),
         ("seed: 1\nseed: 2\n", "seed is set twice"),
         ("reference:\n\tdtype: float32\n", "line 2: .* Indent with spaces"),
-        ("seed: 1\nsave_trace: é\n".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("seed: 1\nsave_trace: é\n".encode("cp1252"), "not plain UTF-8 text: .* at position 21"),
+        ("seed: 1\n\x1a", "not plain UTF-8 text: special characters"),
+        ("reference:\n\xa0\xa0dtype: float32\n", "line 2: there is a no-break space"),
+        ("seed: 1\ndtype:\xa0float32\nmode: eval\n", "line 2: there is a no-break space"),
+        ("dtype:\xa0float32\nmode: eval\n", "line 1: there is a no-break space"),
+        ("save_trace: old\xa0\n", "line 1: there is a no-break space"),
         ("model=vgg16\n", "key: value"),
         ("dtype:\n", "line 1: dtype has no value"),
         ("batch_size: []\n", "is empty"),

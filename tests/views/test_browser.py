@@ -73,7 +73,7 @@ def test_the_culprit_stands_out_among_thousands_and_opens_its_row(show):
     backward = page.locator("figure").nth(1)
     mark = backward.locator(".culprit")
     expect(mark.locator("text")).to_have_text(CULPRIT)
-    allowance = float(backward.locator(".allowance path").get_attribute("d").split()[2])
+    allowance = float(backward.locator(".allowance").get_attribute("points").split(",")[-1])
     assert height(mark) < allowance < height(backward.locator(".mark.round_off").last)
     assert backward.locator(".mark").count() <= 400
     assert column(page, 2)[0] == CULPRIT
