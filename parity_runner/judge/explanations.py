@@ -143,16 +143,16 @@ _SUMMATION_ORDER = (
         lambda s: (
             _is_of_long_sums(s, persists=True)
             and not s.is_wrong_on_integers()
-            and s.has_a_narrow_accumulator()
+            and s.rounds_its_partial_sums()
         ),
     ),
     _order(
-        "a narrow sum that swallows terms",
+        "a sum that cancels and swallows terms",
         lambda s: s.bounds.any_order,
         lambda s: (
             _is_of_long_sums(s, persists=True)
             and not s.seen.is_within(s.bounds.stalling)
-            and s.has_a_narrow_accumulator()
+            and s.rounds_its_partial_sums()
             and s.counts_exactly()
         ),
     ),

@@ -104,17 +104,17 @@ class Suspect:
         """A narrow partial sum swallows small terms whole. After a nudge, only some are the same."""
         return self.seen.precision.is_narrow and self.seen.results(NUDGED)[0]["persistence"] < t.LASTS
 
-    def has_a_narrow_accumulator(self) -> bool:
-        """Whether a lasting error is made by rounding the partial sums.
+    def rounds_its_partial_sums(self) -> bool:
+        """Whether a lasting error is made by the accumulator, which swallows terms too small for it.
 
-        Times another factor than a power of two, they round otherwise, so the error changes and stays
-        large. Lost terms would give the same error again, and a clamp's error would go.
+        With the gradient times 0.35, the partial sums round otherwise: the error changes, and stays large.
+        Lost terms would give the same error again, and a clamp's error would go.
         """
-        if self.fades() or not self.seen.is_narrow_parameter_gradient:
+        if self.fades() or self.seen.phase == "forward":
             return self.fades()
         rescaled = self.seen.result(RESCALED)
-        if rescaled is None:  # a trace of format 1 lacks this trial, and keeps its verdict
-            return True
+        if rescaled is None:  # a trace of format 1 lacks this trial, and keeps the verdict that it had
+            return self.seen.is_narrow_parameter_gradient
         return self._keeps(t.KEPT, rescaled) and self._keeps(t.KEPT_ALONE, rescaled["change"])
 
     def keeps_its_spots(self) -> bool:

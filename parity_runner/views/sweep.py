@@ -15,7 +15,7 @@ _FIXED_KEYS = ("model", "device", "dtype", "batch_size", "seed")
 _UNSET = "default"
 
 
-class Failure(NamedTuple):
+class FailedJobs(NamedTuple):
     verdict: str
     reason: str
     jobs: list[int]
@@ -53,13 +53,13 @@ class Sweep:
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.verdict_counts().items())
         return counted(len(self.runs), "job") + (f": {counts}" if counts else "")
 
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[FailedJobs]:
         """Worst first, and each reason once: a missing device fails a hundred jobs with the same words."""
         jobs = defaultdict(list)
         for job, run in enumerate(self.runs):
             if run.status:
                 jobs[run.verdict, one_line(run.summary, 400)].append(job)
-        failures = [Failure(verdict, reason, failed) for (verdict, reason), failed in jobs.items()]
+        failures = [FailedJobs(verdict, reason, failed) for (verdict, reason), failed in jobs.items()]
         return sorted(failures, key=lambda failure: VERDICTS.index(failure.verdict))
 
     def table(self) -> tuple[list[str], list[list[str]]]:

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from parity_runner.config.schema import Determinism, Setup
+from parity_runner.worker.base import devices
 from parity_runner.worker.protocol.errors import SetupError
 from parity_runner.worker.setup import tf32
 from parity_runner.worker.setup.environment import describe, resolve_device, versions
@@ -115,7 +116,7 @@ def test_which_families_may_use_tf32(switches, families):
 def test_which_gpus_have_tf32(monkeypatch, capability, override, exists):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
-    assert tf32.exists_on(torch.device("cuda")) is exists
+    assert devices.of(torch.device("cuda")).has_tf32 is exists
 
 
 @pytest.mark.parametrize(("name", "message"), [("flsh", "Did you mean 'flash'"), ("cudnn", "CPU has no")])
@@ -163,7 +164,8 @@ def test_the_description_is_flat_json_with_the_real_values():
 def test_a_backend_written_in_python():
     found = in_new_process(f"""
 import json, sys
-from parity_runner.worker import environment, errors, switches
+from parity_runner.worker.protocol import errors
+from parity_runner.worker.setup import environment, switches
 setup = {setup(device="toy", imports=["toy_backend"])!r}
 found = {{"refused": []}}
 with switches.applied(setup):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...judge.gaps import gap, gaps_in, gaps_of_nans
-from ..report.names import named_call
+from ..names import named_call
 from .findings import Findings
 from .replay import Replay
 

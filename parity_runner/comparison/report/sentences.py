@@ -7,8 +7,8 @@ from ...judge.evidence import Finding, Observation
 from ...verdicts import FAULTS
 from ...wording import counted, number, source_line
 from ...worker.protocol.formats import FORMATS
+from ..names import named_call, named_tensor
 from ..result import Crash, Result
-from .names import named_call, named_tensor
 
 _NOTABLE_DRIFT = 1e-3
 _NO_TENSOR = ("derivative", "masks", "state", "call")

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...worker.protocol.keys import LOSS, ROOT, CallId, Key
-from ...worker.protocol.records import CallRecord
+from ..worker.protocol.keys import LOSS, ROOT, CallId, Key
+from ..worker.protocol.records import CallRecord
 
 Calls = Mapping[CallId, CallRecord]
 
