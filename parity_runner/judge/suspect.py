@@ -115,7 +115,8 @@ class Suspect:
         rescaled = self.seen.result(RESCALED)
         if rescaled is None:  # a trace of format 1 lacks this trial, and keeps the verdict that it had
             return self.seen.is_narrow_parameter_gradient
-        return self._keeps(t.KEPT, rescaled) and self._keeps(t.KEPT_ALONE, rescaled["change"])
+        least = larger(times(self.errors, t.KEPT), times(self.bounds.noise, t.MARGIN))
+        return self._keeps(t.KEPT, rescaled) and any(rescaled["change"][n] > least[n] for n in self.failing)
 
     def keeps_its_spots(self) -> bool:
         """Whether its worst elements are off by the same factors on unrelated data, twice. Round-off is not.
