@@ -1,6 +1,6 @@
 """Comparing a live module with its own float64 copy, or with another implementation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from ..views.files import write_views
 from ..worker.base import nest
 from ..worker.models import as_module
 from ..worker.protocol.errors import SetupError
-from .live import callers_state_kept, source_of
+from ..worker.protocol.formats import AS_BUILT
+from .live import arguments_of, callers_state_kept, source_of
 from .local_worker import LocalWorker
 from .options import job_from
 from .report import Report
@@ -34,7 +35,8 @@ def compare(
 
     `inputs` is a tensor, a tuple of arguments or a dict of keywords. `keys` are the config's keys, with
     dicts for its sections: `dtype="bfloat16", reference={"device": "cuda"}`. `device`, `dtype` and `mode`
-    default to the model's own. With `output_dir`, the tables, pages and reproducers are written there.
+    default to the model's own; for one that mixes dtypes, that is `as_built`.
+    With `output_dir`, the tables, pages and reproducers are written there.
     Raises ValueError for a bad argument; all that goes wrong later is in the verdict.
     """
     if isinstance(getattr(model, "__self__", None), torch.nn.Module) and model.__name__ == "forward":
@@ -70,10 +72,19 @@ def assert_parity(model: Callable[..., Any], inputs: Any, **arguments: Any) -> R
 
 
 def _own_setup(module: torch.nn.Module, inputs: Any) -> dict[str, Any]:
-    tensors = [*module.parameters(), *(tensor for _, tensor in nest.tensors_in(inputs))]
+    given = [tensor for _, tensor in nest.tensors_in(arguments_of(inputs))]
+    tensors = [*module.parameters(), *given]
     setup: dict[str, Any] = {"mode": "train" if module.training else "eval"}
     if tensors:
         setup["device"] = tensors[0].device
     if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
         setup["dtype"] = floats[0].dtype
+    weights, buffers = _float_dtypes(module.parameters()), _float_dtypes(module.buffers())
+    # Inputs in another dtype than the weights' are there to be cast, and so the buffers are too.
+    if len(weights) > 1 or (weights and buffers - weights and _float_dtypes(given) <= weights):
+        setup["dtype"] = AS_BUILT
     return setup
+
+
+def _float_dtypes(tensors: Iterable[torch.Tensor]) -> set[torch.dtype]:
+    return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,18 @@ import torch
 from ..worker.base import compat, nest
 from ..worker.models import Batch, Source
 from ..worker.protocol.errors import SetupError
+from ..worker.step.subclasses import refuse_sharded
 
 
 def arguments_of(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple is positional arguments and a dict is keywords. Anything else is the one argument."""
-    if isinstance(inputs, dict):
+    """A tuple is positional arguments and a mapping is keywords. Anything else is the one argument."""
+    if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return (inputs if type(inputs) is tuple else (inputs,)), {}
 
 
 def source_of(model: torch.nn.Module, inputs: Any, loss: Callable[[Any], torch.Tensor] | None) -> Source:
+    refuse_sharded(model, inputs)
     args, kwargs = nest.mapped(
         arguments_of(inputs), lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad)
     )

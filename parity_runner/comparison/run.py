@@ -134,7 +134,9 @@ class Comparison:
         )
         if not replay.failure:
             return replay
-        self.result.notes.append("The model does not run in float64, so no suspect was put to experiment.")
+        self.result.notes.append(
+            "The model does not run in float64, so the reference's own round-off counts too."
+        )
         return direct
 
     def _judge(self, layers: Replay) -> Replay:
@@ -142,7 +144,7 @@ class Comparison:
         result, job, decisive = self.result, self._job, layers
         result.judged += judge(layers, layers.observations)
         if job.derivatives != "none" and job.backward and not layers.failure:
-            result.judged += check_derivatives(layers, job.dtype)
+            result.judged += check_derivatives(layers)
         result.culprits.add_faults(layers, result.judged)
         if not (layers.failure or self._crash):
             branches = check_dropped_branches(layers, result.judged)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..verdicts import VERDICTS
 from ..worker.protocol.executions import EXECUTIONS
+from ..worker.protocol.formats import AS_BUILT
 from .catalog import BUILTIN_MODELS, torchvision_models
 from .schema import Data, Job, Model, Override, Setup, Tolerance
 
@@ -142,7 +143,7 @@ def _check_data(data: Data) -> None:
 
 def _check_setup(setup: Setup, side: str) -> None:
     setup.device = _device(f"{side}device", setup.device)
-    setup.dtype = _choice(f"{side}dtype", setup.dtype, DTYPES, _DTYPE_SPELLINGS)
+    setup.dtype = _choice(f"{side}dtype", setup.dtype, (*DTYPES, AS_BUILT), _DTYPE_SPELLINGS)
     setup.autocast = _optional_choice(
         f"{side}autocast", setup.autocast, ("bfloat16", "float16"), _DTYPE_SPELLINGS
     )

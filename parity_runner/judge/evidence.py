@@ -36,6 +36,7 @@ class Observation:
     is_opaque: bool = False  # its call ran as one program, with nothing anchored inside
     decisions_shared: bool = True  # the reference took the candidate's side of each near tie
     hides_draws: bool = False  # a kernel of its call drew random numbers that the reference could not take
+    is_quantized: bool = False  # its call has weights that are stored with fewer bits than their dtype's
     cast: Cast | None = None  # where its call brings in a narrower dtype than was asked for
     distinct: int = 1  # values that it took, from equal inputs
     spread: Limits = field(default_factory=dict)  # how far apart they were

@@ -223,6 +223,14 @@ def _cast_dtype(s: Suspect) -> str:
 
 _LOST_DIGITS = (
     Explanation(
+        "quantised weights",
+        "precision_loss",
+        "quantization",
+        applies=lambda s: s.seen.is_quantized,
+        limit=lambda s: s.bounds.few_digits,
+        detail="Its weights are quantised.",
+    ),
+    Explanation(
         "a cast that was seen",
         "precision_loss",
         "narrowing",

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ..worker.protocol.formats import FORMATS, Precision
+from ..worker.protocol.formats import FORMATS, Precision, nominal
 from ..worker.protocol.keys import ROOT, CallId, Key, is_inside
 from ..worker.protocol.measurements import TensorRow, Variation
 from ..worker.protocol.messages import Replayed
@@ -47,28 +47,30 @@ class ReplayEvidence:
     ) -> None:
         self._header, self._candidate, self._reference = replayed.header, candidate, reference
         self._variation = {each.key: each for each in variation}
+        # Where the candidate's ops went unseen, only the reference can tell that the model turned it on.
+        own = replayed.header.autocast or (None if replayed.header.saw_ops else replayed.autocast)
+        self._setup = {**candidate.setup, "autocast": own or candidate.setup["autocast"]}
         self._calls = _with_dtypes_of_rows(replayed)
         precisions = [self._precision(call, "backward") for call in self._calls.values()]
-        self._plain = Precision.of(candidate.setup["dtype"])
-        self.coarsest_precision = max(precisions, key=lambda each: each.unit, default=self._plain)
+        plain = Precision.of(candidate.dtype)
+        self.coarsest_precision = max(precisions, key=lambda each: each.unit, default=plain)
         self.observations = [self._observation(row) for row in replayed.rows]
 
     def _precision(self, call: CallRecord, phase: str) -> Precision:
-        return precision_of(
-            self._candidate.setup, self._candidate.narrowed, call, phase, self._header.saw_ops
-        )
+        return precision_of(self._setup, self._candidate.narrowed, call, phase, self._header.saw_ops)
 
     def _observation(self, row: TensorRow) -> Observation:
         if row.key.is_result:  # any call may have made it, but a gradient has been judged up to its hooks
             call = CallRecord(row.owner, hides_ops=True)
-            seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else self._plain)
+            plain = Precision.of(nominal(self._setup["dtype"], [row.dtype or ""]))
+            seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
         else:
             call = self._calls.get(row.owner) or CallRecord(row.owner)
             seen = _of_row(row, self._precision(call, row.phase))
         seen.problem = row.problem or ("dtype" if self._has_another_dtype(row) else None)
         seen.is_opaque = self._has_parts(scope_of(row.key, row.owner).module)
         seen.decisions_shared = self._header.saw_ops and self._reference.can_watch_ops and not call.hides_ops
-        seen.hides_draws = call.hides_draws
+        seen.hides_draws, seen.is_quantized = call.hides_draws, call.is_quantized
         if call.narrowest and FORMATS[call.narrowest.dtype].unit > seen.precision.unit:
             seen.cast = call.narrowest
         if varied := self._variation.get(row.key):

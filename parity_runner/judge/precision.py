@@ -9,6 +9,7 @@ from ..worker.protocol.formats import (
     TF32_UNIT,
     Precision,
     narrowest,
+    nominal,
     obeys_tf32_switch,
 )
 from ..worker.protocol.records import CallRecord
@@ -21,25 +22,29 @@ def precision_of(
     phase: str,
     saw_ops: bool,
 ) -> Precision:
-    """`narrowed` gives the op families that could use TF32 as the job began."""
-    plain = Precision.of(setup["dtype"])
-    autocast = _autocast_dtype(setup, call.dtypes if saw_ops else None)
+    """`narrowed` gives the op families that could use TF32 as the job began.
+
+    Under `as_built`, a call is asked for the narrowest dtype among its weights and the tensors at its
+    boundaries. A cast that it hides between those is still a loss.
+    """
+    plain = Precision.of(nominal(setup["dtype"], call.boundary_dtypes))
+    asked = setup["autocast"] if plain.dtype != "float64" else None
+    autocast = asked and _autocast_dtype(asked, call.dtypes if saw_ops else None)
     if autocast:
-        dtype = narrowest(autocast, setup["dtype"])
+        dtype = narrowest(autocast, plain.dtype)
         unit = FORMATS[dtype].unit
         return Precision(dtype, unit, unit, FLOAT32_UNIT, f"autocast to {setup['autocast']}")
-    if setup["dtype"] == "float32" and _used_tf32(narrowed, call, phase, saw_ops):
+    if plain.dtype == "float32" and _used_tf32(narrowed, call, phase, saw_ops):
         return Precision(plain.dtype, TF32_UNIT, TF32_UNIT, FLOAT32_UNIT, "TF32")
     return plain
 
 
-def _autocast_dtype(setup: Mapping[str, Any], dtypes: Collection[str] | None) -> str | None:
+def _autocast_dtype(asked: str, dtypes: Collection[str] | None) -> str | None:
     """A kernel may keep more digits than autocast asks for: cuDNN's RNNs always take float16.
 
     Where its ops went unseen, and so `dtypes` is None, any call may have been cast.
     """
-    asked = setup["autocast"] if setup["dtype"] != "float64" else None
-    if asked is None or dtypes is None:
+    if dtypes is None:
         return asked
     used = [
         name

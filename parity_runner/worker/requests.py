@@ -59,7 +59,7 @@ def _prepare(session: Session, request: m.Prepare) -> None:
     names = {name: placed.shared_name(name) for name in workload.state_of(placed.model)}
     with Writer(os.path.join(request.trace, trace.WORKLOAD)) as writer:
         writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job["backward"])
-        workload.prepare(placed.source, names, set(request.shared), placed.job, request.dtype, writer)
+        workload.prepare(placed.source, names, placed.job, request, writer)
 
 
 @_answers(m.Load)

@@ -23,6 +23,7 @@ from .passes.replay_rows import ReplayRows
 from .passes.single_call import SingleCall
 from .protocol import trace
 from .protocol.errors import SetupError
+from .protocol.formats import AS_BUILT
 from .protocol.journal import Journal
 from .protocol.keys import LOSS, CallId
 from .protocol.messages import Open, Recorded, Replayed, ReplayStep
@@ -81,7 +82,7 @@ class Session:
         with switches.applied(setup):
             before = switches.current_values()
             device = environment.resolve_device(setup)
-            with noting_construction():
+            with noting_construction(), compat.inference_mode_as_no_grad():
                 source = self._source or load_source(request.model, request.job)
             overruled = switches.overruled(setup, before) if device.type != "cpu" else []
         self.placed = PlacedModel(source, setup, request.job, device, request.model["rename"])
@@ -97,6 +98,8 @@ class Session:
                 modules=[name for name in self.placed.modules if name != LOSS],
                 state=[self.placed.shared_name(name) for name in state],
                 own_names=[*dict(source.model.named_modules()), *state],
+                built_dtypes=self.placed.built_dtypes if setup["dtype"] == AS_BUILT else {},
+                self_compiled=[name for name, m in self.placed.modules.items() if compat.is_compiled(m)],
             )
         self._is_open = True
         return self.description
@@ -168,4 +171,6 @@ class Session:
             unread={**recording.header.unread, **rows.replayer.unread},
             only_recorded=[call for call in recording.calls if call not in made],
             only_replayed=rows.replayer.unrecorded_calls,
+            autocast=None if self.placed.setup["autocast"] else observer.autocast,
+            in_float32=sorted(self.placed.ops_in_float32),
         )

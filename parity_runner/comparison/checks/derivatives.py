@@ -11,9 +11,10 @@ from .findings import Findings
 from .replay import Replay
 
 
-def check_derivatives(layers: Replay, dtype: str) -> list[Judged]:
+def check_derivatives(layers: Replay) -> list[Judged]:
     # The check runs on the reference, so it cannot ask for more digits than that has.
-    asked = dtype if layers.reference.setup.dtype == "float64" else layers.reference.setup.dtype
+    own = layers.reference.description.dtype
+    asked = layers.recorded.description.dtype if own == "float64" else own
     judged = []
     for check in layers.reference.ask(CheckDerivatives(layers.recording)):
         exempt = check.exempt or is_exempt(layers.tolerance, check.call)

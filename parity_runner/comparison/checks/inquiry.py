@@ -74,7 +74,7 @@ class _Inquiry:
     def _on_reference(
         self, call: CallId, experiment: Experiment, waiting: list[Observation]
     ) -> list[Figures | None]:
-        if not self.replay.reference.description.is_arbiter:
+        if not self.replay.reference.description.takes_experiments:
             return [None] * len(waiting)
         precision = waiting[0].precision
         request = RunExperiment(
@@ -106,7 +106,7 @@ class _Inquiry:
             narrow=first.precision.is_narrow,
             folder=str(self.replay.scratch / "trial"),
         )
-        if reference.description.is_arbiter and candidate.ask(RecordTrial(recording, call, trial)):
+        if reference.description.takes_experiments and candidate.ask(RecordTrial(recording, call, trial)):
             results = reference.ask(ReplayTrial(recording, call, trial, [seen.key for seen in waiting]))
             candidate.answers.update(zip(labels, results, strict=True))
             shutil.rmtree(trial.folder)

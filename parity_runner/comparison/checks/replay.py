@@ -6,6 +6,7 @@ from pathlib import Path
 from ...config.schema import Tolerance
 from ...judge.observations import ReplayEvidence
 from ...judge.policy import closeness_pairs, rule_for
+from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.keys import CallId
 from ...worker.protocol.messages import Recorded, ReplayStep
 from ...worker.protocol.records import CallRecord
@@ -26,8 +27,7 @@ class Replay:
 
     def __post_init__(self) -> None:
         side = self.recorded.description
-        dtypes = [side.setup["dtype"], side.setup["autocast"] or side.setup["dtype"]]
-        self.pairs = closeness_pairs(self.tolerance, side.modules, dtypes)
+        self.pairs = closeness_pairs(self.tolerance, side.modules, list(FORMATS))
         bitwise = any(rule_for(self.tolerance, module).policy == "bitwise" for module in side.modules)
         keep_in = str(self.keep_in) if self.keep_in else None
         self.reply = self.reference.ask(

@@ -1,7 +1,7 @@
 """What the user should know of how a comparison was made, and of what it left out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ...config.schema import Determinism, Job
 from ...judge.combine import Judged, observations_in
@@ -13,6 +13,7 @@ from ...worker.protocol.keys import PACKS_SEQUENCES
 from ...worker.protocol.messages import VariesWith
 from ..checks.replay import Replay
 from ..sides.recorded_side import RecordedSide
+from ..sides.sides import setup_of
 
 _COARSE = 0.02
 
@@ -30,6 +31,7 @@ def on_strict_determinism(candidate: RecordedSide) -> str:
 
 def on_conditions(job: Job, candidate: RecordedSide, layers: Replay, judged: Sequence[Judged]) -> list[str]:
     return [
+        *_on_the_reference(job, candidate, layers),
         *_on_precision(judged),
         *_on_what_was_left_out(job, candidate, layers, judged),
         *candidate.runs.adaptations,
@@ -37,7 +39,23 @@ def on_conditions(job: Job, candidate: RecordedSide, layers: Replay, judged: Seq
     ]
 
 
+def _on_the_reference(job: Job, candidate: RecordedSide, layers: Replay) -> Iterator[str]:
+    own, other = setup_of(job), setup_of(job.reference)
+    if candidate.side and not job.reference.model and own == replace(other, threads=own.threads):
+        yield "Both sides have the same model and set-up, so the candidate was only compared with itself."
+    if ops := layers.reply.in_float32:
+        yield f"The reference ran {some_names(ops)} in float32, and shares any fault of that kernel's."
+
+
 def _on_precision(judged: Sequence[Judged]) -> Iterator[str]:
+    errors: dict[str, float] = {}
+    for seen in observations_in(item for item in judged if item.finding.cause == "quantization"):
+        errors.setdefault(seen.owner.module, seen.statistics.rms)
+    if errors:
+        each = ", ".join(
+            f"`{name}` {errors[name]:.2%}" for name in sorted(errors, key=errors.__getitem__)[::-1]
+        )
+        yield f"The errors of the quantised layers, worst first: {each}."
     of_order = observations_in(i for i in judged if i.finding.cause == "summation_order" and i.role is None)
     coarse = [seen for seen in of_order if seen.precision.is_narrow and seen.statistics.rms > _COARSE]
     if coarse:

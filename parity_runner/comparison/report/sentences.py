@@ -6,7 +6,7 @@ from ...judge.combine import Judged, Outcome, observations_in
 from ...judge.evidence import Finding, Observation
 from ...verdicts import FAULTS
 from ...wording import counted, number, source_line
-from ...worker.protocol.formats import FORMATS
+from ...worker.protocol.formats import AS_BUILT, FORMATS
 from ..names import named_call, named_tensor
 from ..result import Crash, Result
 
@@ -57,7 +57,8 @@ def _round_off(result: Result, dtype: str) -> str:
         item.finding.statistic in ("max_abs", "assert_close", "derivative", None) for item in result.judged
     ):
         return "Every difference is within the tolerance that was set."
-    sentence = f"Every layer agrees with the reference to within {dtype} round-off."
+    within = "the round-off of its own dtype" if dtype == AS_BUILT else f"{dtype} round-off"
+    sentence = f"Every layer agrees with the reference to within {within}."
     drift = gradient_drift(result) or 0.0
     if drift < _NOTABLE_DRIFT:
         return sentence
@@ -78,6 +79,8 @@ def _is_all_round_off(result: Result) -> bool:
 
 def _culprit(result: Result, item: Judged, dtype: str) -> str:
     seen, finding = item.observation, item.finding
+    if dtype == AS_BUILT:
+        dtype = seen.precision.dtype if seen else "Its own dtype"
     name, detail = named_call(result.calls, item.owner), finding.detail or ""
     if finding.verdict == "nondeterministic":
         return f"Results vary from run to run, within round-off, starting in the {item.phase} pass of {name}."
@@ -120,7 +123,7 @@ def _delivery(seen: Observation, finding: Finding, dtype: str, tensor: str) -> s
     alike = [
         name for name, form in FORMATS.items() if form.unit / 8 < delivered < 2 * form.unit and name != dtype
     ]
-    like = cast.dtype if cast else next(iter(alike), None)
+    like = cast.dtype if cast else next(iter(alike), None) if finding.cause != "quantization" else None
     likeness = f", as {like} does" if like else ""
     why = f"The narrowing is at {source_line(cast.source)}." if cast else finding.detail
     count = counted(math.floor(digits(delivered)), "digit")

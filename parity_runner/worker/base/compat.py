@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import re
+import sys
 from collections import OrderedDict
 from typing import Any, Callable, Iterator, Sequence
 
@@ -14,6 +15,7 @@ import torch
 RELEASE = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 # Dispatch modes exist from 1.12, but miss ops of the backward pass until 2.1.
 CAN_WATCH_OPS = RELEASE >= (2, 1)
+CAN_READ_AUTOCAST = RELEASE >= (2, 4)  # on any device
 
 # Called as handler(proceed, op, args, kwargs); proceed(op, args, kwargs) runs the op.
 OpHandler = Callable[..., Any]
@@ -139,7 +141,42 @@ def interposed(names: Sequence[str], around: Callable[[Callable[[], Any]], Any])
 
 
 def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+    return 0 if _is_inference(tensor) else tensor._version
+
+
+def _is_inference(tensor: torch.Tensor) -> bool:
+    return RELEASE >= (1, 10) and tensor.is_inference()
+
+
+def writable(tensor: torch.Tensor) -> Any:
+    """A tensor that was made in inference mode can be overwritten only in that mode."""
+    return torch._C._InferenceMode(True) if _is_inference(tensor) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def inference_mode_as_no_grad() -> Iterator[None]:
+    """In inference mode, tensors do not count their versions, and composite ops are not taken apart."""
+    mode: Any = getattr(torch, "inference_mode", None)
+    if mode is None:
+        yield
+        return
+
+    def enter(self: Any) -> None:
+        self.had_gradients = torch.is_grad_enabled()
+        torch.set_grad_enabled(not self.mode)
+
+    original = mode.__enter__, mode.__exit__
+    mode.__enter__, mode.__exit__ = enter, lambda self, *error: torch._C._set_grad_enabled(self.had_gradients)
+    try:
+        yield
+    finally:
+        mode.__enter__, mode.__exit__ = original
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Of a subclass that only wraps others, as a quantised weight does."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -222,6 +259,15 @@ def autocast(device: torch.device, dtype: str | None) -> Any:
     return torch.autocast(device.type, dtype=getattr(torch, dtype))
 
 
+def autocast_dtype(device: torch.device, in_op: bool = False) -> str | None:
+    """None if it is off. It is always off inside an op handler, so `in_op` asks for the op's caller."""
+    if not CAN_READ_AUTOCAST or not torch.amp.is_autocast_available(device.type):
+        return None
+    with torch.overrides.enable_reentrant_dispatch() if in_op else contextlib.nullcontext():
+        is_on = torch.is_autocast_enabled(device.type)
+    return str(torch.get_autocast_dtype(device.type)).split(".")[-1] if is_on else None
+
+
 def set_parameter(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     """Put any tensor in a parameter's place, which `setattr` refuses."""
     module._parameters[name] = value  # type: ignore[assignment]
@@ -250,3 +296,16 @@ def start_lazy_backend() -> None:
         torch.empty(1, device="lazy")
     except RuntimeError:  # the caller has not started it either
         backend.init()
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `module.compile()`, by `torch.compile(module)`, or by a decorator on its `forward`."""
+    entries = (getattr(module, "_compiled_call_impl", None), module.forward)
+    return any(hasattr(entry, "_torchdynamo_orig_callable") for entry in entries)
+
+
+def compiling(is_on: bool) -> Any:
+    """Off, code that the model itself has compiled runs eagerly."""
+    if RELEASE < (2, 6) or "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("default" if is_on else "force_eager")

@@ -9,11 +9,12 @@ from typing import Any, Callable
 
 import torch
 
+_MAPPINGS = (dict, types.MappingProxyType)
 _NOT_CONTAINERS = (torch.nn.Module, torch.Tensor, type, types.ModuleType, enum.Enum)
 
 
 def _children(value: Any, open_objects: bool) -> list[tuple[Any, Any]]:
-    if isinstance(value, dict):
+    if isinstance(value, _MAPPINGS):
         return list(value.items())
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
@@ -25,12 +26,20 @@ def _children(value: Any, open_objects: bool) -> list[tuple[Any, Any]]:
 
 
 def _rebuilt(value: Any, children: list[tuple[Any, Any]]) -> Any:
+    duplicate: Any
     if isinstance(value, (tuple, list)):
         items = [child for _, child in children]
         return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
-    duplicate = copy.copy(value)
-    for label, child in children:
-        (duplicate if isinstance(value, dict) else vars(duplicate))[label] = child
+    if not isinstance(value, _MAPPINGS):
+        duplicate = copy.copy(value)
+        vars(duplicate).update(children)
+        return duplicate
+    try:
+        duplicate = copy.copy(value)
+        for label, child in children:
+            duplicate[label] = child
+    except Exception:  # it is frozen, and each library has its own error for that
+        return type(value)(dict(children))
     return duplicate
 
 
@@ -42,7 +51,7 @@ def mapped(value: Any, change: Callable[[str, Any], Any], leaf: Any = torch.Tens
             return change(name or "0", item)
         before = _children(item, open_objects)
         # Objects are opened one level deep: further down lie configs and whole caches.
-        still_open = open_objects and isinstance(item, (dict, tuple, list))
+        still_open = open_objects and isinstance(item, (*_MAPPINGS, tuple, list))
         after = [(k, visit(child, f"{name}.{k}" if name else str(k), still_open)) for k, child in before]
         unchanged = all(old is new for (_, old), (_, new) in zip(before, after))
         return item if unchanged else _rebuilt(item, after)

@@ -26,7 +26,17 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 def is_strided(tensor: torch.Tensor) -> bool:
     special = getattr(tensor, "is_nested", False) or getattr(tensor, "is_quantized", False)
+    special = special or is_wrapper(tensor)
     return tensor.layout == torch.strided and not special and tensor.device.type != "meta"
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass that keeps its values in other tensors, as a quantised weight does."""
+    return hasattr(tensor, "__tensor_flatten__") and not getattr(tensor, "is_nested", False)
+
+
+def is_quantized(tensor: torch.Tensor) -> bool:
+    return any(inner.element_size() < tensor.element_size() for inner in compat.inner_tensors(tensor))
 
 
 def is_real(value: Any) -> bool:
@@ -92,7 +102,8 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     for dim in range(target.dim()):
         if target.size(dim) > 1 and target.stride(dim) == 0:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-    target.copy_(values if target.device.type == "cpu" else values.to(target.dtype).to(target.device))
+    with compat.writable(target):
+        target.copy_(values if target.device.type == "cpu" else values.to(target.dtype).to(target.device))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Imitating rounding in float64, by moving the operands and the result of each op a little at random."""
+"""Imitating rounding, by moving the operands and the result of each op a little at random."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from ..base.tensors import dense, is_real, overwrite
 from ..observe.observer import Observer
 from ..protocol.formats import FORMATS, Precision
 from ..protocol.keys import CallId
+from ..step.placed_model import PlacedModel
 
-# Too small to flip a decision, and far above float64's own noise.
-GENTLE = 2.0**-32
 # Uniform jitter of this width has the variance of rounding to nearest, over a binade.
 _WIDTH = 0.74
 # Drawing is slow, and a long cycle of prime length does as well as fresh numbers.
@@ -37,6 +36,11 @@ _WIDE_INSIDE = {
 }
 # These multiply their first operand by a factor such as 1 + erf(x), which is accurate only next to 1.
 _CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_backward"}
+
+
+def gentle(placed: PlacedModel) -> float:
+    """A jitter far above the side's own round-off, and too small to leave the linear range."""
+    return 2.0**-32 if placed.dtype == "float64" and not placed.ops_in_float32 else 2.0**-16
 
 
 @functools.lru_cache(maxsize=None)

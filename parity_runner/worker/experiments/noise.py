@@ -1,4 +1,4 @@
-"""How much error honest rounding causes in a call, found by imitating it in float64.
+"""How much error honest rounding causes in a call, found by imitating it on the reference.
 
 Every op's result is jittered, once by a small amount and once by twice that in the same direction.
 Exact ties break alike in both runs, so the difference between them holds only the noise.
@@ -21,7 +21,7 @@ from ..protocol.keys import LOSS, ROOT, CallId, Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment, Target
 from ..step.failure import attempt
-from .jitter import GENTLE, Jitter
+from .jitter import Jitter, gentle
 from .registry import experiment
 
 
@@ -56,7 +56,8 @@ def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> 
     shares = [Key(*share) for share in entry.get("shares", ())]
     if len(shares) < 2 or entry["hooked_by"]:
         return None
-    jitter = Jitter(scope.call_id, request.precision, GENTLE, request.seed)
+    size = gentle(scope.stepper.placed)
+    jitter = Jitter(scope.call_id, request.precision, size, request.seed)
     exact = jittered = torch.zeros(entry["shape"], dtype=torch.float64)
     for share in (recording[share].double() for share in shares):
         exact, jittered = exact + share, jitter.jittered(jittered + jitter.jittered(share))
@@ -65,14 +66,14 @@ def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> 
     )
     if not math.isclose(error.rms, target.rms, rel_tol=0.01):
         return None
-    return {name: size * request.precision.unit / GENTLE for name, size in sample.errors.items()}
+    return {name: noise * request.precision.unit / size for name, noise in sample.errors.items()}
 
 
 def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
     """A target that the scope alone does not reproduce gets None."""
     wanted = {target.key: target for target in request.targets}
     precision, amplitude = request.precision, request.amplitude
-    size = amplitude or GENTLE
+    size, own_unit = amplitude or gentle(scope.stepper.placed), FORMATS[scope.stepper.placed.dtype].unit
     first: dict[Key, torch.Tensor] = {}
     found: dict[Key, dict[str, float]] = {}
 
@@ -97,16 +98,16 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
             error = measure(pair.recorded, truth, target.dtype, scales=target.scales).rms
             if error > 4 * target.rms + 64 * precision.unit and error > 1e-9:
                 return
-        gain = 1.0 if amplitude else precision.unit / GENTLE
+        gain = 1.0 if amplitude else precision.unit / size
         sample = measure(truth + noise, truth, target.dtype, scales=target.scales)
-        found[pair.key] = {name: size * gain for name, size in sample.errors.items()}
+        found[pair.key] = {name: each * gain for name, each in sample.errors.items()}
         if not amplitude and sample.rms > sample.signal / 8:
             # The jitter is far too faint to move a real value this much. So the true value is zero, and
-            # what we hold is float64's own round-off. Scaled up, that is a sample of the candidate's.
+            # what we hold is our own round-off. Scaled up, that is a sample of the candidate's.
             own = measure(truth * 2, truth, target.dtype, scales=target.scales)
-            gain = precision.unit / FORMATS["float64"].unit
+            gain = precision.unit / own_unit
             found[pair.key] = {
-                name: max(size, own.errors[name] * gain) for name, size in found[pair.key].items()
+                name: max(each, own.errors[name] * gain) for name, each in found[pair.key].items()
             }
 
     for multiple, on_pair in ((1, keep), (2, subtract)):

@@ -13,7 +13,7 @@ from ..passes.single_call import SingleCall
 from ..protocol.keys import Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment
-from .jitter import GENTLE, Jitter
+from .jitter import Jitter, gentle
 from .registry import experiment
 
 
@@ -33,8 +33,9 @@ def whole_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | Non
         results = stepper.run_step(observer, handlers=[jitter]).tensors
         return {key: dense(results[key]).clone() for key in keys if key in results}
 
-    once, twice = (run((amplitude or GENTLE) * multiple) for multiple in (1, 2))
-    gain = 1.0 if amplitude else precision.unit / GENTLE
+    step = amplitude or gentle(stepper.placed)
+    once, twice = run(step), run(2 * step)
+    gain = 1.0 if amplitude else precision.unit / step
     found: list[Figures | None] = []
     for key, target in zip(keys, request.targets):
         if key not in once or key not in twice or once[key].shape != twice[key].shape:

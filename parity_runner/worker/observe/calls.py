@@ -10,6 +10,7 @@ from typing import Any, Sequence
 
 import torch
 
+from ..base import compat
 from ..base.tensors import is_strided
 from ..models.from_file import FunctionModule
 from ..protocol.errors import NotRecorded
@@ -43,6 +44,8 @@ class Call:
     ops: set[str] = field(default_factory=set)
     dtypes: set[str] = field(default_factory=set)  # that its own ops took or gave
     narrowest: Cast | None = None  # of those dtypes
+    boundary_dtypes: set[str] = field(default_factory=set)  # of what it and its children take and give
+    autocast: str | None = None  # the dtype for which that was on as it began
     longest_sum: int = 1
     epsilons: list[str] = field(default_factory=list)  # the dtypes whose `finfo` it asked for
     decides_in: str | None = None  # the dtype of the candidate's latest decision in this call
@@ -53,6 +56,10 @@ class Call:
 
     def key(self, role: str, name: str) -> Key:
         return Key(self.id.module, self.id.number, role, name)
+
+    def autocast_under(self, of_setup: str | None) -> str | None:
+        """The model may have switched it on or off, which older releases cannot tell."""
+        return self.autocast if compat.CAN_READ_AUTOCAST else of_setup
 
     @property
     def kind(self) -> str:

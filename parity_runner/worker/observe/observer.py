@@ -12,7 +12,8 @@ import torch
 
 from ..base import compat, devices, nest
 from ..base.frames import home_of, source_line
-from ..base.tensors import is_readable
+from ..base.tensors import dtype_name, is_readable
+from ..protocol.formats import FORMATS, narrowest
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId, Key
 from ..setup import tf32
@@ -84,6 +85,7 @@ class Observer:
         self._ordinary_call: Any = torch.nn.Module.__call__
         self._backward_owner: Call | None = None
         self.calls: list[Call] = []
+        self.autocast: str | None = None  # the narrowest dtype for which it has been on
         self.gradients = GradientWatch(listener.gradient, self._enter_node, lambda: bool(self._stack))
 
     @property
@@ -109,7 +111,7 @@ class Observer:
             if parameter.requires_grad and self.listener.wants_gradients:
                 self.gradients.watch_parameter(name, parameter)
         try:
-            with _module_call(observed_call):
+            with _module_call(observed_call), compat.inference_mode_as_no_grad(), compat.compiling(False):
                 yield
         finally:
             self.gradients.release()
@@ -130,6 +132,13 @@ class Observer:
         if key and key.role == "output":
             return key.call
         return self._returned.get(id(value), (None, CallId(ROOT, 0)))[1]
+
+    def note_autocast(self, in_op: bool = False) -> str | None:
+        """Returns its dtype, if it is on now."""
+        dtype = compat.autocast_dtype(self.device.place, in_op)
+        if dtype in FORMATS:
+            self.autocast = narrowest(dtype, self.autocast or dtype)
+        return dtype
 
     def wait_for_device(self) -> None:
         """Between ops. A kernel that was launched outside any must fail before the journal moves on."""
@@ -163,7 +172,7 @@ class Observer:
         self._stack.append(call)
         try:
             if name in self._units:
-                with _module_call(self._ordinary_call):
+                with _module_call(self._ordinary_call), compat.compiling(True):
                     output = self._units[name](*args, **kwargs)
             else:
                 output = self._ordinary_call(module, *args, **kwargs)
@@ -177,6 +186,7 @@ class Observer:
         if call.parent and self._stack:
             call.parent.is_leaf = False
         call.tf32_switches = tf32.switches() if self.has_tf32 else None
+        call.autocast = self.note_autocast()
         self.listener.started(call)
         caller = call.parent or call
         inputs: list[_Input] = []
@@ -228,6 +238,8 @@ class Observer:
 
     def _cross(self, key: Key, tensor: torch.Tensor, maker: Call, call: Call) -> Site | None:
         seen_as = self.seen_as(tensor)
+        for each in (call, call.parent or call):
+            each.boundary_dtypes.add(dtype_name(tensor))
         with compat.unobserved():
             self.listener.value(key, tensor, maker, call, seen_as)
         if seen_as is None:

@@ -34,7 +34,7 @@ def record(
         recorder = Recorder(writer, keeps_branches)
         observer = stepper.observer(recorder, units)
         writer.note(
-            dtype=placed.setup["dtype"],
+            dtype=placed.dtype,
             device=placed.device.type,
             units=list(units),
             saw_ops=observer.sees_ops and compat.CAN_WATCH_OPS,
@@ -54,7 +54,7 @@ def record(
             logs[folder] = CallLog(observer.calls)
         for call in observer.calls:
             recorder.note_ops(call)
-        writer.note(complete=True)
+        writer.note(autocast=observer.autocast, complete=True)
     return results.digests()
 
 

@@ -23,7 +23,7 @@ _ALLOWED_IN_FLOAT32, _ALLOWED_IN_NARROW = 0.01, 0.1
 def check_masks(stepper: Stepper) -> MaskCheck | None:
     """None if the model draws nothing."""
     placed = stepper.placed
-    is_narrow = FORMATS[placed.setup["autocast"] or placed.setup["dtype"]].unit > FORMATS["float32"].unit
+    is_narrow = FORMATS[placed.setup["autocast"] or placed.dtype].unit > FORMATS["float32"].unit
     allowed = _ALLOWED_IN_NARROW if is_narrow else _ALLOWED_IN_FLOAT32
     with placed.dropout_on():
         for _ in range(placed.execution.warm_up_runs(placed.setup)):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..base.recording import Writer
-from ..base.tensors import is_readable, on_cpu, overwrite
+from ..base.tensors import dtype_name, is_quantized, is_readable, on_cpu, overwrite
 from ..observe.calls import Call
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
@@ -29,8 +29,8 @@ class Recorder(Listener):
         )
 
     def finished(self, call: Call) -> None:
-        channels = [p.size(0) for p in call.module.parameters(recurse=call.is_leaf) if p.dim()]
-        sizes = [p.numel() for p in call.module.parameters(recurse=call.is_leaf)]
+        parameters = list(call.module.parameters(recurse=call.is_leaf))
+        channels, sizes = [p.size(0) for p in parameters if p.dim()], [p.numel() for p in parameters]
         self._writer.note(
             call=call.id,
             is_leaf=call.is_leaf,
@@ -39,6 +39,9 @@ class Recorder(Listener):
             passed_through=call.passed_through,
             fewest_channels=min(channels, default=None),
             largest_parameter=max(sizes, default=0),
+            boundary_dtypes=sorted({*call.boundary_dtypes, *map(dtype_name, parameters)}),
+            autocast=call.autocast,
+            is_quantized=any(map(is_quantized, parameters)),
         )
         self.note_ops(call)
 

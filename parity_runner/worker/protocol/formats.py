@@ -1,7 +1,7 @@
 """Floating-point formats, and the measures of error in them."""
 
 import re
-from typing import NamedTuple, Optional
+from typing import Iterable, NamedTuple, Optional
 
 # The relative errors that the judge weighs, each blind to something that another sees.
 STATISTICS = ("rms", "bias", "peak", "bulk")
@@ -21,6 +21,7 @@ FORMATS = {
     "bfloat16": Format(2.0**-8, 3.3895313892515355e38, 2.0**-118),
 }
 
+AS_BUILT = "as_built"  # as a side's dtype: each tensor keeps the one that the model gave it
 FLOAT32_UNIT = FORMATS["float32"].unit
 
 
@@ -61,3 +62,10 @@ def obeys_tf32_switch(op_family: str, switch: str) -> bool:
 
 def narrowest(*dtypes: str) -> str:
     return max(dtypes, key=lambda dtype: FORMATS[dtype].unit)
+
+
+def nominal(dtype: str, built: Iterable[str]) -> str:
+    """The one format that stands for a side's dtype. `built` are the dtypes of its tensors."""
+    if dtype != AS_BUILT:
+        return dtype
+    return narrowest(*([name for name in built if name in FORMATS] or ["float32"]))

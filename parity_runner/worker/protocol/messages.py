@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Dict, Generic, List, NamedTuple, Optional, Typ
 
 from .codec import decoded
 from .draw_sharing import draw_sharing
-from .formats import Precision, narrowest
+from .formats import Precision
 from .keys import STEP, CallId, Key
 from .measurements import DerivativeAnswer, EndToEndRow, Figures, SharedNan, TensorRow
 from .records import CallRecord, Config, Description, Failure, Loaded, Origin, RecordingHeader
@@ -76,7 +76,8 @@ class Open(Request[Description]):
 class Prepare(Request[None]):
     activity = "making the weights and the batch"
     trace: str
-    dtype: str  # to round them to
+    dtypes: List[str]  # of the sides: values are rounded to the narrowest
+    built_dtypes: Dict[str, str]  # the candidate's, under dtype=as_built
     draws: str
     leaves_cpu: bool  # whether either side does
     shared: List[str]  # the candidate's parameters and buffers
@@ -87,7 +88,8 @@ class Prepare(Request[None]):
         setups = [candidate.setup, reference]
         return cls(
             trace,
-            dtype=narrowest(*(setup["dtype"] for setup in setups)),
+            dtypes=[setup["dtype"] for setup in setups],
+            built_dtypes=candidate.built_dtypes,
             draws=draw_sharing(setups, candidate.can_watch_ops and can_watch_ops),
             leaves_cpu=any(setup["device"] != "cpu" for setup in setups),
             shared=candidate.state,
@@ -205,6 +207,8 @@ class Replayed:
     unread: Dict[str, str]  # the type of each output that either side could not read
     only_recorded: List[CallId]
     only_replayed: List[CallId]
+    autocast: Optional[str] = None  # that the model turned on for itself
+    in_float32: List[str] = field(default_factory=list)  # the ops that have no float64 form
 
 
 @dataclass

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from .executions import EXECUTIONS, Execution
+from .formats import nominal
 from .keys import ROOT, CallId, Key
 from .measurements import MaskCheck, TensorRow, Variation
 
@@ -57,6 +58,9 @@ class CallRecord:
     hides_ops: bool = False
     hides_draws: bool = False
     tf32_phases: Optional[List[str]] = None  # None in format 1
+    boundary_dtypes: List[str] = field(default_factory=list)
+    autocast: Optional[str] = None
+    is_quantized: bool = False
 
 
 @dataclass
@@ -65,6 +69,7 @@ class RecordingHeader:
     device: Optional[str] = None
     units: List[str] = field(default_factory=list)  # the modules that each ran as one program
     saw_ops: bool = False
+    autocast: Optional[str] = None  # the narrowest dtype for which it was seen to be on
     graph: List[Dict[str, Any]] = field(default_factory=list)  # rows of graph.parquet
     overwritten_views: List[Key] = field(default_factory=list)
     drops_branch: bool = False  # a random mask was all zeros
@@ -106,6 +111,12 @@ class Description:
     modules: List[str]
     state: List[str] = field(default_factory=list)  # its parameters and buffers, by the candidate's names
     own_names: List[str] = field(default_factory=list)  # all of those, before any renaming
+    built_dtypes: Dict[str, str] = field(default_factory=dict)  # of its state, under dtype=as_built
+    self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
+
+    @property
+    def dtype(self) -> str:
+        return nominal(self.setup["dtype"], self.built_dtypes.values())
 
     @property
     def execution(self) -> Execution:
@@ -113,8 +124,13 @@ class Description:
 
     @property
     def is_arbiter(self) -> bool:
-        """Whether it computes so exactly that it can stand for the truth, and be experimented with."""
+        """Whether it computes so exactly that it can stand for the truth."""
         return self.setup["dtype"] == "float64" and self.execution.sees_ops
+
+    @property
+    def takes_experiments(self) -> bool:
+        """Whether it has digits enough to show a jitter apart from its own round-off."""
+        return self.setup["dtype"] in ("float64", "float32") and self.execution.sees_ops
 
 
 @dataclass
@@ -135,6 +151,7 @@ class Loaded:
     batch_size: Optional[int]
     workload_notes: List[str]
     trains_rnns: bool = False
+    refuses_train: bool = False
 
 
 class Distinct(NamedTuple):

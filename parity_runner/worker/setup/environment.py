@@ -15,6 +15,7 @@ import torch
 from ..base import devices
 from ..protocol.error_hints import as_setup_error, did_you_mean, require
 from ..protocol.errors import SetupError
+from ..protocol.formats import AS_BUILT
 from .switches import current_values
 
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "lazy")
@@ -28,7 +29,8 @@ def resolve_device(setup: dict[str, Any]) -> torch.device:
     with as_setup_error(f"torch {torch.__version__} cannot start device={device}"):
         devices.of(device).start()
     device = _select(device)
-    _check_dtype(setup["dtype"], device)
+    if setup["dtype"] != AS_BUILT:
+        _check_dtype(setup["dtype"], device)
     if setup["autocast"]:
         _check_autocast(setup["autocast"], device)
     return device

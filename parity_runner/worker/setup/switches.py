@@ -14,7 +14,7 @@ from ..base import compat, devices
 from ..protocol.error_hints import unknown_choice
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
-from ..protocol.formats import TF32_UNIT
+from ..protocol.formats import AS_BUILT, TF32_UNIT
 from . import attention, tf32
 
 with suppress(ImportError):  # torch 1.3 has it, but does not import it
@@ -76,7 +76,7 @@ def current_values() -> dict[str, Any]:
 
 def narrowed_by_switches(setup: dict[str, Any]) -> dict[str, float]:
     """The op families that may use TF32 on this device right now, with its unit round-off."""
-    applies = setup["dtype"] == "float32" and devices.of(torch.device(setup["device"])).has_tf32
+    applies = setup["dtype"] in ("float32", AS_BUILT) and devices.of(torch.device(setup["device"])).has_tf32
     return dict.fromkeys(tf32.families(), TF32_UNIT) if applies else {}
 
 
@@ -105,7 +105,7 @@ def _absence_matters(key: str, value: Any, setup: dict[str, Any]) -> bool:
         return (
             device == "cuda"
             and not value
-            and bool({setup["dtype"], setup["autocast"]} & {"float16", "bfloat16"})
+            and bool({setup["dtype"], setup["autocast"]} & {"float16", "bfloat16", AS_BUILT})
         )
     return bool(value)
 

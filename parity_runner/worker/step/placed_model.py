@@ -11,13 +11,14 @@ import torch
 
 from ..base import compat, nest
 from ..base.recording import Recording
-from ..base.tensors import is_complex, is_strided, laid_out, on_cpu
+from ..base.tensors import dtype_name, is_complex, is_strided, is_wrapper, laid_out, on_cpu
 from ..models import Source
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
+from ..protocol.formats import AS_BUILT, FORMATS, nominal
 from ..protocol.keys import LOSS, ROOT
-from ..protocol.records import Loaded
-from . import placement, workload
+from ..protocol.records import Loaded, Unmatched
+from . import placement, subclasses, workload
 from .loss import Loss
 from .program import Program
 from .randomness import Rate, switch_dropout_off
@@ -35,19 +36,27 @@ class PlacedModel:
     ) -> None:
         """`rename` maps the candidate's names to this model's. Everything is known by the candidate's."""
         self.source, self.model, self.setup, self.job, self.device = source, source.model, setup, job, device
-        self.dtype, self.execution = getattr(torch, setup["dtype"]), EXECUTIONS[setup["execution"]]
+        self.execution = EXECUTIONS[setup["execution"]]
+        self._cast_to = None if setup["dtype"] == AS_BUILT else getattr(torch, setup["dtype"])
+        subclasses.refuse_sharded(self.model)
+        if self._cast_to:
+            subclasses.convert_wrapped(self.model, self._cast_to)
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
         self.loss = Loss(source.loss, job["seed"])
         self._rename = sorted(rename.items(), key=lambda pair: -len(pair[1]))
         self.modules = {self.shared_name(name): module for name, module in self.model.named_modules()}
         self.modules[LOSS] = self.loss
+        state = workload.state_of(self.model)
+        self.built_dtypes = {self.shared_name(name): dtype_name(tensor) for name, tensor in state.items()}
+        self.dtype = nominal(setup["dtype"], self.built_dtypes.values())
         self.names = {id(module): name for name, module in self.modules.items()}
         self.draws = "replayed"
         self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
         self.batch: Any = None
         self.inputs_on_cpu: set[str] = set()
         self.notes: list[str] = []  # on what was changed to make the model run
+        self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
         self.is_first_pass = True
         self.dropout_rates: list[Rate] = []  # that were switched off
         self._programs: dict[str, Program] = {}
@@ -75,30 +84,47 @@ class PlacedModel:
         draws = self.draws = header.draws
         self._workload, self.own_input_gradients = stored, header.input_gradients
         switched_off = [] if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
-        state = workload.state_of(self.model)
-        for tensor in state.values():
-            tensor.data = self._converted(tensor.data)
-        unmatched = workload.load_state({self.shared_name(name): t for name, t in state.items()}, stored)
+        unmatched = self._load_state(stored)
         untied = placement.move_keeping_ties(self.model, self.device)
         if untied:
             self.note(
                 f"Module.to() unties shared weights on {self.device.type}, so `{untied[0]}` was tied again. "
                 "Your own code must do the same."
             )
-        if self.model.training != (self.job["mode"] == "train"):  # or a frozen BatchNorm would thaw
-            self.model.train(not self.model.training)
+        is_in_mode = self.model.training == (self.job["mode"] == "train")  # a frozen BatchNorm then stays so
+        refuses_train = not is_in_mode and not placement.set_mode(self.model, not self.model.training)
+        if refuses_train:
+            self.note("The model refuses train() and eval(), so only its modules' `training` flags were set.")
         self.dropout_rates = [rate for rate in switched_off if rate[0].training]
         if header.trains_rnns and placement.let_rnns_run_backward(self.model):
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
-        self.batch = workload.load_batch(stored, self.source)
+        self.batch = workload.load_batch(stored, self.source, as_given=self._cast_to is None)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
         self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
-        return Loaded(unmatched, len(self.dropout_rates), header.batch_size, header.notes, header.trains_rnns)
+        dropouts_off = len(self.dropout_rates)
+        return Loaded(
+            unmatched, dropouts_off, header.batch_size, header.notes, header.trains_rnns, refuses_train
+        )
+
+    def _load_state(self, stored: Recording) -> list[Unmatched]:
+        weights = sorted({dtype_name(p) for p in self.model.parameters()} & set(FORMATS))
+        if self._cast_to and len(weights) > 1:
+            self.note(
+                f"The model has weights in {' and '.join(weights)}, and all were cast to {self.dtype}. "
+                "dtype=as_built keeps them as they are."
+            )
+        wrapped = {self.shared_name(n): t for n, t in subclasses.wrapped_weights(self.model).items()}
+        subclasses.refuse_other_values(wrapped, {n: stored.get(workload.state_key(n)) for n in wrapped})
+        state = {self.shared_name(name): t for name, t in workload.state_of(self.model).items()}
+        for tensor in state.values():
+            tensor.data = self._converted(tensor.data)
+        return workload.load_state(state, stored, kept=wrapped)
 
     def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_complex(tensor):
-            return tensor.to(torch.complex128 if self.dtype == torch.float64 else torch.complex64)
-        tensor = tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+            dtype = torch.complex128 if self.dtype == "float64" else torch.complex64
+            return tensor.to(dtype) if self._cast_to else tensor
+        tensor = tensor.to(self._cast_to) if self._cast_to and tensor.is_floating_point() else tensor
         if self.setup["memory_format"] != "channels_last" or tensor.dim() not in (4, 5):
             return tensor
         if not hasattr(torch, "channels_last_3d"):
@@ -140,6 +166,8 @@ class PlacedModel:
     def changed_parameters(self) -> dict[str, torch.Tensor]:
         changed: dict[str, torch.Tensor] = {}
         for own_name, parameter in self.model.named_parameters():
+            if is_wrapper(parameter):
+                continue
             name = self.shared_name(own_name)
             initial, now = self.initial_parameter(name), on_cpu(parameter)
             if initial is not None and not torch.equal(now.reshape(-1), initial.to(now.dtype).view(-1)):

@@ -1,4 +1,4 @@
-"""What a healthy model needs before it runs on another device than the CPU."""
+"""What a healthy model needs before it runs in another mode, or on another device than the CPU."""
 
 from __future__ import annotations
 
@@ -34,6 +34,17 @@ def move_keeping_ties(model: torch.nn.Module, device: torch.device) -> list[str]
             setattr(module, name, first)
             untied += [full_name] if isinstance(own, torch.nn.Parameter) else []
     return untied
+
+
+def set_mode(model: torch.nn.Module, training: bool) -> bool:
+    """Returns whether the model let us. An exported program refuses: its mode is part of its graph."""
+    try:
+        model.train(training)
+    except Exception:
+        for module in model.modules():
+            module.training = training
+        return False
+    return True
 
 
 def let_rnns_run_backward(model: torch.nn.Module) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from ..base.tensors import dense, is_strided, overwrite
 class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._attributes = {name: _copied(value) for name, value in vars(module).items()}
+        self._attributes = dict(vars(module))
+        self._contents = [(each, _items(each)) for each in self._attributes.values() if _is_container(each)]
         values = [*self._attributes.values(), *(buffer for _, buffer in compat.own_buffers(module))]
         self._tensors = [
             (t, dense(t).clone()) for t in values if isinstance(t, torch.Tensor) and is_strided(t)
@@ -31,15 +31,10 @@ class Snapshot:
 
     def restore(self) -> None:
         attributes = vars(self._module)
-        for name in attributes.keys() - self._attributes.keys():
-            del attributes[name]
-        for name, value in self._attributes.items():
-            present = attributes.get(name)
-            if not isinstance(value, dict) or not isinstance(present, dict):
-                attributes[name] = _copied(value)
-            elif present or value:
-                present.clear()  # in place, since hook handles point to these
-                present.update(value)
+        attributes.clear()
+        attributes.update(self._attributes)
+        for container, items in self._contents:
+            _refill(container, items)  # in place, since hook handles point to these
         # In place too, since a scripted copy of the module shares them.
         for tensor, initial in self._tensors:
             if dense(tensor).shape == initial.shape:
@@ -50,9 +45,22 @@ class Snapshot:
             parameter.grad = None
 
 
-def _copied(value: Any) -> Any:
-    return (
-        copy.copy(value)
-        if isinstance(value, dict) or type(value) in (list, set, collections.deque)
-        else value
-    )
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict) or type(value) in (list, set, collections.deque)
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items()) if isinstance(container, dict) else [(None, each) for each in container]
+
+
+def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:
+    """One that is unchanged is left alone: a frozen config would refuse."""
+    now = _items(container)
+    if len(now) == len(items) and all(a is b and x is y for (a, x), (b, y) in zip(now, items)):
+        return
+    container.clear()
+    for label, item in items:
+        if isinstance(container, dict):
+            container[label] = item
+        else:
+            (container.add if isinstance(container, set) else container.append)(item)

@@ -20,6 +20,7 @@ from ..observe.results import Results
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
 from ..setup import attention, tf32
+from .float64_ops import Float64Ops
 from .placed_model import PlacedModel
 from .randomness import portable_draws
 from .widen import Widening
@@ -92,6 +93,8 @@ class Stepper:
                 handlers.insert(0, widening)
             if observer and self.followed and is_eager and placed.setup["dtype"] == "float64":
                 stack.enter_context(without_fast_path(observer, self.followed))
+            if self.followed and placed.setup["dtype"] == "float64":
+                handlers.append(Float64Ops(placed.ops_in_float32))
             if placed.draws in ("off", "no_dropout"):
                 stack.enter_context(portable_draws(placed.job["seed"], placed.draws == "off"))
             elif placed.draws == "unfused":

@@ -12,9 +12,12 @@ from ..base.recording import Recording, Writer
 from ..base.tensors import dtype_name, is_complex, is_strided, laid_out, overwrite, random_like
 from ..models import Source
 from ..protocol.errors import SetupError
-from ..protocol.formats import FORMATS
+from ..protocol.formats import FORMATS, narrowest, nominal
 from ..protocol.keys import ROOT, Key
+from ..protocol.messages import Prepare
 from ..protocol.records import Unmatched
+from .placement import set_mode
+from .subclasses import refuse_sharded
 
 # Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
 _LOW_DIGITS = 1 + 2.0**-30 * np.pi
@@ -31,21 +34,22 @@ def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def prepare(
-    source: Source,
-    names: Mapping[str, str],
-    shared: Collection[str],
-    job: dict[str, Any],
-    dtype: str,
-    writer: Writer,
+    source: Source, names: Mapping[str, str], job: dict[str, Any], request: Prepare, writer: Writer
 ) -> None:
-    """Store the state under `names`, and a batch, both rounded to `dtype`. Both sides have the `shared`."""
-    batch = source.make_batch()
+    """Store the state under `names`, and a batch, both rounded so that either side can hold them."""
+
+    def dtype_for(built: str) -> str:
+        return narrowest(*(nominal(dtype, [built]) for dtype in request.dtypes))
+
+    batch, shared = source.make_batch(), set(request.shared)
+    refuse_sharded(source.model, (batch.args, batch.kwargs))
     parameters = {name: p for name, p in source.model.named_parameters() if names.get(name) in shared}
     notes = _vary_uniform_weights(parameters, job["seed"])
     if job["mode"] == "eval":
         notes += _calibrate_batch_norm(source.model, batch.args, batch.kwargs)
     for name, tensor in state_of(source.model).items():
         is_parameter = isinstance(tensor, torch.nn.Parameter)
+        dtype = dtype_for(request.built_dtypes.get(names[name], dtype_name(tensor)))
         values = _rounded(tensor, dtype)
         if dtype == "float64" and is_parameter and dtype_name(tensor) == "float32":
             values = torch.where(values == values.round(), values, values * _LOW_DIGITS)
@@ -53,7 +57,8 @@ def prepare(
     contents = (batch.args, batch.kwargs, batch.targets)
     for name, tensor in nest.tensors_in(contents):
         stride = tensor.stride() if is_strided(tensor) else None
-        writer.add(Key(ROOT, 0, "batch", name), _rounded(tensor, dtype), layout=stride)
+        values = _rounded(tensor, dtype_for(dtype_name(tensor)))
+        writer.add(Key(ROOT, 0, "batch", name), values, layout=stride, given_as=dtype_name(tensor))
     given = nest.tensors_in(nest.packed(batch.args, batch.kwargs))
     writer.note(input_gradients=[name for name, tensor in given if tensor.requires_grad])
     writer.note(batch=_outline(contents), batch_size=batch.size, notes=notes)
@@ -115,7 +120,7 @@ def _calibrate_batch_norm(model: torch.nn.Module, args: Any, kwargs: dict[str, A
     ):
         return []
     momenta = [layer.momentum for layer in layers]
-    model.eval()
+    set_mode(model, training=False)
     for layer in layers:
         layer.training, layer.momentum = True, 1.0
     own = layers[0].running_var
@@ -156,8 +161,8 @@ def _skeleton(outline: dict[str, Any]) -> Any:
     return tuple(items) if outline["kind"] == "tuple" else items
 
 
-def load_batch(workload: Recording, source: Source) -> Any:
-    """(args, kwargs, targets), on the CPU."""
+def load_batch(workload: Recording, source: Source, as_given: bool) -> Any:
+    """(args, kwargs, targets), on the CPU. Its floats are in float64, unless they are wanted `as_given`."""
 
     def stored(name: str, own: torch.Tensor) -> torch.Tensor:
         key = Key(ROOT, 0, "batch", name)
@@ -167,6 +172,8 @@ def load_batch(workload: Recording, source: Source) -> Any:
         dtype = (
             own.dtype if is_complex(own) else torch.float64 if values.is_floating_point() else values.dtype
         )
+        if as_given:
+            dtype = getattr(torch, workload.entries[key].get("given_as", dtype_name(values)))
         return laid_out(values, workload.entries[key]["layout"], dtype, torch.device("cpu"))
 
     if workload.workload_header.batch is not None:
@@ -175,8 +182,13 @@ def load_batch(workload: Recording, source: Source) -> Any:
     return nest.mapped((own.args, own.kwargs, own.targets), stored)
 
 
-def load_state(state: Mapping[str, torch.Tensor], workload: Recording) -> list[Unmatched]:
-    """Copy the stored state in, and list the tensors that only this side, or only the other, has."""
+def load_state(
+    state: Mapping[str, torch.Tensor], workload: Recording, kept: Collection[str]
+) -> list[Unmatched]:
+    """Copy the stored state in, and list the tensors that only this side, or only the other, has.
+
+    `kept` names those that this side has, but does not take.
+    """
     unmatched = []
     for name, tensor in state.items():
         values = workload.get(state_key(name))
@@ -192,6 +204,6 @@ def load_state(state: Mapping[str, torch.Tensor], workload: Recording) -> list[U
         else:
             overwrite(tensor, values if is_complex(tensor) else values.view(tensor.shape))
     for key, entry in workload.entries.items():
-        if key.role == "state" and key.name not in state:
+        if key.role == "state" and key.name not in state and key.name not in kept:
             unmatched.append(Unmatched(key.name, here=False, is_parameter=entry["is_parameter"]))
     return unmatched

@@ -1,0 +1,69 @@
+"""Computing the ATen ops that have no float64 kernel, for a reference."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any, Callable, Sequence
+
+import torch
+
+from ..base import compat, nest
+
+_REFUSES_FLOAT64 = re.compile(r"\b(double|float64)\b", re.IGNORECASE)
+
+
+def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> torch.Tensor:
+    """A matrix is cut into groups that end at `offs`, and a stack has one matrix for each group."""
+    if offs is None:
+        return a @ b
+    groups = [slice(start, end) for start, end in zip([0, *offs.tolist()], offs.tolist())]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    result = a.new_zeros(a.size(-2), b.size(-1))
+    for index, group in enumerate(groups):
+        if a.dim() == 2:
+            result[group] = a[group] @ b[index]
+        else:
+            result[:, group] = a[index] @ b[:, group]
+    return result
+
+
+TWINS: dict[str, Callable[..., Any]] = {
+    "aten._grouped_mm": grouped_mm,
+    "aten._assert_tensor_metadata": lambda *args, **kwargs: None,  # exported programs insist on their dtypes
+}
+
+
+class Float64Ops:
+    """An op handler. It takes a twin of ours, else torch's decomposition, else runs the op in float32.
+
+    A user's own op is left to raise: in float32 it would only be compared with itself.
+    """
+
+    def __init__(self, in_float32: set[str]) -> None:
+        """`in_float32` gathers the names of the ops that came to that."""
+        self._in_float32 = in_float32
+
+    def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        name = compat.op_name(op)
+        if name in TWINS:
+            return TWINS[name](*args, **kwargs)
+        try:
+            return proceed(op, args, kwargs)
+        except (RuntimeError, NotImplementedError) as error:
+            dtypes = {t.dtype for _, t in nest.tensors_in((args, kwargs)) if t.is_floating_point()}
+            is_refused = dtypes == {torch.float64} and _REFUSES_FLOAT64.search(str(error))
+            if not is_refused or op.namespace != "aten" or compat.op_writes(op):
+                raise
+        decomposition = compat.decomposition_of(op)
+        if decomposition:
+            with contextlib.suppress(RuntimeError, NotImplementedError):
+                return decomposition(*args, **kwargs)
+        result = proceed(op, *_cast((list(args), kwargs), torch.float32))
+        self._in_float32.add(name)
+        return _cast(result, torch.float64)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return nest.mapped(value, lambda name, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)

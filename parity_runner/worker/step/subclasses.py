@@ -1,0 +1,68 @@
+"""Weights that are tensor subclasses. Quantised ones are checked, and sharded ones are refused."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping
+
+import torch
+
+from ..base import compat, nest
+from ..base.tensors import is_wrapper
+from ..protocol.error_hints import as_setup_error
+from ..protocol.errors import SetupError
+
+_SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "FSDPModule"}
+_UNRELATED = 0.5  # even two bits keep a weight nearer than this to its original
+
+
+def refuse_sharded(model: torch.nn.Module, inputs: Any = None) -> None:
+    parts = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
+    for name, part in [*parts, *(("an input", tensor) for _, tensor in nest.tensors_in(inputs))]:
+        kinds = sorted(_SHARDED & {cls.__name__ for cls in type(part).__mro__})
+        if kinds:
+            raise SetupError(
+                f"DTensor and FSDP are not supported, and {name or 'the model'} is a {kinds[0]}. "
+                "Check the model before it is sharded, with whole tensors."
+            )
+
+
+def _wrapped_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, torch.Tensor]]:
+    for path, module in model.named_modules():
+        for name, tensor in compat.own_parameters(module):
+            if is_wrapper(tensor):
+                yield f"{path}.{name}".lstrip("."), module, name, tensor
+
+
+def wrapped_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {full_name: tensor for full_name, _, _, tensor in _wrapped_in(model)}
+
+
+def convert_wrapped(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """In float64 they become plain tensors of the values that they stand for."""
+    converted: dict[int, torch.Tensor] = {}
+    for full_name, module, name, tensor in list(_wrapped_in(model)):
+        if tensor.dtype != dtype and id(tensor) not in converted:
+            values = (_plain(full_name, tensor) if dtype == torch.float64 else tensor).to(dtype)
+            converted[id(tensor)] = torch.nn.Parameter(values, tensor.requires_grad)
+        compat.set_parameter(module, name, converted.get(id(tensor), tensor))
+
+
+def refuse_other_values(wrapped: Mapping[str, torch.Tensor], stored: Mapping[str, Any]) -> None:
+    """Nothing can be copied into such a weight, so it must have been made from the reference's."""
+    for name, tensor in wrapped.items():
+        if stored[name] is None:
+            continue
+        ours, theirs = _plain(name, tensor).cpu().double(), stored[name].double()
+        if ours.shape != theirs.shape or float((ours - theirs).norm()) > _UNRELATED * float(theirs.norm()):
+            raise SetupError(
+                f"`{name}` is a {type(tensor).__name__}, which cannot be given the reference's values, and "
+                "its own are not near them. Make both models from the same weights."
+            )
+
+
+def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    with as_setup_error(f"The values of `{name}`, a {type(tensor).__name__}, cannot be read"):
+        values = tensor.detach().dequantize()
+        if is_wrapper(values):
+            values = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    return values
