@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .worker.protocol.formats import AS_BUILT
 from .worker.protocol.keys import Key
 from .worker.protocol.messages import CallScript, OpScript
 from .worker.protocol.records import TraceSummary
 
-_HEAD = '''"""{title}
+_HEAD = """# {title}
+# Exits with a status other than 0 while the fault is there. Its tensors are in the .npz file beside it.
 
-Exits with a status other than 0 while the fault is there. Its tensors are in {data}.
-"""
-
+import importlib
 import os
 import sys
 
@@ -26,16 +26,16 @@ def tensor(name, dtype, shape, stride):
     return torch.from_numpy(saved[name]).to(dtype).to(DEVICE).as_strided(shape, stride).detach()
 
 
-'''
+"""
 
 _MODULE = """if not isinstance(model, torch.nn.Module):
     function, model = getattr(model, "apply", model), torch.nn.Module()
     model.forward = function
-module = dict(model.named_modules())[{module!r}].to(torch.{dtype})
+{mode}module = dict(model.named_modules())[{module!r}]{cast}
 for name, value in list(module.named_parameters()) + list(module.named_buffers()):
-    if "state." + name in saved:
+    if "state." + name in saved and type(value.data) is torch.Tensor:
         value.data.copy_(torch.from_numpy(saved["state." + name]))
-{prepare}module.to(DEVICE).train({training})
+{prepare}module.to(DEVICE)
 {rnns}program = {program}
 
 
@@ -60,6 +60,10 @@ for _ in range({runs}):
         outputs = named(program({arguments}))
 {backward}"""
 
+_MODE = """if model.training != {training}:
+    model.train({training})
+"""
+
 _TRAIN_RNNS = """for layer in module.modules():  # cuDNN's have no backward pass in eval mode
     if isinstance(layer, torch.nn.RNNBase):
         layer.training, layer.dropout = True, 0.0
@@ -71,14 +75,23 @@ _BACKWARD = """    gradients = {{
     torch.autograd.backward([outputs[name] for name in names], [gradients[name] for name in names])
 """
 
-_CHECK = """expected = torch.from_numpy(saved["expected"]).double()
+_FLATTENED = """expected = torch.from_numpy(saved["expected"]).double()
 actual = torch.zeros_like(expected) if actual is None else actual.detach().cpu().double()
 if actual.shape != expected.shape:
     sys.exit("expected shape %s, actual shape %s" % (tuple(expected.shape), tuple(actual.shape)))
 expected, actual = expected.reshape(-1), actual.reshape(-1)
-one_sided = int(((expected != expected) != (actual != actual)).sum())
+"""
+
+_EQUAL = """differing = int((expected != actual).sum())
+print("expected %s, actual %s" % (expected[:8].tolist(), actual[:8].tolist()))
+print("%d of %d elements differ" % (differing, len(expected)))
+sys.exit(1 if differing else 0)
+"""
+
+_CLOSE = """lost_infinity = (expected.abs() == float("inf")) & (actual != expected)
+one_sided = int((((expected != expected) != (actual != actual)) | lost_infinity).sum())
 if one_sided:
-    sys.exit("%d of %d elements are NaN on one side only" % (one_sided, len(expected)))
+    sys.exit("%d of %d elements are NaN or infinite on one side only" % (one_sided, len(expected)))
 ordinary = expected.abs() < 1e30
 expected, actual = expected[ordinary], actual[ordinary]
 error, norm = actual - expected, {size!r} * len(expected) ** 0.5
@@ -153,9 +166,9 @@ def write_reproducer(
     side, setup = summary.side, summary.side.setup
     what = script.op if isinstance(script, OpScript) else f"The {phase} pass of {module or 'the model'}"
     title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {side.environment['torch']}."
-    imports = "".join(f"import {name}\n" for name in setup["imports"])
+    imports = "".join(f"importlib.import_module({name!r})\n" for name in setup["imports"])
     text = _HEAD.format(
-        title=title, data=data.name, imports=imports and imports + "\n", device=setup["device"]
+        title=ascii(title)[1:-1], data=data.name, imports=imports and imports + "\n", device=setup["device"]
     )
     text += _switches(setup, side.environment)
     # A model file may be what registers the faulty kernel.
@@ -164,10 +177,12 @@ def write_reproducer(
     text += _op_call(script) if isinstance(script, OpScript) else _module_call(script, module, summary)
     if differences:
         text += _DIFFERENCES.format(arguments=", ".join(script.arguments), **differences._asdict())
+    elif script.check and not script.check.allowed:
+        text += _FLATTENED + _EQUAL
     elif script.check:
         (size, typical, bulk), allowed = script.check.scales, script.check.allowed
         allowed = {**allowed, "peak": allowed["bulk" if bulk < typical else "peak"]}
-        text += _CHECK.format(size=size, typical=bulk, **allowed)
+        text += _FLATTENED + _CLOSE.format(size=size, typical=bulk, **allowed)
     else:
         text += 'print("expected it to finish, and it did")\n'
     path = data.with_suffix(".py")
@@ -211,23 +226,23 @@ def _module_call(script: CallScript, module: str, summary: TraceSummary) -> str:
     setup, execution = summary.side.setup, summary.side.execution
     is_training = summary.origin.job["mode"] == "train"
     inputs = "".join(
-        f'        "{name}": {given.source}{".requires_grad_()" if given.requires_grad else ""},\n'
+        f"        {name!r}: {given.source}{'.requires_grad_()' if given.requires_grad else ''},\n"
         for name, given in script.inputs.items()
     )
-    seeds = "".join(f'        "{name}": {source},\n' for name, source in script.seeds.items())
-    autocast = f", torch.autocast(torch.device(DEVICE).type, dtype=torch.{setup['autocast']})"
+    seeds = "".join(f"        {name!r}: {source},\n" for name, source in script.seeds.items())
+    autocast = script.autocast or setup["autocast"]
     channels_last = "module.to(memory_format=torch.channels_last)\n"
     text = _MODULE.format(
         module=module,
-        dtype=setup["dtype"],
+        mode="" if summary.loaded.refuses_train else _MODE.format(training=is_training),
+        cast="" if setup["dtype"] == AS_BUILT else f".to(torch.{setup['dtype']})",
         prepare=channels_last if setup["memory_format"] == "channels_last" else "",
-        training=is_training,
         rnns=_TRAIN_RNNS if summary.loaded.trains_rnns and not is_training else "",
         program=execution.source(setup),
         runs=execution.warm_up_runs(setup) + 1,
         inputs=inputs,
         grad_enabled=script.grad_enabled,
-        autocast=autocast if setup["autocast"] else "",
+        autocast=f", torch.autocast(torch.device(DEVICE).type, dtype=torch.{autocast})" if autocast else "",
         arguments=", ".join(script.arguments),
         backward=_BACKWARD.format(seeds=seeds) if seeds else "",
     )

@@ -11,6 +11,7 @@ import torch
 
 from ..worker.base import compat, nest
 from ..worker.models import Batch, Source
+from ..worker.models.source import ignoring_targets
 from ..worker.protocol.errors import SetupError
 from ..worker.step.subclasses import refuse_sharded
 
@@ -27,7 +28,7 @@ def source_of(model: torch.nn.Module, inputs: Any, loss: Callable[[Any], torch.T
     args, kwargs = nest.mapped(
         arguments_of(inputs), lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad)
     )
-    with_targets = None if loss is None else lambda output, targets: loss(output)
+    with_targets = None if loss is None else ignoring_targets(loss)
     return Source(_copy_of(model), lambda: Batch(args, kwargs), with_targets)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..worker.protocol.keys import LOSS, ROOT, CallId, Key
+from ..worker.protocol.keys import INNER_GRADIENT, LOSS, ROOT, CallId, Key
 from ..worker.protocol.records import CallRecord
 
 Calls = Mapping[CallId, CallRecord]
@@ -32,6 +32,8 @@ def named_tensor(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -
 
 
 def _at_boundary(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -> str:
+    if key.role == INNER_GRADIENT:
+        return f"the model's own gradient of {_at_boundary(calls, key.inner_target, owner, others)}"
     if key.role == "input":
         name = _argument(calls, key.call, key.name)
     elif key.overwritten_input:

@@ -21,6 +21,8 @@ from .checks.end_to_end import EndToEnd
 from .checks.findings import Findings
 from .checks.inquiry import judge
 from .checks.one_sided import one_sided_calls, one_sided_state
+from .checks.overflows import list_overflows
+from .checks.parts_alone import check_parts_alone
 from .checks.replay import Replay
 from .checks.strays import check_strays
 from .checks.whole_program import WholeProgram
@@ -66,6 +68,11 @@ class Comparison:
 
     def _add(self, found: Findings) -> None:
         self.result.judged += found.judged
+        self._add_notes_and_culprits(found)
+
+    def _revise(self, found: Findings) -> None:
+        revised = {item.place: item for item in found.judged}
+        self.result.judged = [revised.get(item.place, item) for item in self.result.judged]
         self._add_notes_and_culprits(found)
 
     def _add_notes_and_culprits(self, found: Findings) -> None:
@@ -145,12 +152,13 @@ class Comparison:
         result.judged += judge(layers, layers.observations)
         if job.derivatives != "none" and job.backward and not layers.failure:
             result.judged += check_derivatives(layers)
+        ran_through = not (layers.failure or self._crash)
+        if ran_through:
+            self._revise(check_parts_alone(layers, result.judged))
         result.culprits.add_faults(layers, result.judged)
-        if not (layers.failure or self._crash):
-            branches = check_dropped_branches(layers, result.judged)
-            seen_again = {item.place: item for item in branches.judged}
-            result.judged = [seen_again.get(item.place, item) for item in result.judged]
-            self._add_notes_and_culprits(branches)
+        if ran_through:
+            self._revise(check_dropped_branches(layers, result.judged))
+            self._add(list_overflows(layers, result.judged))
             decisive = self._account_for_other_runs(layers)
         result.judged = with_variation(result.judged, self._candidate.runs.distinct)
         return decisive
@@ -164,7 +172,9 @@ class Comparison:
                 replays += filter(None, [whole.replay])
                 self._add(whole)
         if not result.has_fault:
-            self._add(check_strays(layers, result.judged))
+            strays = check_strays(layers, result.judged)
+            replays += [strays.replay] if strays.replay and strays.replay is not layers else []
+            self._add(strays)
             self._add(check_masks(layers))
         self._add(check_completeness(replays, self._job.backward))
         result.is_accounted_for = runs.strays is not None
@@ -185,7 +195,7 @@ class Comparison:
     def _report_crash(self, failure: Failure | None, layers: Replay | None) -> None:
         if failure is None:
             return
-        if layers and not failure.call.module:
+        if layers and not failure.call.module and not layers.recorded.description.execution.sees_ops:
             failure = WholeProgram(layers, layers.recorded.recording(failure.stage or trace.WHOLE)).locate(
                 failure
             )
@@ -217,6 +227,7 @@ class Comparison:
                 )
         if candidate.runs.distinct or candidate.runs.variation:
             result.notes.insert(0, notes.on_strict_determinism(candidate))
+        result.notes += result.culprits.notes
         result.notes += notes.on_conditions(job, candidate, replay, result.judged)
         result.notes += on_unused_patterns(
             job, candidate.description, self._reference.description, result.judged

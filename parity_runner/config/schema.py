@@ -20,7 +20,7 @@ class Model:
 
 @dataclass
 class Data:
-    source: str = "random"  # random, images, mnist or tensors
+    source: str = "random"  # random, images, mnist, tensors or text
     path: str | None = None
 
 

@@ -135,7 +135,7 @@ def _is_weights_file(model: Model) -> bool:
 
 
 def _check_data(data: Data) -> None:
-    data.source = _choice("data.source", data.source, ("random", "images", "mnist", "tensors"))
+    data.source = _choice("data.source", data.source, ("random", "images", "mnist", "tensors", "text"))
     data.path = None if data.source == "random" else _path("data.path", data.path)
     if data.source != "random" and data.path is None:
         raise ConfigError(f"data={data.source} needs data.path=, where the data lies.")

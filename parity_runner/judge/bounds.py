@@ -43,6 +43,7 @@ class Bounds:
     stalling: Limits  # the same, and for a narrow parameter's gradient, of a sum kept in its own dtype
     any_order: Limits  # all of those, and a long sum whose partial sums dwarf its total
     narrow_accumulator: Limits  # of a sum that is kept in the tensor's own dtype
+    one_sided: Limits  # the same, where near-equal terms all round one way and the partial sums then cancel
     few_digits: Limits  # of the same formula in the coarsest format in use
 
 
@@ -71,6 +72,7 @@ def bounds(seen: Observation, scale: float) -> Bounds:
         stalling=times(larger(order, _lasting(seen, stalling, noise)), scale),
         any_order=times(larger(reshuffled, stalling, cancelling), scale),
         narrow_accumulator=times(noise, terms),
+        one_sided=times(noise, terms * math.sqrt(min(terms, seen.reduction))),
         few_digits=times(noise, t.MARGIN * t.FEWEST_DIGITS / precision.unit),
     )
 

@@ -260,10 +260,10 @@ _LOST_DIGITS = (
         detail=_FEWER_DIGITS,
     ),
     Explanation(
-        "an accumulator that stalls",
+        "an accumulator that stalls or drifts",
         "precision_loss",
         "accumulator",
-        limit=lambda s: s.bounds.narrow_accumulator,
+        limit=lambda s: s.bounds.one_sided,
         confirmed_by=lambda s: s.shows_alone() and s.shrinks_in_short_sums() and s.keeps_its_terms(),
         detail=_LONG_SUMS,
     ),

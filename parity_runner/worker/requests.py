@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
+import runpy
 from typing import Any, Callable, TypeVar
 
 from .base import memory
-from .base.recording import Writer
+from .base.recording import Recording, Writer
 from .derivatives import targets
 from .diagnosis import blame, isolate
 from .experiments import registry, trials
 from .passes import capture
 from .passes.end_to_end import FreeRun
+from .passes.ledger import results_apart
+from .passes.overflows import calls_that_overflow
 from .passes.trace_stages import TraceStages
 from .protocol import messages as m
 from .protocol import trace
 from .protocol.keys import ROOT, CallId
-from .protocol.measurements import Figures
+from .protocol.measurements import Figures, TensorRow
 from .protocol.records import Description, Failure, Loaded, Runs, TraceSummary
 from .session import Session
 from .setup import environment, switches
@@ -46,6 +49,19 @@ def _list_versions(session: Session, request: m.ListVersions) -> dict[str, Any]:
 @_answers(m.ListWarnings)
 def _list_warnings(session: Session, request: m.ListWarnings) -> list[str]:
     return session.warnings()
+
+
+@_answers(m.RunScript)
+def _run_script(session: Session, request: m.RunScript) -> m.ScriptEnd:
+    if request.may_hang:  # from here on, the timeout counts
+        session.journal.write(call=CallId(ROOT, 0))
+    try:
+        runpy.run_path(request.path, run_name="__main__")
+    except SystemExit as end:
+        return m.ScriptEnd(bool(end.code))
+    except Exception as error:
+        return m.ScriptEnd(True, type(error).__name__)
+    return m.ScriptEnd(False)
 
 
 @_answers(m.Open)
@@ -101,6 +117,13 @@ def _calls_with_other_ops(session: Session, request: m.CallsWithOtherOps) -> lis
         return capture.calls_with_other_ops(recorded.stepper, recorded.calls)
 
 
+@_answers(m.FindOverflows)
+def _find_overflows(session: Session, request: m.FindOverflows) -> list[CallId]:
+    return calls_that_overflow(
+        session.stepper(request.truth.input_gradients), Recording(request.truth.folder)
+    )
+
+
 @_answers(m.RecordTrial)
 def _record_trial(session: Session, request: m.RecordTrial) -> bool:
     with attempt():
@@ -119,6 +142,17 @@ def _blame_op(session: Session, request: m.BlameOp) -> m.Blame:
 @_answers(m.ReplayStep)
 def _replay_step(session: Session, request: m.ReplayStep) -> m.Replayed:
     return session.replay(request)
+
+
+@_answers(m.RecordTruth)
+def _record_truth(session: Session, request: m.RecordTruth) -> Failure | None:
+    stepper = session.finished_replay(request.recording).stepper
+    return failure_of(stepper, lambda: capture.record(stepper, request.into.folder, (), {}))
+
+
+@_answers(m.CompareResults)
+def _compare_results(session: Session, request: m.CompareResults) -> list[TensorRow]:
+    return results_apart(Recording(request.judged.folder), Recording(request.other.folder))
 
 
 @_answers(m.RunAhead)

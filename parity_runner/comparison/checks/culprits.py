@@ -10,7 +10,8 @@ from ...judge.combine import Judged
 from ...judge.evidence import Finding, Observation
 from ...judge.experiments import ROUNDED
 from ...judge.observations import scope_of
-from ...verdicts import VERDICTS
+from ...verdicts import FAULTS, VERDICTS
+from ...wording import some_names
 from ...worker.protocol.codec import decoded
 from ...worker.protocol.keys import module_name
 from ...worker.protocol.messages import Blame, BlameOp, DescribePattern, OpAtFault
@@ -50,6 +51,18 @@ class Culprits:
         self.rows: list[Culprit] = []
         self._by_place: dict[tuple[object, ...], Culprit] = {}  # of the finding that each was made from
 
+    @property
+    def notes(self) -> list[str]:
+        """On reproducers, where the job writes any."""
+        lacking = [
+            row.modules[0] or "(root)" for row in self.rows if row.verdict in FAULTS and not row.reproducer
+        ]
+        if self._output_dir is None or not lacking:
+            return []
+        return [
+            f"There is no reproducer for {some_names(lacking)}: no script could be made to show the fault."
+        ]
+
     def op_of(self, item: Judged) -> str | None:
         known = self._by_place.get(item.place) or item.formula
         return known.op if known else None
@@ -88,7 +101,7 @@ class Culprits:
         row = Culprit("crash", cause, [module_name(failure.call)], call.kind, failure.phase, call.source)
         row.op = missing_op[1].replace("::", ".") if missing_op else failure.op or failure.node
         if replay and replay.reference.is_usable:
-            row.reproducer = self._reproducers(replay, call).of_call(failure.phase, floor=None)
+            row.reproducer = self._reproducers(replay, call).of_crash(failure)
         self.rows.insert(0, row)
         return row
 

@@ -1,20 +1,23 @@
-"""Choosing the script that shows one culprit's fault, and having its tensors saved."""
+"""Finding a script that shows one culprit's fault. Each is run before it is offered."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...judge.evidence import Finding, Observation
+from ...launch.workers import WorkerLost
 from ...reproduce import FiniteDifferences, write_reproducer
 from ...worker.protocol.keys import LOSS, CallId, module_name
 from ...worker.protocol.messages import CallScript, OpScript, SaveCall
-from ...worker.protocol.records import TraceSummary
+from ...worker.protocol.records import Failure, TraceSummary
+from ..sides.sides import Side
 from .replay import Replay
 
 
 @dataclass
 class Reproducers:
-    """Each method returns the script's path within `output_dir`, or None if there is no script."""
+    """Each method returns the script's path within `output_dir`, or None if no script shows the fault."""
 
     replay: Replay
     call: CallId
@@ -27,45 +30,87 @@ class Reproducers:
         return self.output_dir and self.output_dir / "reproducers" / f"culprit{self.number}_{name[-80:]}.npz"
 
     def of_tensor(self, seen: Observation, op: OpScript | None) -> str | None:
-        if op:
-            return self._write(op, seen.phase, self.replay.recorded.summary)
-        return self.of_call(seen.phase, floor=(2 if seen.precision.is_narrow else 32) * seen.precision.unit)
+        """The op alone, else its call, else each enclosing one: a fault may need what came before it."""
+        summary, side = self.replay.recorded.summary, self.replay.recorded.side
+        if op and (path := self._tried(self._write(op, self.call, seen.phase, summary), side)):
+            return path
+        own = (2 if seen.precision.is_narrow else 32) * seen.precision.unit
+        # Several layers round more than one does, and that must not pass for the fault.
+        enclosing = max(8 * own, min(seen.measured.rms if seen.measured else 0.0, 1.0) / 16)
+        for call in self._outward():
+            script = self._save_call(call, seen.phase, own if call == self.call else enclosing, summary)
+            if script and (path := self._tried(self._write(script, call, seen.phase, summary), side)):
+                return path
+        return None
 
-    def of_call(self, phase: str, floor: float | None) -> str | None:
-        """`floor` is the least error that the script allows. With none, the call only has to finish."""
-        summary = self.replay.recorded.summary
-        script = self._save_call(phase, floor, summary)
-        return self._write(script, phase, summary) if script else None
+    def of_crash(self, failure: Failure) -> str | None:
+        summary, side = self.replay.recorded.summary, self.replay.recorded.side
+        for call in self._outward():
+            script = self._save_call(call, failure.phase, None, summary)
+            if script and (
+                path := self._tried(self._write(script, call, failure.phase, summary), side, failure)
+            ):
+                return path
+        return None
 
     def of_derivative(self, finding: Finding) -> str | None:
         if finding.cause == "wrong_formula":
             differences = FiniteDifferences(
                 [1e-2, 1e-3, 1e-4, 1e-5, 1e-6], min((finding.error or 0) / 4, 0.03)
             )
-        elif self.replay.recorded.description.setup["dtype"] == "float64":
+        elif self.replay.recorded.description.dtype == "float64":
             differences = FiniteDifferences([1e-8, 1e-9], 1e-3)  # too short a step for float32 to notice
         else:
             return None
         # The check ran on the reference, and so does its script.
-        summary = self.replay.recorded.summary._replace(side=self.replay.reference.description)
-        script = self._save_call("backward", None, summary)
-        return self._write(script, "backward", summary, differences) if script and script.seeds else None
-
-    def _save_call(self, phase: str, floor: float | None, summary: TraceSummary) -> CallScript | None:
-        if self.data_path is None or not summary.side.recipe or self.call.module == LOSS:
+        side = self.replay.reference
+        summary = self.replay.recorded.summary._replace(side=side.description)
+        script = self._save_call(self.call, "backward", None, summary)
+        if script is None or not script.seeds:
             return None
-        dtype, path = summary.side.setup["dtype"], str(self.data_path)
-        return self.replay.reference.ask(
-            SaveCall(self.replay.recording, self.call, phase, dtype, floor, path)
-        )
+        return self._tried(self._write(script, self.call, "backward", summary, differences), side)
+
+    def _outward(self) -> Iterator[CallId]:
+        call: CallId | None = self.call
+        while call is not None and call.module != LOSS:
+            yield call
+            call = self.replay.call(call).parent
+
+    def _save_call(
+        self, call: CallId, phase: str, floor: float | None, summary: TraceSummary
+    ) -> CallScript | None:
+        """`floor` is the least error that the script allows. With none, the call only has to finish."""
+        if self.data_path is None or not summary.side.recipe or call.module == LOSS:
+            return None
+        request = SaveCall(self.replay.recording, call, phase, summary.side.dtype, floor, str(self.data_path))
+        return self.replay.reference.ask(request)
 
     def _write(
         self,
         script: OpScript | CallScript,
+        call: CallId,
         phase: str,
         summary: TraceSummary,
         differences: FiniteDifferences | None = None,
-    ) -> str:
+    ) -> Path:
+        assert self.data_path
+        return write_reproducer(self.data_path, script, call.module, phase, summary, differences)
+
+    def _tried(self, script: Path, side: Side | None, crash: Failure | None = None) -> str | None:
+        """A loaded trace has no side to run it on, so its script is offered as it is."""
         assert self.data_path and self.output_dir
-        written = write_reproducer(self.data_path, script, self.call.module, phase, summary, differences)
-        return str(written.relative_to(self.output_dir))
+        if side is None or _shows_the_fault(script, side, crash):
+            return str(script.relative_to(self.output_dir))
+        script.unlink()
+        self.data_path.unlink()
+        return None
+
+
+def _shows_the_fault(script: Path, side: Side, crash: Failure | None) -> bool:
+    try:
+        end = side.run_script(script, may_hang=crash is not None and crash.cause == "hung")
+    except WorkerLost as lost:
+        return crash is not None and crash.cause == lost.failure.cause
+    if crash:
+        return end.raised is not None and f"{end.raised}:" in crash.error
+    return end.has_failed and end.raised is None

@@ -8,14 +8,35 @@ from dataclasses import replace
 
 from ...judge.combine import Judged
 from ...judge.observations import of_stray
+from ...worker.protocol.keys import ROOT
+from ...worker.protocol.measurements import TensorRow
 from .findings import Findings
 from .inquiry import judge
 from .replay import Replay
+from .whole_program import WholeProgram
+
+
+def judge_strays(layers: Replay, rows: Sequence[TensorRow]) -> list[Judged]:
+    return judge(layers, [of_stray(row, layers.coarsest_precision) for row in rows], are_strays=True)
 
 
 def check_strays(layers: Replay, earlier: Sequence[Judged]) -> Findings:
-    rows = layers.recorded.runs.strays or []
-    judged = judge(layers, [of_stray(row, layers.coarsest_precision) for row in rows], are_strays=True)
+    candidate = layers.recorded
+    rows, program = candidate.runs.strays or [], WholeProgram(layers, layers.recording)
+    # Observation keeps a model off its compiled code and its fast paths. Parts that run whole do not.
+    is_repeatable = rows and candidate.description.execution.sees_ops and not candidate.runs.distinct
+    if not is_repeatable:
+        return _as_results(layers, rows, earlier)
+    compiled = program.check_parts(candidate.description.self_compiled)
+    if compiled.judged:
+        return compiled
+    found = _as_results(layers, rows, earlier)
+    located = program.check_parts([ROOT]) if any(item.is_fault for item in found.judged) else Findings()
+    return located if located.judged else found
+
+
+def _as_results(layers: Replay, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
+    judged = judge_strays(layers, rows)
     has_exempt_race = any(item.exempt and item.finding.cause == "race" for item in earlier)
     judged = [
         replace(item, role="end_to_end", run=row.run, exempt=item.exempt or has_exempt_race)

@@ -1,6 +1,6 @@
 """Judging the program as its user runs it, whole, and finding the smallest part of it that fails too."""
 
-import shutil
+import tempfile
 from dataclasses import dataclass, replace
 
 from ...judge.combine import Judged, combine
@@ -19,38 +19,53 @@ class WholeProgram:
 
     def check(self) -> Findings:
         """The whole program's tensors, after those of the innermost failing part."""
+        replay, judged = self.judged_whole()
+        if not any(item.is_fault for item in judged):
+            return _as_findings(judged, replay)
+        inner = self.check_parts(self._parts_of(ROOT))
+        return _as_findings([*inner.judged, *judged], inner.replay or replay)
+
+    def judged_whole(self) -> tuple[Replay, list[Judged]]:
         replay = self.layers.of(self.recording)
-        judged = [i for i in judge(replay, replay.observations) if i.owner.module == ROOT or i.key.is_result]
-        inner: list[Judged] = []
-        failing = ROOT if any(item.is_fault for item in judged) else None
-        while failing is not None and (parts := self._record_parts(failing)[0]):
-            part = self.layers.of(parts)
-            own = [
-                s for s in part.observations if s.owner.module in part.header.units and not s.key.is_result
-            ]
-            faults = [item for item in judge(part, own) if item.is_fault]
+        judged = judge(replay, replay.observations)
+        return replay, [item for item in judged if item.owner.module == ROOT or item.key.is_result]
+
+    def check_parts(self, modules: list[str]) -> Findings:
+        """The faults of these modules, each run as one program, or else of the innermost part that fails."""
+        found = Findings()
+        while parts := self.record(modules)[0]:
+            replay = self.layers.of(parts)
+            own = [s for s in replay.observations if s.owner.module in modules and not s.key.is_result]
+            faults = [item for item in judge(replay, own) if item.is_fault]
             culprit = combine(faults).culprit if faults else None
-            failing = culprit.owner.module if culprit else None
-            if faults:
-                replay, inner = part, faults
-        judged = [replace(item, role="end_to_end") for item in (*inner, *judged)]
-        return Findings(judged, replay=replay, fail_together=True)
+            if culprit is None:
+                break
+            found, modules = _as_findings(faults, replay), self._parts_of(culprit.owner.module)
+        return found
 
     def locate(self, failure: Failure) -> Failure:
         """Narrow a crash of the whole program down, keeping its original error."""
         while True:
-            inner = self._record_parts(failure.call.module)[1]
+            inner = self.record(self._parts_of(failure.call.module))[1]
             if not inner or not is_inside(inner.call.module, failure.call.module):
                 return failure
             failure = replace(inner, error=failure.error)
 
-    def _record_parts(self, module: str) -> tuple[Recorded | None, Failure | None]:
-        """Run each module that `module` calls as a program of its own."""
-        candidate, calls = self.layers.recorded, self.layers.calls.values()
-        parts = sorted({each.call.module for each in calls if each.parent and each.parent.module == module})
-        if not parts or not candidate.is_live or candidate.description.execution.sees_ops:
+    def record(self, modules: list[str]) -> tuple[Recorded | None, Failure | None]:
+        """A step in which each of these runs as a program of its own."""
+        candidate = self.layers.recorded
+        if not modules or not candidate.is_live:
             return None, None
-        into = self.recording._replace(folder=str(self.layers.scratch / f"parts-{len(module)}"))
-        shutil.rmtree(into.folder, ignore_errors=True)
-        failure = candidate.record_step(into, parts)
+        into = self.recording._replace(folder=tempfile.mkdtemp(prefix="parts-", dir=self.layers.scratch))
+        failure = candidate.record_step(into, modules)
         return (into if candidate.is_live and not failure else None), failure
+
+    def _parts_of(self, module: str) -> list[str]:
+        calls = self.layers.calls.values()
+        return sorted(
+            {each.call.module for each in calls if each.parent and each.parent.module == module} - {module}
+        )
+
+
+def _as_findings(judged: list[Judged], replay: Replay) -> Findings:
+    return Findings([replace(item, role="end_to_end") for item in judged], replay=replay, fail_together=True)

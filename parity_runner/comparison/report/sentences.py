@@ -25,6 +25,16 @@ def digits(relative_error: float) -> float:
 
 
 def summary(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) -> str:
+    reason, tokens = _reason(result, outcome, dtype, codes_differ), result.end_to_end.top_tokens
+    if tokens is None:
+        return reason
+    positions = counted(tokens.positions, "position")
+    if tokens.changed:
+        return f"{reason} The top token changed at {tokens.changed:,} of {positions}."
+    return f"{reason} No top token changed, in {positions}."
+
+
+def _reason(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) -> str:
     if result.crash:
         return _crash(result.crash)
     if outcome.verdict == "error":

@@ -1,6 +1,9 @@
 """The set-ups of a job, each with a role and a worker of its own."""
 
+import contextlib
 import functools
+import math
+import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -9,9 +12,10 @@ from typing import Any
 from ...config.schema import Job, Model, Setup
 from ...launch.server import start_worker, warm_up
 from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
-from ...worker.protocol.messages import Load, Open, Reply, Request
+from ...worker.protocol.messages import Load, Open, Reply, Request, RunScript, ScriptEnd
 from ...worker.protocol.records import Description, Loaded
 
+_LONGEST_HANG_S = 60.0  # for a reproducer: its user has waited out the hang once already
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
 
@@ -33,9 +37,19 @@ class Side:
     """A worker that an experiment kills, or whose device it breaks, is replaced when it is next needed."""
 
     def __init__(
-        self, role: str, setup: Setup, new_worker: Callable[[], Worker], opening: Open, is_replaceable: bool
+        self,
+        role: str,
+        setup: Setup,
+        new_worker: Callable[[], Worker],
+        opening: Open,
+        is_replaceable: bool,
+        new_process: Callable[[float], Worker],
     ) -> None:
-        """Returns while the worker is still building its model, so that sides start together."""
+        """Returns while the worker is still building its model, so that sides start together.
+
+        `new_process` gives one of its interpreter, with the given timeout, even if the side itself is live.
+        """
+        self._new_process = new_process
         self.role, self.setup, self._worker = role, setup, new_worker()
         self._new_worker, self._is_replaceable = new_worker, is_replaceable
         self._opened = functools.cache(self._worker.send(opening))
@@ -63,6 +77,10 @@ class Side:
         request = Load(str(trace))
         self._catch_up.append(request)
         return self.worker.send(request)
+
+    def run_script(self, script: Path, may_hang: bool) -> ScriptEnd:
+        with contextlib.closing(self._new_process(_LONGEST_HANG_S if may_hang else math.inf)) as worker:
+            return worker.ask(RunScript(str(script), may_hang))
 
     def ask(self, request: Request[Reply]) -> Reply:
         worker = self.worker
@@ -96,20 +114,21 @@ class Sides:
             worker.close()
 
     def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
+        def new_process(timeout: float) -> Worker:
+            return self._new_process(role, setup, model, min(timeout, self._job.timeout))
 
         def new_worker() -> Worker:
-            worker = self._live(model) if self._live else self._new_process(role, setup, model)
+            worker = self._live(model) if self._live else new_process(math.inf)
             self._workers.append(worker)
             return worker
 
         opening = Open(asdict(replace(self._job, **job_changes)), asdict(setup), asdict(model))
-        return Side(role, setup, new_worker, opening, is_replaceable=not self._live)
+        return Side(role, setup, new_worker, opening, not self._live, new_process)
 
-    def _new_process(self, role: str, setup: Setup, model: Model) -> Worker:
-        folder = self._scratch / f"worker-{len(self._workers)}"
-        folder.mkdir(parents=True)
+    def _new_process(self, role: str, setup: Setup, model: Model, timeout: float) -> Worker:
+        folder = Path(tempfile.mkdtemp(prefix="worker-", dir=self._scratch))
         process = start_worker(setup.python, _preloads(model), uses_accelerator=setup.device != "cpu")
-        return ProcessWorker(role, process, folder, self._job.timeout, self._progress)
+        return ProcessWorker(role, process, folder, timeout, self._progress)
 
 
 def _preloads(model: Model) -> list[str]:

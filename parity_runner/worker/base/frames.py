@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Iterator
 
 import numpy as np
@@ -39,23 +40,34 @@ def _is_ours(path: str) -> bool:
     return path.startswith(_OURS) and not path.startswith(_OUR_MODELS)
 
 
+def _is_library(path: str) -> bool:
+    return _is_ours(path) or path.startswith((_TORCH, "<frozen")) or path == contextlib.__file__
+
+
+def _only_passes_on(code: CodeType) -> bool:
+    """As a decorator's wrapper does, or a base class's `__call__`."""
+    takes_anything = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
+    is_wrapper = code.co_name == "__call__" or (code.co_freevars not in ((), ("__class__",)))
+    return bool(takes_anything) and is_wrapper
+
+
 def source_line() -> str | None:
     """The innermost line of the model's own code that is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name not in _MODEL_ENTRIES:
-        path = frame.f_code.co_filename
-        if not _is_ours(path) and not path.startswith((_TORCH, "<frozen")):
-            return f"{path}:{frame.f_lineno}"
+        if not _is_library(frame.f_code.co_filename) and not _only_passes_on(frame.f_code):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return None
 
 
-def home_of(module: torch.nn.Module) -> str | None:
-    """For a module that only torch's containers call: its own `forward`, or the line that built it."""
-    code = getattr(type(module).forward, "__code__", None)
-    if code and not _is_ours(code.co_filename) and not code.co_filename.startswith(_TORCH):
-        return f"{code.co_filename}:{code.co_firstlineno}"
-    return _built_at.get(id(module)) or (code and f"{code.co_filename}:{code.co_firstlineno}")
+def home_of(module: torch.nn.Module, function: Any) -> str | None:
+    """For a module that only torch's containers call: its own `function`, or the line that built it."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or _is_ours(code.co_filename) or _only_passes_on(code):
+        return _built_at.get(id(module))
+    home = f"{code.co_filename}:{code.co_firstlineno}"
+    return (_built_at.get(id(module)) if _is_library(code.co_filename) else None) or home
 
 
 @contextlib.contextmanager

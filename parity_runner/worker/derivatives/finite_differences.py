@@ -45,16 +45,42 @@ class Probed:
     def gradient(self, point: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarray:
         # A new forward each time: a backward may free or overwrite what it saved.
         with torch.enable_grad():
-            leaf, outputs = self._call(point)
+            leaves, outputs = self._call(point)
+            receivers = [leaves[self.index], *_restarted(leaves[self.index], leaves, outputs)]
             pairs = [(out, _like(out, weight)) for out, weight in zip(outputs, weights) if out.requires_grad]
             if pairs:  # autograd.grad() would not reach into a reentrant checkpoint
                 torch.autograd.backward([out for out, _ in pairs], [weight for _, weight in pairs])
-        return np.zeros_like(point) if leaf.grad is None else _to_array(leaf.grad)
+        return sum(
+            (_to_array(each.grad) for each in receivers if each.grad is not None), np.zeros_like(point)
+        )
 
-    def _call(self, point: np.ndarray) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    def _call(self, point: np.ndarray) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
         leaves = [tensor.detach() for tensor in self.tensors]
         leaves[self.index] = leaves[self.index].clone().copy_(_like(leaves[self.index], point))
-        return leaves[self.index], self.function(*(leaf.requires_grad_().clone() for leaf in leaves))
+        return leaves, self.function(*(leaf.requires_grad_().clone() for leaf in leaves))
+
+
+def _restarted(
+    given: torch.Tensor, known: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """The leaves that the function made of its input, by `x.detach().requires_grad_()`.
+
+    It takes derivatives by those, so they are where the formula's gradient arrives.
+    """
+    found, seen, pending = [], set(), [output.grad_fn for output in outputs]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if leaf is None or isinstance(leaf, torch.nn.Parameter) or any(leaf is each for each in known):
+            continue
+        if (leaf.dtype, leaf.device) == (given.dtype, given.device) and torch.equal(leaf, given):
+            leaf.grad = None
+            found.append(leaf)
+    return found
 
 
 @dataclass(frozen=True)

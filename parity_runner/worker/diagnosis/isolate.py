@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..base import nest
-from ..base.statistics import measure
+from ..base.statistics import measure, measure_exact
 from ..base.tensors import dense, dtype_name, on_cpu
 from ..observe.calls import Slot
 from ..observe.observer import Listener
@@ -82,13 +82,17 @@ def _worst_result(
 ) -> tuple[Key, Measurement] | None:
     ranked = []
     for key, expected in results.items():
-        if (key.role == "grad_output") == (phase == "backward") and expected.is_floating_point():
-            actual = _recorded(scope, key, expected)
-            error = measure(
-                expected * 2 if actual is None or actual.shape != expected.shape else actual, expected, dtype
-            )
-            size = float("inf") if error.non_finite else max(error.errors.values())
-            ranked.append((size if error.signal > 0.5 else 0.0, key, error))
+        if (key.role == "grad_output") != (phase == "backward"):
+            continue
+        actual = _recorded(scope, key, expected)
+        actual = expected * 2 if actual is None or actual.shape != expected.shape else actual
+        if not expected.is_floating_point():
+            error = measure_exact(actual, expected)
+            ranked.append((error.differing / max(expected.numel(), 1), key, error))
+            continue
+        error = measure(actual, expected, dtype)
+        size = max(error.errors.values()) if error.signal > 0.5 else 0.0
+        ranked.append((float("inf") if error.non_finite or error.overflow else size, key, error))
     return max(ranked, key=lambda found: found[0])[1:] if ranked else None
 
 
@@ -106,7 +110,7 @@ def _script(scope: SingleCall, data: ReproducerData, phase: str, dtype: str) -> 
         if entry.get("device") == "cpu" != recording.header.device:
             source += ".cpu()"
         inputs[slot.name] = ScriptInput(source, entry["requires_grad"])
-        return Written(f'inputs["{slot.name}"]')
+        return Written(f"inputs[{slot.name!r}]")
 
     arguments = data.call(*nest.unpacked(nest.mapped(call.arguments, named, Slot)))
     for key in recording.entries:
@@ -117,7 +121,7 @@ def _script(scope: SingleCall, data: ReproducerData, phase: str, dtype: str) -> 
         )
         if seed is not None:
             seeds[key.name] = data.tensor(f"gradient.{key.name}", seed, None, dtype_of(seed))
-    return CallScript(call.grad_enabled, inputs, arguments, seeds)
+    return CallScript(call.grad_enabled, recording.call(call.id).autocast, inputs, arguments, seeds)
 
 
 def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
@@ -137,7 +141,7 @@ def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
         data.add("expected", outside.tensors[script.result])
         floors = {name: floor * (4 if name in ("peak", "bulk") else 1) for name in STATISTICS}
         allowed = {name: max(least, error.errors[name] / 4) for name, least in floors.items()}
-        script.check = Check(allowed, error.scales)
+        script.check = Check({} if error.exact else allowed, error.scales)
     scope.stepper.placed.reset(call.module)
     for name, tensor in state_of(call.module).items():
         data.add(f"state.{name}", tensor)

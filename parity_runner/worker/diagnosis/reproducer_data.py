@@ -31,7 +31,7 @@ class ReproducerData:
         placed = laid_out(on_cpu(values), stride, on_cpu(values).dtype, torch.device("cpu"))
         extent = 1 + sum((size - 1) * step for size, step in zip(placed.shape, placed.stride()))
         self.add(name, placed.as_strided((extent if placed.numel() else 0,), (1,)))
-        return f'tensor("{name}", torch.{dtype}, {tuple(placed.shape)}, {placed.stride()})'
+        return f"tensor({name!r}, torch.{dtype}, {tuple(placed.shape)}, {placed.stride()})"
 
     def source(self, value: Any) -> str:
         if isinstance(value, Written):
@@ -56,7 +56,7 @@ class ReproducerData:
         raise NotWritable(type(value).__name__)
 
     def call(self, args: Any, kwargs: dict[str, Any]) -> list[str]:
-        return [*map(self.source, args), *(f"{name}={self.source(value)}" for name, value in kwargs.items())]
+        return [*map(self.source, args), *([f"**{self.source(kwargs)}"] if kwargs else [])]
 
     def save(self, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)

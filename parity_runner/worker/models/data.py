@@ -61,6 +61,10 @@ def sample_batch(sample: Sample, job: dict[str, Any]) -> Batch:
 def read_pixels(shape: tuple[int, ...], job: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Real images with values from 0 to 1, and their labels where they have any."""
     source = job["data"]["source"]
+    if source == "text":
+        raise SetupError(
+            "data=text needs a tokenizer: use model=hf, or a model file that defines tokenizer()."
+        )
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise SetupError(
             f"data={source} gives images of 1 or 3 channels, but a sample for this model has the shape "

@@ -17,8 +17,9 @@ from ..protocol.error_hints import as_setup_error, did_you_mean
 from ..protocol.errors import SetupError
 from .data import DEFAULT_BATCH_SIZE, Sample, sample_batch, sample_shape, tensors_batch
 from .seeding import seed_everything
-from .source import Batch, Source
+from .source import Batch, Source, ignoring_targets
 from .tensor_files import existing_path
+from .text import tokenized_prompts
 
 RECIPE = """\
 import importlib.machinery
@@ -72,7 +73,7 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     return Source(
         model=as_module(built),
         make_batch=lambda: _batch(file, model, job, takes_labels),
-        loss=loss if loss is None or takes_labels else lambda output, _targets: file.loss(output),
+        loss=loss if loss is None or takes_labels else ignoring_targets(loss),
         recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model["args"]),
     )
 
@@ -132,6 +133,11 @@ def _batch(file: ModuleType, model: dict[str, Any], job: dict[str, Any], takes_l
     source = job["data"]["source"]
     if source == "tensors":
         batch = tensors_batch(job, takes_labels)
+    elif source == "text":
+        with as_setup_error(f"tokenizer() of {Path(str(file.__file__)).name} failed", file.__file__):
+            tokenizer = _function(file, "tokenizer")()
+        inputs = tokenized_prompts(tokenizer, job)
+        batch = Batch((), inputs, size=len(inputs["input_ids"]))
     elif model["input_shape"]:
         batch = sample_batch(Sample(sample_shape(model, job, ())), job)
     elif source == "random":

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
 from .data import (
     IGNORED_LABEL,
@@ -18,6 +19,7 @@ from .data import (
     tensors_batch,
 )
 from .source import Batch
+from .text import tokenized_prompts
 
 # What a head predicts, by the end of its class's name.
 LABEL_KINDS = {
@@ -52,6 +54,12 @@ def hf_batch(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) ->
     else:
         inputs, labels = _encoder_inputs(net, name, model, job), None
 
+    if (
+        job["data"]["source"] == "text"
+        and kind in ("token", "next_token")
+        and not net.config.is_encoder_decoder
+    ):
+        labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, IGNORED_LABEL)
     size = len(next(iter(inputs.values())))
     has_decoder = net.config.is_encoder_decoder and _takes(net, "decoder_input_ids")
     if has_decoder and kind != "class" and "decoder_input_ids" not in inputs:
@@ -80,13 +88,19 @@ def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, A
         if job["image_size"] and _takes(net, "interpolate_pos_encoding"):
             inputs["interpolate_pos_encoding"] = True
         return inputs
+    if main == "input_ids" and job["data"]["source"] == "text":
+        inputs = _prompts(net, name, job)
+        if _has_two_towers(net):
+            beside = {**job, "data": {"source": "random"}, "batch_size": len(inputs[main])}
+            inputs["pixel_values"] = _pixels(config, name, model, beside)
+        return inputs
     if main == "input_ids":
         inputs = _text(net, batch_size_of(job), model["sequence_length"])
-        if hasattr(config, "vision_config") and label_kind(net) is None:  # two towers, as in CLIP
+        if _has_two_towers(net):
             return {**inputs, "pixel_values": _pixels(config, name, model, job)}
         if job["data"]["source"] == "random":
             return inputs
-        raise SetupError(f"{model['name']} takes tokens, not images. Use data=random or data=tensors.")
+        raise SetupError(f"{model['name']} takes tokens, not images. Use data=random, text or tensors.")
 
     if main == "input_values":
         own: tuple[int, ...] = (AUDIO_SAMPLES,)
@@ -100,6 +114,20 @@ def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, A
             "Give model.input_shape, or use data=tensors."
         )
     return {main: sample_batch(Sample(sample_shape(model, job, own)), job).args[0]}
+
+
+def _has_two_towers(net: Any) -> bool:
+    """As CLIP has."""
+    return hasattr(net.config, "vision_config") and label_kind(net) is None
+
+
+def _prompts(net: Any, name: str, job: dict[str, Any]) -> dict[str, Any]:
+    from transformers import AutoTokenizer
+
+    with as_setup_error(f"Cannot load the tokenizer of {name}"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    inputs = tokenized_prompts(tokenizer, job)
+    return {label: t for label, t in inputs.items() if label != "token_type_ids" or _takes(net, label)}
 
 
 def _text_config(net: Any, decoder: bool) -> Any:

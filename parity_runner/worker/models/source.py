@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -26,3 +27,10 @@ class Source:
     loss: Callable[[Any, Any], torch.Tensor] | None = None
     # Lines of Python that set `model` in a fresh interpreter, for reproducers. Weights are loaded later.
     recipe: str | None = None
+
+
+def ignoring_targets(loss: Callable[[Any], torch.Tensor]) -> Callable[[Any, Any], torch.Tensor]:
+    def with_targets(output: Any, targets: Any) -> torch.Tensor:
+        return loss(output)
+
+    return functools.update_wrapper(with_targets, loss, assigned=(), updated=())  # for its source line

@@ -68,7 +68,7 @@ class Call:
     @property
     def argument_names(self) -> list[str]:
         """Of its positional arguments."""
-        function = self.module.function if isinstance(self.module, FunctionModule) else self.module.forward
+        function = function_of(self.module)
         code = getattr(inspect.unwrap(function), "__code__", None)
         names = code.co_varnames[: code.co_argcount] if code else ()
         return list(names[inspect.ismethod(function) :])
@@ -76,6 +76,11 @@ class Call:
     @property
     def settings(self) -> str:
         return " ".join(self.module.extra_repr().split())[:500]
+
+
+def function_of(module: torch.nn.Module) -> Any:
+    """The user's own code for it."""
+    return module.function if isinstance(module, FunctionModule) else module.forward
 
 
 class CallLog:

@@ -16,7 +16,7 @@ import torch
 
 from ..base import compat
 from ..base.tensors import is_strided
-from ..protocol.keys import ROOT, Key
+from ..protocol.keys import INNER_GRADIENT, ROOT, Key
 from .calls import Call
 
 Edge = Tuple[Any, int]  # a node and which of its gradients, or a parameter's id and 0
@@ -42,6 +42,7 @@ class Site:
     users: list[Call] = field(default_factory=list)
     parts: dict[Call, list[torch.Tensor]] = field(default_factory=dict)
     arrivals: int = 0
+    inner_arrivals: int = 0
 
     @property
     def is_parameter(self) -> bool:
@@ -70,10 +71,14 @@ OnGradient = Callable[[Site, "dict[Key, Share]", torch.Tensor], "torch.Tensor | 
 
 class GradientWatch:
     def __init__(
-        self, on_gradient: OnGradient, on_node: Callable[[Call, Any], None], in_forward: Callable[[], bool]
+        self,
+        on_gradient: OnGradient,
+        on_inner_gradient: Callable[[Key, torch.Tensor, list[Call]], None],
+        on_node: Callable[[Call, Any], None],
+        in_forward: Callable[[], bool],
     ) -> None:
-        """A gradient that a module takes within its forward pass is not reported."""
-        self._in_forward = in_forward
+        """An inner gradient is one that the model takes within its forward pass. It comes with its makers."""
+        self._in_forward, self._on_inner_gradient = in_forward, on_inner_gradient
         self._on_gradient, self._on_node = on_gradient, on_node
         self.owners: dict[Any, Call] = {}
         self.sites: dict[Edge, Site] = {}
@@ -142,10 +147,9 @@ class GradientWatch:
         for site in self.sites.values():
             if site.base_edge and site.fills_base and self._is_overwritten_view(site):
                 site.edge = site.base_edge
-            consumers = self._consumers.get(site.edge, [])
-            site.users = list(dict.fromkeys(self.owners[node] for node, _ in consumers))
+            site.users = self._users_of(site)
             if len(site.users) > 1 or site.hooked_by:
-                for node, position in consumers:
+                for node, position in self._consumers.get(site.edge, []):
                     if (node, position) not in self._hooked:
                         self._hooked.add((node, position))
                         node.register_hook(functools.partial(_keep_part, site, self.owners[node], position))
@@ -153,6 +157,8 @@ class GradientWatch:
     def _arrive(self, site: Site, edge: Edge, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if self._in_forward():
             site.parts = {}
+            if gradient is not None and edge == site.edge and not site.is_parameter:
+                self._arrive_in_forward(site, gradient)
             return None
         if edge != site.edge or gradient is None:
             return None
@@ -165,6 +171,14 @@ class GradientWatch:
             if not site.is_parameter:
                 self._on_node(self.owners[edge[0]], compat.node_name(edge[0]))
             return None if replacement is None else _shaped(replacement, tuple(gradient.shape))
+
+    def _arrive_in_forward(self, site: Site, gradient: torch.Tensor) -> None:
+        first, site.inner_arrivals = site.keys[0], site.inner_arrivals + 1
+        key = first._replace(role=INNER_GRADIENT, name=f"{first.role}.{first.name}#{site.inner_arrivals}")
+        self._on_inner_gradient(key, gradient, self._users_of(site))
+
+    def _users_of(self, site: Site) -> list[Call]:
+        return list(dict.fromkeys(self.owners[node] for node, _ in self._consumers.get(site.edge, [])))
 
     def release(self) -> None:
         for hook in self._parameter_hooks:

@@ -12,12 +12,12 @@ import torch
 
 from ..base import compat, devices, nest
 from ..base.frames import home_of, source_line
-from ..base.tensors import dtype_name, is_readable
+from ..base.tensors import dtype_name, is_readable, is_strided
 from ..protocol.formats import FORMATS, narrowest
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId, Key
 from ..setup import tf32
-from .calls import Call, Slot
+from .calls import Call, Slot, function_of
 from .gradients import GradientWatch, Share, Site
 from .results import Results
 
@@ -26,6 +26,7 @@ class Listener:
     """Recording, replay and the experiments differ only in what they do with these events."""
 
     wants_gradients = True
+    wants_inner_gradients = True
     wants_results = False
 
     def watches(self, call: CallId) -> bool:
@@ -86,7 +87,9 @@ class Observer:
         self._backward_owner: Call | None = None
         self.calls: list[Call] = []
         self.autocast: str | None = None  # the narrowest dtype for which it has been on
-        self.gradients = GradientWatch(listener.gradient, self._enter_node, lambda: bool(self._stack))
+        self.gradients = GradientWatch(
+            listener.gradient, self._inner_gradient, self._enter_node, lambda: bool(self._stack)
+        )
 
     @property
     def sees_ops(self) -> bool:
@@ -167,7 +170,8 @@ class Observer:
         self._counts[name] += 1
         if self.calls and not self.listener.watches(call_id):
             return self._ordinary_call(module, *args, **kwargs)
-        call = Call(call_id, module, self.current, source_line() or home_of(module), torch.is_grad_enabled())
+        source = source_line() or home_of(module, function_of(module))
+        call = Call(call_id, module, self.current, source, torch.is_grad_enabled())
         inputs = self._enter(call, nest.packed(args, kwargs))
         self._stack.append(call)
         try:
@@ -235,6 +239,12 @@ class Observer:
             self.gradients.arm()  # a checkpoint is computing its forward pass again
         if call.parent:
             self._move_to(call.parent, phase="forward" if self._stack else "backward")
+
+    def _inner_gradient(self, key: Key, gradient: torch.Tensor, users: list[Call]) -> None:
+        """It crosses a boundary as a value does, so the nodes that `create_graph` made get their owner."""
+        if self.listener.wants_inner_gradients and is_strided(gradient):
+            maker = users[0] if len(users) == 1 else self._stack[-1]
+            self._cross(key, gradient, maker, maker)
 
     def _cross(self, key: Key, tensor: torch.Tensor, maker: Call, call: Call) -> Site | None:
         seen_as = self.seen_as(tensor)

@@ -22,6 +22,7 @@ from ..protocol.messages import Differences, FreeRunSetting
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from .replayer import recorded_epsilon_dtype, take_draw
+from .top_tokens import top_tokens
 
 
 class SharedDraws(Listener):
@@ -62,7 +63,7 @@ class FreeRun:
     """The reference's own step, given the candidate's draws and nothing else."""
 
     def __init__(self, stepper: Stepper, setting: FreeRunSetting) -> None:
-        self.setting = setting
+        self.setting, self._placed = setting, stepper.placed
         recording = Recording(os.path.join(setting.trace, trace.LAYERS))
         stepper = replace(
             stepper, input_gradients=setting.input_gradients, widens=setting.widens, followed=recording
@@ -83,7 +84,8 @@ class FreeRun:
         if self.failure:
             return Differences(failure=self.failure)
         plain = Recording(os.path.join(self.setting.trace, trace.PLAIN))
-        return Differences(_end_to_end(plain, self._results), self._flipped)
+        tokens = top_tokens(self._placed, plain, self._results)
+        return Differences(_end_to_end(plain, self._results), self._flipped, top_tokens=tokens)
 
 
 def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[EndToEndRow]:

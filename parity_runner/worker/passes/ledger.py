@@ -97,6 +97,17 @@ class Strays:
         self.rows[row.key] = worse
 
 
+def results_apart(judged: Recording, other: Recording) -> list[TensorRow]:
+    """A row for each result that differs between two recorded runs."""
+    rows = []
+    for key in (key for key in judged.entries if key.module == STEP and key in other.entries):
+        phase = "backward" if key.role in GRADIENT_ROLES else "forward"
+        sides = judged[key], other[key]
+        pair = Pair(key, CallId(*judged.entries[key]["owner"]), phase, *sides, problem_between(*sides))
+        rows.append(_row_of(pair, "another recording"))
+    return [row for row in rows if not (row.statistics and row.statistics.identical)]
+
+
 def _row_of(pair: Pair, run: str) -> TensorRow:
     """The recorded run has been judged, and so takes the reference's place."""
     stray = on_cpu(pair.computed)

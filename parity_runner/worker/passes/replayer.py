@@ -40,7 +40,7 @@ class Replayer(Listener):
         self._recording, self._on_pair, self._is_reference = recording, on_pair, is_reference
         self._disturb = disturb or (lambda values, is_addend: values)
         self._complete = recording.header.complete
-        self.wants_results = recording.header.has_results
+        self.wants_results = self.wants_inner_gradients = recording.header.has_results
         self._overwritten_views = recording.header.overwritten_views
         self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
         self.unrecorded_calls: list[CallId] = []
@@ -88,6 +88,24 @@ class Replayer(Listener):
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
         if not is_readable(total):
             return None
+        inside = [key for key, share in shares.items() if self._is_inside_unit(site, key, share)]
+        if not inside:
+            return self._anchor_gradient(site, shares, total)
+        outside = {key: share for key, share in shares.items() if key not in inside}
+        own = sum_in_float64([part for key in inside for part in shares[key].parts]).to(total.dtype)
+        anchored = self._anchor_gradient(site, outside, total - own) if outside else None
+        return None if anchored is None else anchored + own
+
+    def _is_inside_unit(self, site: Site, key: Key, share: Share) -> bool:
+        """A compiled program may use its own output, as a loss does the logits, and no hook sees that."""
+        maker = site.keys[0]
+        is_own_output = maker.role == "output" and maker.call == share.owner.id
+        is_unit = maker.module in self._recording.header.units
+        return is_own_output and is_unit and key not in self._recording.entries
+
+    def _anchor_gradient(
+        self, site: Site, shares: dict[Key, Share], total: torch.Tensor
+    ) -> torch.Tensor | None:
         total_keys = site.total_keys()
         self.visited.update(total_keys, shares)
         entries = self._recording.entries

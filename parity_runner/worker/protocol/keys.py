@@ -10,6 +10,7 @@ ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
+INNER_GRADIENT = "inner_gradient"  # the role of one that the model takes within its forward pass
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
@@ -53,6 +54,12 @@ class Key(NamedTuple):
             own = self._replace(role="input", name=name)
             return Key(other[1], int(other[2]), other[3], other[4]) if other else own
         return self._replace(role="parameter", name=name) if self.role == "param_grad" else self
+
+    @property
+    def inner_target(self) -> "Key":
+        """Of an inner gradient: the tensor that it is the gradient of."""
+        role, _, name = self.name.rpartition("#")[0].partition(".")
+        return self._replace(role=role, name=name)
 
     @property
     def is_total_of_parameter(self) -> bool:

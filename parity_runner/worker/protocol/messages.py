@@ -65,6 +65,21 @@ class ListWarnings(Request[List[str]]):
 
 
 @dataclass
+class ScriptEnd:
+    has_failed: bool
+    raised: Optional[str] = None  # the exception's class, if that is how it ended
+
+
+@dataclass
+class RunScript(Request[ScriptEnd]):
+    """Of a new worker, which is not opened."""
+
+    activity = "running a reproducer"
+    path: str
+    may_hang: bool
+
+
+@dataclass
 class Open(Request[Description]):
     activity = "building the model"
     job: Config
@@ -136,6 +151,12 @@ class CallsWithOtherOps(Request[List[CallId]]):
 
 
 @dataclass
+class FindOverflows(Request[List[CallId]]):
+    activity = "looking for all overflows"
+    truth: Recorded  # by the reference
+
+
+@dataclass
 class Trial:
     """One call, made again by both sides on other data. `experiments/trial_data.py` has the variants."""
 
@@ -155,7 +176,10 @@ class RecordTrial(AboutCall[bool]):
 
 @dataclass
 class Check:
-    """What a reproducer allows, for each of STATISTICS, and the scales that those are relative to."""
+    """What a reproducer allows, for each of STATISTICS, and the scales that those are relative to.
+
+    Both are empty for integers, which must be equal.
+    """
 
     allowed: Dict[str, float]
     scales: List[float]
@@ -221,6 +245,20 @@ class ReplayStep(Request[Replayed]):
 
 
 @dataclass
+class RecordTruth(Request[Optional[Failure]]):
+    activity = "recording its own step"
+    recording: Recorded  # the candidate's, whose constants it takes
+    into: Recorded
+
+
+@dataclass
+class CompareResults(Request[List[TensorRow]]):
+    activity = "comparing two recordings"
+    judged: Recorded
+    other: Recorded
+
+
+@dataclass
 class FreeRunSetting:
     """Of the reference's unanchored run."""
 
@@ -238,10 +276,17 @@ class RunAhead(Request[bool]):
 
 
 @dataclass
+class TopTokens:
+    changed: int
+    positions: int  # that are no padding
+
+
+@dataclass
 class Differences:
     rows: List[EndToEndRow] = field(default_factory=list)
     flipped: Optional[int] = None  # decisions
     failure: Optional[Failure] = None
+    top_tokens: Optional[TopTokens] = None  # of a language model
 
 
 @dataclass
@@ -314,6 +359,7 @@ class CallScript:
     """What a script needs to make one module call again. The tensors and arguments are Python source."""
 
     grad_enabled: bool
+    autocast: Optional[str]
     inputs: Dict[str, ScriptInput]
     arguments: List[str]
     seeds: Dict[str, str]  # the gradient of each output

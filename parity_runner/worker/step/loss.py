@@ -11,22 +11,26 @@ import torch
 
 from ..base import nest
 from ..base.tensors import is_complex, is_strided, random_like
+from ..models.from_file import FunctionModule
 from ..protocol.errors import SetupError
 
 
-class Loss(torch.nn.Module):
+class Loss(FunctionModule):
     def __init__(self, function: Callable[[Any, Any], torch.Tensor] | None, seed: int) -> None:
-        super().__init__()
-        self._function, self._seed = function, seed
+        super().__init__(function or self._projections)
+        self._seed, self._is_ours = seed, function is None
 
     def forward(self, output: Any, targets: Any) -> torch.Tensor | None:
-        if self._function is None:
-            terms = [self._projection(name, t) for name, t in nest.tensors_in(output) if _has_gradient(t)]
-            return sum(terms[1:], terms[0]) if terms else None
-        loss = self._function(output, targets)
+        loss = self.function(output, targets)
+        if self._is_ours:
+            return loss
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise SetupError("The model's loss must be a tensor of one element.")
         return loss
+
+    def _projections(self, output: Any, targets: Any) -> torch.Tensor | None:
+        terms = [self._projection(name, t) for name, t in nest.tensors_in(output) if _has_gradient(t)]
+        return sum(terms[1:], terms[0]) if terms else None
 
     def _projection(self, name: str, output: torch.Tensor) -> torch.Tensor:
         """A plain sum would not do: after a normalisation it has no gradient."""

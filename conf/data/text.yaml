@@ -1,0 +1,2 @@
+# A text file with one prompt on each line. Needs data.path=.
+source: text

@@ -1,0 +1,25 @@
+"""Every layer that overflows in float16. Behind the first, the candidate's own step has only NaNs."""
+
+from collections.abc import Sequence
+
+from ...judge.combine import Judged, observations_in
+from ...worker.protocol.keys import module_name
+from ...worker.protocol.messages import FindOverflows, RecordTruth
+from .findings import Findings
+from .replay import Replay
+
+
+def list_overflows(layers: Replay, earlier: Sequence[Judged]) -> Findings:
+    """The sides change places: the candidate replays the reference's step, and so gets sound inputs."""
+    first = observations_in(item for item in earlier if item.is_fault and item.finding.cause == "overflow")
+    is_float16 = any(seen.precision.dtype == "float16" for seen in first)
+    if not (is_float16 and layers.recorded.is_live and layers.reference.description.is_arbiter):
+        return Findings()
+    truth = layers.recording._replace(folder=str(layers.scratch / "truth"))
+    if layers.reference.ask(RecordTruth(layers.recording, truth)):
+        return Findings()
+    calls = [*(seen.owner for seen in first), *(layers.recorded.ask(FindOverflows(truth)) or ())]
+    names = [
+        f"`{name}`" if name else "the model's own code" for name in dict.fromkeys(map(module_name, calls))
+    ]
+    return Findings(lead_note=f"To keep in float32, as they overflow in float16: {', '.join(names)}.")

@@ -1,0 +1,47 @@
+"""Layers that fail only when they are converted alone, which their user never does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...judge.combine import Judged
+from ...judge.evidence import Finding
+from ...wording import some_names
+from ...worker.protocol import trace
+from ...worker.protocol.keys import ROOT
+from ...worker.protocol.messages import CompareResults
+from .findings import Findings
+from .replay import Replay
+from .strays import judge_strays
+from .whole_program import WholeProgram
+
+_MOST_TRIED = 8  # each costs a step, and the others keep their verdict
+_ALONE = Finding("inconclusive", "unseen", "It is wrong when converted alone, and not in the whole program.")
+
+
+def check_parts_alone(layers: Replay, earlier: Sequence[Judged]) -> Findings:
+    """The findings are to replace the earlier ones.
+
+    A fault is set aside only if the whole program passes, and would not have with this fault in it.
+    """
+    runs, units = layers.recorded.runs, set(layers.header.units) - {ROOT}
+    faults = [i for i in earlier if i.is_fault and i.observation and i.owner.module in units]
+    if not faults or trace.WHOLE not in runs.recordings or not layers.recorded.is_live:
+        return Findings()
+    whole = WholeProgram(layers, layers.recorded.recording(trace.WHOLE))
+    replay, judged = whole.judged_whole()
+    if replay.failure or any(item.is_fault for item in judged):
+        return Findings()
+    modules = list(dict.fromkeys(item.owner.module for item in faults))[:_MOST_TRIED]
+    alone = [module for module in modules if _would_show(whole, module)]
+    note = f"The whole program is right, though converted alone, {some_names(alone)} would be wrong."
+    return Findings(
+        [replace(item, finding=_ALONE) for item in faults if item.owner.module in alone],
+        lead_note=note if alone else None,
+    )
+
+
+def _would_show(whole: WholeProgram, module: str) -> bool:
+    """Whether a step with only this module converted is told from the whole program by its results."""
+    with_fault = whole.record([module])[0]
+    rows = whole.layers.reference.ask(CompareResults(whole.recording, with_fault)) if with_fault else []
+    return any(item.is_fault for item in judge_strays(whole.layers, rows))
