@@ -7,18 +7,16 @@ Several processes that are given the same stage share its runs.
 """
 
 import argparse
-import fcntl
 import itertools
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from resumable import Case, finished, run_once
+
 from parity_runner.config.schema import Job, Model
 from parity_runner.job import run_job
-
-Case = dict[str, Any]
 
 BUILTIN = ("mnist_mlp", "mnist_cnn", "mnist_bn")
 BRING_UP = (
@@ -123,27 +121,8 @@ STAGES: dict[str, tuple[Callable[[], Iterator[Case]], Callable[..., Case]]] = {
 }
 
 
-def finished(folder: Path, stage: str) -> list[Case]:
-    path = folder / f"{stage}.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-
-
-def run_stage(stage: str, folder: Path, threads: int | None) -> None:
-    cases, run = STAGES[stage]
-    with (folder / f"{stage}.jsonl").open("a") as results, (folder / f"{stage}.lock").open("w") as claims:
-        for number, case in enumerate(cases()):
-            try:
-                fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
-            except OSError:  # another process has taken it
-                continue
-            if all(result["case"] != case for result in finished(folder, stage)):
-                result = {"case": case, **run(case, threads)}
-                print(json.dumps(result), file=results, flush=True)
-                print(*case.values(), result.get("verdict", ""), flush=True)
-
-
 def print_table(folder: Path) -> None:
-    healthy, planted, usual = (finished(folder, stage) for stage in STAGES)
+    healthy, planted, usual = (finished(folder / f"{stage}.jsonl") for stage in STAGES)
     for dtype in SIZES:
         verdicts = Counter(result["verdict"] for result in healthy if result["case"]["dtype"] == dtype)
         print(f"healthy, {dtype}: {dict(verdicts)}")
@@ -175,11 +154,11 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("outputs/detection"))
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
     if args.stage == "table":
         print_table(args.folder)
     else:
-        run_stage(args.stage, args.folder, args.threads)
+        cases, run = STAGES[args.stage]
+        run_once(args.folder / f"{args.stage}.jsonl", cases(), lambda case: run(case, args.threads))
 
 
 if __name__ == "__main__":

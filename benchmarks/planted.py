@@ -6,6 +6,7 @@ model=file model.path=benchmarks/planted.py '+model.args={name: resnet18, faults
 import functools
 import math
 import random
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -26,6 +27,10 @@ class Fault:
     kind: str
     size: float
     seed: int
+
+    @property
+    def phase(self) -> str:
+        return "forward" if self.place == "forward" else "backward"
 
     def spoilt(self, values: torch.Tensor) -> torch.Tensor:
         values = values.detach()
@@ -85,6 +90,57 @@ def plant(model: torch.nn.Module, fault: Fault) -> None:
     module.forward = forward
     if fault.place == "parameter" and fault.kind != "dropped":
         module.weight.register_hook(lambda grad: grad if grad.dtype == torch.float64 else fault.spoilt(grad))
+
+
+def plant_by_hooks(model: torch.nn.Module, fault: Fault) -> None:
+    """For a layer with any arguments, in a model that will be copied. It cannot drop terms."""
+
+    def spoilt(values: torch.Tensor) -> torch.Tensor:
+        if values.dtype == torch.float64:
+            return values
+        return fault.spoilt(torch.atleast_1d(values)).view_as(values)
+
+    def on_output(layer: torch.nn.Module, args: Any, output: Any) -> Any:
+        first = output[0] if isinstance(output, tuple) else output
+        wrong = first if first.dtype == torch.float64 else _swapped(first, spoilt(first.detach()))
+        return (wrong, *output[1:]) if isinstance(output, tuple) else wrong
+
+    def on_input(layer: torch.nn.Module, args: Any) -> Any:
+        if not args or not args[0].requires_grad:
+            return None
+        first = args[0].clone()
+        first.register_hook(spoilt)
+        return (first.clone(), *args[1:])
+
+    layer: Any = model.get_submodule(fault.module)
+    if fault.place == "forward":
+        layer.register_forward_hook(on_output)
+    elif fault.place == "backward":
+        layer.register_forward_pre_hook(on_input)
+    else:
+        layer.weight.register_hook(spoilt)
+
+
+def sites_in(tensors: list[dict[str, Any]], model: torch.nn.Module) -> list[tuple[str, str]]:
+    """Each (module, place) where a fault would change a tensor, from a healthy run's rows.
+
+    Those are the childless layers' float tensors that are not zero. A weight must be the layer's alone.
+    """
+    places = {
+        ("output", "0"): "forward",
+        ("grad_input", "0"): "backward",
+        ("param_grad", "weight"): "parameter",
+    }
+    layers = {name for name, module in model.named_modules() if name and not list(module.children())}
+    holders = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    sites = set()
+    for row in tensors:
+        place, has_values = places.get((row["role"], row["name"])), row["smallest_visible_fault"] < math.inf
+        if place and has_values and row["module"] in layers:
+            weight = getattr(model.get_submodule(row["module"]), "weight", None)
+            if place != "parameter" or holders[id(weight)] == 1:
+                sites.add((row["module"], place))
+    return sorted(sites)
 
 
 def choose_faults(name: str, shape: list[int], count: int, size: float, seed: int) -> list[dict[str, Any]]:

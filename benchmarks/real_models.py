@@ -1,60 +1,110 @@
-"""Real models in float32: each as it is, and with the backward pass of one layer 0.01% too large.
+"""A corpus of models that we did not write: each as it is, and with one planted fault.
 
-python benchmarks/real_models.py [NAME ...]    # needs the hf and timm extras, and downloads four models
+    python benchmarks/real_models.py                       # every part; then the table
+    python benchmarks/real_models.py timm decoder/llama --precision float32
+    python benchmarks/real_models.py table
+
+Each finished run is a line in outputs/real_models/runs.jsonl, so a stopped benchmark goes on where it was.
+Several processes share the runs. It needs the `test` extra.
 """
 
-import sys
+import argparse
+import copy
+import itertools
+import random
+import warnings
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+from corpus_models import PARTS, Built, builders
+from planted import Fault, plant_by_hooks, sites_in
+from resumable import Case, finished, run_once
 
-from parity_runner import compare
-from parity_runner.config.schema import Job, Model
-from parity_runner.worker.models import load_source
+from parity_runner import Report, compare
 
-LSTM = {"input_size": 32, "hidden_size": 64, "num_layers": 2, "batch_first": True}
-LAYER = {"_target_": "torch.nn.TransformerEncoderLayer", "d_model": 64, "nhead": 4, "batch_first": True}
-ENCODER = {"encoder_layer": LAYER, "num_layers": 3}
-DETECTOR = {"min_size": 128, "max_size": 128, "num_classes": 5, "box_batch_size_per_image": 32}
-
-# A model, and the layer that gets the fault.
-MODELS = {
-    "distilgpt2": (Model("hf", "distilbert/distilgpt2"), "transformer.h.3.mlp.act"),
-    "t5": (Model("hf", "google-t5/t5-small"), "decoder.block.2.layer.1.layer_norm"),
-    "vit": (Model("hf", "google/vit-base-patch16-224"), "vit.layernorm"),
-    "timm": (Model("timm", "resnet18.a1_in1k"), "layer3.0.bn1"),
-    "lstm": (Model("target", _target_="torch.nn.LSTM", args=LSTM, input_shape=[20, 32]), ""),
-    "encoder": (
-        Model("target", _target_="torch.nn.TransformerEncoder", args=ENCODER, input_shape=[12, 64]),
-        "layers.1.linear1",
-    ),
-    "faster_rcnn": (Model("torchvision", "fasterrcnn_resnet50_fpn", args=DETECTOR), "roi_heads.box_head.fc7"),
+PRECISIONS: dict[str, dict[str, Any]] = {
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "autocast": {"dtype": "float32", "autocast": "bfloat16"},
 }
+PASSES = ("identical", "round_off", "nondeterministic")
+FOUND = ("mismatch", "precision_loss")
+_KINDS = ("scaled", "channel", "border", "narrowed")
 
 
-def spoil_input_gradient(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    x = args[0] * 1
-    if x.dtype == torch.float32 and x.requires_grad:
-        x.register_hook(lambda grad: grad * 1.0001)
-    return (x, *args[1:])
+def run(build: Callable[[], Built], name: str, precision: str, threads: int | None = None) -> Case:
+    """A fault is planted only in a model that runs."""
+    torch.manual_seed(0)
+    model, inputs = build()
+
+    def report_on(candidate: torch.nn.Module) -> Report:
+        return compare(
+            candidate, inputs, **PRECISIONS[precision], threads=threads, reference={"threads": threads}
+        )
+
+    healthy = report_on(model)
+    result: Case = {"verdict": healthy.verdict, "summary": healthy.runs.summary[0][:600]}
+    sites = sites_in(healthy.tensors.to_dict("records"), model)
+    if sites and healthy.verdict not in ("crash", "error"):
+        generator = random.Random(f"{name} {precision}")
+        size = 1e-4 if precision == "float32" else 0.05
+        fault = Fault(*generator.choice(sites), generator.choice(_KINDS), size, generator.randrange(2**31))
+        spoilt = copy.deepcopy(model)
+        plant_by_hooks(spoilt, fault)
+        faulty = report_on(spoilt)
+        blamed = faulty.tensors[faulty.tensors.verdict.isin(FOUND)]
+        found = (fault.module, fault.phase) in set(zip(blamed.module, blamed.phase, strict=True))
+        result["fault"] = {**asdict(fault), "found": found, "verdict": faulty.verdict}
+    return result
 
 
-def check(name: str) -> None:
-    model, layer = MODELS[name]
-    source = load_source(
-        asdict(model), asdict(Job(batch_size=2, image_size=128 if name == "faster_rcnn" else None))
+def print_table(results: list[Case]) -> None:
+    print("| Models | Precision | Runs | Pass | Others | Faults found |\n|---|---|---|---|---|---|")
+    for part, precision in itertools.product(PARTS, PRECISIONS):
+        runs = [r for r in results if (r["case"]["part"], r["case"]["precision"]) == (part, precision)]
+        others = Counter(r["verdict"] for r in runs if r["verdict"] not in PASSES)
+        listed = ", ".join(f"{count} `{verdict}`" for verdict, count in others.items())
+        found = [r["fault"]["found"] for r in runs if "fault" in r]
+        if runs:
+            passed = len(runs) - others.total()
+            print(
+                f"| {part} | {precision} | {len(runs)} | {passed} | {listed} | {sum(found)} of {len(found)} |"
+            )
+    for result in results:
+        label, fault = "{name}, {precision}".format(**result["case"]), result.get("fault")
+        if result["verdict"] not in PASSES:
+            print(f"{label}: {result['verdict']}. {result['summary']}")
+        if fault and not fault["found"]:
+            print(f"{label}: missed", *(fault[key] for key in ("module", "place", "kind", "verdict")))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("only", nargs="*", help=f"parts ({', '.join(PARTS)}), models, or `table` for no runs")
+    parser.add_argument("--precision", choices=PRECISIONS, action="append")
+    parser.add_argument("--folder", type=Path, default=Path("outputs/real_models"))
+    parser.add_argument("--threads", type=int)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    known = {name: (part, build) for part in PARTS for name, build in builders(part).items()}
+    if unknown := set(args.only) - {"table", *PARTS, *known}:
+        parser.error(f"there is no part or model called {', '.join(sorted(unknown))}")
+    cases = (
+        {"part": part, "name": name, "precision": precision}
+        for precision in args.precision or PRECISIONS
+        for name, (part, _) in known.items()
+        if not args.only or {part, name} & set(args.only)
     )
-    batch = source.make_batch()
-    loss = source.loss and (lambda output: source.loss(output, batch.targets))
-    for label in ("as it is", f"fault in {layer!r}"):
-        report = compare(source.model.train(), batch.args or batch.kwargs, loss=loss)
-        print(name, label, report.verdict, repr(report.culprit_module), report.culprit_phase, flush=True)
-        if not report.passed and label == "as it is":
-            print(report)
-        source.model.get_submodule(layer).register_forward_pre_hook(spoil_input_gradient)
+    path = args.folder / "runs.jsonl"
+    run_once(
+        path, cases, lambda case: run(known[case["name"]][1], case["name"], case["precision"], args.threads)
+    )
+    print_table(finished(path))
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or MODELS:
-        check(name)
+    main()
