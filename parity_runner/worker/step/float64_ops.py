@@ -10,7 +10,7 @@ import torch
 
 from ..base import compat, nest
 
-_REFUSES_FLOAT64 = re.compile(r"\b(double|float64)\b", re.IGNORECASE)
+_REFUSES_FLOAT64 = re.compile(r"\b(double|float\d*|dtype)\b", re.IGNORECASE)
 
 
 def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> torch.Tensor:
