@@ -24,11 +24,11 @@ AUDIO = "wav2vec2 hubert wavlm whisper audio-spectrogram-transformer"
 # Those above take their default attention, which is mostly SDPA.
 OTHER_ATTENTION = {"eager": "llama gpt2 bert bart vit whisper mixtral t5"}
 TIMM = """
-    resnet10t seresnext26d_32x4d res2net50_26w_4s resnest14d skresnet18 efficientnet_lite0
-    mobilenetv4_conv_small regnety_002 ghostnet_050 repvgg_a0 dla34 hardcorenas_a rexnet_100 lcnet_050
+    resnet10t test_byobnet dla46_c mnasnet_small swiftformer_xs test_efficientnet
+    mobilenetv4_conv_small regnety_002 ghostnet_050 repvgg_a0 tinynet_e hardcorenas_a rexnet_100 lcnet_050
     dpn48b ese_vovnet19b_dw cs3darknet_focus_s convnextv2_atto inception_next_atto poolformerv2_s12
     edgenext_xx_small mobilevit_xxs efficientvit_b0 fastvit_t8 pvt_v2_b0 xcit_nano_12_p16_224 test_vit
-    test_nfnet starnet_s050 mambaout_femto
+    test_nfnet starnet_s050 test_mambaout
 """
 # They were picked before any was run, and the judge is not tuned on them. Once it is, pick others.
 HELD_OUT = {

@@ -234,6 +234,14 @@ def test_a_cast_where_autocast_is_off_is_still_a_loss():
     assert compare(net, randn(6, 8)).verdict == "precision_loss"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cast_that_is_overwritten_is_a_copy_only_where_the_candidates_is(dtype):
+    def routed(x):
+        return x.float().mul_(1.5).to(x.dtype) + x
+
+    assert compare(around(Lambda(routed)), randn(6, 8), dtype=dtype).verdict == "round_off"
+
+
 def test_every_layer_that_overflows_in_float16_is_listed():
     net = chain(
         fine=nn.Linear(8, 8),

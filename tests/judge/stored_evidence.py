@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import json
 import lzma
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ from parity_runner.judge.policy import Rule, assess
 from parity_runner.worker.protocol.codec import decoded, encoded
 
 FOLDER = Path(__file__).with_name("evidence")
+PASSES = ("identical", "round_off")
 
 
 class Decision(NamedTuple):
@@ -59,18 +61,28 @@ def names():
     return sorted(path.name.partition(".")[0] for path in FOLDER.glob("*.jsonl.xz"))
 
 
+def line_of(source, seen, rule, pairs):
+    """Four digits keep the files small. The answer is the judge's for those very numbers."""
+    parts = json.loads(encoded([source, seen, rule, pairs]), parse_float=_short)
+    answer = decision_from(json.dumps([*parts, None])).taken_again()
+    return json.dumps([*parts, answer], separators=(",", ":")) + "\n"
+
+
+def _short(text):
+    value = float(text)
+    return value if math.frexp(value)[0] == 0.5 else float(f"{value:.4g}")  # powers of two must stay exact
+
+
 def collect(name, program, *arguments):
-    """Keeps the decisions that took an experiment or found a fault."""
+    """Keeps the decisions that took an experiment or did not pass."""
     from parity_runner.comparison.checks import inquiry
 
     lines = {}
 
     def noting(seen, rule, pairs):
         answer = assess(seen, rule, pairs)
-        if isinstance(answer, Finding) and (
-            seen.experiments or answer.verdict not in ("identical", "round_off")
-        ):
-            lines[encoded([" ".join(sys.argv[1:]), seen, rule, pairs, gist(answer)]) + "\n"] = None
+        if isinstance(answer, Finding) and (seen.experiments or answer.verdict not in PASSES):
+            lines[line_of(" ".join(sys.argv[1:]), seen, rule, pairs)] = None
         return answer
 
     inquiry.assess, sys.argv = noting, [program, *arguments]

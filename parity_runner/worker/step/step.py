@@ -88,7 +88,8 @@ class Stepper:
             if devices.of(placed.device).has_tf32:  # the model may set the switches, for this pass alone
                 stack.enter_context(tf32.switched())
             if self.widens:
-                widening = Widening()
+                header = self.followed.header if self.followed else None
+                widening = Widening(bool(header and header.dtype == "float32" and not header.autocast))
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
             if observer and self.followed and is_eager and placed.setup["dtype"] == "float64":

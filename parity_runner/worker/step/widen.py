@@ -16,12 +16,35 @@ _NARROW = {getattr(torch, name) for name in ("float32", "float16", "bfloat16") i
 class Widening:
     """An op handler. It leaves custom functions alone: their kernels may read raw float32 memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows_float32: bool) -> None:
+        self._follows_float32 = follows_float32
         self._inside_custom_function = 0
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _default_dtype(torch.float64), around_custom_functions(self._as_written):
+        with _default_dtype(torch.float64), around_custom_functions(self._as_written), self._casts_in_place():
+            yield
+
+    @contextlib.contextmanager
+    def _casts_in_place(self) -> Iterator[None]:
+        """A float32 candidate's `x.float()` is x itself, so overwriting it changes x. Ours must be too."""
+
+        def replacement(name: str, method: Any) -> Any:
+            def cast(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                asked = [*args, *kwargs.values()] or [torch.float32 if name == "float" else None]
+                is_same = len(asked) == 1 and asked[0] is torch.float32 and tensor.dtype == torch.float64
+                return (
+                    tensor
+                    if is_same and not self._inside_custom_function
+                    else method(tensor, *args, **kwargs)
+                )
+
+            return cast
+
+        with contextlib.ExitStack() as undo:
+            for name in ("float", "to", "type") if self._follows_float32 and compat.CAN_WATCH_OPS else ():
+                undo.callback(setattr, torch.Tensor, name, getattr(torch.Tensor, name))
+                setattr(torch.Tensor, name, replacement(name, getattr(torch.Tensor, name)))
             yield
 
     def _as_written(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
