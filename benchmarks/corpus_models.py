@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Built = tuple[torch.nn.Module, Any]
 
@@ -158,18 +159,23 @@ def _module_table() -> dict[str, Any]:
 
 
 def from_module_table(name: str) -> Built:
-    """The largest of torch's own samples for it, as the one layer of a model."""
+    """The largest of torch's own samples for it that gives no NaN, as the one layer of a model."""
     info = _module_table()[name]
     samples = info.module_inputs_func(
-        info, device="cpu", dtype=torch.float32, requires_grad=False, training=True
+        info, device="cpu", dtype=torch.float32, requires_grad=True, training=True
     )
 
     def size(sample: Any) -> int:
         return sum(t.numel() for t in sample.forward_input.args if isinstance(t, torch.Tensor))
 
-    sample = max((each for each in samples if each.forward_input), key=size)
-    layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
-    return _Around(layer), copy.deepcopy((sample.forward_input.args, sample.forward_input.kwargs))
+    for sample in sorted((each for each in samples if each.forward_input), key=size, reverse=True):
+        made_of, given = sample.constructor_input, (sample.forward_input.args, sample.forward_input.kwargs)
+        model = _Around(info.module_cls(*made_of.args, **made_of.kwargs)).float()
+        with torch.no_grad():
+            outputs = tree_leaves(copy.deepcopy(model)(*tree_map_only(torch.Tensor, torch.clone, given)))
+        if not any(output.isnan().any() for output in outputs if isinstance(output, torch.Tensor)):
+            break
+    return model, given
 
 
 class _Around(torch.nn.Module):

@@ -92,13 +92,19 @@ def plant(model: torch.nn.Module, fault: Fault) -> None:
         module.weight.register_hook(lambda grad: grad if grad.dtype == torch.float64 else fault.spoilt(grad))
 
 
-def plant_by_hooks(model: torch.nn.Module, fault: Fault) -> None:
-    """For a layer with any arguments, in a model that will be copied. It cannot drop terms."""
+def plant_by_hooks(model: torch.nn.Module, fault: Fault) -> list[bool]:
+    """For a layer with any arguments, in a model that will be copied. It cannot drop terms.
+
+    The list gathers whether each strike changed a value: narrowing, for one, spares values with few digits.
+    """
+    strikes: list[bool] = []
 
     def spoilt(values: torch.Tensor) -> torch.Tensor:
         if values.dtype == torch.float64:
             return values
-        return fault.spoilt(torch.atleast_1d(values)).view_as(values)
+        wrong = fault.spoilt(torch.atleast_1d(values)).view_as(values)
+        strikes.append(not torch.equal(wrong, values))
+        return wrong
 
     def on_output(layer: torch.nn.Module, args: Any, output: Any) -> Any:
         first = output[0] if isinstance(output, tuple) else output
@@ -119,6 +125,7 @@ def plant_by_hooks(model: torch.nn.Module, fault: Fault) -> None:
         layer.register_forward_pre_hook(on_input)
     else:
         layer.weight.register_hook(spoilt)
+    return strikes
 
 
 def sites_in(tensors: list[dict[str, Any]], model: torch.nn.Module) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ import random
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ _KINDS = ("scaled", "channel", "border", "narrowed")
 
 
 def run(build: Callable[[], Built], name: str, precision: str, threads: int | None = None) -> Case:
-    """A fault is planted only in a model that runs."""
+    """A fault that changes no value gives way to a wrong factor."""
     torch.manual_seed(0)
     model, inputs = build()
 
@@ -49,16 +49,19 @@ def run(build: Callable[[], Built], name: str, precision: str, threads: int | No
     healthy = report_on(model)
     result: Case = {"verdict": healthy.verdict, "summary": healthy.runs.summary[0][:600]}
     sites = sites_in(healthy.tensors.to_dict("records"), model)
-    if sites and healthy.verdict not in ("crash", "error"):
-        generator = random.Random(f"{name} {precision}")
-        size = 1e-4 if precision == "float32" else 0.05
-        fault = Fault(*generator.choice(sites), generator.choice(_KINDS), size, generator.randrange(2**31))
+    if not sites or healthy.verdict in ("crash", "error"):
+        return result
+    generator = random.Random(f"{name} {precision}")
+    size = 1e-4 if precision == "float32" else 0.05
+    drawn = Fault(*generator.choice(sites), generator.choice(_KINDS), size, generator.randrange(2**31))
+    for fault in (drawn, replace(drawn, kind="scaled")):
         spoilt = copy.deepcopy(model)
-        plant_by_hooks(spoilt, fault)
+        strikes = plant_by_hooks(spoilt, fault)
         faulty = report_on(spoilt)
-        blamed = faulty.tensors[faulty.tensors.verdict.isin(FOUND)]
-        found = (fault.module, fault.phase) in set(zip(blamed.module, blamed.phase, strict=True))
-        result["fault"] = {**asdict(fault), "found": found, "verdict": faulty.verdict}
+        if any(strikes):
+            blamed = faulty.tensors[faulty.tensors.verdict.isin(FOUND)]
+            found = (fault.module, fault.phase) in set(zip(blamed.module, blamed.phase, strict=True))
+            return {**result, "fault": {**asdict(fault), "found": found, "verdict": faulty.verdict}}
     return result
 
 
