@@ -211,13 +211,14 @@ class Suspect:
         # One short sum may cancel by chance. So for an error in all elements, the worst one is left out.
         is_everywhere = "rms" in self.failing and errors["peak"] <= t.EVERYWHERE * errors["rms"]
         telling = [n for n in self.failing if n in ("rms", "bias") or not is_everywhere]
-        # Rounding remains in any trial, so an error just above it cannot fall to half its size. It is then
-        # enough that the trial is within rounding, if the error also fades, which a fault would not.
-        if self.fades() and all(trial[n] <= rounding[n] for n in telling):
-            return True
-        return all(
-            trial[n] <= max(t.KEPT * errors[n], min(errors[n] / 2, t.ORDINARY * rounding[n])) for n in telling
-        )
+
+        def most_left(name: str) -> float:
+            halved = max(t.KEPT * errors[name], min(errors[name] / 2, t.ORDINARY * rounding[name]))
+            # Rounding remains in any trial, so an error just above it cannot fall to half its size. It is
+            # then enough that the trial is within rounding, if the error also fades, which a fault would not.
+            return max(halved, rounding[name]) if self.fades() else halved
+
+        return all(trial[name] <= most_left(name) for name in telling)
 
     def _keeps(self, share: float, trial: Figures) -> bool:
         """Whether a trial still shows this share of the error."""
