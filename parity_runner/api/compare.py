@@ -80,7 +80,7 @@ def _own_setup(module: torch.nn.Module, inputs: Any) -> dict[str, Any]:
     if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
         setup["dtype"] = floats[0].dtype
     weights, buffers = _float_dtypes(module.parameters()), _float_dtypes(module.buffers())
-    # Inputs in another dtype than the weights' are there to be cast, and so the buffers are too.
+    # Buffers of another dtype count too, unless the inputs have to be cast to the weights' dtype anyway.
     if len(weights) > 1 or (weights and buffers - weights and _float_dtypes(given) <= weights):
         setup["dtype"] = AS_BUILT
     return setup

@@ -45,6 +45,7 @@ def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
     for original, copied in zip(model.parameters(), duplicate.parameters(), strict=True):
         compat.copy_gradient_hooks(original, copied)
     for original_module, copied_module in zip(model.modules(), duplicate.modules(), strict=True):
+        compat.copy_compilation(original_module, copied_module)
         for hook, state in compat.communication_hooks_of(original_module):
             copied_module.register_comm_hook(state, hook)  # type: ignore[operator]
     return duplicate

@@ -227,7 +227,7 @@ class Comparison:
                 )
         if candidate.runs.distinct or candidate.runs.variation:
             result.notes.insert(0, notes.on_strict_determinism(candidate))
-        result.notes += result.culprits.notes
+        result.notes += result.culprits.notes(has_recipe=bool(candidate.description.recipe))
         result.notes += notes.on_conditions(job, candidate, replay, result.judged)
         result.notes += on_unused_patterns(
             job, candidate.description, self._reference.description, result.judged

@@ -91,7 +91,7 @@ def _unseen_phase(judged: Sequence[Judged]) -> str | None:
 
 
 def _is_the_models_work(seen: Observation | None) -> bool:
-    """Its own inputs, constant buffers and the loss agree whatever the model does."""
+    """Whether the model computed it. The batch's inputs, buffers, the loss and empty tensors do not count."""
     if seen is None:
         return False
     return not seen.is_given and seen.key.role != "buffer" and seen.owner.module != LOSS and seen.size > 0

@@ -36,7 +36,7 @@ class Observation:
     is_opaque: bool = False  # its call ran as one program, with nothing anchored inside
     decisions_shared: bool = True  # the reference took the candidate's side of each near tie
     hides_draws: bool = False  # a kernel of its call drew random numbers that the reference could not take
-    is_quantized: bool = False  # its call has weights that are stored with fewer bits than their dtype's
+    weight_error: float | None = None  # if its call's weights are quantised: how far from the reference's
     cast: Cast | None = None  # where its call brings in a narrower dtype than was asked for
     distinct: int = 1  # values that it took, from equal inputs
     spread: Limits = field(default_factory=dict)  # how far apart they were
@@ -51,7 +51,7 @@ class Observation:
 
     @property
     def errors(self) -> Limits:
-        """Of two runs that differ, one is wrong by at least half the difference."""
+        """As measured, but at least half the spread between repeats: one of those is wrong by that much."""
         return {n: max(error, self.spread.get(n, 0.0) / 2) for n, error in self.statistics.errors.items()}
 
     @property
@@ -90,7 +90,7 @@ class Observation:
             raise Needs(experiment)
 
     def result(self, experiment: Experiment) -> Figures | None:
-        """Its first, which is asked for if need be. None if it cannot be done."""
+        """The first result, or None if it cannot be done. Raises `Needs` if it has not been tried yet."""
         self.need(experiment)
         return next(iter(self.results(experiment)), None)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from . import thresholds as t
-from .bounds import larger
+from .bounds import larger, times
 from .evidence import Finding, Limits, Observation
 from .experiments import FLIPS, INTEGER, ROUNDED
 from .findings import acquitted, weighed
@@ -226,9 +226,18 @@ _LOST_DIGITS = (
         "quantised weights",
         "precision_loss",
         "quantization",
-        applies=lambda s: s.seen.is_quantized,
-        limit=lambda s: s.bounds.few_digits,
+        applies=lambda s: s.seen.weight_error,
+        limit=lambda s: times(s.bounds.noise, t.CAST_MARGIN * (s.seen.weight_error or 0) / s.unit),
         detail="Its weights are quantised.",
+    ),
+    Explanation(
+        "quantised inputs",
+        "precision_loss",
+        "quantization",
+        applies=lambda s: s.seen.weight_error is not None,
+        limit=lambda s: s.bounds.few_digits,
+        confirmed_by=lambda s: s.shows_alone() and s.is_noise(),
+        detail="It is a quantised layer, and rounds its inputs too.",
     ),
     Explanation(
         "a cast that was seen",
@@ -307,7 +316,7 @@ BREAKDOWNS = (
         "overflow",
         confirmed_by=lambda s: s.comes_of_rounding_each_op() and s.seen.results(ROUNDED)[0]["overflowed_in"],
         detail=lambda s: (
-            f"The result of {s.seen.results(ROUNDED)[0]['overflowed_in']['op']} is too large for it."
+            f"A value in {s.seen.results(ROUNDED)[0]['overflowed_in']['op']} is too large for it."
         ),
     ),
     Explanation(

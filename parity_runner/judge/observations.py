@@ -47,22 +47,40 @@ class ReplayEvidence:
     ) -> None:
         self._header, self._candidate, self._reference = replayed.header, candidate, reference
         self._variation = {each.key: each for each in variation}
-        # Where the candidate's ops went unseen, only the reference can tell that the model turned it on.
-        own = replayed.header.autocast or (None if replayed.header.saw_ops else replayed.autocast)
-        self._setup = {**candidate.setup, "autocast": own or candidate.setup["autocast"]}
         self._calls = _with_dtypes_of_rows(replayed)
+        self._autocast = {
+            call: each.used_autocast for call, each in self._calls.items() if each.used_autocast
+        }
+        if not replayed.header.saw_ops:  # only the reference could then see a layer turn it on
+            self._autocast.update(replayed.own_autocast)
+        self._autocast_dtypes = set(self._autocast.values())
+        given = [
+            row.dtype or "" for row in replayed.rows if row.key.role == "input" and row.key.call == row.owner
+        ]
+        self._built = {*candidate.built_dtypes.values(), *given}
         precisions = [self._precision(call, "backward") for call in self._calls.values()]
         plain = Precision.of(candidate.dtype)
         self.coarsest_precision = max(precisions, key=lambda each: each.unit, default=plain)
         self.observations = [self._observation(row) for row in replayed.rows]
 
     def _precision(self, call: CallRecord, phase: str) -> Precision:
-        return precision_of(self._setup, self._candidate.narrowed, call, phase, self._header.saw_ops)
+        """Under `as_built`, a call is asked for the narrowest dtype among its weights and its boundaries.
+
+        The model's own autocast covers the calls under it, and those that are handed its results.
+        """
+        handed = self._autocast_dtypes.intersection(call.boundary_dtypes)
+        autocast = (
+            self._autocast.get(call.call) or self._candidate.setup["autocast"] or min(handed, default=None)
+        )
+        # A dtype that no weight and no input has comes from a cast, and was not built in.
+        dtype = nominal(self._candidate.setup["dtype"], self._built.intersection(call.boundary_dtypes))
+        setup = {"dtype": dtype, "autocast": autocast}
+        return precision_of(setup, self._candidate.narrowed, call, phase, self._header.saw_ops)
 
     def _observation(self, row: TensorRow) -> Observation:
         if row.key.is_result:  # any call may have made it, but a gradient has been judged up to its hooks
             call = CallRecord(row.owner, hides_ops=True)
-            plain = Precision.of(nominal(self._setup["dtype"], [row.dtype or ""]))
+            plain = Precision.of(nominal(self._candidate.setup["dtype"], [row.dtype or ""]))
             seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
         else:
             call = self._calls.get(row.owner) or CallRecord(row.owner)
@@ -70,12 +88,21 @@ class ReplayEvidence:
         seen.problem = row.problem or ("dtype" if self._has_another_dtype(row) else None)
         seen.is_opaque = self._has_parts(scope_of(row.key, row.owner).module)
         seen.decisions_shared = self._header.saw_ops and self._reference.can_watch_ops and not call.hides_ops
-        seen.hides_draws, seen.is_quantized = call.hides_draws, call.is_quantized
+        seen.hides_draws, seen.weight_error = call.hides_draws, self._weight_error(row)
         if call.narrowest and FORMATS[call.narrowest.dtype].unit > seen.precision.unit:
             seen.cast = call.narrowest
         if varied := self._variation.get(row.key):
             seen.distinct, seen.spread = varied.distinct, varied.spread
         return seen
+
+    def _weight_error(self, row: TensorRow) -> float | None:
+        module = scope_of(row.key, row.owner).module
+        is_whole = row.key.is_result or module in self._header.units
+        errors = self._header.quantized.items()
+        return max(
+            (e for name, e in errors if name == module or (is_whole and is_inside(name, module))),
+            default=None,
+        )
 
     def _has_parts(self, module: str) -> bool:
         """Whether it ran as one program, though it holds other modules."""

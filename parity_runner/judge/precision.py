@@ -9,7 +9,6 @@ from ..worker.protocol.formats import (
     TF32_UNIT,
     Precision,
     narrowest,
-    nominal,
     obeys_tf32_switch,
 )
 from ..worker.protocol.records import CallRecord
@@ -22,12 +21,8 @@ def precision_of(
     phase: str,
     saw_ops: bool,
 ) -> Precision:
-    """`narrowed` gives the op families that could use TF32 as the job began.
-
-    Under `as_built`, a call is asked for the narrowest dtype among its weights and the tensors at its
-    boundaries. A cast that it hides between those is still a loss.
-    """
-    plain = Precision.of(nominal(setup["dtype"], call.boundary_dtypes))
+    """`narrowed` gives the op families that could use TF32 as the job began."""
+    plain = Precision.of(setup["dtype"])
     asked = setup["autocast"] if plain.dtype != "float64" else None
     autocast = asked and _autocast_dtype(asked, call.dtypes if saw_ops else None)
     if autocast:

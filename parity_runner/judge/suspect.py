@@ -101,7 +101,7 @@ class Suspect:
         return any(self._keeps(t.KEPT, trial) for trial in self.seen.results(NUDGED)) and not self.persists()
 
     def fades(self) -> bool:
-        """A narrow partial sum swallows small terms whole. After a nudge, only some are the same."""
+        """Whether part of the error goes after a nudge, as when a narrow sum drops its smallest terms."""
         return self.seen.precision.is_narrow and self.seen.results(NUDGED)[0]["persistence"] < t.LASTS
 
     def rounds_its_partial_sums(self) -> bool:
@@ -145,7 +145,7 @@ class Suspect:
         return self._shrinks_in(SPARSE) or self._shrinks_in(BALANCED)
 
     def spares_few_digits(self) -> bool:
-        """The error itself must shrink. Where the true values had cancelled, they may just have grown."""
+        """Whether the error shrinks on inputs with few digits, in absolute terms as well."""
         coarse = self.seen.result(COARSE)
         is_smaller = coarse is not None and coarse["max_abs"] <= self.seen.statistics.max_abs / 2
         return is_smaller and self._shrinks_in(COARSE)
@@ -158,9 +158,9 @@ class Suspect:
         return integer["max_abs"] < t.EXACT_COUNT and not integer.get("non_finite")
 
     def keeps_its_terms(self) -> bool:
-        """If the result cannot be counted, the integers' random signs still tell.
+        """Whether the integer trial shows no lost terms: it is exact, or a narrow dtype's error mostly goes.
 
-        They keep a sum small, which ends a narrow accumulator's error and makes lost terms show more.
+        Random signs keep a sum small, which ends a narrow accumulator's error and makes lost terms show more.
         """
         exactly, integer = self.counts_exactly(), self.seen.result(INTEGER)
         if exactly is not None or integer is None or not integer["signal"]:

@@ -26,7 +26,7 @@ from .protocol.errors import SetupError
 from .protocol.formats import AS_BUILT
 from .protocol.journal import Journal
 from .protocol.keys import LOSS, CallId
-from .protocol.messages import Open, Recorded, Replayed, ReplayStep
+from .protocol.messages import Open, OwnAutocast, Recorded, Replayed, ReplayStep
 from .protocol.records import Description, Loaded
 from .setup import environment, switches
 from .step import workload
@@ -99,7 +99,7 @@ class Session:
                 state=[self.placed.shared_name(name) for name in state],
                 own_names=[*dict(source.model.named_modules()), *state],
                 built_dtypes=self.placed.built_dtypes if setup["dtype"] == AS_BUILT else {},
-                self_compiled=[name for name, m in self.placed.modules.items() if compat.is_compiled(m)],
+                self_compiled=[name for name, m in self.placed.modules.items() if compat.compiled_entries(m)],
             )
         self._is_open = True
         return self.description
@@ -161,6 +161,7 @@ class Session:
         if request.keep_in and keep:
             rows.save_kept(request.keep_in)
         made = {call.id for call in observer.calls}
+        autocast = [OwnAutocast(call.id, call.used_autocast) for call in observer.calls if call.used_autocast]
         return Replayed(
             recording.header,
             list(recording.calls.values()),
@@ -171,6 +172,6 @@ class Session:
             unread={**recording.header.unread, **rows.replayer.unread},
             only_recorded=[call for call in recording.calls if call not in made],
             only_replayed=rows.replayer.unrecorded_calls,
-            autocast=None if self.placed.setup["autocast"] else observer.autocast,
+            own_autocast=[] if self.placed.setup["autocast"] else autocast,
             in_float32=sorted(self.placed.ops_in_float32),
         )

@@ -130,10 +130,10 @@ def test_a_candidate_that_is_compared_with_itself_is_told_so(dtype, is_itself):
 # Tensor subclasses
 
 
-def quantised(net):
+def quantised(net, scheme="Int8WeightOnlyConfig"):
     quantization = pytest.importorskip("torchao.quantization")
     net = copy.deepcopy(net)
-    quantization.quantize_(net, quantization.Int8WeightOnlyConfig())
+    quantization.quantize_(net, getattr(quantization, scheme)())
     return net
 
 
@@ -149,11 +149,19 @@ def test_a_quantised_model_is_held_against_the_values_that_its_weights_stand_for
     assert compare(quantised(around(nn.GELU())), randn(6, 8), backward=False).verdict == "round_off"
 
 
-def test_quantisation_does_not_excuse_a_gross_fault():
+def test_a_layer_that_quantises_its_inputs_too():
+    net = quantised(chain(layer=nn.Linear(32, 32)), "Int8DynamicActivationInt8WeightConfig")
+    report = compare(net, randn(32, 32), backward=False)
+    assert (report.verdict, report.runs.cause[0]) == ("precision_loss", "quantization"), report
+
+
+@pytest.mark.parametrize("against_original", [True, False])
+def test_quantisation_does_not_excuse_a_fault(against_original):
     net = chain(layer=nn.Linear(8, 16))
     faulty = quantised(net)
-    faulty.layer.register_forward_hook(lambda layer, given, output: output.flip(0))
-    assert compare(faulty, randn(6, 8), reference_model=net, backward=False).verdict == "mismatch"
+    faulty.layer.register_forward_hook(lambda layer, given, y: y if y.dtype == torch.float64 else y * 1.1)
+    report = compare(faulty, randn(6, 8), reference_model=net if against_original else None, backward=False)
+    assert report.verdict == "mismatch"
 
 
 def test_quantised_weights_must_come_from_the_references():
@@ -201,6 +209,11 @@ def test_as_built_does_not_excuse_a_cast_inside_a_float32_layer():
     assert culprit(report) == ("precision_loss", "high.middle", "forward")
 
 
+def test_nor_a_dtype_that_no_weight_or_input_has():
+    net = chain(first=nn.Linear(8, 8), leak=Lambda(lambda x: x.bfloat16()), act=nn.Tanh())
+    assert compare(net, randn(6, 8), dtype="as_built").verdict == "precision_loss"
+
+
 def test_casting_a_mixed_model_names_as_built():
     assert says(compare(mixed(nn.GELU()), randn(6, 8), dtype="float32"), "dtype=as_built keeps them")
 
@@ -225,8 +238,11 @@ def test_autocast_that_the_model_turns_on(keys):
 def test_its_own_autocast_excuses_neither_a_fault_nor_the_layers_outside():
     inside = compare(Autocasting(around(Spoilt(scaled(0.05)))), randn(6, 8))
     assert culprit(inside) == ("mismatch", "inside.middle", "forward")
-    outside = compare(chain(low=Autocasting(nn.Linear(8, 8)), high=Spoilt(scaled(1e-4))), randn(6, 8))
-    assert culprit(outside) == ("mismatch", "high", "forward")
+    for keys in ({}, {"execution": "compile", "compile": {"backend": "aot_eager"}}):
+        net = chain(low=Autocasting(nn.Linear(8, 8)), high=Spoilt(scaled(1e-4)))
+        assert culprit(compare(net, randn(6, 8), **keys)) == ("mismatch", "high", "forward")
+    net = chain(low=Autocasting(nn.Linear(8, 8)), high=Lambda(lambda x: x.bfloat16().tanh().float()))
+    assert culprit(compare(net, randn(6, 8))) == ("precision_loss", "high", "forward")
 
 
 def test_a_cast_where_autocast_is_off_is_still_a_loss():
@@ -234,12 +250,34 @@ def test_a_cast_where_autocast_is_off_is_still_a_loss():
     assert compare(net, randn(6, 8)).verdict == "precision_loss"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_cast_that_is_overwritten_is_a_copy_only_where_the_candidates_is(dtype):
-    def routed(x):
-        return x.float().mul_(1.5).to(x.dtype) + x
+def from_float64(x):
+    wide = x.double()
+    return (wide.float().mul_(2) + wide).to(x.dtype)
 
-    assert compare(around(Lambda(routed)), randn(6, 8), dtype=dtype).verdict == "round_off"
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.float().mul_(1.5).to(x.dtype) + x,
+        lambda x: x.to(x.device, torch.float32).mul_(1.5).to(x.dtype) + x,
+        from_float64,
+    ],
+)
+def test_a_cast_that_is_overwritten_is_a_copy_only_where_the_candidates_is(function, dtype):
+    assert compare(around(Lambda(function)), randn(6, 8), dtype=dtype).verdict == "round_off"
+    assert "float" not in vars(torch.Tensor)
+
+
+def test_an_input_that_overflows_in_autocasts_own_cast():
+    net = chain(grow=Lambda(lambda x: x * 1e5), layer=nn.Linear(8, 8))
+    report = compare(net, randn(6, 8), autocast="float16", backward=False)
+    assert culprit(report) == ("precision_loss", "layer", "forward") and says(report, "float16: `layer`.")
+
+
+def test_a_model_that_is_scripted_already():
+    net = torch.jit.script(nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0), 1, None, False))
+    assert compare(net, randn(5, 2, 8)).verdict == "round_off"
 
 
 def test_every_layer_that_overflows_in_float16_is_listed():

@@ -113,6 +113,26 @@ def test_a_part_that_the_model_compiles_itself(run, by_helper, factor, expected)
     assert expected in (report.verdict, report.culprit_module), report
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.fc(x).tanh()
+
+
+@pytest.mark.parametrize("by_method", [True, False])
+def test_the_python_api_keeps_a_parts_compilation_and_leaves_the_original_alone(by_method):
+    net, backend = around(Block()), wrong_in(0.05, lambda ops: True)
+    if by_method:
+        net.middle.compile(backend=backend)
+    else:
+        net.middle.forward = torch.compile(net.middle.forward, backend=backend)
+    assert culprit(compare(net, randn(6, 8))) == ("mismatch", "middle", "forward")
+    assert net.middle.fc.weight.grad is None
+
+
 class Curvature(nn.Module):
     """Returns a derivative of its own layers, as a physics-informed net or a gradient penalty does."""
 

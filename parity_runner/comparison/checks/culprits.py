@@ -51,17 +51,19 @@ class Culprits:
         self.rows: list[Culprit] = []
         self._by_place: dict[tuple[object, ...], Culprit] = {}  # of the finding that each was made from
 
-    @property
-    def notes(self) -> list[str]:
-        """On reproducers, where the job writes any."""
+    def notes(self, has_recipe: bool) -> list[str]:
+        """On reproducers, where the job writes any. Without a recipe, no script can build the model."""
         lacking = [
             row.modules[0] or "(root)" for row in self.rows if row.verdict in FAULTS and not row.reproducer
         ]
         if self._output_dir is None or not lacking:
             return []
-        return [
-            f"There is no reproducer for {some_names(lacking)}: no script could be made to show the fault."
-        ]
+        why = (
+            "no script could be made to show the fault"
+            if has_recipe
+            else "a module's script needs a model file"
+        )
+        return [f"There is no reproducer for {some_names(lacking)}: {why}."]
 
     def op_of(self, item: Judged) -> str | None:
         known = self._by_place.get(item.place) or item.formula

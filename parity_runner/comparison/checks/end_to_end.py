@@ -31,7 +31,7 @@ class EndToEnd:
             self._found = self._reference.ask(CompareEndToEnd(self._usual))
 
     def differences(self, replay: Replay) -> Differences:
-        """A run ahead counts unless the replay found that the model needs other conditions."""
+        """The reference's early run is reused, unless the replay needed other input gradients or widening."""
         needed = FreeRunSetting(self._usual.trace, replay.recording.input_gradients, replay.reply.widened)
         if self._found and needed == self._usual:
             return self._found

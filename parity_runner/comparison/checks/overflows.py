@@ -10,7 +10,7 @@ from .replay import Replay
 
 
 def list_overflows(layers: Replay, earlier: Sequence[Judged]) -> Findings:
-    """The sides change places: the candidate replays the reference's step, and so gets sound inputs."""
+    """The candidate replays the reference's step, so that one overflow spoils no later layer's inputs."""
     first = observations_in(item for item in earlier if item.is_fault and item.finding.cause == "overflow")
     is_float16 = any(seen.precision.dtype == "float16" for seen in first)
     if not (is_float16 and layers.recorded.is_live and layers.reference.description.is_arbiter):

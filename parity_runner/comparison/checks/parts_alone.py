@@ -41,7 +41,7 @@ def check_parts_alone(layers: Replay, earlier: Sequence[Judged]) -> Findings:
 
 
 def _would_show(whole: WholeProgram, module: str) -> bool:
-    """Whether a step with only this module converted is told from the whole program by its results."""
+    """Whether converting only this module moves the results from the whole program's beyond round-off."""
     with_fault = whole.record([module])[0]
     rows = whole.layers.reference.ask(CompareResults(whole.recording, with_fault)) if with_fault else []
     return any(item.is_fault for item in judge_strays(whole.layers, rows))

@@ -35,7 +35,7 @@ class Reproducers:
         if op and (path := self._tried(self._write(op, self.call, seen.phase, summary), side)):
             return path
         own = (2 if seen.precision.is_narrow else 32) * seen.precision.unit
-        # Several layers round more than one does, and that must not pass for the fault.
+        # An enclosing module has more round-off, so its script needs a looser tolerance.
         enclosing = max(8 * own, min(seen.measured.rms if seen.measured else 0.0, 1.0) / 16)
         for call in self._outward():
             script = self._save_call(call, seen.phase, own if call == self.call else enclosing, summary)

@@ -23,7 +23,7 @@ def judge_strays(layers: Replay, rows: Sequence[TensorRow]) -> list[Judged]:
 def check_strays(layers: Replay, earlier: Sequence[Judged]) -> Findings:
     candidate = layers.recorded
     rows, program = candidate.runs.strays or [], WholeProgram(layers, layers.recording)
-    # Observation keeps a model off its compiled code and its fast paths. Parts that run whole do not.
+    # Observing switches compiled code and fast paths off. To test those, modules are run again as units.
     is_repeatable = rows and candidate.description.execution.sees_ops and not candidate.runs.distinct
     if not is_repeatable:
         return _as_results(layers, rows, earlier)

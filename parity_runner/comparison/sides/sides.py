@@ -15,7 +15,7 @@ from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
 from ...worker.protocol.messages import Load, Open, Reply, Request, RunScript, ScriptEnd
 from ...worker.protocol.records import Description, Loaded
 
-_LONGEST_HANG_S = 60.0  # for a reproducer: its user has waited out the hang once already
+_LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
 
@@ -47,7 +47,7 @@ class Side:
     ) -> None:
         """Returns while the worker is still building its model, so that sides start together.
 
-        `new_process` gives one of its interpreter, with the given timeout, even if the side itself is live.
+        `new_process(timeout)` starts a worker with this side's Python, even if the side runs in our process.
         """
         self._new_process = new_process
         self.role, self.setup, self._worker = role, setup, new_worker()

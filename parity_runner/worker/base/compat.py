@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import re
 import sys
+import types
 from collections import OrderedDict
 from typing import Any, Callable, Iterator, Sequence
 
@@ -260,7 +262,7 @@ def autocast(device: torch.device, dtype: str | None) -> Any:
 
 
 def autocast_dtype(device: torch.device, in_op: bool = False) -> str | None:
-    """None if it is off. It is always off inside an op handler, so `in_op` asks for the op's caller."""
+    """The active autocast dtype, or None. In an op handler, pass `in_op` to read the op's caller's."""
     if not CAN_READ_AUTOCAST or not torch.amp.is_autocast_available(device.type):
         return None
     with torch.overrides.enable_reentrant_dispatch() if in_op else contextlib.nullcontext():
@@ -298,14 +300,23 @@ def start_lazy_backend() -> None:
         backend.init()
 
 
-def is_compiled(module: torch.nn.Module) -> bool:
-    """By `module.compile()`, by `torch.compile(module)`, or by a decorator on its `forward`."""
-    entries = (getattr(module, "_compiled_call_impl", None), module.forward)
-    return any(hasattr(entry, "_torchdynamo_orig_callable") for entry in entries)
+def compiled_entries(module: torch.nn.Module) -> dict[str, Any]:
+    """What `module.compile()`, `torch.compile(module)` or a compiled `forward` left, by attribute."""
+    entries = {name: getattr(module, name, None) for name in ("_compiled_call_impl", "forward")}
+    return {name: entry for name, entry in entries.items() if hasattr(entry, "_torchdynamo_orig_callable")}
+
+
+def copy_compilation(original: torch.nn.Module, copy: torch.nn.Module) -> None:
+    """Copying a module drops `module.compile()`, and leaves a compiled method bound to the original."""
+    for name, entry in compiled_entries(original).items():
+        method = entry._torchdynamo_orig_callable
+        if name in vars(original) and getattr(method, "__self__", None) is original:
+            compile_alike = inspect.getclosurevars(entry).nonlocals["self"]
+            setattr(copy, name, compile_alike(types.MethodType(method.__func__, copy)))
 
 
 def compiling(is_on: bool) -> Any:
-    """Off, code that the model itself has compiled runs eagerly."""
+    """A context in which `torch.compile` is on, or in which compiled code runs eagerly. From torch 2.6."""
     if RELEASE < (2, 6) or "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     return torch.compiler.set_stance("default" if is_on else "force_eager")

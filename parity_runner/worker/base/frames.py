@@ -45,7 +45,7 @@ def _is_library(path: str) -> bool:
 
 
 def _only_passes_on(code: CodeType) -> bool:
-    """As a decorator's wrapper does, or a base class's `__call__`."""
+    """Whether it looks like a decorator's wrapper: a closure or `__call__` that takes any arguments."""
     takes_anything = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
     is_wrapper = code.co_name == "__call__" or (code.co_freevars not in ((), ("__class__",)))
     return bool(takes_anything) and is_wrapper

@@ -29,21 +29,34 @@ class _Rounding:
     def __init__(self, scope: SingleCall, dtype: str) -> None:
         self._call, self._dtype = scope.call_id, getattr(torch, dtype)
         self._observer: Observer | None = None
-        self.overflow: dict[str, Any] | None = None  # the first op whose result is too large
+        self.overflow: dict[str, Any] | None = None  # the first op with a value that is too large
 
     def within(self, observer: Observer) -> _Rounding:
         self._observer = observer
         return self
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        result, current = proceed(op, args, kwargs), self._observer and self._observer.current
-        if current and current.id == self._call and not compat.op_moves_no_data(op):
-            for output in filter(is_real, compat.op_results(result)):
-                rounded = output.to(self._dtype)
-                if not self.overflow and bool(((rounded.abs() == math.inf) & (output.abs() < 1e300)).any()):
-                    self.overflow = {"op": compat.op_name(op), "source": source_line() or current.source}
-                overwrite(output, rounded)
+        current = self._observer and self._observer.current
+        if not current or current.id != self._call or compat.op_moves_no_data(op):
+            return proceed(op, args, kwargs)
+        source = source_line() or current.source
+        # Autocast narrows an op's operands, by casts that the reference does not make.
+        args = [
+            arg.to(self._dtype).to(arg.dtype) if is_real(arg) and self._overflows(arg, op, source) else arg
+            for arg in args
+        ]
+        result = proceed(op, args, kwargs)
+        for output in filter(is_real, compat.op_results(result)):
+            self._overflows(output, op, source)
+            overwrite(output, output.to(self._dtype))
         return result
+
+    def _overflows(self, values: torch.Tensor, op: Any, source: str | None) -> bool:
+        """The first op for which that holds is kept."""
+        is_too_large = bool(((values.to(self._dtype).abs() == math.inf) & (values.abs() < 1e300)).any())
+        if is_too_large and not self.overflow:
+            self.overflow = {"op": compat.op_name(op), "source": source}
+        return is_too_large
 
 
 @experiment("rounded")

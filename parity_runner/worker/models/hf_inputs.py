@@ -117,7 +117,7 @@ def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, A
 
 
 def _has_two_towers(net: Any) -> bool:
-    """As CLIP has."""
+    """Whether it has a text and an image encoder and no head, as CLIP does."""
     return hasattr(net.config, "vision_config") and label_kind(net) is None
 
 

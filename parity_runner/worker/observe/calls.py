@@ -45,7 +45,8 @@ class Call:
     dtypes: set[str] = field(default_factory=set)  # that its own ops took or gave
     narrowest: Cast | None = None  # of those dtypes
     boundary_dtypes: set[str] = field(default_factory=set)  # of what it and its children take and give
-    autocast: str | None = None  # the dtype for which that was on as it began
+    autocast: str | None = None  # its dtype when the call began, or None if it was off
+    used_autocast: str | None = None  # the narrowest that was on then, or for any of the call's own ops
     longest_sum: int = 1
     epsilons: list[str] = field(default_factory=list)  # the dtypes whose `finfo` it asked for
     decides_in: str | None = None  # the dtype of the candidate's latest decision in this call
@@ -58,7 +59,7 @@ class Call:
         return Key(self.id.module, self.id.number, role, name)
 
     def autocast_under(self, of_setup: str | None) -> str | None:
-        """The model may have switched it on or off, which older releases cannot tell."""
+        """The dtype to make the call again with: the one that it had, or before torch 2.4 the set-up's."""
         return self.autocast if compat.CAN_READ_AUTOCAST else of_setup
 
     @property

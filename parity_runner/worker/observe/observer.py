@@ -86,7 +86,6 @@ class Observer:
         self._ordinary_call: Any = torch.nn.Module.__call__
         self._backward_owner: Call | None = None
         self.calls: list[Call] = []
-        self.autocast: str | None = None  # the narrowest dtype for which it has been on
         self.gradients = GradientWatch(
             listener.gradient, self._inner_gradient, self._enter_node, lambda: bool(self._stack)
         )
@@ -136,11 +135,11 @@ class Observer:
             return key.call
         return self._returned.get(id(value), (None, CallId(ROOT, 0)))[1]
 
-    def note_autocast(self, in_op: bool = False) -> str | None:
+    def note_autocast(self, call: Call, in_op: bool = False) -> str | None:
         """Returns its dtype, if it is on now."""
         dtype = compat.autocast_dtype(self.device.place, in_op)
         if dtype in FORMATS:
-            self.autocast = narrowest(dtype, self.autocast or dtype)
+            call.used_autocast = narrowest(dtype, call.used_autocast or dtype)
         return dtype
 
     def wait_for_device(self) -> None:
@@ -190,7 +189,7 @@ class Observer:
         if call.parent and self._stack:
             call.parent.is_leaf = False
         call.tf32_switches = tf32.switches() if self.has_tf32 else None
-        call.autocast = self.note_autocast()
+        call.autocast = self.note_autocast(call)
         self.listener.started(call)
         caller = call.parent or call
         inputs: list[_Input] = []
@@ -241,7 +240,7 @@ class Observer:
             self._move_to(call.parent, phase="forward" if self._stack else "backward")
 
     def _inner_gradient(self, key: Key, gradient: torch.Tensor, users: list[Call]) -> None:
-        """It crosses a boundary as a value does, so the nodes that `create_graph` made get their owner."""
+        """It is reported like any tensor at a boundary, which also gives its graph's nodes an owner."""
         if self.listener.wants_inner_gradients and is_strided(gradient):
             maker = users[0] if len(users) == 1 else self._stack[-1]
             self._cross(key, gradient, maker, maker)

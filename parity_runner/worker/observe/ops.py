@@ -72,7 +72,7 @@ class OpWatch:
             self._last_clone = (args[0], result)
         call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
         _note_precision(call, op, args, result)
-        self._observer.note_autocast(in_op=True)
+        self._observer.note_autocast(call, in_op=True)
         if self._observer.has_tf32 and tf32.reaches(op, args):
             call.tf32_phases.add("backward" if self._observer.in_backward else "forward")
         return result

@@ -37,6 +37,7 @@ def record(
             dtype=placed.dtype,
             device=placed.device.type,
             units=list(units),
+            quantized=placed.quantized,
             saw_ops=observer.sees_ops and compat.CAN_WATCH_OPS,
         )
         for _ in range(placed.execution.warm_up_runs(placed.setup)):
@@ -54,7 +55,7 @@ def record(
             logs[folder] = CallLog(observer.calls)
         for call in observer.calls:
             recorder.note_ops(call)
-        writer.note(autocast=observer.autocast, complete=True)
+        writer.note(complete=True)
     return results.digests()
 
 

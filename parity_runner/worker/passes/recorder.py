@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..base.recording import Writer
-from ..base.tensors import dtype_name, is_quantized, is_readable, on_cpu, overwrite
+from ..base.tensors import dtype_name, is_readable, on_cpu, overwrite
 from ..observe.calls import Call
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
@@ -41,7 +41,6 @@ class Recorder(Listener):
             largest_parameter=max(sizes, default=0),
             boundary_dtypes=sorted({*call.boundary_dtypes, *map(dtype_name, parameters)}),
             autocast=call.autocast,
-            is_quantized=any(map(is_quantized, parameters)),
         )
         self.note_ops(call)
 
@@ -51,6 +50,7 @@ class Recorder(Listener):
             ops=sorted(call.ops),
             dtypes=sorted(call.dtypes),
             narrowest=call.narrowest,
+            used_autocast=call.used_autocast,
             longest_sum=call.longest_sum,
             epsilons=call.epsilons,
             hides_ops=call.hides_ops,

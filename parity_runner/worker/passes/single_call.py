@@ -11,7 +11,7 @@ import torch
 
 from ..base import compat, devices, nest
 from ..base.recording import Recording
-from ..base.tensors import laid_out
+from ..base.tensors import is_strided, laid_out
 from ..observe.calls import Call, CallLog, Slot
 from ..observe.observer import Listener, Observer
 from ..protocol.keys import ROOT, CallId
@@ -36,7 +36,8 @@ class SingleCall:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return self.stepper.placed.parameters_in(self.call.module)
+        """Those that can be given other values."""
+        return {n: p for n, p in self.stepper.placed.parameters_in(self.call.module).items() if is_strided(p)}
 
     def run(
         self,
@@ -88,7 +89,10 @@ class SingleCall:
 
 
 def _made_with_gradient(output: Any, given: dict[int, int]) -> dict[str, torch.Tensor]:
-    """Each once, and none that was only passed on. `given` has the version of each argument, by id."""
+    """The outputs that need a gradient, without duplicates or unchanged inputs.
+
+    `given` has the version of each argument, by id.
+    """
     made: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in nest.tensors_in(output):
         if tensor.requires_grad and given.get(id(tensor)) != compat.version(tensor):

@@ -72,7 +72,7 @@ class ScriptEnd:
 
 @dataclass
 class RunScript(Request[ScriptEnd]):
-    """Of a new worker, which is not opened."""
+    """Run a reproducer, in a new worker that has built no model."""
 
     activity = "running a reproducer"
     path: str
@@ -220,6 +220,13 @@ class BlameOp(AboutCall[Blame]):
 # Of the reference
 
 
+class OwnAutocast(NamedTuple):
+    """A call of the reference's for which the model itself had turned autocast on."""
+
+    call: CallId
+    dtype: str
+
+
 @dataclass
 class Replayed:
     header: RecordingHeader
@@ -231,7 +238,7 @@ class Replayed:
     unread: Dict[str, str]  # the type of each output that either side could not read
     only_recorded: List[CallId]
     only_replayed: List[CallId]
-    autocast: Optional[str] = None  # that the model turned on for itself
+    own_autocast: List[OwnAutocast] = field(default_factory=list)
     in_float32: List[str] = field(default_factory=list)  # the ops that have no float64 form
 
 
@@ -278,7 +285,7 @@ class RunAhead(Request[bool]):
 @dataclass
 class TopTokens:
     changed: int
-    positions: int  # that are no padding
+    positions: int  # that were compared, which leaves padding out
 
 
 @dataclass

@@ -60,7 +60,7 @@ class CallRecord:
     tf32_phases: Optional[List[str]] = None  # None in format 1
     boundary_dtypes: List[str] = field(default_factory=list)
     autocast: Optional[str] = None
-    is_quantized: bool = False
+    used_autocast: Optional[str] = None
 
 
 @dataclass
@@ -69,7 +69,8 @@ class RecordingHeader:
     device: Optional[str] = None
     units: List[str] = field(default_factory=list)  # the modules that each ran as one program
     saw_ops: bool = False
-    autocast: Optional[str] = None  # the narrowest dtype for which it was seen to be on
+    # By module with quantised weights: their relative distance from the workload's.
+    quantized: Dict[str, float] = field(default_factory=dict)
     graph: List[Dict[str, Any]] = field(default_factory=list)  # rows of graph.parquet
     overwritten_views: List[Key] = field(default_factory=list)
     drops_branch: bool = False  # a random mask was all zeros

@@ -42,7 +42,7 @@ class Float64Ops:
     """
 
     def __init__(self, in_float32: set[str]) -> None:
-        """`in_float32` gathers the names of the ops that came to that."""
+        """The ops that fall back to float32 are added to `in_float32`."""
         self._in_float32 = in_float32
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:

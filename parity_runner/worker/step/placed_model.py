@@ -11,7 +11,7 @@ import torch
 
 from ..base import compat, nest
 from ..base.recording import Recording
-from ..base.tensors import dtype_name, is_complex, is_strided, is_wrapper, laid_out, on_cpu
+from ..base.tensors import dtype_name, is_complex, is_quantized, is_strided, is_wrapper, laid_out, on_cpu
 from ..models import Source
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
@@ -57,6 +57,7 @@ class PlacedModel:
         self.inputs_on_cpu: set[str] = set()
         self.notes: list[str] = []  # on what was changed to make the model run
         self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
+        self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
         self.is_first_pass = True
         self.dropout_rates: list[Rate] = []  # that were switched off
         self._programs: dict[str, Program] = {}
@@ -114,7 +115,11 @@ class PlacedModel:
                 "dtype=as_built keeps them as they are."
             )
         wrapped = {self.shared_name(n): t for n, t in subclasses.wrapped_weights(self.model).items()}
-        subclasses.refuse_other_values(wrapped, {n: stored.get(workload.state_key(n)) for n in wrapped})
+        for name, tensor in wrapped.items():
+            values, module = stored.get(workload.state_key(name)), name.rpartition(".")[0]
+            distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values)
+            if is_quantized(tensor):
+                self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
         state = {self.shared_name(name): t for name, t in workload.state_of(self.model).items()}
         for tensor in state.values():
             tensor.data = self._converted(tensor.data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Sequence
 
@@ -17,6 +18,7 @@ from ..observe.observer import Listener, Observer
 from ..observe.ops import OpWatch
 from ..observe.plain_path import without_fast_path
 from ..observe.results import Results
+from ..protocol.formats import FORMATS
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
 from ..setup import attention, tf32
@@ -69,6 +71,14 @@ class Stepper:
         is_wanted = self.input_gradients or name in self.placed.own_input_gradients
         return is_wanted and self.placed.job["backward"] and is_inexact(given) and is_strided(given)
 
+    def _follows_float32(self, observer: Observer | None) -> bool:
+        """Whether the candidate had only float32 in the call that is running, as far as its trace tells."""
+        if self.followed is None:
+            return False
+        theirs = self.followed.call(observer.current.id) if observer and observer.current else None
+        dtypes = {*(theirs.dtypes or ()), *theirs.boundary_dtypes} & set(FORMATS) if theirs else set()
+        return (dtypes or {self.followed.header.dtype}) == {"float32"}
+
     def observer(
         self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] = lambda module: 0
     ) -> Observer:
@@ -88,8 +98,7 @@ class Stepper:
             if devices.of(placed.device).has_tf32:  # the model may set the switches, for this pass alone
                 stack.enter_context(tf32.switched())
             if self.widens:
-                header = self.followed.header if self.followed else None
-                widening = Widening(bool(header and header.dtype == "float32" and not header.autocast))
+                widening = Widening(functools.partial(self._follows_float32, observer))
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
             if observer and self.followed and is_eager and placed.setup["dtype"] == "float64":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator
 
 import torch
 
@@ -47,17 +47,16 @@ def convert_wrapped(model: torch.nn.Module, dtype: torch.dtype) -> None:
         compat.set_parameter(module, name, converted.get(id(tensor), tensor))
 
 
-def refuse_other_values(wrapped: Mapping[str, torch.Tensor], stored: Mapping[str, Any]) -> None:
+def distance_from(name: str, tensor: torch.Tensor, stored: torch.Tensor) -> float:
     """Nothing can be copied into such a weight, so it must have been made from the reference's."""
-    for name, tensor in wrapped.items():
-        if stored[name] is None:
-            continue
-        ours, theirs = _plain(name, tensor).cpu().double(), stored[name].double()
-        if ours.shape != theirs.shape or float((ours - theirs).norm()) > _UNRELATED * float(theirs.norm()):
-            raise SetupError(
-                f"`{name}` is a {type(tensor).__name__}, which cannot be given the reference's values, and "
-                "its own are not near them. Make both models from the same weights."
-            )
+    ours, theirs = _plain(name, tensor).cpu().double(), stored.double()
+    distance = float((ours - theirs).norm() / (theirs.norm() + 1e-300)) if ours.shape == theirs.shape else 1.0
+    if distance > _UNRELATED:
+        raise SetupError(
+            f"`{name}` is a {type(tensor).__name__}, which cannot be given the reference's values, and "
+            "its own are not near them. Make both models from the same weights."
+        )
+    return distance
 
 
 def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from typing import Any, Callable, Iterator, Sequence
+from unittest.mock import patch
 
 import torch
 
@@ -16,8 +17,9 @@ _NARROW = {getattr(torch, name) for name in ("float32", "float16", "bfloat16") i
 class Widening:
     """An op handler. It leaves custom functions alone: their kernels may read raw float32 memory."""
 
-    def __init__(self, follows_float32: bool) -> None:
-        self._follows_float32 = follows_float32
+    def __init__(self, is_all_float32: Callable[[], bool]) -> None:
+        """`is_all_float32` says whether the candidate's present call has floats of no other dtype."""
+        self._is_all_float32 = is_all_float32
         self._inside_custom_function = 0
 
     @contextlib.contextmanager
@@ -31,20 +33,22 @@ class Widening:
 
         def replacement(name: str, method: Any) -> Any:
             def cast(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-                asked = [*args, *kwargs.values()] or [torch.float32 if name == "float" else None]
+                asked = [torch.float32] if name == "float" else [*args, *kwargs.values()]
+                asked = [
+                    each for each in asked if not (isinstance(each, torch.device) and each == tensor.device)
+                ]
                 is_same = len(asked) == 1 and asked[0] is torch.float32 and tensor.dtype == torch.float64
-                return (
-                    tensor
-                    if is_same and not self._inside_custom_function
-                    else method(tensor, *args, **kwargs)
-                )
+                if is_same and not self._inside_custom_function and self._is_all_float32():
+                    return tensor
+                return method(tensor, *args, **kwargs)
 
             return cast
 
         with contextlib.ExitStack() as undo:
-            for name in ("float", "to", "type") if self._follows_float32 and compat.CAN_WATCH_OPS else ():
-                undo.callback(setattr, torch.Tensor, name, getattr(torch.Tensor, name))
-                setattr(torch.Tensor, name, replacement(name, getattr(torch.Tensor, name)))
+            for name in ("float", "to", "type") if compat.CAN_WATCH_OPS else ():
+                undo.enter_context(
+                    patch.object(torch.Tensor, name, replacement(name, getattr(torch.Tensor, name)))
+                )
             yield
 
     def _as_written(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
