@@ -55,7 +55,7 @@ def test_the_reference_does_not_share_the_fast_paths_fault(run):
     assert culprit(report) == ("mismatch", "encoder", "forward")
     script = report.folder / report.culprits.reproducer[0]
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert done.returncode == 1 and "NaN on one side only" in done.stderr
+    assert done.returncode == 1 and "NaN or infinite on one side only" in done.stderr
 
 
 def test_the_fast_path_passes_where_it_is_right(run):

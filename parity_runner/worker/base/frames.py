@@ -40,6 +40,11 @@ def _is_ours(path: str) -> bool:
     return path.startswith(_OURS) and not path.startswith(_OUR_MODELS)
 
 
+def is_called_by_us() -> bool:
+    """Whether the function that asks was called by our code, and not by the model's."""
+    return _is_ours(sys._getframe(2).f_code.co_filename)
+
+
 def _is_library(path: str) -> bool:
     return _is_ours(path) or path.startswith((_TORCH, "<frozen")) or path == contextlib.__file__
 

@@ -56,7 +56,7 @@ class _Slope:
         for key, gradient in results.tensors.items():
             variable = variables.get(key.role, {}).get(key.name)
             if variable is not None and is_real(variable) and is_real(gradient):
-                self.variables[key], self._gradients[key] = variable, on_cpu(gradient).double().clone()
+                self.variables[key], self._gradients[key] = variable, on_cpu(gradient).clone()
 
     def error_at(self, step: float) -> float:
         """Of the change that the gradient predicts, along itself, where a wrong mask shows most."""
@@ -64,7 +64,7 @@ class _Slope:
         for sign in (1, -1):
             values = {key: self._moved(key, sign * step) for key in self.variables}
             predicted += sign * sum(
-                float((self._gradients[key] * v.double()).sum()) for key, v in values.items()
+                float((self._gradients[key].double() * v.double()).sum()) for key, v in values.items()
             )
             with holding(self.variables, values):
                 loss: Any = self._stepper.run_step(None, with_state=False).loss
@@ -72,6 +72,6 @@ class _Slope:
         return measured / predicted - 1 if predicted > 0 else float("inf")
 
     def _moved(self, key: Any, step: float) -> torch.Tensor:
-        start, gradient = on_cpu(self.variables[key]).double(), self._gradients[key]
+        start, gradient = on_cpu(self.variables[key]).double(), self._gradients[key].double()
         length = float(start.norm()) / (float(gradient.norm()) or 1.0)
-        return (start + gradient * (step * length)).to(self._stepper.placed.dtype)
+        return (start + gradient * (step * length)).to(self._gradients[key].dtype)

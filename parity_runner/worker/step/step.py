@@ -71,10 +71,13 @@ class Stepper:
         is_wanted = self.input_gradients or name in self.placed.own_input_gradients
         return is_wanted and self.placed.job["backward"] and is_inexact(given) and is_strided(given)
 
-    def _follows_float32(self, observer: Observer | None) -> bool:
-        """Whether the candidate had only float32 in the call that is running, as far as its trace tells."""
+    def _was_float32(self, observer: Observer | None, tensor: torch.Tensor) -> bool:
+        """By the tensor's own entry in the trace, or else by all the floats of the running call."""
         if self.followed is None:
             return False
+        key = observer.seen_as(tensor) if observer else None
+        if key in self.followed.entries:
+            return self.followed.entries[key]["dtype"] == "float32"
         theirs = self.followed.call(observer.current.id) if observer and observer.current else None
         dtypes = {*(theirs.dtypes or ()), *theirs.boundary_dtypes} & set(FORMATS) if theirs else set()
         return (dtypes or {self.followed.header.dtype}) == {"float32"}
@@ -98,7 +101,7 @@ class Stepper:
             if devices.of(placed.device).has_tf32:  # the model may set the switches, for this pass alone
                 stack.enter_context(tf32.switched())
             if self.widens:
-                widening = Widening(functools.partial(self._follows_float32, observer))
+                widening = Widening(functools.partial(self._was_float32, observer))
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
             if observer and self.followed and is_eager and placed.setup["dtype"] == "float64":

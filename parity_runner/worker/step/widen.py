@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 
 from ..base import compat
+from ..base.frames import is_called_by_us
 from ..observe.custom_functions import around_custom_functions
 
 _NARROW = {getattr(torch, name) for name in ("float32", "float16", "bfloat16") if hasattr(torch, name)}
@@ -17,9 +18,9 @@ _NARROW = {getattr(torch, name) for name in ("float32", "float16", "bfloat16") i
 class Widening:
     """An op handler. It leaves custom functions alone: their kernels may read raw float32 memory."""
 
-    def __init__(self, is_all_float32: Callable[[], bool]) -> None:
-        """`is_all_float32` says whether the candidate's present call has floats of no other dtype."""
-        self._is_all_float32 = is_all_float32
+    def __init__(self, was_float32: Callable[[torch.Tensor], bool]) -> None:
+        """`was_float32` says whether the candidate's counterpart of a tensor had that dtype."""
+        self._was_float32 = was_float32
         self._inside_custom_function = 0
 
     @contextlib.contextmanager
@@ -38,7 +39,8 @@ class Widening:
                     each for each in asked if not (isinstance(each, torch.device) and each == tensor.device)
                 ]
                 is_same = len(asked) == 1 and asked[0] is torch.float32 and tensor.dtype == torch.float64
-                if is_same and not self._inside_custom_function and self._is_all_float32():
+                is_the_models = not (self._inside_custom_function or is_called_by_us())
+                if is_same and is_the_models and self._was_float32(tensor):
                     return tensor
                 return method(tensor, *args, **kwargs)
 
