@@ -110,6 +110,11 @@ def _is_of_long_sums(s: Suspect, persists: bool) -> bool:
     return _has_all_digits(s) and s.persists() == persists and s.shrinks_in_short_sums()
 
 
+def _is_of_short_narrow_sums(s: Suspect) -> bool:
+    """A trial cannot shorten these, so their error need not shrink in it."""
+    return s.seen.is_narrow_parameter_gradient and s.seen.is_within(s.bounds.order) and _has_all_digits(s)
+
+
 _SUMMATION_ORDER = (
     _order(
         "atomic adds",
@@ -141,7 +146,7 @@ _SUMMATION_ORDER = (
         "a sum in the gradient's own dtype",
         lambda s: s.bounds.stalling,
         lambda s: (
-            _is_of_long_sums(s, persists=True)
+            (_is_of_long_sums(s, persists=True) or _is_of_short_narrow_sums(s))
             and not s.is_wrong_on_integers()
             and s.rounds_its_partial_sums()
         ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import runpy
+from dataclasses import replace
 from typing import Any, Callable, TypeVar
 
 from .base import memory
@@ -148,6 +149,16 @@ def _replay_step(session: Session, request: m.ReplayStep) -> m.Replayed:
 def _record_truth(session: Session, request: m.RecordTruth) -> Failure | None:
     stepper = session.finished_replay(request.recording).stepper
     return failure_of(stepper, lambda: capture.record(stepper, request.into.folder, (), {}))
+
+
+@_answers(m.ListOwnGradients)
+def _list_own_gradients(session: Session, request: m.ListOwnGradients) -> list[str] | None:
+    with attempt():
+        stepper = replace(session.finished_replay(request.recording).stepper, input_gradients=False)
+        return [
+            key.name for key in stepper.run_step(None, with_state=False).tensors if key.role == "param_grad"
+        ]
+    return None
 
 
 @_answers(m.CompareResults)

@@ -312,3 +312,22 @@ def test_a_parameter_with_no_partner_is_named_and_left_as_it_is():
     report = compare(around(nn.LayerNorm(16, elementwise_affine=False)), randn(6, 8), backward=False,
                      reference_model=around(nn.LayerNorm(16)))  # fmt: skip
     assert report.passed and says(report, "Only one side has `middle.weight`"), report
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+class NeedsAnInputGradient(nn.Linear):
+    def forward(self, x):
+        is_dropped = x.dtype != torch.float64 and not x.requires_grad
+        return nn.functional.linear(x, self.weight.detach() if is_dropped else self.weight, self.bias)
+
+
+def test_a_gradient_that_the_users_own_program_lacks_is_a_fault_unless_the_references_lacks_it_too():
+    both = compare(chain(first=Checkpointed(8, 8), last=nn.Linear(8, 4)), randn(6, 8))
+    assert both.verdict == "round_off" and says(both, "only if the inputs require one")
+    assert both.runs.gradient_relative_diff[0] < 1e-5
+    alone = compare(chain(first=NeedsAnInputGradient(8, 8), last=nn.Linear(8, 4)), randn(6, 8))
+    assert culprit(alone) == ("mismatch", "first", "backward")

@@ -10,6 +10,12 @@ NET = """
 import os, time
 from torch.utils.checkpoint import checkpoint
 
+BEGUN = os.environ.get("BEGUN", os.devnull)
+
+def wait_for_the_reference():
+    while not os.path.exists(BEGUN):
+        time.sleep(0.05)
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -18,8 +24,10 @@ class Net(nn.Module):
 
     def forward(self, x):
         y = self.last({block})
-        if y.dtype != torch.float64:
-            y.register_hook(lambda grad: time.sleep(0.8) or {then})
+        if y.dtype == torch.float64:
+            open(BEGUN, "w").close()
+        else:
+            y.register_hook(lambda grad: wait_for_the_reference() or {then})
         return y
 
 build = Net
@@ -30,11 +38,12 @@ def inputs():
 
 
 @pytest.fixture
-def overlapped(run, monkeypatch):
+def overlapped(run, monkeypatch, tmp_path):
     """Runs a job with the sides overlapping, and notes the order of the requests."""
 
     def run_overlapped(text):
         commands, send = [], ProcessWorker.send
+        monkeypatch.setenv("BEGUN", str(tmp_path / "begun"))
         monkeypatch.setattr(end_to_end, "_OVERLAPS", range(10**9))
         monkeypatch.setattr(ProcessWorker, "send", lambda w, r: commands.append(type(r)) or send(w, r))
         report = run(text, dtype="bfloat16")

@@ -77,6 +77,15 @@ def test_it_stays_a_fault_where_the_whole_program_has_it_too(compiled_by):
     assert culprit(report) == ("mismatch", "middle", "forward")
 
 
+def test_the_tenth_model_in_a_process_is_still_compiled():
+    """torch gives up on a frame after eight variants, and would run it eagerly."""
+    for number in range(10):
+        name = f"wrong when fused {number}"
+        torch._dynamo.register_backend(wrong_in(0.1, lambda ops: {"tanh", "linear"} <= set(ops)), name)
+        keys = {"execution": "compile", "compile": {"backend": name}, "backward": False}
+        assert not compare(chain(fc=nn.Linear(8, 4), act=nn.Tanh()), randn(6, 8), **keys).passed
+
+
 SELF_COMPILED = """
 def backend(graph, example_inputs):
     return lambda *args: [y * {factor} for y in graph(*args)]

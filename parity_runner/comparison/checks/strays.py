@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from ...judge.combine import Judged
 from ...judge.observations import of_stray
+from ...wording import some_names
 from ...worker.protocol.keys import ROOT
 from ...worker.protocol.measurements import TensorRow
+from ...worker.protocol.messages import ListOwnGradients
 from .findings import Findings
 from .inquiry import judge
 from .replay import Replay
@@ -21,8 +23,30 @@ def judge_strays(layers: Replay, rows: Sequence[TensorRow]) -> list[Judged]:
 
 
 def check_strays(layers: Replay, earlier: Sequence[Judged]) -> Findings:
-    candidate = layers.recorded
-    rows, program = candidate.runs.strays or [], WholeProgram(layers, layers.recording)
+    rows = layers.recorded.runs.strays or []
+    untrained = _untrained(layers, rows)
+    found = _located(layers, [row for row in rows if row not in untrained], earlier)
+    if untrained:
+        found.lead_note = (
+            f"On both sides, {some_names([row.key.name for row in untrained])} get a gradient only if "
+            "the inputs require one, as under a reentrant checkpoint."
+        )
+    return found
+
+
+def _untrained(layers: Replay, rows: Sequence[TensorRow]) -> list[TensorRow]:
+    """The gradients that the user's own program lacks on the reference too."""
+    lacking = [
+        row
+        for row in rows
+        if row.problem == "in_some_runs" and row.dtype is None and row.key.role == "param_grad"
+    ]
+    given = layers.reference.ask(ListOwnGradients(layers.recording)) if lacking else None
+    return [row for row in lacking if given is not None and row.key.name not in given]
+
+
+def _located(layers: Replay, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
+    candidate, program = layers.recorded, WholeProgram(layers, layers.recording)
     # Observing switches compiled code and fast paths off. To test those, modules are run again as units.
     is_repeatable = rows and candidate.description.execution.sees_ops and not candidate.runs.distinct
     if not is_repeatable:

@@ -16,7 +16,7 @@ from ..base.tensors import dense, dtype_name
 from ..observe.calls import Call
 from ..observe.observer import Listener
 from ..protocol import trace
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import ROOT, CallId, Key
 from ..protocol.measurements import EndToEndRow
 from ..protocol.messages import Differences, FreeRunSetting
 from ..step.failure import failure_of
@@ -84,8 +84,12 @@ class FreeRun:
         if self.failure:
             return Differences(failure=self.failure)
         plain = Recording(os.path.join(self.setting.trace, trace.PLAIN))
+        # A gradient that only the recorded run has is a stray, and says nothing of drift.
+        recorded = Recording(os.path.join(self.setting.trace, trace.LAYERS)).entries
+        strays = {key._replace(module=ROOT) for key in recorded if key.is_result} - set(plain.entries)
+        results = {key: tensor for key, tensor in self._results.items() if key not in strays}
         tokens = top_tokens(self._placed, plain, self._results)
-        return Differences(_end_to_end(plain, self._results), self._flipped, top_tokens=tokens)
+        return Differences(_end_to_end(plain, results), self._flipped, top_tokens=tokens)
 
 
 def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[EndToEndRow]:

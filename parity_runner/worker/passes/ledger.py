@@ -119,7 +119,7 @@ def _row_of(pair: Pair, run: str) -> TensorRow:
         problem="in_some_runs" if pair.recorded is None else pair.problem,
         shape=list(stray.shape),
         reference_shape=list(judged.shape),
-        dtype=dtype_name(stray),
+        dtype=None if pair.problem == "extra" else dtype_name(stray),  # only the recorded run has it
         reference_dtype=dtype_name(judged),
         statistics=statistics_of(pair._replace(recorded=stray, computed=judged)),
         run=run,

@@ -23,8 +23,7 @@ class Execution:
     draws = "no_dropout"  # how far it can share random draws: see `draw_sharing`
     uses_inductor = False
 
-    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
-        """`is_part` says that the module is one of many in a model, each converted alone."""
+    def convert(self, module: Any, setup: Setup, example: Example) -> Callable[..., Any]:
         raise NotImplementedError
 
     def source(self, setup: Setup) -> str:
@@ -40,7 +39,7 @@ class Eager(Execution):
     sees_ops = True
     draws = "replayed"
 
-    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+    def convert(self, module: Any, setup: Setup, example: Example) -> Callable[..., Any]:
         return module
 
     def source(self, setup: Setup) -> str:
@@ -55,7 +54,7 @@ class _TorchScript(Execution):
 class Script(_TorchScript):
     draws = "no_layers"
 
-    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+    def convert(self, module: Any, setup: Setup, example: Example) -> Callable[..., Any]:
         import torch
 
         return torch.jit.script(module)
@@ -67,7 +66,7 @@ class Script(_TorchScript):
 class Trace(_TorchScript):
     keeps_shapes = True
 
-    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+    def convert(self, module: Any, setup: Setup, example: Example) -> Callable[..., Any]:
         import torch
 
         options: dict[str, Any] = {"check_trace": False}
@@ -86,10 +85,10 @@ class Trace(_TorchScript):
 class Compiled(Execution):
     uses_inductor = True
 
-    def convert(self, module: Any, setup: Setup, example: Example, is_part: bool) -> Callable[..., Any]:
+    def convert(self, module: Any, setup: Setup, example: Example) -> Callable[..., Any]:
         import torch
 
-        return torch.compile(_entry_to(module) if is_part else module, **setup["compile"])
+        return torch.compile(_entry_to(module), **setup["compile"])
 
     def source(self, setup: Setup) -> str:
         return "torch.compile(module, backend={backend!r}, mode={mode!r})".format(**setup["compile"])
@@ -110,7 +109,7 @@ def _entry_to(module: Any) -> Callable[..., Any]:
     """A function that calls the module, with a code object of its own.
 
     Dynamo keeps its state by code object, and all of torch's layers enter it through one. After eight
-    variants, or one layer with no ops, it would run every later layer eagerly without a word.
+    variants, or one layer with no ops, it would run every later layer or model eagerly without a word.
     """
 
     def entry(*args: Any, **kwargs: Any) -> Any:

@@ -259,6 +259,14 @@ class RecordTruth(Request[Optional[Failure]]):
 
 
 @dataclass
+class ListOwnGradients(Request[Optional[List[str]]]):
+    """The parameters that get one where only the user's own inputs ask for theirs. None if that raises."""
+
+    activity = "running with the user's own input gradients"
+    recording: Recorded
+
+
+@dataclass
 class CompareResults(Request[List[TensorRow]]):
     activity = "comparing two recordings"
     judged: Recorded

@@ -35,7 +35,7 @@ class Program:
             return nest.mapped((args, kwargs), lambda name, tensor: tensor.clone())
 
         try:
-            return self._execution.convert(self._module, self._setup, example, not self._is_whole)
+            return self._execution.convert(self._module, self._setup, example)
         except Exception as error:
             if not self._is_whole:
                 return self._module

@@ -75,11 +75,11 @@ class Stepper:
         """By the tensor's own entry in the trace, or else by all the floats of the running call."""
         if self.followed is None:
             return False
-        key = observer.seen_as(tensor) if observer else None
-        if key in self.followed.entries:
-            return self.followed.entries[key]["dtype"] == "float32"
         theirs = self.followed.call(observer.current.id) if observer and observer.current else None
         dtypes = {*(theirs.dtypes or ()), *theirs.boundary_dtypes} & set(FORMATS) if theirs else set()
+        key = observer.seen_as(tensor) if observer else None
+        if key in self.followed.entries and "float64" not in dtypes:  # `x.double()` is x here, and not there
+            return self.followed.entries[key]["dtype"] == "float32"
         return (dtypes or {self.followed.header.dtype}) == {"float32"}
 
     def observer(
