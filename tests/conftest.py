@@ -13,6 +13,11 @@ from parity_runner.config.validate import checked
 from parity_runner.job import run_job
 
 
+def pytest_configure():
+    # The processes of `pytest -n` inherit this. OpenMP's waiting threads would spin on each other's cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+
 @pytest.fixture(scope="session")
 def old_python():
     """The interpreter of a real torch 1.3.1."""
