@@ -52,7 +52,7 @@ def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -
     return checked(job)
 
 
-def _rename_of(model: Any) -> dict[str, str]:
+def _rename_of(model: Any) -> dict[str, Any]:
     """The other keys of `reference.model` say how to build a model, and a live one is built already."""
     if not isinstance(model, dict) or set(model) - {"rename"}:
         raise ConfigError(

@@ -9,6 +9,7 @@ from ..judge.revisions import by_absolute_policy, with_variation
 from ..launch.workers import WorkerLost
 from ..verdicts import FAULTS
 from ..worker.protocol import trace
+from ..worker.protocol.keys import ROOT
 from ..worker.protocol.messages import ListWarnings, Prepare
 from ..worker.protocol.records import Failure
 from .checks.completeness import check_completeness
@@ -20,7 +21,8 @@ from .checks.dropped_branches import check_dropped_branches
 from .checks.end_to_end import EndToEnd
 from .checks.findings import Findings
 from .checks.inquiry import judge
-from .checks.one_sided import one_sided_calls, one_sided_state
+from .checks.insides import Insides, implementations_differ
+from .checks.one_sided import one_sided_state
 from .checks.overflows import list_overflows
 from .checks.parts_alone import check_parts_alone
 from .checks.replay import Replay
@@ -30,6 +32,7 @@ from .report import notes
 from .report.patterns import on_unused_patterns
 from .result import Crash, Result
 from .sides import failures
+from .sides.partners import match_names
 from .sides.saved_trace import origin_of, refuse_other_parameters
 from .sides.sides import arbiter_for, setup_of
 
@@ -52,18 +55,28 @@ class Comparison:
         result.error = failures.error_message(direct.failure, self._crash, self._job.reference.dtype)
         if failures.is_bad_input(direct.failure, self._crash):
             return
-        layers = self._with_arbiter(direct)
+        by_reference = self._with_arbiter(direct)
+        insides = Insides(self._cross, by_reference)
+        if not self._crash:
+            insides.settle()
+        layers = insides.layers
+        if layers is not by_reference:  # the reference runs, if not on values that it never asked for
+            result.error = None
         result.calls, result.graph = layers.calls, layers.header.graph
         decisive = self._judge(layers)
+        self._add(insides.check_formulas())
         self._report_crash(self._crash, layers)
         if not result.crash and not result.error:
-            self._measure_end_to_end(direct)
+            self._measure_end_to_end(direct, insides.draws)
         if not (result.crash or result.error or result.has_fault):
             self._check_default_kernels(layers)
-        if layers is not direct:
-            self._check_reference(layers)
-        self._add(one_sided_state(self._candidate.summary.loaded, self._reference_loaded))
-        self._add(one_sided_calls(direct))
+        if by_reference is not direct:
+            self._check_reference(by_reference)
+        self._add(
+            one_sided_state(self._candidate.summary.loaded, self._reference_loaded, self._cross.partners)
+        )
+        self._add(insides.check_pairing())
+        self._ask_who_departs(decisive, insides)
         self._follow_up(decisive)
 
     def _add(self, found: Findings) -> None:
@@ -95,6 +108,8 @@ class Comparison:
         for side in live:
             result.environments[side.role] = side.description.environment
             result.notes += side.description.notes
+        if job.reference.model:
+            self._cross.partners = match_names(candidate, reference, job.reference.model.rename)
         if candidate.side:
             theirs, folder = reference.description, str(candidate.folder)
             reference.ask(
@@ -134,8 +149,9 @@ class Comparison:
         has_work = differs or trace.WHOLE in runs.recordings or runs.variation or runs.strays
         if self._reference.description.is_arbiter or direct.failure or not (is_calibrated and has_work):
             return direct
-        if any(seen.problem == "dtype" for seen in direct.observations):  # an arbiter would not see it
-            return direct
+        retyped = {seen.key.module for seen in direct.observations if seen.problem == "dtype"}
+        if retyped and (ROOT in retyped or not implementations_differ(self._job)):
+            return direct  # an arbiter would not see it
         replay = direct.by(
             self._cross.start("arbiter", arbiter_for(self._reference.setup), self._reference_model)
         )
@@ -204,27 +220,36 @@ class Comparison:
         finding = Finding("crash", culprit.cause, failure.error.splitlines()[-1])
         self.result.judged.append(Judged.of_call(failure.call, "crash", "", failure.phase, finding))
 
-    def _measure_end_to_end(self, direct: Replay) -> None:
+    def _measure_end_to_end(self, direct: Replay, draws: str | None) -> None:
         result, tolerance = self.result, self._job.tolerance
-        result.end_to_end = self._end_to_end.differences(direct)
+        result.end_to_end = self._end_to_end.differences(direct, draws)
         if result.end_to_end.failure:
             result.error = f"The reference raises when it runs on its own.\n{result.end_to_end.failure.error}"
         elif tolerance.policy == "absolute":
             result.judged = by_absolute_policy(result.judged, result.end_to_end.rows, tolerance)
             result.culprits.keep_only([item for item in result.judged if item.is_fault])
 
+    def _ask_who_departs(self, replay: Replay, insides: Insides) -> None:
+        result, culprit = self.result, self.result.outcome.culprit
+        if not (culprit and culprit.is_fault) or result.departs or self._job.tolerance.policy != "calibrated":
+            return
+        if culprit.role == "formula" and insides.formulas:
+            result.departs = self._cross.whose_formula_is_wrong(insides.formulas, culprit)
+        elif insides.is_by_own_float64:
+            result.departs = "candidate"
+        else:
+            is_same_code = not implementations_differ(self._job) and not result.releases_differ
+            result.departs = self._cross.who_departs(replay, culprit, is_same_code)
+
     def _follow_up(self, replay: Replay) -> None:
         """Answer what the user would ask next."""
         job, result, candidate, outcome = self._job, self.result, self._candidate, self.result.outcome
-        if outcome.verdict in FAULTS:
-            if outcome.culprit and not result.departs and job.tolerance.policy == "calibrated":
-                is_same_code = job.reference.model is None and not result.releases_differ
-                result.departs = self._cross.who_departs(replay, outcome.culprit, is_same_code)
-            if candidate.side and not candidate.description.execution.sees_ops:
-                passes = self._cross.passes_in_eager(replay.reference)
-                result.notes.insert(
-                    0, "In eager mode it passes." if passes else "It fails in eager mode too."
-                )
+        is_of_running = outcome.verdict in FAULTS and not (
+            outcome.culprit and outcome.culprit.role == "formula"
+        )
+        if is_of_running and candidate.side and not candidate.description.execution.sees_ops:
+            passes = self._cross.passes_in_eager(replay.reference)
+            result.notes.insert(0, "In eager mode it passes." if passes else "It fails in eager mode too.")
         if candidate.runs.distinct or candidate.runs.variation:
             result.notes.insert(0, notes.on_strict_determinism(candidate))
         result.notes += result.culprits.notes(has_recipe=bool(candidate.description.recipe))

@@ -15,7 +15,8 @@ class Model:
     pretrained: bool = True  # timm and hf only
     input_shape: list[int] | None = None  # of one sample, where the model does not say
     sequence_length: int = 16
-    rename: dict[str, str] = field(default_factory=dict)  # reference only: candidate's name -> this one's
+    # Reference only: from the candidate's name to this one's, or to a list of those that it has fused.
+    rename: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Setup:
     autocast: str | None = None
     execution: str = "eager"  # eager, script, trace or compile
     compile: Compile = field(default_factory=Compile)
+    micro_batches: int = 1  # parts that the batch is run in
     legacy_executor: bool = False
     memory_format: str = "contiguous"
     mkldnn: bool = True

@@ -54,6 +54,7 @@ def checked(job: Job) -> Job:
         raise ConfigError("model.rename has no effect: the map of names goes in reference.model.rename.")
     if job.reference.model is not None:
         _check_model(job.reference.model, "reference.model")
+        job.reference.model.rename = _checked_rename(job.reference.model.rename)
     _check_data(job.data)
     _check_setup(job, "")
     _check_setup(job.reference, "reference.")
@@ -128,6 +129,22 @@ def _check_model(model: Model, key: str) -> None:
     model.sequence_length = _whole(f"{key}.sequence_length", model.sequence_length, 1, MAX_SEQUENCE_LENGTH)
 
 
+def _checked_rename(rename: Any) -> dict[str, str | list[str]]:
+    """A child of a Sequential is named by a number, which may have been read as one."""
+    if not isinstance(rename, Mapping):
+        raise ConfigError(f"reference.model.rename={rename} is not valid: it must be a map of names.")
+    checked: dict[str, str | list[str]] = {}
+    for name, value in rename.items():
+        parts = value if isinstance(value, list) else [value]
+        if not parts or not all(type(part) in (str, int) for part in parts):
+            raise ConfigError(
+                f"reference.model.rename.{name}={value} is not valid: it must be a name, "
+                "or a list of names such as [q,k,v]."
+            )
+        checked[str(name)] = [str(part) for part in parts] if len(parts) > 1 else str(parts[0])
+    return checked
+
+
 def _is_weights_file(model: Model) -> bool:
     """Else it is one of torchvision's names, such as DEFAULT or ResNet18_Weights.IMAGENET1K_V1."""
     weights = str(model.weights)
@@ -151,6 +168,7 @@ def _check_setup(setup: Setup, side: str) -> None:
     setup.memory_format = _choice(
         f"{side}memory_format", setup.memory_format, ("contiguous", "channels_last"), _FORMAT_SPELLINGS
     )
+    setup.micro_batches = _whole(f"{side}micro_batches", setup.micro_batches, 1, MAX_BATCH_SIZE)
     if setup.threads is not None:
         setup.threads = _whole(f"{side}threads", setup.threads, 1, MAX_THREADS)
     setup.python = _interpreter(f"{side}python", setup.python)

@@ -11,6 +11,7 @@ from ..worker.protocol.keys import CallId, module_name
 from .evidence import Finding, Needs, Observation
 from .experiments import Experiment
 from .explanations import explain, explain_non_finite
+from .formulas import weigh_formulas
 from .integers import assess_integers
 
 # (rtol, atol), as torch.testing.assert_close has them.
@@ -21,6 +22,7 @@ _TORCH_DEFAULTS = {
     "float64": (1e-7, 1e-7),
 }
 _ABSOLUTE = 1e-2
+_FORMULAS = "formulas"  # a policy of our own, which users cannot choose
 # Any fault could hide here, so the run is no pass.
 _UNSHARED_DRAW = Finding(
     "inconclusive", "unshared_draw", "It draws random numbers that the sides could not share."
@@ -46,6 +48,11 @@ class Rule(NamedTuple):
     def between_runs(self) -> "Rule":
         """Fixed tolerances are for the two sides' differences, and only `bitwise` forbids a run to vary."""
         return self if self.policy == "bitwise" else self._replace(policy="calibrated")
+
+    @property
+    def between_formulas(self) -> "Rule":
+        """No explanation of a kernel's error applies where both sides compute in float64."""
+        return self._replace(policy=_FORMULAS) if self.policy == "calibrated" else self
 
     @property
     def largest_difference(self) -> float:
@@ -103,6 +110,8 @@ def _by_rule(seen: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]
         return Finding("precision_loss", "overflow", detail, "peak", math.inf)
     if rule.policy == "calibrated":
         return explain(seen, rule.scale)
+    if rule.policy == _FORMULAS:
+        return weigh_formulas(seen, rule.scale)
     if rule.policy == "assert_close":
         excess = found.closeness[pairs.index(rule.closeness(seen.precision.dtype))]
         return by_threshold("assert_close", excess, 1.0, seen.distinct)

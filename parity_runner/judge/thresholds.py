@@ -71,6 +71,12 @@ FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, flo
 CLEARLY_COARSER = 4.0  # units: honest results end in one zero bit by chance, but hardly in two
 ILL_CONDITIONED = 8.0  # units of noise: above this, the formula itself magnifies rounding
 
+# Two implementations, in float64
+
+SAME_FORMULA = 2.0**-36  # far above float64's round-off in a deep net, and far below float32's
+GROSS = 0.01  # tensors that mean different things differ by more
+UNDONE = 100.0  # times the results' difference: a gross difference that is larger still does not reach them
+
 # How much was seen
 
 BLIND = 0.25  # a tensor in which a fault of this size would pass has not really been checked

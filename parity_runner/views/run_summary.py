@@ -7,7 +7,13 @@ from ..wording import NOTHING, counted, first_few, module_name, number, one_line
 from .run import Row, Run
 
 # A side's set-up is named by its device and dtype, and by whichever of these is not as usual.
-_USUAL = {"autocast": "null", "execution": "eager", "memory_format": "contiguous", "mkldnn": "true"}
+_USUAL = {
+    "autocast": "null",
+    "execution": "eager",
+    "memory_format": "contiguous",
+    "mkldnn": "true",
+    "micro_batches": "1",
+}
 _VERSION_KEYS = ("torch", "python", "torchvision", "timm", "transformers", "numpy", "cuda", "cudnn")
 
 

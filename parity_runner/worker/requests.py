@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import runpy
 from dataclasses import replace
@@ -12,13 +13,16 @@ from .base.recording import Recording, Writer
 from .derivatives import targets
 from .diagnosis import blame, isolate
 from .experiments import registry, trials
-from .passes import capture
+from .passes import capture, own_step
+from .passes.aligned import Alignment
 from .passes.end_to_end import FreeRun
 from .passes.ledger import results_apart
 from .passes.overflows import calls_that_overflow
+from .passes.recorder import Recorder
 from .passes.trace_stages import TraceStages
 from .protocol import messages as m
 from .protocol import trace
+from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
 from .protocol.measurements import Figures, TensorRow
 from .protocol.records import Description, Failure, Loaded, Runs, TraceSummary
@@ -70,13 +74,22 @@ def _open(session: Session, request: m.Open) -> Description:
     return session.open(request)
 
 
+@_answers(m.SampleWeights)
+def _sample_weights(session: Session, request: m.SampleWeights) -> dict[str, list[float]]:
+    return workload.sample_weights(session.placed.model, request.dtype)
+
+
+@_answers(m.TakeNames)
+def _take_names(session: Session, request: m.TakeNames) -> None:
+    session.placed.take_names(request.partners)
+
+
 @_answers(m.Prepare)
 def _prepare(session: Session, request: m.Prepare) -> None:
     placed = session.placed
-    names = {name: placed.shared_name(name) for name in workload.state_of(placed.model)}
     with Writer(os.path.join(request.trace, trace.WORKLOAD)) as writer:
         writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job["backward"])
-        workload.prepare(placed.source, names, placed.job, request, writer)
+        workload.prepare(placed.source, placed.partners, placed.job, request, writer)
 
 
 @_answers(m.Load)
@@ -98,9 +111,9 @@ def _record_trace(session: Session, request: m.RecordTrace) -> None:
 def _record_step(session: Session, request: m.RecordStep) -> Failure | None:
     folder, stepper = request.into.folder, session.stepper(request.into.input_gradients)
     session.own_recordings.pop(folder, None)
+    recorder = functools.partial(Recorder, keeps_branches=request.keeps_branches)
     return failure_of(
-        stepper,
-        lambda: capture.record(stepper, folder, request.units, session.call_logs, request.keeps_branches),
+        stepper, lambda: capture.record(stepper, folder, request.units, session.call_logs, recorder)
     )
 
 
@@ -149,6 +162,26 @@ def _replay_step(session: Session, request: m.ReplayStep) -> m.Replayed:
 def _record_truth(session: Session, request: m.RecordTruth) -> Failure | None:
     stepper = session.finished_replay(request.recording).stepper
     return failure_of(stepper, lambda: capture.record(stepper, request.into.folder, (), {}))
+
+
+@_answers(m.RecordOwnStep)
+def _record_own_step(session: Session, request: m.RecordOwnStep) -> m.OwnStep:
+    stepper = session.following(request.recording)
+    failure = own_step.record_own_step(stepper, request.folder, draws=stepper.followed)
+    casts = [call.narrowest.dtype for call in Recording(request.folder).calls.values() if call.narrowest]
+    return m.OwnStep(failure, narrowest("float64", *casts))
+
+
+@_answers(m.PairUp)
+def _pair_up(session: Session, request: m.PairUp) -> m.Pairing:
+    return own_step.pair_up(session.following(request.recording), request)
+
+
+@_answers(m.Align)
+def _align(session: Session, request: m.Align) -> None:
+    folders = request.paired.recording.folder, request.paired.theirs, request.paired.own
+    candidate, theirs, ours = map(Recording, folders)
+    Alignment(candidate, theirs, ours, request.counterparts).write(request.folder, request.opaque)
 
 
 @_answers(m.ListOwnGradients)

@@ -85,7 +85,7 @@ class Session:
             with noting_construction(), compat.inference_mode_as_no_grad():
                 source = self._source or load_source(request.model, request.job)
             overruled = switches.overruled(setup, before) if device.type != "cpu" else []
-        self.placed = PlacedModel(source, setup, request.job, device, request.model["rename"])
+        self.placed = PlacedModel(source, setup, request.job, device)
         state = workload.state_of(source.model)
         with switches.applied(setup) as notes:
             self.description = Description(
@@ -96,8 +96,8 @@ class Session:
                 notes + overruled,
                 source.recipe,
                 modules=[name for name in self.placed.modules if name != LOSS],
-                state=[self.placed.shared_name(name) for name in state],
-                own_names=[*dict(source.model.named_modules()), *state],
+                state=list(state),
+                trained=[name for name, tensor in state.items() if tensor.requires_grad],
                 built_dtypes=self.placed.built_dtypes if setup["dtype"] == AS_BUILT else {},
                 self_compiled=[name for name, m in self.placed.modules.items() if compat.compiled_entries(m)],
             )
@@ -113,6 +113,13 @@ class Session:
 
     def stepper(self, input_gradients: bool = True) -> Stepper:
         return Stepper(self.placed, self.journal, input_gradients)
+
+    def following(self, recorded: Recorded) -> Stepper:
+        """As a reference to that recording, and as wide as this side's dtype."""
+        widens = self.placed.setup["dtype"] == "float64"
+        return replace(
+            self.stepper(recorded.input_gradients), widens=widens, followed=Recording(recorded.folder)
+        )
 
     def own_call(self, recorded: Recorded, call: CallId) -> SingleCall:
         """As the candidate: a call of one of its own recordings."""
@@ -152,7 +159,7 @@ class Session:
                 step = functools.partial(stepper.run_step, observer, handlers=[custom.on_op])
                 failure = failure_of(stepper, step)
             if failure is None:
-                rows.add_unmatched_gradients(observer.calls)
+                rows.add_unmatched_gradients(observer.calls, self.placed.parameters_in(self.placed.model))
                 break
         if leave_inputs_on_cpu(stepper, failure):
             return self.replay(request)

@@ -6,19 +6,23 @@ from typing import NamedTuple
 from parity_runner.judge.combine import Judged, combine
 from parity_runner.judge.derivatives import assess_masks
 from parity_runner.judge.evidence import Finding, Observation
+from parity_runner.judge.formulas import trusted
 from parity_runner.judge.gaps import gaps_of_nans
 from parity_runner.judge.policy import Rule, assess
 from parity_runner.worker.protocol.formats import FLOAT32_UNIT, Precision
 from parity_runner.worker.protocol.keys import CallId, Key
-from parity_runner.worker.protocol.measurements import MaskCheck, Measurement, SharedNan
+from parity_runner.worker.protocol.measurements import Counterpart, MaskCheck, Measurement, SharedNan
+from parity_runner.worker.protocol.messages import Pairing
 from parity_runner.worker.protocol.records import Cast
 
+CALIBRATED = Rule("calibrated", 1.0, None, None)
 CALL = CallId("layer", 0)
 OUTPUT = Key(*CALL, "output", "0")
 ROUNDING, ORDER, FLIPPED = (("round_off", c) for c in ("rounding", "summation_order", "flipped_decision"))
 NARROWING, ACCUMULATOR, UNSTABLE, QUANTIZATION = (
     ("precision_loss", cause) for cause in ("narrowing", "accumulator", "unstable", "quantization")
 )
+SLIP, SMALL_SLIP = ("mismatch", "other_formula"), ("round_off", "other_formula")
 WRONG, UNTRIED = ("mismatch", "wrong_value"), ("inconclusive", "untried")
 
 
@@ -32,9 +36,9 @@ def in_units(figures, unit):
     return {**defaults, **figures, **scaled}
 
 
-def answer(seen, results):
+def answer(seen, results, rule=CALIBRATED):
     """An experiment's last result comes again if more are asked for. One that has none cannot be done."""
-    while not isinstance(asked := assess(seen, Rule("calibrated", 1.0, None, None), []), Finding):
+    while not isinstance(asked := assess(seen, rule, []), Finding):
         known = results.get(asked.name, [None])
         seen.experiments.setdefault(asked.name, []).append(known[min(seen.tries(asked), len(known) - 1)])
     return asked.verdict, asked.cause
@@ -63,6 +67,20 @@ def integers(differing, **near_ties):
     seen = Observation(OUTPUT, CALL, "forward", Precision.of("float32"), measured, shape=[1000])
     seen.decisions_shared = False
     return answer(seen, {"near_ties": [near_ties or None]})
+
+
+def formulas(error, conditioning=1, flips=None):
+    """A gradient's difference in float64, in float32's units. `flips` is their harm, if there can be any."""
+    measured = Measurement(False, 1.0, rms=error * FLOAT32_UNIT, signal=1)
+    seen = Observation(Key(*CALL, "grad_input", "0"), CALL, "backward", Precision.of("float32"), measured)
+    seen.decisions_shared = flips is None
+    results = {"noise": conditioning, "flips": flips or 0}
+    results = {name: [in_units(size(each), FLOAT32_UNIT)] for name, each in results.items()}
+    return answer(seen, results, CALIBRATED.between_formulas)
+
+
+def places_a_difference(error, in_results):
+    return bool(trusted(Pairing(None, in_results, counterparts=[Counterpart(OUTPUT, [OUTPUT], error=error)])))
 
 
 def long_sum(error, terms=2**20, sparse=None, off_by=0):
@@ -201,6 +219,11 @@ LIMITS = [
         lambda x: judged(size(1e5), lasts=x, seen={"weight_error": 0.0}),
         {0: QUANTIZATION, 1: WRONG},
     ),
+    Limit("the same formula", formulas, {2e-4: ROUNDING, 3e-4: SMALL_SLIP, 31: SMALL_SLIP, 33: SLIP}),
+    Limit("a slip, magnified", lambda x: formulas(x, 1e6), {200: ROUNDING, 2.4e6: SMALL_SLIP, 2.6e6: SLIP}),
+    Limit("a slip that flips decisions", lambda x: formulas(x, flips=1e3), {4900: SMALL_SLIP, 5100: SLIP}),
+    Limit("a gross difference inside", lambda x: places_a_difference(x, 1e-9), {0.009: True, 0.011: False}),
+    Limit("one that is undone", lambda x: places_a_difference(1, x), {0.009: False, 0.011: True}),
     Limit("atomic adds", racing, {0: ("nondeterministic", "summation_order"), 1: ("mismatch", "race")}),
     Limit("blind tensors", with_blind_tensors, {50: ROUNDING, 51: ("inconclusive", "unseen")}),
     Limit("shared NaNs", with_nans, {0.5: [], 0.51: ["shared_nan"]}),

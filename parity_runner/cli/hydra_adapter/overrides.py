@@ -95,11 +95,12 @@ def _mend(word: str) -> str:
 
 def _renaming(module: str, value: str) -> str:
     """A dot in a module's name must not read as a level of nesting."""
+    names = _list(value, ConfigKey(list[str])) if value.startswith("[") else _text(value)
     if "." not in module:
-        return f"++{_RENAME}.{module}={_text(value)}"
+        return f"++{_RENAME}.{module}={names}"
     if re.fullmatch(r"\d+\.\d+", module):
         raise ConfigError(f"Hydra would read the name {module} as a number. Set {_RENAME} in a YAML file.")
-    return f"++{_RENAME}={{{module}:{_text(value)}}}"
+    return f"++{_RENAME}={{{module}:{names}}}"
 
 
 def _meant_by(word: str) -> str:

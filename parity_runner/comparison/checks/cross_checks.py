@@ -1,6 +1,7 @@
 """Further sides, started when a question needs one, on the job's own weights and batch."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from ...config.schema import Job, Model, Setup
 from ...judge.combine import Judged
 from ...worker.protocol import trace
 from ...worker.protocol.messages import CheckDerivativeOf
+from ...worker.protocol.records import Partners
 from ..sides.recorded_side import RecordedSide
 from ..sides.saved_trace import origin_of
 from ..sides.sides import Side, Sides, arbiter_for, setup_of
@@ -22,11 +24,22 @@ class CrossChecks:
     sides: Sides
     candidate: RecordedSide
     scratch: Path
+    partners: Partners | None = None  # if the reference is another model
 
     def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
         side = self.sides.start(role, setup, model, **job_changes)
+        if self.partners and model is self.job.reference.model:
+            side.take_names(self.partners)
         side.start_loading(self.candidate.folder)()
         return side
+
+    @cached_property
+    def own_float64(self) -> Side:
+        """The candidate's model. A loaded trace's device and release may be elsewhere."""
+        setup = setup_of(self.job if self.candidate.side else self.job.reference)
+        return self.start(
+            "arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches), self.job.model
+        )
 
     def replay_layers(self, recorded: RecordedSide, reference: Side, keep_in: Path | None = None) -> Replay:
         layers = recorded.recording(trace.LAYERS)
@@ -62,16 +75,26 @@ class CrossChecks:
             return "candidate" if replay.reference.description.is_arbiter else None
         if not self.candidate.side:
             return None
-        own = replay.by(self.start("arbiter", arbiter_for(setup_of(self.job)), self.job.model))
+        own = replay.by(self.own_float64)
         if own.failure:
             return None
         if any(item.is_fault and item.owner == culprit.owner for item in judge(own, own.observations)):
             return "candidate"
+        return self.whose_formula_is_wrong(replay, culprit)
+
+    def whose_formula_is_wrong(self, replay: Replay, culprit: Judged) -> str:
+        """Of two that differ. Only a backward formula can be wrong by itself."""
         if culprit.phase == "forward" or culprit.key.is_result:
             return "neither"
-        request = CheckDerivativeOf(replay.recording, culprit.owner)
+        sides = (
+            (self.own_float64, self.candidate.recording(trace.LAYERS)),
+            (replay.reference, replay.recording),
+        )
         ours, theirs = (
-            any(check.found.answer == "wrong" for check in side.ask(request))
-            for side in (own.reference, replay.reference)
+            any(
+                check.found.answer == "wrong"
+                for check in side.ask(CheckDerivativeOf(recording, culprit.owner))
+            )
+            for side, recording in sides
         )
         return "both" if ours and theirs else "candidate" if ours else "reference" if theirs else "neither"

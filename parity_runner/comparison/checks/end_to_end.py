@@ -30,9 +30,11 @@ class EndToEnd:
         if stands and stands() and not self._candidate.runs.failures:
             self._found = self._reference.ask(CompareEndToEnd(self._usual))
 
-    def differences(self, replay: Replay) -> Differences:
-        """The reference's early run is reused, unless the replay needed other input gradients or widening."""
-        needed = FreeRunSetting(self._usual.trace, replay.recording.input_gradients, replay.reply.widened)
+    def differences(self, replay: Replay, draws: str | None) -> Differences:
+        """The reference's early run is reused, unless the replay needed other conditions."""
+        needed = FreeRunSetting(
+            self._usual.trace, replay.recording.input_gradients, replay.reply.widened, draws
+        )
         if self._found and needed == self._usual:
             return self._found
         return self._reference.ask(CompareEndToEnd(needed))

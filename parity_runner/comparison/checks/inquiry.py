@@ -10,6 +10,7 @@ from pathlib import Path
 from ...judge.combine import Judged
 from ...judge.evidence import Finding, Observation
 from ...judge.experiments import Experiment, flipping_amplitude
+from ...judge.formulas import is_same
 from ...judge.observations import scope_of
 from ...judge.policy import assess, is_exempt, rule_for
 from ...worker.protocol.formats import FORMATS
@@ -21,9 +22,20 @@ from .replay import Replay
 
 def judge(replay: Replay, observations: Sequence[Observation], are_strays: bool = False) -> list[Judged]:
     """Strays are results of unobserved runs, measured against the recorded run's."""
-    inquiry = _Inquiry(
-        replay, are_strays, same_forward=all(seen.phase == "backward" for seen in observations)
-    )
+    same_forward = all(seen.phase == "backward" for seen in observations)
+    return _judged(_Inquiry(replay, are_strays, same_forward), observations)
+
+
+def judge_formulas(replay: Replay, observations: Sequence[Observation]) -> list[Judged]:
+    """Both sides computed these in float64, so no decision flips unless the forward passes differ."""
+    forward = [seen.measured for seen in observations if seen.phase == "forward"]
+    same_forward = all(each and not each.differing and is_same(each.rms) for each in forward)
+    for seen in observations:
+        seen.decisions_shared = same_forward
+    return _judged(_Inquiry(replay, False, same_forward, are_formulas=True), observations)
+
+
+def _judged(inquiry: "_Inquiry", observations: Sequence[Observation]) -> list[Judged]:
     groups: dict[tuple[CallId, bool], list[Observation]] = defaultdict(list)
     for seen in observations:
         groups[scope_of(seen.key, seen.owner), seen.key.is_result].append(seen)
@@ -37,7 +49,7 @@ def judge(replay: Replay, observations: Sequence[Observation], are_strays: bool 
             seen.phase,
             findings[id(seen)],
             seen,
-            is_exempt(replay.tolerance, seen.owner),
+            is_exempt(inquiry.replay.tolerance, seen.owner),
         )
         for seen in observations
     ]
@@ -48,6 +60,7 @@ class _Inquiry:
     replay: Replay
     are_strays: bool
     same_forward: bool
+    are_formulas: bool = False
 
     def settle(self, call: CallId, observations: list[Observation]) -> list[Finding]:
         """One run of the call serves every tensor that waits for the same experiment."""
@@ -69,6 +82,7 @@ class _Inquiry:
 
     def _assess(self, seen: Observation) -> Finding | Experiment:
         rule = rule_for(self.replay.tolerance, module_name(seen.owner))
+        rule = rule.between_formulas if self.are_formulas else rule
         return assess(seen, rule.between_runs if self.are_strays else rule, self.replay.pairs)
 
     def _on_reference(

@@ -4,22 +4,28 @@ from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...wording import some_names
 from ...worker.protocol.keys import CallId, is_inside
-from ...worker.protocol.records import Loaded
+from ...worker.protocol.records import Loaded, Partners
 from .findings import Findings
 from .replay import Replay
 
 
-def one_sided_state(candidate: Loaded, reference: Loaded) -> Findings:
-    found = Findings()
+def one_sided_state(candidate: Loaded, reference: Loaded, partners: Partners | None) -> Findings:
+    found, derived, names = Findings(), partners.derived if partners else [], []
     for role, other, loaded in (("candidate", "reference", candidate), ("reference", "candidate", reference)):
-        for each in loaded.unmatched:
+        for each in (each for each in loaded.unmatched if each.name not in derived):
             module, _, name = each.name.rpartition(".")
             kind = "parameter" if each.is_parameter else "buffer"
             detail = f"Only the {role if each.here else other} has the {kind} `{each.name}`."
             found.judged.append(_unseen(CallId(module, 0), "state", name, detail))
-    if names := [each.name for each in (*candidate.unmatched, *reference.unmatched)]:
+            names.append(each.name)
+    if names:
         found.notes.append(
             f"Only one side has {some_names(names)}. reference.model.rename maps names that differ."
+        )
+    if derived:
+        found.notes.append(
+            f"One side's {some_names(derived)} seem computed from the other's, so each side kept its own, "
+            "and no weight was varied or calibrated."
         )
     return found
 

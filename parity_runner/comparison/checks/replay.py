@@ -9,7 +9,7 @@ from ...judge.policy import closeness_pairs, rule_for
 from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.keys import CallId
 from ...worker.protocol.messages import Recorded, ReplayStep
-from ...worker.protocol.records import CallRecord
+from ...worker.protocol.records import CallRecord, Description
 from ..sides.recorded_side import RecordedSide
 from ..sides.sides import Side
 
@@ -24,9 +24,10 @@ class Replay:
     tolerance: Tolerance
     scratch: Path
     keep_in: Path | None = None
+    judged_as: Description | None = None  # the side whose precision counts, if not the recorded one
 
     def __post_init__(self) -> None:
-        side = self.recorded.description
+        side = self.judged_as or self.recorded.description
         self.pairs = closeness_pairs(self.tolerance, side.modules, list(FORMATS))
         bitwise = any(rule_for(self.tolerance, module).policy == "bitwise" for module in side.modules)
         keep_in = str(self.keep_in) if self.keep_in else None

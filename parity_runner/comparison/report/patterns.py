@@ -8,6 +8,7 @@ from ...config.schema import Job
 from ...judge.combine import Judged
 from ...judge.policy import matches
 from ...worker.protocol.records import Description
+from ..sides.partners import unwrapped
 
 
 def on_unused_patterns(
@@ -17,14 +18,23 @@ def on_unused_patterns(
     checked = [item.key.name.rpartition(".")[0] for item in judged if item.role == "derivative"]
     functions = [spelling for name in checked for spelling in (name, name.replace(".", "::"))]
     rename = job.reference.model.rename if job.reference.model else {}
+    renamed = [name for value in rename.values() for name in ([value] if isinstance(value, str) else value)]
     return [
         *_unused("keep", job.keep, modules, fnmatchcase),
         *_unused("tolerance.exempt", job.tolerance.exempt, modules, matches),
         *_unused("tolerance.overrides", [each.module for each in job.tolerance.overrides], modules, matches),
         *_unused("derivatives_exempt", job.derivatives_exempt, modules + functions, fnmatchcase),
-        *_unused("reference.model.rename", rename, modules + candidate.state, str.__eq__),
-        *_unused("reference.model.rename", rename.values(), reference.own_names, str.__eq__),
+        *_unused("reference.model.rename", rename, _names_in(candidate), _is_name_of),
+        *_unused("reference.model.rename", renamed, _names_in(reference), _is_name_of),
     ]
+
+
+def _names_in(side: Description) -> list[str]:
+    return [*side.modules, *(side.state or ())]
+
+
+def _is_name_of(name: str, given: str) -> bool:
+    return given in (name, unwrapped(name))
 
 
 def _unused(

@@ -46,9 +46,7 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         "verdict": outcome.verdict,
         "cause": outcome.cause,
         "exit_status": exit_status(outcome.verdict, job.tolerance.fail_on),
-        "summary": sentences.summary(
-            result, outcome, job.autocast or job.dtype, result.releases_differ or bool(job.reference.model)
-        ),
+        "summary": sentences.summary(result, outcome, job),
         "departs": result.departs,
         "output_max_abs_diff": _largest(result, ("output",)),
         "max_abs_diff": _largest(result, ("output", "param_grad")),

@@ -2,11 +2,14 @@
 
 import math
 
+from ...config.schema import Job
 from ...judge.combine import Judged, Outcome, observations_in
 from ...judge.evidence import Finding, Observation
+from ...judge.formulas import OTHER_FORMULA
 from ...verdicts import FAULTS
 from ...wording import counted, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
+from ..checks.insides import implementations_differ
 from ..names import named_call, named_tensor
 from ..result import Crash, Result
 
@@ -15,7 +18,6 @@ _NO_TENSOR = ("derivative", "masks", "state", "call")
 _DEPARTS = {
     "reference": "It is the reference that departs from float64 or from finite differences.",
     "both": "Both sides have the fault.",
-    "neither": "Each side is consistent with itself in float64: the behaviour changed.",
 }
 
 
@@ -24,8 +26,8 @@ def digits(relative_error: float) -> float:
     return max(0.0, -math.log10(relative_error)) if relative_error > 0 else math.inf
 
 
-def summary(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) -> str:
-    reason, tokens = _reason(result, outcome, dtype, codes_differ), result.end_to_end.top_tokens
+def summary(result: Result, outcome: Outcome, job: Job) -> str:
+    reason, tokens = _reason(result, outcome, job), result.end_to_end.top_tokens
     if tokens is None:
         return reason
     positions = counted(tokens.positions, "position")
@@ -34,17 +36,14 @@ def summary(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) ->
     return f"{reason} No top token changed, in {positions}."
 
 
-def _reason(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) -> str:
+def _reason(result: Result, outcome: Outcome, job: Job) -> str:
+    dtype = job.autocast or job.dtype
     if result.crash:
         return _crash(result.crash)
     if outcome.verdict == "error":
         return result.error or ""
     if outcome.culprit:
-        sentence = _culprit(result, outcome.culprit, dtype)
-        departs = _DEPARTS.get(result.departs or "")
-        if result.departs == "candidate" and codes_differ:
-            departs = "It is the candidate that departs from float64 or from finite differences."
-        return f"{sentence} {departs}" if departs else sentence
+        return f"{_culprit(result, outcome.culprit, dtype)} {_departs(result, outcome.culprit, job)}".strip()
     if outcome.verdict == "inconclusive":
         reasons = [
             i.finding.detail for i in result.judged if i.finding.is_blind and i.phase == outcome.unseen_phase
@@ -54,6 +53,21 @@ def _reason(result: Result, outcome: Outcome, dtype: str, codes_differ: bool) ->
     if outcome.verdict == "identical":
         return "Every compared tensor has the same bits on both sides."
     return _round_off(result, dtype)
+
+
+def _departs(result: Result, culprit: Judged, job: Job) -> str:
+    if result.departs == "neither":
+        if job.reference.model:
+            return "The two sides compute different formulas."
+        if implementations_differ(job):
+            return "The result depends on how the batch is split."
+        return "Each side is consistent with itself in float64: the behaviour changed."
+    if result.departs != "candidate":
+        return _DEPARTS.get(result.departs or "", "")
+    if implementations_differ(job) and culprit.role not in ("formula", "derivative"):
+        return "The candidate computes its own formula badly."
+    is_same_code = not (implementations_differ(job) or result.releases_differ)
+    return "" if is_same_code else "It is the candidate that departs from float64 or from finite differences."
 
 
 def gradient_drift(result: Result) -> float | None:
@@ -72,6 +86,8 @@ def _round_off(result: Result, dtype: str) -> str:
     drift = gradient_drift(result) or 0.0
     if drift < _NOTABLE_DRIFT:
         return sentence
+    if any(item.finding.cause == OTHER_FORMULA for item in result.judged):
+        return f"{sentence} End to end the gradients differ by {drift:.1%}."
     if not _is_all_round_off(result):
         return f"{sentence} End to end the gradients differ by {drift:.1%}. Not all of that was judged."
     reason = "each layer magnifies the round-off of those before it"
@@ -112,6 +128,8 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
     error, allowance = number(finding.error), number(finding.allowance)
     if finding.cause == "tolerance":
         return f"{subject} is outside the tolerance: {finding.statistic} is {error}, of {allowance} allowed."
+    if finding.cause == OTHER_FORMULA:
+        return f"{subject} is wrong by {error} even in float64, where {dtype} round-off explains {allowance}."
     if finding.cause in ("wrong_value", "race") and finding.allowance:
         return f"{subject} is wrong by {error}, where round-off explains {allowance}. {detail}".strip()
     return f"{subject} is wrong. {detail}".strip()

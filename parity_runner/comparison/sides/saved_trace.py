@@ -36,6 +36,7 @@ def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
     if now.model_label != then.model_label and not same_file:
         raise SetupError(f"The trace is of another model: {then.model_label}, and not {now.model_label}.")
     setup = {
+        "micro_batches": 1,  # which format 1 lacks
         **setup,
         "compile": Compile(**setup["compile"]),
         "determinism": Determinism(**setup["determinism"]),

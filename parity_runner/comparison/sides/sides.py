@@ -12,8 +12,8 @@ from typing import Any
 from ...config.schema import Job, Model, Setup
 from ...launch.server import start_worker, warm_up
 from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
-from ...worker.protocol.messages import Load, Open, Reply, Request, RunScript, ScriptEnd
-from ...worker.protocol.records import Description, Loaded
+from ...worker.protocol.messages import Load, Open, Reply, Request, RunScript, ScriptEnd, TakeNames
+from ...worker.protocol.records import Description, Loaded, Partners
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
@@ -29,7 +29,12 @@ def arbiter_for(setup: Setup) -> Setup:
     has_float64 = setup.device.split(":")[0] in ("cpu", "cuda")
     device = setup.device if has_float64 else "cpu"
     return Setup(
-        device=device, dtype="float64", python=setup.python, imports=setup.imports, threads=setup.threads
+        device=device,
+        dtype="float64",
+        python=setup.python,
+        imports=setup.imports,
+        threads=setup.threads,
+        micro_batches=setup.micro_batches,
     )
 
 
@@ -72,6 +77,10 @@ class Side:
             for request in self._catch_up:
                 self._worker.ask(request)
         return self._worker
+
+    def take_names(self, partners: Partners) -> None:
+        self._catch_up.append(TakeNames(partners))
+        self.ask(self._catch_up[-1])
 
     def start_loading(self, trace: Path) -> Callable[[], Loaded]:
         request = Load(str(trace))

@@ -25,7 +25,16 @@ _BOOKKEEPING = {
         "base": ("statistics", "recording", "frames"),
         "experiments": ("recurrence",),
         "observe": ("results", "outputs", "graph", "calls"),
-        "passes": ("pair", "replay_rows", "replayer", "recorder", "ledger", "non_finite", "end_to_end"),
+        "passes": (
+            "pair",
+            "replay_rows",
+            "replayer",
+            "recorder",
+            "ledger",
+            "non_finite",
+            "end_to_end",
+            "own_step",
+        ),
         "protocol": ("journal",),
     }.items()
     for name in names

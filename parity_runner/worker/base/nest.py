@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import types
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -57,6 +57,24 @@ def mapped(value: Any, change: Callable[[str, Any], Any], leaf: Any = torch.Tens
         return item if unchanged else _rebuilt(item, after)
 
     return visit(value, "", True)
+
+
+def merged(
+    values: Sequence[Any], merge: Callable[[Sequence[Any]], Any], enclosing: tuple[int, ...] = ()
+) -> Any:
+    """One value of the same nesting as all of these, with `merge(leaves)` in place of each leaf."""
+    first = values[0]
+    if all(value is first for value in values) and not isinstance(first, torch.Tensor):
+        return first
+    children = [dict(_children(value, open_objects=True)) for value in values]
+    if (
+        not children[0]
+        or id(first) in enclosing
+        or any(each.keys() != children[0].keys() for each in children)
+    ):
+        return merge(values)
+    inside = (*enclosing, id(first))
+    return _rebuilt(first, [(k, merged([each[k] for each in children], merge, inside)) for k in children[0]])
 
 
 def leaves_in(value: Any, leaf: Any) -> list[tuple[str, Any]]:

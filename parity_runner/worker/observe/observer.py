@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections import Counter
 from typing import Any, Callable, Iterator, Mapping
@@ -12,6 +13,7 @@ import torch
 
 from ..base import compat, devices, nest
 from ..base.frames import home_of, source_line
+from ..base.micro_batches import in_micro_batches
 from ..base.tensors import dtype_name, is_readable, is_strided
 from ..protocol.formats import FORMATS, narrowest
 from ..protocol.journal import Journal
@@ -73,10 +75,11 @@ class Observer:
         journal: Journal,
         units: Mapping[str, Callable[..., Any]],
         earlier_calls: Callable[[str], int] = lambda module: 0,
+        micro_batches: int = 1,
     ) -> None:
         """`names` are the modules' by id. `units` are run by the given function and not looked into."""
         self.listener, self.device, self.journal = listener, devices.of(device), journal
-        self._names, self._units = names, units
+        self._names, self._units, self._micro_batches = names, units, micro_batches
         self.has_tf32 = self.device.has_tf32
         self._earlier_calls = earlier_calls
         self._counts: Counter[str] = Counter()
@@ -174,11 +177,13 @@ class Observer:
         inputs = self._enter(call, nest.packed(args, kwargs))
         self._stack.append(call)
         try:
+            run = self._units.get(name) or functools.partial(self._ordinary_call, module)
+            run = in_micro_batches(run, self._micro_batches) if name == ROOT else run
             if name in self._units:
                 with _module_call(self._ordinary_call), compat.compiling(True):
-                    output = self._units[name](*args, **kwargs)
+                    output = run(*args, **kwargs)
             else:
-                output = self._ordinary_call(module, *args, **kwargs)
+                output = run(*args, **kwargs)
         finally:
             self._stack.pop()
         self._leave(call, inputs, output)

@@ -31,6 +31,7 @@ class Results:
         self.loss: torch.Tensor | None = None  # the one that was differentiated, even if it is ours
         self.initial_parameter = initial_parameter
         self._makers: dict[Key, CallId] = {}
+        self._parameters: set[str] = set()
         for name, leaf in leaves_of(output):
             tensor = as_tensor(leaf)
             if tensor is None:
@@ -43,6 +44,14 @@ class Results:
         for name, tensor in tensors.items():
             if tensor is not None and is_readable(tensor):
                 self.tensors[Key(STEP, 0, role, name)] = tensor.detach()
+
+    def add_gradients(self, by_parameter: Mapping[str, torch.Tensor | None]) -> None:
+        self._parameters = set(by_parameter)
+        self.add("param_grad", by_parameter)
+
+    def could_have(self, key: Key) -> bool:
+        """A weight with no partner on this side has no gradient to miss."""
+        return key.role != "param_grad" or key.name in self._parameters
 
     def owner_of(self, key: Key) -> CallId:
         """The call that a fault in this result is charged to."""

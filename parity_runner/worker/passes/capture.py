@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Dict, Sequence
+from typing import Callable, Dict, Sequence
 
 from ..base import compat
 from ..base.recording import Recording, Writer
@@ -26,12 +26,16 @@ CallLogs = Dict[str, CallLog]  # by the folder of their recording
 
 
 def record(
-    stepper: Stepper, folder: str, units: Sequence[str], logs: CallLogs, keeps_branches: bool = False
+    stepper: Stepper,
+    folder: str,
+    units: Sequence[str],
+    logs: CallLogs,
+    new_recorder: Callable[[Writer], Recorder] = Recorder,
 ) -> Digests:
     """Record one step, running each of `units` as one program. Its calls go to `logs`, even if it raises."""
     placed = stepper.placed
     with Writer(folder, placed.job["max_trace_gb"]) as writer:
-        recorder = Recorder(writer, keeps_branches)
+        recorder = new_recorder(writer)
         observer = stepper.observer(recorder, units)
         writer.note(
             dtype=placed.dtype,

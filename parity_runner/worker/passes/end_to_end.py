@@ -64,7 +64,7 @@ class FreeRun:
 
     def __init__(self, stepper: Stepper, setting: FreeRunSetting) -> None:
         self.setting, self._placed = setting, stepper.placed
-        recording = Recording(os.path.join(setting.trace, trace.LAYERS))
+        recording = Recording(setting.draws or os.path.join(setting.trace, trace.LAYERS))
         stepper = replace(
             stepper, input_gradients=setting.input_gradients, widens=setting.widens, followed=recording
         )
@@ -77,7 +77,7 @@ class FreeRun:
             lambda: self._results.update(stepper.run_step(observer, with_state=False).for_end_to_end()),
         )
         self.found_all = listener.found_all
-        is_counted = is_eager and recording.header.saw_ops and compat.CAN_WATCH_OPS
+        is_counted = is_eager and not setting.draws and recording.header.saw_ops and compat.CAN_WATCH_OPS
         self._flipped = listener.flipped if is_counted else None
 
     def against_plain_run(self) -> Differences:
@@ -89,7 +89,10 @@ class FreeRun:
         strays = {key._replace(module=ROOT) for key in recorded if key.is_result} - set(plain.entries)
         results = {key: tensor for key, tensor in self._results.items() if key not in strays}
         tokens = top_tokens(self._placed, plain, self._results)
-        return Differences(_end_to_end(plain, results), self._flipped, top_tokens=tokens)
+        compared = set(self._placed.partners.compared)
+        rows = _end_to_end(plain, results)
+        rows = [row for row in rows if row.key.role != "param_grad" or row.key.name in compared]
+        return Differences(rows, self._flipped, top_tokens=tokens)
 
 
 def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[EndToEndRow]:

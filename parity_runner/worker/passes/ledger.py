@@ -26,7 +26,7 @@ from .pair import Pair, problem_between, statistics_of
 def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
     """Where one side lacks a result, its problem is "missing" if that is the recording, and else "extra"."""
     unread = {**recording.header.unread, **results.unread}
-    recorded_keys = [key for key in recording.entries if key.module == STEP]
+    recorded_keys = [key for key in recording.entries if key.module == STEP and results.could_have(key)]
     for key in dict.fromkeys([*results.tensors, *recorded_keys]):
         recorded, computed = recording.get(key), results.tensors.get(key)
         if key.role == "parameter":

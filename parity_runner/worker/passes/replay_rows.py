@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections import defaultdict
-from typing import Any, Sequence
+from typing import Any, Container, Sequence
 
 import numpy as np
 import torch
@@ -91,10 +91,10 @@ class ReplayRows:
             found.share_cut = share_cut(pair.recorded, pair.computed)
         return found
 
-    def add_unmatched_gradients(self, calls: Sequence[Call]) -> None:
+    def add_unmatched_gradients(self, calls: Sequence[Call], watched: Container[str]) -> None:
         """Parameters that got a gradient from the candidate alone, after the layers that let it through."""
         entries, visited = self._recording.entries, self.replayer.visited
-        totals = [key for key in entries if key.is_total_of_parameter]
+        totals = [key for key in entries if key.is_total_of_parameter and key.differentiated.name in watched]
         extra = [k for k in totals if k not in visited and bool((self._recording[k] != 0).any())]
         if not extra:  # or these would only repeat what the layers show
             for pair in self._extra_gradients:

@@ -60,6 +60,19 @@ class TensorRow:
 
 
 @dataclass
+class Counterpart:
+    """What one of a side's tensors is in another implementation's recording."""
+
+    key: Key
+    parts: List[Key]  # the other's tensors, which are joined along `dimension` if there is one
+    dimension: Optional[int] = None
+    start: int = 0  # of the stretch of the joined parts that is meant
+    length: int = 0
+    fits: bool = True  # or else it is only a namesake, of another shape or dtype
+    error: float = 0.0  # relative, with nothing anchored
+
+
+@dataclass
 class Variation:
     """A tensor that took several values from equal inputs."""
 

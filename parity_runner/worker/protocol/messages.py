@@ -11,8 +11,8 @@ from .codec import decoded
 from .draw_sharing import draw_sharing
 from .formats import Precision
 from .keys import STEP, CallId, Key
-from .measurements import DerivativeAnswer, EndToEndRow, Figures, SharedNan, TensorRow
-from .records import CallRecord, Config, Description, Failure, Loaded, Origin, RecordingHeader
+from .measurements import Counterpart, DerivativeAnswer, EndToEndRow, Figures, SharedNan, TensorRow
+from .records import CallRecord, Config, Description, Failure, Loaded, Origin, Partners, RecordingHeader
 
 Reply = TypeVar("Reply")
 REQUESTS: Dict[str, Any] = {}
@@ -88,6 +88,22 @@ class Open(Request[Description]):
 
 
 @dataclass
+class SampleWeights(Request[Dict[str, List[float]]]):
+    """A few values of each weight, as the model was built."""
+
+    activity = "listing its weights"
+    dtype: str  # to round them to
+
+
+@dataclass
+class TakeNames(Request[None]):
+    """Of another implementation than the candidate's, before it prepares or loads a workload."""
+
+    activity = "taking the candidate's names"
+    partners: Partners
+
+
+@dataclass
 class Prepare(Request[None]):
     activity = "making the weights and the batch"
     trace: str
@@ -107,7 +123,7 @@ class Prepare(Request[None]):
             built_dtypes=candidate.built_dtypes,
             draws=draw_sharing(setups, candidate.can_watch_ops and can_watch_ops),
             leaves_cpu=any(setup["device"] != "cpu" for setup in setups),
-            shared=candidate.state,
+            shared=candidate.state or [],
         )
 
 
@@ -259,6 +275,55 @@ class RecordTruth(Request[Optional[Failure]]):
 
 
 @dataclass
+class OwnStep:
+    failure: Optional[Failure]
+    narrowest: str  # of the dtypes that its ops took or gave
+
+
+@dataclass
+class RecordOwnStep(Request[OwnStep]):
+    """Of the candidate's model in float64, with the candidate's draws."""
+
+    activity = "recording its own step"
+    recording: Recorded  # the candidate's
+    folder: str
+
+
+@dataclass
+class Pairing:
+    failure: Optional[Failure]
+    distance: float = 0.0  # the largest relative difference between the two steps' results
+    shapes_differ: bool = False  # of the outputs
+    counterparts: List[Counterpart] = field(default_factory=list)
+    draws: List[Counterpart] = field(default_factory=list)
+    unfit: List[Key] = field(default_factory=list)  # tensors with namesakes that no joining makes them fit
+    calls: List[CallRecord] = field(default_factory=list)
+
+
+@dataclass
+class PairUp(Request[Pairing]):
+    """Record a step with nothing anchored, and find its tensors' counterparts in another implementation's."""
+
+    activity = "pairing its calls with the candidate's"
+    recording: Recorded  # the candidate's, whose constants it takes
+    theirs: str  # the folder of the recording to pair with
+    micro_batches: int  # in that
+    own: str  # the folders to write in
+    draws: str
+
+
+@dataclass
+class Align(Request[None]):
+    """Write the other recording again under this side's keys, with these tensors alone."""
+
+    activity = "pairing its calls with the candidate's"
+    paired: PairUp
+    counterparts: List[Counterpart]
+    opaque: List[str]  # the modules to judge as one unit each
+    folder: str
+
+
+@dataclass
 class ListOwnGradients(Request[Optional[List[str]]]):
     """The parameters that get one where only the user's own inputs ask for theirs. None if that raises."""
 
@@ -280,6 +345,7 @@ class FreeRunSetting:
     trace: str
     input_gradients: bool
     widens: bool
+    draws: Optional[str] = None  # the recording to take them from, if not the trace's
 
 
 @dataclass

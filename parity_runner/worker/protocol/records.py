@@ -88,6 +88,7 @@ class WorkloadHeader:
     notes: List[str]
     trains_rnns: bool = False
     input_gradients: List[str] = field(default_factory=list)  # the inputs that came requiring one
+    dtypes: List[str] = field(default_factory=list)  # of the sides: values are rounded to the narrowest
 
 
 @dataclass
@@ -110,8 +111,8 @@ class Description:
     notes: List[str]
     recipe: Optional[str]  # Python source that builds the model
     modules: List[str]
-    state: List[str] = field(default_factory=list)  # its parameters and buffers, by the candidate's names
-    own_names: List[str] = field(default_factory=list)  # all of those, before any renaming
+    state: Optional[List[str]] = None  # its parameters and buffers. None in format 1.
+    trained: List[str] = field(default_factory=list)  # those that require a gradient
     built_dtypes: Dict[str, str] = field(default_factory=dict)  # of its state, under dtype=as_built
     self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
 
@@ -132,6 +133,16 @@ class Description:
     def takes_experiments(self) -> bool:
         """Whether it has digits enough to show a jitter apart from its own round-off."""
         return self.setup["dtype"] in ("float64", "float32") and self.execution.sees_ops
+
+
+@dataclass
+class Partners:
+    """How another implementation's modules and weights answer to the candidate's."""
+
+    names: Dict[str, str]  # the candidate's name for each of its own
+    joined: Dict[str, List[str]]  # its own weights that one of the candidate's is made of, in order
+    compared: List[str]  # the weights whose gradients mean the same on both sides
+    derived: List[str] = field(default_factory=list)  # namesakes of which each side keeps its own values
 
 
 @dataclass

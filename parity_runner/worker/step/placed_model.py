@@ -17,7 +17,7 @@ from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, FORMATS, nominal
 from ..protocol.keys import LOSS, ROOT
-from ..protocol.records import Loaded, Unmatched
+from ..protocol.records import Loaded, Partners, Unmatched
 from . import placement, subclasses, workload
 from .loss import Loss
 from .program import Program
@@ -27,16 +27,10 @@ from .snapshot import Snapshot
 
 class PlacedModel:
     def __init__(
-        self,
-        source: Source,
-        setup: dict[str, Any],
-        job: dict[str, Any],
-        device: torch.device,
-        rename: Mapping[str, str],
+        self, source: Source, setup: dict[str, Any], job: dict[str, Any], device: torch.device
     ) -> None:
-        """`rename` maps the candidate's names to this model's. Everything is known by the candidate's."""
         self.source, self.model, self.setup, self.job, self.device = source, source.model, setup, job, device
-        self.execution = EXECUTIONS[setup["execution"]]
+        self.execution, self.micro_batches = EXECUTIONS[setup["execution"]], setup["micro_batches"]
         self._cast_to = None if setup["dtype"] == AS_BUILT else getattr(torch, setup["dtype"])
         subclasses.refuse_sharded(self.model)
         if self._cast_to:
@@ -44,13 +38,9 @@ class PlacedModel:
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
         self.loss = Loss(source.loss, job["seed"])
-        self._rename = sorted(rename.items(), key=lambda pair: -len(pair[1]))
-        self.modules = {self.shared_name(name): module for name, module in self.model.named_modules()}
-        self.modules[LOSS] = self.loss
-        state = workload.state_of(self.model)
-        self.built_dtypes = {self.shared_name(name): dtype_name(tensor) for name, tensor in state.items()}
+        self.built_dtypes = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
         self.dtype = nominal(setup["dtype"], self.built_dtypes.values())
-        self.names = {id(module): name for name, module in self.modules.items()}
+        self.take_names(Partners({}, {}, compared=[name for name, _ in self.model.named_parameters()]))
         self.draws = "replayed"
         self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
         self.batch: Any = None
@@ -68,11 +58,26 @@ class PlacedModel:
         if text not in self.notes:
             self.notes.append(text)
 
+    def take_names(self, partners: Partners) -> None:
+        """From here on, everything is known by the candidate's names."""
+        self.partners = partners
+        self.modules = {self.shared_name(name): module for name, module in self.model.named_modules()}
+        self.modules[LOSS] = self.loss
+        self.names = {id(module): name for name, module in self.modules.items()}
+
     def shared_name(self, own_name: str) -> str:
-        for theirs, ours in self._rename:
-            if own_name == ours or own_name.startswith(ours + "."):
-                return (theirs + own_name[len(ours) :]).lstrip(".")
-        return own_name
+        return self.partners.names.get(own_name, own_name)
+
+    def gradients(self) -> dict[str, torch.Tensor | None]:
+        """Those that can be compared, in the order in which they arrive."""
+        own, compared = dict(self.model.named_parameters()), set(self.partners.compared)
+        found: dict[str, torch.Tensor | None] = {}
+        for name, parts in reversed(list(workload.grouped(own, self.partners).items())):
+            if name in compared and len(parts) > 1 and any(part.grad is not None for part in parts):
+                found[name] = torch.cat([torch.zeros_like(p) if p.grad is None else p.grad for p in parts])
+            elif name in compared:
+                found[name] = parts[0].grad
+        return found
 
     def parameters_in(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         return {
@@ -101,7 +106,9 @@ class PlacedModel:
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
         self.batch = workload.load_batch(stored, self.source, as_given=self._cast_to is None)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
-        self._parameter_names = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
+        watched = set(self.partners.compared) - set(self.partners.joined)
+        parameters = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
+        self._parameter_names = {key: name for key, name in parameters.items() if name in watched}
         dropouts_off = len(self.dropout_rates)
         return Loaded(
             unmatched, dropouts_off, header.batch_size, header.notes, header.trains_rnns, refuses_train
@@ -120,10 +127,10 @@ class PlacedModel:
             distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values)
             if is_quantized(tensor):
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
-        state = {self.shared_name(name): t for name, t in workload.state_of(self.model).items()}
+        state = workload.state_of(self.model)
         for tensor in state.values():
             tensor.data = self._converted(tensor.data)
-        return workload.load_state(state, stored, kept=wrapped)
+        return workload.load_state(workload.grouped(state, self.partners), stored, kept=wrapped)
 
     def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_complex(tensor):
@@ -171,9 +178,9 @@ class PlacedModel:
     def changed_parameters(self) -> dict[str, torch.Tensor]:
         changed: dict[str, torch.Tensor] = {}
         for own_name, parameter in self.model.named_parameters():
-            if is_wrapper(parameter):
-                continue
             name = self.shared_name(own_name)
+            if is_wrapper(parameter) or name in self.partners.joined:
+                continue
             initial, now = self.initial_parameter(name), on_cpu(parameter)
             if initial is not None and not torch.equal(now.reshape(-1), initial.to(now.dtype).view(-1)):
                 changed[name] = parameter

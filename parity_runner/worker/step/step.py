@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 
 from ..base import compat, devices, nest
+from ..base.micro_batches import in_micro_batches
 from ..base.recording import Recording
 from ..base.tensors import is_inexact, is_strided
 from ..observe.dtype_constants import shared_epsilons
@@ -22,6 +23,7 @@ from ..protocol.formats import FORMATS
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
 from ..setup import attention, tf32
+from . import workload
 from .float64_ops import Float64Ops
 from .placed_model import PlacedModel
 from .randomness import portable_draws
@@ -87,7 +89,13 @@ class Stepper:
     ) -> Observer:
         placed = self.placed
         return Observer(
-            listener, placed.names, placed.device, self.journal, placed.programs(units), earlier_calls
+            listener,
+            placed.names,
+            placed.device,
+            self.journal,
+            placed.programs(units),
+            earlier_calls,
+            placed.micro_batches,
         )
 
     @contextlib.contextmanager
@@ -155,7 +163,11 @@ class Stepper:
         arguments = nest.mapped(nest.packed(args, kwargs), differentiable)
         args, kwargs = nest.unpacked(arguments)
         given = [name for name, _ in nest.tensors_in(arguments)]
-        model = placed.model if observer else placed.programs([ROOT])[ROOT]
+        model = (
+            placed.model
+            if observer
+            else in_micro_batches(placed.programs([ROOT])[ROOT], placed.micro_batches)
+        )
         with self.conditions(placed.model, observer, handlers), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(placed.device, placed.setup["autocast"]):
@@ -192,10 +204,9 @@ class Stepper:
         placed, inputs = self.placed, dict(nest.tensors_in(arguments))
         maker_of = observer.maker_of if observer else lambda value: CallId(ROOT, 0)
         results = Results(output, maker_of, placed.initial_parameter)
-        # In the order in which they get their gradients.
-        parameters = reversed(list(placed.parameters_in(placed.model).items()))
-        results.add("param_grad", {name: parameter.grad for name, parameter in parameters})
-        results.add("buffer", {placed.shared_name(name): b for name, b in placed.model.named_buffers()})
+        results.add_gradients(placed.gradients())
+        buffers = workload.grouped(dict(placed.model.named_buffers()), placed.partners)
+        results.add("buffer", {name: workload.joined(name, parts) for name, parts in buffers.items()})
         results.add("parameter", changed)
         results.add("input", {name: inputs.get(name) for name in given})
         return results

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,12 +15,13 @@ from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS, narrowest, nominal
 from ..protocol.keys import ROOT, Key
 from ..protocol.messages import Prepare
-from ..protocol.records import Unmatched
+from ..protocol.records import Partners, Unmatched
 from .placement import set_mode
 from .subclasses import refuse_sharded
 
 # Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
 _LOW_DIGITS = 1 + 2.0**-30 * np.pi
+_SAMPLED = 128  # values of a weight, roughly
 _SMALL_BIAS = 1 / 16  # large enough to miss in bfloat16, and too small to switch a unit off
 
 
@@ -33,35 +34,65 @@ def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in tensors if is_strided(tensor)}
 
 
+def grouped(tensors: Mapping[str, torch.Tensor], partners: Partners) -> dict[str, list[torch.Tensor]]:
+    """By the candidate's names. Each has one tensor, unless the candidate has fused several."""
+    names = {partners.names.get(own, own): own for own in tensors}
+    return {name: [tensors[part] for part in partners.joined.get(name, [own])] for name, own in names.items()}
+
+
+def joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.shape[1:] for part in parts}) > 1 or not all(part.dim() for part in parts):
+        shapes = ", ".join(str(tuple(part.shape)) for part in parts)
+        raise SetupError(f"The parts of `{name}` cannot be joined along their first dimension: {shapes}.")
+    return torch.cat([part.detach() for part in parts])
+
+
+def sample_weights(model: torch.nn.Module, dtype: str) -> dict[str, list[float]]:
+    samples = {}
+    for name, tensor in state_of(model).items():
+        if tensor.is_floating_point():
+            values = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLED | 1]
+            samples[name] = _rounded(values, dtype).double().tolist()
+    return samples
+
+
 def prepare(
-    source: Source, names: Mapping[str, str], job: dict[str, Any], request: Prepare, writer: Writer
+    source: Source, partners: Partners, job: dict[str, Any], request: Prepare, writer: Writer
 ) -> None:
-    """Store the state under `names`, and a batch, both rounded so that either side can hold them."""
-
-    def dtype_for(built: str) -> str:
-        return narrowest(*(nominal(dtype, [built]) for dtype in request.dtypes))
-
-    batch, shared = source.make_batch(), set(request.shared)
+    """Store the state and a batch, both rounded so that either side can hold them."""
+    batch, state = source.make_batch(), state_of(source.model)
     refuse_sharded(source.model, (batch.args, batch.kwargs))
-    parameters = {name: p for name, p in source.model.named_parameters() if names.get(name) in shared}
+    # What we change must reach the other side. It cannot reach weights that were computed from these.
+    shared = set() if partners.derived else set(request.shared)
+    changeable = {own: tensor for own, tensor in state.items() if partners.names.get(own, own) in shared}
+    parameters = {own: p for own, p in changeable.items() if isinstance(p, torch.nn.Parameter)}
     notes = _vary_uniform_weights(parameters, job["seed"])
     if job["mode"] == "eval":
-        notes += _calibrate_batch_norm(source.model, batch.args, batch.kwargs)
-    for name, tensor in state_of(source.model).items():
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        dtype = dtype_for(request.built_dtypes.get(names[name], dtype_name(tensor)))
+        notes += _calibrate_batch_norm(source.model, changeable.values(), batch.args, batch.kwargs)
+    for name, parts in grouped(state, partners).items():
+        if name in partners.derived:
+            continue
+        tensor, is_parameter = joined(name, parts), isinstance(parts[0], torch.nn.Parameter)
+        dtype = _dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)
         values = _rounded(tensor, dtype)
-        if dtype == "float64" and is_parameter and dtype_name(tensor) == "float32":
+        if dtype == "float64" and is_parameter and name in shared and dtype_name(tensor) == "float32":
             values = torch.where(values == values.round(), values, values * _LOW_DIGITS)
-        writer.add(state_key(names[name]), values, is_parameter=is_parameter)
+        writer.add(state_key(name), values, is_parameter=is_parameter)
+
     contents = (batch.args, batch.kwargs, batch.targets)
     for name, tensor in nest.tensors_in(contents):
         stride = tensor.stride() if is_strided(tensor) else None
-        values = _rounded(tensor, dtype_for(dtype_name(tensor)))
+        values = _rounded(tensor, _dtype_for(dtype_name(tensor), request.dtypes))
         writer.add(Key(ROOT, 0, "batch", name), values, layout=stride, given_as=dtype_name(tensor))
     given = nest.tensors_in(nest.packed(batch.args, batch.kwargs))
     writer.note(input_gradients=[name for name, tensor in given if tensor.requires_grad])
-    writer.note(batch=_outline(contents), batch_size=batch.size, notes=notes)
+    writer.note(batch=_outline(contents), batch_size=batch.size, notes=notes, dtypes=request.dtypes)
+
+
+def _dtype_for(built: str, of_sides: Sequence[str]) -> str:
+    return narrowest(*(nominal(dtype, [built]) for dtype in of_sides))
 
 
 def _rounded(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -111,10 +142,13 @@ def _only_value(tensor: torch.Tensor) -> float | None:
     return float(values[0]) if is_uniform else None
 
 
-def _calibrate_batch_norm(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
+def _calibrate_batch_norm(
+    model: torch.nn.Module, changeable: Iterable[torch.Tensor], args: Any, kwargs: dict[str, Any]
+) -> list[str]:
     """With its initial statistics BatchNorm does nothing, and a deep net's values vanish or explode."""
     layers: list[Any] = [m for m in model.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
-    layers = [m for m in layers if m.running_var is not None]
+    allowed = set(map(id, changeable))
+    layers = [m for m in layers if {id(m.running_mean), id(m.running_var)} <= allowed]
     if not layers or any(
         bool((m.running_var != 1).any()) or bool((m.running_mean != 0).any()) for m in layers
     ):
@@ -183,27 +217,43 @@ def load_batch(workload: Recording, source: Source, as_given: bool) -> Any:
 
 
 def load_state(
-    state: Mapping[str, torch.Tensor], workload: Recording, kept: Collection[str]
+    state: Mapping[str, list[torch.Tensor]], workload: Recording, kept: Collection[str]
 ) -> list[Unmatched]:
     """Copy the stored state in, and list the tensors that only this side, or only the other, has.
 
     `kept` names those that this side has, but does not take.
     """
     unmatched = []
-    for name, tensor in state.items():
+    for name, parts in state.items():
         values = workload.get(state_key(name))
         if values is None:
-            unmatched.append(Unmatched(name, here=True, is_parameter=isinstance(tensor, torch.nn.Parameter)))
-        elif values.numel() != tensor.numel() * (2 if is_complex(tensor) else 1) or (
-            values.dim() == tensor.dim() and values.shape != tensor.shape
-        ):
-            raise SetupError(
-                f"`{name}` has shape {tuple(tensor.shape)} on one side and {tuple(values.shape)} on the "
-                "other, so these are not the same model."
+            unmatched.append(
+                Unmatched(name, here=True, is_parameter=isinstance(parts[0], torch.nn.Parameter))
             )
+            _round_in_place(parts, workload.workload_header.dtypes)
         else:
-            overwrite(tensor, values if is_complex(tensor) else values.view(tensor.shape))
+            _load(name, parts, values)
     for key, entry in workload.entries.items():
         if key.role == "state" and key.name not in state and key.name not in kept:
             unmatched.append(Unmatched(key.name, here=False, is_parameter=entry["is_parameter"]))
     return unmatched
+
+
+def _round_in_place(tensors: list[torch.Tensor], of_sides: Sequence[str]) -> None:
+    """A weight with no partner must still be the same in the candidate and in its own float64."""
+    for tensor in tensors:
+        if of_sides and tensor.is_floating_point():
+            overwrite(tensor, _rounded(tensor, _dtype_for(dtype_name(tensor), of_sides)))
+
+
+def _load(name: str, parts: list[torch.Tensor], values: torch.Tensor) -> None:
+    whole = joined(name, parts)
+    is_as_large = values.numel() == whole.numel() * (2 if is_complex(whole) else 1)
+    if not is_as_large or (values.dim() == whole.dim() and values.shape != whole.shape):
+        raise SetupError(
+            f"`{name}` has shape {tuple(whole.shape)} on one side and {tuple(values.shape)} on the "
+            "other, so these are not the same model."
+        )
+    values = values if is_complex(whole) else values.view(whole.shape)
+    for part, own in zip(parts, values.split([len(p) for p in parts]) if len(parts) > 1 else [values]):
+        overwrite(part, own)

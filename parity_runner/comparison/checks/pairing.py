@@ -1,0 +1,124 @@
+"""Pairing the calls of two sides whose insides differ, and saying which paired."""
+
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...judge.combine import Judged
+from ...judge.evidence import Finding
+from ...judge.formulas import trusted
+from ...wording import counted, some_names
+from ...worker.protocol.keys import LOSS, ROOT, CallId, is_inside
+from ...worker.protocol.measurements import Counterpart
+from ...worker.protocol.messages import Align, Pairing, PairUp, Recorded
+from .findings import Findings
+from .replay import Replay
+
+
+@dataclass
+class PairedUp:
+    """Making one has the reference run a step of its own."""
+
+    direct: Replay  # of the candidate's recording as it is
+    theirs: str  # the folder of the recording to pair with: that one, or its model's in float64
+    micro_batches: int  # the candidate's
+
+    def __post_init__(self) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="pairing-", dir=self.direct.scratch))
+        self._request = PairUp(
+            self.direct.recording,
+            self.theirs,
+            self.micro_batches,
+            own=str(self._folder / "own"),
+            draws=str(self._folder / "draws"),
+        )
+        self.reply: Pairing = self.direct.reference.ask(self._request)
+        self._trusted = trusted(self.reply)
+
+    @property
+    def draws(self) -> str | None:
+        """A recording of the candidate's draws, under the reference's names for them."""
+        return self._request.draws if self.reply.draws else None
+
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether all the tensors that both sides have can be compared as they are."""
+        plain = [each for each in self._trusted if each.fits and each.parts == [each.key]]
+        return not self.reply.unfit and len(plain) == len(self.reply.counterparts)
+
+    def aligned(self, as_units: bool) -> Recorded:
+        """`as_units` is for rounded values, whose errors add up in a call that holds unpaired ones."""
+        into = self.direct.recording._replace(folder=str(self._folder / "aligned"))
+        opaque = self._enclosing_unpaired() if as_units else []
+        self.direct.reference.ask(
+            Align(self._request, [*self._trusted, *self.reply.draws], opaque, into.folder)
+        )
+        return into
+
+    def _outputs(self) -> dict[str, list[Counterpart]]:
+        """By module, of those that pair up."""
+        outputs = defaultdict(list)
+        for each in self._trusted:
+            if each.key.role == "output" and each.fits and each.key.module not in (ROOT, LOSS):
+                outputs[each.key.module].append(each)
+        return outputs
+
+    def _unpaired(self) -> dict[str, str]:
+        """Why, by module."""
+        paired, units = self._outputs(), self.direct.header.units
+        theirs = dict.fromkeys(call.module for call in self.direct.calls)
+        ours = dict.fromkeys(record.call.module for record in self.reply.calls)
+        other_values = {
+            each.key.module for each in self.reply.counterparts if each.fits and each.key.role == "output"
+        }
+        reasons = {}
+        for module in {**theirs, **ours}:
+            if module in (ROOT, LOSS, *paired) or any(is_inside(module, unit) for unit in units):
+                continue
+            if module not in theirs or module not in ours:
+                reasons[module] = f"Only the {'candidate' if module in theirs else 'reference'} calls it"
+            elif module in other_values:
+                reasons[module] = "Its values differ, and the results do not show it"
+            else:
+                reasons[module] = "Its outputs have other shapes or dtypes on the other side"
+        return reasons
+
+    def _enclosing_unpaired(self) -> list[str]:
+        unpaired = self._unpaired()
+        calls = [*self.direct.calls.values(), *self.reply.calls]
+        return sorted({each.parent.module for each in calls if each.parent and each.call.module in unpaired})
+
+    def report(self) -> Findings:
+        """A row for each module, and a note unless all of them pair up as they are."""
+        paired, unpaired = self._outputs(), self._unpaired()
+        joined = [module for module, outputs in paired.items() if outputs[0].dimension is not None]
+        findings = {module: _of_paired(outputs) for module, outputs in paired.items()} | {
+            module: Finding("inconclusive", "unseen", f"{reason}, so it was compared as part of its caller.")
+            for module, reason in unpaired.items()
+        }
+        rows = [
+            Judged.of_call(CallId(module, 0), "call", "", "forward", each)
+            for module, each in findings.items()
+        ]
+        note = f"{len(paired):,} of {counted(len(findings), 'module')} pair up"
+        note += f", {len(joined):,} of them once their calls are joined" if joined else ""
+        note += (
+            f". These were compared as part of their callers: {some_names(list(unpaired))}."
+            if unpaired
+            else "."
+        )
+        return Findings(rows, [note] if joined or unpaired else [])
+
+
+def _of_paired(outputs: list[Counterpart]) -> Finding:
+    """It says nothing of the values, and so leaves the run's verdict alone."""
+    first = outputs[0]
+    if first.dimension is None:
+        return Finding("identical", None, "Its calls pair up.")
+    ours, theirs = {each.key.call for each in outputs}, {part.call for each in outputs for part in each.parts}
+    detail = (
+        f"The candidate's {counted(len(theirs), 'call')} and the reference's {len(ours):,} pair up, "
+        f"joined along dimension {first.dimension}."
+    )
+    return Finding("identical", None, detail)

@@ -1,0 +1,45 @@
+"""Whether two implementations are the same function, from how far apart they are in float64."""
+
+from ..worker.protocol.keys import ROOT
+from ..worker.protocol.measurements import Counterpart
+from ..worker.protocol.messages import Pairing
+from . import thresholds as t
+from .evidence import Finding, Observation
+from .findings import acquitted, weighed
+from .suspect import Suspect
+
+OTHER_FORMULA = "other_formula"
+
+
+def is_same(error: float) -> bool:
+    return error <= t.SAME_FORMULA
+
+
+def trusted(pairing: Pairing) -> list[Counterpart]:
+    """The counterparts that mean the same on both sides, and so can place a difference in the results."""
+    return [each for each in pairing.counterparts if _means_the_same(each, pairing)]
+
+
+def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
+    key = counterpart.key
+    if key.module == ROOT and key.role != "grad_input":  # what the caller gives and gets
+        return True
+    if not counterpart.fits:
+        return pairing.shapes_differ and key.role == "output"
+    # A later call undoes such a difference, as when a scale has moved from one layer to the next.
+    return counterpart.error <= max(t.GROSS, t.UNDONE * pairing.distance)
+
+
+def weigh_formulas(seen: Observation, scale: float) -> Finding:
+    """`seen` has the difference in float64, and the candidate's precision."""
+    s = Suspect(seen, scale)
+    limits, conditioning = s.screen, 1.0
+    if not seen.is_within(limits):
+        limits, conditioning = s.bounds.rounding, s.bounds.noise["rms"] / s.unit
+    if is_same(max(s.errors.values()) / max(conditioning, 1.0)):
+        return acquitted(seen, limits, "rounding")
+    if not seen.is_within(limits) and seen.phase == "backward" and not seen.decisions_shared:
+        limits = s.harm_of_flips()
+    if seen.is_within(limits):
+        return acquitted(seen, limits, OTHER_FORMULA)
+    return weighed(seen, limits, "mismatch", OTHER_FORMULA)

@@ -1,0 +1,171 @@
+"""Which tensors of another implementation's recording answer to which of this side's own.
+
+Where a module is called more often on one side, its calls are joined along the dimension that makes the
+shapes agree: the batch for micro-batches, and the sequence for decoding from a cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Iterator, Sequence
+
+import torch
+
+from ..base.recording import Recording
+from ..base.statistics import measure, measure_exact
+from ..base.tensors import dtype_name
+from ..protocol.formats import FORMATS
+from ..protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, STEP, Key
+from ..protocol.measurements import Counterpart
+
+_AT_BOUNDARIES = ("input", "output", INNER_GRADIENT, *GRADIENT_ROLES)
+
+
+def values_of(theirs: Recording, counterpart: Counterpart) -> torch.Tensor:
+    parts = [theirs[key] for key in counterpart.parts]
+    if counterpart.dimension is None:
+        return parts[0]
+    whole = torch.cat(parts, counterpart.dimension) if len(parts) > 1 else parts[0]
+    return whole.narrow(counterpart.dimension, counterpart.start, counterpart.length)
+
+
+class Counterparts:
+    def __init__(self, theirs: Recording, ours: Recording) -> None:
+        self._theirs, self._ours = theirs, ours
+        self._errors: dict[tuple[object, ...], float] = {}  # by place on disk, which a tensor's names share
+
+    def at_boundaries(self) -> tuple[list[Counterpart], list[Key]]:
+        """And this side's tensors that have namesakes, which no joining makes them fit."""
+        found, unfit = [], []
+        theirs = _series_in(self._theirs)
+        for name, ours in _series_in(self._ours).items():
+            if name in theirs:
+                ways = ([self._measured(each) for each in way] for way in self._ways(theirs[name], ours))
+                best = min(ways, key=lambda way: sum(each.error for each in way), default=[])
+                found += best
+                unfit += [] if best else ours
+        return found, unfit
+
+    def of_draws(self, their_parts: int, our_parts: int) -> list[Counterpart]:
+        """By name, or else in the order of drawing. The parts are each side's micro-batches."""
+        theirs, ours = ([k for k in _forward_first(side) if k.role == "draw"] for side in self._sides)
+        named = [key for key in self._ours.entries if key.role == "draw"]
+        if their_parts == our_parts:
+            for sources, keys in ((named, named), (theirs, ours)):
+                if self._counts(self._theirs, sources) == self._counts(self._ours, keys):
+                    return [Counterpart(key, [source]) for key, source in zip(keys, sources)]
+            return []
+        period = len(ours) // our_parts
+        groups = [(theirs[index::period], ours[index::period]) for index in range(period)]
+        return (
+            [each for group in groups for each in self._joined(*group)]
+            if len(theirs) == period * their_parts
+            else []
+        )
+
+    @property
+    def _sides(self) -> tuple[Recording, Recording]:
+        return self._theirs, self._ours
+
+    @staticmethod
+    def _counts(side: Recording, keys: Sequence[Key]) -> list[int | None]:
+        return [
+            torch.Size(side.entries[key]["shape"]).numel() if key in side.entries else None for key in keys
+        ]
+
+    def _ways(self, theirs: list[Key], ours: list[Key]) -> list[list[Counterpart]]:
+        """Each pairs all of `ours`. Only the values can tell which way is meant."""
+        one_to_one = [
+            Counterpart(key, [source], fits=self._fits(source, key)) for key, source in zip(ours, theirs)
+        ]
+        if len(theirs) == len(ours) and all(each.fits for each in one_to_one):
+            return [one_to_one]
+        ways = []
+        for groups in _groupings(theirs, ours) if ours[0].role != "param_grad" else ():
+            joined = [each for group in groups for each in self._joined(*group)]
+            if len(joined) == len(ours):
+                ways.append(joined)
+        return ways or ([one_to_one] if len(theirs) == len(ours) else [])
+
+    def _fits(self, source: Key, key: Key) -> bool:
+        theirs, ours = self._theirs.entries[source], self._ours.entries[key]
+        return theirs["shape"] == ours["shape"] and _kind(theirs["dtype"]) == _kind(ours["dtype"])
+
+    def _joined(self, theirs: list[Key], ours: list[Key]) -> list[Counterpart]:
+        """Empty unless one dimension makes the shapes agree."""
+        sides = [self._theirs.entries[key] for key in theirs], [self._ours.entries[key] for key in ours]
+        entries = [*sides[0], *sides[1]]
+        if len({(_kind(each["dtype"]), len(each["shape"])) for each in entries}) > 1:
+            return []
+        varying = [
+            d for d, sizes in enumerate(zip(*(each["shape"] for each in entries))) if len(set(sizes)) > 1
+        ]
+        if len(varying) != 1:
+            return []
+        their_lengths, lengths = ([each["shape"][varying[0]] for each in side] for side in sides)
+        if sum(their_lengths) != sum(lengths):
+            return []
+        return [
+            Counterpart(key, theirs, varying[0], sum(lengths[:index]), lengths[index])
+            for index, key in enumerate(ours)
+        ]
+
+    def _measured(self, counterpart: Counterpart) -> Counterpart:
+        if not counterpart.fits:
+            return replace(counterpart, error=math.inf)
+        own = self._ours.entries[counterpart.key]
+        place = (own["offset"], *own["shape"], *place_of(self._theirs, counterpart))
+        if place not in self._errors:
+            self._errors[place] = _distance(values_of(self._theirs, counterpart), self._ours[counterpart.key])
+        return replace(counterpart, error=self._errors[place])
+
+
+def place_of(theirs: Recording, counterpart: Counterpart) -> tuple[object, ...]:
+    """The same for all names of the same values. An empty tensor has the offset of the next."""
+    parts = [(theirs.entries[key]["offset"], *theirs.entries[key]["shape"]) for key in counterpart.parts]
+    return (*parts, counterpart.dimension, counterpart.start, counterpart.length)
+
+
+def _kind(dtype: str) -> str:
+    return "float" if dtype in FORMATS else dtype
+
+
+def _distance(theirs: torch.Tensor, ours: torch.Tensor) -> float:
+    if not theirs.is_floating_point():
+        return float(not measure_exact(theirs, ours).identical)
+    found = measure(theirs, ours, dtype_name(theirs))
+    return math.inf if found.non_finite or found.overflow else found.rms
+
+
+def _forward_first(recording: Recording) -> Iterator[Key]:
+    """Its keys in order, without the values that a checkpoint computes again in the backward pass."""
+    in_backward = False
+    for key in recording.entries:
+        in_backward |= key.role in GRADIENT_ROLES
+        if key.module != STEP and in_backward == (key.role in GRADIENT_ROLES):
+            yield key
+
+
+def _series_in(recording: Recording) -> dict[tuple[str, str, str], list[Key]]:
+    """Each tensor of a module's, over its calls."""
+    series = defaultdict(list)
+    for key in _forward_first(recording):
+        if key.role in _AT_BOUNDARIES:
+            series[key.module, key.role, key.name].append(key)
+    return {name: sorted(keys) for name, keys in series.items()}
+
+
+def _groupings(theirs: list[Key], ours: list[Key]) -> Iterator[list[tuple[list[Key], list[Key]]]]:
+    """By use, for a module that has several. One loop may lie around them all, or one within each."""
+    common = math.gcd(len(theirs), len(ours))
+    for uses in (count for count in range(1, common + 1) if common % count == 0):
+        yield [(theirs[use::uses], ours[use::uses]) for use in range(uses)]
+        if uses > 1:
+            yield list(zip(_runs(theirs, uses), _runs(ours, uses)))
+
+
+def _runs(keys: list[Key], count: int) -> list[list[Key]]:
+    length = len(keys) // count
+    return [keys[start : start + length] for start in range(0, len(keys), length)]
