@@ -24,8 +24,12 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
     key = counterpart.key
     if key.module == ROOT and key.role != "grad_input":  # what the caller gives and gets
         return True
+    if key.role == "param_grad":  # which may be all round-off, where its true value is zero
+        return counterpart.fits
     if not counterpart.fits:
         return pairing.shapes_differ and key.role == "output"
+    if counterpart.is_derived:  # it may have taken on part of a later layer's work, however little
+        return counterpart.error <= pairing.distance
     # A later call undoes such a difference, as when a scale has moved from one layer to the next.
     return counterpart.error <= max(t.GROSS, t.UNDONE * pairing.distance)
 

@@ -4,13 +4,13 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...judge.combine import Judged
 from ...judge.evidence import Finding, Observation
 from ...judge.experiments import Experiment, flipping_amplitude
-from ...judge.formulas import is_same
+from ...judge.formulas import OTHER_FORMULA
 from ...judge.observations import scope_of
 from ...judge.policy import assess, is_exempt, rule_for
 from ...worker.protocol.formats import FORMATS
@@ -26,13 +26,18 @@ def judge(replay: Replay, observations: Sequence[Observation], are_strays: bool 
     return _judged(_Inquiry(replay, are_strays, same_forward), observations)
 
 
-def judge_formulas(replay: Replay, observations: Sequence[Observation]) -> list[Judged]:
-    """Both sides computed these in float64, so no decision flips unless the forward passes differ."""
-    forward = [seen.measured for seen in observations if seen.phase == "forward"]
-    same_forward = all(each and not each.differing and is_same(each.rms) for each in forward)
-    for seen in observations:
-        seen.decisions_shared = same_forward
-    return _judged(_Inquiry(replay, False, same_forward, are_formulas=True), observations)
+def judge_formulas(replay: Replay) -> list[Judged]:
+    """Of a replay in which both sides computed in float64. Other functions have other gradients anyway."""
+    inquiry = _Inquiry(replay, are_strays=False, same_forward=False, are_formulas=True)
+    forward, backward = (
+        [seen for seen in replay.observations if seen.phase == phase] for phase in ("forward", "backward")
+    )
+    judged = _judged(inquiry, forward)
+    if any(item.is_fault for item in judged):
+        return judged
+    may_flip = any(item.finding.cause in (OTHER_FORMULA, "flipped_decision") for item in judged)
+    backward = [replace(seen, decisions_shared=not may_flip) for seen in backward]
+    return judged + _judged(inquiry, backward)
 
 
 def _judged(inquiry: "_Inquiry", observations: Sequence[Observation]) -> list[Judged]:
@@ -119,6 +124,7 @@ class _Inquiry:
             terms=first.terms,
             narrow=first.precision.is_narrow,
             folder=str(self.replay.scratch / "trial"),
+            shared=reference.partners.one_to_one if reference.partners else None,
         )
         if reference.description.takes_experiments and candidate.ask(RecordTrial(recording, call, trial)):
             results = reference.ask(ReplayTrial(recording, call, trial, [seen.key for seen in waiting]))

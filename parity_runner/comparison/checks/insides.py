@@ -27,6 +27,11 @@ from .one_sided import one_sided_calls
 from .pairing import PairedUp
 from .replay import Replay
 
+_NO_FLOAT64 = (
+    "The two formulas could not be compared in float64, so a difference between them shows only if it is "
+    "beyond the candidate's round-off."
+)
+
 
 def implementations_differ(job: Job) -> bool:
     return job.reference.model is not None or job.micro_batches != job.reference.micro_batches
@@ -36,6 +41,7 @@ class Insides:
     def __init__(self, cross: CrossChecks, direct: Replay) -> None:
         """`direct` is the replay of the candidate's recording by the reference's model."""
         self._cross, self._job, self._direct = cross, cross.job, direct
+        self._wants_float64 = implementations_differ(self._job) and self._job.tolerance.policy == "calibrated"
         self._paired: PairedUp | None = None
         self._twin: Side | None = None  # the candidate's model in float64, once its step is paired up
         self.layers = direct  # the replay that judges the candidate's layers
@@ -44,7 +50,7 @@ class Insides:
     def settle(self) -> None:
         """Where the direct replay passes, it has shown that the candidate computes well."""
         differ = implementations_differ(self._job)
-        if differ and self._job.tolerance.policy == "calibrated":
+        if self._wants_float64:
             self._pair_in_float64()
         is_unfit = any(seen.problem in ("shape", "dtype") for seen in self._direct.observations)
         if not (differ or is_unfit) or _passes(self._direct):
@@ -100,15 +106,15 @@ class Insides:
 
     def check_formulas(self) -> Findings:
         if self._twin is None or self._paired is None:
-            return Findings()
+            differs = any(not seen.has_equal_values for seen in self._direct.observations)
+            return Findings(notes=[_NO_FLOAT64] if self._wants_float64 and differs else [])
         distance = self._paired.reply.distance
         if is_same(distance):
             return Findings(
                 lead_note=f"The formulas are the same: in float64 the results agree to {number(distance)}."
             )
         replay = self._replay_of_twin(self._twin, self._paired)
-        judged = judge_formulas(replay, [seen for seen in replay.observations if seen.problem != "one_sided"])
-        judged = [replace(item, role="formula") for item in judged]
+        judged = [replace(item, role="formula") for item in judge_formulas(replay)]
         if replay.failure:
             detail = f"In float64 the results differ by {number(distance)}, and that could not be placed."
             judged.append(gap("forward", "unplaced", detail))
@@ -149,7 +155,8 @@ def _on_small_differences(replay: Replay, judged: list[Judged]) -> str | None:
     ]
     if not small or any(item.is_fault for item in judged):
         return None
-    first, others = small[0], {item.owner.module for item in small} - {small[0].owner.module}
+    first = small[0]
+    others = {item.owner.module for item in small if item.phase == first.phase} - {first.owner.module}
     assert first.observation
     size, dtype = first.observation.statistics.rms, first.observation.precision.dtype
     return (

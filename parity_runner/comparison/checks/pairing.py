@@ -48,9 +48,9 @@ class PairedUp:
         return not self.reply.unfit and len(plain) == len(self.reply.counterparts)
 
     def aligned(self, as_units: bool) -> Recorded:
-        """`as_units` is for rounded values, whose errors add up in a call that holds unpaired ones."""
+        """`as_units` is for rounded values, whose errors add up in a call in which nothing pairs up."""
         into = self.direct.recording._replace(folder=str(self._folder / "aligned"))
-        opaque = self._enclosing_unpaired() if as_units else []
+        opaque = self._paired_only_whole() if as_units else []
         self.direct.reference.ask(
             Align(self._request, [*self._trusted, *self.reply.draws], opaque, into.folder)
         )
@@ -84,10 +84,11 @@ class PairedUp:
                 reasons[module] = "Its outputs have other shapes or dtypes on the other side"
         return reasons
 
-    def _enclosing_unpaired(self) -> list[str]:
-        unpaired = self._unpaired()
-        calls = [*self.direct.calls.values(), *self.reply.calls]
-        return sorted({each.parent.module for each in calls if each.parent and each.call.module in unpaired})
+    def _paired_only_whole(self) -> list[str]:
+        """The modules that call others, none of which pairs up."""
+        paired = [ROOT, *self._outputs()]
+        callers = {each.parent.module for each in self.direct.calls.values() if each.parent}
+        return [m for m in paired if m in callers and not any(is_inside(inner, m) for inner in paired)]
 
     def report(self) -> Findings:
         """A row for each module, and a note unless all of them pair up as they are."""

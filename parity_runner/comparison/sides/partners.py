@@ -20,6 +20,7 @@ _WRAPPERS = re.compile(
 )
 # Independent draws of this many values correlate this well a few times in a million.
 _FEWEST_VALUES, _ALIKE = 32, 0.7
+_HUGE = 1e30  # as in a mask
 
 
 def match_names(candidate: RecordedSide, reference: Side, rename: Rename) -> Partners:
@@ -127,4 +128,5 @@ def _derived(theirs: Samples, ours: Samples) -> list[str]:
 
 def _are_alike(first: list[float], second: list[float]) -> bool:
     is_telling = len(first) == len(second) >= _FEWEST_VALUES and len(set(first)) > 1 < len(set(second))
-    return is_telling and statistics.correlation(first, second) > _ALIKE
+    is_finite = all(abs(value) < _HUGE for value in (*first, *second))
+    return is_telling and is_finite and statistics.correlation(first, second) > _ALIKE

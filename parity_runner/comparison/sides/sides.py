@@ -60,6 +60,7 @@ class Side:
         self._opened = functools.cache(self._worker.send(opening))
         self._catch_up: list[Request[Any]] = [opening]  # for a replacement
         self._awaits_replacement = False
+        self.partners: Partners | None = None  # if its model is not the candidate's
 
     @property
     def description(self) -> Description:
@@ -79,6 +80,7 @@ class Side:
         return self._worker
 
     def take_names(self, partners: Partners) -> None:
+        self.partners = partners
         self._catch_up.append(TakeNames(partners))
         self.ask(self._catch_up[-1])
 

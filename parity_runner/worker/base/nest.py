@@ -43,6 +43,13 @@ def _rebuilt(value: Any, children: list[tuple[Any, Any]]) -> Any:
     return duplicate
 
 
+def child_name(parent: str, label: Any, position: int) -> str:
+    """A cache may be keyed by modules or other objects, whose text is not unique, or varies."""
+    is_object = isinstance(label, (torch.nn.Module, torch.Tensor)) or type(label).__repr__ is object.__repr__
+    own = f"<{position}>" if is_object else f"{label}"
+    return f"{parent}.{own}" if parent else own
+
+
 def mapped(value: Any, change: Callable[[str, Any], Any], leaf: Any = torch.Tensor) -> Any:
     """A copy of `value` with `change(name, leaf)` in place of each leaf. Unchanged parts are shared."""
 
@@ -52,7 +59,7 @@ def mapped(value: Any, change: Callable[[str, Any], Any], leaf: Any = torch.Tens
         before = _children(item, open_objects)
         # Objects are opened one level deep: further down lie configs and whole caches.
         still_open = open_objects and isinstance(item, (*_MAPPINGS, tuple, list))
-        after = [(k, visit(child, f"{name}.{k}" if name else str(k), still_open)) for k, child in before]
+        after = [(k, visit(child, child_name(name, k, i), still_open)) for i, (k, child) in enumerate(before)]
         unchanged = all(old is new for (_, old), (_, new) in zip(before, after))
         return item if unchanged else _rebuilt(item, after)
 

@@ -113,4 +113,4 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
     for multiple, on_pair in ((1, keep), (2, subtract)):
         jitter = Jitter(request.jittered_call, precision, size * multiple, request.seed)
         scope.run(Replayer(scope.recording, on_pair, jitter.at_boundary), request.backward, jitter.within)
-    return [found.get(key) for key in wanted]
+    return [found.get(key) for key in request.keys]

@@ -23,6 +23,7 @@ def record_trial(scope: SingleCall, trial: Trial) -> None:
     """The candidate's half."""
     generator = np.random.RandomState(trial.seed)
     parameters = scope.parameters if VARIANTS[trial.variant].varies_parameters else {}
+    parameters = {name: p for name, p in parameters.items() if trial.shared is None or name in trial.shared}
     values = {name: varied("parameter", on_cpu(p), trial, generator) for name, p in parameters.items()}
     with Writer(trial.folder) as writer, holding(parameters, values):
         for name, parameter in parameters.items():

@@ -11,6 +11,7 @@ from typing import Any, Iterator
 import numpy as np
 import torch
 
+from ..base.nest import child_name
 from ..base.tensors import is_readable
 
 _HOLD_NO_RESULT = (type(None), type, types.ModuleType, enum.Enum, torch.nn.Module, torch.dtype, torch.device)
@@ -39,8 +40,8 @@ def _leaves(value: Any, name: str, depth: int, enclosing: frozenset[int]) -> Ite
         if isinstance(value, _VALUES) or not depth or is_public_number:
             yield name, value
         return
-    for label, child in children:
-        yield from _leaves(child, f"{name}.{label}" if name else str(label), depth, enclosing | {id(value)})
+    for position, (label, child) in enumerate(children):
+        yield from _leaves(child, child_name(name, label, position), depth, enclosing | {id(value)})
 
 
 def _is_long_list(value: Any) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Sequence
 
 from ..base.recording import Recording, Writer
-from ..protocol.keys import GRADIENT_ROLES, STEP, CallId, Key
+from ..protocol.keys import GRADIENT_ROLES, STEP, CallId, Key, is_inside
 from ..protocol.measurements import Counterpart
 from ..protocol.records import CallRecord
 from .counterparts import place_of, values_of
@@ -28,9 +28,12 @@ class Alignment:
             for each in counterparts
             if each.key.differentiated in paired or each.key.differentiated.role == "parameter"
         }
-        self._with_shares = {key.module for key in theirs.entries if key.role == "grad_input"}
-        self._lost_shares = {
-            key.call for key in ours.entries if key.role == "grad_input" and key not in self._kept
+        in_both = {(key.module, key.role) for key in theirs.entries}
+        self._incomplete = {
+            key.call
+            for key in ours.entries
+            if key not in self._kept
+            and (key.role == "output" or (key.role == "grad_input" and (key.module, key.role) in in_both))
         }
 
     def write(self, folder: str, opaque: Sequence[str] = ()) -> None:
@@ -57,19 +60,22 @@ class Alignment:
         """The candidate's says how precise the call should be, and where its source is."""
         calls = self._candidate.calls
         theirs = calls.get(own.call) or calls.get(CallId(own.call.module, 0))
-        # Only a leaf's share of a gradient is compared whoever else uses the tensor, or missed.
-        has_lost_share = own.call in self._lost_shares and own.call.module in self._with_shares
-        is_leaf = bool(theirs and theirs.is_leaf and own.is_leaf and not has_lost_share)
+        # With None here, a replay does not miss the call's tensors that were left out.
+        is_leaf = bool(theirs and theirs.is_leaf and own.is_leaf and own.call not in self._incomplete)
         # The decisions inside a call are not aligned.
-        return replace(theirs or own, call=own.call, parent=own.parent, is_leaf=is_leaf, hides_ops=True)
+        return replace(
+            theirs or own, call=own.call, parent=own.parent, is_leaf=is_leaf or None, hides_ops=True
+        )
 
     def _details(self, counterpart: Counterpart) -> dict[str, Any]:
         own, theirs = self._ours.entries[counterpart.key], self._theirs.entries[counterpart.parts[0]]
         if "shares" in own:
             shares = [Key(*share) for share in own["shares"]]
             users = {share[0] for share in theirs.get("shares", ())}
-            is_alike = users == {share.module for share in shares} and all(s in self._kept for s in shares)
-            return {"shares": shares if is_alike else [], "hooked_by": own["hooked_by"]}
+            if users == {share.module for share in shares} and all(share in self._kept for share in shares):
+                return {"shares": shares, "hooked_by": own["hooked_by"]}
+            # The whole gradient is then charged to one call, as if that had put a hook on it.
+            return {"shares": [], "hooked_by": own["hooked_by"] or self._around(shares, users)}
         if counterpart.key.role in (*GRADIENT_ROLES, "draw"):
             return {}
         # A gradient that is not written here would otherwise count as one that never came.
@@ -78,3 +84,11 @@ class Alignment:
             for part in counterpart.parts
         )
         return {"requires_grad": theirs["requires_grad"] and not is_left_out, "device": theirs.get("device")}
+
+    def _around(self, shares: Sequence[Key], their_users: set[str]) -> CallId | None:
+        """The smallest call that holds all of a tensor's users, on both sides."""
+        users = their_users | {share.module for share in shares}
+        call = shares[0].call if shares else None
+        while call and not all(user == call.module or is_inside(user, call.module) for user in users):
+            call = self._ours.call(call).parent
+        return call

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 
@@ -67,6 +68,9 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
             return Pairing(failure)
         ours = Recording(request.own)
     found, unfit = Counterparts(theirs, ours).at_boundaries()
+    modules = {name.rpartition(".")[0] for name in placed.partners.derived}
+    made = {e["offset"] for key, e in ours.entries.items() if key.role == "output" and key.module in modules}
+    found = [replace(each, is_derived=ours.entries[each.key]["offset"] in made) for each in found]
     results = _results_in(theirs, ours, set(placed.partners.compared))
     shapes_differ = any(key.role == "output" and not measured for key, measured in results.items())
     return Pairing(None, _distance(results), shapes_differ, found, draws, unfit, list(ours.calls.values()))

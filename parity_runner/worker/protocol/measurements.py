@@ -69,6 +69,7 @@ class Counterpart:
     start: int = 0  # of the stretch of the joined parts that is meant
     length: int = 0
     fits: bool = True  # or else it is only a namesake, of another shape or dtype
+    is_derived: bool = False  # a module made it whose weights were computed from the other side's
     error: float = 0.0  # relative, with nothing anchored
 
 

@@ -182,6 +182,7 @@ class Trial:
     terms: int
     narrow: bool
     folder: str  # in which the candidate records it
+    shared: Optional[List[str]] = None  # the parameters that may be varied, if the reference lacks some
 
 
 @dataclass

@@ -144,6 +144,10 @@ class Partners:
     compared: List[str]  # the weights whose gradients mean the same on both sides
     derived: List[str] = field(default_factory=list)  # namesakes of which each side keeps its own values
 
+    @property
+    def one_to_one(self) -> List[str]:
+        return [name for name in self.compared if name not in self.joined]
+
 
 @dataclass
 class Unmatched:

@@ -106,7 +106,7 @@ class PlacedModel:
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
         self.batch = workload.load_batch(stored, self.source, as_given=self._cast_to is None)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
-        watched = set(self.partners.compared) - set(self.partners.joined)
+        watched = set(self.partners.one_to_one)
         parameters = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
         self._parameter_names = {key: name for key, name in parameters.items() if name in watched}
         dropouts_off = len(self.dropout_rates)

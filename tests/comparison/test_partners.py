@@ -1,0 +1,104 @@
+"""Which weights of two implementations belong together."""
+
+import copy
+
+import pytest
+import torch
+from nets import Lambda, around, chain, culprit, randn, says
+from rewrites import FUSED, Decoder, tokens
+from torch import nn
+
+from parity_runner import compare
+
+WRAPPERS = {
+    "data_parallel": nn.DataParallel,
+    "compiled": lambda net: torch.compile(net, backend="eager"),
+    "both": lambda net: nn.DataParallel(torch.compile(net, backend="eager")),
+}
+
+
+@pytest.mark.parametrize("is_reference", [False, True])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrappers_prefix_needs_no_rename(wrapper, is_reference):
+    ours, theirs = [WRAPPERS[wrapper](around(nn.Tanh())), around(nn.Tanh())][:: -1 if is_reference else 1]
+    report = compare(ours, randn(6, 8), reference_model=theirs)
+    assert report.verdict == "round_off" and not says(report, "Only one side has"), report
+
+
+def test_a_fault_inside_a_wrapper_has_the_candidates_name():
+    report = compare(nn.DataParallel(around(nn.Tanh())), randn(6, 8), reference_model=around(nn.Softsign()))
+    assert culprit(report) == ("mismatch", "module.middle", "forward")
+
+
+def with_lora(net, **options):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=["first"], **options))
+
+
+def test_an_adapter_that_adds_nothing_yet_matches_any_base_model():
+    report = compare(with_lora(around(nn.Tanh())), randn(6, 8), reference_model=around(nn.Tanh()))
+    assert report.verdict == "round_off" and says(report, "lora_A"), report
+
+
+def test_a_weight_that_is_frozen_by_mistake_is_a_missing_gradient():
+    ours = around(nn.Tanh())
+    ours.last.weight.requires_grad_(False)
+    report = compare(ours, randn(6, 8), reference_model=around(nn.Tanh()))
+    assert (*culprit(report), report.runs.cause[0]) == ("mismatch", "last", "backward", "missing")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_merged_adapter_keeps_its_own_weights(dtype):
+    adapted = with_lora(around(nn.Tanh()), init_lora_weights=False, lora_alpha=1)
+    merged = copy.deepcopy(adapted).merge_and_unload()
+    report = compare(merged, randn(6, 8), reference_model=adapted, dtype=dtype)
+    assert report.verdict == "round_off" and says(report, "`first.weight` seem"), report
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize(("eps", "verdict"), [(1e-5, "round_off"), (1e-3, "mismatch")])
+def test_batch_norm_that_is_folded_into_a_convolution(is_trained, eps, verdict):
+    net = chain(conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8), act=nn.ReLU(), head=nn.Conv2d(8, 2, 1))
+    if is_trained:
+        net(randn(4, 3, 8, 8, seed=1) * 3)
+    folded = copy.deepcopy(net.eval())
+    folded.norm.eps = eps
+    folded.conv, folded.norm = nn.utils.fuse_conv_bn_eval(folded.conv, folded.norm), nn.Identity()
+    report = compare(folded, randn(4, 3, 8, 8), reference_model=net)
+    assert report.verdict == verdict and not says(report, "were calibrated"), report
+
+
+def test_batch_norm_is_calibrated_only_where_both_sides_get_it():
+    theirs = around(nn.BatchNorm1d(16, affine=False)).eval()
+    ours = around(Lambda(lambda x: x / (1 + 1e-5) ** 0.5)).eval()
+    report = compare(ours, randn(6, 8), reference_model=theirs)
+    assert report.verdict == "round_off" and not says(report, "were calibrated"), report
+    assert says(compare(copy.deepcopy(theirs), randn(6, 8), reference_model=theirs), "were calibrated")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_with_no_partner_are_never_a_missing_gradient(dtype):
+    theirs = around(nn.Tanh())
+    ours = chain(a=theirs.first, middle=nn.Tanh(), last=theirs.last)
+    report = compare(ours, randn(6, 8), reference_model=theirs, dtype=dtype)
+    assert report.verdict == "round_off" and says(report, "Only one side has `a.weight`"), report
+    assert report.runs.max_abs_diff[0] < 0.05
+
+
+def test_a_fused_weights_gradient_is_compared():
+    ours = Decoder(fused=True)
+    ours.blocks[2].attention.qkv.weight.register_hook(lambda gradient: gradient.roll(32, 0))
+    report = compare(ours, tokens(), reference_model=Decoder(), reference={"model": {"rename": FUSED}})
+    assert culprit(report) == ("mismatch", "blocks.2.attention.qkv", "backward")
+
+
+def test_parts_that_cannot_make_the_fused_weight_are_an_error():
+    def summary(parts):
+        rename = {**FUSED, "blocks.0.attention.qkv": parts}
+        keys = {"reference_model": Decoder(), "reference": {"model": {"rename": rename}}}
+        return compare(Decoder(fused=True), tokens(), **keys).runs.summary[0]
+
+    assert "(96, 32) on one side and (64, 32)" in summary(FUSED["blocks.0.attention.qkv"][:2])
+    assert "cannot be joined along their first dimension" in summary(["blocks.0.up", "blocks.0.down"])
+    with pytest.raises(ValueError, match="a list of names"):
+        summary([])
