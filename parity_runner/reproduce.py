@@ -232,7 +232,7 @@ def _module_call(script: CallScript, module: str, summary: TraceSummary) -> str:
     seeds = "".join(f"        {name!r}: {source},\n" for name, source in script.seeds.items())
     autocast = script.autocast or setup["autocast"]
     channels_last = "module.to(memory_format=torch.channels_last)\n"
-    text = _MODULE.format(
+    text = execution.definitions() + _MODULE.format(
         module=module,
         mode="" if summary.loaded.refuses_train else _MODE.format(training=is_training),
         cast="" if setup["dtype"] == AS_BUILT else f".to(torch.{setup['dtype']})",

@@ -53,7 +53,7 @@ class Setup:
     device: str = "cpu"
     dtype: str = "float32"
     autocast: str | None = None
-    execution: str = "eager"  # eager, script, trace or compile
+    execution: str = "eager"  # one of `worker/protocol/executions.py`
     compile: Compile = field(default_factory=Compile)
     micro_batches: int = 1  # parts that the batch is run in
     legacy_executor: bool = False

@@ -37,7 +37,13 @@ _DTYPE_SPELLINGS = {
     "bf16": "bfloat16",
 }
 _MODE_SPELLINGS = {"training": "train", "evaluation": "eval", "inference": "eval"}
-_EXECUTION_SPELLINGS = {"torchscript": "script", "jit": "script", "compiled": "compile"}
+_EXECUTION_SPELLINGS = {
+    "torchscript": "script",
+    "jit": "script",
+    "compiled": "compile",
+    "aoti": "aot_inductor",
+    "onnx": "onnxruntime",
+}
 _FORMAT_SPELLINGS = {"contiguous_format": "contiguous", "nchw": "contiguous", "nhwc": "channels_last"}
 _NOTHING = ("none", "null", "false", "off", "no", "")  # YAML reads `off` and `no` as false
 

@@ -103,6 +103,7 @@ def _record_trace(session: Session, request: m.RecordTrace) -> None:
     summary = TraceSummary(request.origin, session.description, session.loaded, Runs(request.input_gradients))
     TraceStages(session.stepper(request.input_gradients), request.trace, summary, session.call_logs).run()
     summary.runs.warnings, summary.runs.adaptations = session.warnings(), session.placed.notes
+    summary.runs.unconverted = list(session.placed.programs.unconverted)
     trace.save_summary(request.trace, summary)
     memory.give_back(session.placed.device)
 

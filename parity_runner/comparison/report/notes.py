@@ -90,6 +90,8 @@ def _on_what_was_left_out(
         yield f"execution={job.execution} was judged layer by layer, and as one whole program."
     elif not by_layer and (trace.WHOLE in runs.recordings or (runs.strays and not runs.distinct)):
         yield "Unobserved, the model gives other bits, so it was also judged whole."
+    if runs.unconverted:
+        yield f"Not convertible alone, and so checked only in the whole: {some_names(runs.unconverted)}."
     if not runs.input_gradients and not runs.failures:
         yield "The model cannot give gradients for its inputs, so none were compared."
     if job.backward and not runs.failures and not any(item.phase == "backward" for item in judged):

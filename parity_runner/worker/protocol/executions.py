@@ -8,7 +8,11 @@ from __future__ import annotations
 import inspect
 import itertools
 import types
-from typing import Any, Callable, Mapping, Tuple
+from typing import Any, Callable, Mapping, Sequence, Tuple
+
+from . import runtimes
+from .error_hints import require
+from .errors import SetupError
 
 _entries = itertools.count()
 
@@ -29,6 +33,10 @@ class Execution:
     def source(self, setup: Setup) -> str:
         """An expression that converts `module` in a reproducer."""
         raise NotImplementedError
+
+    def definitions(self) -> str:
+        """The lines that its `source` needs before it."""
+        return ""
 
     def warm_up_runs(self, setup: Setup) -> int:
         """Before the program takes its final form."""
@@ -97,11 +105,49 @@ class Compiled(Execution):
         return 2 if setup["compile"]["mode"] else 0  # a mode may use CUDA graphs, which record first
 
 
+class Exported(Execution):
+    """A program of `torch.export`'s, and one of the functions in `runtimes.py` to run it."""
+
+    has_backward = False
+    keeps_shapes = True
+
+    def __init__(self, runtime: Callable[[Any, Any], Any], needs: Sequence[str] = ()) -> None:
+        self._runtime, self._needs = runtime, needs
+        self.uses_inductor = runtime is runtimes.with_aot_inductor
+
+    def build(self, exported: Any, device: Any) -> Callable[..., Any]:
+        for package in self._needs:
+            require(package, "This execution", " ".join(self._needs))
+        return self._runtime(exported, device)
+
+    def convert(self, module: Any, setup: Setup, example: Example) -> Callable[..., Any]:
+        import torch
+
+        exported = torch.export.export(module, *example())
+        if module.training and self._runtime is not runtimes.with_torch:
+            for name in exported.run_decompositions({}).graph_signature.buffers_to_mutate.values():
+                raise SetupError(
+                    f"execution={setup['execution']} keeps the model's buffers to itself, so the change to "
+                    f"`{name}` in train mode cannot be checked. Set mode=eval."
+                )
+        return self.build(exported, torch.device(setup["device"]))
+
+    def source(self, setup: Setup) -> str:
+        program = f"{self._runtime.__name__}(torch.export.export(module, args, kwargs), torch.device(DEVICE))"
+        return f"lambda *args, **kwargs: {program}(*args, **kwargs)"
+
+    def definitions(self) -> str:
+        return f"from typing import Any\n\n\n{inspect.getsource(self._runtime)}\n\n"
+
+
 EXECUTIONS: dict[str, Execution] = {
     "eager": Eager(),
     "script": Script(),
     "trace": Trace(),
     "compile": Compiled(),
+    "export": Exported(runtimes.with_torch),
+    "aot_inductor": Exported(runtimes.with_aot_inductor),
+    "onnxruntime": Exported(runtimes.with_onnxruntime, needs=("onnxruntime", "onnxscript")),
 }
 
 

@@ -188,6 +188,7 @@ class Runs:
     strays: Optional[List[TensorRow]] = None  # None if the other runs were not held against the recorded one
     masks: Optional[MaskCheck] = None
     warnings: List[str] = field(default_factory=list)
+    unconverted: List[str] = field(default_factory=list)  # the layers that ran eagerly, for want of a program
     adaptations: List[str] = field(default_factory=list)  # what was changed to make the model run
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -16,11 +16,11 @@ from ..models import Source
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, FORMATS, nominal
-from ..protocol.keys import LOSS, ROOT
+from ..protocol.keys import LOSS
 from ..protocol.records import Loaded, Partners, Unmatched
 from . import placement, subclasses, workload
 from .loss import Loss
-from .program import Program
+from .program import Programs
 from .randomness import Rate, switch_dropout_off
 from .snapshot import Snapshot
 
@@ -50,7 +50,6 @@ class PlacedModel:
         self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
         self.is_first_pass = True
         self.dropout_rates: list[Rate] = []  # that were switched off
-        self._programs: dict[str, Program] = {}
         self._snapshots: dict[int, Snapshot] = {}
         self._parameter_names: dict[int, str] = {}
 
@@ -64,6 +63,7 @@ class PlacedModel:
         self.modules = {self.shared_name(name): module for name, module in self.model.named_modules()}
         self.modules[LOSS] = self.loss
         self.names = {id(module): name for name, module in self.modules.items()}
+        self.programs = Programs(self.modules, self.setup, self.device)
 
     def shared_name(self, own_name: str) -> str:
         return self.partners.names.get(own_name, own_name)
@@ -199,17 +199,12 @@ class PlacedModel:
     @contextlib.contextmanager
     def dropout_on(self) -> Iterator[None]:
         """As the model was built, for passes that no reference has to follow."""
-        kept = self.draws, self._programs
-        self.draws, self._programs = "own", {}
+        kept = self.draws, self.programs
+        self.draws, self.programs = "own", Programs(self.modules, self.setup, self.device)
         try:
             yield
         finally:
-            self.draws, self._programs = kept
-
-    def programs(self, names: Iterable[str]) -> dict[str, Program]:
-        for name in names:
-            self._programs.setdefault(name, Program(self.modules[name], self.setup, name == ROOT))
-        return {name: self._programs[name] for name in names}
+            self.draws, self.programs = kept
 
     def layer_units(self) -> list[str]:
         """What is converted for a recording by layer: nothing, or each module that has no children."""

@@ -3,41 +3,98 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Callable
+import traceback
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
 from ..base import nest
+from ..base.tensors import is_complex, is_strided, laid_out, on_cpu
 from ..protocol.errors import SetupError
-from ..protocol.executions import EXECUTIONS
+from ..protocol.executions import EXECUTIONS, Exported
+from ..protocol.keys import ROOT
+from .exported_layers import ExportedLayers
+
+_LONGEST_REASON = 1500  # characters. An exporter's message goes on with whole graphs.
 
 
-class Program:
-    """Converts a module when it is first called. Only the whole model has to be convertible."""
+class Programs:
+    """Converts each module when it is first called. Only the whole model has to be convertible."""
 
-    def __init__(self, module: torch.nn.Module, setup: dict[str, Any], is_whole: bool) -> None:
-        self._module, self._setup, self._is_whole = module, setup, is_whole
-        self._execution = EXECUTIONS[setup["execution"]]
+    def __init__(
+        self, modules: Mapping[str, torch.nn.Module], setup: dict[str, Any], device: torch.device
+    ) -> None:
+        self._modules, self._setup, self._device = modules, setup, device
+        self._execution = execution = EXECUTIONS[setup["execution"]]
+        self._layers = ExportedLayers(execution, device) if isinstance(execution, Exported) else None
         self._converted: dict[Any, Callable[..., Any]] = {}
+        self.unconverted: dict[str, None] = {}  # the parts that run eagerly, for want of a program
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        shapes = None
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._run(name, args, kwargs)
+
+    def _run(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        form = None
         if self._execution.keeps_shapes:
-            bound = inspect.signature(self._module.forward).bind(*args, **kwargs)
+            bound = inspect.signature(self._modules[name].forward).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
-            shapes = tuple(tuple(tensor.shape) for _, tensor in nest.tensors_in((args, kwargs)))
-        if shapes not in self._converted:
-            self._converted[shapes] = self._convert(args, kwargs)
-        return self._converted[shapes](*args, **kwargs)
+            form = tuple(map(_form_of, nest.leaves_in((args, kwargs), (torch.Tensor, int, float, str))))
+        if (name, form) not in self._converted:
+            self._converted[name, form] = self._convert(name, args, kwargs)
+        return self._converted[name, form](*args, **kwargs)
 
-    def _convert(self, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    def _convert(self, name: str, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         def example() -> Any:
-            return nest.mapped((args, kwargs), lambda name, tensor: tensor.clone())
+            return nest.mapped((args, kwargs), lambda name, tensor: _copy_of(tensor))
 
+        module = self._modules[name]
         try:
-            return self._execution.convert(self._module, self._setup, example)
+            if self._layers and name != ROOT and not list(module.children()):
+                return self._layers.convert(module, *example())
+            return self._execution.convert(module, self._setup, example)
+        except SetupError:
+            raise
         except Exception as error:
-            if not self._is_whole:
-                return self._module
-            message = f"execution={self._setup['execution']} cannot take this model: {error}"
-            raise SetupError(message.strip()) from None
+            if name == ROOT:
+                raise SetupError(self._refusal(error)) from None
+            self.unconverted[name] = None
+            return module
+
+    def _refusal(self, error: Exception) -> str:
+        causes = list(_causes_of(error))
+        names = {id(module): name for name, module in self._modules.items()}
+        frames = [frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        running = [names[id(f.f_locals["self"])] for f in frames if id(f.f_locals.get("self")) in names]
+        # A translator fails after the model has run, and then fails on the same layer alone too.
+        name = running[-1] if running else next(iter(self.unconverted), None)
+        place = (
+            ""
+            if name is None
+            else f", at `{name}` ({type(self._modules[name]).__name__})"
+            if name
+            else ", at its own code"
+        )
+        reason = str(causes[-1]).strip()[:_LONGEST_REASON]
+        return f"execution={self._setup['execution']} cannot take this model{place}: {reason}"
+
+
+def _causes_of(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    if error.__cause__:
+        yield from _causes_of(error.__cause__)
+
+
+def _form_of(leaf: tuple[str, Any]) -> Any:
+    """All of an argument that a traced program may have taken for fixed."""
+    name, value = leaf
+    if not isinstance(value, torch.Tensor):
+        return leaf
+    return name, tuple(value.shape), value.dtype, value.stride() if is_strided(value) else None
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which a compiled kernel takes for granted."""
+    copy = tensor.clone()
+    if not is_strided(tensor) or is_complex(tensor) or copy.stride() == tensor.stride():
+        return copy
+    return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, tensor.device)

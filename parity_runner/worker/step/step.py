@@ -93,7 +93,7 @@ class Stepper:
             placed.names,
             placed.device,
             self.journal,
-            placed.programs(units),
+            {name: placed.programs[name] for name in units},
             earlier_calls,
             placed.micro_batches,
         )
@@ -163,11 +163,7 @@ class Stepper:
         arguments = nest.mapped(nest.packed(args, kwargs), differentiable)
         args, kwargs = nest.unpacked(arguments)
         given = [name for name, _ in nest.tensors_in(arguments)]
-        model = (
-            placed.model
-            if observer
-            else in_micro_batches(placed.programs([ROOT])[ROOT], placed.micro_batches)
-        )
+        model = placed.model if observer else in_micro_batches(placed.programs[ROOT], placed.micro_batches)
         with self.conditions(placed.model, observer, handlers), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(placed.device, placed.setup["autocast"]):
