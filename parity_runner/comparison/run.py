@@ -21,7 +21,7 @@ from .checks.dropped_branches import check_dropped_branches
 from .checks.end_to_end import EndToEnd
 from .checks.findings import Findings
 from .checks.inquiry import judge
-from .checks.insides import Insides, implementations_differ
+from .checks.insides import Insides, look_inside
 from .checks.one_sided import one_sided_state
 from .checks.overflows import list_overflows
 from .checks.parts_alone import check_parts_alone
@@ -34,7 +34,7 @@ from .result import Crash, Result
 from .sides import failures
 from .sides.partners import match_names
 from .sides.saved_trace import origin_of, refuse_other_parameters
-from .sides.sides import arbiter_for, setup_of
+from .sides.sides import arbiter_for, implementations_differ, setup_of
 
 
 class Comparison:
@@ -56,15 +56,16 @@ class Comparison:
         if failures.is_bad_input(direct.failure, self._crash):
             return
         by_reference = self._with_arbiter(direct)
-        insides = Insides(self._cross, by_reference)
-        if not self._crash:
-            insides.settle()
+        insides = (
+            Insides(by_reference, by_reference) if self._crash else look_inside(self._cross, by_reference)
+        )
         layers = insides.layers
         if layers is not by_reference:  # the reference runs, if not on values that it never asked for
             result.error = None
         result.calls, result.graph = layers.calls, layers.header.graph
         decisive = self._judge(layers)
-        self._add(insides.check_formulas())
+        formulas = insides.check_formulas()
+        self._add(formulas)
         self._report_crash(self._crash, layers)
         if not result.crash and not result.error:
             self._measure_end_to_end(direct, insides.draws)
@@ -76,7 +77,7 @@ class Comparison:
             one_sided_state(self._candidate.summary.loaded, self._reference_loaded, self._cross.partners)
         )
         self._add(insides.check_pairing())
-        self._ask_who_departs(decisive, insides)
+        self._ask_who_departs(decisive, formulas.replay, is_by_twin=layers.reference is insides.twin)
         self._follow_up(decisive)
 
     def _add(self, found: Findings) -> None:
@@ -229,14 +230,15 @@ class Comparison:
             result.judged = by_absolute_policy(result.judged, result.end_to_end.rows, tolerance)
             result.culprits.keep_only([item for item in result.judged if item.is_fault])
 
-    def _ask_who_departs(self, replay: Replay, insides: Insides) -> None:
+    def _ask_who_departs(self, replay: Replay, of_formulas: Replay | None, is_by_twin: bool) -> None:
         result, culprit = self.result, self.result.outcome.culprit
         if not (culprit and culprit.is_fault) or result.departs or self._job.tolerance.policy != "calibrated":
             return
-        if culprit.role == "formula" and insides.formulas:
-            result.departs = self._cross.whose_formula_is_wrong(insides.formulas, culprit)
-        elif insides.is_by_own_float64:
-            result.departs = "candidate"
+        if culprit.role == "formula" and of_formulas:
+            result.departs = self._cross.whose_formula_is_wrong(of_formulas, culprit)
+        elif is_by_twin:
+            is_shared = culprit.role == "derivative" and not self._job.reference.model
+            result.departs = "both" if is_shared else "candidate"
         else:
             is_same_code = not implementations_differ(self._job) and not result.releases_differ
             result.departs = self._cross.who_departs(replay, culprit, is_same_code)

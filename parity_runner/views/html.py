@@ -11,7 +11,7 @@ from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED, VERDICTS
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, tensor_listing
-from .plots import batch_size_plots, pass_plots
+from .plots import pass_plots, sweep_plots
 from .run import Run, runs_of
 from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, environment_rows, summary_lines, title
 from .sweep import Sweep
@@ -65,9 +65,8 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
 
 
 def _sweep_section(sweep: Sweep) -> Markup:
-    plots, legend = batch_size_plots(sweep)
     grid, jobs = verdict_grid(sweep), job_listing(sweep)
-    return rendered("sweep.html", sweep=sweep, grid=grid, plots=plots, legend=legend, jobs=jobs)
+    return rendered("sweep.html", sweep=sweep, grid=grid, plotted=sweep_plots(sweep), jobs=jobs)
 
 
 def _packed_runs(sweep: Sweep) -> Iterator[str]:

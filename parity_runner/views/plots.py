@@ -1,4 +1,4 @@
-"""What the pages plot: error along a run's two passes, and a sweep's results against batch size."""
+"""What the pages plot: error along a run's two passes, and a sweep's results against a size."""
 
 import math
 from collections import defaultdict
@@ -16,11 +16,18 @@ from .sweep import Sweep
 
 _COLOURS = 10  # in the style sheet
 _LEGEND_ENTRIES = 30
+_SWEPT_SIZES = {"batch_size": "batch size", "micro_batches": "micro-batches"}
 
 
 class Plot(NamedTuple):
     caption: str
     svg: Markup
+
+
+class SweepPlots(NamedTuple):
+    against: str
+    plots: list[Plot]
+    legend: dict[str, str]  # the style of each name
 
 
 def pass_plots(run: Run, tensors: list[Row], most_points: int) -> list[Plot]:
@@ -49,13 +56,19 @@ def pass_plots(run: Run, tensors: list[Row], most_points: int) -> list[Plot]:
     return plots
 
 
-def batch_size_plots(sweep: Sweep) -> tuple[list[Plot], dict[str, str]]:
-    """The plots, and the style of each name in their legend. Nothing unless batch size varies."""
-    jobs = [job for job, run in enumerate(sweep.runs) if (run.row["batch_size"] or 0) > 0]
-    sizes = {sweep.runs[job].row["batch_size"] for job in jobs}
-    if len(sizes) < 2:
-        return [], {}
-    others = [key for key in sweep.keys if key != "batch_size"]
+def sweep_plots(sweep: Sweep) -> SweepPlots | None:
+    """Against batch size if that varies, or else against the number of micro-batches."""
+    for key, title in _SWEPT_SIZES.items():
+        given = (run.row.get(key) or run.config.get(key, "") for run in sweep.runs)
+        sizes = {job: int(size) for job, size in enumerate(given) if str(size).isdecimal() and int(size)}
+        if len(set(sizes.values())) > 1:
+            return _plots_against(sweep, key, title, sizes)
+    return None
+
+
+def _plots_against(sweep: Sweep, key: str, title: str, jobs: dict[int, int]) -> SweepPlots:
+    """`jobs` gives the value of `key` in each job."""
+    others = [other for other in sweep.keys if other != key]
     # A line for each setting of the other keys; where colours would run out, lines share them by first key.
     coloured_by = others if len({sweep.settings(job, others) for job in jobs}) <= _COLOURS else others[:1]
     names = dict.fromkeys(sweep.label(job, coloured_by) for job in jobs)
@@ -69,12 +82,12 @@ def batch_size_plots(sweep: Sweep) -> tuple[list[Plot], dict[str, str]]:
                 style = styles[sweep.label(job, coloured_by)]
                 value = number(row[column]) if isinstance(row[column], float) else row[column]
                 tooltip = f"{sweep.labels[job]}\n{row['verdict']}, {value}"
-                point = Point(row["batch_size"], _height(row[column]), style, tooltip, f"#job-{job}")
+                point = Point(jobs[job], _height(row[column]), style, tooltip, f"#job-{job}")
                 lines[sweep.settings(job, others)].append(point)
         points = [point for line in lines.values() for point in line]
         if not points:
             return []
-        x, y = size_axis("batch size", sizes), y_axis([point.y for point in points])
+        x, y = size_axis(title, jobs.values()), y_axis([point.y for point in points])
         return [Plot(caption, chart(x, y, points, map(sorted, lines.values())))]
 
     plots = plot("max_abs_diff", "End-to-end difference", lambda ys: error_axis("largest difference", ys))
@@ -83,7 +96,7 @@ def batch_size_plots(sweep: Sweep) -> tuple[list[Plot], dict[str, str]]:
         "Distinct values over the repeats",
         lambda ys: count_axis("distinct values", 0, int(max(ys)) + 1),
     )
-    return plots, styles if others and len(styles) <= _LEGEND_ENTRIES else {}
+    return SweepPlots(title, plots, styles if others and len(styles) <= _LEGEND_ENTRIES else {})
 
 
 def _is_on_pass(row: Row, phase: str) -> bool:

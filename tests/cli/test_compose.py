@@ -63,6 +63,13 @@ def test_any_path_gets_past_hydras_parser(name):
     assert result.model == result.reference.model == Model(source="file", path=str(Path(name).absolute()))
 
 
+def test_a_fused_weight_is_renamed_to_a_list():
+    typed = job("reference.model.rename.qkv=[q,k,v] reference.model.rename.layer.1.both=[1.10,2]")
+    text = b"reference.model.rename:\n  qkv: [q, k, v]\n  layer.1.both: [1.10, 2]\n"
+    expected = {"qkv": ["q", "k", "v"], "layer.1.both": ["1.10", "2"]}
+    assert typed.reference.model.rename == job(write("job.yaml", text)).reference.model.rename == expected
+
+
 def test_free_form_keys_and_lists_need_no_plus_or_brackets():
     result = job(
         "model._target_=torch.nn.LSTM model.args.hidden_size=8 imports=backend keep=[1.10,layer*] "

@@ -94,6 +94,11 @@ def test_more_parts_than_samples_is_an_error():
     assert report.verdict == "error" and "the first input has 3" in report.runs.summary[0]
 
 
+def test_an_old_release_takes_micro_batches(run, old_python):
+    assert run("mnist_bn", micro_batches=2, mode="eval", python=old_python).verdict == "round_off"
+    assert culprit(run("mnist_bn", micro_batches=2, python=old_python)) == ("mismatch", "bn1", "forward")
+
+
 def test_a_saved_trace_keeps_its_micro_batches(run, tmp_path):
     keys = {"mode": "eval", "backward": False}
     assert run("mnist_bn", micro_batches=2, save_trace=str(tmp_path / "trace"), **keys).passed

@@ -129,9 +129,10 @@ def test_a_sweeps_grid_opens_each_run_without_the_jobs_folders(show):
     expect(page.locator("#job h1")).to_contain_text("round_off alexnet, batch 16")
 
 
-def test_a_sweep_plots_error_and_distinct_values_against_batch_size(show):
+@pytest.mark.parametrize("key", ["batch_size", "micro_batches"])
+def test_a_sweep_plots_error_and_distinct_values_against_a_size(show, key):
     runs = [
-        sample_run(settings={"batch_size": size}, max_abs_diff=size * 1e-6, distinct_values=distinct)
+        sample_run(settings={key: size}, max_abs_diff=size * 1e-6, distinct_values=distinct)
         for size, distinct in [(4, 1), (32, 3), (128, 8)]
     ]
     page = show(concat(runs))
@@ -141,7 +142,7 @@ def test_a_sweep_plots_error_and_distinct_values_against_batch_size(show):
         first, second, third = map(height, figure.locator(".mark").all())
         assert first > second > third
     page.locator(".mark circle").last.click()
-    expect(page.locator("#job-label")).to_have_text("batch_size=128")
+    expect(page.locator("#job-label")).to_have_text(f"{key}=128")
 
 
 def test_a_sweep_of_200_jobs_draws_only_the_job_that_is_asked_for(show):

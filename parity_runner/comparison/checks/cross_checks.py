@@ -34,8 +34,8 @@ class CrossChecks:
         return side
 
     @cached_property
-    def own_float64(self) -> Side:
-        """The candidate's model. A loaded trace's device and release may be elsewhere."""
+    def twin(self) -> Side:
+        """The candidate's model in float64. A loaded trace's device and release may be elsewhere."""
         setup = setup_of(self.job if self.candidate.side else self.job.reference)
         return self.start(
             "arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches), self.job.model
@@ -75,7 +75,7 @@ class CrossChecks:
             return "candidate" if replay.reference.description.is_arbiter else None
         if not self.candidate.side:
             return None
-        own = replay.by(self.own_float64)
+        own = replay.by(self.twin)
         if own.failure:
             return None
         if any(item.is_fault and item.owner == culprit.owner for item in judge(own, own.observations)):
@@ -87,7 +87,7 @@ class CrossChecks:
         if culprit.phase == "forward" or culprit.key.is_result:
             return "neither"
         sides = (
-            (self.own_float64, self.candidate.recording(trace.LAYERS)),
+            (self.twin, self.candidate.recording(trace.LAYERS)),
             (replay.reference, replay.recording),
         )
         ours, theirs = (

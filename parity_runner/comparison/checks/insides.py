@@ -1,13 +1,11 @@
 """Sides whose insides differ, which is no fault while their results agree.
 
 Two questions take the place of one replay. Does the candidate compute its own formula well? Its own model in
-float64 answers that. Are the two formulas the same? The two models in float64 answer that.
+float64, its *twin*, answers that. Are the two formulas the same? The twin and the reference answer that.
 """
 
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
-from ...config.schema import Job
 from ...judge.combine import Judged, combine
 from ...judge.formulas import OTHER_FORMULA, is_same
 from ...judge.gaps import gap
@@ -19,7 +17,7 @@ from ...worker.protocol.messages import RecordOwnStep
 from ...worker.protocol.records import Runs
 from ..names import named_call
 from ..sides.recorded_side import RecordedSide
-from ..sides.sides import Side
+from ..sides.sides import Side, implementations_differ
 from .cross_checks import CrossChecks
 from .findings import Findings
 from .inquiry import judge, judge_formulas
@@ -27,137 +25,138 @@ from .one_sided import one_sided_calls
 from .pairing import PairedUp
 from .replay import Replay
 
+_PASSES = ("identical", "round_off", "nondeterministic")
 _NO_FLOAT64 = (
     "The two formulas could not be compared in float64, so a difference between them shows only if it is "
     "beyond the candidate's round-off."
 )
 
 
-def implementations_differ(job: Job) -> bool:
-    return job.reference.model is not None or job.micro_batches != job.reference.micro_batches
-
-
+@dataclass
 class Insides:
-    def __init__(self, cross: CrossChecks, direct: Replay) -> None:
-        """`direct` is the replay of the candidate's recording by the reference's model."""
-        self._cross, self._job, self._direct = cross, cross.job, direct
-        self._wants_float64 = implementations_differ(self._job) and self._job.tolerance.policy == "calibrated"
-        self._paired: PairedUp | None = None
-        self._twin: Side | None = None  # the candidate's model in float64, once its step is paired up
-        self.layers = direct  # the replay that judges the candidate's layers
-        self.formulas: Replay | None = None  # the one that placed a difference between the formulas
-
-    def settle(self) -> None:
-        """Where the direct replay passes, it has shown that the candidate computes well."""
-        differ = implementations_differ(self._job)
-        if self._wants_float64:
-            self._pair_in_float64()
-        is_unfit = any(seen.problem in ("shape", "dtype") for seen in self._direct.observations)
-        if not (differ or is_unfit) or _passes(self._direct):
-            return
-        own = self._direct.by(self._twin) if self._twin else None
-        if own and not own.failure:
-            self.layers = own
-            return
-        self._twin, self._paired = None, self._pair_with(self._direct.recording.folder)
-        if self._paired and (not self._paired.is_one_to_one or self._paired.draws):
-            aligned = self._direct.of(self._paired.aligned(as_units=True))
-            # In one model, the first changed shape is the place to look.
-            if (differ and not aligned.failure) or _passes(aligned):
-                self.layers = aligned
-                return
-        self._paired = None
-
-    @property
-    def is_by_own_float64(self) -> bool:
-        return self.layers.reference is self._twin
+    direct: Replay  # of the candidate's recording, as it is, by the reference's model
+    layers: Replay  # the one that judges the candidate's layers
+    paired: PairedUp | None = None
+    twin: Side | None = None  # if it is the twin's step that was paired up
+    lacks_float64: bool = False
 
     @property
     def draws(self) -> str | None:
-        return self._paired.draws if self._paired else None
-
-    def _pair_with(self, theirs: str) -> PairedUp | None:
-        paired = PairedUp(self._direct, theirs, self._job.micro_batches)
-        return None if paired.reply.failure else paired
-
-    def _pair_in_float64(self) -> None:
-        """Unless either model has no float64 form. An old release cannot be kept in float64."""
-        candidate, reference = self._direct.recorded.description, self._direct.reference.description
-        is_watched = candidate.can_watch_ops and reference.can_watch_ops
-        if not (reference.is_arbiter and is_watched) or self._direct.header.quantized:
-            return
-        try:
-            twin = self._cross.own_float64
-            step = twin.ask(RecordOwnStep(self._direct.recording, self._twins_step))
-        except (SetupError, WorkerLost):
-            return
-        # A kernel that keeps to the candidate's dtype would only be compared with itself.
-        is_wider = FORMATS[step.narrowest].unit < self._direct.coarsest_precision.unit
-        if not step.failure and (is_wider or step.narrowest == "float64"):
-            self._paired = self._pair_with(self._twins_step)
-            self._twin = twin if self._paired else None
-
-    @cached_property
-    def _twins_step(self) -> str:
-        return str(self._cross.scratch / "own_float64")
+        return self.paired.draws if self.paired else None
 
     def check_pairing(self) -> Findings:
-        return self._paired.report() if self._paired else one_sided_calls(self._direct)
+        return self.paired.report() if self.paired else one_sided_calls(self.direct)
 
     def check_formulas(self) -> Findings:
-        if self._twin is None or self._paired is None:
-            differs = any(not seen.has_equal_values for seen in self._direct.observations)
-            return Findings(notes=[_NO_FLOAT64] if self._wants_float64 and differs else [])
-        distance = self._paired.reply.distance
+        if self.twin is None or self.paired is None:
+            return Findings(notes=[_NO_FLOAT64] if self.lacks_float64 else [])
+        distance = self.paired.reply.distance
         if is_same(distance):
             return Findings(
                 lead_note=f"The formulas are the same: in float64 the results agree to {number(distance)}."
             )
-        replay = self._replay_of_twin(self._twin, self._paired)
+        replay = _replay_of_twin(self.direct, self.twin, self.paired)
         judged = [replace(item, role="formula") for item in judge_formulas(replay)]
         if replay.failure:
             detail = f"In float64 the results differ by {number(distance)}, and that could not be placed."
             judged.append(gap("forward", "unplaced", detail))
-        if self.layers is self._direct and any(item.is_fault for item in judged):
-            return Findings()  # the candidate itself agrees, so it is its float64 form that is wrong
-        self.formulas = replay
-        return Findings(judged, lead_note=_on_small_differences(replay, judged), replay=replay)
+        passes = all(item.finding.verdict in _PASSES for item in judged if item.counts)
+        if self.layers is self.direct and not passes:
+            return Findings(
+                notes=[_NO_FLOAT64]
+            )  # the candidate itself agrees, so it is the twin that is wrong
+        return Findings(
+            judged, lead_note=_on_small_differences(replay, judged) if passes else None, replay=replay
+        )
 
-    def _replay_of_twin(self, twin: Side, paired: PairedUp) -> Replay:
-        direct, candidate = self._direct, self._direct.recorded.summary
-        # A script could not give a weight with no partner the values that it had.
-        recipe = None if candidate.loaded.unmatched else twin.description.recipe
-        summary = candidate._replace(
-            side=replace(twin.description, recipe=recipe), runs=Runs(candidate.runs.input_gradients)
-        )
-        return replace(
-            direct,
-            recorded=RecordedSide(direct.recorded.folder, twin, summary),
-            recording=paired.aligned(as_units=False),
-            keep_in=None,
-            judged_as=candidate.side,
-        )
+
+def look_inside(cross: CrossChecks, direct: Replay) -> Insides:
+    """Where the direct replay passes, it has shown that the candidate computes well."""
+    job, as_it_is = cross.job, Insides(direct, direct)
+    if not direct.header.complete:
+        return as_it_is
+    differ, has_other_bits = (
+        implementations_differ(job),
+        not all(s.has_equal_values for s in direct.observations),
+    )
+    if (
+        differ
+        and job.tolerance.policy == "calibrated"
+        and (has_other_bits or direct.reference.description.is_arbiter)
+    ):
+        if by_twin := _by_twin(cross, direct):
+            return by_twin
+        as_it_is.lacks_float64 = not direct.failure
+    if not (differ or _has_other_shapes(direct)) or _passes(direct):
+        return as_it_is
+    paired = PairedUp(direct, direct.recording.folder, job.micro_batches)
+    if paired.reply.failure or (paired.is_one_to_one and not paired.draws):
+        return as_it_is
+    aligned = direct.of(paired.aligned(as_units=True))
+    # In one model, the first changed shape is the place to look.
+    is_better = not aligned.failure if differ else _passes(aligned)
+    return replace(as_it_is, layers=aligned, paired=paired) if is_better else as_it_is
+
+
+def _by_twin(cross: CrossChecks, direct: Replay) -> Insides | None:
+    """None if either model has no float64 form. An old release cannot be kept in float64."""
+    candidate, reference = direct.recorded.description, direct.reference.description
+    if (
+        not (reference.is_arbiter and reference.can_watch_ops and candidate.can_watch_ops)
+        or direct.header.quantized
+    ):
+        return None
+    folder = str(cross.scratch / "twin")
+    try:
+        twin = cross.twin
+        step = twin.ask(RecordOwnStep(direct.recording, folder))
+    except (SetupError, WorkerLost):
+        return None
+    # A kernel that keeps to the candidate's dtype would only be compared with itself.
+    is_wider = step.narrowest == "float64" or FORMATS[step.narrowest].unit < direct.coarsest_precision.unit
+    if step.failure or not is_wider:
+        return None
+    paired = PairedUp(direct, folder, cross.job.micro_batches)
+    if paired.reply.failure:
+        return None
+    layers = direct if _passes(direct) else direct.by(twin)
+    return None if layers.failure else Insides(direct, layers, paired, twin)
+
+
+def _has_other_shapes(replay: Replay) -> bool:
+    return any(seen.problem in ("shape", "dtype") for seen in replay.observations)
 
 
 def _passes(replay: Replay) -> bool:
-    if replay.failure or any(seen.problem in ("shape", "dtype") for seen in replay.observations):
-        return False
-    return combine(judge(replay, replay.observations)).verdict in (
-        "identical",
-        "round_off",
-        "nondeterministic",
+    """The observations keep their experiments, so judging them again costs nothing."""
+    is_whole = not (replay.failure or _has_other_shapes(replay))
+    return is_whole and combine(judge(replay, replay.observations)).verdict in _PASSES
+
+
+def _replay_of_twin(direct: Replay, twin: Side, paired: PairedUp) -> Replay:
+    candidate = direct.recorded.summary
+    # A script could not give a weight with no partner the values that it had.
+    recipe = None if candidate.loaded.unmatched else twin.description.recipe
+    summary = candidate._replace(
+        side=replace(twin.description, recipe=recipe), runs=Runs(candidate.runs.input_gradients)
+    )
+    return replace(
+        direct,
+        recorded=RecordedSide(direct.recorded.folder, twin, summary),
+        recording=paired.aligned(as_units=False),
+        keep_in=None,
+        judged_as=candidate.side,
     )
 
 
 def _on_small_differences(replay: Replay, judged: list[Judged]) -> str | None:
-    small = [
-        item for item in judged if (item.finding.verdict, item.finding.cause) == ("round_off", OTHER_FORMULA)
-    ]
-    if not small or any(item.is_fault for item in judged):
+    differing = [item for item in judged if item.finding.cause == OTHER_FORMULA]
+    if not differing:
+        return "The formulas are the same: in float64 each call agrees to within round-off."
+    first = next((item for item in differing if item.finding.verdict == "round_off"), None)
+    if first is None or first.observation is None:  # they are all exempt, and noted as such
         return None
-    first = small[0]
-    others = {item.owner.module for item in small if item.phase == first.phase} - {first.owner.module}
-    assert first.observation
+    others = {item.owner.module for item in differing if item.phase == first.phase} - {first.owner.module}
     size, dtype = first.observation.statistics.rms, first.observation.precision.dtype
     return (
         f"The formulas differ by {number(size)} in the {first.phase} pass of "

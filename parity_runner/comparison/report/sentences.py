@@ -9,9 +9,9 @@ from ...judge.formulas import OTHER_FORMULA
 from ...verdicts import FAULTS
 from ...wording import counted, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
-from ..checks.insides import implementations_differ
 from ..names import named_call, named_tensor
 from ..result import Crash, Result
+from ..sides.sides import implementations_differ
 
 _NOTABLE_DRIFT = 1e-3
 _NO_TENSOR = ("derivative", "masks", "state", "call")

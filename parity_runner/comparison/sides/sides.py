@@ -24,6 +24,10 @@ def setup_of(config: Setup) -> Setup:
     return Setup(**{each.name: getattr(config, each.name) for each in fields(Setup)})
 
 
+def implementations_differ(job: Job) -> bool:
+    return job.reference.model is not None or job.micro_batches != job.reference.micro_batches
+
+
 def arbiter_for(setup: Setup) -> Setup:
     """The same release and code, computing as exactly as it can."""
     has_float64 = setup.device.split(":")[0] in ("cpu", "cuda")
