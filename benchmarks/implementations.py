@@ -72,7 +72,9 @@ def run(name: str, way: str, dtype: str) -> Case:
     result: Case = {"verdict": healthy.verdict, "summary": " ".join([healthy.runs.summary[0][:400], *notes])}
     if not healthy.passed:
         return result
-    linears = healthy.tensors.query("module_type in ('Linear', 'Conv1D') and role == 'output'").module
+    linears = healthy.tensors.query(
+        "module_type in ('Linear', 'Conv1D', 'Conv2d') and role == 'output'"
+    ).module
     layer = random.Random(f"{name} {way}").choice(sorted(set(linears)))
     model.get_submodule(layer).register_forward_hook(lambda module, given, output: output * (1 + SLIP))
     slipped = compare(model, inputs, **keys)

@@ -61,6 +61,9 @@ class ReplayEvidence:
         precisions = [self._precision(call, "backward") for call in self._calls.values()]
         plain = Precision.of(candidate.dtype)
         self.coarsest_precision = max(precisions, key=lambda each: each.unit, default=plain)
+        # Autocast also narrows the ops that a kernel calls itself, but not while ops are observed.
+        autocast = [self._precision(replace(call, dtypes=None), "backward") for call in self._calls.values()]
+        self.unobserved_precision = max([self.coarsest_precision, *autocast], key=lambda each: each.unit)
         self.observations = [self._observation(row) for row in replayed.rows]
 
     def _precision(self, call: CallRecord, phase: str) -> Precision:

@@ -35,6 +35,18 @@ def test_the_first_layer_that_mixes_samples_is_named(dtype):
     assert "depends on how the batch is split" in report.runs.summary[0]
 
 
+class Shaken(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 + torch.rand([]).item())
+
+
+def test_a_draw_for_each_part_is_no_mismatch_but_hides_no_fault_before_it():
+    report = compare(around(Shaken(16, 16)), randn(6, 8), micro_batches=2)
+    assert culprit(report) == ("inconclusive", "middle", "forward") and says(report, "mode=eval")
+    net = around(chain(norm=nn.BatchNorm1d(16), random=Shaken(16, 16)))
+    assert culprit(compare(net, randn(6, 8), micro_batches=2)) == ("mismatch", "middle.norm", "forward")
+
+
 def test_a_gradient_that_does_not_accumulate():
     def normalised(x):
         x = x * 1

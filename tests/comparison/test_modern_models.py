@@ -245,6 +245,17 @@ def test_its_own_autocast_excuses_neither_a_fault_nor_the_layers_outside():
     assert culprit(compare(net, randn(6, 8))) == ("precision_loss", "high", "forward")
 
 
+def test_autocast_may_narrow_the_inside_of_a_kernel_when_nothing_observes_it():
+    given = randn(6, 16), randn(6, 16, seed=1)
+    assert compare(nn.Bilinear(16, 16, 8), given, autocast="bfloat16").verdict == "round_off"
+
+    class WrongUnobserved(nn.Bilinear):
+        def forward(self, x, y):
+            return super().forward(x, y) * (1 if torch._C._len_torch_dispatch_stack() else 1.2)
+
+    assert compare(WrongUnobserved(16, 16, 8), given, autocast="bfloat16").verdict == "mismatch"
+
+
 def test_a_cast_where_autocast_is_off_is_still_a_loss():
     net = Autocasting(Lambda(lambda x: x.bfloat16().tanh()), enabled=False)
     assert compare(net, randn(6, 8)).verdict == "precision_loss"

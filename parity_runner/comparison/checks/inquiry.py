@@ -32,6 +32,10 @@ def judge_formulas(replay: Replay) -> list[Judged]:
     forward, backward = (
         [seen for seen in replay.observations if seen.phase == phase] for phase in ("forward", "backward")
     )
+    # Other draws may send whole layers or tokens another way, which no anchoring undoes.
+    unshared = [index for index, seen in enumerate(forward) if seen.problem == "unshared_draw"]
+    if unshared:
+        return _judged(inquiry, forward[: unshared[0] + 1])
     judged = _judged(inquiry, forward)
     if any(item.is_fault for item in judged):
         return judged

@@ -30,6 +30,7 @@ _NO_FLOAT64 = (
     "The two formulas could not be compared in float64, so a difference between them shows only if it is "
     "beyond the candidate's round-off."
 )
+_TRY_EVAL = "The formulas were compared only up to the first draw that could not be shared. Try mode=eval."
 
 
 @dataclass
@@ -61,13 +62,12 @@ class Insides:
             detail = f"In float64 the results differ by {number(distance)}, and that could not be placed."
             judged.append(gap("forward", "unplaced", detail))
         passes = all(item.finding.verdict in _PASSES for item in judged if item.counts)
-        if self.layers is self.direct and not passes:
-            return Findings(
-                notes=[_NO_FLOAT64]
-            )  # the candidate itself agrees, so it is the twin that is wrong
-        return Findings(
-            judged, lead_note=_on_small_differences(replay, judged) if passes else None, replay=replay
-        )
+        if passes:
+            return Findings(judged, lead_note=_on_small_differences(replay, judged), replay=replay)
+        if self.layers is self.direct:  # the candidate itself agrees, so it is the twin that is wrong
+            return Findings(notes=[_NO_FLOAT64])
+        is_random = any(item.finding.cause == "unshared_draw" for item in judged)
+        return Findings(judged, lead_note=_TRY_EVAL if is_random else None, replay=replay)
 
 
 def look_inside(cross: CrossChecks, direct: Replay) -> Insides:

@@ -38,6 +38,7 @@ class Replay:
         self.calls = {record.call: record for record in self.reply.calls}
         evidence = ReplayEvidence(self.reply, side, self.reference.description, self.recorded.runs.variation)
         self.observations, self.coarsest_precision = evidence.observations, evidence.coarsest_precision
+        self.unobserved_precision = evidence.unobserved_precision
 
     def call(self, call: CallId) -> CallRecord:
         return self.calls.get(call) or CallRecord(call)

@@ -19,7 +19,7 @@ from .whole_program import WholeProgram
 
 
 def judge_strays(layers: Replay, rows: Sequence[TensorRow]) -> list[Judged]:
-    return judge(layers, [of_stray(row, layers.coarsest_precision) for row in rows], are_strays=True)
+    return judge(layers, [of_stray(row, layers.unobserved_precision) for row in rows], are_strays=True)
 
 
 def check_strays(layers: Replay, earlier: Sequence[Judged]) -> Findings:
