@@ -26,8 +26,10 @@ class CallsAwkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = Awkward(8, 8), Awkward(8, 8)
+        self.in_place = nn.ReLU(inplace=True)
 
     def forward(self, x, times, other):
+        x = self.in_place(x * 2)
         return [layer(x[:, ::2], times, other=other) for layer in (self.first, self.second)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import traceback
 from typing import Any, Callable, Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 
 from ..base import nest
-from ..base.tensors import is_complex, is_strided, laid_out, on_cpu
+from ..base.tensors import digest, is_complex, is_strided, laid_out, on_cpu
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS, Exported
 from ..protocol.keys import ROOT
@@ -41,7 +42,8 @@ class Programs:
             form = tuple(map(_form_of, nest.leaves_in((args, kwargs), (torch.Tensor, int, float, str))))
         if (name, form) not in self._converted:
             self._converted[name, form] = self._convert(name, args, kwargs)
-        return self._converted[name, form](*args, **kwargs)
+        with _overwrites_noted((args, kwargs) if self._layers else ()):
+            return self._converted[name, form](*args, **kwargs)
 
     def _convert(self, name: str, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         def example() -> Any:
@@ -76,6 +78,16 @@ class Programs:
         )
         reason = str(causes[-1]).strip()[:_LONGEST_REASON]
         return f"execution={self._setup['execution']} cannot take this model{place}: {reason}"
+
+
+@contextlib.contextmanager
+def _overwrites_noted(arguments: Any) -> Iterator[None]:
+    """AOTInductor's kernels overwrite an input without raising its version, which the observer goes by."""
+    before = [(tensor, digest(tensor)) for _, tensor in nest.tensors_in(arguments) if is_strided(tensor)]
+    yield
+    for tensor, earlier in before:
+        if digest(tensor) != earlier:
+            torch.autograd.graph.increment_version(tensor)
 
 
 def _causes_of(error: BaseException) -> Iterator[BaseException]:
