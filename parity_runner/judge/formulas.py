@@ -1,6 +1,6 @@
 """Whether two implementations are the same function, from how far apart they are in float64."""
 
-from ..worker.protocol.keys import ROOT
+from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, ROOT
 from ..worker.protocol.measurements import Counterpart
 from ..worker.protocol.messages import Pairing
 from . import thresholds as t
@@ -28,10 +28,14 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
         return counterpart.fits
     if not counterpart.fits:
         return pairing.shapes_differ and key.role == "output"
+    # Flipped decisions can make gradients differ grossly, which says nothing of the forward pass.
+    in_results = (
+        pairing.distance if key.role in (*GRADIENT_ROLES, INNER_GRADIENT) else pairing.forward_distance
+    )
     if counterpart.is_derived:  # it may have taken on part of a later layer's work, however little
-        return counterpart.error <= pairing.distance
+        return counterpart.error <= in_results
     # A later call undoes such a difference, as when a scale has moved from one layer to the next.
-    return counterpart.error <= max(t.GROSS, t.UNDONE * pairing.distance)
+    return counterpart.error <= max(t.GROSS, t.UNDONE * in_results)
 
 
 def weigh_formulas(seen: Observation, scale: float) -> Finding:

@@ -101,6 +101,10 @@ def test_a_language_models_cache_is_joined_too():
     assert report.verdict == "round_off" and says(report, "The formulas are the same"), report
 
 
+def test_an_rnns_state_is_joined_along_its_batch():
+    assert compare(nn.LSTM(8, 8, batch_first=True), randn(5, 3, 8), micro_batches=2).verdict == "round_off"
+
+
 def test_more_parts_than_samples_is_an_error():
     report = compare(around(nn.Tanh()), randn(3, 8), micro_batches=4)
     assert report.verdict == "error" and "the first input has 3" in report.runs.summary[0]

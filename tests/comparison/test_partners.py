@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+import torchvision
 from nets import Lambda, around, chain, culprit, randn, says
 from rewrites import FUSED, Decoder, tokens
 from torch import nn
+from torch.fx.experimental.optimization import fuse
 
 from parity_runner import compare
 
@@ -66,6 +68,15 @@ def test_batch_norm_that_is_folded_into_a_convolution(is_trained, eps, verdict):
     folded.conv, folded.norm = nn.utils.fuse_conv_bn_eval(folded.conv, folded.norm), nn.Identity()
     report = compare(folded, randn(4, 3, 8, 8), reference_model=net)
     assert report.verdict == verdict and not says(report, "were calibrated"), report
+
+
+def test_a_folded_net_passes_in_bfloat16_though_rounding_its_weights_flips_decisions():
+    net = torchvision.models.resnet18(num_classes=4)
+    images = randn(2, 3, 64, 64)
+    for _ in range(20):
+        net(images)
+    report = compare(fuse(net.eval()), images, reference_model=net, dtype="bfloat16")
+    assert report.verdict == "round_off" and says(report, "below bfloat16 round-off"), report
 
 
 def test_batch_norm_is_calibrated_only_where_both_sides_get_it():

@@ -80,7 +80,9 @@ def formulas(error, conditioning=1, flips=None):
 
 
 def places_a_difference(error, in_results):
-    return bool(trusted(Pairing(None, in_results, counterparts=[Counterpart(OUTPUT, [OUTPUT], error=error)])))
+    return bool(
+        trusted(Pairing(None, 1.0, in_results, counterparts=[Counterpart(OUTPUT, [OUTPUT], error=error)]))
+    )
 
 
 def long_sum(error, terms=2**20, sparse=None, off_by=0):

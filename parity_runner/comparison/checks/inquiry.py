@@ -29,8 +29,14 @@ def judge(replay: Replay, observations: Sequence[Observation], are_strays: bool 
 def judge_formulas(replay: Replay) -> list[Judged]:
     """Of a replay in which both sides computed in float64. Other functions have other gradients anyway."""
     inquiry = _Inquiry(replay, are_strays=False, same_forward=False, are_formulas=True)
+    observations = replay.observations
+    if replay.recorded.summary.loaded.unmatched:  # each side has rounded such weights for itself
+        observations = [
+            replace(seen, precision=seen.precision._replace(operand_unit=seen.precision.unit))
+            for seen in observations
+        ]
     forward, backward = (
-        [seen for seen in replay.observations if seen.phase == phase] for phase in ("forward", "backward")
+        [seen for seen in observations if seen.phase == phase] for phase in ("forward", "backward")
     )
     # Other draws may send whole layers or tokens another way, which no anchoring undoes.
     unshared = [index for index, seen in enumerate(forward) if seen.problem == "unshared_draw"]

@@ -32,7 +32,7 @@ def _run_in_parts(*given: Any, **kwargs: Any) -> Any:
         part = nest.mapped(arguments, functools.partial(_part_of, samples, sum(sizes[:index]), size))
         part_args, part_kwargs = nest.unpacked(part)
         outputs.append(model(*part_args, **part_kwargs))
-    return nest.merged(outputs, functools.partial(_joined, [size / samples for size in sizes]))
+    return nest.merged(outputs, functools.partial(_joined, sizes))
 
 
 def _part_of(samples: int, start: int, size: int, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -40,14 +40,23 @@ def _part_of(samples: int, start: int, size: int, name: str, tensor: torch.Tenso
     return tensor.narrow(0, start, size) if tensor.dim() and tensor.size(0) == samples else tensor
 
 
-def _joined(shares: Sequence[float], parts: Sequence[Any]) -> Any:
+def _joined(sizes: Sequence[int], parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, (torch.Tensor, np.ndarray)) and len(first.shape):
-        if len({tuple(part.shape[1:]) for part in parts}) > 1:
-            shapes = ", ".join(dict.fromkeys(str(tuple(part.shape)) for part in parts))
-            raise SetupError(f"micro_batches cannot join outputs along their first dimension: {shapes}.")
-        return torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+        dim = _batch_dimension(sizes, [tuple(part.shape) for part in parts])
+        return torch.cat(list(parts), dim) if isinstance(first, torch.Tensor) else np.concatenate(parts, dim)
     if isinstance(first, (float, np.floating)) or (torch.is_tensor(first) and first.is_floating_point()):
-        terms = [part * share for part, share in zip(parts, shares)]
+        terms = [part * (size / sum(sizes)) for part, size in zip(parts, sizes)]
         return sum(terms[1:], terms[0])
     return first
+
+
+def _batch_dimension(sizes: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> int:
+    """The first, unless that cannot hold whole samples and a later one does, as in an RNN's state."""
+    lengths = list(zip(*shapes))
+    holds_samples = all(length % size == 0 for length, size in zip(lengths[0], sizes))
+    dim = lengths.index(tuple(sizes)) if tuple(sizes) in lengths and not holds_samples else 0
+    if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
+        listed = ", ".join(map(str, dict.fromkeys(shapes)))
+        raise SetupError(f"micro_batches cannot join outputs of the shapes {listed}.")
+    return dim

@@ -110,7 +110,9 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
                 name: max(each, own.errors[name] * gain) for name, each in found[pair.key].items()
             }
 
+    # Where calls do not pair up, a tensor has the round-off of all since the last one that was anchored.
+    jittered = None if scope.recording.header.is_aligned else request.jittered_call
     for multiple, on_pair in ((1, keep), (2, subtract)):
-        jitter = Jitter(request.jittered_call, precision, size * multiple, request.seed)
+        jitter = Jitter(jittered, precision, size * multiple, request.seed)
         scope.run(Replayer(scope.recording, on_pair, jitter.at_boundary), request.backward, jitter.within)
     return [found.get(key) for key in request.keys]

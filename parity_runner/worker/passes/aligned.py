@@ -41,7 +41,7 @@ class Alignment:
         header = self._candidate.header
         header = replace(header, units=[*header.units, *opaque], overwritten_views=[], drops_branch=False)
         with Writer(folder) as writer:
-            writer.note(**vars(replace(header, has_results=self._theirs.header.has_results)))
+            writer.note(**vars(replace(header, has_results=self._theirs.header.has_results, is_aligned=True)))
             for own in self._ours.calls.values():
                 writer.note(**vars(self._call(own)))
             written: dict[tuple[object, ...], Key] = {}

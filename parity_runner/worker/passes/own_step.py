@@ -6,14 +6,14 @@ import functools
 import math
 from collections import defaultdict
 from dataclasses import replace
+from typing import Iterator, Sequence
 
 import torch
 
 from ..base.recording import Recording, Writer
-from ..base.statistics import measure, measure_exact
-from ..base.tensors import dtype_name
 from ..observe.calls import Call
-from ..protocol.keys import STEP, Key
+from ..protocol.formats import STATISTICS
+from ..protocol.keys import GRADIENT_ROLES, STEP, Key
 from ..protocol.measurements import Measurement
 from ..protocol.messages import Pairing, PairUp
 from ..protocol.records import Failure
@@ -22,7 +22,7 @@ from ..step.step import Stepper
 from .aligned import Alignment
 from .capture import record
 from .counterparts import Counterparts
-from .pair import problem_between
+from .pair import Pair, problem_between, statistics_of
 from .recorder import Recorder
 from .replayer import recorded_epsilon_dtype, take_draw
 
@@ -71,39 +71,39 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
     modules = {name.rpartition(".")[0] for name in placed.partners.derived}
     made = {e["offset"] for key, e in ours.entries.items() if key.role == "output" and key.module in modules}
     found = [replace(each, is_derived=ours.entries[each.key]["offset"] in made) for each in found]
-    results = _results_in(theirs, ours, set(placed.partners.compared))
-    shapes_differ = any(key.role == "output" and not measured for key, measured in results.items())
-    return Pairing(None, _distance(results), shapes_differ, found, draws, unfit, list(ours.calls.values()))
+    results = dict(_results_in(theirs, ours, set(placed.partners.compared)))
+    forward = {key: each for key, each in results.items() if key.role not in GRADIENT_ROLES}
+    return Pairing(
+        None,
+        distance=_distance(results, STATISTICS),
+        forward_distance=_distance(forward, ["rms"]),
+        shapes_differ=any(key.role == "output" and each is None for key, each in results.items()),
+        counterparts=found,
+        draws=draws,
+        unfit=unfit,
+        calls=list(ours.calls.values()),
+    )
 
 
-def _results_in(theirs: Recording, ours: Recording, compared: set[str]) -> dict[Key, Measurement | None]:
-    """None for a result that one side lacks, or that has another shape there."""
-    found: dict[Key, Measurement | None] = {}
-    for key in (key for key in {**theirs.entries, **ours.entries} if key.module == STEP):
-        first, second = theirs.get(key), ours.get(key)
-        if key.role == "param_grad" and key.name not in compared:
+def _results_in(
+    theirs: Recording, ours: Recording, compared: set[str]
+) -> Iterator[tuple[Key, Measurement | None]]:
+    """None for a result that one side lacks, or that has another shape or dtype there."""
+    for key in {**theirs.entries, **ours.entries}:
+        if key.module != STEP or (key.role == "param_grad" and key.name not in compared):
             continue
-        if first is None or second is None:
-            present = second if first is None else first
-            is_zero = (
-                key.role in ("param_grad", "grad_input")
-                and present is not None
-                and not bool((present != 0).any())
-            )
-            if key.role != "buffer" and not is_zero:
-                found[key] = None
-        elif problem_between(first, second) or (
-            key.role == "output" and first.dtype != second.dtype and not first.is_floating_point()
-        ):
-            found[key] = None
-        elif first.is_floating_point():
-            found[key] = measure(first, second, dtype_name(first))
-        else:
-            found[key] = measure_exact(first, second)
-    return found
+        first, second = theirs.get(key), ours.get(key)
+        if first is not None and second is not None:
+            is_retyped = first.dtype != second.dtype and not first.is_floating_point()
+            problem = "dtype" if is_retyped else problem_between(first, second)
+            yield key, statistics_of(Pair(key, key.call, "forward", first, second, problem))
+        elif key.role not in ("buffer", *GRADIENT_ROLES):
+            yield key, None
+        elif key.role != "buffer" and bool(((theirs if second is None else ours)[key] != 0).any()):
+            yield key, None  # no gradient is a gradient of zeros, and state with no partner is only named
 
 
-def _distance(results: dict[Key, Measurement | None]) -> float:
+def _distance(results: dict[Key, Measurement | None], statistics: Sequence[str]) -> float:
     """The largest relative error among them."""
     by_role = defaultdict(list)
     for key, found in results.items():
@@ -114,5 +114,7 @@ def _distance(results: dict[Key, Measurement | None]) -> float:
     errors = [0.0]
     for kind in by_role.values():
         least = _LEAST_SIZE * max(found.scales[0] for found in kind)
-        errors += [max(found.errors.values()) * min(1.0, found.scales[0] / least) for found in kind]
+        errors += [
+            each.errors[name] * min(1.0, each.scales[0] / least) for each in kind for name in statistics
+        ]
     return max(errors)

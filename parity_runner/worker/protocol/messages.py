@@ -294,6 +294,7 @@ class RecordOwnStep(Request[OwnStep]):
 class Pairing:
     failure: Optional[Failure]
     distance: float = 0.0  # the largest relative difference between the two steps' results
+    forward_distance: float = 0.0  # the same without the gradients, and without single elements
     shapes_differ: bool = False  # of the outputs
     counterparts: List[Counterpart] = field(default_factory=list)
     draws: List[Counterpart] = field(default_factory=list)

@@ -77,6 +77,7 @@ class RecordingHeader:
     has_results: bool = False  # False in format 1
     unread: Dict[str, str] = field(default_factory=dict)  # the type of each output that cannot be read
     lacks_gradient: bool = False
+    is_aligned: bool = False  # it was written from another implementation's, and lacks what did not pair up
     complete: bool = False
 
 
