@@ -9,7 +9,6 @@ Each finished run is a line in outputs/implementations/runs.jsonl. Several proce
 
 import argparse
 import copy
-import inspect
 import itertools
 import random
 import warnings
@@ -25,6 +24,7 @@ from parity_runner import compare
 WAYS = ("micro_batches", "sdpa", "cached")
 DTYPES = ("float32", "bfloat16")
 SLIP = 1e-4
+RECURRENT = ("decoder/mamba", "decoder/rwkv")  # they keep a state, and no cache of keys and values
 
 
 class Logits(torch.nn.Module):
@@ -52,10 +52,7 @@ def job_for(name: str, way: str) -> tuple[torch.nn.Module, Any, dict[str, Any]] 
     if way == "sdpa":
         uses_sdpa = model.config._attn_implementation == "sdpa"
         return (model, inputs, {"reference_model": build("eager")[0]}) if uses_sdpa else None
-    if (
-        not name.startswith("decoder/")
-        or "past_key_values" not in inspect.signature(model.forward).parameters
-    ):
+    if not name.startswith("decoder/") or name in RECURRENT:
         return None
     keys = {"reference_model": Logits(copy.deepcopy(model), False), "backward": False, "mode": "eval"}
     return Logits(model, True), inputs["input_ids"], keys

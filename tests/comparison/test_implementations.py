@@ -113,6 +113,24 @@ def test_a_gradient_whose_true_value_is_zero_is_no_difference():
     assert report.passed and says(report, "The formulas are the same"), report
 
 
+def test_a_cast_that_copies_nothing_in_float32_is_no_difference():
+    class Doubled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.in_place = Lambda(lambda x: x.float().mul_(2).sum())
+
+        def forward(self, x):
+            self.in_place(x)
+            return x.tanh()
+
+    ours, theirs = (around(chain(doubled=Doubled(), act=nn.GELU(how))) for how in ("tanh", "none"))
+    assert culprit(compare(ours, randn(6, 8), reference_model=theirs)) == (
+        "mismatch",
+        "middle.act",
+        "forward",
+    )
+
+
 def test_a_changed_shape_that_reaches_the_results_keeps_its_culprit():
     ours, theirs = (chain(conv=nn.Conv1d(2, 2, 3, padding=p), act=nn.Tanh()) for p in (0, 1))
     report = compare(ours, randn(4, 2, 8), reference_model=theirs)

@@ -1,5 +1,8 @@
 """Whether a sample's result depends on its batch."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from nets import Lambda, around, chain, culprit, randn, says
@@ -35,15 +38,12 @@ def test_the_first_layer_that_mixes_samples_is_named(dtype):
     assert "depends on how the batch is split" in report.runs.summary[0]
 
 
-class Shaken(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) * (1 + torch.rand([]).item())
-
-
-def test_a_draw_for_each_part_is_no_mismatch_but_hides_no_fault_before_it():
-    report = compare(around(Shaken(16, 16)), randn(6, 8), micro_batches=2)
+@pytest.mark.parametrize("draw", [lambda: torch.rand([]).item(), np.random.rand, random.random])
+def test_a_draw_for_each_part_is_no_mismatch_but_hides_no_fault_before_it(draw):
+    shaken = Lambda(lambda x: x * (1 + draw()))
+    report = compare(around(shaken), randn(6, 8), micro_batches=2)
     assert culprit(report) == ("inconclusive", "middle", "forward") and says(report, "mode=eval")
-    net = around(chain(norm=nn.BatchNorm1d(16), random=Shaken(16, 16)))
+    net = around(chain(norm=nn.BatchNorm1d(16), shaken=shaken))
     assert culprit(compare(net, randn(6, 8), micro_batches=2)) == ("mismatch", "middle.norm", "forward")
 
 

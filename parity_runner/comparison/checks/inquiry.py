@@ -38,11 +38,10 @@ def judge_formulas(replay: Replay) -> list[Judged]:
     forward, backward = (
         [seen for seen in observations if seen.phase == phase] for phase in ("forward", "backward")
     )
-    # Other draws may send whole layers or tokens another way, which no anchoring undoes.
-    unshared = [index for index, seen in enumerate(forward) if seen.problem == "unshared_draw"]
-    if unshared:
-        return _judged(inquiry, forward[: unshared[0] + 1])
     judged = _judged(inquiry, forward)
+    for index, item in enumerate(judged):
+        if item.finding.cause == "unshared_draw":  # it may send whole layers or tokens another way
+            return judged[: index + 1]
     if any(item.is_fault for item in judged):
         return judged
     may_flip = any(item.finding.cause in (OTHER_FORMULA, "flipped_decision") for item in judged)

@@ -28,6 +28,8 @@ class Alignment:
             for each in counterparts
             if each.key.differentiated in paired or each.key.differentiated.role == "parameter"
         }
+        # Python's and numpy's generators are seeded alike, but give other draws to calls of other shapes.
+        self._is_joined = any(each.dimension is not None for each in counterparts)
         in_both = {(key.module, key.role) for key in theirs.entries}
         self._incomplete = {
             key.call
@@ -63,9 +65,10 @@ class Alignment:
         # With None here, a replay does not miss the call's tensors that were left out.
         is_leaf = bool(theirs and theirs.is_leaf and own.is_leaf and own.call not in self._incomplete)
         # The decisions inside a call are not aligned.
-        return replace(
+        record = replace(
             theirs or own, call=own.call, parent=own.parent, is_leaf=is_leaf or None, hides_ops=True
         )
+        return replace(record, hides_draws=True) if own.draws_outside and self._is_joined else record
 
     def _details(self, counterpart: Counterpart) -> dict[str, Any]:
         own, theirs = self._ours.entries[counterpart.key], self._theirs.entries[counterpart.parts[0]]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+import random
 from collections import defaultdict
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from ..base.recording import Recording, Writer
@@ -36,6 +38,23 @@ class _Follower(Recorder):
     def __init__(self, candidate: Recording, draws: Recording | None, writer: Writer) -> None:
         super().__init__(writer)
         self._candidate, self._draws = candidate, draws
+        self._outside_state: object = None
+
+    def started(self, call: Call) -> None:
+        self._note_outside_draws(call.parent)
+        super().started(call)
+
+    def finished(self, call: Call) -> None:
+        self._note_outside_draws(call)
+        super().finished(call)
+
+    def _note_outside_draws(self, running: Call | None) -> None:
+        """From Python's or numpy's generator, which no side can take from another."""
+        numpys: Any = np.random.get_state()
+        state = random.getstate(), numpys[1].tobytes(), numpys[2:]
+        if running and state != self._outside_state:
+            self._writer.note(call=running.id, draws_outside=True)
+        self._outside_state = state
 
     def epsilon_dtype(self, call: Call) -> str | None:
         return recorded_epsilon_dtype(self._candidate, call)

@@ -57,6 +57,7 @@ class CallRecord:
     epsilons: List[str] = field(default_factory=list)
     hides_ops: bool = False
     hides_draws: bool = False
+    draws_outside: bool = False  # of torch. Only noted in a step that is to be paired up.
     tf32_phases: Optional[List[str]] = None  # None in format 1
     boundary_dtypes: List[str] = field(default_factory=list)
     autocast: Optional[str] = None

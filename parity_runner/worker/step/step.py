@@ -79,7 +79,8 @@ class Stepper:
             return False
         theirs = self.followed.call(observer.current.id) if observer and observer.current else None
         dtypes = {*(theirs.dtypes or ()), *theirs.boundary_dtypes} & set(FORMATS) if theirs else set()
-        key = observer.seen_as(tensor) if observer else None
+        # An aligned recording may hold the values of the candidate's model in float64.
+        key = observer.seen_as(tensor) if observer and not self.followed.header.is_aligned else None
         if key in self.followed.entries and "float64" not in dtypes:  # `x.double()` is x here, and not there
             return self.followed.entries[key]["dtype"] == "float32"
         return (dtypes or {self.followed.header.dtype}) == {"float32"}
