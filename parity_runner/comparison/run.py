@@ -36,6 +36,8 @@ from .sides.partners import match_names
 from .sides.saved_trace import origin_of, refuse_other_parameters
 from .sides.sides import arbiter_for, implementations_differ, setup_of
 
+_OF_FORMULAS = ("formula", "draw")  # the roles of findings that no way of running the candidate would change
+
 
 class Comparison:
     def __init__(self, cross: CrossChecks, output_dir: Path | None) -> None:
@@ -234,7 +236,7 @@ class Comparison:
         result, culprit = self.result, self.result.outcome.culprit
         if not (culprit and culprit.is_fault) or result.departs or self._job.tolerance.policy != "calibrated":
             return
-        if culprit.role == "formula" and of_formulas:
+        if culprit.role in _OF_FORMULAS and of_formulas:
             result.departs = self._cross.whose_formula_is_wrong(of_formulas, culprit)
         elif is_by_twin:
             is_shared = culprit.role == "derivative" and not self._job.reference.model
@@ -247,7 +249,7 @@ class Comparison:
         """Answer what the user would ask next."""
         job, result, candidate, outcome = self._job, self.result, self._candidate, self.result.outcome
         is_of_running = outcome.verdict in FAULTS and not (
-            outcome.culprit and outcome.culprit.role == "formula"
+            outcome.culprit and outcome.culprit.role in _OF_FORMULAS
         )
         if is_of_running and candidate.side and not candidate.description.execution.sees_ops:
             passes = self._cross.passes_in_eager(replay.reference)
@@ -256,7 +258,8 @@ class Comparison:
             result.notes.insert(0, notes.on_strict_determinism(candidate))
         result.notes += result.culprits.notes(has_recipe=bool(candidate.description.recipe))
         result.notes += notes.on_conditions(job, candidate, replay, result.judged)
-        result.notes += on_unused_patterns(
+        # These come first, as a misspelt name may be behind the verdict.
+        result.notes[:0] = on_unused_patterns(
             job, candidate.description, self._reference.description, result.judged
         )
         result.warnings = {

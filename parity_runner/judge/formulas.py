@@ -2,7 +2,7 @@
 
 from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, ROOT
 from ..worker.protocol.measurements import Counterpart
-from ..worker.protocol.messages import Pairing
+from ..worker.protocol.messages import OtherDraw, Pairing
 from . import thresholds as t
 from .evidence import Finding, Observation
 from .findings import acquitted, weighed
@@ -22,12 +22,11 @@ def trusted(pairing: Pairing) -> list[Counterpart]:
 
 def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
     key = counterpart.key
-    if key.module == ROOT and key.role != "grad_input":  # what the caller gives and gets
-        return True
-    if key.role == "param_grad":  # which may be all round-off, where its true value is zero
-        return counterpart.fits
     if not counterpart.fits:
-        return pairing.shapes_differ and key.role == "output"
+        return key.role == "output" and (key.module == ROOT or pairing.shapes_differ)
+    # What the caller gives and gets is never in doubt, though a gradient of zero may be all round-off.
+    if key.role == "param_grad" or (key.module == ROOT and key.role != "grad_input"):
+        return True
     # Flipped decisions can make gradients differ grossly, which says nothing of the forward pass.
     in_results = (
         pairing.distance if key.role in (*GRADIENT_ROLES, INNER_GRADIENT) else pairing.forward_distance
@@ -36,6 +35,17 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
         return counterpart.error <= in_results
     # A later call undoes such a difference, as when a scale has moved from one layer to the next.
     return counterpart.error <= max(t.GROSS, t.UNDONE * in_results)
+
+
+def assess_other_draw(draw: OtherDraw, pairing: Pairing) -> Finding:
+    """If the results agree on the same draw, nothing makes up for the other argument."""
+    detail = (
+        f"It calls `{draw.key.op_family}` with {draw.theirs:.6g} as {draw.argument}, "
+        f"and the reference with {draw.ours:.6g}."
+    )
+    if is_same(pairing.distance):
+        return Finding("mismatch", OTHER_FORMULA, detail)
+    return Finding("inconclusive", "unshared_draw", detail)
 
 
 def weigh_formulas(seen: Observation, scale: float) -> Finding:

@@ -75,7 +75,7 @@ def _open(session: Session, request: m.Open) -> Description:
 
 
 @_answers(m.SampleWeights)
-def _sample_weights(session: Session, request: m.SampleWeights) -> dict[str, list[float]]:
+def _sample_weights(session: Session, request: m.SampleWeights) -> m.BuiltWeights:
     return workload.sample_weights(session.placed.model, request.dtype)
 
 

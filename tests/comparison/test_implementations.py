@@ -1,5 +1,7 @@
 """Two implementations whose insides differ."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from nets import Lambda, Spoilt, around, assert_reproduces, chain, culprit, randn, says, scaled
@@ -7,8 +9,9 @@ from rewrites import FUSED, Decoder, tokens
 from torch import nn
 from torch.nn import functional
 
-from parity_runner import compare
-from parity_runner.config.schema import Model
+from parity_runner import Report, compare
+from parity_runner.config.schema import Job, Model, Reference
+from parity_runner.job import run_job
 
 REWRITES = {
     "cached": ({"cached": True}, {}),
@@ -187,6 +190,36 @@ def test_one_model_may_take_another_path_on_each_side(factor, verdict):
     assert compare(around(InChunks(factor)), randn(6, 8)).verdict == verdict
 
 
+def with_dropout(own):
+    return compare(around(Lambda(own)), randn(6, 8), reference_model=around(chain(drop=nn.Dropout(0.3))))
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(0.7, "round_off"), (0.3, "mismatch")])
+def test_taking_the_candidates_draws_does_not_hide_their_distribution(kept, verdict):
+    report = with_dropout(lambda x: x * torch.empty_like(x).bernoulli_(kept) / 0.7)
+    assert report.verdict == verdict, report
+    assert report.passed or "with 0.3 as p, and the reference with 0.7" in report.runs.summary[0]
+
+
+@pytest.mark.parametrize(
+    "right",
+    [
+        lambda x: x * (torch.rand_like(x) > 0.3) / 0.7,
+        lambda x: x * (1 - torch.empty_like(x).bernoulli_(0.3)) / 0.7,
+        lambda x: functional.dropout(x.T.contiguous(), 0.3).T,
+    ],
+)
+def test_dropout_that_draws_in_another_way_is_no_mismatch(right):
+    assert with_dropout(right).verdict == "inconclusive"
+
+
+def test_an_output_that_only_one_side_gives_is_named():
+    report = compare(
+        lambda x: {"y": x.sin(), "more": x.cos()}, randn(4), reference_model=lambda x: {"y": x.sin()}
+    )
+    assert report.verdict == "mismatch" and "output `more`" in report.runs.summary[0]
+
+
 def test_a_rounding_reference_is_checked_too():
     report = rewritten("cached", reference={"dtype": "float32"})
     assert report.verdict == "round_off" and says(report, "The formulas are the same"), report
@@ -195,24 +228,45 @@ def test_a_rounding_reference_is_checked_too():
 TWO_WAYS = """
 import os
 
-class Act(nn.Module):
-    def __init__(self, exact):
+class Gate(nn.Module):
+    def __init__(self, fused):
         super().__init__()
-        self.how = "none" if exact or os.environ.get("FIXED") else "tanh"
+        self.fused, self.how = fused, "tanh" if fused and not os.environ.get("FIXED") else "none"
+        for name in ["ab"] if fused else "ab":
+            self.add_module(name, nn.Linear(8, 8 * len(name)))
 
     def forward(self, x):
-        return nn.functional.gelu(x, approximate=self.how)
+        a, b = self.ab(x).chunk(2, 1) if self.fused else (self.a(x), self.b(x))
+        return nn.functional.gelu(a, approximate=self.how) * b
 
-def build(exact=False):
-    return nn.Sequential(nn.Linear(8, 8), nn.Sequential(Act(exact), nn.Linear(8, 2)))
+def build(fused=True):
+    return nn.Sequential(nn.Linear(8, 8), Gate(fused))
 
 def inputs():
     return torch.randn(6, 8)
 """
 
 
-def test_a_different_formula_gets_a_reproducer(run, tmp_path):
-    exact = Model(source="file", path=str(tmp_path / "net.py"), args={"exact": True})
-    report = run(TWO_WAYS, reference={"model": exact})
-    assert culprit(report) == ("mismatch", "1.0", "forward")
+def unfused(folder):
+    return Model(
+        source="file", path=str(folder / "net.py"), args={"fused": False}, rename={"1.ab": ["1.a", "1.b"]}
+    )
+
+
+def test_a_different_formula_gets_a_reproducer_with_the_fused_weights(run, tmp_path):
+    report = run(TWO_WAYS, reference={"model": unfused(tmp_path)})
+    assert culprit(report) == ("mismatch", "1", "forward")
     assert_reproduces(report)
+
+
+def test_a_loaded_trace_is_compared_in_float64_only_with_the_arguments_that_it_had(run, tmp_path):
+    trace, reference = str(tmp_path / "trace"), {"model": unfused(tmp_path)}
+    assert run(TWO_WAYS, save_trace=trace).passed
+    assert "different formulas" in run(TWO_WAYS, reference, load_trace=trace).runs.summary[0]
+    job = Job(
+        model=replace(reference["model"], rename={}), reference=Reference(**reference), load_trace=trace
+    )
+    report = Report(run_job(job, None), None)
+    assert culprit(report) == ("mismatch", "1", "forward") and says(
+        report, "could not be compared in float64"
+    )

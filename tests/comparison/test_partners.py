@@ -96,6 +96,45 @@ def test_weights_with_no_partner_are_never_a_missing_gradient(dtype):
     assert report.runs.max_abs_diff[0] < 0.05
 
 
+class Masked(nn.Module):
+    def __init__(self, mask, persistent=True):
+        super().__init__()
+        self.register_buffer("mask", mask, persistent)
+
+    def forward(self, x):
+        return x.masked_fill(self.mask == 0, -1e4).softmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("mask", "verdict"),
+    [(torch.ones(6, 16).tril() > 0, "round_off"), (torch.ones(6, 16).tril(1), "mismatch")],
+    ids=["another_form", "leaks"],
+)
+@pytest.mark.parametrize(("persistent", "same_weights"), [(True, True), (False, False)])
+def test_a_constant_in_a_buffer_is_part_of_the_formula(mask, verdict, persistent, same_weights):
+    theirs = around(Masked(torch.ones(6, 16).tril(), persistent))
+    ours = copy.deepcopy(theirs) if same_weights else around(None)
+    ours.middle = Masked(mask, persistent)
+    report = compare(ours, randn(6, 8), reference_model=theirs)
+    assert report.verdict == verdict and says(report, "kept its own values in the buffers `middle.mask`")
+
+
+def test_a_saved_buffer_of_another_seed_is_shared_with_a_note():
+    ours, theirs = (around(Masked(torch.rand(6, 16).round())) for _ in range(2))
+    report = compare(ours, randn(6, 8), reference_model=theirs)
+    assert report.passed and says(report, "`middle.mask` got the reference's values"), report
+
+
+def test_a_pointwise_convolution_takes_the_weight_of_a_linear():
+    class Pointwise(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x[..., None])[..., 0]
+
+    assert compare(
+        around(Pointwise(16, 16, 1)), randn(6, 8), reference_model=around(nn.Linear(16, 16))
+    ).passed
+
+
 def test_a_fused_weights_gradient_is_compared():
     ours = Decoder(fused=True)
     ours.blocks[2].attention.qkv.weight.register_hook(lambda gradient: gradient.roll(32, 0))

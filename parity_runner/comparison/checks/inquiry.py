@@ -38,7 +38,9 @@ def judge_formulas(replay: Replay) -> list[Judged]:
     forward, backward = (
         [seen for seen in observations if seen.phase == phase] for phase in ("forward", "backward")
     )
-    judged = _judged(inquiry, forward)
+    # An output that only one side gives also changes our loss, which comes earlier.
+    one_sided = [seen for seen in forward if seen.key.is_result and seen.problem in ("missing", "extra")]
+    judged = _judged(inquiry, one_sided or forward)
     for index, item in enumerate(judged):
         if item.finding.cause == "unshared_draw":  # it may send whole layers or tokens another way
             return judged[: index + 1]

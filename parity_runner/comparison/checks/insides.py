@@ -7,13 +7,15 @@ float64, its *twin*, answers that. Are the two formulas the same? The twin and t
 from dataclasses import dataclass, replace
 
 from ...judge.combine import Judged, combine
-from ...judge.formulas import OTHER_FORMULA, is_same
+from ...judge.formulas import OTHER_FORMULA, assess_other_draw, is_same
 from ...judge.gaps import gap
+from ...judge.policy import is_exempt
 from ...launch.workers import WorkerLost
 from ...wording import counted, number
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import FORMATS
-from ...worker.protocol.messages import RecordOwnStep
+from ...worker.protocol.keys import SIZE_OF
+from ...worker.protocol.messages import Pairing, RecordOwnStep
 from ...worker.protocol.records import Runs
 from ..names import named_call
 from ..sides.recorded_side import RecordedSide
@@ -51,11 +53,15 @@ class Insides:
     def check_formulas(self) -> Findings:
         if self.twin is None or self.paired is None:
             return Findings(notes=[_NO_FLOAT64] if self.lacks_float64 else [])
-        distance = self.paired.reply.distance
+        pairing = self.paired.reply
+        if drawn := _other_draws(self.direct, pairing):
+            return Findings(drawn, replay=self.layers)
+        distance = pairing.distance
         if is_same(distance):
-            return Findings(
-                lead_note=f"The formulas are the same: in float64 the results agree to {number(distance)}."
-            )
+            note = f"The formulas are the same: in float64 the results agree to {number(distance)}."
+            if any(each.is_parameter for each in self.direct.recorded.summary.loaded.unmatched):
+                note += " That is with the present values of the weights that have no partner."
+            return Findings(lead_note=note)
         replay = _replay_of_twin(self.direct, self.twin, self.paired)
         judged = [replace(item, role="formula") for item in judge_formulas(replay)]
         if replay.failure:
@@ -90,7 +96,8 @@ def look_inside(cross: CrossChecks, direct: Replay) -> Insides:
     if not (differ or _has_other_shapes(direct)) or _passes(direct):
         return as_it_is
     paired = PairedUp(direct, direct.recording.folder, job.micro_batches)
-    if paired.reply.failure or (paired.is_one_to_one and not paired.draws):
+    keeps_constants = cross.partners and cross.partners.constants  # which the direct replay compares
+    if paired.reply.failure or (paired.is_one_to_one and not (paired.draws or keeps_constants)):
         return as_it_is
     aligned = direct.of(paired.aligned(as_units=True))
     # In one model, the first changed shape is the place to look.
@@ -106,6 +113,9 @@ def _by_twin(cross: CrossChecks, direct: Replay) -> Insides | None:
         or direct.header.quantized
     ):
         return None
+    recorded_args = direct.recorded.summary.origin.job["model"]["args"]
+    if cross.job.load_trace and recorded_args != cross.job.model.args:
+        return None  # it would be another model, and arguments from a trace could name code to run
     folder = str(cross.scratch / "twin")
     try:
         twin = cross.twin
@@ -131,6 +141,16 @@ def _passes(replay: Replay) -> bool:
     """The observations keep their experiments, so judging them again costs nothing."""
     is_whole = not (replay.failure or _has_other_shapes(replay))
     return is_whole and combine(judge(replay, replay.observations)).verdict in _PASSES
+
+
+def _other_draws(direct: Replay, pairing: Pairing) -> list[Judged]:
+    """A tensor's size also differs behind any other difference, which is then the one to look for."""
+    return [
+        Judged.of_call(draw.key.call, "draw", draw.key.name, "forward", assess_other_draw(draw, pairing))
+        for draw in pairing.other_draws
+        if (is_same(pairing.distance) or not draw.argument.startswith(SIZE_OF))
+        and not is_exempt(direct.tolerance, draw.key.call)
+    ]
 
 
 def _replay_of_twin(direct: Replay, twin: Side, paired: PairedUp) -> Replay:

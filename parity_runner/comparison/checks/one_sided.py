@@ -10,9 +10,9 @@ from .replay import Replay
 
 
 def one_sided_state(candidate: Loaded, reference: Loaded, partners: Partners | None) -> Findings:
-    found, derived, names = Findings(), partners.derived if partners else [], []
+    found, names, partners = Findings(), [], partners or Partners({}, {}, [])
     for role, other, loaded in (("candidate", "reference", candidate), ("reference", "candidate", reference)):
-        for each in (each for each in loaded.unmatched if each.name not in derived):
+        for each in (each for each in loaded.unmatched if each.name not in partners.kept):
             module, _, name = each.name.rpartition(".")
             kind = "parameter" if each.is_parameter else "buffer"
             detail = f"Only the {role if each.here else other} has the {kind} `{each.name}`."
@@ -22,10 +22,17 @@ def one_sided_state(candidate: Loaded, reference: Loaded, partners: Partners | N
         found.notes.append(
             f"Only one side has {some_names(names)}. reference.model.rename maps names that differ."
         )
-    if derived:
+    if partners.constants:
+        found.notes.append(f"Each side kept its own values in the buffers {some_names(partners.constants)}.")
+    if partners.replaced:
+        found.lead_note = (
+            f"The candidate's buffers {some_names(partners.replaced)} got the reference's values. "
+            "If they are constants, build both models with the same weights to check them."
+        )
+    if partners.derived:
         found.notes.append(
-            f"One side's {some_names(derived)} seem computed from the other's, so each side kept its own, "
-            "and no weight was varied or calibrated."
+            f"One side's {some_names(partners.derived)} seem computed from the other's, "
+            "so each side kept its own, and no weight was varied or calibrated."
         )
     return found
 

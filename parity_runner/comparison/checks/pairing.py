@@ -38,8 +38,8 @@ class PairedUp:
 
     @property
     def draws(self) -> str | None:
-        """A recording of the candidate's draws, under the reference's names for them."""
-        return self._request.draws if self.reply.draws else None
+        """A recording of the candidate's draws that pair up, under the reference's names for them."""
+        return self._request.draws if self.reply.has_draws else None
 
     @property
     def is_one_to_one(self) -> bool:
@@ -102,7 +102,7 @@ class PairedUp:
             Judged.of_call(CallId(module, 0), "call", "", "forward", each)
             for module, each in findings.items()
         ]
-        note = f"{len(paired):,} of {counted(len(findings), 'module')} pair up"
+        note = f"Modules that pair up: {len(paired):,} of {len(findings):,}"
         note += f", {len(joined):,} of them once their calls are joined" if joined else ""
         note += (
             f". These were compared as part of their callers: {some_names(list(unpaired))}."

@@ -14,7 +14,7 @@ from ..result import Crash, Result
 from ..sides.sides import implementations_differ
 
 _NOTABLE_DRIFT = 1e-3
-_NO_TENSOR = ("derivative", "masks", "state", "call")
+_NO_TENSOR = ("derivative", "masks", "state", "call", "draw")
 _DEPARTS = {
     "reference": "It is the reference that departs from float64 or from finite differences.",
     "both": "Both sides have the fault.",
@@ -64,7 +64,7 @@ def _departs(result: Result, culprit: Judged, job: Job) -> str:
         return "Each side is consistent with itself in float64: the behaviour changed."
     if result.departs != "candidate":
         return _DEPARTS.get(result.departs or "", "")
-    if implementations_differ(job) and culprit.role not in ("formula", "derivative"):
+    if implementations_differ(job) and culprit.role not in ("formula", "draw", "derivative"):
         return "The candidate computes its own formula badly."
     is_same_code = not (implementations_differ(job) or result.releases_differ)
     return "" if is_same_code else "It is the candidate that departs from float64 or from finite differences."
@@ -128,7 +128,7 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
     error, allowance = number(finding.error), number(finding.allowance)
     if finding.cause == "tolerance":
         return f"{subject} is outside the tolerance: {finding.statistic} is {error}, of {allowance} allowed."
-    if finding.cause == OTHER_FORMULA:
+    if finding.cause == OTHER_FORMULA and finding.allowance:
         return f"{subject} is wrong by {error} even in float64, where {dtype} round-off explains {allowance}."
     if finding.cause in ("wrong_value", "race") and finding.allowance:
         return f"{subject} is wrong by {error}, where round-off explains {allowance}. {detail}".strip()

@@ -2,17 +2,19 @@
 
 import re
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
+from ...worker.protocol.codec import decoded
 from ...worker.protocol.formats import narrowest
 from ...worker.protocol.keys import ROOT
-from ...worker.protocol.messages import SampleWeights
-from ...worker.protocol.records import Description, Partners
+from ...worker.protocol.messages import BuiltWeights, SampleWeights
+from ...worker.protocol.records import Partners
 from .recorded_side import RecordedSide
 from .sides import Side
 
 Rename = Mapping[str, str | list[str]]
-Samples = Mapping[str, list[float]]
 
 # The levels that DataParallel, torch.compile, activation checkpointing and peft add to a name.
 _WRAPPERS = re.compile(
@@ -20,50 +22,32 @@ _WRAPPERS = re.compile(
 )
 # Independent draws of this many values correlate this well a few times in a million.
 _FEWEST_VALUES, _ALIKE = 32, 0.7
+_BUILT = "built_weights"  # its label in a saved trace
 _HUGE = 1e30  # as in a mask
 
 
 def match_names(candidate: RecordedSide, reference: Side, rename: Rename) -> Partners:
     """And has the reference take the candidate's."""
-    theirs, ours = (
-        candidate.side.description if candidate.side else candidate.description,
-        reference.description,
-    )
-
-    def sample_weights() -> tuple[Samples, Samples]:
+    theirs, ours = (candidate.side or candidate).description, reference.description
+    own_state, their_state = ours.state or [], theirs.state or []
+    state, joined = _matched(own_state, their_state, rename), _joined(own_state, their_state, rename)
+    state.update({part: name for name, parts in joined.items() for part in parts})
+    names = {**_matched(ours.modules, theirs.modules, rename), **state}
+    partners = Partners(names, joined, compared=list(state.values()))
+    if theirs.state is not None:  # a trace of format 1 does not list its weights
         request = SampleWeights(narrowest(theirs.dtype, ours.dtype))
-        return candidate.ask(request) or {}, reference.ask(request)
-
-    partners = _partners_between(theirs, ours, rename, sample_weights)
+        if built := candidate.ask(request):
+            candidate.answers[_BUILT] = vars(built)
+        their_weights = decoded(BuiltWeights, candidate.answers.get(_BUILT, {}))
+        is_complete = set(state.values()) == set(their_state)
+        partners = _with_differences(partners, their_weights, reference.ask(request), is_complete)
+        shared = set(state.values()).intersection(their_state).difference(partners.kept)
+        trained = set(theirs.trained), {state[own] for own in ours.trained}
+        # A side that trains weights of its own, such as adapters, may freeze shared ones in their place.
+        frozen = [other - own for own, other in (trained, trained[::-1]) if own - shared]
+        partners.compared = sorted(shared.difference(*frozen))
     reference.take_names(partners)
     return partners
-
-
-def _partners_between(
-    candidate: Description,
-    reference: Description,
-    rename: Rename,
-    sample_weights: Callable[[], tuple[Samples, Samples]],
-) -> Partners:
-    """`sample_weights` gives some values of each side's weights as they were built."""
-    own_state = reference.state or []
-    modules = _matched(reference.modules, candidate.modules, rename)
-    state = _matched(own_state, candidate.state or (), rename)
-    joined = _joined(own_state, candidate.state or (), rename)
-    state.update({part: name for name, parts in joined.items() for part in parts})
-    if candidate.state is None:  # a trace of format 1 does not list its weights
-        return Partners({**modules, **state}, joined, compared=list(state.values()))
-
-    shared = set(state.values()) & set(candidate.state)
-    derived = []
-    if shared != {*state.values(), *candidate.state}:
-        theirs, ours = sample_weights()
-        derived = _derived(theirs, {state[own]: ours[own] for own in ours if state[own] not in joined})
-    shared -= set(derived)
-    trained = set(candidate.trained), {state[own] for own in reference.trained}
-    # A side that trains weights of its own, such as adapters, may freeze shared ones in their place.
-    frozen = [other - own for own, other in (trained, trained[::-1]) if own - shared]
-    return Partners({**modules, **state}, joined, sorted(shared.difference(*frozen)), derived)
 
 
 def unwrapped(name: str) -> str:
@@ -117,13 +101,27 @@ def _after(prefix: str, name: str) -> str | None:
     return None
 
 
-def _derived(theirs: Samples, ours: Samples) -> list[str]:
-    """The namesakes that differ, if one side's were computed from the other's.
+def _with_differences(
+    partners: Partners, theirs: BuiltWeights, ours: BuiltWeights, is_complete: bool
+) -> Partners:
+    """Decide on the namesakes whose values differ as the models were built. Sharing would hide why."""
 
-    Folding a BatchNorm or an adapter into a layer gives such weights, and sharing them would undo it.
-    """
-    unequal = [name for name in ours if name in theirs and theirs[name] != ours[name]]
-    return unequal if any(_are_alike(theirs[name], ours[name]) for name in unequal) else []
+    def unequal(their_values: Mapping[str, Any], own_values: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        named = {partners.names[own]: values for own, values in own_values.items()}
+        paired = (name for name in named if name in their_values and name not in partners.joined)
+        return {
+            name: (their_values[name], named[name]) for name in paired if their_values[name] != named[name]
+        }
+
+    parameters, buffers = unequal(theirs.parameters, ours.parameters), unequal(theirs.buffers, ours.buffers)
+    # Folding a BatchNorm or an adapter into a layer leaves some weights with no partner, and others alike.
+    is_derived = not is_complete and any(_are_alike(*pair) for pair in parameters.values())
+    # Where the parameters come from another seed or checkpoint, so may a buffer that is saved with them.
+    replaced = [name for name in buffers if parameters and not is_derived and name in theirs.saved]
+    constants = [name for name in buffers if name not in replaced]
+    return replace(
+        partners, derived=list(parameters) if is_derived else [], constants=constants, replaced=replaced
+    )
 
 
 def _are_alike(first: list[float], second: list[float]) -> bool:

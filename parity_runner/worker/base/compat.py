@@ -89,6 +89,10 @@ def op_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[s
     return {**dict(zip(op_argument_names(op), args)), **kwargs}
 
 
+def op_defaults(op: Any) -> dict[str, Any]:
+    return {each.name: each.default_value for each in op._schema.arguments if each.has_default_value()}
+
+
 def op_gives_one_tensor(op: Any) -> bool:
     return [str(result.type) for result in op._schema.returns] == ["Tensor"]
 

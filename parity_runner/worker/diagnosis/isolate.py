@@ -18,7 +18,7 @@ from ..protocol.formats import STATISTICS
 from ..protocol.keys import CallId, Key, is_inside
 from ..protocol.measurements import Measurement
 from ..protocol.messages import CallScript, Check, DescribePattern, SaveCall, ScriptInput
-from ..step.workload import state_of
+from ..step.workload import grouped, joined, state_of
 from .pattern import describe_pattern
 from .reproducer_data import NotWritable, ReproducerData, Written
 
@@ -143,7 +143,20 @@ def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
         allowed = {name: max(least, error.errors[name] / 4) for name, least in floors.items()}
         script.check = Check({} if error.exact else allowed, error.scales)
     scope.stepper.placed.reset(call.module)
-    for name, tensor in state_of(call.module).items():
+    for name, tensor in _state_in(scope).items():
         data.add(f"state.{name}", tensor)
     data.save(request.data_path)
     return script
+
+
+def _state_in(scope: SingleCall) -> dict[str, torch.Tensor]:
+    """As the candidate's module, which the script builds, names and fuses it."""
+    placed, module = scope.stepper.placed, scope.call.module
+    path = next(name for name, each in placed.model.named_modules() if each is module)
+    state = {f"{path}.{name}".lstrip("."): tensor for name, tensor in state_of(module).items()}
+    prefix = f"{scope.call_id.module}.".lstrip(".")
+    return {
+        name[len(prefix) :]: joined(name, parts)
+        for name, parts in grouped(state, placed.partners).items()
+        if name.startswith(prefix) and name not in placed.partners.kept
+    }

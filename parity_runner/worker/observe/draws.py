@@ -7,7 +7,8 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..base import compat, devices
-from ..base.tensors import is_strided, on_cpu, overwrite
+from ..base.tensors import is_real, is_strided, on_cpu, overwrite
+from ..protocol.keys import SIZE_OF
 
 # Called as share(name, draw). It records the draw, or overwrites it with the other side's.
 Sharer = Callable[[str, torch.Tensor], None]
@@ -20,6 +21,20 @@ def may_draw(op: Any) -> bool:
 def is_fused(op: Any) -> bool:
     """Attention and RNN kernels draw only if they are given a dropout rate."""
     return any("dropout" in name for name in compat.op_argument_names(op))
+
+
+def distribution_of(op: Any, args: Sequence[Any], kwargs: Any) -> dict[str, float]:
+    """Its numbers, and the size of each tensor that it reads. Taking another side's draw hides those."""
+    given = {**compat.op_defaults(op), **compat.op_arguments(op, args, kwargs)}
+    found = {name: value for name, value in given.items() if type(value) is float}
+    if compat.op_family(op) == "native_dropout":
+        return {"p": 1 - found["p"]}  # as `bernoulli_` has it
+    if _only_draws(op) and not compat.op_family(op).endswith("_like"):
+        written = {compat.op_argument_names(op)[position] for position in compat.op_writes(op)}
+        for name, value in given.items():
+            if is_real(value) and name not in written:
+                found[SIZE_OF + name] = float(on_cpu(value).double().norm())
+    return found
 
 
 def run_sharing_draws(

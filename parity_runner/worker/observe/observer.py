@@ -55,6 +55,9 @@ class Listener:
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         """An op drew these random numbers."""
 
+    def distribution(self, key: Key, describe: Callable[[], dict[str, float]]) -> None:
+        """`describe` gives what that draw was made with, such as a probability."""
+
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         """An op is about to branch on these values, at the thresholds `cuts` if they are known."""
 

@@ -79,7 +79,9 @@ class OpWatch:
 
     def _run(self, run: Callable[[], Any], call: Call, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         def share(name: str, draw: torch.Tensor) -> None:
-            self._listener.draw(self._next_key(call, name)._replace(role="draw"), draw, call)
+            key = self._next_key(call, name)._replace(role="draw")
+            self._listener.draw(key, draw, call)
+            self._listener.distribution(key, lambda: draws.distribution_of(op, args, kwargs))
 
         device = self._observer.device
         if draws.may_draw(op):

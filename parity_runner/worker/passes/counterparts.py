@@ -6,10 +6,12 @@ shapes agree: the batch for micro-batches, and the sequence for decoding from a 
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import defaultdict
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Iterator
 
 import torch
 
@@ -50,30 +52,28 @@ class Counterparts:
 
     def of_draws(self, their_parts: int, our_parts: int) -> list[Counterpart]:
         """By name, or else in the order of drawing. The parts are each side's micro-batches."""
-        theirs, ours = ([k for k in _forward_first(side) if k.role == "draw"] for side in self._sides)
-        named = [key for key in self._ours.entries if key.role == "draw"]
+        theirs, ours = (
+            [k for k in _forward_first(side) if k.role == "draw"] for side in (self._theirs, self._ours)
+        )
         if their_parts == our_parts:
+            named = [key for key in self._ours.entries if key.role == "draw"]
             for sources, keys in ((named, named), (theirs, ours)):
-                if self._counts(self._theirs, sources) == self._counts(self._ours, keys):
+                if len(sources) == len(keys) and all(map(self._is_drawn_alike, sources, keys)):
                     return [Counterpart(key, [source]) for key, source in zip(keys, sources)]
             return []
         period = len(ours) // our_parts
-        groups = [(theirs[index::period], ours[index::period]) for index in range(period)]
-        return (
-            [each for group in groups for each in self._joined(*group)]
-            if len(theirs) == period * their_parts
-            else []
-        )
+        if len(theirs) != period * their_parts:
+            return []
+        joined = (self._joined(theirs[index::period], ours[index::period]) for index in range(period))
+        return [each for group in joined for each in group if each.key.op_family == each.parts[0].op_family]
 
-    @property
-    def _sides(self) -> tuple[Recording, Recording]:
-        return self._theirs, self._ours
-
-    @staticmethod
-    def _counts(side: Recording, keys: Sequence[Key]) -> list[int | None]:
-        return [
-            torch.Size(side.entries[key]["shape"]).numel() if key in side.entries else None for key in keys
-        ]
+    def _is_drawn_alike(self, source: Key, key: Key) -> bool:
+        """One side may have merged dimensions, such as the batch and the heads, but not swapped any."""
+        if source not in self._theirs.entries or source.op_family != key.op_family:
+            return False
+        shapes = self._theirs.entries[source]["shape"], self._ours.entries[key]["shape"]
+        first, second = (set(itertools.accumulate([1, *shape], operator.mul)) for shape in shapes)
+        return max(first) == max(second) and (first <= second or second <= first)
 
     def _ways(self, theirs: list[Key], ours: list[Key]) -> list[list[Counterpart]]:
         """Each pairs all of `ours`. Only the values can tell which way is meant."""

@@ -7,7 +7,7 @@ import math
 import random
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,9 +15,9 @@ import torch
 from ..base.recording import Recording, Writer
 from ..observe.calls import Call
 from ..protocol.formats import STATISTICS
-from ..protocol.keys import GRADIENT_ROLES, STEP, Key
-from ..protocol.measurements import Measurement
-from ..protocol.messages import Pairing, PairUp
+from ..protocol.keys import GRADIENT_ROLES, SIZE_OF, STEP, CallId, Key
+from ..protocol.measurements import Counterpart, Measurement
+from ..protocol.messages import OtherDraw, Pairing, PairUp
 from ..protocol.records import Failure
 from ..step.failure import failure_of
 from ..step.step import Stepper
@@ -30,6 +30,7 @@ from .replayer import recorded_epsilon_dtype, take_draw
 
 # Next to the largest result of its kind. A gradient whose true value is zero is all error, on its own scale.
 _LEAST_SIZE = 1e-3
+_SAME_DISTRIBUTION = 1e-6  # a probability may have been through float32
 
 
 class _Follower(Recorder):
@@ -39,6 +40,7 @@ class _Follower(Recorder):
         super().__init__(writer)
         self._candidate, self._draws = candidate, draws
         self._outside_state: object = None
+        self._distributions: dict[CallId, dict[str, dict[str, float]]] = {}
 
     def started(self, call: Call) -> None:
         self._note_outside_draws(call.parent)
@@ -64,6 +66,10 @@ class _Follower(Recorder):
             take_draw(self._draws, key, tensor)
         super().draw(key, tensor, owner)
 
+    def distribution(self, key: Key, describe: Callable[[], dict[str, float]]) -> None:
+        self._distributions.setdefault(key.call, {})[key.name] = describe()
+        self._writer.note(call=key.call, distributions=self._distributions[key.call])
+
 
 def record_own_step(stepper: Stepper, folder: str, draws: Recording | None) -> Failure | None:
     assert stepper.followed
@@ -80,8 +86,10 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
     ours = Recording(request.own)
     # Which draw goes where shows only once this side has run, so it then runs again.
     draws = Counterparts(theirs, ours).of_draws(request.micro_batches, placed.micro_batches)
-    if draws:
+    has_draws = any(key.role == "draw" for key in ours.entries)
+    if has_draws:
         Alignment(stepper.followed, theirs, ours, draws).write(request.draws)
+    if draws:
         failure = record_own_step(stepper, request.own, Recording(request.draws))
         if failure:
             return Pairing(failure)
@@ -98,10 +106,23 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
         forward_distance=_distance(forward, ["rms"]),
         shapes_differ=any(key.role == "output" and each is None for key, each in results.items()),
         counterparts=found,
+        has_draws=has_draws,
         draws=draws,
+        other_draws=list(_other_draws(theirs, ours, draws)),
         unfit=unfit,
         calls=list(ours.calls.values()),
     )
+
+
+def _other_draws(theirs: Recording, ours: Recording, draws: list[Counterpart]) -> Iterator[OtherDraw]:
+    for draw in draws:
+        source = draw.parts[0]
+        first = theirs.call(source.call).distributions.get(source.name, {})
+        second = ours.call(draw.key.call).distributions.get(draw.key.name, {})
+        for name in (name for name in first if name in second):
+            is_of_a_part = draw.dimension is not None and name.startswith(SIZE_OF)
+            if not is_of_a_part and not math.isclose(first[name], second[name], rel_tol=_SAME_DISTRIBUTION):
+                yield OtherDraw(source, name, first[name], second[name])
 
 
 def _results_in(

@@ -201,8 +201,10 @@ class Replayer(Listener):
         return recorded_epsilon_dtype(self._recording, call)
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
-        if not take_draw(self._recording, key, tensor):
-            self._adrift.setdefault(owner.id, "unshared_draw")
+        call = None if take_draw(self._recording, key, tensor) else owner
+        while call is not None:
+            self._adrift.setdefault(call.id, "unshared_draw")
+            call = call.parent if self._recording.header.is_aligned else None  # its output may have no anchor
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         entry = self._recording.entries.get(key)

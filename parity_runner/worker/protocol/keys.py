@@ -11,6 +11,7 @@ LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 INNER_GRADIENT = "inner_gradient"  # the role of one that the model takes within its forward pass
+SIZE_OF = "the size of "  # before the name of a random op's argument that is a tensor
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 

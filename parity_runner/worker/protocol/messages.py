@@ -88,9 +88,14 @@ class Open(Request[Description]):
 
 
 @dataclass
-class SampleWeights(Request[Dict[str, List[float]]]):
-    """A few values of each weight, as the model was built."""
+class BuiltWeights:
+    parameters: Dict[str, List[float]] = field(default_factory=dict)  # a few values of each
+    buffers: Dict[str, str] = field(default_factory=dict)  # a digest of each, but for running statistics
+    saved: List[str] = field(default_factory=list)  # the buffers that its state dict has
 
+
+@dataclass
+class SampleWeights(Request[BuiltWeights]):
     activity = "listing its weights"
     dtype: str  # to round them to
 
@@ -290,6 +295,15 @@ class RecordOwnStep(Request[OwnStep]):
     folder: str
 
 
+class OtherDraw(NamedTuple):
+    """A draw that pairs up, but is made with another argument on each side."""
+
+    key: Key
+    argument: str
+    theirs: float
+    ours: float
+
+
 @dataclass
 class Pairing:
     failure: Optional[Failure]
@@ -297,7 +311,9 @@ class Pairing:
     forward_distance: float = 0.0  # the same without the gradients, and without single elements
     shapes_differ: bool = False  # of the outputs
     counterparts: List[Counterpart] = field(default_factory=list)
+    has_draws: bool = False
     draws: List[Counterpart] = field(default_factory=list)
+    other_draws: List[OtherDraw] = field(default_factory=list)
     unfit: List[Key] = field(default_factory=list)  # tensors with namesakes that no joining makes them fit
     calls: List[CallRecord] = field(default_factory=list)
 

@@ -57,7 +57,9 @@ class CallRecord:
     epsilons: List[str] = field(default_factory=list)
     hides_ops: bool = False
     hides_draws: bool = False
-    draws_outside: bool = False  # of torch. Only noted in a step that is to be paired up.
+    # Only in a step that is to be paired up: whether it drew from Python or numpy, and each draw's arguments.
+    draws_outside: bool = False
+    distributions: Dict[str, Dict[str, float]] = field(default_factory=dict)
     tf32_phases: Optional[List[str]] = None  # None in format 1
     boundary_dtypes: List[str] = field(default_factory=list)
     autocast: Optional[str] = None
@@ -145,6 +147,12 @@ class Partners:
     joined: Dict[str, List[str]]  # its own weights that one of the candidate's is made of, in order
     compared: List[str]  # the weights whose gradients mean the same on both sides
     derived: List[str] = field(default_factory=list)  # namesakes of which each side keeps its own values
+    constants: List[str] = field(default_factory=list)  # buffers that differ, and are part of each formula
+    replaced: List[str] = field(default_factory=list)  # buffers that differ, and are shared as weights are
+
+    @property
+    def kept(self) -> List[str]:
+        return self.derived + self.constants
 
     @property
     def one_to_one(self) -> List[str]:

@@ -71,13 +71,12 @@ class PlacedModel:
     def gradients(self) -> dict[str, torch.Tensor | None]:
         """Those that can be compared, in the order in which they arrive."""
         own, compared = dict(self.model.named_parameters()), set(self.partners.compared)
-        found: dict[str, torch.Tensor | None] = {}
-        for name, parts in reversed(list(workload.grouped(own, self.partners).items())):
-            if name in compared and len(parts) > 1 and any(part.grad is not None for part in parts):
-                found[name] = torch.cat([torch.zeros_like(p) if p.grad is None else p.grad for p in parts])
-            elif name in compared:
-                found[name] = parts[0].grad
-        return found
+        groups = reversed(list(workload.grouped(own, self.partners).items()))
+        return {
+            name: workload.gradient_of(name, parts, self._workload)
+            for name, parts in groups
+            if name in compared
+        }
 
     def parameters_in(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         return {

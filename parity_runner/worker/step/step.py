@@ -203,7 +203,14 @@ class Stepper:
         results = Results(output, maker_of, placed.initial_parameter)
         results.add_gradients(placed.gradients())
         buffers = workload.grouped(dict(placed.model.named_buffers()), placed.partners)
-        results.add("buffer", {name: workload.joined(name, parts) for name, parts in buffers.items()})
+        results.add(
+            "buffer",
+            {
+                name: workload.joined(name, parts)
+                for name, parts in buffers.items()
+                if name not in placed.partners.kept
+            },
+        )
         results.add("parameter", changed)
         results.add("input", {name: inputs.get(name) for name in given})
         return results

@@ -9,18 +9,29 @@ import torch
 
 from ..base import compat, nest
 from ..base.recording import Recording, Writer
-from ..base.tensors import dtype_name, is_complex, is_strided, laid_out, overwrite, random_like
+from ..base.tensors import (
+    dense,
+    digest,
+    dtype_name,
+    is_complex,
+    is_real,
+    is_strided,
+    laid_out,
+    overwrite,
+    random_like,
+)
 from ..models import Source
 from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS, narrowest, nominal
 from ..protocol.keys import ROOT, Key
-from ..protocol.messages import Prepare
+from ..protocol.messages import BuiltWeights, Prepare
 from ..protocol.records import Partners, Unmatched
 from .placement import set_mode
 from .subclasses import refuse_sharded
 
 # Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
 _LOW_DIGITS = 1 + 2.0**-30 * np.pi
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _SAMPLED = 128  # values of a weight, roughly
 _SMALL_BIAS = 1 / 16  # large enough to miss in bfloat16, and too small to switch a unit off
 
@@ -49,13 +60,26 @@ def joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat([part.detach() for part in parts])
 
 
-def sample_weights(model: torch.nn.Module, dtype: str) -> dict[str, list[float]]:
-    samples = {}
+def gradient_of(name: str, parts: list[torch.Tensor], workload: Recording) -> torch.Tensor | None:
+    """In the stored weight's shape: a pointwise convolution may have taken that of a Linear."""
+    if all(part.grad is None for part in parts):
+        return None
+    gradient = joined(name, [torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
+    stored = workload.entries.get(state_key(name))
+    has_other_rank = stored and is_real(gradient) and len(stored["shape"]) != gradient.dim()
+    return gradient.reshape(stored["shape"]) if stored and has_other_rank else gradient
+
+
+def sample_weights(model: torch.nn.Module, dtype: str) -> BuiltWeights:
+    found, saved = BuiltWeights(), set(model.state_dict())
     for name, tensor in state_of(model).items():
-        if tensor.is_floating_point():
-            values = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLED | 1]
-            samples[name] = _rounded(values, dtype).double().tolist()
-    return samples
+        if isinstance(tensor, torch.nn.Parameter):
+            values = dense(tensor).reshape(-1)[:: tensor.numel() // _SAMPLED | 1]
+            found.parameters[name] = _rounded(values, dtype).double().tolist()
+        elif name.rpartition(".")[2] not in _STATISTICS:
+            found.buffers[name] = f"{tuple(tensor.shape)} {digest(_rounded(tensor, dtype))}"
+            found.saved += [name] if name in saved else []
+    return found
 
 
 def prepare(
@@ -72,7 +96,7 @@ def prepare(
     if job["mode"] == "eval":
         notes += _calibrate_batch_norm(source.model, changeable.values(), batch.args, batch.kwargs)
     for name, parts in grouped(state, partners).items():
-        if name in partners.derived:
+        if name in partners.kept:
             continue
         tensor, is_parameter = joined(name, parts), isinstance(parts[0], torch.nn.Parameter)
         dtype = _dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)
