@@ -14,6 +14,7 @@ VERDICTS = (
     "identical",
 )
 FAULTS = ("crash", "mismatch", "precision_loss")
+PASSES = ("nondeterministic", "round_off", "identical")
 UNDECIDED = ("error", "inconclusive")
 
 

@@ -20,6 +20,7 @@ from .checks.derivatives import check_derivatives, check_masks
 from .checks.dropped_branches import check_dropped_branches
 from .checks.end_to_end import EndToEnd
 from .checks.findings import Findings
+from .checks.formulas import check_formulas
 from .checks.inquiry import judge
 from .checks.insides import Insides, look_inside
 from .checks.one_sided import one_sided_state
@@ -66,7 +67,7 @@ class Comparison:
             result.error = None
         result.calls, result.graph = layers.calls, layers.header.graph
         decisive = self._judge(layers)
-        formulas = insides.check_formulas()
+        formulas = check_formulas(insides)
         self._add(formulas)
         self._report_crash(self._crash, layers)
         if not result.crash and not result.error:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 
 from ...config.schema import Setup
 from ...judge.policy import rule_for
+from ...verdicts import PASSES
 from ...wording import some_names
 from ...worker.protocol.keys import CallId, module_name
 from ...worker.protocol.messages import CallsWithOtherOps
@@ -34,7 +35,7 @@ def check_default_kernels(cross: CrossChecks, layers: Replay) -> Findings:
     failing = [
         replace(item, role="default_kernel")
         for item in judge(replay, [seen for seen in replay.observations if seen.owner in swapped])
-        if item.counts and item.finding.verdict not in ("identical", "round_off", "nondeterministic")
+        if item.counts and item.finding.verdict not in PASSES
     ]
     if failing or replay.recorded.runs.failures:
         note = f"{opening}. The replacements pass, and the usual ones do not."

@@ -6,33 +6,19 @@ float64, its *twin*, answers that. Are the two formulas the same? The twin and t
 
 from dataclasses import dataclass, replace
 
-from ...judge.combine import Judged, combine
-from ...judge.formulas import OTHER_FORMULA, assess_other_draw, is_same
-from ...judge.gaps import gap
-from ...judge.policy import is_exempt
+from ...judge.combine import combine
 from ...launch.workers import WorkerLost
-from ...wording import counted, number
+from ...verdicts import PASSES
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import FORMATS
-from ...worker.protocol.keys import SIZE_OF
-from ...worker.protocol.messages import Pairing, RecordOwnStep
-from ...worker.protocol.records import Runs
-from ..names import named_call
-from ..sides.recorded_side import RecordedSide
+from ...worker.protocol.messages import RecordOwnStep
 from ..sides.sides import Side, implementations_differ
 from .cross_checks import CrossChecks
 from .findings import Findings
-from .inquiry import judge, judge_formulas
+from .inquiry import judge
 from .one_sided import one_sided_calls
 from .pairing import PairedUp
 from .replay import Replay
-
-_PASSES = ("identical", "round_off", "nondeterministic")
-_NO_FLOAT64 = (
-    "The two formulas could not be compared in float64, so a difference between them shows only if it is "
-    "beyond the candidate's round-off."
-)
-_TRY_EVAL = "The formulas were compared only up to the first draw that could not be shared. Try mode=eval."
 
 
 @dataclass
@@ -49,31 +35,6 @@ class Insides:
 
     def check_pairing(self) -> Findings:
         return self.paired.report() if self.paired else one_sided_calls(self.direct)
-
-    def check_formulas(self) -> Findings:
-        if self.twin is None or self.paired is None:
-            return Findings(notes=[_NO_FLOAT64] if self.lacks_float64 else [])
-        pairing = self.paired.reply
-        if drawn := _other_draws(self.direct, pairing):
-            return Findings(drawn, replay=self.layers)
-        distance = pairing.distance
-        if is_same(distance):
-            note = f"The formulas are the same: in float64 the results agree to {number(distance)}."
-            if any(each.is_parameter for each in self.direct.recorded.summary.loaded.unmatched):
-                note += " That is with the present values of the weights that have no partner."
-            return Findings(lead_note=note)
-        replay = _replay_of_twin(self.direct, self.twin, self.paired)
-        judged = [replace(item, role="formula") for item in judge_formulas(replay)]
-        if replay.failure:
-            detail = f"In float64 the results differ by {number(distance)}, and that could not be placed."
-            judged.append(gap("forward", "unplaced", detail))
-        passes = all(item.finding.verdict in _PASSES for item in judged if item.counts)
-        if passes:
-            return Findings(judged, lead_note=_on_small_differences(replay, judged), replay=replay)
-        if self.layers is self.direct:  # the candidate itself agrees, so it is the twin that is wrong
-            return Findings(notes=[_NO_FLOAT64])
-        is_random = any(item.finding.cause == "unshared_draw" for item in judged)
-        return Findings(judged, lead_note=_TRY_EVAL if is_random else None, replay=replay)
 
 
 def look_inside(cross: CrossChecks, direct: Replay) -> Insides:
@@ -140,46 +101,4 @@ def _has_other_shapes(replay: Replay) -> bool:
 def _passes(replay: Replay) -> bool:
     """The observations keep their experiments, so judging them again costs nothing."""
     is_whole = not (replay.failure or _has_other_shapes(replay))
-    return is_whole and combine(judge(replay, replay.observations)).verdict in _PASSES
-
-
-def _other_draws(direct: Replay, pairing: Pairing) -> list[Judged]:
-    """A tensor's size also differs behind any other difference, which is then the one to look for."""
-    return [
-        Judged.of_call(draw.key.call, "draw", draw.key.name, "forward", assess_other_draw(draw, pairing))
-        for draw in pairing.other_draws
-        if (is_same(pairing.distance) or not draw.argument.startswith(SIZE_OF))
-        and not is_exempt(direct.tolerance, draw.key.call)
-    ]
-
-
-def _replay_of_twin(direct: Replay, twin: Side, paired: PairedUp) -> Replay:
-    candidate = direct.recorded.summary
-    # A script could not give a weight with no partner the values that it had.
-    recipe = None if candidate.loaded.unmatched else twin.description.recipe
-    summary = candidate._replace(
-        side=replace(twin.description, recipe=recipe), runs=Runs(candidate.runs.input_gradients)
-    )
-    return replace(
-        direct,
-        recorded=RecordedSide(direct.recorded.folder, twin, summary),
-        recording=paired.aligned(as_units=False),
-        keep_in=None,
-        judged_as=candidate.side,
-    )
-
-
-def _on_small_differences(replay: Replay, judged: list[Judged]) -> str | None:
-    differing = [item for item in judged if item.finding.cause == OTHER_FORMULA]
-    if not differing:
-        return "The formulas are the same: in float64 each call agrees to within round-off."
-    first = next((item for item in differing if item.finding.verdict == "round_off"), None)
-    if first is None or first.observation is None:  # they are all exempt, and noted as such
-        return None
-    others = {item.owner.module for item in differing if item.phase == first.phase} - {first.owner.module}
-    size, dtype = first.observation.statistics.rms, first.observation.precision.dtype
-    return (
-        f"The formulas differ by {number(size)} in the {first.phase} pass of "
-        f"{named_call(replay.calls, first.owner)}, which is below {dtype} round-off."
-        + (f" They differ in {counted(len(others), 'other module')} too." if others else "")
-    )
+    return is_whole and combine(judge(replay, replay.observations)).verdict in PASSES
