@@ -1,7 +1,9 @@
 """Whether two implementations are the same function, from how far apart they are in float64."""
 
+from collections.abc import Sequence
+
 from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, ROOT
-from ..worker.protocol.measurements import Counterpart
+from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
 from . import thresholds as t
 from .evidence import Finding, Observation
@@ -35,6 +37,20 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
         return counterpart.error <= in_results
     # A later call undoes such a difference, as when a scale has moved from one layer to the next.
     return counterpart.error <= max(t.GROSS, t.UNDONE * in_results)
+
+
+def without_zeros(gradients: Sequence[Observation]) -> list[Observation]:
+    """One formula may give exact zeros where another leaves float64's round-off, and no jitter shows that."""
+    largest = max((s.measured.scales[0] for s in gradients if s.measured and s.measured.signal), default=0.0)
+
+    def is_zero(found: Measurement | None) -> bool:
+        return (
+            found is not None
+            and not (found.signal or found.has_extremes)
+            and found.max_abs <= t.SAME_FORMULA * largest
+        )
+
+    return [seen for seen in gradients if not is_zero(seen.measured)]
 
 
 def assess_other_draw(draw: OtherDraw, pairing: Pairing) -> Finding:

@@ -116,6 +116,22 @@ def test_a_gradient_whose_true_value_is_zero_is_no_difference():
     assert report.passed and says(report, "The formulas are the same"), report
 
 
+@pytest.mark.parametrize(("leak", "verdict"), [(1e-17, "round_off"), (1e-3, "mismatch")])
+def test_a_gradient_that_is_exactly_zero_on_the_reference(leak, verdict):
+    class Ignored(nn.Module):
+        def __init__(self, leak, how):
+            super().__init__()
+            self.key, self.act, self.leak = nn.Linear(16, 16), nn.GELU(how), leak
+
+        def forward(self, x):
+            key = self.key(x)
+            return self.act(x) + self.leak * (key - key.detach())
+
+    keys = {"reference_model": around(Ignored(0.0, "none")), "dtype": "bfloat16", "micro_batches": 2}
+    report = compare(around(Ignored(leak, "tanh")), randn(6, 8), **keys)
+    assert report.verdict == verdict, report
+
+
 def test_a_cast_that_copies_nothing_in_float32_is_no_difference():
     class Doubled(nn.Module):
         def __init__(self):

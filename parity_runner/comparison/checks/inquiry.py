@@ -10,7 +10,7 @@ from pathlib import Path
 from ...judge.combine import Judged
 from ...judge.evidence import Finding, Observation
 from ...judge.experiments import Experiment, flipping_amplitude
-from ...judge.formulas import OTHER_FORMULA
+from ...judge.formulas import OTHER_FORMULA, without_zeros
 from ...judge.observations import scope_of
 from ...judge.policy import assess, is_exempt, rule_for
 from ...worker.protocol.formats import FORMATS
@@ -47,7 +47,7 @@ def judge_formulas(replay: Replay) -> list[Judged]:
     if any(item.is_fault for item in judged):
         return judged
     may_flip = any(item.finding.cause in (OTHER_FORMULA, "flipped_decision") for item in judged)
-    backward = [replace(seen, decisions_shared=not may_flip) for seen in backward]
+    backward = [replace(seen, decisions_shared=not may_flip) for seen in without_zeros(backward)]
     return judged + _judged(inquiry, backward)
 
 
