@@ -41,9 +41,16 @@ class Alignment:
     def write(self, folder: str, opaque: Sequence[str] = ()) -> None:
         """`opaque` names the modules that are to be judged as one unit each."""
         header = self._candidate.header
-        header = replace(header, units=[*header.units, *opaque], overwritten_views=[], drops_branch=False)
+        header = replace(
+            header,
+            units=[*header.units, *opaque],
+            overwritten_views=[],
+            drops_branch=False,
+            has_results=self._theirs.header.has_results,
+            is_aligned=True,
+        )
         with Writer(folder) as writer:
-            writer.note(**vars(replace(header, has_results=self._theirs.header.has_results, is_aligned=True)))
+            writer.note(**vars(header))
             for own in self._ours.calls.values():
                 writer.note(**vars(self._call(own)))
             written: dict[tuple[object, ...], Key] = {}

@@ -16,11 +16,10 @@ from typing import Iterator
 import torch
 
 from ..base.recording import Recording
-from ..base.statistics import measure, measure_exact
-from ..base.tensors import dtype_name
 from ..protocol.formats import FORMATS
 from ..protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, STEP, Key
 from ..protocol.measurements import Counterpart
+from .pair import Pair, statistics_of
 
 _AT_BOUNDARIES = ("input", "output", INNER_GRADIENT, *GRADIENT_ROLES)
 
@@ -118,7 +117,9 @@ class Counterparts:
         own = self._ours.entries[counterpart.key]
         place = (own["offset"], *own["shape"], *place_of(self._theirs, counterpart))
         if place not in self._errors:
-            self._errors[place] = _distance(values_of(self._theirs, counterpart), self._ours[counterpart.key])
+            self._errors[place] = _distance(
+                counterpart.key, values_of(self._theirs, counterpart), self._ours[counterpart.key]
+            )
         return replace(counterpart, error=self._errors[place])
 
 
@@ -132,10 +133,11 @@ def _kind(dtype: str) -> str:
     return "float" if dtype in FORMATS else dtype
 
 
-def _distance(theirs: torch.Tensor, ours: torch.Tensor) -> float:
-    if not theirs.is_floating_point():
-        return float(not measure_exact(theirs, ours).identical)
-    found = measure(theirs, ours, dtype_name(theirs))
+def _distance(key: Key, theirs: torch.Tensor, ours: torch.Tensor) -> float:
+    found = statistics_of(Pair(key, key.call, "forward", theirs, ours))
+    assert found is not None
+    if found.exact:
+        return float(not found.identical)
     return math.inf if found.non_finite or found.overflow else found.rms
 
 

@@ -125,10 +125,11 @@ class Exported(Execution):
 
         exported = torch.export.export(module, *example())
         if module.training and self._runtime is not runtimes.with_torch:
-            for name in exported.run_decompositions({}).graph_signature.buffers_to_mutate.values():
+            changed = list(exported.run_decompositions({}).graph_signature.buffers_to_mutate.values())
+            if changed:
                 raise SetupError(
                     f"execution={setup['execution']} keeps the model's buffers to itself, so the change to "
-                    f"`{name}` in train mode cannot be checked. Set mode=eval."
+                    f"`{changed[0]}` in train mode cannot be checked. Set mode=eval."
                 )
         return self.build(exported, torch.device(setup["device"]))
 

@@ -69,15 +69,15 @@ class Programs:
         running = [names[id(f.f_locals["self"])] for f in frames if id(f.f_locals.get("self")) in names]
         # A translator fails after the model has run, and then fails on the same layer alone too.
         name = running[-1] if running else next(iter(self.unconverted), None)
-        place = (
-            ""
-            if name is None
-            else f", at `{name}` ({type(self._modules[name]).__name__})"
-            if name
-            else ", at its own code"
-        )
         reason = str(causes[-1]).strip()[:_LONGEST_REASON]
-        return f"execution={self._setup['execution']} cannot take this model{place}: {reason}"
+        return f"execution={self._setup['execution']} cannot take this model{self._place(name)}: {reason}"
+
+    def _place(self, name: str | None) -> str:
+        if name is None:
+            return ""
+        return (
+            ", at its own code" if name == ROOT else f", at `{name}` ({type(self._modules[name]).__name__})"
+        )
 
 
 @contextlib.contextmanager
