@@ -5,7 +5,9 @@ defaults:
   - data: random
   - determinism: strict
   - tolerance: calibrated
+  - optimizer: none
   - model@reference.model: null
+  - optimizer@reference.optimizer: null
   - determinism@reference.determinism: strict
   - _self_
   - experiment: null

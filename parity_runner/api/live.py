@@ -29,7 +29,7 @@ def source_of(model: torch.nn.Module, inputs: Any, loss: Callable[[Any], torch.T
         arguments_of(inputs), lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad)
     )
     with_targets = None if loss is None else ignoring_targets(loss)
-    return Source(_copy_of(model), lambda: Batch(args, kwargs), with_targets)
+    return Source(_copy_of(model), lambda step: Batch(args, kwargs), with_targets)
 
 
 def _copy_of(model: torch.nn.Module) -> torch.nn.Module:

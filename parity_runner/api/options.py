@@ -62,7 +62,7 @@ def _rename_of(model: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any, key: str = "") -> Any:
-    if isinstance(value, str) and key in ("determinism", "tolerance"):
+    if isinstance(value, str) and key in ("determinism", "tolerance", "optimizer"):
         presets = {path.stem: path for path in (PRESETS / key).glob("*.yaml")}
         if value not in presets:
             raise ConfigError(f"There is no {key} preset {value}. {suggestion(value, presets)}")

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ..config.catalog import torchvision_models
 from ..config.validate import ConfigError, suggestion
-from .keys import KEYS, presets
+from .keys import GROUPS, KEYS, presets
 
 _USAGE = """\
 python -m parity_runner [-m] [FILE.yaml] [key=value ...]
@@ -21,6 +21,7 @@ Runs one batch on two set-ups, and says whether the difference is round-off or a
   python -m parity_runner model=resnet18 device=cuda
   python -m parity_runner model=file model.path=my_model.py dtype=bfloat16
   python -m parity_runner -m model=mnist_cnn batch_size=1,4,16
+  python -m parity_runner model=mnist_bn optimizer=adamw steps=20
 
 Exit status: 0 for a pass, 1 for a finding, 2 for no answer."""
 
@@ -109,7 +110,7 @@ def _choices() -> str:
     ours = [name for name in presets("model") if name not in torchvision_models()]
     rows = {
         "model": ours,
-        **{group: presets(group) for group in ("data", "determinism", "tolerance", "experiment", "launcher")},
+        **{group: presets(group) for group in GROUPS if group != "model" and "." not in group},
         "torchvision": list(torchvision_models()),
         "keys": [
             name for name, key in KEYS.items() if not name.startswith("reference") and not key.is_section

@@ -29,6 +29,7 @@ def fingerprint(job: Job) -> str | None:
             _own_code(),
             [_model_files(model) for model in models],
             [_environment(side) for side in sides],
+            [_package_stamps(each._target_) for each in (job.optimizer, job.reference.optimizer)],
             _stamps(job.data.path),
             _stamps(job.load_trace),
         ]

@@ -12,8 +12,12 @@ from ..config.validate import ConfigError, suggestion
 
 # Each key that picks a preset, as the user writes it and as Hydra does.
 GROUPS = {
-    **{name: name for name in ("model", "data", "determinism", "tolerance", "experiment", "launcher")},
+    **{
+        name: name
+        for name in ("model", "data", "determinism", "tolerance", "optimizer", "experiment", "launcher")
+    },
     "reference.model": "model@reference.model",
+    "reference.optimizer": "optimizer@reference.optimizer",
     "reference.determinism": "determinism@reference.determinism",
 }
 # `reference.model` is null, which has no keys to set. This preset gives it them, and sets none.

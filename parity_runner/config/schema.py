@@ -47,6 +47,13 @@ class Compile:
 
 
 @dataclass
+class Optimizer:
+    name: str | None = None  # none, sgd, adam, adamw, file or target. A reference's null is the candidate's.
+    _target_: str | None = None  # dotted path of any optimizer's class
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class Setup:
     """How one side runs the model."""
 
@@ -69,6 +76,7 @@ class Setup:
 class Reference(Setup):
     dtype: str = "float64"
     model: Model | None = None
+    optimizer: Optimizer = field(default_factory=Optimizer)
 
 
 @dataclass
@@ -107,6 +115,10 @@ class Job(Setup):
     mode: str = "train"
     backward: bool = True
     repeats: int = 2
+    steps: int = 1
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    clip_grad_norm: float | None = None
+    loss_scale: float | None = None
     reference: Reference = field(default_factory=Reference)
     tolerance: Tolerance = field(default_factory=Tolerance)
     derivatives: str = "custom"  # custom, all or none
@@ -117,3 +129,7 @@ class Job(Setup):
     save_trace: str | None = None
     load_trace: str | None = None
     export_recorder: str | None = None  # write a program that records this job's trace elsewhere
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self.optimizer.name not in (None, "none")

@@ -14,17 +14,19 @@ from ..verdicts import VERDICTS
 from ..worker.protocol.executions import EXECUTIONS
 from ..worker.protocol.formats import AS_BUILT
 from .catalog import BUILTIN_MODELS, torchvision_models
-from .schema import Data, Job, Model, Override, Setup, Tolerance
+from .schema import Data, Job, Model, Optimizer, Override, Setup, Tolerance
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 POLICIES = ("calibrated", "bitwise", "assert_close", "absolute")
 MODEL_SOURCES = ("torchvision", "builtin", "file", "timm", "hf", "target")
+OPTIMIZERS = ("none", "sgd", "adam", "adamw", "file", "target")
 
 # Far above real use: they turn a slip of the finger into a message, not a full disk or a week's wait.
 MAX_BATCH_SIZE = 1_000_000
 MAX_IMAGE_SIZE = 16_384
 MAX_SEQUENCE_LENGTH = 1_000_000
 MAX_REPEATS = 10_000
+MAX_STEPS = 1_000_000
 MAX_THREADS = 4_096
 MAX_SEED = 2**32 - 1  # the largest that every generator takes
 MAX_TIMEOUT_S = 1_000_000
@@ -65,6 +67,7 @@ def checked(job: Job) -> Job:
     _check_setup(job, "")
     _check_setup(job.reference, "reference.")
     _check_tolerance(job.tolerance)
+    _check_training(job)
     for setup in (job, job.reference):
         if job.backward and not EXECUTIONS[setup.execution].has_backward:
             raise ConfigError(f"execution={setup.execution} has no backward pass, so set backward=false.")
@@ -191,6 +194,42 @@ def _check_setup(setup: Setup, side: str) -> None:
             f"{side}determinism.cublas_workspace={switches.cublas_workspace} is not of the form "
             ":SIZE:COUNT. The deterministic ones are :4096:8 and :16:8."
         )
+
+
+def _check_training(job: Job) -> None:
+    job.steps = _whole("steps", job.steps, 1, MAX_STEPS)
+    for key in ("clip_grad_norm", "loss_scale"):
+        if getattr(job, key) is not None:
+            setattr(job, key, _positive(key, getattr(job, key), math.inf))
+    _check_optimizer(job.optimizer, "optimizer", job.model)
+    _check_optimizer(job.reference.optimizer, "reference.optimizer", job.reference.model or job.model)
+    job.optimizer.name = job.optimizer.name or "none"
+    if job.load_trace:  # the trace says whether there is an optimizer
+        return
+    if not job.backward and (job.has_optimizer or job.loss_scale):
+        key = "optimizer" if job.has_optimizer else "loss_scale"
+        raise ConfigError(f"{key} needs gradients, so it cannot go with backward=false.")
+    needing = {
+        "clip_grad_norm": job.clip_grad_norm,
+        "optimizer.args": job.optimizer.args,
+        "reference.optimizer": job.reference.optimizer.args
+        or job.reference.optimizer.name not in (None, "none"),
+    }
+    for key in (key for key, is_set in needing.items() if is_set and not job.has_optimizer):
+        raise ConfigError(f"{key} has no effect without an optimizer. Add one, such as optimizer=adamw.")
+    if job.has_optimizer and job.reference.optimizer.name == "none":
+        raise ConfigError("reference.optimizer=none leaves nothing to hold the candidate's updates against.")
+
+
+def _check_optimizer(optimizer: Optimizer, key: str, model: Model) -> None:
+    if optimizer._target_:
+        optimizer.name = "target"
+    elif optimizer.name is not None:
+        optimizer.name = _choice(key, optimizer.name, OPTIMIZERS)
+    if optimizer.name == "target" and not optimizer._target_:
+        raise ConfigError(f"{key}=target needs {key}._target_=, the dotted path of an optimizer's class.")
+    if optimizer.name == "file" and model.source != "file":
+        raise ConfigError(f"{key}=file needs a model file that defines optimizer(model).")
 
 
 def _check_tolerance(tolerance: Tolerance) -> None:

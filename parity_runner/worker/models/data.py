@@ -1,4 +1,4 @@
-"""Makes a job's one batch: seeded random numbers, images, MNIST digits, or the tensors in a file."""
+"""Makes a step's batch: seeded random numbers, images, MNIST digits, or the tensors in a file."""
 
 from __future__ import annotations
 
@@ -31,6 +31,12 @@ class Sample:
 
 def batch_size_of(job: dict[str, Any]) -> int:
     return job["batch_size"] or DEFAULT_BATCH_SIZE
+
+
+def rows_for(job: dict[str, Any], available: int) -> list[int]:
+    """Each step takes the next `batch_size` rows of a file, and starts over at its end."""
+    size = job["batch_size"] or available
+    return [((job["step"] - 1) * size + row) % available for row in range(size)]
 
 
 def sample_shape(model: dict[str, Any], job: dict[str, Any], own: tuple[int, ...]) -> tuple[int, ...]:
@@ -103,7 +109,7 @@ def rows_of(batch: Batch) -> int:
 
 
 def tensors_batch(job: dict[str, Any], takes_labels: bool) -> Batch:
-    """The file's tensors as arguments: all of each, or its first `batch_size` rows where that is set."""
+    """The file's tensors as arguments: all of each, or `batch_size` rows where that is set."""
     path = existing_path(job["data"]["path"], "data.path")
     content = read_tensors(path)
     if not isinstance(content, Mapping):
@@ -120,7 +126,7 @@ def tensors_batch(job: dict[str, Any], takes_labels: bool) -> Batch:
         for name, count in rows.items():
             if count < size:
                 raise SetupError(f"batch_size={size}, but {name!r} in {path} has only {count} rows.")
-            tensors[name] = tensors[name][:size].clone()
+            tensors[name] = tensors[name][rows_for(job, count)]
     elif len(set(rows.values())) == 1:
         size = max(rows.values())
 

@@ -1,4 +1,4 @@
-"""The user's own model, from a Python file with build(), inputs() and perhaps loss(output)."""
+"""The user's own model, from a Python file with build(), inputs() and perhaps loss() and optimizer()."""
 
 from __future__ import annotations
 
@@ -75,7 +75,13 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
         make_batch=lambda: _batch(file, model, job, takes_labels),
         loss=loss if loss is None or takes_labels else ignoring_targets(loss),
         recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model["args"]),
+        make_optimizer=lambda **args: _own_optimizer(file, built, args),
     )
+
+
+def _own_optimizer(file: ModuleType, built: Any, args: dict[str, Any]) -> Any:
+    with as_setup_error(f"optimizer() of {Path(str(file.__file__)).name} failed", file.__file__):
+        return _function(file, "optimizer")(built, **args)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -141,9 +147,9 @@ def _batch(file: ModuleType, model: dict[str, Any], job: dict[str, Any], takes_l
     elif model["input_shape"]:
         batch = sample_batch(Sample(sample_shape(model, job, ())), job)
     elif source == "random":
-        batch = _own_batch(file, job["batch_size"])
+        batch = _own_batch(file, job["batch_size"], job["step"])
     else:
-        own = _own_batch(file, None)
+        own = _own_batch(file, None, job["step"])
         if own.kwargs or len(own.args) != 1 or not isinstance(own.args[0], torch.Tensor):
             raise SetupError(f"data={source} needs a model of one input, but inputs() gives it others.")
         batch = sample_batch(Sample(sample_shape(model, job, tuple(own.args[0].shape[1:]))), job)
@@ -155,9 +161,10 @@ def _batch(file: ModuleType, model: dict[str, Any], job: dict[str, Any], takes_l
     return batch
 
 
-def _own_batch(file: ModuleType, size: int | None) -> Batch:
+def _own_batch(file: ModuleType, size: int | None, step: int) -> Batch:
     inputs = _function(file, "inputs")
-    parameter = inspect.signature(inputs).parameters.get("batch_size")
+    taken = inspect.signature(inputs).parameters
+    parameter = taken.get("batch_size")
     if parameter is None and size is not None:
         raise SetupError(
             f"batch_size={size} cannot be applied: inputs() in {file.__file__} takes no batch_size. "
@@ -166,7 +173,7 @@ def _own_batch(file: ModuleType, size: int | None) -> Batch:
     if parameter is not None and size is None:
         size = parameter.default if isinstance(parameter.default, int) else DEFAULT_BATCH_SIZE
     with as_setup_error(f"inputs() of {Path(str(file.__file__)).name} failed", file.__file__):
-        arguments = inputs() if parameter is None else inputs(batch_size=size)
+        arguments = inputs(**{n: value for n, value in (("batch_size", size), ("step", step)) if n in taken})
 
     if isinstance(arguments, Mapping):
         return Batch((), dict(arguments), size=size)

@@ -43,7 +43,7 @@ def _instantiate(value: Any, imports: list[str]) -> tuple[Any, str]:
         return {key: item for key, (item, _) in entries.items()}, f"{{{source}}}"
 
     target = value["_target_"]
-    constructor = _locate(target, imports)
+    constructor = locate(target, imports, "model")
     args, args_text = entries.pop("_args_", ([], ""))
     arguments = [f"*{args_text}"] if args else []
     arguments += [f"{key}={text}" for key, (_, text) in entries.items()]
@@ -52,9 +52,10 @@ def _instantiate(value: Any, imports: list[str]) -> tuple[Any, str]:
     return built, f"{target}({', '.join(arguments)})"
 
 
-def _locate(target: str, imports: list[str]) -> Any:
+def locate(target: str, imports: list[str], key: str) -> Any:
+    """The modules that it takes are added to `imports`."""
     path, *attributes = target.split(".")
-    found = require(path, f"model._target_={target}")
+    found = require(path, f"{key}._target_={target}")
     imports.append(path)
     for attribute in attributes:
         parent, path = path, f"{path}.{attribute}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..protocol.error_hints import unknown_choice
 from . import from_builtin, from_file, from_hf, from_target, from_timm, from_torchvision
-from .seeding import seed_everything
+from .seeding import seed_everything, seed_of_step
 from .source import Batch, Source
 from .weights import load_weights, names_a_file
 
@@ -28,14 +28,16 @@ def load_source(model: dict[str, Any], job: dict[str, Any]) -> Source:
         raise unknown_choice("model.source", kind, LOADERS)
 
     seed_everything(job["seed"])
+    job = dict(job)  # the loader's own, in which it finds the step whose batch is wanted
     source = LOADERS[kind](model, job)
     weights = model["weights"]
     if weights and (kind != "torchvision" or names_a_file(weights)):
         load_weights(source.model, weights)
 
-    def make_batch() -> Batch:
+    def make_batch(step: int = 1) -> Batch:
         # The batch must not depend on how many numbers this release's initialisers drew.
-        seed_everything(job["seed"])
+        seed_everything(seed_of_step(job["seed"], step))
+        job["step"] = step
         return source.make_batch()
 
     return replace(source, make_batch=make_batch)

@@ -8,6 +8,11 @@ import numpy as np
 import torch
 
 
+def seed_of_step(seed: int, step: int) -> int:
+    """A long stride, so that jobs with neighbouring seeds share no batch."""
+    return (seed + 1_000_003 * (step - 1)) % 2**32
+
+
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -22,11 +22,12 @@ class Batch:
 @dataclass
 class Source:
     model: torch.nn.Module
-    make_batch: Callable[[], Batch]
+    make_batch: Callable[..., Batch]  # it may be given the step, counted from 1
     # From the output and the targets. None asks for a random projection of every output.
     loss: Callable[[Any, Any], torch.Tensor] | None = None
     # Lines of Python that set `model` in a fresh interpreter, for reproducers. Weights are loaded later.
     recipe: str | None = None
+    make_optimizer: Callable[..., Any] | None = None  # a model file's own, from `optimizer.args`
 
 
 def ignoring_targets(loss: Callable[[Any], torch.Tensor]) -> Callable[[Any, Any], torch.Tensor]:

@@ -8,11 +8,12 @@ import torch
 
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
+from .data import rows_for
 from .tensor_files import existing_path
 
 
 def tokenized_prompts(tokenizer: Any, job: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """One prompt on each line: all of them, or the first `batch_size`. They are padded, and never cut."""
+    """One prompt on each line: all of them, or `batch_size` of them. They are padded, and never cut."""
     path, size = existing_path(job["data"]["path"], "data.path"), job["batch_size"]
     with as_setup_error(f"Cannot read {path} as UTF-8 text"):
         lines = path.read_text(encoding="utf-8-sig").split("\n")
@@ -22,7 +23,11 @@ def tokenized_prompts(tokenizer: Any, job: dict[str, Any]) -> dict[str, torch.Te
     with as_setup_error(f"The tokenizer fails on the prompts in {path}"):
         if getattr(tokenizer, "pad_token", "") is None:  # as in most decoders; the mask hides it anyway
             tokenizer.pad_token = tokenizer.eos_token
-        inputs = dict(tokenizer(prompts[:size], padding=True, return_tensors="pt"))
+        inputs = dict(
+            tokenizer(
+                [prompts[row] for row in rows_for(job, len(prompts))], padding=True, return_tensors="pt"
+            )
+        )
     length, longest = inputs["input_ids"].size(1), getattr(tokenizer, "model_max_length", None)
     if longest and length > longest:
         raise SetupError(f"A prompt in {path} has {length} tokens, and the model takes at most {longest}.")

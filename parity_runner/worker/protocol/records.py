@@ -93,6 +93,7 @@ class WorkloadHeader:
     trains_rnns: bool = False
     input_gradients: List[str] = field(default_factory=list)  # the inputs that came requiring one
     dtypes: List[str] = field(default_factory=list)  # of the sides: values are rounded to the narrowest
+    step: int = 1
 
 
 @dataclass

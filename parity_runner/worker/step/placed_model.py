@@ -19,6 +19,7 @@ from ..protocol.formats import AS_BUILT, FORMATS, nominal
 from ..protocol.keys import LOSS
 from ..protocol.records import Loaded, Partners, Unmatched
 from . import placement, subclasses, workload
+from .batches import load_batch
 from .loss import Loss
 from .program import Programs
 from .randomness import Rate, switch_dropout_off
@@ -103,7 +104,7 @@ class PlacedModel:
         self.dropout_rates = [rate for rate in switched_off if rate[0].training]
         if header.trains_rnns and placement.let_rnns_run_backward(self.model):
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
-        self.batch = workload.load_batch(stored, self.source, as_given=self._cast_to is None)
+        self.batch = load_batch(stored, self.source, as_given=self._cast_to is None)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
         watched = set(self.partners.one_to_one)
         parameters = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}

@@ -1,0 +1,2 @@
+# torch.optim.Adam. Takes optimizer.args.
+name: adam

@@ -1,0 +1,2 @@
+# torch.optim.AdamW. Takes optimizer.args.
+name: adamw

@@ -1,0 +1,2 @@
+# The weights stay as they are.
+name: none

@@ -1,0 +1,2 @@
+# torch.optim.SGD. Takes optimizer.args.
+name: sgd

@@ -1,0 +1,74 @@
+"""A step's batch, stored as data and loaded again."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+
+from ..base import nest
+from ..base.recording import Recording, Writer
+from ..base.tensors import (
+    dtype_name,
+    is_complex,
+    is_strided,
+    laid_out,
+)
+from ..models import Batch, Source
+from ..protocol.keys import ROOT, Key
+from .rounding import dtype_for, rounded
+
+
+def store_batch(batch: Batch, dtypes: Sequence[str], writer: Writer) -> None:
+    """`dtypes` are those of the sides."""
+    contents = (batch.args, batch.kwargs, batch.targets)
+    for name, tensor in nest.tensors_in(contents):
+        stride = tensor.stride() if is_strided(tensor) else None
+        values = rounded(tensor, dtype_for(dtype_name(tensor), dtypes))
+        writer.add(Key(ROOT, 0, "batch", name), values, layout=stride, given_as=dtype_name(tensor))
+    given = nest.tensors_in(nest.packed(batch.args, batch.kwargs))
+    writer.note(input_gradients=[name for name, tensor in given if tensor.requires_grad])
+    writer.note(batch=_outline(contents), batch_size=batch.size, dtypes=dtypes)
+
+
+def _outline(value: Any) -> Any:
+    """The batch's nesting as JSON, or None if it holds objects that only the model's code can make."""
+    if isinstance(value, torch.Tensor):
+        return {"tensor": True} if is_strided(value) and not is_complex(value) else None
+    if value is None or type(value) in (bool, int, float, str):
+        return {"value": value}
+    if type(value) in (tuple, list) or (type(value) is dict and all(isinstance(k, str) for k in value)):
+        items = [_outline(item) for item in (value.values() if isinstance(value, dict) else value)]
+        labels = list(value) if isinstance(value, dict) else None
+        return None if None in items else {"kind": type(value).__name__, "items": items, "labels": labels}
+    return None
+
+
+def _skeleton(outline: dict[str, Any]) -> Any:
+    if "items" not in outline:
+        return torch.zeros(0) if "tensor" in outline else outline["value"]
+    items = [_skeleton(item) for item in outline["items"]]
+    if outline["kind"] == "dict":
+        return dict(zip(outline["labels"], items))
+    return tuple(items) if outline["kind"] == "tuple" else items
+
+
+def load_batch(workload: Recording, source: Source, as_given: bool) -> Any:
+    """(args, kwargs, targets), on the CPU. Its floats are in float64, unless they are wanted `as_given`."""
+
+    def stored(name: str, own: torch.Tensor) -> torch.Tensor:
+        key = Key(ROOT, 0, "batch", name)
+        values = workload[key]
+        if not is_strided(own):
+            return values.to_sparse()
+        dtype = (
+            own.dtype if is_complex(own) else torch.float64 if values.is_floating_point() else values.dtype
+        )
+        if as_given:
+            dtype = getattr(torch, workload.entries[key].get("given_as", dtype_name(values)))
+        return laid_out(values, workload.entries[key]["layout"], dtype, torch.device("cpu"))
+
+    if workload.workload_header.batch is not None:
+        return nest.mapped(_skeleton(workload.workload_header.batch), stored)
+    own = source.make_batch(workload.workload_header.step)
+    return nest.mapped((own.args, own.kwargs, own.targets), stored)
