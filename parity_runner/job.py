@@ -11,12 +11,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from .comparison.checks.cross_checks import CrossChecks
+from .comparison.history import History
 from .comparison.report.rows import tables_of
 from .comparison.result import Result
-from .comparison.run import Comparison
 from .comparison.sides.recorded_side import RecordedSide
 from .comparison.sides.saved_trace import job_as_recorded, trace_destination
 from .comparison.sides.sides import Sides
+from .comparison.steps import Steps
 from .config.schema import Job, Model
 from .launch.workers import Progress, Worker, WorkerLost
 from .tables.tables import Tables
@@ -35,7 +36,15 @@ def run_job(
 
     `live` supplies workers in this process, for models that exist nowhere else.
     """
-    started, result = time.time(), Result()
+    started = time.time()
+    return finished_tables(*compared(job, output_dir, progress, live), started, output_dir)
+
+
+def compared(
+    job: Job, output_dir: Path | None, progress: Progress | None, live: Callable[[Model], Worker] | None
+) -> tuple[Job, History]:
+    """The job as it was run, which a loaded trace has a say in, and what was found."""
+    history = History(job.tolerance.fail_on)
     try:
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(_scratch_folder(output_dir, is_shared=live is not None))
@@ -48,18 +57,16 @@ def run_job(
             else:
                 candidate = RecordedSide(scratch / "trace")
             sides = stack.enter_context(Sides(job, scratch, progress or (lambda step: None), live))
-            comparison = Comparison(
-                CrossChecks(job, sides, candidate, scratch), output_dir and output_dir.absolute()
-            )
-            result = comparison.result
-            comparison.run()
+            Steps(
+                CrossChecks(job, sides, candidate, scratch), history, output_dir and output_dir.absolute()
+            ).run()
     except (SetupError, WorkerLost) as error:
-        result.error = str(error)
+        history.latest.error = str(error)
     except OSError as error:
-        result.error = f"Cannot use {error.filename or 'the output folder'}: {error.strerror}."
+        history.latest.error = f"Cannot use {error.filename or 'the output folder'}: {error.strerror}."
     except Exception:
-        result.error = f"parity_runner itself failed; please report this.\n{traceback.format_exc()}"
-    return _tables(job, result, started, output_dir)
+        history.latest.error = f"parity_runner itself failed; please report this.\n{traceback.format_exc()}"
+    return job, history
 
 
 @contextlib.contextmanager
@@ -75,14 +82,14 @@ def _scratch_folder(output_dir: Path | None, is_shared: bool) -> Iterator[Path]:
 
 
 def error_tables(job: Job, message: str, output_dir: Path) -> Tables:
-    return _tables(job, Result(error=message), time.time(), output_dir)
+    return finished_tables(job, History((), Result(error=message)), time.time(), output_dir)
 
 
-def _tables(job: Job, result: Result, started: float, output_dir: Path | None) -> Tables:
+def finished_tables(job: Job, history: History, started: float, output_dir: Path | None) -> Tables:
     run = {
         "run_id": uuid.uuid4().hex[:12],
         "started_at": datetime.fromtimestamp(started, UTC),
         "duration_s": time.time() - started,
         "output_dir": output_dir and str(output_dir.absolute()),
     }
-    return tables_of(job, result, run)
+    return tables_of(job, history, run)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .worker.protocol.formats import AS_BUILT
 from .worker.protocol.keys import Key
 from .worker.protocol.messages import CallScript, OpScript
-from .worker.protocol.records import TraceSummary
+from .worker.protocol.records import Description, TraceSummary
 
 _HEAD = """# {title}
 # Exits with a status other than 0 while the fault is there. Its tensors are in the .npz file beside it.
@@ -163,14 +163,9 @@ def write_reproducer(
     differences: FiniteDifferences | None = None,
 ) -> Path:
     """Write the script beside its tensors. `differences` holds the gradients against those."""
-    side, setup = summary.side, summary.side.setup
+    side = summary.side
     what = script.op if isinstance(script, OpScript) else f"The {phase} pass of {module or 'the model'}"
-    title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {side.environment['torch']}."
-    imports = "".join(f"importlib.import_module({name!r})\n" for name in setup["imports"])
-    text = _HEAD.format(
-        title=ascii(title)[1:-1], data=data.name, imports=imports and imports + "\n", device=setup["device"]
-    )
-    text += _switches(setup, side.environment)
+    text = script_head(what, data, side)
     # A model file may be what registers the faulty kernel.
     if side.recipe and (isinstance(script, CallScript) or summary.origin.job["model"]["source"] == "file"):
         text += side.recipe.strip() + "\n\n"
@@ -188,6 +183,17 @@ def write_reproducer(
     path = data.with_suffix(".py")
     path.write_text(text, encoding="utf-8")
     return path
+
+
+def script_head(what: str, data: Path, side: Description) -> str:
+    """The imports and switches, and a function that loads a tensor from `data`."""
+    setup = side.setup
+    title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {side.environment['torch']}."
+    imports = "".join(f"importlib.import_module({name!r})\n" for name in setup["imports"])
+    text = _HEAD.format(
+        title=ascii(title)[1:-1], data=data.name, imports=imports and imports + "\n", device=setup["device"]
+    )
+    return text + _switches(setup, side.environment)
 
 
 def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:

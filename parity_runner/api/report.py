@@ -23,6 +23,7 @@ class Report:
         self.tensors: pd.DataFrame = tables.tensors.to_pandas()
         self.culprits: pd.DataFrame = tables.culprits.to_pandas()
         self.graph: pd.DataFrame = tables.graph.to_pandas()
+        self.steps: pd.DataFrame = tables.steps.to_pandas()
         self._worst = tables.of_worst_run()
         (self._run,) = runs_of(self._worst)
         self.verdict: str = self._run.verdict
@@ -30,6 +31,7 @@ class Report:
         self.culprit_module: str | None = self._run.row["culprit_module"]
         self.culprit_phase: str | None = self._run.row["culprit_phase"]
         self.culprit_op: str | None = self._run.row["culprit_op"]
+        self.culprit_step: int | None = self._run.row["culprit_step"]
 
     def kept(self, side: str) -> dict[str, Any]:
         """The arrays that the `keep` key asked for, from the "candidate" or the "reference"."""

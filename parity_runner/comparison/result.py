@@ -1,4 +1,4 @@
-"""All that a comparison found, before it is put into words and tables."""
+"""All that the comparison of one step found, before it is put into words and tables."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 from ..judge.combine import Judged, Outcome, combine
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Differences
-from ..worker.protocol.records import CallRecord, Runs
+from ..worker.protocol.records import CallRecord, Runs, TraceSummary
 from .checks.culprits import Culprit, Culprits
+from .checks.drift import Drift
+from .checks.updates import Update
+from .sides.sides import Side
 
 
 class Crash(NamedTuple):
@@ -19,6 +22,7 @@ class Crash(NamedTuple):
 class Result:
     """`Comparison` alone fills it in, as the job goes, so a job that stops still has a report."""
 
+    step: int = 1
     judged: list[Judged] = field(default_factory=list)
     calls: dict[CallId, CallRecord] = field(default_factory=dict)
     graph: list[dict[str, Any]] = field(default_factory=list)
@@ -27,12 +31,20 @@ class Result:
     error: str | None = None
     runs: Runs | None = None
     end_to_end: Differences = field(default_factory=Differences)
+    loss: float | None = None  # the candidate's
+    drift: Drift = field(default_factory=Drift)
     is_accounted_for: bool = False  # every result of every run was held against the reference
     departs: str | None = None
     batch_size: int | None = None
     notes: list[str] = field(default_factory=list)
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
+
+    def add_update(self, update: Update, summary: TraceSummary, side: Side | None) -> None:
+        """`side` is where a reproducer can be tried."""
+        self.judged += update.judged
+        self.notes[:0] = update.notes
+        self.culprits.add_update(update, self.calls, update.reproducer(summary, side))
 
     @property
     def has_fault(self) -> bool:

@@ -1,6 +1,4 @@
-"""One comparison, from starting its sides to the last experiment."""
-
-from pathlib import Path
+"""The comparison of one step, from its recording to the last experiment."""
 
 from ..judge.combine import Judged
 from ..judge.evidence import Finding
@@ -10,13 +8,13 @@ from ..launch.workers import WorkerLost
 from ..verdicts import FAULTS
 from ..worker.protocol import trace
 from ..worker.protocol.keys import ROOT
-from ..worker.protocol.messages import ListWarnings, Prepare
-from ..worker.protocol.records import Failure
+from ..worker.protocol.messages import ListWarnings
+from ..worker.protocol.records import Failure, Loaded
 from .checks.completeness import check_completeness
 from .checks.cross_checks import CrossChecks
-from .checks.culprits import Culprits
 from .checks.default_kernels import check_default_kernels
 from .checks.derivatives import check_derivatives, check_masks
+from .checks.drift import Drift, FreeTraining
 from .checks.dropped_branches import check_dropped_branches
 from .checks.end_to_end import EndToEnd
 from .checks.findings import Findings
@@ -28,28 +26,27 @@ from .checks.overflows import list_overflows
 from .checks.parts_alone import check_parts_alone
 from .checks.replay import Replay
 from .checks.strays import check_strays
+from .checks.updates import Update, update_request
 from .checks.whole_program import WholeProgram
 from .report import notes
 from .report.patterns import on_unused_patterns
 from .result import Crash, Result
 from .sides import failures
-from .sides.partners import match_names
-from .sides.saved_trace import origin_of, refuse_other_parameters
-from .sides.sides import arbiter_for, implementations_differ, setup_of
+from .sides.saved_trace import origin_of
+from .sides.sides import Side, implementations_differ
 
 _OF_FORMULAS = ("formula", "draw")  # the roles of findings that no way of running the candidate would change
 
 
 class Comparison:
-    def __init__(self, cross: CrossChecks, output_dir: Path | None) -> None:
+    def __init__(self, cross: CrossChecks, reference: Side, reference_loaded: Loaded, result: Result) -> None:
         self._cross, self._job, self._candidate = cross, cross.job, cross.candidate
-        self._output_dir = output_dir
-        self._reference_model = self._job.reference.model or self._job.model
-        self.result = Result(culprits=Culprits(output_dir))
+        self._reference, self._reference_loaded = reference, reference_loaded
+        self._end_to_end = EndToEnd(cross.candidate, reference)
+        self.result, self._output_dir = result, result.culprits.output_dir
 
-    def run(self) -> None:
+    def run(self, free: FreeTraining | None) -> None:
         result = self.result
-        self._open()
         try:
             direct = self._record_and_replay()
         except WorkerLost:
@@ -80,8 +77,15 @@ class Comparison:
             one_sided_state(self._candidate.summary.loaded, self._reference_loaded, self._cross.partners)
         )
         self._add(insides.check_pairing())
-        self._ask_who_departs(decisive, formulas.replay, is_by_twin=layers.reference is insides.twin)
-        self._follow_up(decisive)
+        if result.culprits.are_examined:
+            self._ask_who_departs(decisive, formulas.replay, is_by_twin=layers.reference is insides.twin)
+            self._follow_up(decisive)
+        if self._job.has_optimizer and not (result.crash or result.error):
+            self._check_update()
+        if free and not (result.crash or result.error):
+            result.drift = free.step(
+                self._end_to_end.setting(direct, insides.draws), layers.coarsest_precision
+            )
 
     def _add(self, found: Findings) -> None:
         self.result.judged += found.judged
@@ -103,32 +107,6 @@ class Comparison:
     def _crash(self) -> Failure | None:
         return failures.crash_in(self._candidate.stored)
 
-    def _open(self) -> None:
-        job, result, candidate, sides = self._job, self.result, self._candidate, self._cross.sides
-        if not job.load_trace:
-            candidate.side = sides.start("candidate", setup_of(job), job.model)
-        reference = self._reference = sides.start("reference", setup_of(job.reference), self._reference_model)
-        live = list(filter(None, (candidate.side, reference)))
-        for side in live:
-            result.environments[side.role] = side.description.environment
-            result.notes += side.description.notes
-        if job.reference.model:
-            self._cross.partners = match_names(candidate, reference, job.reference.model.rename)
-        if candidate.side:
-            theirs, folder = reference.description, str(candidate.folder)
-            reference.ask(
-                Prepare.between(folder, candidate.side.description, theirs.setup, theirs.can_watch_ops)
-            )
-        else:
-            result.environments["candidate"] = candidate.description.environment
-        loading = [side.start_loading(candidate.folder) for side in live]
-        loaded = self._reference_loaded = [finish() for finish in loading][-1]
-        self._end_to_end = EndToEnd(candidate, reference)
-        result.batch_size = loaded.batch_size
-        result.notes += loaded.workload_notes
-        if job.load_trace and not job.reference.model:
-            refuse_other_parameters(loaded.unmatched)
-
     def _record_and_replay(self) -> Replay:
         candidate, kept = self._candidate, self._output_dir and self._output_dir / "kept"
         # Some models cannot give gradients for their inputs, which their users never ask for.
@@ -136,7 +114,7 @@ class Comparison:
             if candidate.side:
                 after_forward = self._end_to_end.begin if input_gradients else None
                 candidate.record_trace(input_gradients, origin_of(self._job), after_forward)
-            self.result.runs = candidate.runs
+            self.result.runs, self.result.loss = candidate.runs, candidate.runs.loss
             self._end_to_end.collect()
             replay = self._cross.replay_layers(candidate, self._reference, kept)
             if not (replay.failure and self._crash and candidate.is_live):
@@ -156,9 +134,7 @@ class Comparison:
         retyped = {seen.key.module for seen in direct.observations if seen.problem == "dtype"}
         if retyped and (ROOT in retyped or not implementations_differ(self._job)):
             return direct  # an arbiter would not see it
-        replay = direct.by(
-            self._cross.start("arbiter", arbiter_for(self._reference.setup), self._reference_model)
-        )
+        replay = direct.by(self._cross.arbiter_of(self._reference))
         if not replay.failure:
             return replay
         self.result.notes.append(
@@ -227,11 +203,27 @@ class Comparison:
     def _measure_end_to_end(self, direct: Replay, draws: str | None) -> None:
         result, tolerance = self.result, self._job.tolerance
         result.end_to_end = self._end_to_end.differences(direct, draws)
+        if result.end_to_end.losses:
+            result.loss, reference_loss = result.end_to_end.losses
+            result.drift = Drift(None if self._job.has_optimizer and self._job.steps > 1 else reference_loss)
         if result.end_to_end.failure:
             result.error = f"The reference raises when it runs on its own.\n{result.end_to_end.failure.error}"
         elif tolerance.policy == "absolute":
             result.judged = by_absolute_policy(result.judged, result.end_to_end.rows, tolerance)
             result.culprits.keep_only([item for item in result.judged if item.is_fault])
+
+    def _check_update(self) -> None:
+        result, candidate, tolerance = self.result, self._candidate, self._job.tolerance
+        modules, failure = candidate.description.modules, candidate.runs.failures.get(trace.UPDATE)
+        request = update_request(candidate.folder / trace.UPDATE, tolerance, modules, self._output_dir)
+        reply = self._reference.ask(request)
+        if reply.failure:
+            who = "Both optimizers raise" if failure else "The reference's optimizer alone raises"
+            result.error = f"{who}.\n{reply.failure.error}"
+        elif failure:
+            self._report_crash(failure, None)
+        else:
+            result.add_update(Update(request, reply, tolerance), candidate.summary, candidate.side)
 
     def _ask_who_departs(self, replay: Replay, of_formulas: Replay | None, is_by_twin: bool) -> None:
         result, culprit = self.result, self.result.outcome.culprit

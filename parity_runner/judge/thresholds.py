@@ -77,6 +77,9 @@ SAME_FORMULA = 2.0**-36  # far above float64's round-off in a deep net, and far 
 GROSS = 0.01  # tensors that mean different things differ by more
 UNDONE = 100.0  # times the results' difference: a gross difference that is larger still does not reach them
 
+# Updates
+SWALLOWED = 0.5  # of the elements that should move: a narrow dtype that holds more still is hardly training
+
 # How much was seen
 
 BLIND = 0.25  # a tensor in which a fault of this size would pass has not really been checked

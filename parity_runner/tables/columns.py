@@ -44,6 +44,7 @@ RUNS = pa.schema(
         ("overrides", pa.list_(_TEXT)),  # as typed, for this job
         ("fingerprint", _TEXT),  # of the config, code and environment
         ("output_dir", _TEXT),
+        ("culprit_step", _INT),
     ]
 )
 
@@ -71,6 +72,7 @@ TENSORS = pa.schema(
         ("smallest_visible_fault", _FLOAT),
         ("distinct_values", _INT),
         ("detail", _TEXT),
+        ("step", _INT),
     ]
 )
 
@@ -108,4 +110,16 @@ GRAPH = pa.schema(
     ]
 )
 
-SCHEMAS = {"runs": RUNS, "tensors": TENSORS, "culprits": CULPRITS, "graph": GRAPH}
+STEPS = pa.schema(
+    [
+        ("run_id", _TEXT),
+        ("step", _INT),
+        ("verdict", _TEXT),
+        ("candidate_loss", _FLOAT),
+        ("reference_loss", _FLOAT),
+        ("weight_distance", _FLOAT),  # between the sides, each training freely
+        ("twin_distance", _FLOAT),  # the same for twins that differ by round-off alone
+    ]
+)
+
+SCHEMAS = {"runs": RUNS, "tensors": TENSORS, "culprits": CULPRITS, "graph": GRAPH, "steps": STEPS}

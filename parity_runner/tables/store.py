@@ -12,7 +12,7 @@ from ..verdicts import VERDICTS
 from .columns import FORMAT_VERSION, SCHEMAS
 from .tables import Tables
 
-# Four files cannot be renamed in one step, but a folder can. They are written to _WRITING, which becomes
+# Several files cannot be renamed in one step, but a folder can. They are written to _WRITING, which becomes
 # _WRITTEN once all are whole. From then on the write counts, even if it is killed while moving them out.
 _WRITING = ".tables-writing"
 _WRITTEN = ".tables-written"

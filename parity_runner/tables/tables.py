@@ -1,7 +1,7 @@
-"""The four tables of a run or a sweep, in memory."""
+"""The tables of a run or a sweep, in memory."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +17,7 @@ class Tables:
     tensors: pa.Table
     culprits: pa.Table
     graph: pa.Table
+    steps: pa.Table
 
     @classmethod
     def from_rows(cls, **rows: Iterable[Mapping[str, Any]]) -> "Tables":
@@ -35,4 +36,4 @@ class Tables:
 
     def with_run_columns(self, **values: Any) -> "Tables":
         runs = [{**run, **values} for run in self.runs.to_pylist()]
-        return Tables(pa.Table.from_pylist(runs, SCHEMAS["runs"]), self.tensors, self.culprits, self.graph)
+        return replace(self, runs=pa.Table.from_pylist(runs, SCHEMAS["runs"]))

@@ -50,6 +50,16 @@ def count_axis(title: str, low: int, high: int) -> Axis:
     return Axis(title, low, high, {tick: f"{tick:,}" for tick in ticks}, log=False)
 
 
+def linear_axis(title: str, values: Iterable[float]) -> Axis:
+    finite = [value for value in values if abs(value) < 1e300] or [0.0]
+    low, high = min(finite), max(finite)
+    span = high - low if high - low > 1e-5 * abs(high) else abs(high) or 1.0
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    step = next(factor * power for factor in (1, 2, 5, 10) if span / (factor * power) <= 6)
+    ticks = [count * step for count in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    return Axis(title, ticks[0], ticks[-1], {tick: f"{tick:.6g}" for tick in ticks}, log=False)
+
+
 def size_axis(title: str, sizes: Iterable[int]) -> Axis:
     """Logarithmic, with ticks at the sizes themselves where there is room."""
     ordered = sorted(set(sizes))

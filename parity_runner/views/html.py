@@ -14,6 +14,7 @@ from .listings import graph_listing, job_listing, tensor_listing
 from .plots import pass_plots, sweep_plots
 from .run import Run, runs_of
 from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, environment_rows, summary_lines, title
+from .step_plots import step_plots
 from .sweep import Sweep
 from .templates import ASSETS, rendered, template
 
@@ -56,6 +57,7 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
         title=title(run),
         summary_lines=summary_lines(run, Limits(modules=ONE_PAGE.modules)),
         plots=pass_plots(run, tensors, min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)),
+        steps=step_plots(run, min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)),
         present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],
         tensors=tensor_listing(tensors, most_rows),
         graph=graph_listing(run, most_rows),

@@ -37,7 +37,7 @@ def pass_plots(run: Run, tensors: list[Row], most_points: int) -> list[Plot]:
     """
     passes = {
         phase: [(position, row) for position, row in enumerate(tensors, 1) if _is_on_pass(row, phase)]
-        for phase in ("forward", "backward")
+        for phase in ("forward", "backward", "update")
     }
     culprit = _culprit_row(run, [row for rows in passes.values() for _, row in rows])
     shown = {phase: _thinned(rows, most_points, culprit) for phase, rows in passes.items() if rows}
@@ -49,7 +49,7 @@ def pass_plots(run: Run, tensors: list[Row], most_points: int) -> list[Plot]:
         allowed = [Point(end, 1.0, "allowance") for end in (x.low, x.high)]
         on_top_last = sorted(rows, key=lambda pair: (pair[1] is culprit, severity(pair[1])))
         points = [_tensor_point(position, row, row is culprit) for position, row in on_top_last]
-        caption = f"{phase.capitalize()} pass"
+        caption = "Update" if phase == "update" else f"{phase.capitalize()} pass"
         if len(rows) < len(passes[phase]):
             caption += f": of {len(passes[phase]):,} tensors, the worst in each short stretch"
         plots.append(Plot(caption, chart(x, y, points, [allowed])))

@@ -24,6 +24,7 @@ class Run:
     culprits: list[Row]
     tensor_table: pa.Table
     graph_table: pa.Table
+    step_table: pa.Table
 
     @property
     def verdict(self) -> str:
@@ -67,9 +68,9 @@ def runs_of(tables: Tables) -> list[Run]:
     culprits = defaultdict(list)
     for culprit in tables.culprits.to_pylist():
         culprits[culprit["run_id"]].append(culprit)
-    tensors, graph = _split_by_run(tables.tensors), _split_by_run(tables.graph)
+    split = [_split_by_run(table) for table in (tables.tensors, tables.graph, tables.steps)]
     return [
-        Run(row, culprits[row["run_id"]], tensors[row["run_id"]], graph[row["run_id"]])
+        Run(row, culprits[row["run_id"]], *(table[row["run_id"]] for table in split))
         for row in _run_rows(tables.runs)
     ]
 

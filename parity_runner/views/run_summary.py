@@ -43,6 +43,11 @@ def title(run: Run) -> str:
         text += f", batch {run.row['batch_size']}"
     if run.config.get("mode") == "eval":
         text += ", eval"
+    optimizer = run.config.get("optimizer.name", "none")
+    if run.config.get("steps", "1") != "1":
+        text += f", {run.config['steps']} steps"
+    if optimizer not in ("none", "null"):
+        text += f", optimizer={run.config.get('optimizer._target_') if optimizer == 'target' else optimizer}"
     sides = filter(None, [_setup(run, ""), _setup(run, "reference.")])
     return one_line(": ".join(filter(None, [text, " against ".join(sides)])))
 
@@ -90,7 +95,8 @@ def _error_lines(run: Run, limit: int | None) -> list[str]:
 def culprit_place(run: Run) -> str:
     if run.row["culprit_module"] is None:
         return ""
-    return one_line(f"{module_name(run.row['culprit_module'])} {run.row['culprit_phase'] or ''}")
+    step = f", step {run.row['culprit_step']}" if (run.row["culprit_step"] or 1) > 1 else ""
+    return one_line(f"{module_name(run.row['culprit_module'])} {run.row['culprit_phase'] or ''}{step}")
 
 
 def environment_rows(run: Run) -> list[tuple[str, str, str]]:
@@ -100,7 +106,8 @@ def environment_rows(run: Run) -> list[tuple[str, str, str]]:
     for key, value in run.config.items():
         twin = run.config.get(f"reference.{key}", value)
         # The environment already has the switches, with their real values.
-        if twin != value and not key.startswith("determinism."):
+        is_inherited = key.startswith("optimizer.") and twin == "null"
+        if twin != value and not (key.startswith("determinism.") or is_inherited):
             rows.setdefault(key, (value, twin))
     return [(key, *values) for key, values in rows.items()]
 

@@ -30,6 +30,10 @@ from .session import Session
 from .setup import environment, switches
 from .step import workload
 from .step.failure import attempt, failure_of
+from .training import carry_over
+from .training.free_training import train_freely
+from .training.trainer import Trainer
+from .training.update_replay import UpdateReplay
 
 Reply = TypeVar("Reply")
 _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {}
@@ -101,7 +105,10 @@ def _load(session: Session, request: m.Load) -> Loaded:
 def _record_trace(session: Session, request: m.RecordTrace) -> None:
     session.own_recordings.clear()
     summary = TraceSummary(request.origin, session.description, session.loaded, Runs(request.input_gradients))
-    TraceStages(session.stepper(request.input_gradients), request.trace, summary, session.call_logs).run()
+    finish = functools.partial(carry_over.finish_step, session.placed, session.trainer, request.trace)
+    trains = request.is_candidate and (session.trainer or session.placed.job["steps"] > 1)
+    stepper = session.stepper(request.input_gradients)
+    TraceStages(stepper, request.trace, summary, session.call_logs, finish if trains else None).run()
     summary.runs.warnings, summary.runs.adaptations = session.warnings(), session.placed.notes
     summary.runs.unconverted = list(session.placed.programs.unconverted)
     trace.save_summary(request.trace, summary)
@@ -261,3 +268,43 @@ def _check_derivative_of(session: Session, request: m.CheckDerivativeOf) -> list
         scope = session.replayed_call(request.recording, request.call)
         return targets.check_module(scope.stepper, scope.call, scope.recording)
     return []
+
+
+@_answers(m.BuildOptimizer)
+def _build_optimizer(session: Session, request: m.BuildOptimizer) -> None:
+    session.trainer = Trainer.of(session.placed, request)
+
+
+@_answers(m.ReplayUpdate)
+def _replay_update(session: Session, request: m.ReplayUpdate) -> m.UpdateReplayed:
+    assert session.trainer
+    replay = UpdateReplay(session.trainer, request)
+    session.journal.write(call=[ROOT, 0], phase="update")
+    replay.reply.failure = failure_of(session.stepper(), replay.run)
+    session.placed.restore_parameters()
+    return replay.reply
+
+
+@_answers(m.FollowStep)
+def _follow_step(session: Session, request: m.FollowStep) -> None:
+    if request.is_anchored:
+        carry_over.follow_step(session.following(request.recording))
+    else:
+        carry_over.follow_step(session.stepper(request.recording.input_gradients))
+
+
+@_answers(m.PrepareNext)
+def _prepare_next(session: Session, request: m.PrepareNext) -> None:
+    carry_over.prepare_next(session.placed, request.earlier, request.trace)
+
+
+@_answers(m.GoOn)
+def _go_on(session: Session, request: m.GoOn) -> None:
+    session.forget_passes()
+    carry_over.go_on(session.placed, request.trace, request.is_candidate)
+
+
+@_answers(m.TrainFreely)
+def _train_freely(session: Session, request: m.TrainFreely) -> m.Trained:
+    assert session.trainer
+    return train_freely(session.stepper(), session.trainer, request)

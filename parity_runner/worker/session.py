@@ -33,6 +33,7 @@ from .step import workload
 from .step.failure import failure_of, leave_inputs_on_cpu
 from .step.placed_model import PlacedModel
 from .step.step import Stepper
+from .training.trainer import Trainer
 
 _MOST_WARNINGS = 20
 
@@ -50,6 +51,10 @@ class Session:
         self.journal, self._source = journal, source
         self._is_open = False
         self._warnings: dict[str, None] = {}
+        self.trainer: Trainer | None = None
+        self.forget_passes()
+
+    def forget_passes(self) -> None:
         # These only save time. What they lack is made again.
         self.call_logs: CallLogs = {}
         self.own_recordings: dict[str, Recording] = {}

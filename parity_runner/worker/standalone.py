@@ -13,7 +13,7 @@ from .protocol import trace
 from .protocol.codec import decoded
 from .protocol.errors import SetupError
 from .protocol.journal import Journal
-from .protocol.messages import Load, Open, Prepare, RecordTrace
+from .protocol.messages import BuildOptimizer, GoOn, Load, Open, Prepare, PrepareNext, RecordTrace
 from .protocol.records import Origin
 from .requests import answer
 from .session import Session
@@ -45,5 +45,14 @@ def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
     description = answer(session, Open(origin.job, order["setup"], model))
     answer(session, Prepare.between(folder, description, origin.job["reference"], can_watch_ops=True))
     answer(session, Load(folder))
+    if origin.job["optimizer"]["name"] != "none":
+        answer(session, BuildOptimizer(origin.job["optimizer"], is_plain=False))
     answer(session, RecordTrace(folder, True, origin))
+    for step in range(2, origin.job["steps"] + 1):
+        earlier, present = (trace.folder_of_step(folder, each) for each in (step - 1, step))
+        if not trace.load_summary(earlier).runs.is_finished:
+            break
+        answer(session, PrepareNext(earlier, present))
+        answer(session, GoOn(present, is_candidate=True))
+        answer(session, RecordTrace(present, True, origin))
     trace.seal(folder)

@@ -1,7 +1,6 @@
 """Further sides, started when a question needs one, on the job's own weights and batch."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +25,45 @@ class CrossChecks:
     scratch: Path
     partners: Partners | None = None  # if the reference is another model
 
+    _started: dict[str, Side] = field(default_factory=dict)
+
+    @property
+    def reference_model(self) -> Model:
+        return self.job.reference.model or self.job.model
+
+    @property
+    def followers(self) -> list[Side]:
+        """The sides that have to go on from step to step with the candidate."""
+        return [side for side in self._started.values() if side.is_usable]
+
     def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
+        """Once in a job."""
+        name = repr((role, setup, model))
+        if name not in self._started:
+            self._started[name] = self.loaded(role, setup, model, **job_changes)
+        return self._started[name]
+
+    def start_followers(self, reference: Side) -> None:
+        """Those that a later step may need. Started then, they would lack what modules keep in attributes."""
+        if not reference.description.is_arbiter:
+            self.arbiter_of(reference)
+        if self.candidate.side and not self.candidate.side.description.execution.sees_ops:
+            self._eager()
+
+    def arbiter_of(self, reference: Side) -> Side:
+        return self.start("arbiter", arbiter_for(reference.setup), self.reference_model)
+
+    def _eager(self) -> Side:
+        return self.start("eager", replace(setup_of(self.job), execution="eager"), self.job.model, repeats=1)
+
+    def loaded(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
         side = self.sides.start(role, setup, model, **job_changes)
         if self.partners and model is self.job.reference.model:
             side.take_names(self.partners)
         side.start_loading(self.candidate.folder)()
         return side
 
-    @cached_property
+    @property
     def twin(self) -> Side:
         """The candidate's model in float64. A loaded trace's device and release may be elsewhere."""
         setup = setup_of(self.job if self.candidate.side else self.job.reference)
@@ -59,8 +89,7 @@ class CrossChecks:
         return Findings(faults, replay=replay)
 
     def passes_in_eager(self, arbiter: Side) -> bool:
-        eager = self.start("eager", replace(setup_of(self.job), execution="eager"), self.job.model, repeats=1)
-        replay = self.examine(eager, arbiter)
+        replay = self.examine(self._eager(), arbiter)
         if replay.recorded.runs.failures:
             return False
         return not any(item.is_fault for item in judge(replay, replay.observations))

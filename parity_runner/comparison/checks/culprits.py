@@ -13,11 +13,13 @@ from ...judge.observations import scope_of
 from ...verdicts import FAULTS, VERDICTS
 from ...wording import some_names
 from ...worker.protocol.codec import decoded
-from ...worker.protocol.keys import module_name
+from ...worker.protocol.keys import CallId, module_name
 from ...worker.protocol.messages import Blame, BlameOp, DescribePattern, OpAtFault
 from ...worker.protocol.records import CallRecord, Failure
+from ..names import Calls
 from .replay import Replay
 from .reproducers import Reproducers
+from .updates import Update
 
 # Each costs a few runs of one module. A broken kernel makes one culprit, however many layers use it.
 _MOST_EXAMINED = 12
@@ -45,9 +47,9 @@ class Culprit:
 
 
 class Culprits:
-    def __init__(self, output_dir: Path | None) -> None:
-        """With no `output_dir`, no reproducers are written."""
-        self._output_dir = output_dir
+    def __init__(self, output_dir: Path | None, are_examined: bool = True) -> None:
+        """With no `output_dir`, no reproducers are written. A step that will not be shown examines none."""
+        self.output_dir, self.are_examined = output_dir, are_examined
         self.rows: list[Culprit] = []
         self._by_place: dict[tuple[object, ...], Culprit] = {}  # of the finding that each was made from
 
@@ -56,7 +58,7 @@ class Culprits:
         lacking = [
             row.modules[0] or "(root)" for row in self.rows if row.verdict in FAULTS and not row.reproducer
         ]
-        if self._output_dir is None or not lacking:
+        if self.output_dir is None or not lacking:
             return []
         why = (
             "no script could be made to show the fault"
@@ -76,6 +78,7 @@ class Culprits:
     def add_faults(self, replay: Replay, judged: Sequence[Judged]) -> None:
         """One row for each op or kind of layer that fails in one way, the worst and earliest first."""
         groups: dict[tuple[object, ...], list[Judged]] = {}
+        judged = judged if self.are_examined else ()
         faulty_calls = set()
         for item in sorted(judged, key=lambda item: VERDICTS.index(item.finding.verdict)):
             finding = item.finding
@@ -96,6 +99,32 @@ class Culprits:
             else:
                 self.rows.append(row)
 
+    def add_update(self, update: Update, calls: Calls, reproducer: tuple[CallId, str] | None) -> None:
+        """One row for each way in which it fails."""
+        optimizer, rows = update.reply.header.optimizer, {}
+        for item in (item for item in update.judged if item.is_fault):
+            finding, is_clipped = item.finding, item.role == "clipped_grad"
+            way = (finding.verdict, finding.cause, is_clipped)
+            if way not in rows:
+                rows[way] = Culprit(
+                    finding.verdict,
+                    finding.cause,
+                    [],
+                    calls[item.owner].kind if item.owner in calls else None,
+                    item.phase,
+                    None if is_clipped else optimizer.source,
+                    op="clip_grad_norm_" if is_clipped else f"{optimizer.name}.step",
+                    pattern=update.pattern_of(item),
+                    error=finding.error,
+                    allowance=finding.allowance,
+                    reproducer=reproducer[1]
+                    if reproducer and reproducer[0] == item.owner and not is_clipped
+                    else None,
+                )
+            row = self._by_place[item.place] = rows[way]
+            row.modules = list(dict.fromkeys([*row.modules, item.owner.module]))
+        self.rows = sorted([*self.rows, *rows.values()], key=lambda row: VERDICTS.index(row.verdict))
+
     def add_crash(self, replay: Replay | None, failure: Failure) -> Culprit:
         call = replay.call(failure.call) if replay else CallRecord(failure.call)
         missing_op = re.search(r"(?:Could not run|The operator) '([\w:]+)", failure.error)
@@ -108,7 +137,7 @@ class Culprits:
         return row
 
     def _reproducers(self, replay: Replay, call: CallRecord) -> Reproducers:
-        return Reproducers(replay, call.call, self._output_dir, number=len(self.rows) + 1)
+        return Reproducers(replay, call.call, self.output_dir, number=len(self.rows) + 1)
 
     def _culprit_of(self, replay: Replay, items: list[Judged]) -> Culprit:
         first, call = items[0], replay.call(items[0].owner)

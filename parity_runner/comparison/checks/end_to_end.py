@@ -30,11 +30,14 @@ class EndToEnd:
         if stands and stands() and not self._candidate.runs.failures:
             self._found = self._reference.ask(CompareEndToEnd(self._usual))
 
-    def differences(self, replay: Replay, draws: str | None) -> Differences:
-        """The reference's early run is reused, unless the replay needed other conditions."""
-        needed = FreeRunSetting(
+    def setting(self, replay: Replay, draws: str | None) -> FreeRunSetting:
+        return FreeRunSetting(
             self._usual.trace, replay.recording.input_gradients, replay.reply.widened, draws
         )
+
+    def differences(self, replay: Replay, draws: str | None) -> Differences:
+        """The reference's early run is reused, unless the replay needed other conditions."""
+        needed = self.setting(replay, draws)
         if self._found and needed == self._usual:
             return self._found
         return self._reference.ask(CompareEndToEnd(needed))

@@ -32,14 +32,14 @@ class Reproducers:
     def of_tensor(self, seen: Observation, op: OpScript | None) -> str | None:
         """The op alone, else its call, else each enclosing one: a fault may need what came before it."""
         summary, side = self.replay.recorded.summary, self.replay.recorded.side
-        if op and (path := self._tried(self._write(op, self.call, seen.phase, summary), side)):
+        if op and (path := offered(self._write(op, self.call, seen.phase, summary), side)):
             return path
         own = (2 if seen.precision.is_narrow else 32) * seen.precision.unit
         # An enclosing module has more round-off, so its script needs a looser tolerance.
         enclosing = max(8 * own, min(seen.measured.rms if seen.measured else 0.0, 1.0) / 16)
         for call in self._outward():
             script = self._save_call(call, seen.phase, own if call == self.call else enclosing, summary)
-            if script and (path := self._tried(self._write(script, call, seen.phase, summary), side)):
+            if script and (path := offered(self._write(script, call, seen.phase, summary), side)):
                 return path
         return None
 
@@ -47,9 +47,7 @@ class Reproducers:
         summary, side = self.replay.recorded.summary, self.replay.recorded.side
         for call in self._outward():
             script = self._save_call(call, failure.phase, None, summary)
-            if script and (
-                path := self._tried(self._write(script, call, failure.phase, summary), side, failure)
-            ):
+            if script and (path := offered(self._write(script, call, failure.phase, summary), side, failure)):
                 return path
         return None
 
@@ -68,7 +66,7 @@ class Reproducers:
         script = self._save_call(self.call, "backward", None, summary)
         if script is None or not script.seeds:
             return None
-        return self._tried(self._write(script, self.call, "backward", summary, differences), side)
+        return offered(self._write(script, self.call, "backward", summary, differences), side)
 
     def _outward(self) -> Iterator[CallId]:
         call: CallId | None = self.call
@@ -96,14 +94,17 @@ class Reproducers:
         assert self.data_path
         return write_reproducer(self.data_path, script, call.module, phase, summary, differences)
 
-    def _tried(self, script: Path, side: Side | None, crash: Failure | None = None) -> str | None:
-        """A loaded trace has no side to run it on, so its script is offered as it is."""
-        assert self.data_path and self.output_dir
-        if side is None or _shows_the_fault(script, side, crash):
-            return str(script.relative_to(self.output_dir))
-        script.unlink()
-        self.data_path.unlink()
-        return None
+
+def offered(script: Path, side: Side | None, crash: Failure | None = None) -> str | None:
+    """Its path within the output folder, unless it fails to show the fault and is deleted.
+
+    A loaded trace has no side to run it on, so its script is offered as it is.
+    """
+    if side is None or _shows_the_fault(script, side, crash):
+        return f"{script.parent.name}/{script.name}"
+    script.unlink()
+    script.with_suffix(".npz").unlink()
+    return None
 
 
 def _shows_the_fault(script: Path, side: Side, crash: Failure | None) -> bool:

@@ -12,17 +12,27 @@ from ...tables.columns import FORMAT_VERSION
 from ...tables.tables import Tables
 from ...verdicts import exit_status
 from ...worker.protocol.keys import LOSS, CallId, module_name
+from ..history import History
 from ..result import Result
 from ..sides.saved_trace import model_label
 from . import sentences
+from .training import notes_on_steps, with_steps
 
 
-def tables_of(job: Job, result: Result, run: dict[str, Any]) -> Tables:
+def tables_of(job: Job, history: History, run: dict[str, Any]) -> Tables:
     """`run` holds the run's id and the other columns that the comparison knows nothing of."""
-    identity = {"run_id": run["run_id"]}
+    identity, result, listed = {"run_id": run["run_id"]}, history.decisive, history.listed
+    row = _run_row(job, result)
+    if job.steps > 1:
+        row["summary"] = with_steps(row["summary"], history, job.steps)
+        row["notes"] = [*notes_on_steps(history), *row["notes"]]
     return Tables.from_rows(
-        runs=[{**_run_row(job, result), **run}],
-        tensors=[{**identity, "order": order, **row} for order, row in enumerate(_tensor_rows(result))],
+        runs=[{**row, **run}],
+        tensors=[
+            {**identity, "step": listed.step, "order": order, **row}
+            for order, row in enumerate(_tensor_rows(listed))
+        ],
+        steps=[{**identity, **step._asdict(), **asdict(step.drift)} for step in history.steps],
         culprits=[{**identity, **asdict(row)} for row in result.culprits.rows],
         graph=[{**identity, **row, "module": module_name(CallId(row["module"], 0))} for row in result.graph],
     )
@@ -64,6 +74,7 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
     for side in ("candidate", "reference"):
         row[f"{side}_warnings"] = result.warnings.get(side, [])
         row[f"{side}_environment"] = json.dumps(result.environments.get(side, {}))
+    row["culprit_step"] = result.step if result.crash or outcome.culprit else None
     if result.crash:
         row.update(
             culprit_module=result.crash.culprit.modules[0],

@@ -6,6 +6,7 @@ from ...config.schema import Job
 from ...judge.combine import Judged, Outcome, observations_in
 from ...judge.evidence import Finding, Observation
 from ...judge.formulas import OTHER_FORMULA
+from ...judge.updates import SWALLOWED, UPDATE
 from ...verdicts import FAULTS
 from ...wording import counted, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
@@ -82,7 +83,8 @@ def _round_off(result: Result, dtype: str) -> str:
     ):
         return "Every difference is within the tolerance that was set."
     within = "the round-off of its own dtype" if dtype == AS_BUILT else f"{dtype} round-off"
-    sentence = f"Every layer agrees with the reference to within {within}."
+    updates = " and update" if any(item.phase == UPDATE for item in result.judged) else ""
+    sentence = f"Every layer{updates} agrees with the reference to within {within}."
     drift = gradient_drift(result) or 0.0
     if drift < _NOTABLE_DRIFT:
         return sentence
@@ -112,6 +114,8 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
         return f"Results vary from run to run, within round-off, starting in the {item.phase} pass of {name}."
     if item.role == "gap":
         return detail
+    if item.phase == UPDATE:
+        return _update(item)
     tensor = (
         None
         if item.role in _NO_TENSOR
@@ -133,6 +137,28 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
     if finding.cause in ("wrong_value", "race") and finding.allowance:
         return f"{subject} is wrong by {error}, where round-off explains {allowance}. {detail}".strip()
     return f"{subject} is wrong. {detail}".strip()
+
+
+def _update(item: Judged) -> str:
+    finding, detail = item.finding, item.finding.detail or ""
+    if finding.cause == SWALLOWED:
+        return f"The updates are too small for the weights' dtype. {detail}"
+    name, _, slot = item.key.name.partition(".")
+    weight = f"`{item.owner.module}.{name}`" if item.owner.module else f"`{name}`"
+    subject = {
+        "update": f"The update of {weight}",
+        "optimizer_state": f"The optimizer's `{slot}` for {weight}",
+        "clipped_grad": f"As the optimizer gets it, the gradient of {weight}",
+    }[item.key.role]
+    error, allowance = number(finding.error), number(finding.allowance)
+    if finding.cause == "tolerance":
+        return f"{subject} is outside the tolerance: {finding.statistic} is {error}, of {allowance} allowed."
+    if finding.cause == "wrong_value":
+        return f"{subject} is wrong by {error} of its size, where round-off explains {allowance}."
+    state = {"mismatch": "is wrong", "precision_loss": "loses its digits"}.get(
+        finding.verdict, "cannot be judged"
+    )
+    return f"{subject} {state}. {detail}"
 
 
 def _subject(item: Judged, name: str, tensor: str | None) -> str:
@@ -161,7 +187,7 @@ def _delivery(seen: Observation, finding: Finding, dtype: str, tensor: str) -> s
 def _crash(crash: Crash) -> str:
     culprit = crash.culprit
     module = f"`{culprit.modules[0]}`" if culprit.modules[0] else "the model"
-    place = f"the {culprit.phase} pass of {module}"
+    place = "the update" if culprit.phase == UPDATE else f"the {culprit.phase} pass of {module}"
     if culprit.cause == "unsupported_op":
         return f"The candidate's backend has no kernel for {culprit.op}, which {place} needs."
     if "modified by an inplace operation" in crash.error:

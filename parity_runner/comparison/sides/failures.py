@@ -16,7 +16,7 @@ def crash_in(summary: TraceSummary | None) -> Failure | None:
     failures, is_eager = summary.runs.failures, summary.side.execution.sees_ops
     stages = (trace.LOST, trace.PLAIN, trace.VARIATION, trace.OWN, *(() if is_eager else (trace.WHOLE,)))
     fatal = next((failures[stage] for stage in stages if stage in failures), None)
-    if not fatal:
+    if not fatal or fatal.stage == trace.UPDATE:  # the step itself can still be judged
         return None
     by_layer = failures.get(trace.LAYERS)
     if by_layer and by_layer.phase == fatal.phase:

@@ -1,14 +1,16 @@
 """A side under examination: its trace, and its worker if that is still there."""
 
 import json
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...launch.workers import WorkerLost
 from ...worker.protocol import trace
 from ...worker.protocol.codec import encoded
+from ...worker.protocol.errors import SetupError
 from ...worker.protocol.messages import Recorded, RecordStep, RecordTrace, Reply, Request
 from ...worker.protocol.records import Description, Failure, Origin, Runs, TraceSummary
 from .sides import Side
@@ -26,9 +28,37 @@ class RecordedSide:
     @classmethod
     def saved(cls, folder: Path) -> "RecordedSide":
         trace.verify(str(folder))
+        return cls._stored_in(folder)
+
+    @classmethod
+    def _stored_in(cls, folder: Path) -> "RecordedSide":
         answers = folder / trace.EXPERIMENTS
         summary = trace.load_summary(str(folder))
         return cls(folder, None, summary, json.loads(answers.read_text()) if answers.exists() else {})
+
+    def at_step(self, step: int) -> "RecordedSide":
+        """Of the same job as this one, which is its first step."""
+        folder = Path(trace.folder_of_step(str(self.folder), step))
+        if step == 1:
+            return self
+        if self.side:
+            return RecordedSide(folder, self.side)
+        if not (folder / trace.CAPTURE).exists():
+            raise SetupError(f"The trace ends after step {step - 1}.")
+        return replace(self._stored_in(folder), notes=self.notes)
+
+    @property
+    def size(self) -> int:
+        """In bytes, without any later steps."""
+        return sum(file.stat().st_size for file in self.folder.glob("*/*") if file.is_file())
+
+    def delete(self) -> None:
+        """All but the later steps, which lie inside the first one's folder."""
+        for part in self.folder.iterdir():
+            if part.is_dir() and part.name != trace.STEPS:
+                shutil.rmtree(part)
+        if not (self.folder / trace.STEPS).exists():
+            shutil.rmtree(self.folder)
 
     @property
     def summary(self) -> TraceSummary:
@@ -58,7 +88,9 @@ class RecordedSide:
         self.folder.mkdir(parents=True, exist_ok=True)
         worker, failures = self.side.worker, {}
         try:
-            reply = worker.send(RecordTrace(str(self.folder), input_gradients, origin))
+            reply = worker.send(
+                RecordTrace(str(self.folder), input_gradients, origin, self.side.role == "candidate")
+            )
             if after_forward and (size := worker.wait_for("forward_bytes")):
                 after_forward(size)
             reply()
@@ -82,8 +114,11 @@ class RecordedSide:
             self.notes.append(str(error))
             return None
 
-    def seal(self) -> None:
+    def store(self) -> None:
         if self.stored:
             trace.save_summary(str(self.folder), self.stored)
             (self.folder / trace.EXPERIMENTS).write_text(encoded(self.answers))
+
+    def seal(self) -> None:
+        if self.stored:
             trace.seal(str(self.folder))

@@ -7,14 +7,17 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from ...config.schema import Compile, Determinism, Job, Model
+from ...config.schema import Compile, Determinism, Job, Model, Optimizer
 from ...wording import some_names
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.records import Origin, TraceSummary, Unmatched
 from ...worker.protocol.trace import MANIFEST
 
 _FIXED_BY_THE_TRACE = ("batch_size", "image_size", "seed", "mode", "backward", "repeats")
+# With the values that hold for a trace which lacks them.
+_OF_TRAINING: dict[str, Any] = {"steps": 1, "clip_grad_norm": None, "loss_scale": None}
 
 
 def model_label(model: Model) -> str:
@@ -42,8 +45,23 @@ def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
         "determinism": Determinism(**setup["determinism"]),
     }
     recorded = replace(job, **setup, **{name: then.job[name] for name in _FIXED_BY_THE_TRACE})
+    recorded = replace(recorded, **{name: then.job.get(name, usual) for name, usual in _OF_TRAINING.items()})
+    recorded.optimizer = _optimizer_as_recorded(job, Optimizer(**then.job.get("optimizer", {"name": "none"})))
     changed = now.model_digest != then.model_digest
     return recorded, ["The model file has changed since the trace was recorded."] if changed else []
+
+
+def _optimizer_as_recorded(job: Job, recorded: Optimizer) -> Optimizer:
+    """Loading runs no code, so a trace may name none, nor give arguments to code that is not torch's."""
+    if job.has_optimizer and recorded.name == "none":
+        raise SetupError("The trace was recorded without an optimizer, so it has no update to judge.")
+    may_name_code = recorded._target_ or (recorded.name == "file" and recorded.args)
+    if may_name_code and recorded != job.optimizer and not job.reference.optimizer.name:
+        raise SetupError(
+            f"The trace was recorded with {recorded._target_ or 'optimizer=file'} and the arguments "
+            f"{recorded.args}. A trace cannot name code to run, so repeat its optimizer's keys."
+        )
+    return recorded
 
 
 def refuse_other_parameters(unmatched: list[Unmatched]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from ...config.schema import Job, Model, Setup
 from ...launch.server import start_worker, warm_up
 from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
-from ...worker.protocol.messages import Load, Open, Reply, Request, RunScript, ScriptEnd, TakeNames
+from ...worker.protocol.messages import GoOn, Load, Open, Reply, Request, RunScript, ScriptEnd, TakeNames
 from ...worker.protocol.records import Description, Loaded, Partners
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
@@ -63,7 +63,7 @@ class Side:
         self._new_worker, self._is_replaceable = new_worker, is_replaceable
         self._opened = functools.cache(self._worker.send(opening))
         self._catch_up: list[Request[Any]] = [opening]  # for a replacement
-        self._awaits_replacement = False
+        self._awaits_replacement, self._first_worker = False, self._worker
         self.partners: Partners | None = None  # if its model is not the candidate's
 
     @property
@@ -73,6 +73,10 @@ class Side:
     @property
     def is_usable(self) -> bool:
         return self._worker.is_alive or self._awaits_replacement
+
+    @property
+    def is_original(self) -> bool:
+        return self._first_worker.is_alive
 
     @property
     def worker(self) -> Worker:
@@ -92,6 +96,11 @@ class Side:
         request = Load(str(trace))
         self._catch_up.append(request)
         return self.worker.send(request)
+
+    def go_on(self, trace: Path) -> None:
+        """To the step that is recorded there."""
+        self._catch_up = [Load(str(trace)) if isinstance(each, Load) else each for each in self._catch_up]
+        self.ask(GoOn(str(trace), self.role == "candidate"))
 
     def run_script(self, script: Path, may_hang: bool) -> ScriptEnd:
         with contextlib.closing(self._new_process(_LONGEST_HANG_S if may_hang else math.inf)) as worker:
@@ -118,6 +127,7 @@ class Sides:
         """`live` gives a worker for a model that exists only in this process."""
         self._job, self._scratch, self._progress, self._live = job, scratch, progress, live
         self._workers: list[Worker] = []
+        self.step = 1
         for python in () if live else (job.reference.python, *([] if job.load_trace else [job.python])):
             warm_up(python)
 
@@ -143,7 +153,12 @@ class Sides:
     def _new_process(self, role: str, setup: Setup, model: Model, timeout: float) -> Worker:
         folder = Path(tempfile.mkdtemp(prefix="worker-", dir=self._scratch))
         process = start_worker(setup.python, _preloads(model), uses_accelerator=setup.device != "cpu")
-        return ProcessWorker(role, process, folder, timeout, self._progress)
+        return ProcessWorker(role, process, folder, timeout, self._show)
+
+    def _show(self, position: str) -> None:
+        self._progress(
+            f"step {self.step} of {self._job.steps}, {position}" if self._job.steps > 1 else position
+        )
 
 
 def _preloads(model: Model) -> list[str]:

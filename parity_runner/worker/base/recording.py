@@ -16,7 +16,7 @@ import torch
 from ..protocol.codec import decoded, encoded
 from ..protocol.errors import NotRecorded, SetupError
 from ..protocol.keys import CallId, Key
-from ..protocol.records import CallRecord, RecordingHeader, WorkloadHeader
+from ..protocol.records import CallRecord, RecordingHeader, UpdateHeader, WorkloadHeader
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
 
 _DATA, _INDEX = "tensors.bin", "index.jsonl"
@@ -112,6 +112,11 @@ class Recording:
     def workload_header(self) -> WorkloadHeader:
         """In place of `header`, if this is a trace's workload."""
         return decoded(WorkloadHeader, self._notes)
+
+    @property
+    def update_header(self) -> UpdateHeader:
+        """In place of `header`, if this is a trace's update."""
+        return decoded(UpdateHeader, self._notes)
 
     def call(self, call: CallId) -> CallRecord:
         """A blank one, if the call was not recorded."""

@@ -190,10 +190,12 @@ def _measure_with_extremes(
     overflowed = (both_huge | at_the_edge) & ~is_mask
     ordinary = (got.abs() <= limit) & (wanted.abs() <= limit)
     wrong = ~(ordinary | agreed | overflowed)
+    shared_infinite = int((agreed & (got.abs() == math.inf)).sum())
     got, wanted = got.masked_fill(~ordinary, 0), wanted.masked_fill(~ordinary, 0)
     found = _measure_finite(got, wanted, _energy(wanted), form, closeness, scales)
     assert found is not None
     found.has_extremes, found.shared_nan = True, int(both_nan.sum())
+    found.shared_infinite = shared_infinite
     found.non_finite, found.overflow = int(wrong.sum()), int(overflowed.sum())
     if found.non_finite or found.overflow:
         found.identical, found.worst_index = False, [int((wrong | overflowed).nonzero()[0])]

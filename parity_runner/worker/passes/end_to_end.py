@@ -12,17 +12,19 @@ import torch
 from ..base import compat
 from ..base.recording import Recording
 from ..base.statistics import measure, measure_exact
-from ..base.tensors import dense, dtype_name
+from ..base.tensors import dense, dtype_name, on_cpu
 from ..observe.calls import Call
 from ..observe.observer import Listener
 from ..protocol import trace
-from ..protocol.keys import ROOT, CallId, Key
+from ..protocol.keys import GRADIENT_ROLES, ROOT, CallId, Key
 from ..protocol.measurements import EndToEndRow
 from ..protocol.messages import Differences, FreeRunSetting
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from .replayer import recorded_epsilon_dtype, take_draw
 from .top_tokens import top_tokens
+
+_LOSS = Key(ROOT, 0, "loss", "0")
 
 
 class SharedDraws(Listener):
@@ -92,7 +94,12 @@ class FreeRun:
         compared = set(self._placed.partners.compared)
         rows = _end_to_end(plain, results)
         rows = [row for row in rows if row.key.role != "param_grad" or row.key.name in compared]
-        return Differences(rows, self._flipped, top_tokens=tokens)
+        for row in (row for row in rows if row.key.role in GRADIENT_ROLES):
+            row.max_abs /= self._placed.job["loss_scale"] or 1
+        losses = [
+            float(on_cpu(side[_LOSS])) for side in (plain, results) if _LOSS in {*plain.entries} & {*results}
+        ]
+        return Differences(rows, self._flipped, top_tokens=tokens, losses=losses)
 
 
 def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[EndToEndRow]:

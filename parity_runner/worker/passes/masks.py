@@ -44,7 +44,7 @@ def check_masks(stepper: Stepper) -> MaskCheck | None:
 class _Slope:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, placed = stepper, stepper.placed
-        torch.manual_seed(placed.job["seed"])
+        placed.reseed()
         unused = devices.of(placed.device).random_state()
         results = stepper.run_step(None, with_state=False)
         self.draws = devices.of(placed.device).random_state() != unused
@@ -52,11 +52,11 @@ class _Slope:
             "param_grad": placed.parameters_in(placed.model),
             "grad_input": dict(nest.tensors_in(nest.packed(*placed.batch[:2]))),
         }
-        self.variables, self._gradients = {}, {}
+        self.variables, self._gradients, scale = {}, {}, placed.job["loss_scale"] or 1
         for key, gradient in results.tensors.items():
             variable = variables.get(key.role, {}).get(key.name)
             if variable is not None and is_real(variable) and is_real(gradient):
-                self.variables[key], self._gradients[key] = variable, on_cpu(gradient).clone()
+                self.variables[key], self._gradients[key] = variable, on_cpu(gradient) / scale
 
     def error_at(self, step: float) -> float:
         """Of the change that the gradient predicts, along itself, where a wrong mask shows most."""

@@ -11,10 +11,12 @@ from typing import Any, Callable, Sequence
 
 from ..base import devices
 from ..base.recording import Recording, Writer
+from ..base.tensors import on_cpu
+from ..observe.results import Results
 from ..protocol.keys import ROOT
 from ..protocol.measurements import MaskCheck
 from ..protocol.records import Distinct, TraceSummary
-from ..protocol.trace import LAYERS, LOST, MASKS, OWN, PLAIN, VARIATION, WHOLE, save_summary
+from ..protocol.trace import LAYERS, LOST, MASKS, OWN, PLAIN, UPDATE, VARIATION, WHOLE, save_summary
 from ..step.failure import failure_of, leave_inputs_on_cpu
 from ..step.step import Stepper
 from .capture import CallLogs, Digests, locate_variation, record
@@ -36,17 +38,27 @@ class TraceStages:
     The summary is filled in and saved as the stages go, since any of them may end the process.
     """
 
-    def __init__(self, stepper: Stepper, folder: str, summary: TraceSummary, logs: CallLogs) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        folder: str,
+        summary: TraceSummary,
+        logs: CallLogs,
+        finish_step: Callable[[], None] | None,
+    ) -> None:
+        """`finish_step` is called after a plain run, in a job that updates the weights or goes on."""
+        self._finish_step = finish_step
         self._stepper, self._own = stepper, replace(stepper, input_gradients=False)
         self._placed, self._folder, self._logs = stepper.placed, folder, logs
         self._summary, self._runs = summary, summary.runs
         self._recorded: dict[str, Digests] = {}
         self._plain: list[Digests] = []
         self._strays: Strays | None = None
+        self._repeated = stepper  # the program that stands for the user's
         self._has_own_program = stepper.adds_input_gradients
 
     def run(self) -> None:
-        if self._record_all() and self._run_unobserved():
+        if self._record_all() and self._run_unobserved() and self._train():
             self._runs.strays = list(self._strays.rows.values()) if self._strays else None
             if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._runs.strays:
                 self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
@@ -85,10 +97,29 @@ class TraceStages:
         if not self._repeat(stepper, self._baseline(stepper)):
             return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
         self._check_masks(stepper)
+        self._repeated = stepper
         if self._has_own_program and not repeats_own and self._placed.execution.sees_ops:
             run = functools.partial(self._run_plainly, self._own, "the run without input gradients")
             return self._stage(PLAIN, "running plainly", run) or self._needs_input_gradients(PLAIN)
         return True
+
+    def _train(self) -> bool:
+        """Returns whether the model ran through. The optimizer need not have."""
+
+        def run() -> None:
+            results = self._repeated.run_step(None)
+            self._account_for("the run that training goes on from", results, self._repeated)
+            self._runs.loss = None if results.loss is None else float(on_cpu(results.loss))
+
+        def update() -> None:
+            assert self._finish_step
+            self._stepper.journal.write(call=[ROOT, 0], phase="update")
+            self._finish_step()
+            self._runs.is_finished = True
+
+        if self._finish_step and self._stage(PLAIN, "running plainly", run):
+            self._stage(UPDATE, "updating the weights", update)
+        return PLAIN not in self._runs.failures
 
     def _needs_input_gradients(self, stage: str) -> bool:
         """Whether that is why the stage failed. The user's own program must then ask for them too."""
@@ -153,11 +184,14 @@ class TraceStages:
     def _run_plainly(self, stepper: Stepper, run: str, keeps: bool = False) -> Digests:
         """With nothing attached."""
         results = stepper.run_step(None)
-        digests = results.digests()
         if keeps:
             with Writer(os.path.join(self._folder, PLAIN)) as writer:
                 for key, tensor in results.for_end_to_end().items():
                     writer.add(key, tensor)
+        return self._account_for(run, results, stepper)
+
+    def _account_for(self, run: str, results: Results, stepper: Stepper) -> Digests:
+        digests = results.digests()
         if self._strays:
             self._strays.add(run, results, digests, stepper.input_gradients)
         return digests

@@ -35,6 +35,7 @@ class Measurement:
     non_finite: int = 0  # on one side only
     overflow: int = 0  # true values that are too large for the dtype
     shared_nan: int = 0
+    shared_infinite: int = 0
 
     @property
     def errors(self) -> Dict[str, float]:
@@ -57,6 +58,27 @@ class TensorRow:
     terms: int = 1  # in the longest sum that its call can hold
     reduction: int = 1  # how many times smaller it is than its call's largest tensor
     run: Optional[str] = None  # the unobserved run that it is a result of
+
+
+@dataclass
+class UpdateRow:
+    """One tensor that an update leaves."""
+
+    weight: str
+    role: str  # update for the weight itself, optimizer_state or clipped_grad
+    slot: str  # the state's name in the optimizer
+    shape: List[int]
+    dtype: str
+    statistics: Measurement  # of the stored values
+    # Of the element that is furthest beyond its allowance, relative to the change that it should make.
+    error: float
+    allowance: float
+    beyond: int  # elements
+    visible: float  # the smallest wrong factor on the change that would put one beyond
+    moving: int = 0  # elements that should change
+    lost: int = 0  # of those, the ones that did not, unless the optimizer keeps their change for later
+    comes_of_rounding: bool = False  # the reference repeats it, once it rounds each op's result
+    pattern: Optional[str] = None
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """Each request that the driver can make of a worker, and its reply. `requests.py` answers them.
 
 A worker is opened, and then loads a workload. Every other request says all that it depends on, so it can be
-made in any order, and of a worker that has replaced a lost one.
+made in any order, and of a worker that has replaced a lost one. The exceptions are those for training, which
+take a side from one step to the next.
 """
 
 from dataclasses import dataclass, field
@@ -11,8 +12,18 @@ from .codec import decoded
 from .draw_sharing import draw_sharing
 from .formats import Precision
 from .keys import STEP, CallId, Key
-from .measurements import Counterpart, DerivativeAnswer, EndToEndRow, Figures, SharedNan, TensorRow
-from .records import CallRecord, Config, Description, Failure, Loaded, Origin, Partners, RecordingHeader
+from .measurements import Counterpart, DerivativeAnswer, EndToEndRow, Figures, SharedNan, TensorRow, UpdateRow
+from .records import (
+    CallRecord,
+    Config,
+    Description,
+    Failure,
+    Loaded,
+    Origin,
+    Partners,
+    RecordingHeader,
+    UpdateHeader,
+)
 
 Reply = TypeVar("Reply")
 REQUESTS: Dict[str, Any] = {}
@@ -147,6 +158,7 @@ class RecordTrace(Request[None]):
     trace: str
     input_gradients: bool
     origin: Origin
+    is_candidate: bool = True  # or else it takes no update
 
 
 @dataclass
@@ -386,6 +398,9 @@ class Differences:
     flipped: Optional[int] = None  # decisions
     failure: Optional[Failure] = None
     top_tokens: Optional[TopTokens] = None  # of a language model
+    losses: List[float] = field(
+        default_factory=list
+    )  # the candidate's and the reference's, if the model has one
 
 
 @dataclass
@@ -495,3 +510,86 @@ class CheckDerivatives(Request[List[DerivativeCheck]]):
 @dataclass
 class CheckDerivativeOf(AboutCall[List[DerivativeCheck]]):
     activity = "checking derivatives"
+
+
+# For training
+
+OPTIMIZER_FORMS = ("fused", "foreach", "capturable")  # settings that choose the kernels, and not the formula
+
+
+@dataclass
+class BuildOptimizer(Request[None]):
+    activity = "building the optimizer"
+    optimizer: Config
+    is_plain: bool  # with no fused or foreach kernels
+
+
+@dataclass
+class UpdateScript:
+    """What a script needs to make one weight's update again. All but the names are Python source."""
+
+    weight: str
+    slot: str  # of the state that is wrong, if it is not the weight
+    values: str
+    gradient: str
+    settings: str  # of its parameter group
+    state: str
+
+
+@dataclass
+class UpdateReplayed:
+    header: UpdateHeader
+    rows: List[UpdateRow] = field(default_factory=list)
+    failure: Optional[Failure] = None
+    shares_state: bool = True  # or else the reference's optimizer is another, and keeps its own
+    draws: bool = False  # the reference's optimizer drew random numbers
+    computes_in: Optional[str] = None  # a dtype that it uses of its own accord
+    script: Optional[UpdateScript] = None
+
+
+@dataclass
+class ReplayUpdate(Request[UpdateReplayed]):
+    activity = "replaying the update"
+    folder: str
+    closeness: List[List[float]]  # (rtol, atol) pairs to test
+    data_path: Optional[str]  # where to save the tensors of the first wrong update
+
+
+@dataclass
+class FollowStep(Request[None]):
+    """Of any side but the candidate, before it goes on."""
+
+    activity = "finishing a step"
+    recording: Recorded  # the candidate's
+    is_anchored: bool
+
+
+@dataclass
+class PrepareNext(Request[None]):
+    activity = "making the next batch"
+    earlier: str  # the traces of the two steps
+    trace: str
+
+
+@dataclass
+class GoOn(Request[None]):
+    activity = "going on to the next step"
+    trace: str
+    is_candidate: bool
+
+
+@dataclass
+class Trained:
+    loss: Optional[float] = None
+    distance: float = 0.0
+    failure: Optional[Failure] = None
+
+
+@dataclass
+class TrainFreely(Request[Trained]):
+    activity = "training on its own"
+    setting: FreeRunSetting
+    apart_from: str  # the recording whose weights its own are measured against
+    keep_in: Optional[str] = None  # the folder for its own
+    jitter: Optional[Precision] = None  # of a twin that imitates the candidate's round-off
+    twin: int = 0

@@ -97,6 +97,20 @@ class WorkloadHeader:
 
 
 @dataclass
+class OptimizerClass:
+    module: str = ""
+    name: str = ""
+    source: Optional[str] = None  # of its `step`
+
+
+@dataclass
+class UpdateHeader:
+    optimizer: OptimizerClass = field(default_factory=OptimizerClass)
+    is_skipped: bool = False  # the scaled gradients overflowed
+    complete: bool = False
+
+
+@dataclass
 class Origin:
     """The job that a trace was recorded for, to be checked against a later one."""
 
@@ -201,6 +215,8 @@ class Runs:
     warnings: List[str] = field(default_factory=list)
     unconverted: List[str] = field(default_factory=list)  # the layers that ran eagerly, for want of a program
     adaptations: List[str] = field(default_factory=list)  # what was changed to make the model run
+    loss: Optional[float] = None  # of the run that the next step goes on from
+    is_finished: bool = False  # that run and its update ended, and what they left is stored
 
 
 class TraceSummary(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from .codec import decoded, encoded
@@ -14,10 +15,16 @@ from .records import Description, Loaded, Origin, Runs, TraceSummary
 FORMAT_VERSION = 2
 
 WORKLOAD, LAYERS, WHOLE, OWN, PLAIN = "workload", "layers", "whole", "own", "plain"
+UPDATE = "update"  # the optimizer's step, and the state that the next step starts from
+STEPS = "steps"  # holds a trace for each step after the first
 VARIATION, MASKS = "variation", "masks"  # stages that leave no recording
 LOST = "lost"  # among a trace's failures, the one that ended its worker or broke its device
 CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"
-PARTS = (WORKLOAD, LAYERS, WHOLE, OWN, PLAIN, CAPTURE, EXPERIMENTS)
+PARTS = (WORKLOAD, LAYERS, WHOLE, OWN, PLAIN, UPDATE, STEPS, CAPTURE, EXPERIMENTS)
+
+
+def folder_of_step(folder: str, step: int) -> str:
+    return folder if step == 1 else os.path.join(folder, STEPS, str(step))
 
 
 def load_summary(folder: str) -> TraceSummary:
@@ -36,12 +43,8 @@ def save_summary(folder: str, summary: TraceSummary) -> None:
 
 
 def _checksums(folder: str) -> dict[str, dict[str, Any]]:
-    files = []
-    for part in PARTS:
-        if os.path.isdir(os.path.join(folder, part)):
-            files += [f"{part}/{name}" for name in sorted(os.listdir(os.path.join(folder, part)))]
-        elif os.path.exists(os.path.join(folder, part)):
-            files.append(part)
+    paths = [path for part in PARTS for path in (Path(folder, part), *sorted(Path(folder, part).rglob("*")))]
+    files = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
     sums = {}
     for name in files:
         digest = hashlib.sha256()

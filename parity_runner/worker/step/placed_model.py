@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from typing import Any, Iterator, Mapping
 
-import numpy as np
 import torch
 
 from ..base import compat, nest
 from ..base.recording import Recording
 from ..base.tensors import dtype_name, is_complex, is_quantized, is_strided, is_wrapper, laid_out, on_cpu
 from ..models import Source
+from ..models.seeding import seed_everything, seed_of_step
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, FORMATS, nominal
@@ -49,9 +48,9 @@ class PlacedModel:
         self.notes: list[str] = []  # on what was changed to make the model run
         self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
         self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
-        self.is_first_pass = True
         self.dropout_rates: list[Rate] = []  # that were switched off
         self._snapshots: dict[int, Snapshot] = {}
+        self._left_by_step: list[Snapshot] = []
         self._parameter_names: dict[int, str] = {}
 
     def note(self, text: str) -> None:
@@ -65,6 +64,7 @@ class PlacedModel:
         self.modules[LOSS] = self.loss
         self.names = {id(module): name for name, module in self.modules.items()}
         self.programs = Programs(self.modules, self.setup, self.device)
+        self._programs_with_dropout = Programs(self.modules, self.setup, self.device)
 
     def shared_name(self, own_name: str) -> str:
         return self.partners.names.get(own_name, own_name)
@@ -88,7 +88,6 @@ class PlacedModel:
         stored = Recording(folder)
         header = stored.workload_header
         draws = self.draws = header.draws
-        self._workload, self.own_input_gradients = stored, header.input_gradients
         switched_off = [] if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
         unmatched = self._load_state(stored)
         untied = placement.move_keeping_ties(self.model, self.device)
@@ -104,8 +103,7 @@ class PlacedModel:
         self.dropout_rates = [rate for rate in switched_off if rate[0].training]
         if header.trains_rnns and placement.let_rnns_run_backward(self.model):
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
-        self.batch = load_batch(stored, self.source, as_given=self._cast_to is None)
-        self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
+        self.begin_step(stored)
         watched = set(self.partners.one_to_one)
         parameters = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
         self._parameter_names = {key: name for key, name in parameters.items() if name in watched}
@@ -113,6 +111,26 @@ class PlacedModel:
         return Loaded(
             unmatched, dropouts_off, header.batch_size, header.notes, header.trains_rnns, refuses_train
         )
+
+    def begin_step(self, stored: Recording) -> None:
+        """Each pass from here on has this workload's batch, and starts from the model as it is now."""
+        header = stored.workload_header
+        self._workload, self.own_input_gradients = stored, header.input_gradients
+        self.seed, self.is_first_pass = seed_of_step(self.job["seed"], header.step), True
+        self.batch = load_batch(stored, self.source, as_given=self._cast_to is None)
+        self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
+
+    def keep_for_next_step(self) -> None:
+        self._left_by_step = [Snapshot(module) for module in self.model.modules()]
+
+    def resume(self) -> None:
+        """Go back to what `keep_for_next_step` kept, but for the parameters."""
+        for snapshot in self._left_by_step:
+            snapshot.restore()
+
+    def restore_parameters(self) -> None:
+        for name, parameter in self.changed_parameters().items():
+            workload.load_into(name, [parameter], self._workload[workload.state_key(name)])
 
     def _load_state(self, stored: Recording) -> list[Unmatched]:
         weights = sorted({dtype_name(p) for p in self.model.parameters()} & set(FORMATS))
@@ -168,9 +186,10 @@ class PlacedModel:
                     self._snapshots[id(module)].restore()
         for module, name, rate in self.dropout_rates if self.draws == "own" else ():
             setattr(module, name, rate)
-        torch.manual_seed(self.job["seed"])
-        random.seed(self.job["seed"])
-        np.random.seed(self.job["seed"] % 2**32)
+        self.reseed()
+
+    def reseed(self) -> None:
+        seed_everything(self.seed)
 
     def initial_parameter(self, name: str) -> torch.Tensor | None:
         return self._workload.get(workload.state_key(name))
@@ -200,7 +219,7 @@ class PlacedModel:
     def dropout_on(self) -> Iterator[None]:
         """As the model was built, for passes that no reference has to follow."""
         kept = self.draws, self.programs
-        self.draws, self.programs = "own", Programs(self.modules, self.setup, self.device)
+        self.draws, self.programs = "own", self._programs_with_dropout
         try:
             yield
         finally:

@@ -118,7 +118,7 @@ class Stepper:
             if self.followed and placed.setup["dtype"] == "float64":
                 handlers.append(Float64Ops(placed.ops_in_float32))
             if placed.draws in ("off", "no_dropout"):
-                stack.enter_context(portable_draws(placed.job["seed"], placed.draws == "off"))
+                stack.enter_context(portable_draws(placed.seed, placed.draws == "off"))
             elif placed.draws == "unfused":
                 note = "Dropout was switched off in scaled_dot_product_attention: its draws cannot be shared."
                 stack.enter_context(attention.without_dropout(lambda: placed.note(note)))
@@ -177,7 +177,10 @@ class Stepper:
                 self.journal.write(call=[ROOT, 0], phase="backward")
                 if observer:
                     observer.begin_backward()
-                loss.backward()
+                scale = placed.job["loss_scale"]
+                loss.backward(
+                    torch.tensor(scale).to(loss.dtype).view(loss.shape).to(loss.device) if scale else None
+                )
                 devices.of(placed.device).finish_step()
         changed = placed.changed_parameters() if with_state or placed.is_first_pass else {}
         placed.restore_after_each_pass(changed)

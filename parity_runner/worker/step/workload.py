@@ -122,7 +122,7 @@ def load_state(
             )
             _round_in_place(parts, workload.workload_header.dtypes)
         else:
-            _load(name, parts, values)
+            load_into(name, parts, values)
     for key, entry in workload.entries.items():
         if key.role == "state" and key.name not in state and key.name not in kept:
             unmatched.append(Unmatched(key.name, here=False, is_parameter=entry["is_parameter"]))
@@ -136,7 +136,7 @@ def _round_in_place(tensors: list[torch.Tensor], of_sides: Sequence[str]) -> Non
             overwrite(tensor, rounded(tensor, dtype_for(dtype_name(tensor), of_sides)))
 
 
-def _load(name: str, parts: list[torch.Tensor], values: torch.Tensor) -> None:
+def load_into(name: str, parts: list[torch.Tensor], values: torch.Tensor) -> None:
     whole = joined(name, parts)
     is_as_large = values.numel() == whole.numel() * (2 if is_complex(whole) else 1)
     if not is_as_large or (values.dim() == whole.dim() and values.shape != whole.shape):

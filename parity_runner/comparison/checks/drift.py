@@ -1,0 +1,64 @@
+"""How far the sides drift apart when each trains freely, beside how far round-off alone takes a run."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...worker.protocol import trace
+from ...worker.protocol.formats import Precision
+from ...worker.protocol.messages import FreeRunSetting, Trained, TrainFreely
+from ..sides.optimizers import reference_optimizer
+from ..sides.sides import Side, arbiter_for, setup_of
+from .cross_checks import CrossChecks
+
+_TWINS = 2  # each costs a model in float64, and one alone may be spared by luck
+
+
+@dataclass
+class Drift:
+    """After one step."""
+
+    reference_loss: float | None = None
+    weight_distance: float | None = None
+    twin_distance: float | None = None
+    twin_losses: list[float] = field(default_factory=list)
+
+
+class FreeTraining:
+    """The reference once more, and twins of it that are jittered at the candidate's precision."""
+
+    def __init__(self, cross: CrossChecks, folder: Path) -> None:
+        """While the candidate is at its first step. `folder` is for the reference's latest weights."""
+        job, self._folder = cross.job, str(folder)
+        setup = setup_of(job.reference)
+        setups = {"free reference": setup, **{f"twin {n + 1}": arbiter_for(setup) for n in range(_TWINS)}}
+        sides = [cross.loaded(role, each, job.reference.model or job.model) for role, each in setups.items()]
+        for side in sides:
+            side.ask(reference_optimizer(job))
+        self._reference: Side | None = sides[0]
+        self._twins = sides[1:]
+        self.notes: list[str] = []
+
+    def step(self, setting: FreeRunSetting, precision: Precision) -> Drift:
+        """`precision` is the candidate's."""
+        update = str(Path(setting.trace, trace.UPDATE))
+        own = self._reference and self._train(self._reference, TrainFreely(setting, update, self._folder))
+        if not own:
+            self._reference = None
+            return Drift()
+        request = TrainFreely(replace(setting, widens=True), self._folder, jitter=precision)
+        twins = {twin: self._train(twin, replace(request, twin=n)) for n, twin in enumerate(self._twins)}
+        trained = list(filter(None, twins.values()))
+        self._twins = [twin for twin, found in twins.items() if found]
+        distance = max((each.distance for each in trained), default=None)
+        return Drift(
+            own.loss, own.distance, distance, [each.loss for each in trained if each.loss is not None]
+        )
+
+    def _train(self, side: Side, request: TrainFreely) -> Trained | None:
+        """A run that raises drops out. That says nothing of the candidate."""
+        trained = side.ask(request)
+        if trained.failure:
+            self.notes.append(
+                f"Training freely, the {side.role} raised. {trained.failure.error.splitlines()[-1]}"
+            )
+        return None if trained.failure else trained

@@ -1,0 +1,109 @@
+"""The optimizer's update, as one more call to judge."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...config.schema import Tolerance
+from ...judge import thresholds
+from ...judge.combine import Judged
+from ...judge.evidence import Finding
+from ...judge.policy import closeness_pairs, is_exempt, rule_for
+from ...judge.updates import SWALLOWED, UPDATE, assess_update, observation_of, share_lost, swallowing
+from ...reproduce_update import write_update_reproducer
+from ...verdicts import PASSES
+from ...worker.protocol.formats import FORMATS
+from ...worker.protocol.keys import CallId
+from ...worker.protocol.measurements import UpdateRow
+from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed
+from ...worker.protocol.records import TraceSummary
+from ..sides.sides import Side
+from .reproducers import offered
+
+_NOTABLE_SHARE = 0.005  # of the updates that are lost: any dtype loses a few
+_SKIPPED = "The scaled gradients overflowed, so the update was skipped, as GradScaler does."
+_OWN_STATE = "The optimizers differ, so each kept its own state, and only the weights were compared."
+
+
+def update_request(
+    folder: Path, tolerance: Tolerance, modules: list[str], output_dir: Path | None
+) -> ReplayUpdate:
+    pairs = closeness_pairs(tolerance, modules, list(FORMATS))
+    data_path = str(output_dir / "reproducers" / "update.npz") if output_dir else None
+    return ReplayUpdate(str(folder), list(map(list, pairs)), data_path)
+
+
+@dataclass
+class Update:
+    """Making one judges the reply."""
+
+    request: ReplayUpdate
+    reply: UpdateReplayed
+    tolerance: Tolerance
+    judged: list[Judged] = field(init=False)
+
+    def __post_init__(self) -> None:
+        rows = self.reply.rows
+        self.judged = [self._judged(row) for row in rows]
+        self._rows = {item.key: row for item, row in zip(self.judged, rows, strict=True)}
+        self._counted = [row for item, row in zip(self.judged, rows, strict=True) if not item.exempt]
+        swallowed = {row.weight for row in swallowing(self._counted)}
+        self.judged = [
+            self._as_swallowed(item) if self._swallows(item, swallowed) else item for item in self.judged
+        ]
+
+    def _judged(self, row: UpdateRow) -> Judged:
+        seen, pairs = observation_of(row), [(rtol, atol) for rtol, atol in self.request.closeness]
+        finding = assess_update(row, rule_for(self.tolerance, seen.owner.module), pairs, self.reply.draws)
+        return Judged(
+            seen.key, seen.owner, UPDATE, finding, seen, is_exempt(self.tolerance, seen.owner), row.role
+        )
+
+    def _swallows(self, item: Judged, swallowed: set[str]) -> bool:
+        is_calibrated = rule_for(self.tolerance, item.owner.module).policy == "calibrated"
+        is_right = item.finding.verdict in PASSES or item.finding.is_blind
+        return (
+            is_calibrated and is_right and item.role == "update" and self._rows[item.key].weight in swallowed
+        )
+
+    def _as_swallowed(self, item: Judged) -> Judged:
+        share = share_lost([self._rows[item.key]])
+        finding = Finding("precision_loss", SWALLOWED, self._lost, "share_lost", share, thresholds.SWALLOWED)
+        return replace(item, finding=finding)
+
+    @property
+    def _lost(self) -> str:
+        dtypes = " and ".join(sorted({row.dtype for row in self._counted if row.lost}))
+        return (
+            f"{share_lost(self._counted):.0%} of the weights that should move stay as they are in {dtypes}."
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        reply = self.reply
+        is_noted = not any(item.finding.cause == SWALLOWED for item in self.judged)
+        notes = {
+            _SKIPPED: reply.header.is_skipped,
+            self._lost: is_noted and share_lost(self._counted) >= _NOTABLE_SHARE,
+            _OWN_STATE: not reply.shares_state,
+            f"The optimizer itself computes in {reply.computes_in}, so it was judged at that precision.": (
+                reply.computes_in
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def pattern_of(self, item: Judged) -> str | None:
+        return self._rows[item.key].pattern if item.finding.verdict == "mismatch" else None
+
+    def reproducer(self, summary: TraceSummary, side: Side | None) -> tuple[CallId, str] | None:
+        """The call that it is for, and its path within the output folder. `side` can try it."""
+        script = self.reply.script
+        if not (script and self.request.data_path):
+            return None
+        data = Path(self.request.data_path)
+        shown = (i for i in self.judged if i.is_fault and i.role != "clipped_grad")
+        item = next((i for i in shown if self._rows[i.key].weight == script.weight), None)
+        if item is None:
+            data.unlink()
+            return None
+        path = offered(write_update_reproducer(data, script, self.reply.header.optimizer, summary), side)
+        return (item.owner, path) if path else None

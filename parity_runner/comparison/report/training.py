@@ -1,0 +1,74 @@
+"""What the summary says of a job's steps as a whole, and of their drift."""
+
+import math
+from collections.abc import Sequence
+
+from ...verdicts import PASSES
+from ...wording import first_few, number
+from ..history import History, Step
+
+_APART = 0.01  # of the mean loss so far: where a plot shows two curves
+
+
+def with_steps(reason: str, history: History, steps: int) -> str:
+    """`reason` is the summary of the decisive step."""
+    result = history.decisive
+    verdict = result.outcome.verdict
+    if verdict in PASSES:
+        return " ".join(
+            filter(None, [f"Every one of {steps:,} steps is right.", reason, _drift(history.steps)])
+        )
+    return (
+        reason
+        if verdict == "error" and result.step == 1
+        else f"At step {result.step:,} of {steps:,}: {reason}"
+    )
+
+
+def notes_on_steps(history: History) -> list[str]:
+    decisive, steps = history.decisive, history.steps
+    if decisive.outcome.verdict in PASSES:
+        return history.notes
+    others = [
+        f"{s.step:,} ({s.verdict})" for s in steps if s.step != decisive.step and s.verdict not in PASSES
+    ]
+    notes = [
+        f"Other steps that do not pass: {', '.join(first_few(others, 3))}." if others else None,
+        _drift(steps),
+    ]
+    return [*filter(None, notes), *history.notes]
+
+
+def _drift(steps: Sequence[Step]) -> str | None:
+    measured = [step for step in steps if step.drift.weight_distance is not None]
+    if not measured:
+        return None
+    last = measured[-1].drift
+    parting = _first_apart(measured, [[step.candidate_loss] for step in measured])
+    twins_parting = _first_apart(measured, [step.drift.twin_losses for step in measured])
+    if parting and twins_parting:
+        return (
+            f"Trained freely, the loss curves part at step {parting:,}, as those of twins that differ "
+            f"only by round-off do at step {twins_parting:,}."
+        )
+    curves = f"part at step {parting:,}" if parting else "stay together"
+    sentence = (
+        f"Trained freely, the loss curves {curves}, and the weights end {number(last.weight_distance)} apart."
+    )
+    if last.twin_distance is None:
+        return sentence
+    kept = "keep their curves together, and " if parting else ""
+    return f"{sentence} Twins that differ only by round-off {kept}end {number(last.twin_distance)} apart."
+
+
+def _first_apart(steps: Sequence[Step], losses: Sequence[Sequence[float | None]]) -> int | None:
+    """The first step at which one of its `losses` is visibly off the reference's."""
+    total = 0.0
+    for count, (step, others) in enumerate(zip(steps, losses, strict=True), 1):
+        own = step.drift.reference_loss
+        if own is None or not math.isfinite(own):
+            return None
+        total += abs(own)
+        if any(loss is not None and not abs(loss - own) <= _APART * total / count for loss in others):
+            return step.step
+    return None

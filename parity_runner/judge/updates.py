@@ -1,0 +1,75 @@
+"""Judging an optimizer's update by the change that it makes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..verdicts import FAULTS
+from ..worker.protocol.formats import Precision
+from ..worker.protocol.keys import CallId, Key
+from ..worker.protocol.measurements import UpdateRow
+from . import thresholds as t
+from .evidence import Finding, Observation
+from .policy import Rule, assess
+
+UPDATE = "update"  # the phase
+SWALLOWED = "swallowed"
+
+_UNSHARED_DRAW = Finding("inconclusive", "unshared_draw", "The optimizer draws random numbers of its own.")
+
+
+def observation_of(row: UpdateRow) -> Observation:
+    module, _, name = row.weight.rpartition(".")
+    key = Key(module, 0, row.role, f"{name}.{row.slot}" if row.slot else name)
+    precision = Precision.of(row.dtype)
+    return Observation(
+        key, CallId(module, 0), UPDATE, precision, row.statistics, shape=row.shape, dtype=row.dtype
+    )
+
+
+def assess_update(row: UpdateRow, rule: Rule, pairs: Sequence[tuple[float, float]], draws: bool) -> Finding:
+    """A fixed tolerance is for the stored values, as a test of the weights would have it."""
+    found = (
+        _calibrated(row, rule.scale)
+        if rule.policy == "calibrated"
+        else assess(observation_of(row), rule, pairs)
+    )
+    assert isinstance(found, Finding)
+    return _UNSHARED_DRAW if draws and found.verdict in FAULTS else found
+
+
+def _calibrated(row: UpdateRow, scale: float) -> Finding:
+    found = row.statistics
+    figures = ("peak", row.error, row.allowance * scale, row.visible * scale)
+    if found.overflow:
+        return Finding(
+            "precision_loss", "overflow", f"{found.overflow:,} of its values are too large for {row.dtype}."
+        )
+    if not found.non_finite and row.error <= row.allowance * scale:
+        if found.identical:
+            return Finding("identical", None, None, *figures[:3])
+        if row.visible * scale > t.BLIND:
+            return Finding(
+                "inconclusive", "unseen", "The rounding of the stored value swamps its change.", *figures
+            )
+        return Finding("round_off", "rounding", None, *figures)
+    wrong = Finding("mismatch", "wrong_value", None, *figures)
+    if found.non_finite:
+        detail = f"{found.non_finite:,} of its values are NaN or infinite on one side only."
+        wrong = Finding("mismatch", "non_finite", detail)
+    if row.comes_of_rounding:
+        detail = f"Rounding each op's result to {row.dtype} is enough to give this error."
+        return replace(wrong, verdict="precision_loss", cause="unstable", detail=detail)
+    return wrong
+
+
+def share_lost(rows: Sequence[UpdateRow]) -> float:
+    """Of all the elements that should move."""
+    return sum(row.lost for row in rows) / max(sum(row.moving for row in rows), 1)
+
+
+def swallowing(rows: Sequence[UpdateRow]) -> list[UpdateRow]:
+    """The weights to blame, if a narrow dtype loses most of the whole update. float32 loses what it must."""
+    narrow = [row if Precision.of(row.dtype).is_narrow else replace(row, lost=0) for row in rows]
+    return (
+        [row for row in narrow if share_lost([row]) > t.SWALLOWED] if share_lost(narrow) > t.SWALLOWED else []
+    )

@@ -1,0 +1,1 @@
+"""Updating the weights, checking an update, and going on to the next step."""

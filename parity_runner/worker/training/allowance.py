@@ -1,0 +1,122 @@
+"""How far round-off may move each element of a tensor that an update leaves.
+
+A weight is far larger than its change. So its own rounding is allowed for element by element, and the
+rest is measured against the change.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Iterable
+
+import numpy as np
+import torch
+
+from ..base.tensors import dtype_name
+from ..diagnosis.pattern import describe_pattern
+from ..protocol.formats import FORMATS, Precision
+
+_WIDE_UNITS, _NARROW_UNITS = (
+    32.0,
+    3.0,
+)  # of an element's change plus a typical one, as a layer's screen allows
+_SPREAD_MARGIN = (
+    1.5  # a sign that the jitter flips moves the result exactly as far as one that round-off flips
+)
+_LIKE_THE_CHANGE = 0.25  # state that differs by less from the lost changes is what keeps them
+
+
+@dataclass(frozen=True)
+class Roundings:
+    """What an update rounds."""
+
+    precision: Precision
+    stores: int = 1  # half spacings of the stored value
+    factor: float = 0.0  # the error of a constant or a norm, which all elements share
+
+
+class Change:
+    """One tensor, as the candidate left it and as it should be."""
+
+    def __init__(
+        self, stored: torch.Tensor, true: torch.Tensor, start: torch.Tensor | None, roundings: Roundings
+    ) -> None:
+        """Without a `start`, all of the value counts as its change."""
+        self._stored, self._start, self.true = stored, start, true
+        self.change = _finite(true if start is None else true - start.double())
+        self.errors = _finite(stored.double() - true).abs()
+        size = self.change.abs()
+        self._typical = float(size.norm()) / math.sqrt(max(int((size > 0).sum()), 1))
+        precision = roundings.precision
+        units = (_NARROW_UNITS if precision.is_narrow else _WIDE_UNITS) * precision.unit
+        self._fixed = (size + self._typical) * units + size * roundings.factor
+        self._fixed += (
+            _half_spacing(_finite(true).abs() + size * (start is not None), dtype_name(stored))
+            * roundings.stores
+        )
+        self.allowed = self._fixed
+
+    @property
+    def beyond(self) -> int:
+        return int((self.errors > self.allowed).sum())
+
+    def allow_for(self, jittered_change: torch.Tensor) -> None:
+        """The change that follows from operands which were moved by a few roundings."""
+        spread = _finite(jittered_change - self.change).abs()
+        self.allowed = torch.max(self.allowed, self._fixed + spread * _SPREAD_MARGIN)
+
+    def worst(self) -> tuple[float, float]:
+        """The error that is furthest beyond its allowance, and that allowance, relative to the change."""
+        index = int(np.argmax((self.errors / self.allowed).numpy()))
+        error, allowed, change = (
+            float(t.reshape(-1)[index]) for t in (self.errors, self.allowed, self.change)
+        )
+        size = max(abs(change), self._typical) or max(error, allowed)
+        return error / size, allowed / size
+
+    def smallest_visible_fault(self) -> float:
+        return float((self.allowed / self.change.abs()).min())
+
+    def pattern(self) -> str:
+        actual = self._stored.double() - self.true + self.change
+        is_right = (self.errors <= self.allowed) & (actual.abs() < math.inf)
+        sides = torch.where(is_right, self.change, actual), self.change
+        return describe_pattern(sides[0].numpy(), sides[1].numpy(), 0.0, is_batched=False)
+
+    def is_near(self, other: torch.Tensor) -> bool:
+        """Whether the candidate has those values, NaNs and infinities included, for the most part."""
+        stored = self._stored.double()
+        is_spoilt = ~(stored.abs() < math.inf)
+        agrees = ((other - stored).abs() <= self.allowed) | (is_spoilt & ~(other.abs() < math.inf))
+        wrong = is_spoilt | (self.errors > self.allowed)
+        return int((agrees & wrong).sum()) > int(wrong.sum()) / 2
+
+    def lost(self) -> torch.Tensor:
+        """The elements that should move, and did not."""
+        assert self._start is not None
+        return (self.change != 0) & (self._stored.double() == self._start.double())
+
+    def is_kept_in(self, state: torch.Tensor, earlier: torch.Tensor | None) -> bool:
+        """Whether this state takes up the lost changes, as master weights or Kahan's sum do."""
+        lost = self.lost()
+        if state.shape != lost.shape or not bool(lost.any()):
+            return False
+        wanted = self.change[lost].abs()
+        origins: Iterable[torch.Tensor | None] = (torch.zeros_like(state), self._stored, earlier)
+        return any(
+            float(((state.double() - origin.double())[lost].abs() - wanted).norm())
+            < _LIKE_THE_CHANGE * float(wanted.norm())
+            for origin in origins
+            if origin is not None
+        )
+
+
+def _finite(values: torch.Tensor) -> torch.Tensor:
+    """NaNs and infinities are counted apart."""
+    return torch.where(values.abs() < math.inf, values, torch.zeros_like(values))
+
+
+def _half_spacing(sizes: torch.Tensor, dtype: str) -> torch.Tensor:
+    form = FORMATS[dtype]
+    return torch.pow(2.0, sizes.clamp(min=form.floor).log2().floor()) * form.unit

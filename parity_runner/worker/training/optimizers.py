@@ -1,0 +1,69 @@
+"""Building a side's optimizer, and copying one."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Mapping
+
+import torch
+
+from ..models import Source
+from ..models.from_target import locate
+from ..protocol.error_hints import as_setup_error
+from ..protocol.errors import SetupError
+from ..protocol.messages import OPTIMIZER_FORMS
+from ..protocol.records import Config
+
+_TARGETS = {"sgd": "torch.optim.SGD", "adam": "torch.optim.Adam", "adamw": "torch.optim.AdamW"}
+_DEFAULTS = {"sgd": {"lr": 1e-3}}  # old releases have none
+
+
+def build_optimizer(config: Config, source: Source, is_plain: bool) -> tuple[Any, Any]:
+    """The optimizer, and its scheduler or None."""
+    args = {name: tuple(v) if isinstance(v, list) else v for name, v in config["args"].items()}
+    if config["name"] == "file":
+        optimizer, scheduler = _from_file(source, args)
+    else:
+        target = config["_target_"] or _TARGETS[config["name"]]
+        args = {name: value for name, value in args.items() if not (is_plain and name in OPTIMIZER_FORMS)}
+        constructor, scheduler = locate(target, [], "optimizer"), None
+        with as_setup_error(f"Cannot build {target} in torch {torch.__version__}"):
+            trained = [parameter for parameter in source.model.parameters() if parameter.requires_grad]
+            optimizer = constructor(trained, **{**_DEFAULTS.get(config["name"], {}), **args})
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise SetupError(f"The optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    if is_plain:
+        make_plain(optimizer)
+    return optimizer, scheduler
+
+
+def _from_file(source: Source, args: Mapping[str, Any]) -> tuple[Any, Any]:
+    assert source.make_optimizer
+    made = source.make_optimizer(**args)
+    return tuple(made) if isinstance(made, (tuple, list)) and len(made) == 2 else (made, None)
+
+
+def make_plain(optimizer: Any) -> None:
+    """With the candidate's kernels, the reference would share their faults."""
+    for group in optimizer.param_groups:
+        group.update({name: False for name in OPTIMIZER_FORMS if name in group})
+
+
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def copy_of(optimizer: Any, replacements: Mapping[int, Any]) -> Any:
+    """With a state of its own. `replacements` stand in for some of the objects in it, by id.
+
+    `copy.deepcopy` would drop a subclass's attributes.
+    """
+    duplicate = object.__new__(type(optimizer))
+    attributes = {
+        name: type(value)() if name.endswith("_hooks") else value
+        for name, value in vars(optimizer).items()
+        if not hasattr(type(optimizer), name)
+        or not callable(value)  # a scheduler's `step` calls the original
+    }
+    vars(duplicate).update(copy.deepcopy(attributes, {**replacements, id(optimizer): duplicate}))
+    return duplicate

@@ -1,0 +1,71 @@
+"""What follows a backward pass: unscaling and clipping the gradients, and the optimizer's step."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..base import nest
+from ..base.tensors import dense, is_strided
+from ..protocol.messages import BuildOptimizer
+from ..step import workload
+from ..step.placed_model import PlacedModel
+from .optimizers import build_optimizer
+
+
+@dataclass
+class Trainer:
+    weights: dict[str, list[torch.Tensor]]  # by the candidate's names, as `workload.grouped` gives them
+    optimizer: Any
+    scheduler: Any = None
+    clip_grad_norm: float | None = None
+    loss_scale: float | None = None
+    is_plain: bool = False
+
+    @classmethod
+    def of(cls, placed: PlacedModel, request: BuildOptimizer) -> Trainer:
+        trained = {n: p for n, p in placed.model.named_parameters() if p.requires_grad and is_strided(p)}
+        return cls(
+            workload.grouped(trained, placed.partners),
+            *build_optimizer(request.optimizer, placed.source, request.is_plain),
+            clip_grad_norm=placed.job["clip_grad_norm"],
+            loss_scale=placed.job["loss_scale"],
+            is_plain=request.is_plain,
+        )
+
+    @property
+    def changes_gradients(self) -> bool:
+        return bool(self.clip_grad_norm or self.loss_scale)
+
+    def prepare_gradients(self) -> bool:
+        """Returns whether to step. As GradScaler does, it skips a step whose scaled gradients overflowed."""
+        weights = [part for parts in self.weights.values() for part in parts]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if self.loss_scale:
+            if not all(bool((dense(gradient).abs() < math.inf).all()) for gradient in gradients):
+                return False
+            for gradient in gradients:
+                gradient.data.div_(self.loss_scale)
+        if self.clip_grad_norm:
+            clip: Any = torch.nn.utils.clip_grad_norm_
+            plainly = (
+                {"foreach": False}
+                if self.is_plain and "foreach" in inspect.signature(clip).parameters
+                else {}
+            )
+            clip(weights, self.clip_grad_norm, **plainly)
+        return True
+
+    def advance_schedule(self) -> None:
+        if self.scheduler is not None:
+            self.scheduler.step()
+
+    def state_of(self, name: str) -> dict[str, torch.Tensor]:
+        """The optimizer's tensors for one weight. Those of a weight's parts have no partner."""
+        weight, *others = self.weights[name]
+        found = [] if others else nest.tensors_in(self.optimizer.state.get(weight, {}))
+        return {slot: tensor for slot, tensor in found if is_strided(tensor)}

@@ -1,0 +1,92 @@
+"""Recording an update: the gradients, weights and optimizer state that go in, and all that comes out."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from ..base import devices
+from ..base.recording import Writer
+from ..base.tensors import is_strided
+from ..protocol.keys import Key
+from ..protocol.records import OptimizerClass
+from ..step.workload import joined, state_key
+from .trainer import Trainer
+
+# The roles of a weight's tensors. Its value after the update is under its `state_key`.
+GRADIENT, CLIPPED, BEFORE, STATE_BEFORE, STATE_AFTER = (
+    "gradient",
+    "clipped",
+    "before",
+    "state_before",
+    "state_after",
+)
+
+
+def update_key(weight: str, role: str, slot: str = "") -> Key:
+    return Key(weight, 0, role, slot)
+
+
+def record_update(trainer: Trainer, writer: Writer, device: torch.device) -> None:
+    """Of a side whose backward pass has just ended."""
+    write_start(trainer, writer)
+    steps = trainer.prepare_gradients()
+    if steps:
+        if trainer.changes_gradients:
+            _write_gradients(trainer, writer, CLIPPED)
+        trainer.optimizer.step()
+        devices.of(device).finish_step()
+    write_end(trainer, writer, is_skipped=not steps)
+    trainer.advance_schedule()
+
+
+def write_start(trainer: Trainer, writer: Writer) -> None:
+    writer.note(optimizer=class_of(trainer.optimizer))
+    _write_gradients(trainer, writer, GRADIENT)
+    _write_state(trainer, writer, STATE_BEFORE)
+    groups = {id(weight): group for group in trainer.optimizer.param_groups for weight in group["params"]}
+    for name, parts in trainer.weights.items():
+        settings = _plain_entries(groups.get(id(parts[0]), {}))
+        numbers = _plain_entries(trainer.optimizer.state.get(parts[0], {}))
+        writer.add(update_key(name, BEFORE), joined(name, parts), settings=settings, numbers=numbers)
+
+
+def write_end(trainer: Trainer, writer: Writer, is_skipped: bool) -> None:
+    _write_state(trainer, writer, STATE_AFTER)
+    for name, parts in trainer.weights.items():
+        writer.add(state_key(name), joined(name, parts), is_parameter=True)
+    writer.note(is_skipped=is_skipped, complete=True)
+
+
+def class_of(optimizer: Any) -> OptimizerClass:
+    kind = type(optimizer)
+    code = getattr(inspect.unwrap(kind.step), "__code__", None)
+    return OptimizerClass(
+        kind.__module__, kind.__qualname__, code and f"{code.co_filename}:{code.co_firstlineno}"
+    )
+
+
+def _write_gradients(trainer: Trainer, writer: Writer, role: str) -> None:
+    for name, (weight,) in trainer.weights.items():
+        if weight.grad is not None:
+            sparse_dims = 0 if is_strided(weight.grad) else weight.grad.sparse_dim()
+            writer.add(update_key(name, role), weight.grad, sparse_dims=sparse_dims)
+
+
+def _write_state(trainer: Trainer, writer: Writer, role: str) -> None:
+    for name in trainer.weights:
+        for slot, tensor in trainer.state_of(name).items():
+            writer.add(update_key(name, role, slot), tensor)
+
+
+def _plain_entries(entries: dict[str, Any]) -> dict[str, Any]:
+    """Those that JSON can hold."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, (tuple, list)):
+            return all(map(is_plain, value))
+        return value is None or isinstance(value, (bool, int, float, str))
+
+    return {name: value for name, value in entries.items() if isinstance(name, str) and is_plain(value)}

@@ -1,0 +1,37 @@
+"""Saving what a script needs to make one weight's update again."""
+
+from __future__ import annotations
+
+from ..base.recording import Recording
+from ..diagnosis.reproducer_data import ReproducerData, Written
+from ..protocol.keys import Key
+from ..protocol.messages import UpdateScript
+from .allowance import Change
+from .update_record import BEFORE, STATE_AFTER, STATE_BEFORE, update_key
+
+
+def save_update(recording: Recording, given: str, wrong: Key, change: Change, path: str) -> UpdateScript:
+    """`given` is the role of the gradients that the optimizer got."""
+    data, is_state = ReproducerData(), wrong.role == STATE_AFTER
+    weight = wrong.module if is_state else wrong.name
+
+    def source(key: Key) -> str:
+        if key not in recording.entries:
+            return "None"
+        entry = recording.entries[key]
+        return data.tensor(f"{key.role}.{key.name}", recording[key], entry["stride"], entry["dtype"])
+
+    before = recording.entries[update_key(weight, BEFORE)]
+    slots = [key for key in recording.entries if (key.module, key.role) == (weight, STATE_BEFORE)]
+    script = UpdateScript(
+        weight,
+        slot=wrong.name if is_state else "",
+        values=source(update_key(weight, BEFORE)),
+        gradient=source(update_key(weight, given)),
+        settings=data.source(before["settings"]),
+        state=data.source({**before["numbers"], **{key.name: Written(source(key)) for key in slots}}),
+    )
+    data.add("expected", change.true)
+    data.add("allowed", change.allowed)
+    data.save(path)
+    return script
