@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from .api.backward import BackwardGraph, backward_graph
     from .api.compare import assert_parity, compare
     from .api.report import Report, load_report
+    from .api.watching.watch import watch
 
-__all__ = ["BackwardGraph", "Report", "assert_parity", "backward_graph", "compare", "load_report"]
+__all__ = ["BackwardGraph", "Report", "assert_parity", "backward_graph", "compare", "load_report", "watch"]
 
 # Imported on first use, since the command line must start without torch or pandas.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "load_report": "report",
     "BackwardGraph": "backward",
     "backward_graph": "backward",
+    "watch": "watching.watch",
 }
 
 

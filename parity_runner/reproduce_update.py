@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .reproduce import script_head
 from .worker.protocol.messages import UpdateScript
-from .worker.protocol.records import OptimizerClass, TraceSummary
+from .worker.protocol.records import Description, OptimizerClass
 
 _UPDATE = """weight = torch.nn.Parameter({script.values})
 weight.grad = {script.gradient}
@@ -26,12 +26,12 @@ sys.exit(1 if len(wrong) else 0)
 
 
 def write_update_reproducer(
-    data: Path, script: UpdateScript, kind: OptimizerClass, summary: TraceSummary
+    data: Path, script: UpdateScript, kind: OptimizerClass, side: Description, source: str
 ) -> Path:
-    """Write the script beside its tensors."""
-    source, recipe = summary.origin.job["model"]["source"], summary.side.recipe
+    """Write the script beside its tensors. `source` is the model's. A live one's recipe sets `optimizer_class`."""
+    recipe = side.recipe
     is_torchs = kind.module.startswith("torch.")
-    text = script_head(f"{kind.name}'s update of {script.weight}", data, summary.side)
+    text = script_head(f"{kind.name}'s update of {script.weight}", data, side)
     if recipe and (source == "file" or (source == "live" and not is_torchs)):
         text += recipe.strip() + "\n\n"
     if kind.module.startswith("model_file_"):

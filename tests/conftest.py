@@ -8,7 +8,7 @@ import torch
 
 from parity_runner import Report
 from parity_runner.config.catalog import BUILTIN_MODELS
-from parity_runner.config.schema import Job, Model, Reference
+from parity_runner.config.schema import Job, Model, Optimizer, Reference
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
 
@@ -44,6 +44,8 @@ def run(tmp_path):
             described = Model(source="file", path=str(path))
         else:
             described = Model(source="builtin" if model in BUILTIN_MODELS else "torchvision", name=model)
+        if isinstance(keys.get("optimizer"), str):
+            keys["optimizer"] = Optimizer(keys["optimizer"])
         folder = tmp_path / f"run{next(numbers)}"
         job = checked(Job(model=described, reference=Reference(**reference or {}), **keys))
         report = Report(run_job(job, folder), folder)

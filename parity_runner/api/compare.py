@@ -1,6 +1,6 @@
 """Comparing a live module with its own float64 copy, or with another implementation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,9 @@ from ..config.validate import ConfigError
 from ..job import run_job
 from ..tables.store import write_tables
 from ..views.files import write_views
-from ..worker.base import nest
 from ..worker.models import as_module
 from ..worker.protocol.errors import SetupError
-from ..worker.protocol.formats import AS_BUILT
-from .live import arguments_of, callers_state_kept, source_of
+from .live import arguments_of, callers_state_kept, own_setup, source_of
 from .local_worker import LocalWorker
 from .options import job_from
 from .report import Report
@@ -47,12 +45,12 @@ def compare(
     except SetupError as error:
         raise ConfigError(str(error)) from None
     name = getattr(model, "__name__", type(model).__name__)
-    job = job_from({**_own_setup(module, inputs), **keys}, name, other is not None)
+    job = job_from({**own_setup(module, arguments_of(inputs)), **keys}, name, other is not None)
     folder = None if output_dir is None else Path(output_dir)
 
     def live(wanted: Model) -> LocalWorker:
         chosen = other if other is not None and wanted is job.reference.model else module
-        return LocalWorker(source_of(chosen, inputs, loss))
+        return LocalWorker(source_of(chosen, arguments_of(inputs), loss))
 
     with callers_state_kept():
         tables = run_job(job, folder, live=live)
@@ -69,22 +67,3 @@ def assert_parity(model: Callable[..., Any], inputs: Any, **arguments: Any) -> R
     if not report.passed:
         raise AssertionError(repr(report))
     return report
-
-
-def _own_setup(module: torch.nn.Module, inputs: Any) -> dict[str, Any]:
-    given = [tensor for _, tensor in nest.tensors_in(arguments_of(inputs))]
-    tensors = [*module.parameters(), *given]
-    setup: dict[str, Any] = {"mode": "train" if module.training else "eval"}
-    if tensors:
-        setup["device"] = tensors[0].device
-    if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
-        setup["dtype"] = floats[0].dtype
-    weights, buffers = _float_dtypes(module.parameters()), _float_dtypes(module.buffers())
-    # Buffers of another dtype count too, unless the inputs have to be cast to the weights' dtype anyway.
-    if len(weights) > 1 or (weights and buffers - weights and _float_dtypes(given) <= weights):
-        setup["dtype"] = AS_BUILT
-    return setup
-
-
-def _float_dtypes(tensors: Iterable[torch.Tensor]) -> set[torch.dtype]:
-    return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}

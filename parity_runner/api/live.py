@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,26 +13,29 @@ from ..worker.base import compat, nest
 from ..worker.models import Batch, Source
 from ..worker.models.source import ignoring_targets
 from ..worker.protocol.errors import SetupError
+from ..worker.protocol.formats import AS_BUILT
 from ..worker.step.subclasses import refuse_sharded
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-def arguments_of(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+
+def arguments_of(inputs: Any) -> Arguments:
     """A tuple is positional arguments and a mapping is keywords. Anything else is the one argument."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return (inputs if type(inputs) is tuple else (inputs,)), {}
 
 
-def source_of(model: torch.nn.Module, inputs: Any, loss: Callable[[Any], torch.Tensor] | None) -> Source:
-    refuse_sharded(model, inputs)
-    args, kwargs = nest.mapped(
-        arguments_of(inputs), lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad)
-    )
+def source_of(
+    model: torch.nn.Module, arguments: Arguments, loss: Callable[[Any], torch.Tensor] | None
+) -> Source:
+    refuse_sharded(model, arguments)
+    args, kwargs = nest.mapped(arguments, lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad))
     with_targets = None if loss is None else ignoring_targets(loss)
-    return Source(_copy_of(model), lambda step: Batch(args, kwargs), with_targets)
+    return Source(model_copy(model), lambda step: Batch(args, kwargs), with_targets)
 
 
-def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
+def model_copy(model: torch.nn.Module) -> torch.nn.Module:
     # deepcopy refuses tensors that are in a graph, as weight_norm and cached activations leave behind.
     attributes = [value for module in model.modules() for value in vars(module).values()]
     memo: dict[int, Any] = {id(t): t.detach().clone() for _, t in nest.tensors_in(attributes) if t.grad_fn}
@@ -63,3 +66,22 @@ def callers_state_kept() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def own_setup(module: torch.nn.Module, arguments: Arguments) -> dict[str, Any]:
+    given = [tensor for _, tensor in nest.tensors_in(arguments)]
+    tensors = [*module.parameters(), *given]
+    setup: dict[str, Any] = {"mode": "train" if module.training else "eval"}
+    if tensors:
+        setup["device"] = tensors[0].device
+    if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
+        setup["dtype"] = floats[0].dtype
+    weights, buffers = float_dtypes(module.parameters()), float_dtypes(module.buffers())
+    # Buffers of another dtype count too, unless the inputs have to be cast to the weights' dtype anyway.
+    if len(weights) > 1 or (weights and buffers - weights and float_dtypes(given) <= weights):
+        setup["dtype"] = AS_BUILT
+    return setup
+
+
+def float_dtypes(tensors: Iterable[torch.Tensor]) -> set[torch.dtype]:
+    return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from ..judge.combine import Judged, Outcome, combine
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Differences
-from ..worker.protocol.records import CallRecord, Runs, TraceSummary
+from ..worker.protocol.records import CallRecord, Description, Runs
 from .checks.culprits import Culprit, Culprits
 from .checks.drift import Drift
 from .checks.updates import Update
-from .sides.sides import Side
+from .sides.sides import RunsScript
 
 
 class Crash(NamedTuple):
@@ -34,17 +34,20 @@ class Result:
     loss: float | None = None  # the candidate's
     drift: Drift = field(default_factory=Drift)
     is_accounted_for: bool = False  # every result of every run was held against the reference
+    conclusion: str = ""  # a sentence to end the summary with
     departs: str | None = None
     batch_size: int | None = None
     notes: list[str] = field(default_factory=list)
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
 
-    def add_update(self, update: Update, summary: TraceSummary, side: Side | None) -> None:
-        """`side` is where a reproducer can be tried."""
+    def add_update(
+        self, update: Update, side: Description, model_source: str, run_script: RunsScript | None
+    ) -> None:
+        """The other arguments are for its reproducer."""
         self.judged += update.judged
         self.notes[:0] = update.notes
-        self.culprits.add_update(update, self.calls, update.reproducer(summary, side))
+        self.culprits.add_update(update, self.calls, update.reproducer(side, model_source, run_script))
 
     @property
     def has_fault(self) -> bool:

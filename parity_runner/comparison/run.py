@@ -223,7 +223,8 @@ class Comparison:
         elif failure:
             self._report_crash(failure, None)
         else:
-            result.add_update(Update(request, reply, tolerance), candidate.summary, candidate.side)
+            update = Update(request, reply, tolerance)
+            result.add_update(update, candidate.description, self._job.model.source, candidate.run_script)
 
     def _ask_who_departs(self, replay: Replay, of_formulas: Replay | None, is_by_twin: bool) -> None:
         result, culprit = self.result, self.result.outcome.culprit

@@ -11,7 +11,7 @@ from ...reproduce import FiniteDifferences, write_reproducer
 from ...worker.protocol.keys import LOSS, CallId, module_name
 from ...worker.protocol.messages import CallScript, OpScript, SaveCall
 from ...worker.protocol.records import Failure, TraceSummary
-from ..sides.sides import Side
+from ..sides.sides import RunsScript
 from .replay import Replay
 
 
@@ -31,23 +31,25 @@ class Reproducers:
 
     def of_tensor(self, seen: Observation, op: OpScript | None) -> str | None:
         """The op alone, else its call, else each enclosing one: a fault may need what came before it."""
-        summary, side = self.replay.recorded.summary, self.replay.recorded.side
-        if op and (path := offered(self._write(op, self.call, seen.phase, summary), side)):
+        summary, run_script = self.replay.recorded.summary, self.replay.recorded.run_script
+        if op and (path := offered(self._write(op, self.call, seen.phase, summary), run_script)):
             return path
         own = (2 if seen.precision.is_narrow else 32) * seen.precision.unit
         # An enclosing module has more round-off, so its script needs a looser tolerance.
         enclosing = max(8 * own, min(seen.measured.rms if seen.measured else 0.0, 1.0) / 16)
         for call in self._outward():
             script = self._save_call(call, seen.phase, own if call == self.call else enclosing, summary)
-            if script and (path := offered(self._write(script, call, seen.phase, summary), side)):
+            if script and (path := offered(self._write(script, call, seen.phase, summary), run_script)):
                 return path
         return None
 
     def of_crash(self, failure: Failure) -> str | None:
-        summary, side = self.replay.recorded.summary, self.replay.recorded.side
+        summary, run_script = self.replay.recorded.summary, self.replay.recorded.run_script
         for call in self._outward():
             script = self._save_call(call, failure.phase, None, summary)
-            if script and (path := offered(self._write(script, call, failure.phase, summary), side, failure)):
+            if script and (
+                path := offered(self._write(script, call, failure.phase, summary), run_script, failure)
+            ):
                 return path
         return None
 
@@ -66,7 +68,7 @@ class Reproducers:
         script = self._save_call(self.call, "backward", None, summary)
         if script is None or not script.seeds:
             return None
-        return offered(self._write(script, self.call, "backward", summary, differences), side)
+        return offered(self._write(script, self.call, "backward", summary, differences), side.run_script)
 
     def _outward(self) -> Iterator[CallId]:
         call: CallId | None = self.call
@@ -95,21 +97,21 @@ class Reproducers:
         return write_reproducer(self.data_path, script, call.module, phase, summary, differences)
 
 
-def offered(script: Path, side: Side | None, crash: Failure | None = None) -> str | None:
+def offered(script: Path, run_script: RunsScript | None, crash: Failure | None = None) -> str | None:
     """Its path within the output folder, unless it fails to show the fault and is deleted.
 
     A loaded trace has no side to run it on, so its script is offered as it is.
     """
-    if side is None or _shows_the_fault(script, side, crash):
+    if run_script is None or _shows_the_fault(script, run_script, crash):
         return f"{script.parent.name}/{script.name}"
     script.unlink()
     script.with_suffix(".npz").unlink()
     return None
 
 
-def _shows_the_fault(script: Path, side: Side, crash: Failure | None) -> bool:
+def _shows_the_fault(script: Path, run_script: RunsScript, crash: Failure | None) -> bool:
     try:
-        end = side.run_script(script, may_hang=crash is not None and crash.cause == "hung")
+        end = run_script(script, crash is not None and crash.cause == "hung")
     except WorkerLost as lost:
         return crash is not None and crash.cause == lost.failure.cause
     if crash:

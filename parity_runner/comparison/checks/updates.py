@@ -15,8 +15,8 @@ from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.keys import CallId
 from ...worker.protocol.measurements import UpdateRow
 from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed
-from ...worker.protocol.records import TraceSummary
-from ..sides.sides import Side
+from ...worker.protocol.records import Description
+from ..sides.sides import RunsScript
 from .reproducers import offered
 
 _NOTABLE_SHARE = 0.005  # of the updates that are lost: any dtype loses a few
@@ -94,8 +94,10 @@ class Update:
     def pattern_of(self, item: Judged) -> str | None:
         return self._rows[item.key].pattern if item.finding.verdict == "mismatch" else None
 
-    def reproducer(self, summary: TraceSummary, side: Side | None) -> tuple[CallId, str] | None:
-        """The call that it is for, and its path within the output folder. `side` can try it."""
+    def reproducer(
+        self, side: Description, model_source: str, run_script: RunsScript | None
+    ) -> tuple[CallId, str] | None:
+        """The call that it is for, and its path within the output folder."""
         script = self.reply.script
         if not (script and self.request.data_path):
             return None
@@ -105,5 +107,7 @@ class Update:
         if item is None:
             data.unlink()
             return None
-        path = offered(write_update_reproducer(data, script, self.reply.header.optimizer, summary), side)
+        path = offered(
+            write_update_reproducer(data, script, self.reply.header.optimizer, side, model_source), run_script
+        )
         return (item.owner, path) if path else None

@@ -23,9 +23,8 @@ def tables_of(job: Job, history: History, run: dict[str, Any]) -> Tables:
     """`run` holds the run's id and the other columns that the comparison knows nothing of."""
     identity, result, listed = {"run_id": run["run_id"]}, history.decisive, history.listed
     row = _run_row(job, result)
-    if job.steps > 1:
-        row["summary"] = with_steps(row["summary"], history, job.steps)
-        row["notes"] = [*notes_on_steps(history), *row["notes"]]
+    row["summary"] = with_steps(row["summary"], history, job.steps)
+    row["notes"] = [*notes_on_steps(history), *row["notes"]]
     return Tables.from_rows(
         runs=[{**row, **run}],
         tensors=[

@@ -28,7 +28,8 @@ def digits(relative_error: float) -> float:
 
 
 def summary(result: Result, outcome: Outcome, job: Job) -> str:
-    reason, tokens = _reason(result, outcome, job), result.end_to_end.top_tokens
+    reason = f"{_reason(result, outcome, job)} {result.conclusion}".strip()
+    tokens = result.end_to_end.top_tokens
     if tokens is None:
         return reason
     positions = counted(tokens.positions, "position")

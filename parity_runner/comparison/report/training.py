@@ -11,18 +11,20 @@ _APART = 0.01  # of the mean loss so far: where a plot shows two curves
 
 
 def with_steps(reason: str, history: History, steps: int) -> str:
-    """`reason` is the summary of the decisive step."""
+    """`reason` is the summary of the decisive step. A watched loop has one step to a report, at any number."""
     result = history.decisive
     verdict = result.outcome.verdict
-    if verdict in PASSES:
-        return " ".join(
-            filter(None, [f"Every one of {steps:,} steps is right.", reason, _drift(history.steps)])
+    if steps == 1 or (verdict == "error" and result.step == 1):
+        return f"Step {result.step:,}. {reason}" if result.step > 1 else reason
+    if verdict not in PASSES:
+        return f"Step {result.step:,} of {steps:,}. {reason}"
+    opening = f"Every one of {steps:,} steps is right."
+    if unseen := [step.step for step in history.steps if step.verdict not in PASSES]:
+        opening = (
+            f"None of {steps:,} steps is wrong, though too little could be seen in {len(unseen):,} of them, "
+            f"first in step {unseen[0]:,}."
         )
-    return (
-        reason
-        if verdict == "error" and result.step == 1
-        else f"At step {result.step:,} of {steps:,}: {reason}"
-    )
+    return " ".join(filter(None, [opening, reason, _drift(history.steps)]))
 
 
 def notes_on_steps(history: History) -> list[str]:
@@ -32,11 +34,8 @@ def notes_on_steps(history: History) -> list[str]:
     others = [
         f"{s.step:,} ({s.verdict})" for s in steps if s.step != decisive.step and s.verdict not in PASSES
     ]
-    notes = [
-        f"Other steps that do not pass: {', '.join(first_few(others, 3))}." if others else None,
-        _drift(steps),
-    ]
-    return [*filter(None, notes), *history.notes]
+    listed = f"Other steps that do not pass: {', '.join(first_few(others, 3))}." if others else None
+    return [*filter(None, [listed, _drift(steps)]), *history.notes]
 
 
 def _drift(steps: Sequence[Step]) -> str | None:

@@ -13,7 +13,7 @@ from ...worker.protocol.codec import encoded
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.messages import Recorded, RecordStep, RecordTrace, Reply, Request
 from ...worker.protocol.records import Description, Failure, Origin, Runs, TraceSummary
-from .sides import Side
+from .sides import RunsScript, Side
 
 
 @dataclass
@@ -76,6 +76,10 @@ class RecordedSide:
     @property
     def is_live(self) -> bool:
         return self.side is not None and self.side.is_usable
+
+    @property
+    def run_script(self) -> RunsScript | None:
+        return self.side.run_script if self.side else None
 
     def recording(self, name: str) -> Recorded:
         return Recorded(str(self.folder / name), self.runs.input_gradients and name != trace.OWN)

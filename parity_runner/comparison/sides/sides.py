@@ -18,6 +18,8 @@ from ...worker.protocol.records import Description, Loaded, Partners
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
+RunsScript = Callable[[Path, bool], ScriptEnd]  # a reproducer, and whether it may hang
+
 
 def setup_of(config: Setup) -> Setup:
     """The set-up keys alone, of a job or of its reference."""
@@ -52,13 +54,10 @@ class Side:
         new_worker: Callable[[], Worker],
         opening: Open,
         is_replaceable: bool,
-        new_process: Callable[[float], Worker],
+        run_script: RunsScript,
     ) -> None:
-        """Returns while the worker is still building its model, so that sides start together.
-
-        `new_process(timeout)` starts a worker with this side's Python, even if the side runs in our process.
-        """
-        self._new_process = new_process
+        """Returns while the worker is still building its model, so that sides start together."""
+        self.run_script = run_script
         self.role, self.setup, self._worker = role, setup, new_worker()
         self._new_worker, self._is_replaceable = new_worker, is_replaceable
         self._opened = functools.cache(self._worker.send(opening))
@@ -102,10 +101,6 @@ class Side:
         self._catch_up = [Load(str(trace)) if isinstance(each, Load) else each for each in self._catch_up]
         self.ask(GoOn(str(trace), self.role == "candidate"))
 
-    def run_script(self, script: Path, may_hang: bool) -> ScriptEnd:
-        with contextlib.closing(self._new_process(_LONGEST_HANG_S if may_hang else math.inf)) as worker:
-            return worker.ask(RunScript(str(script), may_hang))
-
     def ask(self, request: Request[Reply]) -> Reply:
         worker = self.worker
         try:
@@ -139,26 +134,50 @@ class Sides:
             worker.close()
 
     def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
-        def new_process(timeout: float) -> Worker:
-            return self._new_process(role, setup, model, min(timeout, self._job.timeout))
-
         def new_worker() -> Worker:
-            worker = self._live(model) if self._live else new_process(math.inf)
+            worker = (
+                self._live(model)
+                if self._live
+                else _new_process(role, setup, model, self._scratch, self._job.timeout, self._show)
+            )
             self._workers.append(worker)
             return worker
 
         opening = Open(asdict(replace(self._job, **job_changes)), asdict(setup), asdict(model))
-        return Side(role, setup, new_worker, opening, not self._live, new_process)
-
-    def _new_process(self, role: str, setup: Setup, model: Model, timeout: float) -> Worker:
-        folder = Path(tempfile.mkdtemp(prefix="worker-", dir=self._scratch))
-        process = start_worker(setup.python, _preloads(model), uses_accelerator=setup.device != "cpu")
-        return ProcessWorker(role, process, folder, timeout, self._show)
+        return Side(
+            role,
+            setup,
+            new_worker,
+            opening,
+            not self._live,
+            script_runner(role, self._job, setup, model, self._scratch),
+        )
 
     def _show(self, position: str) -> None:
         self._progress(
             f"step {self.step} of {self._job.steps}, {position}" if self._job.steps > 1 else position
         )
+
+
+def script_runner(role: str, job: Job, setup: Setup, model: Model, scratch: Path) -> RunsScript:
+    """In a new process with that side's Python, even if the side runs in ours."""
+
+    def run(script: Path, may_hang: bool) -> ScriptEnd:
+        timeout = min(job.timeout, _LONGEST_HANG_S if may_hang else math.inf)
+        with contextlib.closing(
+            _new_process(role, setup, model, scratch, timeout, lambda at: None)
+        ) as worker:
+            return worker.ask(RunScript(str(script), may_hang))
+
+    return run
+
+
+def _new_process(
+    role: str, setup: Setup, model: Model, scratch: Path, timeout: float, progress: Progress
+) -> Worker:
+    folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch))
+    process = start_worker(setup.python, _preloads(model), uses_accelerator=setup.device != "cpu")
+    return ProcessWorker(role, process, folder, timeout, progress)
 
 
 def _preloads(model: Model) -> list[str]:

@@ -139,7 +139,7 @@ function activate(section) {
   for (const container of section.querySelectorAll(".listing")) {
     const listing = new Listing(container);
     if (container.id !== "layers") continue;
-    section.querySelector(".plots")?.addEventListener("click", (event) => {
+    section.querySelector(".plots:not(#steps)")?.addEventListener("click", (event) => {
       const mark = event.target.closest(".mark");
       if (!mark) return;
       event.preventDefault();

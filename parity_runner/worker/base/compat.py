@@ -248,7 +248,18 @@ def newest_node_number() -> int:
 
 def running_node_number() -> int | None:
     node: Any = torch._C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else node_number(node)
+
+
+def node_number(node: Any) -> int:
+    """Nodes are numbered as they are made."""
+    return int(node._sequence_nr())
+
+
+def compiled_module_in(module: torch.nn.Module) -> torch.nn.Module:
+    """The one that `torch.compile` wrapped, or else this one."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
 
 
 def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:

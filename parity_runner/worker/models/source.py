@@ -8,6 +8,8 @@ from typing import Any, Callable
 
 import torch
 
+from ..protocol.keys import Key
+
 
 @dataclass
 class Batch:
@@ -20,6 +22,15 @@ class Batch:
 
 
 @dataclass
+class SeenStep:
+    """What a call did in the user's own loop. Its model is checked as it is, with no weight varied."""
+
+    restore_random_state: Callable[[], None]  # to what the call found
+    random_state_after: bytes
+    results: dict[Key, torch.Tensor]
+
+
+@dataclass
 class Source:
     model: torch.nn.Module
     make_batch: Callable[..., Batch]  # it may be given the step, counted from 1
@@ -28,6 +39,7 @@ class Source:
     # Lines of Python that set `model` in a fresh interpreter, for reproducers. Weights are loaded later.
     recipe: str | None = None
     make_optimizer: Callable[..., Any] | None = None  # a model file's own, from `optimizer.args`
+    seen: SeenStep | None = None
 
 
 def ignoring_targets(loss: Callable[[Any], torch.Tensor]) -> Callable[[Any, Any], torch.Tensor]:

@@ -98,10 +98,26 @@ class TraceStages:
             return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
         self._check_masks(stepper)
         self._repeated = stepper
+        if self._placed.source.seen and not self._stage(PLAIN, "running plainly", self._account_for_the_loop):
+            return False
         if self._has_own_program and not repeats_own and self._placed.execution.sees_ops:
             run = functools.partial(self._run_plainly, self._own, "the run without input gradients")
             return self._stage(PLAIN, "running plainly", run) or self._needs_input_gradients(PLAIN)
         return True
+
+    def _account_for_the_loop(self) -> None:
+        """Its own results count as one more run's, if it drew the same random numbers as ours do."""
+        seen, device, states = self._placed.source.seen, devices.of(self._placed.device), []
+        results = self._repeated.run_step(None, before_backward=lambda: states.append(device.random_state()))
+        if seen and states == [seen.random_state_after]:
+            results.tensors.update(
+                {key: theirs for key, theirs in seen.results.items() if key in results.tensors}
+            )
+            self._account_for("the loop itself", results, self._repeated)
+        else:
+            self._placed.note(
+                "The loop drew other random numbers than its copy, so only the copy was checked."
+            )
 
     def _train(self) -> bool:
         """Returns whether the model ran through. The optimizer need not have."""

@@ -143,3 +143,4 @@ class EndToEndRow:
     error_energy: float = 0.0  # sums of squares
     energy: float = 0.0
     exact: bool = False
+    is_spoilt_in_both: bool = False  # by NaNs or infinities in the same places

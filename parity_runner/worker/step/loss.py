@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import zlib
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import numpy as np
 import torch
 
-from ..base import nest
-from ..base.tensors import is_complex, is_strided, random_like
+from ..base import compat, nest
+from ..base.tensors import is_complex, is_strided, on_cpu, random_like
 from ..models.from_file import FunctionModule
 from ..protocol.errors import SetupError
 
@@ -41,6 +41,34 @@ class Loss(FunctionModule):
         scale = 2.0 ** -min(10, round(math.log2(max(output.numel(), 1)) / 2))
         weights = (random_like(output, generator) * 128).round() * (scale / 128)
         return (output * weights.to(output.dtype).to(output.device)).sum()
+
+
+def seeded_loss(seeds: Mapping[str, torch.Tensor]) -> Callable[[Any, Any], torch.Tensor]:
+    """A stand-in for a loss that cannot be run again. It gives each output the gradient that it got then."""
+
+    def loss(output: Any, targets: Any) -> torch.Tensor:
+        seeded = [(name, t) for name, t in nest.tensors_in(output) if name in seeds and _has_gradient(t)]
+        return _Seeded.apply([seeds[name] for name, _ in seeded], *(tensor for _, tensor in seeded))
+
+    return loss
+
+
+class _Seeded(torch.autograd.Function):
+    """The sum of each output times its gradient. No op of the device's computes it, or could round it."""
+
+    @staticmethod
+    def forward(ctx: Any, seeds: list[torch.Tensor], *outputs: torch.Tensor) -> torch.Tensor:
+        with compat.unobserved():
+            ctx.seeds = [seed.to(output.device).to(output.dtype) for seed, output in zip(seeds, outputs)]
+            total = torch.zeros((), dtype=torch.float64)
+            for seed, output in zip(map(on_cpu, seeds), map(on_cpu, outputs)):
+                total += (seed.double() * output.double())[seed != 0].sum()  # a masked logit may be infinite
+            return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        with compat.unobserved():
+            return (None, *(seed.clone() for seed in ctx.seeds))
 
 
 def _has_gradient(tensor: torch.Tensor) -> bool:

@@ -189,7 +189,10 @@ class PlacedModel:
         self.reseed()
 
     def reseed(self) -> None:
-        seed_everything(self.seed)
+        if self.source.seen:
+            self.source.seen.restore_random_state()
+        else:
+            seed_everything(self.seed)
 
     def initial_parameter(self, name: str) -> torch.Tensor | None:
         return self._workload.get(workload.state_key(name))

@@ -86,7 +86,7 @@ def prepare(
     batch, state = source.make_batch(1), state_of(source.model)
     refuse_sharded(source.model, (batch.args, batch.kwargs))
     # What we change must reach the other side. It cannot reach weights that were computed from these.
-    shared = set() if partners.derived else set(request.shared)
+    shared = set() if partners.derived or source.seen else set(request.shared)
     changeable = {own: tensor for own, tensor in state.items() if partners.names.get(own, own) in shared}
     parameters = {own: p for own, p in changeable.items() if isinstance(p, torch.nn.Parameter)}
     notes = vary_uniform_weights(parameters, job["seed"])

@@ -1,0 +1,1 @@
+"""Checking steps inside a training loop that the user already has."""

@@ -1,0 +1,15 @@
+"""Looking for NaNs and infinities at every step, in one pass over the values."""
+
+from collections.abc import Iterable
+
+import torch
+
+
+def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
+    with torch.no_grad():
+        values = [t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None]
+        # Any such value spoils a sum. A sum that merely overflows gets a second look.
+        sums = [t.sum(dtype=None if t.element_size() > 2 else torch.float32) for t in values]
+        if not sums or torch.stack([each.to(sums[-1].device) for each in sums]).isfinite().all():
+            return True
+        return all(t.isfinite().all() for t in values)

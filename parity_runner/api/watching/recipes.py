@@ -1,0 +1,39 @@
+"""Pickles for reproducers, in place of a model file. A class that the loop's own script defines goes in whole."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+_RECIPE = """sys.path += {folders!r}
+pickled = os.path.join(os.path.dirname(os.path.abspath(__file__)), {file!r})
+{name} = torch.load(pickled, weights_only=False)"""
+
+
+def recipe_for(name: str, value: Any, output_dir: Path) -> str | None:
+    """Lines that set `name` in a reproducer. None if the value cannot be pickled."""
+    path = output_dir / "reproducers" / f"{name}.pt"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        torch.save(value, path, pickle_module=cloudpickle)
+    except (pickle.PicklingError, TypeError, RuntimeError):
+        return None
+    folders = [
+        os.path.abspath(entry) for entry in sys.path if not entry.startswith((sys.prefix, sys.base_prefix))
+    ]
+    return _RECIPE.format(folders=folders, file=path.name, name=name)
+
+
+def drop_unused_pickles(output_dir: Path) -> None:
+    folder = output_dir / "reproducers"
+    scripts = "".join(script.read_text(encoding="utf-8") for script in folder.glob("*.py"))
+    for path in folder.glob("*.pt"):
+        if repr(path.name) not in scripts:
+            path.unlink()
+    for empty in (folder, output_dir):
+        if empty.is_dir() and not any(empty.iterdir()):
+            empty.rmdir()

@@ -1,0 +1,112 @@
+"""Where a step's NaNs or infinities start, and whether float64 has them too."""
+
+import math
+from dataclasses import replace
+
+from ..judge.combine import Judged
+from ..judge.evidence import Finding
+from ..judge.updates import UPDATE
+from ..worker.protocol.keys import LOSS, ROOT, CallId
+from .names import named_call
+from .result import Result
+
+_AFTERMATH = Finding("inconclusive", "unseen", "Not compared. It comes after a NaN that both sides have.")
+
+
+def explain_non_finite(result: Result, spoilt_weight: str | None) -> bool:
+    """Returns whether the step, made again, has any. `spoilt_weight` had one before the step began."""
+    start = _start_in(result)
+    if start is None:
+        return False
+    if _is_one_sided(start):
+        result.conclusion = (
+            "float64 does not have it, so it is a kernel's fault."
+            if start.finding.verdict == "mismatch"
+            else "float64 does not have it: the formula is right, and the dtype cannot hold its values."
+        )
+        return True
+    # Kernels spread a NaN in different ways, and none is at fault for that.
+    result.judged = [
+        replace(item, finding=_AFTERMATH) if _is_one_sided(item) else item for item in result.judged
+    ]
+    result.culprits.keep_only([item for item in result.judged if item.is_fault])
+    _blame(result, start.owner, start.phase, _finding_of_shared(result, start, spoilt_weight))
+    return True
+
+
+def explain_unrepeated(result: Result, spoilt_gradient: str | None, is_distributed: bool) -> None:
+    """Of a step whose loss, or else this parameter's gradient, is not finite, though no call made again is so."""
+    if spoilt_gradient is None:
+        _blame(result, CallId(ROOT, 0), "forward", Finding("inconclusive", "outside", _IN_THE_LOSS))
+        return
+    others = "another rank, " if is_distributed else ""
+    detail = (
+        f"The gradient of `{spoilt_gradient}` has a NaN or an infinity, and not when the call is made again. It "
+        f"comes from {others}code outside the model, or a fault that does not repeat."
+    )
+    owner = CallId(spoilt_gradient.rpartition(".")[0], 0)
+    _blame(result, owner, "backward", Finding("inconclusive", "outside", detail))
+
+
+_IN_THE_LOSS = (
+    "A NaN or an infinity starts in the loss, from finite outputs. The loss lies outside the model, "
+    "so it could not be tried in float64."
+)
+
+
+def _is_one_sided(item: Judged) -> bool:
+    found = item.observation and item.observation.measured
+    return bool(found and (found.non_finite or found.overflow) and not item.finding.is_blind)
+
+
+def _start_in(result: Result) -> Judged | None:
+    """An infinity counts only if it leads on to the NaN, or to the end. Masks are made of them."""
+    first_infinite = None
+    for item in result.judged:
+        found = item.observation and item.observation.measured
+        if not found:
+            continue
+        if _is_one_sided(item):
+            return item
+        if found.shared_nan:
+            return first_infinite or item
+        if found.shared_infinite:
+            first_infinite = first_infinite or item
+        elif item.phase == "forward" and item.key.role == "output" and not item.key.is_result:
+            first_infinite = None
+    return first_infinite
+
+
+def _finding_of_shared(result: Result, start: Judged, spoilt_weight: str | None) -> Finding:
+    if spoilt_weight:
+        return Finding(
+            "inconclusive", "shared_nan", f"`{spoilt_weight}` had a NaN or an infinity before this step."
+        )
+    if start.observation and start.observation.is_given:
+        return Finding("inconclusive", "shared_nan", "The batch has a NaN or an infinity.")
+    if start.owner.module == LOSS:
+        return Finding("inconclusive", "outside", _IN_THE_LOSS)
+    name = named_call(result.calls, start.owner)
+    place = f"the update of {name}" if start.phase == UPDATE else f"the {start.phase} pass of {name}"
+    opening = f"A NaN or an infinity starts in {place}."
+    if start.phase != UPDATE and _is_finite_in_float64(result):
+        detail = (
+            f"{opening} float64 has it only from the values that earlier layers rounded, and not on its own."
+        )
+        return Finding("precision_loss", "unstable", detail)
+    whose = "optimizer" if start.phase == UPDATE else "model"
+    return Finding(
+        "inconclusive", "shared_nan", f"{opening} float64 has it too, so it is the {whose}'s own mathematics."
+    )
+
+
+def _is_finite_in_float64(result: Result) -> bool:
+    """With nothing anchored, in the first kind of result that the candidate spoils."""
+    rows = [row for row in result.end_to_end.rows if row.key.role != "loss"]
+    role = next((row.key.role for row in rows if row.is_spoilt_in_both or math.isinf(row.max_abs)), None)
+    return role is not None and not any(row.is_spoilt_in_both for row in rows if row.key.role == role)
+
+
+def _blame(result: Result, owner: CallId, phase: str, finding: Finding) -> None:
+    result.judged.insert(0, Judged.of_call(owner, "gap", "non_finite", phase, finding))
+    result.notes = [note for note in result.notes if not note.startswith("Both sides have NaNs")]
