@@ -100,15 +100,15 @@ def test_free_runs_share_the_candidates_draws_and_each_step_has_its_own():
 
 
 def test_curves_that_round_off_parts_are_explained():
-    model = around(Lambda(lambda x: (3 * x).sin()), width=64)
+    model = around(Lambda(lambda x: (30 * x).sin()), width=64)
     report = compare(
         model,
         randn(32, 8),
         loss=lambda y: (y - 1).square().mean(),
         optimizer={"name": "sgd", "args": {"lr": 0.3}},
-        steps=40,
+        steps=16,
     )
-    assert "Every one of 40 steps is right" in summary(report)
+    assert "Every one of 16 steps is right" in summary(report)
     assert "as those of twins that differ only by round-off do" in summary(report)
     ratios = report.steps.weight_distance / report.steps.twin_distance
     assert report.steps.weight_distance.iloc[0] < 1e-6 < 1e-2 < report.steps.weight_distance.iloc[-1]

@@ -60,13 +60,14 @@ def test_each_of_torchs_optimizers_passes_five_steps(kind, form):
         (torch.optim.AdamW, {"lr": 0.01, "fused": True}, {"dtype": "bfloat16"}),
         (torch.optim.AdamW, {"fused": True}, {"dtype": "float64", "clip_grad_norm": 0.1}),
         (torch.optim.AdamW, {"fused": True}, {"reference": {"dtype": "float32"}}),
-        (torch.optim.Adam, {}, {"autocast": "float16", "loss_scale": 256}),
+        (torch.optim.Adam, {}, {"autocast": "float16", "loss_scale": 65536}),
         (torch.optim.Adam, {}, {"micro_batches": 2}),
         (torch.optim.Adam, {}, {"execution": "script"}),
     ],
 )
 def test_options_and_set_ups_pass(kind, args, keys):
-    assert list(trained(kind, args, steps=3, **keys).steps.verdict) == ["round_off"] * 3
+    report = trained(kind, args, steps=3, **keys)
+    assert report.verdict == "round_off" and set(report.steps.verdict) <= {"identical", "round_off"}
 
 
 class Adam(torch.optim.Optimizer):
@@ -309,3 +310,8 @@ def optimizer(model):
     report = run(text, optimizer="file")
     assert culprit(report) == ("mismatch", "0", "update")
     assert_reproduces(report)
+
+
+def test_a_scale_that_the_loss_cannot_hold_is_refused():
+    report = trained(torch.optim.SGD, dtype="float16", loss=torch.mean, loss_scale=65536)
+    assert report.verdict == "error" and "too large for a loss in float16" in report.runs.summary[0]

@@ -9,9 +9,16 @@ from parity_runner.judge.evidence import Finding, Observation
 from parity_runner.judge.formulas import trusted
 from parity_runner.judge.gaps import gaps_of_nans
 from parity_runner.judge.policy import Rule, assess
+from parity_runner.judge.updates import swallowing
 from parity_runner.worker.protocol.formats import FLOAT32_UNIT, Precision
 from parity_runner.worker.protocol.keys import CallId, Key
-from parity_runner.worker.protocol.measurements import Counterpart, MaskCheck, Measurement, SharedNan
+from parity_runner.worker.protocol.measurements import (
+    Counterpart,
+    MaskCheck,
+    Measurement,
+    SharedNan,
+    UpdateRow,
+)
 from parity_runner.worker.protocol.messages import Pairing
 from parity_runner.worker.protocol.records import Cast
 
@@ -130,6 +137,13 @@ class Limit(NamedTuple):
 
 
 LONG = {"terms": 10**6, "reduction": 10}
+
+
+def swallows(lost):
+    row = UpdateRow("weight", "update", "", [100], "bfloat16", Measurement(False, 0), 0, 1, 0, 0, 100, lost)
+    return bool(swallowing([row]))
+
+
 LIMITS = [
     Limit("the screen of a long sum", lambda x: judged(size(x), seen=LONG), {90: ROUNDING, 100: ORDER}),
     Limit(
@@ -228,6 +242,7 @@ LIMITS = [
     Limit("one that is undone", lambda x: places_a_difference(1, x), {0.009: False, 0.011: True}),
     Limit("atomic adds", racing, {0: ("nondeterministic", "summation_order"), 1: ("mismatch", "race")}),
     Limit("blind tensors", with_blind_tensors, {50: ROUNDING, 51: ("inconclusive", "unseen")}),
+    Limit("swallowed updates", swallows, {50: False, 51: True}),
     Limit("shared NaNs", with_nans, {0.5: [], 0.51: ["shared_nan"]}),
     Limit(
         "a steady error with dropout on",

@@ -10,15 +10,19 @@ import numpy as np
 import torch
 
 from ..base import compat, nest
-from ..base.tensors import is_complex, is_strided, on_cpu, random_like
+from ..base.tensors import dtype_name, is_complex, is_strided, on_cpu, random_like
 from ..models.from_file import FunctionModule
 from ..protocol.errors import SetupError
+from ..protocol.formats import FORMATS
 
 
 class Loss(FunctionModule):
-    def __init__(self, function: Callable[[Any, Any], torch.Tensor] | None, seed: int) -> None:
+    def __init__(
+        self, function: Callable[[Any, Any], torch.Tensor] | None, seed: int, scale: float | None
+    ) -> None:
         super().__init__(function or self._projections)
         self._seed, self._is_ours = seed, function is None
+        self._scale = scale
 
     def forward(self, output: Any, targets: Any) -> torch.Tensor | None:
         loss = self.function(output, targets)
@@ -28,6 +32,14 @@ class Loss(FunctionModule):
             raise SetupError("The model's loss must be a tensor of one element.")
         return loss
 
+    def gradient_of(self, loss: torch.Tensor) -> torch.Tensor | None:
+        """What its backward pass starts from."""
+        if not self._scale:
+            return None
+        if self._scale > FORMATS[dtype_name(loss)].largest:
+            raise SetupError(f"loss_scale={self._scale:g} is too large for a loss in {dtype_name(loss)}.")
+        return torch.full(loss.shape, self._scale, dtype=loss.dtype).to(loss.device)
+
     def _projections(self, output: Any, targets: Any) -> torch.Tensor | None:
         terms = [self._projection(name, t) for name, t in nest.tensors_in(output) if _has_gradient(t)]
         return sum(terms[1:], terms[0]) if terms else None
@@ -36,6 +48,8 @@ class Loss(FunctionModule):
         """A plain sum would not do: after a normalisation it has no gradient."""
         if is_complex(output):
             output = torch.view_as_real(output)
+        if self._scale and output.dtype == torch.float16:  # as autocast does for torch's losses
+            output = output.float()
         generator = np.random.RandomState([self._seed % 2**32, zlib.crc32(name.encode())])
         # Multiples of 1/128 and a power of two are the same numbers in every dtype.
         scale = 2.0 ** -min(10, round(math.log2(max(output.numel(), 1)) / 2))

@@ -37,7 +37,7 @@ class PlacedModel:
             subclasses.convert_wrapped(self.model, self._cast_to)
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
-        self.loss = Loss(source.loss, job["seed"])
+        self.loss = Loss(source.loss, job["seed"], job["loss_scale"])
         self.built_dtypes = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
         self.dtype = nominal(setup["dtype"], self.built_dtypes.values())
         self.take_names(Partners({}, {}, compared=[name for name, _ in self.model.named_parameters()]))

@@ -177,10 +177,7 @@ class Stepper:
                 self.journal.write(call=[ROOT, 0], phase="backward")
                 if observer:
                     observer.begin_backward()
-                scale = placed.job["loss_scale"]
-                loss.backward(
-                    torch.tensor(scale).to(loss.dtype).view(loss.shape).to(loss.device) if scale else None
-                )
+                loss.backward(placed.loss.gradient_of(loss))
                 devices.of(placed.device).finish_step()
         changed = placed.changed_parameters() if with_state or placed.is_first_pass else {}
         placed.restore_after_each_pass(changed)
