@@ -28,7 +28,7 @@ sys.exit(1 if len(wrong) else 0)
 def write_update_reproducer(
     data: Path, script: UpdateScript, kind: OptimizerClass, side: Description, source: str
 ) -> Path:
-    """Write the script beside its tensors. `source` is the model's. A live one's recipe sets `optimizer_class`."""
+    """Write the script beside its tensors. A live model's recipe must set `optimizer_class`."""
     recipe = side.recipe
     is_torchs = kind.module.startswith("torch.")
     text = script_head(f"{kind.name}'s update of {script.weight}", data, side)

@@ -35,14 +35,14 @@ def explain_non_finite(result: Result, spoilt_weight: str | None) -> bool:
 
 
 def explain_unrepeated(result: Result, spoilt_gradient: str | None, is_distributed: bool) -> None:
-    """Of a step whose loss, or else this parameter's gradient, is not finite, though no call made again is so."""
+    """The loss, or else this parameter's gradient, is not finite, but all that is made again is."""
     if spoilt_gradient is None:
         _blame(result, CallId(ROOT, 0), "forward", Finding("inconclusive", "outside", _IN_THE_LOSS))
         return
     others = "another rank, " if is_distributed else ""
     detail = (
-        f"The gradient of `{spoilt_gradient}` has a NaN or an infinity, and not when the call is made again. It "
-        f"comes from {others}code outside the model, or a fault that does not repeat."
+        f"The gradient of `{spoilt_gradient}` has a NaN or an infinity, and not when the call is made again. "
+        f"It comes from {others}code outside the model, or a fault that does not repeat."
     )
     owner = CallId(spoilt_gradient.rpartition(".")[0], 0)
     _blame(result, owner, "backward", Finding("inconclusive", "outside", detail))

@@ -438,7 +438,8 @@ def test_each_rank_checks_for_itself(tmp_path):
         def watching(model, optimizer):
             return parity_runner.watch(model, optimizer, at_steps=[2], non_finite=True, output_dir="parity")
 
-        for context, fault in ((loops.unwatched, ()), (watching, ()), (watching, (loops.kernels_nan, 7) * rank)):
+        nan_on_rank_1 = (loops.kernels_nan, 7) * rank
+        for context, fault in ((loops.unwatched, ()), (watching, ()), (watching, nan_on_rank_1)):
             torch.manual_seed(rank)
             model = torch.nn.parallel.DistributedDataParallel(loops.Net(*fault))
             loops.plain_loop(model, context)

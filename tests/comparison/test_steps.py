@@ -18,7 +18,7 @@ def summary(report):
 
 
 class Remembers(nn.Module):
-    """Subtracts a running mean that it keeps in a plain attribute. Below float64 it stores it times `slip`."""
+    """Subtracts a running mean from a plain attribute. Below float64 it stores that times `slip`."""
 
     def __init__(self, slip=1.0):
         super().__init__()
@@ -96,7 +96,13 @@ def test_free_runs_share_the_candidates_draws_and_each_step_has_its_own():
         around(nn.Dropout(0.5)), randn(6, 8), optimizer={"name": "sgd", "args": {"lr": 1e-6}}, steps=3
     )
     assert report.steps.candidate_loss.diff().abs().min() > 1e-3
-    assert report.steps.weight_distance.max() < 1e-6 and "stay together" in summary(report)
+    assert report.steps[["weight_distance", "twin_distance"]].max().max() < 1e-6
+    assert "stay together" in summary(report)
+
+
+def test_twins_are_about_as_far_off_as_the_candidate():
+    steps = compare(around(nn.Tanh()), randn(512, 8), optimizer="adam", steps=2).steps
+    assert (steps.weight_distance / steps.twin_distance).between(0.2, 5).all()
 
 
 def test_curves_that_round_off_parts_are_explained():

@@ -71,7 +71,7 @@ def test_options_and_set_ups_pass(kind, args, keys):
 
 
 class Adam(torch.optim.Optimizer):
-    """AdamW. Below float64, from its third step, `fault` changes the norm's update by about 1e-3 of its size."""
+    """AdamW. Below float64, from its third step, `fault` changes the norm's update by about 1e-3."""
 
     def __init__(self, parameters, fault=None):
         super().__init__(parameters, {"lr": 1e-3, "betas": (0.9, 0.999), "fault": fault})
@@ -254,6 +254,19 @@ def test_like_sides_are_identical():
     assert trained(torch.optim.Adam, steps=2, dtype="float64", tolerance="bitwise").verdict == "identical"
 
 
+def test_empty_scalar_and_complex_weights():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            values = torch.zeros(0, 8), torch.tensor(0.5), torch.randn(8, dtype=torch.complex64)
+            self.weights = nn.ParameterList(values)
+
+        def forward(self, x):
+            return (torch.cat([x, self.weights[0]]) * self.weights[1] * self.weights[2]).abs()
+
+    assert trained(torch.optim.Adam, model=Odd(), steps=2, clip_grad_norm=0.1).verdict == "round_off"
+
+
 def test_sparse_gradients_and_frozen_weights():
     model = chain(table=nn.Embedding(50, 8, sparse=True), frozen=nn.Linear(8, 4).requires_grad_(False))
     report = trained(torch.optim.SparseAdam, model=model, inputs=torch.arange(6), steps=2)
@@ -297,8 +310,9 @@ import os
 class Descent(torch.optim.Optimizer):
     def step(self):
         for weight in self.param_groups[0]["params"]:
-            in_memory_order = self.param_groups[0]["fused"] and not os.environ.get("FIXED")
-            gradient = weight.grad.as_strided(weight.shape, weight.stride()) if in_memory_order else weight.grad
+            gradient = weight.grad
+            if self.param_groups[0]["fused"] and not os.environ.get("FIXED"):
+                gradient = gradient.as_strided(weight.shape, weight.stride())
             weight.data -= 0.1 * gradient
 def optimizer(model):
     def transpose(weight):

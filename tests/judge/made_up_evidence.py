@@ -140,7 +140,7 @@ LONG = {"terms": 10**6, "reduction": 10}
 
 
 def swallows(lost):
-    row = UpdateRow("weight", "update", "", [100], "bfloat16", Measurement(False, 0), 0, 1, 0, 0, 100, lost)
+    row = UpdateRow("weight", "update", "", [100], "bfloat16", Measurement(False, 0), 0, 1, 0, 100, lost)
     return bool(swallowing([row]))
 
 

@@ -1,4 +1,4 @@
-"""Pickles for reproducers, in place of a model file. A class that the loop's own script defines goes in whole."""
+"""Pickles for reproducers, in place of a model file. The script's own classes go in whole."""
 
 import os
 import pickle

@@ -30,7 +30,7 @@ class RandomState:
 
 
 class SeenCall:
-    """Only the graph of its outputs holds on to it, so one that no backward pass follows is freed with that."""
+    """Only its outputs' graph holds it, so one that no backward pass follows is freed with that."""
 
     def __init__(
         self, watch: object, name: str, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]

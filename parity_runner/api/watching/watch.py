@@ -43,8 +43,8 @@ def watch(
 ) -> "Watch":
     """A context in which some steps of your own training loop are checked. Its `reports` has one for each.
 
-    `at_steps` are counted from 1, and default to the first. `non_finite` also checks the first step that has a
-    NaN or an infinity. The optimizer is found when it first steps, so name it only to leave others out.
+    `at_steps` are counted from 1, and default to the first. `non_finite` also checks the first step with
+    a NaN or an infinity. The optimizer is found when it first steps, so name it only to leave others out.
     `keys` are those of the config that say how to judge, such as `tolerance`.
     """
     if not isinstance(model, torch.nn.Module):
@@ -188,7 +188,7 @@ class Watch:
             return output
 
     def _was_updated(self) -> bool:
-        """With no optimizer to say so: unless gradients are being accumulated, a backward pass ends a step."""
+        """Where no optimizer tells: whether the weights moved, or the gradients were cleared."""
         sample = self._sample_weights()
         has_moved = len(sample) != len(self._weights_sample) or not all(
             map(torch.equal, sample, self._weights_sample)

@@ -11,7 +11,7 @@ _APART = 0.01  # of the mean loss so far: where a plot shows two curves
 
 
 def with_steps(reason: str, history: History, steps: int) -> str:
-    """`reason` is the summary of the decisive step. A watched loop has one step to a report, at any number."""
+    """`reason` is the summary of the decisive step. A watched loop's report has one, of any number."""
     result = history.decisive
     verdict = result.outcome.verdict
     if steps == 1 or (verdict == "error" and result.step == 1):

@@ -36,6 +36,7 @@ _BOOKKEEPING = {
             "own_step",
         ),
         "protocol": ("journal",),
+        "training": ("allowance", "clipping", "recorded_update", "update_script"),
     }.items()
     for name in names
 }

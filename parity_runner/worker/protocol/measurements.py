@@ -73,7 +73,6 @@ class UpdateRow:
     # Of the element that is furthest beyond its allowance, relative to the change that it should make.
     error: float
     allowance: float
-    beyond: int  # elements
     visible: float  # the smallest wrong factor on the change that would put one beyond
     moving: int = 0  # elements that should change
     lost: int = 0  # of those, the ones that did not, unless the optimizer keeps their change for later

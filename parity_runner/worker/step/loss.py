@@ -53,7 +53,8 @@ class Loss(FunctionModule):
         generator = np.random.RandomState([self._seed % 2**32, zlib.crc32(name.encode())])
         # Multiples of 1/128 and a power of two are the same numbers in every dtype.
         scale = 2.0 ** -min(10, round(math.log2(max(output.numel(), 1)) / 2))
-        weights = (random_like(output, generator) * 128).round() * (scale / 128)
+        with compat.unobserved():  # a jitter would break the ties of this rounding
+            weights = (random_like(output, generator) * 128).round() * (scale / 128)
         return (output * weights.to(output.dtype).to(output.device)).sum()
 
 

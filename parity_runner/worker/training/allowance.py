@@ -48,7 +48,7 @@ class Change:
         self.errors = _finite(stored.double() - true).abs()
         size = self.change.abs()
         self._typical = float(size.norm()) / math.sqrt(max(int((size > 0).sum()), 1))
-        precision = roundings.precision
+        precision = self.precision = roundings.precision
         units = (_NARROW_UNITS if precision.is_narrow else _WIDE_UNITS) * precision.unit
         self._fixed = (size + self._typical) * units + size * roundings.factor
         self._fixed += (
@@ -56,10 +56,11 @@ class Change:
             * roundings.stores
         )
         self.allowed = self._fixed
+        self.is_kept = False  # what the weight lost of its change, by the optimizer
 
     @property
-    def beyond(self) -> int:
-        return int((self.errors > self.allowed).sum())
+    def is_beyond(self) -> bool:
+        return bool((self.errors > self.allowed).any())
 
     def allow_for(self, jittered_change: torch.Tensor) -> None:
         """The change that follows from operands which were moved by a few roundings."""

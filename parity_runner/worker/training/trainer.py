@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from ..base import nest
-from ..base.tensors import dense, is_strided
+from ..base.tensors import dense, dtype_name, is_strided
 from ..protocol.messages import BuildOptimizer
 from ..step import workload
 from ..step.placed_model import PlacedModel
-from .optimizers import build_optimizer
+from .optimizers import build_optimizer, weights_of
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Trainer:
             loss_scale=placed.job["loss_scale"],
             is_plain=request.is_plain,
         )
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(dense(weights_of(self.optimizer)[0]))
 
     @property
     def changes_gradients(self) -> bool:

@@ -15,14 +15,9 @@ from ..protocol.records import OptimizerClass
 from ..step.workload import joined, state_key
 from .trainer import Trainer
 
-# The roles of a weight's tensors. Its value after the update is under its `state_key`.
-GRADIENT, CLIPPED, BEFORE, STATE_BEFORE, STATE_AFTER = (
-    "gradient",
-    "clipped",
-    "before",
-    "state_before",
-    "state_after",
-)
+# The roles of a weight's tensors: those that go in, and those that come out, named as in tensors.parquet.
+GRADIENT, BEFORE, STATE_BEFORE = "gradient", "before", "state_before"
+CLIPPED, AFTER, STATE_AFTER = "clipped_grad", "update", "optimizer_state"
 
 
 def update_key(weight: str, role: str, slot: str = "") -> Key:
@@ -57,6 +52,7 @@ def write_end(trainer: Trainer, writer: Writer, is_skipped: bool) -> None:
     _write_state(trainer, writer, STATE_AFTER)
     for name, parts in trainer.weights.items():
         writer.add(state_key(name), joined(name, parts), is_parameter=True)
+        writer.alias(update_key(name, AFTER), state_key(name))
     writer.note(is_skipped=is_skipped, complete=True)
 
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from ..base.recording import Recording
 from ..diagnosis.reproducer_data import ReproducerData, Written
 from ..protocol.keys import Key
 from ..protocol.messages import UpdateScript
 from .allowance import Change
-from .update_record import BEFORE, STATE_AFTER, STATE_BEFORE, update_key
+from .recorded_update import RecordedUpdate
+from .update_record import BEFORE, STATE_BEFORE, update_key
 
 
-def save_update(recording: Recording, given: str, wrong: Key, change: Change, path: str) -> UpdateScript:
-    """`given` is the role of the gradients that the optimizer got."""
-    data, is_state = ReproducerData(), wrong.role == STATE_AFTER
-    weight = wrong.module if is_state else wrong.name
+def save_update(recording: RecordedUpdate, wrong: Key, change: Change, path: str) -> UpdateScript:
+    data, weight = ReproducerData(), wrong.module
 
     def source(key: Key) -> str:
         if key not in recording.entries:
@@ -25,9 +23,9 @@ def save_update(recording: Recording, given: str, wrong: Key, change: Change, pa
     slots = [key for key in recording.entries if (key.module, key.role) == (weight, STATE_BEFORE)]
     script = UpdateScript(
         weight,
-        slot=wrong.name if is_state else "",
+        slot=wrong.name,
         values=source(update_key(weight, BEFORE)),
-        gradient=source(update_key(weight, given)),
+        gradient=source(update_key(weight, recording.given)),
         settings=data.source(before["settings"]),
         state=data.source({**before["numbers"], **{key.name: Written(source(key)) for key in slots}}),
     )

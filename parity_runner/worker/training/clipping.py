@@ -1,0 +1,42 @@
+"""What unscaling and clipping may do to the gradients by round-off."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator
+
+import numpy as np
+
+from ..base.tensors import dtype_name
+from ..protocol.formats import Precision, narrowest
+from ..protocol.keys import Key
+from .allowance import Change, Roundings
+from .recorded_update import RecordedUpdate
+from .trainer import Trainer
+from .update_record import CLIPPED, GRADIENT
+
+_ROUNDINGS = 4  # each tensor's norm, their norm, the factor, and the product
+_ORDER_MARGIN = 1.5  # over the error of the plainest norm
+
+
+def clipped_gradients(recorded: RecordedUpdate, trainer: Trainer) -> Iterator[tuple[Key, Change]]:
+    """Once the trainer has prepared the same gradients."""
+    of_norm = _error_of_plainest_norm(recorded, trainer) if trainer.clip_grad_norm else 0.0
+    for key in (key for key in recorded.keys_by_role[CLIPPED] if 0 not in recorded.entries[key]["shape"]):
+        stored = recorded[key]
+        precision = Precision.of(narrowest(dtype_name(stored), trainer.dtype))
+        roundings = Roundings(precision, 2, _ROUNDINGS * precision.unit + _ORDER_MARGIN * of_norm)
+        yield key, Change(stored, recorded.counterpart(trainer, key), None, roundings)
+
+
+def _error_of_plainest_norm(recorded: RecordedUpdate, trainer: Trainer) -> float:
+    """Adding the squares one by one loses the smallest. torch's CPU kernels come near that."""
+    lost = total = 0.0
+    for key in recorded.keys_by_role[GRADIENT]:
+        stored = recorded[key]
+        squares = (stored.double() / (trainer.loss_scale or 1)).reshape(-1).numpy() ** 2
+        accumulator = "float64" if dtype_name(stored) == trainer.dtype == "float64" else "float32"
+        with np.errstate(all="ignore"):
+            plain = float(np.cumsum(squares, dtype=accumulator)[-1:].sum())
+            lost, total = lost + abs(plain - squares.sum()), total + squares.sum()
+    return float(lost / total / 2) if 0 < total < math.inf and lost < math.inf else 0.0

@@ -1,0 +1,76 @@
+"""Making an update again in other ways, for the tensors that plain round-off does not explain."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+
+from ..base import compat
+from ..base.tensors import is_real, overwrite, random_like
+from ..protocol.keys import Key
+from .allowance import Change
+from .optimizers import copy_of, weights_of
+from .recorded_update import Disturb, RecordedUpdate
+from .trainer import Trainer
+from .update_record import AFTER
+
+# Of millions of elements, each that is sensitive to round-off must be moved far enough by one of these.
+_JITTER_PAIRS = 6
+_WIDE_JITTER, _NARROW_JITTER = 16.0, 3.0  # units
+
+
+class UpdateTrials:
+    """They move the trainer's own weights, and leave its optimizer alone."""
+
+    def __init__(self, recorded: RecordedUpdate, trainer: Trainer) -> None:
+        """Before the trainer takes its step."""
+        self._recorded, self._unstepped = recorded, _with_copied_optimizer(trainer)
+
+    def _again(self, disturb: Disturb) -> Trainer:
+        trainer = _with_copied_optimizer(self._unstepped)
+        self._recorded.load(trainer, self._recorded.given, disturb)
+        return trainer
+
+    def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
+        """Where terms cancel, or a sign is taken near zero, the operands' last digits matter."""
+        for seed, sign in itertools.product(range(_JITTER_PAIRS), (1, -1)):
+            waiting = {key: change for key, change in suspects.items() if change.is_beyond}
+            if not waiting:
+                return
+            precision = max((change.precision for change in waiting.values()), key=lambda each: each.unit)
+            size = (_NARROW_JITTER if precision.is_narrow else _WIDE_JITTER) * precision.unit
+            trainer = self._again(_jitter(sign * size, seed))
+            starts = {key: self._recorded.counterpart(trainer, key) for key in waiting if key.role == AFTER}
+            trainer.optimizer.step()
+            for key, change in waiting.items():
+                change.allow_for(self._recorded.counterpart(trainer, key) - starts.get(key, 0))
+
+    def repeated_by_rounding(self, suspects: Mapping[Key, Change]) -> list[Key]:
+        """Those that come again if each op's result is rounded, as where float16 loses Adam's epsilon."""
+        narrow = [key for key in suspects if self._recorded.entries[key]["dtype"] == "float16"]
+        if not narrow or not compat.CAN_WATCH_OPS:
+            return []
+        trainer = self._again(lambda values: values)
+        with compat.handling_ops([_in_float16]):
+            trainer.optimizer.step()
+        return [key for key in narrow if suspects[key].is_near(self._recorded.counterpart(trainer, key))]
+
+
+def _with_copied_optimizer(trainer: Trainer) -> Trainer:
+    same_weights = {id(weight): weight for weight in weights_of(trainer.optimizer)}
+    return replace(trainer, optimizer=copy_of(trainer.optimizer, same_weights))
+
+
+def _jitter(size: float, seed: int) -> Disturb:
+    generator = np.random.RandomState(seed)
+    return lambda values: values.double() * (1 + random_like(values, generator).double() * size)
+
+
+def _in_float16(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    result = proceed(op, args, kwargs)
+    for output in filter(is_real, () if compat.op_moves_no_data(op) else compat.op_results(result)):
+        overwrite(output, output.half())
+    return result
