@@ -36,7 +36,9 @@ def tensor(layer, phase, order, **columns):
     }
 
 
-def sample_run(verdict="round_off", *, layers=12, settings=None, tensors=None, culprits=None, **columns):
+def sample_run(
+    verdict="round_off", *, layers=12, settings=None, tensors=None, culprits=None, steps=(), **columns
+):
     """A run. A verdict that is a fault is charged to CULPRIT's backward."""
     settings = settings or {}
     config = {"device": "cpu", "dtype": "float32", "batch_size": 4, "seed": 0, **settings}
@@ -73,7 +75,7 @@ def sample_run(verdict="round_off", *, layers=12, settings=None, tensors=None, c
                 row.update(verdict=verdict, error=1e-2, detail="scaled by 1.01")
     run |= columns
     graph = [{"node": 0, "grad_fn": "SiluBackward0", "module": CULPRIT, "next_nodes": [1]}]
-    rows = {"tensors": tensors, "culprits": culprits or [], "graph": graph}
+    rows = {"tensors": tensors, "culprits": culprits or [], "graph": graph, "steps": steps}
     return Tables.from_rows(
         runs=[run], **{name: [{**row, "run_id": run["run_id"]} for row in rows[name]] for name in rows}
     )

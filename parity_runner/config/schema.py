@@ -116,7 +116,7 @@ class Job(Setup):
     backward: bool = True
     repeats: int = 2
     steps: int = 1
-    optimizer: Optimizer = field(default_factory=Optimizer)
+    optimizer: Optimizer = field(default_factory=lambda: Optimizer("none"))
     clip_grad_norm: float | None = None
     loss_scale: float | None = None
     reference: Reference = field(default_factory=Reference)

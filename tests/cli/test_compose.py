@@ -12,7 +12,7 @@ from parity_runner.cli.hydra_adapter.compose import rehearse
 from parity_runner.cli.hydra_adapter.overrides import as_typed
 from parity_runner.cli.hydra_adapter.plan import Plan
 from parity_runner.cli.keys import KEYS, presets
-from parity_runner.config.schema import Determinism, Job, Model, Override
+from parity_runner.config.schema import Determinism, Job, Model, Optimizer, Override
 from parity_runner.config.validate import ConfigError, checked
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -87,6 +87,33 @@ def test_a_reference_that_names_no_model_keeps_the_candidates_other_arguments():
     )
     assert result.model.args == {"width": 8, "fused": True}
     assert result.reference.model == dataclasses.replace(result.model, args={"width": 8, "fused": False})
+
+
+def test_each_sides_optimizer_is_the_same_typed_or_in_a_file():
+    typed = job(
+        "optimizer=AdamW optimizer.args.lr=1e-4 optimizer.args.betas=[0.9,0.95] optimizer.args.fused=true "
+        "reference.optimizer._target_=torch.optim.Adam"
+    )
+    text = """
+        optimizer: adamw
+        optimizer.args: {lr: 1e-4, betas: [0.9, 0.95], fused: true}
+        reference:
+          optimizer: {_target_: torch.optim.Adam}
+    """
+    assert typed == job(write("job.yaml", text))
+    assert typed.optimizer == Optimizer("adamw", args={"lr": 1e-4, "betas": [0.9, 0.95], "fused": True})
+    assert typed.reference.optimizer == Optimizer("target", "torch.optim.Adam")
+
+
+def test_optimizers_and_their_arguments_can_be_swept():
+    swept = jobs("-m optimizer=sgd,adam optimizer.args.lr=0.1,0.2 reference.optimizer=adam")
+    assert [(each.optimizer.name, each.optimizer.args["lr"]) for each in swept] == [
+        ("sgd", 0.1),
+        ("sgd", 0.2),
+        ("adam", 0.1),
+        ("adam", 0.2),
+    ]
+    assert {each.reference.optimizer.name for each in swept} == {"adam"}
 
 
 def test_a_sweep_is_every_combination_wherever_the_flag_stands():

@@ -6,7 +6,16 @@ from pathlib import Path
 import pytest
 
 from parity_runner.config.catalog import torchvision_models
-from parity_runner.config.schema import Data, Determinism, Job, Model, Override, Reference, Tolerance
+from parity_runner.config.schema import (
+    Data,
+    Determinism,
+    Job,
+    Model,
+    Optimizer,
+    Override,
+    Reference,
+    Tolerance,
+)
 from parity_runner.config.validate import MAX_REPEATS, ConfigError, checked
 
 
@@ -61,6 +70,18 @@ def test_torchs_own_objects_are_accepted():
         ({"tolerance": Tolerance(atol=-1)}, "tolerance.atol=-1"),
         ({"tolerance": Tolerance(fail_on=["mismach"])}, "Did you mean mismatch?"),
         ({"tolerance": Tolerance(overrides=[Override(policy="bitwize")])}, "overrides.0.policy=bitwize"),
+        ({"steps": 0}, "steps=0 .* from 1 to"),
+        ({"optimizer": Optimizer("adamm")}, "Did you mean adam"),
+        ({"optimizer": Optimizer("file")}, r"needs a model file that defines optimizer\(model\)"),
+        ({"optimizer": Optimizer("target")}, "needs optimizer._target_="),
+        ({"optimizer": Optimizer("sgd"), "backward": False}, "cannot go with backward=false"),
+        ({"optimizer": Optimizer(args={"lr": 0.1})}, "optimizer.args has no effect without an optimizer"),
+        ({"clip_grad_norm": 1}, "clip_grad_norm has no effect without an optimizer"),
+        ({"loss_scale": -1}, "loss_scale=-1"),
+        (
+            {"optimizer": Optimizer("sgd"), "reference": Reference(optimizer=Optimizer("none"))},
+            "leaves nothing to hold",
+        ),
         ({"save_trace": "a", "load_trace": "b"}, "cannot go with save_trace"),
     ],
 )

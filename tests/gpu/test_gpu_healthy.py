@@ -15,6 +15,13 @@ def test_with_the_reference_on_the_gpu_too(on_gpu):
     assert report.verdict in ("round_off", "nondeterministic"), report
 
 
+@pytest.mark.parametrize("keys", [{}, {"autocast": "float16", "loss_scale": 256, "clip_grad_norm": 1}])
+def test_training(on_gpu, keys):
+    report = on_gpu("mnist_bn", optimizer="adamw", steps=3, **keys)
+    assert report.passed and len(report.steps) == 3, report
+    assert {"update", "optimizer_state"} <= set(report.tensors.role)
+
+
 TIED = """
     def build():
         first, last = nn.Linear(8, 8), nn.Linear(8, 8)

@@ -68,6 +68,22 @@ def test_a_runs_page_gives_the_verdict_the_culprit_and_the_environments(show):
     expect(page.get_by_text("SiluBackward0")).to_be_visible()
 
 
+def test_the_steps_are_plotted_with_the_bad_one_marked_and_a_nan_on_top(show):
+    steps = [
+        {"step": step, "verdict": "round_off", "candidate_loss": 1 / step, "reference_loss": 1 / step}
+        | {"weight_distance": 1e-8 * step, "twin_distance": 2e-8 * step}
+        for step in range(1, 5001)
+    ]
+    steps[1233] |= {"verdict": "mismatch", "candidate_loss": math.nan}
+    page = show(sample_run("mismatch", steps=steps, culprit_step=1234))
+    loss, distance = page.locator("#steps figure").all()
+    expect(loss).to_contain_text("step 1,234, mismatch")
+    expect(distance).to_contain_text("twins that differ only by round-off: 1.0e-04")
+    heights = loss.locator("circle").evaluate_all("dots => dots.map(dot => +dot.getAttribute('cy'))")
+    assert len(heights) < 1000 and all(map(math.isfinite, heights))
+    assert height(loss.locator("g", has_text="step 1,234, mismatch").last) == min(heights)
+
+
 def test_the_culprit_stands_out_among_thousands_and_opens_its_row(show):
     page = show(sample_run("mismatch", layers=1500))
     backward = page.locator("figure").nth(1)

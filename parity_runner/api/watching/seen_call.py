@@ -47,9 +47,7 @@ class SeenCall:
         self._snapshots = [Snapshot(each) for each in module.modules()]
         self._random_state = RandomState(self.device)
         self.seeds: dict[str, torch.Tensor] = {}  # the gradient that the loop's loss gave each output
-        self.gradients: dict[
-            int, torch.Tensor
-        ] = {}  # by the parameter's id, where they are this call's alone
+        self.gradients: dict[int, torch.Tensor] = {}  # by the parameter's id, if this call's alone
         self._first_node = compat.newest_node_number() + 1
 
     def finish(self, output: Any) -> None:

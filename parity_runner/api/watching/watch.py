@@ -165,20 +165,14 @@ class Watch:
         """Of the model, or of any part of it that the loop calls itself."""
         inner = module if id(module) in self._names else compat.compiled_module_in(module)
         name = self._names.get(id(inner))
-        if name is None or isinstance(
-            inner, DistributedDataParallel
-        ):  # a copy would wait for the other ranks
+        # A copy of DDP's wrapper would wait for the other ranks.
+        if name is None or isinstance(inner, DistributedDataParallel):
             return original(module, *args, **kwargs)
         with self._busy():
             if not torch.is_grad_enabled():
                 return original(module, *args, **kwargs)
             if self._has_ended or (self._had_backward and not self._knows_optimizer and self._was_updated()):
-                self._step, self._has_ended, self._had_backward, self._check = (
-                    self._step + 1,
-                    False,
-                    False,
-                    None,
-                )
+                self._begin_step()
             if not (self._is_chosen or self._seeks_non_finite):
                 return original(module, *args, **kwargs)
             seen = SeenCall(self, name, inner, args, kwargs)
@@ -186,6 +180,11 @@ class Watch:
             seen.finish(output)
             self._after_first_call = self._after_first_call or seen.nodes.stop
             return output
+
+    def _begin_step(self) -> None:
+        self._step += 1
+        self._has_ended = self._had_backward = False
+        self._check = None
 
     def _was_updated(self) -> bool:
         """Where no optimizer tells: whether the weights moved, or the gradients were cleared."""

@@ -23,11 +23,8 @@ def tokenized_prompts(tokenizer: Any, job: dict[str, Any]) -> dict[str, torch.Te
     with as_setup_error(f"The tokenizer fails on the prompts in {path}"):
         if getattr(tokenizer, "pad_token", "") is None:  # as in most decoders; the mask hides it anyway
             tokenizer.pad_token = tokenizer.eos_token
-        inputs = dict(
-            tokenizer(
-                [prompts[row] for row in rows_for(job, len(prompts))], padding=True, return_tensors="pt"
-            )
-        )
+        chosen = [prompts[row] for row in rows_for(job, len(prompts))]
+        inputs = dict(tokenizer(chosen, padding=True, return_tensors="pt"))
     length, longest = inputs["input_ids"].size(1), getattr(tokenizer, "model_max_length", None)
     if longest and length > longest:
         raise SetupError(f"A prompt in {path} has {length} tokens, and the model takes at most {longest}.")

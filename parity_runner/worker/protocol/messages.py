@@ -398,9 +398,7 @@ class Differences:
     flipped: Optional[int] = None  # decisions
     failure: Optional[Failure] = None
     top_tokens: Optional[TopTokens] = None  # of a language model
-    losses: List[float] = field(
-        default_factory=list
-    )  # the candidate's and the reference's, if the model has one
+    losses: List[float] = field(default_factory=list)  # the candidate's and the reference's, if any
 
 
 @dataclass

@@ -8,12 +8,7 @@ import torch
 
 from ..base import nest
 from ..base.recording import Recording, Writer
-from ..base.tensors import (
-    dtype_name,
-    is_complex,
-    is_strided,
-    laid_out,
-)
+from ..base.tensors import dtype_name, is_complex, is_strided, laid_out
 from ..models import Batch, Source
 from ..protocol.keys import ROOT, Key
 from .rounding import dtype_for, rounded

@@ -17,13 +17,8 @@ from ..base.tensors import dtype_name
 from ..diagnosis.pattern import describe_pattern
 from ..protocol.formats import FORMATS, Precision
 
-_WIDE_UNITS, _NARROW_UNITS = (
-    32.0,
-    3.0,
-)  # of an element's change plus a typical one, as a layer's screen allows
-_SPREAD_MARGIN = (
-    1.5  # a sign that the jitter flips moves the result exactly as far as one that round-off flips
-)
+_WIDE_UNITS, _NARROW_UNITS = 32.0, 3.0  # of an element's change plus a typical one, as in a layer's screen
+_SPREAD_MARGIN = 1.5  # a flipped sign moves the result equally far, whether jitter or round-off flips it
 _LIKE_THE_CHANGE = 0.25  # state that differs by less from the lost changes is what keeps them
 
 

@@ -79,11 +79,10 @@ def go_on(placed: PlacedModel, folder: str, is_candidate: bool) -> None:
         if values is not None and name not in placed.partners.kept:
             workload.load_into(name, parts, values)
     if not is_candidate and placed.job["optimizer"]["name"] != "none":
+        # An update raises each weight's version, which a cache may go by.
         with torch.no_grad():
             for parameter in filter(is_real, placed.model.parameters()):
-                parameter.copy_(
-                    parameter.data
-                )  # raises its version as an update does, which a cache may go by
+                parameter.copy_(parameter.data)
     for key, own in _attributes(placed):
         if key in stored.entries and _differ_by_round_off(stored, key, own):
             overwrite(own, stored[key])
