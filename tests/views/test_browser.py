@@ -81,7 +81,7 @@ def test_the_steps_are_plotted_with_the_bad_one_marked_and_a_nan_on_top(show):
     expect(distance).to_contain_text("twins that differ only by round-off: 1.0e-04")
     heights = loss.locator("circle").evaluate_all("dots => dots.map(dot => +dot.getAttribute('cy'))")
     assert len(heights) < 1000 and all(map(math.isfinite, heights))
-    assert height(loss.locator("g", has_text="step 1,234, mismatch").last) == min(heights)
+    assert height(loss.locator(".mark", has=page.locator(".ring"))) == min(heights)
 
 
 def test_the_culprit_stands_out_among_thousands_and_opens_its_row(show):
