@@ -8,6 +8,8 @@ from nets import Lambda, around, chain, culprit, model_file, randn, says
 from torch import nn
 
 from parity_runner import compare
+from parity_runner.comparison.checks.drift import Drift
+from parity_runner.comparison.report.training import gap_by_chance
 from parity_runner.config.schema import Compile, Data, Job, Model, Optimizer
 from parity_runner.config.validate import checked
 from parity_runner.export import export_recorder
@@ -121,10 +123,16 @@ def test_curves_that_round_off_parts_are_explained():
     assert ratios.between(1 / 30, 30).all()
 
 
+@pytest.mark.parametrize(("twins", "is_told"), [(1e-6, True), (1e-3, False), (None, False)])
+def test_a_right_run_far_ahead_of_its_twins_is_told_how_that_can_be(twins, is_told):
+    assert bool(gap_by_chance(Drift(weight_distance=5e-3, twin_distance=twins))) == is_told
+
+
 def test_curves_that_a_fault_parts_are_not_put_down_to_round_off():
     model = around(Lambda(lambda x: x.tanh() * (1 if x.dtype == torch.float64 else 1.5)))
     report = compare(model, randn(6, 8), loss=lambda y: y.square().mean(), optimizer="adam", steps=3)
     assert says(report, "part at step 1") and says(report, "keep their curves together")
+    assert not says(report, "by chance")
     assert says(report, "Other steps that do not pass: 2 (mismatch), 3 (mismatch)")
 
 

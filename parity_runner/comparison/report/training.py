@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from ...verdicts import PASSES
 from ...wording import first_few, number
+from ..checks.drift import Drift
 from ..history import History, Step
 
 _APART = 0.01  # of the mean loss so far: where a plot shows two curves
+_FAR_AHEAD = 10  # times the twins' distance
 
 
 def with_steps(reason: str, history: History, steps: int) -> str:
@@ -24,7 +26,18 @@ def with_steps(reason: str, history: History, steps: int) -> str:
             f"None of {steps:,} steps is wrong, though too little could be seen in {len(unseen):,} of them, "
             f"first in step {unseen[0]:,}."
         )
-    return " ".join(filter(None, [opening, reason, _drift(history.steps)]))
+    chance = None if unseen else gap_by_chance(history.steps[-1].drift)
+    return " ".join(filter(None, [opening, reason, _drift(history.steps), chance]))
+
+
+def gap_by_chance(last: Drift) -> str | None:
+    """For a run whose steps are all right. Distances grow by jumps, and the twins' may be yet to come."""
+    own, twins = last.weight_distance, last.twin_distance
+    if own is None or twins is None or own <= _FAR_AHEAD * twins:
+        return None
+    return (
+        "Such a gap can open by chance: it takes one decision, such as a ReLU's, that flips in one run alone."
+    )
 
 
 def notes_on_steps(history: History) -> list[str]:
