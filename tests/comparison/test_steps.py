@@ -102,8 +102,17 @@ def test_free_runs_share_the_candidates_draws_and_each_step_has_its_own():
     assert "stay together" in summary(report)
 
 
-def test_twins_are_about_as_far_off_as_the_candidate():
-    steps = compare(around(nn.Tanh()), randn(512, 8), optimizer="adam", steps=2).steps
+def by_counted_positions(x):
+    return x[:, (x.new_ones(x.shape[1]).cumsum(0) - 1).long()].tanh()
+
+
+def with_a_masked_row(x):
+    return x.masked_fill((torch.arange(len(x)) == 0)[:, None], torch.finfo(x.dtype).min).softmax(1)
+
+
+@pytest.mark.parametrize("middle", [torch.tanh, by_counted_positions, with_a_masked_row])
+def test_twins_are_about_as_far_off_as_the_candidate(middle):
+    steps = compare(around(Lambda(middle)), randn(512, 8), optimizer="adam", steps=2).steps
     assert (steps.weight_distance / steps.twin_distance).between(0.2, 5).all()
 
 

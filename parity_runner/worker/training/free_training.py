@@ -22,6 +22,14 @@ from ..step.workload import joined, state_key
 from .trainer import Trainer
 
 
+class _TwinJitter(Jitter):
+    """It spares whole numbers. Counts, positions and masks are exact in any run, and decide what follows."""
+
+    def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
+        moved = super()._jitter(values.clone(), share)
+        return values.copy_(torch.where(values == values.round(), values, moved))
+
+
 def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Trained:
     """One step, from where this side's last one ended."""
     placed, setting = stepper.placed, request.setting
@@ -36,7 +44,7 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
         handlers = []
         if request.jitter and observer:
             seed = (placed.seed + request.twin) % 2**32
-            handlers.append(Jitter(None, request.jitter, request.jitter.unit, seed).within(observer))
+            handlers.append(_TwinJitter(None, request.jitter, request.jitter.unit, seed).within(observer))
         loss = stepper.run_step(observer, handlers=handlers, with_state=False).loss
         reply.loss = None if loss is None else float(on_cpu(loss))
         if trainer.prepare_gradients():
