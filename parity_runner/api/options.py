@@ -67,6 +67,11 @@ def _plain(value: Any, key: str = "") -> Any:
         if value not in presets:
             raise ConfigError(f"There is no {key} preset {value}. {suggestion(value, presets)}")
         return OmegaConf.to_container(OmegaConf.load(presets[value]))
+    if key == "optimizer" and not isinstance(value, Mapping):
+        raise ConfigError(
+            'Each side builds its own optimizer, so give "adamw", or {"_target_": "torch.optim.Adam", '
+            '"args": {...}}. To check one that you have built, use watch.'
+        )
     if isinstance(value, Mapping):
         return {name: _plain(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):

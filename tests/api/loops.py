@@ -5,6 +5,8 @@ import contextlib
 import torch
 from torch import nn
 
+from parity_runner import watch
+
 STEPS = 8
 
 
@@ -117,3 +119,40 @@ def unwatched(*arguments):
 
 def bits_of(model):
     return {name: value.numpy().tobytes() for name, value in model.state_dict().items()}
+
+
+def watched_reports(loop, build, folder=None, **arguments):
+    """The loop is run twice, and must end with the same bits whether or not it is watched."""
+    watches, ends = [], []
+
+    def watching(*given):
+        watches.append(watch(*given, **arguments))
+        return watches[0]
+
+    for context in (unwatched, watching):
+        torch.manual_seed(0)
+        model = build()
+        loop(model, context, folder)
+        ends.append((bits_of(model), torch.get_rng_state().tolist()))
+    assert ends[0] == ends[1]
+    return watches[0].reports
+
+
+def summary(report):
+    return report.runs.summary[0]
+
+
+def loop_with(step, make_optimizer=torch.optim.Adam, count=STEPS):
+    def loop(model, watching, folder):
+        optimizer = make_optimizer(model.parameters())
+        with watching(model):
+            for number, batch in enumerate(batches(count), 1):
+                optimizer.zero_grad()
+                step(model, batch["x"], number).backward()
+                optimizer.step()
+
+    return loop
+
+
+def squares(model, x, number):
+    return model(x).float().square().mean()

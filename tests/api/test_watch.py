@@ -13,7 +13,18 @@ from pathlib import Path
 import loops
 import pytest
 import torch
-from loops import Activation, Net, batches, bits_of, kernels_nan, plain_loop, too_large, unwatched
+from loops import (
+    Activation,
+    Net,
+    batches,
+    kernels_nan,
+    loop_with,
+    plain_loop,
+    squares,
+    summary,
+    too_large,
+    watched_reports,
+)
 from nets import Lambda, chain, culprit, says
 from torch import nn
 
@@ -22,29 +33,8 @@ from parity_runner import load_report, watch
 LOOPS = pytest.mark.parametrize("loop", [plain_loop, loops.hugging_face, loops.lightning])
 
 
-def watched_reports(loop, build, folder=None, **arguments):
-    """The loop is run twice, and must end with the same bits whether or not it is watched."""
-    watches, ends = [], []
-
-    def watching(*given):
-        watches.append(watch(*given, **arguments))
-        return watches[0]
-
-    for context in (unwatched, watching):
-        torch.manual_seed(0)
-        model = build()
-        loop(model, context, folder)
-        ends.append((bits_of(model), torch.get_rng_state().tolist()))
-    assert ends[0] == ends[1]
-    return watches[0].reports
-
-
 def steps_of(reports):
     return [int(report.steps.step[0]) for report in reports]
-
-
-def summary(report):
-    return report.runs.summary[0]
 
 
 def named(loop, module):
@@ -90,22 +80,6 @@ def test_a_language_model_in_the_trainer_with_accumulation(tmp_path):
 
     (report,) = watched_reports(loop, build, tmp_path, at_steps=[2])
     assert report.verdict == "round_off" and says(report, "2 calls of this step")
-
-
-def loop_with(step, make_optimizer=torch.optim.Adam, count=loops.STEPS):
-    def loop(model, watching, folder):
-        optimizer = make_optimizer(model.parameters())
-        with watching(model):
-            for number, batch in enumerate(batches(count), 1):
-                optimizer.zero_grad()
-                step(model, batch["x"], number).backward()
-                optimizer.step()
-
-    return loop
-
-
-def squares(model, x, number):
-    return model(x).float().square().mean()
 
 
 class NanGradient(torch.autograd.Function):
@@ -279,7 +253,7 @@ def with_both_outputs(model, x, number):
 )
 def test_a_loss_may_use_the_model_in_any_way(step):
     (report,) = watched_reports(loop_with(step, count=2), Net, at_steps=[2])
-    assert report.verdict == "round_off"
+    assert report.verdict == "round_off" and ("not checked" in summary(report)) == (step is with_hidden_loss)
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -343,7 +317,7 @@ def test_a_closure_that_is_called_again_leaves_the_update_unchecked():
             optimizer.step(closure)
 
     (report,) = watched_reports(loop, Net)
-    assert report.passed and says(report, "closure more than once")
+    assert report.passed and "closure more than once" in summary(report)
 
 
 def test_it_leaves_nothing_behind_and_keeps_no_call_that_was_dropped():
@@ -377,6 +351,7 @@ def test_steps_that_never_came_are_warned_of():
         ({"at_steps": [0]}, "counted from 1"),
         ({"at_steps": "1"}, "counted from 1"),
         ({"at_step": [1]}, "no argument at_step"),
+        ({"output_dir": __file__}, "Cannot make output_dir"),
         ({"tolerance": "calibrate"}, "Did you mean calibrated"),
     ],
 )

@@ -132,3 +132,10 @@ def test_measure_answers_for_any_mix_of_extreme_values(dtype, pairs):
     assert all(size >= 0 for size in (*found.errors.values(), found.max_abs, found.signal))
     assert found.non_finite >= int((got.isnan() != wanted.isnan()).sum())
     assert measure(got, got.double(), dtype).identical
+
+
+@pytest.mark.parametrize(("largest", "counts"), [(1e40, (0, 3)), (1e38, (2, 1))])
+def test_nans_beside_values_that_pass_the_range_are_overflows_too(largest, counts):
+    got = torch.tensor([torch.inf, torch.nan, -torch.inf, 1.0])
+    found = measure(got, torch.tensor([largest, 1e30, 1e30, 1.0], dtype=torch.float64), "float32")
+    assert (found.non_finite, found.overflow) == counts

@@ -145,6 +145,14 @@ def test_curves_that_a_fault_parts_are_not_put_down_to_round_off():
     assert says(report, "Other steps that do not pass: 2 (mismatch), 3 (mismatch)")
 
 
+def test_a_run_that_diverges_is_not_said_to_stay_together():
+    optimizer = {"name": "sgd", "args": {"lr": 1e30}}
+    report = compare(
+        nn.Linear(8, 2), randn(6, 8), loss=lambda y: y.square().mean(), optimizer=optimizer, steps=3
+    )
+    assert says(report, "no longer finite at step 2") and not says(report, "together")
+
+
 class Dies(nn.Module):
     def __init__(self, after):
         super().__init__()

@@ -326,6 +326,11 @@ def optimizer(model):
     assert_reproduces(report)
 
 
+def test_an_optimizer_that_is_built_already_is_refused():
+    with pytest.raises(ValueError, match="use watch"):
+        compare(net(), randn(6, 8), optimizer=torch.optim.Adam(net().parameters()))
+
+
 def test_a_scale_that_the_loss_cannot_hold_is_refused():
     report = trained(torch.optim.SGD, dtype="float16", loss=torch.mean, loss_scale=65536)
     assert report.verdict == "error" and "too large for a loss in float16" in report.runs.summary[0]

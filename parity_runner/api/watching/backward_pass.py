@@ -30,6 +30,7 @@ class BackwardPass:
         for root, seed in zip(self.losses, _as_list(seeds) or [None] * len(self.losses), strict=False):
             if output := self._outputs_at(root.grad_fn).get(root.output_nr):
                 _add(output[0].seeds, output[1], torch.ones_like(root) if seed is None else seed)
+        self.bypassed: list[SeenCall] = []  # calls whose outputs are not all that the loss takes from them
         self._watch_outputs(edges)
         if not oldest:
             self._watch_parameters(edges)
@@ -65,13 +66,17 @@ class BackwardPass:
             for root in self.losses
             if root.grad_fn and not self._outputs_at(root.grad_fn)
         }
+        by_the_loss = set(entered_sideways)
         for node, _, target, number in edges:
             if hasattr(target, "variable"):
                 users[target.variable].add(self._maker_of(node))
             elif self._maker_of(node) is not self._maker_of(target) and number not in self._outputs_at(
                 target
             ):
-                entered_sideways.add(self._maker_of(target))  # as by a loss on a hidden layer
+                entered_sideways.add(self._maker_of(target))
+                if not self._maker_of(node):  # and not by another call, which shares autocast's weights
+                    by_the_loss.add(self._maker_of(target))
+        self.bypassed = [call for call in self.calls if call in by_the_loss]
         for parameter, (call, *others) in users.items():
             if call and not others and call not in entered_sideways:
                 keep = functools.partial(_add, call.gradients, id(parameter))

@@ -5,9 +5,12 @@ import pickle
 import sys
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import cloudpickle
 import torch
+
+from ...worker.base import compat
 
 _RECIPE = """sys.path += {folders!r}
 pickled = os.path.join(os.path.dirname(os.path.abspath(__file__)), {file!r})
@@ -19,7 +22,9 @@ def recipe_for(name: str, value: Any, output_dir: Path) -> str | None:
     path = output_dir / "reproducers" / f"{name}.pt"
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        torch.save(value, path, pickle_module=cloudpickle)
+        # torch wraps an optimizer's `step` in a function that names these, and one of them is the watch.
+        with patch.dict(compat.global_step_pre_hooks(), clear=True):
+            torch.save(value, path, pickle_module=cloudpickle)
     except (pickle.PicklingError, TypeError, RuntimeError):
         return None
     folders = [

@@ -2,53 +2,50 @@
 
 import contextlib
 import functools
-import random
+import math
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
-import numpy as np
 import torch
 
 from ...worker.base import compat, devices, nest
-from ...worker.base.tensors import is_strided
+from ...worker.base.tensors import dense, holding, is_real, is_strided
 from ...worker.models.source import SeenStep
 from ...worker.protocol.keys import STEP, Key
 from ...worker.step.snapshot import Snapshot
-
-
-class RandomState:
-    def __init__(self, device: torch.device) -> None:
-        owners = [owner for owner in (torch, devices.of(device).module) if hasattr(owner, "get_rng_state")]
-        self._of_torch = [(owner, owner.get_rng_state()) for owner in owners]
-        self._of_python, self._of_numpy = random.getstate(), np.random.get_state()
-
-    def restore(self) -> None:
-        for owner, state in self._of_torch:
-            owner.set_rng_state(state)
-        random.setstate(self._of_python)
-        np.random.set_state(self._of_numpy)
+from .random_state import RandomState, generators_in
 
 
 class SeenCall:
     """Only its outputs' graph holds it, so one that no backward pass follows is freed with that."""
 
     def __init__(
-        self, watch: object, name: str, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]
+        self,
+        watch: object,
+        name: str,
+        module: torch.nn.Module,
+        inputs: Any,
+        generators: list[torch.Generator],
     ) -> None:
         self._mark, self.name, self.module = id(watch), name, module
-        self.inputs = nest.mapped(
-            (args, kwargs), lambda _, t: t.detach().clone().requires_grad_(t.requires_grad)
-        )
+        self.inputs = nest.mapped(inputs, lambda _, t: t.detach().clone().requires_grad_(t.requires_grad))
         tensors = (
             t for group in (module.parameters(), dict(nest.tensors_in(self.inputs)).values()) for t in group
         )
         self.device = next(tensors, torch.empty(0)).device
         self.autocast = compat.autocast_dtype(self.device)
         self._snapshots = [Snapshot(each) for each in module.modules()]
-        self._random_state = RandomState(self.device)
+        self._generators = [*generators, *generators_in(inputs)]
+        self._random_state = RandomState(self.device, self._generators)
+        self._weights: dict[torch.Tensor, torch.Tensor] = {}
         self.seeds: dict[str, torch.Tensor] = {}  # the gradient that the loop's loss gave each output
         self.gradients: dict[int, torch.Tensor] = {}  # by the parameter's id, if this call's alone
         self._first_node = compat.newest_node_number() + 1
+
+    def keep_weights(self) -> None:
+        """The call or its backward pass may change them, as a codebook or an optimizer in a hook does."""
+        self._weights = {p: dense(p).clone() for p in self.module.parameters() if is_strided(p)}
 
     def finish(self, output: Any) -> None:
         self.nodes = range(self._first_node, compat.newest_node_number() + 1)
@@ -59,6 +56,11 @@ class SeenCall:
             if tensor.grad_fn is not None and compat.node_number(tensor.grad_fn) in self.nodes:
                 metadata: Any = tensor.grad_fn.metadata
                 metadata.setdefault(self._mark, {}).setdefault(tensor.output_nr, (self, name))
+
+    @property
+    def is_spoilt(self) -> bool:
+        """By a NaN or an infinity in its outputs, other than a mask's."""
+        return not all(t.max() < math.inf for _, t, _ in self._outputs if is_real(t) and t.numel())
 
     def as_model(self) -> torch.nn.Module:
         """A part of the model goes inside empty modules, so that its layers keep their names."""
@@ -85,15 +87,22 @@ class SeenCall:
 
     @contextlib.contextmanager
     def as_it_began(self) -> Iterator[None]:
-        """For a while, the user's module has the buffers and attributes that this call found."""
-        present = [Snapshot(each) for each in self.module.modules()]
+        """For a while, the user's module has the weights, buffers and attributes that this call found."""
+        present: list[Any] = [
+            *map(Snapshot, self.module.modules()),
+            RandomState(self.device, self._generators),
+        ]
         gradients = [(parameter, parameter.grad) for parameter in self.module.parameters()]
+        changed = {p: old for p, old in self._weights.items() if not torch.equal(dense(p), old)}
         try:
             for snapshot in self._snapshots:
                 snapshot.restore()
-            yield
+            with holding({p: p for p in changed}, changed), contextlib.ExitStack() as stack:
+                for parameter, _ in gradients:  # on a copy, these would step the loop's own optimizer
+                    stack.enter_context(patch.dict(compat.accumulation_hooks_of(parameter), clear=True))
+                yield
         finally:
-            for snapshot in present:
-                snapshot.restore()
+            for state in present:
+                state.restore()
             for parameter, gradient in gradients:
                 parameter.grad = gradient

@@ -1,65 +1,41 @@
 """An optimizer as it was before its step, so that the step can be made again."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...worker.base import nest
-from ...worker.base.tensors import dtype_name, is_real, is_strided
+from ...worker.base.tensors import dtype_name, is_real, is_wrapper
 from ...worker.protocol.formats import FORMATS
-from ...worker.training.optimizers import copy_of, make_plain, weights_of
+from ...worker.training.optimizers import copy_of, make_plain, parts_of, weights_of
 
 
 class SeenUpdate:
     def __init__(self) -> None:
-        self._depth = self.closure_calls = 0
+        self.obstacle: str | None = None  # why the step cannot be made again
         self._originals: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []  # used again at each step: new memory costs more than copying
 
-    def enter(self) -> bool:
-        """Returns whether this is the outermost `step`: a subclass's may call its parent's."""
-        self._depth += 1
-        if self._depth == 1:
-            self.closure_calls = 0
-        return self._depth == 1
-
-    def leave(self) -> bool:
-        self._depth -= 1
-        return self._depth == 0
-
-    @property
-    def has_start(self) -> bool:
-        return self.closure_calls > 0
-
     def keep_start(self, optimizer: Any, with_gradients: bool) -> None:
         """Without `with_gradients`, they are taken as the step leaves them."""
-        self.closure_calls += 1
-        start = self._start = object.__new__(type(optimizer))
-        vars(start).update(vars(optimizer))
-        start.param_groups = [dict(group) for group in optimizer.param_groups]
-        start.state = defaultdict(
-            dict, {w: dict(s) if isinstance(s, dict) else s for w, s in optimizer.state.items()}
-        )
+        held = [(part.param_groups, list(part.state.values())) for part in parts_of(optimizer)]
+        self._originals = list(dict.fromkeys(tensor for _, tensor in nest.tensors_in(held)))
+        if any(map(is_wrapper, self._originals)):
+            self.obstacle = "It holds tensor subclasses, such as quantised state."
+            return
+        same = {id(tensor): tensor for tensor in self._originals}
+        self._start, self.obstacle = copy_of(optimizer, same, shares_attributes=True), None
         # GradScaler leaves unscaling and skipping to a fused optimizer.
-        self._scale, self._overflowed = (
-            vars(start).pop("grad_scale", None),
-            vars(start).pop("found_inf", None),
-        )
-        weights = weights_of(optimizer)
-        self._gradients = [
-            w.grad.clone() if with_gradients and w.grad is not None else w.grad for w in weights
-        ]
-        state = (tensor for _, tensor in nest.tensors_in(list(optimizer.state.values())))
-        self._originals = [tensor for tensor in (*weights, *state) if is_strided(tensor)]
+        self._scale = vars(self._start).pop("grad_scale", None)
+        self._overflowed = vars(self._start).pop("found_inf", None)
+        weights = weights_of(optimizer) if with_gradients else []
+        self._gradients = [None if w.grad is None else w.grad.clone() for w in weights]
         with torch.no_grad():
             if _forms_of(self._copies) != _forms_of(self._originals):
                 self._copies = [torch.empty_like(tensor) for tensor in self._originals]
             for copy, original in zip(self._copies, self._originals, strict=True):
                 copy.copy_(original)
-        if not with_gradients:
-            self._gradients = []
 
     @property
     def is_skipped(self) -> bool:
@@ -88,14 +64,12 @@ class SeenUpdate:
             id(tensor): convert(copy) for tensor, copy in zip(self._originals, self._copies, strict=True)
         }
         for weight, gradient in zip(weights, self._gradients or [w.grad for w in weights], strict=True):
-            if id(weight) in copies:
-                own = copies[id(weight)] = torch.nn.Parameter(copies[id(weight)])
-                is_scaled = self._scale is not None and self._gradients  # the step unscales them in place
-                own.grad = (
-                    None if gradient is None else convert(gradient / self._scale if is_scaled else gradient)
-                )
+            own = copies[id(weight)] = torch.nn.Parameter(copies[id(weight)])
+            is_scaled = self._scale is not None and self._gradients  # the step unscales them in place
+            if gradient is not None:
+                own.grad = convert(gradient / self._scale if is_scaled else gradient)
         return copy_of(self._start, copies)
 
 
 def _forms_of(tensors: list[torch.Tensor]) -> list[Any]:
-    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+    return [(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors]

@@ -33,7 +33,7 @@ def with_steps(reason: str, history: History, steps: int) -> str:
 def gap_by_chance(last: Drift) -> str | None:
     """For a run whose steps are all right. Distances grow by jumps, and the twins' may be yet to come."""
     own, twins = last.weight_distance, last.twin_distance
-    if own is None or twins is None or own <= _FAR_AHEAD * twins:
+    if own is None or twins is None or not math.inf > own > _FAR_AHEAD * twins:
         return None
     return (
         "Such a gap can open by chance: it takes one decision, such as a ReLU's, that flips in one run alone."
@@ -56,6 +56,8 @@ def _drift(steps: Sequence[Step]) -> str | None:
     if not measured:
         return None
     last = measured[-1].drift
+    if spoilt := next((s.step for s in measured if not math.isfinite(s.drift.weight_distance or 0)), None):
+        return f"Trained freely, the weights are no longer finite at step {spoilt:,}."
     parting = _first_apart(measured, [[step.candidate_loss] for step in measured])
     twins_parting = _first_apart(measured, [step.drift.twin_losses for step in measured])
     if parting and twins_parting:

@@ -202,8 +202,30 @@ def copy_gradient_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
     """Copying a parameter drops them, and they are part of the backward pass."""
     for hook in hooks_of(original):
         copy.register_hook(hook)
-    for hook in (getattr(original, "_post_accumulate_grad_hooks", None) or {}).values():
+    for hook in accumulation_hooks_of(original).values():
         copy.register_post_accumulate_grad_hook(hook)
+
+
+def accumulation_hooks_of(parameter: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The live dict of those that run once its gradient is stored."""
+    return getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
+
+
+def global_step_pre_hooks() -> dict[int, Callable[..., Any]]:
+    from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+    return _global_optimizer_pre_hooks
+
+
+def register_first_step_post_hook(optimizer: Any, hook: Callable[..., Any]) -> Any:
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+def is_in_func_transform() -> bool:
+    """Such as vmap, whose tensors cannot leave it."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def communication_hooks_of(module: torch.nn.Module) -> list[tuple[Callable[..., Any], Any]]:

@@ -188,6 +188,9 @@ def _measure_with_extremes(
     agreed = both_nan | (both_huge & is_mask)
     at_the_edge = (got.abs() == math.inf) & (got.sign() * wanted >= limit / 4)
     overflowed = (both_huge | at_the_edge) & ~is_mask
+    if bool(((wanted.abs() > limit) & ~is_mask).any()):
+        # Where some sums pass the range, so do terms of the others, and opposite infinities make a NaN.
+        overflowed |= ~is_mask & (wanted == wanted)
     ordinary = (got.abs() <= limit) & (wanted.abs() <= limit)
     wrong = ~(ordinary | agreed | overflowed)
     shared_infinite = int((agreed & (got.abs() == math.inf)).sum())

@@ -37,7 +37,10 @@ class Loss(FunctionModule):
         if not self._scale:
             return None
         if self._scale > FORMATS[dtype_name(loss)].largest:
-            raise SetupError(f"loss_scale={self._scale:g} is too large for a loss in {dtype_name(loss)}.")
+            raise SetupError(
+                f"loss_scale={self._scale:g} is too large for a loss in {dtype_name(loss)}. "
+                "Lower it, or compute the loss from `output.float()`."
+            )
         return torch.full(loss.shape, self._scale, dtype=loss.dtype).to(loss.device)
 
     def _projections(self, output: Any, targets: Any) -> torch.Tensor | None:

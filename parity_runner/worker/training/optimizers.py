@@ -53,17 +53,31 @@ def weights_of(optimizer: Any) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def copy_of(optimizer: Any, replacements: Mapping[int, Any]) -> Any:
-    """With a state of its own. `replacements` stand in for some of the objects in it, by id.
+def parts_of(optimizer: Any) -> list[Any]:
+    """It, and those that it wraps."""
+    parts = [optimizer]
+    for part in parts:
+        parts += {v for v in vars(part).values() if isinstance(v, torch.optim.Optimizer) and v not in parts}
+    return parts
+
+
+def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_attributes: bool = False) -> Any:
+    """With groups and state of its own. `replacements` stand in for some of the objects in it, by id.
 
     `copy.deepcopy` would drop a subclass's attributes.
     """
-    duplicate = object.__new__(type(optimizer))
-    attributes = {
-        name: type(value)() if name.endswith("_hooks") else value
-        for name, value in vars(optimizer).items()
-        if not hasattr(type(optimizer), name)
-        or not callable(value)  # a scheduler's `step` calls the original
-    }
-    vars(duplicate).update(copy.deepcopy(attributes, {**replacements, id(optimizer): duplicate}))
-    return duplicate
+    parts = parts_of(optimizer)
+    memo = {**replacements, **{id(part): object.__new__(type(part)) for part in parts}}
+    for part in parts:
+        for name, value in vars(part).items():
+            if name.endswith("_hooks"):
+                value = type(value)()
+            elif callable(value) and hasattr(type(part), name):
+                continue  # a scheduler's `step` calls the original
+            elif shares_attributes and name not in ("param_groups", "state"):
+                value = memo.get(id(value), value)
+            else:
+                with as_setup_error(f"Cannot copy the optimizer's `{name}`"):
+                    value = copy.deepcopy(value, memo)
+            vars(memo[id(part)])[name] = value
+    return memo[id(optimizer)]
