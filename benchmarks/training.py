@@ -8,6 +8,7 @@ Each finished run of `models` is a line in outputs/training/runs.jsonl.
 """
 
 import contextlib
+import random
 import statistics
 import sys
 import tempfile
@@ -135,22 +136,24 @@ def peak_size_of(folder: Path) -> Any:
 
 
 def overhead() -> None:
-    """Single steps in turns, and by the median of their ratios, since a shared machine's speed wanders."""
+    """Single steps in shuffled turns, and by the median of their ratios, since a shared machine's speed wanders."""
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
     nets: dict[str, tuple[torch.nn.Module, tuple[int, ...], int]] = {
-        "resnet18, batch 32, 64 pixels": (torchvision.models.resnet18(), (32, 3, 64, 64), 40),
+        "resnet18, batch 32, 64 pixels": (torchvision.models.resnet18(), (32, 3, 64, 64), 80),
         "4 transformer layers, 2,048 tokens": (torch.nn.TransformerEncoder(layer, 4), (16, 128, 256), 40),
         "one Linear(64, 64), batch 8": (torch.nn.Linear(64, 64), (8, 64), 1000),
     }
     for label, (model, shape, rounds) in nets.items():
         step = stepper(model, torch.randn(shape))
         watches = {
+            "plain again, for the noise": contextlib.nullcontext(),
             "between checks": watch(model, at_steps=[10**9]),
             "non_finite": watch(model, non_finite=True),
         }
         times: dict[str, list[float]] = {name: [] for name in ("plain", *watches)}
         for _ in range(rounds):
-            for name, context in {"plain": contextlib.nullcontext(), **watches}.items():
+            ways = [("plain", contextlib.nullcontext()), *watches.items()]
+            for name, context in random.sample(ways, len(ways)):
                 with context:
                     step()  # each way warms its own buffers
                     times[name].append(step())

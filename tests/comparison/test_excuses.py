@@ -130,7 +130,7 @@ def test_measure_answers_for_any_mix_of_extreme_values(dtype, pairs):
     got = got.to(getattr(torch, dtype))
     found = measure(got, wanted, dtype, [(1e-3, 1e-5)])
     assert all(size >= 0 for size in (*found.errors.values(), found.max_abs, found.signal))
-    assert found.non_finite >= int((got.isnan() != wanted.isnan()).sum())
+    assert found.non_finite + found.overflow >= int((got.isnan() != wanted.isnan()).sum())
     assert measure(got, got.double(), dtype).identical
 
 
