@@ -366,6 +366,7 @@ def run_script(folder, text, *arguments):
     return subprocess.Popen([sys.executable, path, *arguments], cwd=folder, stdout=-1, text=True)
 
 
+@pytest.mark.slow
 def test_reproducers_work_without_the_loop_that_defined_the_classes(tmp_path):
     script = """
         import os, torch, loops, parity_runner
@@ -402,6 +403,7 @@ def test_reproducers_work_without_the_loop_that_defined_the_classes(tmp_path):
         assert [each.wait() for each in runs] == [1, 0]
 
 
+@pytest.mark.slow
 def test_each_rank_checks_for_itself(tmp_path):
     script = """
         import json, os, torch, loops, parity_runner

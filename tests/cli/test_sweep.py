@@ -135,6 +135,7 @@ def held_home(tmp_path):
     (tmp_path / "hold").unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_each_failure_costs_only_its_job(tmp_path):
     words = ["batch_size=0,2", "model.args.fault=dies,broken,patches,none"]
     sweep = Sweep(tmp_path, *words).finished()
@@ -150,6 +151,7 @@ def test_each_failure_costs_only_its_job(tmp_path):
     assert (sweep.folder / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_each_job_has_its_own_trace(tmp_path):
     saving = Sweep(tmp_path, "batch_size=2,3", "save_trace=traces").finished()
     assert sorted(path.name for path in (tmp_path / "traces").iterdir()) == ["0", "1"]
@@ -158,6 +160,7 @@ def test_each_job_has_its_own_trace(tmp_path):
     assert loading.column("max_abs_diff") == saving.column("max_abs_diff")
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_killed_driver_and_ctrl_c_and_is_resumed(held_home):
     killed = Sweep(held_home, "model.args.fault=none,patches,waits")
     processes = killed.held()
@@ -188,6 +191,7 @@ def test_a_sweep_survives_a_killed_driver_and_ctrl_c_and_is_resumed(held_home):
 
 
 @pytest.mark.parametrize(("folder", "earlier"), [("out/../out", "out"), ("out", "link")])
+@pytest.mark.slow
 def test_resuming_in_place_under_another_name_mixes_no_jobs_up(tmp_path, folder, earlier):
     Sweep(tmp_path, "model.args.fault=none,patches").finished()
     (tmp_path / "link").symlink_to("out")
@@ -223,6 +227,7 @@ def _only_loopback():
 @pytest.mark.parametrize(
     ("launcher", "plugin"), [("joblib", "joblib"), ("submitit_local", "submitit"), ("ray", "ray")]
 )
+@pytest.mark.slow
 def test_every_launcher_gives_the_same_tables_and_loses_only_a_dead_workers_job(tmp_path, launcher, plugin):
     if not importlib.util.find_spec(plugin):
         pytest.skip(f"the {plugin} extra is not installed")
@@ -249,6 +254,7 @@ def test_every_launcher_gives_the_same_tables_and_loses_only_a_dead_workers_job(
     assert set(read_tables(sweep.folder).tensors["run_id"].to_pylist()) == set(sweep.column("run_id")[1:])
 
 
+@pytest.mark.slow
 def test_joblibs_workers_end_with_a_killed_driver(held_home):
     sweep = Sweep(held_home, "launcher=joblib", "model.args.fault=waits", "seed=range(4)")
     processes = sweep.held()

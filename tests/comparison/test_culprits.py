@@ -77,6 +77,7 @@ def test_a_patched_kernel_does_not_reach_the_next_job(run):
 
 
 @pytest.mark.parametrize("fault", ["y = y + 0.01", "y.register_hook(lambda grad: grad * 1.01)"])
+@pytest.mark.slow
 def test_a_modules_own_fault_gets_a_reproducer(run, fault):
     report = run(LAYER.format(fault=fault))
     assert (report.verdict, report.culprit_module) == ("mismatch", "1")
@@ -205,6 +206,7 @@ TORCH_LIBRARY(squares, m) {
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
+@pytest.mark.slow
 def test_a_float32_cpp_extension_with_a_wrong_loop_index(tmp_path, monkeypatch):
     from torch.utils import cpp_extension
 

@@ -34,6 +34,7 @@ class CallsAwkward(nn.Module):
 
 
 @pytest.mark.parametrize("execution", ["export", "aot_inductor", ONNX])
+@pytest.mark.slow
 def test_a_healthy_program_is_judged_by_layer_and_whole(execution):
     report = exported(CallsAwkward(), {"x": randn(4, 16), "times": 2, "other": randn(3, 2)}, execution)
     assert report.verdict == "round_off" and not says(report, "Not convertible"), report
@@ -41,12 +42,14 @@ def test_a_healthy_program_is_judged_by_layer_and_whole(execution):
 
 
 @needs_onnx
+@pytest.mark.slow
 def test_resnet18_passes_through_onnx_runtime(run):
     report = run("resnet18", image_size=32, execution="onnxruntime", mode="eval", backward=False)
     assert report.verdict == "round_off" and not says(report, "Not convertible"), report
 
 
 @pytest.mark.parametrize("execution", ["export", ONNX])
+@pytest.mark.slow
 def test_a_small_llama_passes(execution):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -75,6 +78,7 @@ def inputs():
 
 
 @needs_onnx
+@pytest.mark.slow
 def test_a_wrong_translation_is_found_at_its_layer(run):
     report = run(MISTRANSLATED, execution="onnxruntime", mode="eval", backward=False)
     assert culprit(report) == ("mismatch", "1.0", "forward") and says(report, "In eager mode it passes.")
@@ -89,6 +93,7 @@ def test_a_model_that_cannot_be_exported_gets_the_reason_and_the_module():
 
 
 @needs_onnx
+@pytest.mark.slow
 def test_an_op_with_no_translation_gets_its_module():
     summary = exported(around(Lambda(torch.special.bessel_j0)), randn(6, 8), "onnxruntime").runs.summary[0]
     assert "at `middle` (Lambda): No ONNX function found" in summary and "bessel_j0" in summary

@@ -91,6 +91,7 @@ def corrupted(kinds, result, run, factor, seed):
     sign=st.sampled_from([1, -1]),
     seed=st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_one_corrupted_result_in_any_one_run_never_passes(result, kinds, run, size, sign, seed):
     report = corrupted(kinds, result, run, 1 + sign * size, seed)
     assert report.verdict in ("mismatch", "precision_loss"), report
@@ -162,6 +163,7 @@ for divisor in (2, 1):
 """
 
 
+@pytest.mark.slow
 def test_a_ddp_hook_that_sums_where_it_should_average(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     command = [sys.executable, "-c", DDP]

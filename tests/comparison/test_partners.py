@@ -70,6 +70,7 @@ def test_batch_norm_that_is_folded_into_a_convolution(is_trained, eps, verdict):
     assert report.verdict == verdict and not says(report, "were calibrated"), report
 
 
+@pytest.mark.slow
 def test_a_folded_net_passes_in_bfloat16_though_rounding_its_weights_flips_decisions():
     net = torchvision.models.resnet18(num_classes=4)
     images = randn(2, 3, 64, 64)

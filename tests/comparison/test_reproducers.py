@@ -37,6 +37,7 @@ def net_with(body, name="layer"):
     ],
     ids=["integers", "without gradients", "NaN", "lost infinity"],
 )
+@pytest.mark.slow
 def test_the_script_shows_it(run, body):
     report = run(net_with(body), backward=False)
     assert culprit(report) == ("mismatch", "layers.layer", "forward")

@@ -85,6 +85,7 @@ def test_a_program_that_is_no_interpreter(run):
     assert report.verdict == "error" and "did not start as a worker" in report.row.summary
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_answer(run, monkeypatch):
     monkeypatch.setattr(server, "_forks", lambda: False)
     assert culprit(run(FAULTY)) == ("mismatch", "2", "forward")

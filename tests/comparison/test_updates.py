@@ -302,6 +302,7 @@ def test_an_optimizer_that_cannot_be_judged_is_named(kind, args, verdict, words)
     assert report.verdict == verdict and words in report.runs.summary[0]
 
 
+@pytest.mark.slow
 def test_a_fused_kernel_that_ignores_strides_gets_a_reproducer(run):
     text = model_file(
         "nn.Sequential(nn.Linear(8, 6))",
