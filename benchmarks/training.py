@@ -136,7 +136,7 @@ def peak_size_of(folder: Path) -> Any:
 
 
 def overhead() -> None:
-    """Single steps in shuffled turns, and by the median of their ratios, since a shared machine's speed wanders."""
+    """Single steps in shuffled turns, and the median of their ratios: a shared machine's speed wanders."""
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
     nets: dict[str, tuple[torch.nn.Module, tuple[int, ...], int]] = {
         "resnet18, batch 32, 64 pixels": (torchvision.models.resnet18(), (32, 3, 64, 64), 80),
