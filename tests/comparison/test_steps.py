@@ -1,5 +1,6 @@
 """Several steps: what carries over, on each kind of side, and how far the sides drift."""
 
+import gc
 import subprocess
 
 import pytest
@@ -13,6 +14,7 @@ from parity_runner.comparison.report.training import gap_by_chance
 from parity_runner.config.schema import Compile, Data, Job, Model, Optimizer
 from parity_runner.config.validate import checked
 from parity_runner.export import export_recorder
+from parity_runner.worker.observe.observer import Observer
 
 
 def summary(report):
@@ -295,3 +297,14 @@ def test_each_step_takes_the_next_rows_of_a_file(run, tmp_path):
     text = model_file("nn.Identity()", before="def loss(output):\n    return output.sum()")
     report = run(text, data=Data("tensors", str(tmp_path / "rows.pt")), batch_size=2, steps=3)
     assert list(report.steps.candidate_loss) == [0 + 1, 2 + 3, 4 + 0]
+
+
+def test_no_step_leaves_its_passes_in_memory():
+    def observers_alive():
+        gc.collect()
+        return sum(type(each) is Observer for each in gc.get_objects())
+
+    before = observers_alive()
+    net = around(Lambda(lambda x: x.view(-1).relu_().view(x.shape) + x))
+    assert compare(net, randn(6, 8), optimizer="adam", steps=3).passed
+    assert observers_alive() <= before

@@ -20,6 +20,8 @@ from ..protocol.keys import INNER_GRADIENT, ROOT, Key
 from .calls import Call
 
 Edge = Tuple[Any, int]  # a node and which of its gradients, or a parameter's id and 0
+# "own", or "base" for an overwritten view. Hooks carry this, since a node whose hook holds it is never freed.
+Route = str
 
 
 class Share(NamedTuple):
@@ -37,6 +39,7 @@ class Site:
     edge: Edge
     base_edge: Edge | None = None  # if it is a view
     fills_base: bool = False  # the base's gradient, reshaped, is its own
+    route: Route | None = "own"  # which hook brings its gradient; None once the pass is over
     slots: dict[Call, str] = field(default_factory=dict)  # its name among each receiver's inputs
     hooked_by: Call | None = None  # the call that put a gradient hook of its own on it
     users: list[Call] = field(default_factory=list)
@@ -90,7 +93,7 @@ class GradientWatch:
         edge = (id(parameter), 0)
         site = self.sites[edge] = Site([Key(ROOT, 0, "parameter", name)], None, tuple(parameter.shape), edge)
         # Not a partial: old releases ask a hook that returns a gradient for its name.
-        self._parameter_hooks.append(parameter.register_hook(lambda grad: self._arrive(site, edge, grad)))
+        self._parameter_hooks.append(parameter.register_hook(lambda grad: self._arrive(site, "own", grad)))
 
     def watch(self, key: Key, tensor: torch.Tensor, maker: Call, enclosing: Call) -> Site | None:
         """Note a boundary that `tensor` crosses. The nodes behind it that are new belong to `maker`."""
@@ -103,7 +106,7 @@ class GradientWatch:
         if edge not in self.sites:
             site = self.sites[edge] = Site([], enclosing, tuple(tensor.shape), edge)
             site.hooked_by = maker if compat.hooks_of(tensor) else None
-            compat.on_gradient(tensor, functools.partial(self._arrive, site, edge))
+            compat.on_gradient(tensor, functools.partial(self._arrive, site, "own"))
             self._watch_base(site, tensor)
         self.sites[edge].keys.append(key)
         return self.sites[edge]
@@ -117,7 +120,7 @@ class GradientWatch:
         is_reshape = base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
         site.fills_base = is_reshape and site.base_edge not in self.sites
         if site.fills_base:
-            compat.on_gradient(base, functools.partial(self._arrive, site, site.base_edge))
+            compat.on_gradient(base, functools.partial(self._arrive, site, "base"))
 
     def _is_overwritten_view(self, site: Site) -> bool:
         via_base = self._consumers.get(site.base_edge, []) if site.base_edge else []
@@ -146,7 +149,7 @@ class GradientWatch:
         """Once the users of each site are known, hook their nodes wherever shares must be told apart."""
         for site in self.sites.values():
             if site.base_edge and site.fills_base and self._is_overwritten_view(site):
-                site.edge = site.base_edge
+                site.edge, site.route = site.base_edge, "base"
             site.users = self._users_of(site)
             if len(site.users) > 1 or site.hooked_by:
                 for node, position in self._consumers.get(site.edge, []):
@@ -154,13 +157,13 @@ class GradientWatch:
                         self._hooked.add((node, position))
                         node.register_hook(functools.partial(_keep_part, site, self.owners[node], position))
 
-    def _arrive(self, site: Site, edge: Edge, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    def _arrive(self, site: Site, route: Route, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if self._in_forward():
             site.parts = {}
-            if gradient is not None and edge == site.edge and not site.is_parameter:
+            if gradient is not None and route == site.route and not site.is_parameter:
                 self._arrive_in_forward(site, gradient)
             return None
-        if edge != site.edge or gradient is None:
+        if route != site.route or gradient is None:
             return None
         with compat.unobserved():
             total = _shaped(gradient, site.shape)
@@ -169,7 +172,7 @@ class GradientWatch:
             replacement = self._on_gradient(site, shares, total)
             site.parts, site.arrivals = {}, site.arrivals + 1
             if not site.is_parameter:
-                self._on_node(self.owners[edge[0]], compat.node_name(edge[0]))
+                self._on_node(self.owners[site.edge[0]], compat.node_name(site.edge[0]))
             return None if replacement is None else _shaped(replacement, tuple(gradient.shape))
 
     def _arrive_in_forward(self, site: Site, gradient: torch.Tensor) -> None:
@@ -185,7 +188,7 @@ class GradientWatch:
             hook.remove()
         # Nodes hold hooks that hold nodes, a cycle through C++ that the collector cannot see.
         for site in self.sites.values():
-            site.edge, site.base_edge, site.parts = (None, 0), None, {}
+            site.edge, site.base_edge, site.route, site.parts = (None, 0), None, None, {}
         for table in (self.owners, self.sites, self._consumers, self._hooked):
             table.clear()
 
