@@ -13,6 +13,8 @@ from parity_runner import Report, compare
 from parity_runner.config.schema import Job, Model, Reference
 from parity_runner.job import run_job
 
+pytestmark = pytest.mark.slow
+
 REWRITES = {
     "cached": ({"cached": True}, {}),
     "fused": ({"fused": True}, {"reference": {"model": {"rename": FUSED}}}),
@@ -60,7 +62,6 @@ def test_a_larger_slip_is_a_mismatch_in_bfloat16_behind_a_smaller_one():
     assert culprit(compare(ours, tokens(), reference_model=Decoder(), dtype="bf16")) == ("mismatch", *PLACE)
 
 
-@pytest.mark.slow
 def test_the_reference_may_be_the_one_with_more_calls():
     report = compare(Decoder(slip=1e-4), tokens(), reference_model=Decoder(cached=True))
     assert culprit(report) == ("mismatch", *PLACE)
@@ -83,7 +84,6 @@ def test_a_side_that_computes_the_right_formula_badly():
     )
 
 
-@pytest.mark.slow
 def test_the_report_shows_what_paired():
     def detail(way, module):
         return rewritten(way).tensors.query("role == 'call'").set_index("module").detail[module]
@@ -166,7 +166,6 @@ class OnlyFloat32(nn.GELU):
 
 @pytest.mark.parametrize("way", ["cached", "fused", "tiled"])
 @pytest.mark.parametrize(("slip", "expected"), [(0, ("round_off", None, None)), (1e-3, ("mismatch", *PLACE))])
-@pytest.mark.slow
 def test_a_candidate_with_no_float64_form(way, slip, expected):
     options, keys = REWRITES[way]
     ours = Decoder(slip=slip, **options)
@@ -177,7 +176,6 @@ def test_a_candidate_with_no_float64_form(way, slip, expected):
 
 
 @pytest.mark.parametrize(("slip", "expected"), [(0, ("round_off", None)), (1e-3, ("mismatch", ""))])
-@pytest.mark.slow
 def test_a_model_in_which_nothing_pairs_up_is_judged_whole(slip, expected):
     class Padded(Decoder):
         def forward(self, tokens):

@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from parity_runner import compare
 
+pytestmark = pytest.mark.slow
+
 
 class Twice(nn.Module):
     """It calls one module twice, as a residual block does its ReLU."""

@@ -13,6 +13,8 @@ from torch import nn
 from parity_runner import compare
 from parity_runner.worker.step.float64_ops import grouped_mm
 
+pytestmark = pytest.mark.slow
+
 
 class Frozen(dict):
     def refuse(self, *args, **kwargs):

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from parity_runner import compare
 
+pytestmark = pytest.mark.slow
+
 COMPILED = {"execution": "compile", "compile": {"backend": "aot_eager"}}
 
 
@@ -77,7 +79,6 @@ def test_it_stays_a_fault_where_the_whole_program_has_it_too(compiled_by):
     assert culprit(report) == ("mismatch", "middle", "forward")
 
 
-@pytest.mark.slow
 def test_the_tenth_model_in_a_process_is_still_compiled():
     """torch gives up on a frame after eight variants, and would run it eagerly."""
     for number in range(10):

@@ -302,6 +302,7 @@ def test_each_step_takes_the_next_rows_of_a_file(run, tmp_path):
 def test_no_step_leaves_its_passes_in_memory():
     def observers_alive():
         gc.collect()
+        gc.collect()  # the last pass can take two; a leaked graph takes one for each of its nodes
         return sum(type(each) is Observer for each in gc.get_objects())
 
     before = observers_alive()
