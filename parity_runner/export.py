@@ -11,7 +11,13 @@ from .config.schema import Job
 from .config.validate import ConfigError
 
 _WORKER = Path(__file__).with_name("worker")
-_MAIN = """import sys
+_MAIN = """import json
+import os
+import sys
+import zipfile
+
+with zipfile.ZipFile(sys.argv[0]) as archive:
+    os.environ.update(json.loads(archive.read("order.json"))["setup"]["env"])
 
 from parity_runner_worker.standalone import main
 

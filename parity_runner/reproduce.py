@@ -15,7 +15,7 @@ import importlib
 import os
 import sys
 
-import numpy as np
+{env}import numpy as np
 import torch
 
 {imports}DEVICE = {device!r}
@@ -191,7 +191,11 @@ def script_head(what: str, data: Path, side: Description) -> str:
     title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {side.environment['torch']}."
     imports = "".join(f"importlib.import_module({name!r})\n" for name in setup["imports"])
     text = _HEAD.format(
-        title=ascii(title)[1:-1], data=data.name, imports=imports and imports + "\n", device=setup["device"]
+        title=ascii(title)[1:-1],
+        data=data.name,
+        env=f"os.environ.update({setup['env']!r})\n\n" if setup["env"] else "",
+        imports=imports and imports + "\n",
+        device=setup["device"],
     )
     return text + _switches(setup, side.environment)
 
@@ -201,6 +205,8 @@ def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
     lines = []
     if setup["device"] == "lazy":
         lines += ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"]
+    if setup["device"].startswith("xla"):
+        lines.append("import torch_xla")
     if not setup["mkldnn"]:
         lines.append("torch.backends.mkldnn.enabled = False")
     if setup["threads"]:

@@ -20,6 +20,7 @@ _COMMAND_LINE_ONLY = (
     "batch_size",
     "image_size",
     "python",
+    "env",
     "load_trace",
     "export_recorder",
     "timeout",
@@ -32,7 +33,7 @@ def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -
     if not isinstance(reference, dict):
         raise ConfigError(f'reference={reference!r} is not valid: give a dict, such as {{"device": "cuda"}}.')
     for key in _COMMAND_LINE_ONLY:
-        if key in values or (key == "python" and key in reference):
+        if key in values or (key in ("python", "env") and key in reference):
             raise ConfigError(
                 f"{key} is for the command line: a live model runs in this process, on its inputs."
             )

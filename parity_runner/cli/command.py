@@ -3,7 +3,10 @@
 import argparse
 from pathlib import Path
 
+from ..comparison.sides.sides import interpreters_of
 from ..config.validate import ConfigError, checked
+from ..launch.server import warm_up
+from ..worker.protocol.errors import SetupError
 from . import arguments
 from .hydra_adapter.compose import Composer, plain_errors, rehearse
 from .hydra_adapter.grid import Grid
@@ -24,11 +27,8 @@ def main(words: list[str]) -> int:
         return _export(plan)
 
     # Only now, so that a refusal waits neither for torch nor for Arrow.
-    from ..launch.server import warm_up
-
-    if plan.runs_here and (plan.is_sweep or _is_valid(plan)):
-        warm_up()
-        _warm_arrow()
+    if plan.runs_here:
+        _warm_up(plan)
     from .hydra_adapter.single import run_single
     from .hydra_adapter.sweep import run_sweep
 
@@ -47,16 +47,13 @@ def _export(plan: Plan) -> int:
     return 0
 
 
-def _is_valid(plan: Plan) -> bool:
+def _warm_up(plan: Plan) -> None:
     try:
-        checked(rehearse(plan.config))
-    except ConfigError:  # the job reports it, with tables
-        return False
-    return True
-
-
-def _warm_arrow() -> None:
-    """Arrow imports pandas for its first array, which takes 0.3 s: let that pass while torch is imported."""
+        for interpreter in interpreters_of(checked(rehearse(plan.config))):
+            warm_up(interpreter)
+    except (ConfigError, SetupError):  # the job reports it, with tables
+        return
+    # Arrow imports pandas for its first array, which takes 0.3 s: let that pass while torch is imported.
     import pyarrow
 
     pyarrow.array([0])

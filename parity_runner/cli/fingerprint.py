@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ..comparison.sides.sides import interpreters_of
 from ..config.schema import Job, Model, Setup
+from ..launch.questions import versions_in
 from ..launch.server import warm_up
-from ..launch.versions import versions_in
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -22,12 +23,13 @@ def fingerprint(job: Job) -> str | None:
     models = [job.model] if job.reference.model is None else [job.model, job.reference.model]
     sides: list[Setup] = [job.reference] if job.load_trace else [job, job.reference]
     try:
-        for side in sides:
-            warm_up(side.python)  # so that two interpreters import torch together
+        for interpreter in interpreters_of(job):
+            warm_up(interpreter)  # so that two interpreters import torch together
         parts = [
             dataclasses.asdict(job),
             _own_code(),
             [_model_files(model) for model in models],
+            [versions_in(interpreter) for interpreter in interpreters_of(job)],
             [_environment(side) for side in sides],
             [_package_stamps(each._target_) for each in (job.optimizer, job.reference.optimizer)],
             _stamps(job.data.path),
@@ -52,7 +54,7 @@ def _model_files(model: Model) -> list[Any]:
 def _environment(side: Setup) -> list[Any]:
     # A backend under development is rebuilt without a change of version.
     backends = [_package_stamps(name) for name in side.imports]
-    return [versions_in(side.python), _installed(side.python), backends]
+    return [_installed(side.python), backends]
 
 
 def _installed(python: str | None) -> list[str]:

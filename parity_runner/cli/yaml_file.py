@@ -122,7 +122,7 @@ class _Reader:
 
     def _setting(self, name: str, node: yaml.Node) -> None:
         if is_free_form(name):
-            self.settings[name] = self._plain(node, typed=".args." in name)
+            self.settings[name] = self._plain(node, typed=_has_no_schema(name))
             return
         key = lookup(name)
         if isinstance(node, yaml.MappingNode) and any(known.startswith(f"{name}.") for known in KEYS):
@@ -132,7 +132,7 @@ class _Reader:
             raise ConfigError(f"{name} is set twice.")
         self.seen.add(name)
 
-        value = self._plain(node, typed=name.endswith(".args"))
+        value = self._plain(node, typed=_has_no_schema(name))
         if key.optional and isinstance(value, str) and value.lower() == "none":
             value = None
         takes_one = name in GROUPS or not (key.is_list or key.is_section)
@@ -219,6 +219,10 @@ class _Reader:
         if _INTEGER.fullmatch(text):
             return int(text)
         return float(text) if _FLOAT.fullmatch(text) else text
+
+
+def _has_no_schema(name: str) -> bool:
+    return bool(re.search(r"(\.args|compile\.options)(\.|$)", name))
 
 
 def _as_override(value: Any) -> str:

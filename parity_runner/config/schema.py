@@ -44,6 +44,9 @@ class Determinism:
 class Compile:
     backend: str = "inductor"
     mode: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    dynamic: bool | None = None
+    fullgraph: bool = False
 
 
 @dataclass
@@ -69,6 +72,7 @@ class Setup:
     threads: int | None = None
     python: str | None = None
     imports: list[str] = field(default_factory=list)
+    env: dict[str, Any] = field(default_factory=dict)  # variables, set before torch is imported
     determinism: Determinism = field(default_factory=Determinism)
 
 

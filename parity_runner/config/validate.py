@@ -182,6 +182,9 @@ def _check_setup(setup: Setup, side: str) -> None:
         setup.threads = _whole(f"{side}threads", setup.threads, 1, MAX_THREADS)
     setup.python = _interpreter(f"{side}python", setup.python)
     setup.imports = _names(f"{side}imports", setup.imports)
+    setup.env = _variables(f"{side}env", setup.env)
+    if setup.compile.mode and setup.compile.options:
+        raise ConfigError(f"torch.compile takes {side}compile.mode or {side}compile.options, and not both.")
 
     switches = setup.determinism
     switches.attention_backend = _optional_choice(
@@ -295,6 +298,20 @@ def _names(key: str, value: Any) -> list[str]:
     if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{key}={value} is not valid: it must be a list of names, such as [a,b].")
     return list(names)
+
+
+def _variables(key: str, variables: Mapping[Any, Any]) -> dict[str, str]:
+    """One that is null is left out, so that a sweep can try with it and without."""
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
+            raise ConfigError(f"{key}.{name} is not valid: a variable's name has letters, digits and _.")
+        if isinstance(value, dict | list) or "\0" in str(value):
+            raise ConfigError(f"{key}.{name}={value!r} is not valid: a variable holds one piece of text.")
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in variables.items()
+        if value is not None
+    }
 
 
 def _device(key: str, value: Any) -> str:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ..worker.protocol.errors import SetupError
 
 _PROGRAM = Path(__file__).parent.parent / "worker" / "serve.py"
+_MOST_SERVERS = 6  # each holds a copy of torch. One job needs four at most.
 # Large tensors come and go all the time, and faulting their pages in costs as much as the arithmetic.
 _MALLOC = {
     "hugetlb": 1,
@@ -38,10 +39,20 @@ _TUNING = {
 class Process(NamedTuple):
     channel: socket.socket
     stop: Callable[[], int | None]  # ends it, and returns its exit status
+    env: dict[str, str]  # its own variables, on top of the driver's
 
 
-def _start(python: str | None, mode: str, channel: socket.socket) -> subprocess.Popen[bytes]:
-    environment = {**_TUNING, **os.environ}
+class Interpreter(NamedTuple):
+    """What the workers that are forked from one server have in common."""
+
+    python: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    # Slow imports that change torch's behaviour, and so must reach no other job's workers.
+    imports: tuple[str, ...] = ()
+
+
+def _start(interpreter: Interpreter, mode: str, channel: socket.socket) -> subprocess.Popen[bytes]:
+    python, environment = interpreter.python, {**_TUNING, **os.environ, **dict(interpreter.env)}
     if python is not None:
         environment.pop("PYTHONHOME", None)
     try:
@@ -60,10 +71,10 @@ def _start(python: str | None, mode: str, channel: socket.socket) -> subprocess.
 
 
 class _Server:
-    def __init__(self, python: str | None) -> None:
-        self._python = python
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._python, self._env = interpreter.python, dict(interpreter.env)
         self._control, theirs = socket.socketpair()
-        self._process = _start(python, "fork", theirs)
+        self._process = _start(interpreter, "fork", theirs)
         self._lock = threading.Lock()
         self._owner = os.getpid()
         atexit.register(self.close)
@@ -92,7 +103,7 @@ class _Server:
             ours.close()
             name = self._python or sys.executable
             raise SetupError(f"{name} did not start as a worker. It must be Python 3.7 or later, with torch.")
-        return Process(ours, lambda: self._ask("stop", worker))
+        return Process(ours, lambda: self._ask("stop", worker), self._env)
 
     def close(self) -> None:
         if self._owner != os.getpid():
@@ -105,34 +116,38 @@ class _Server:
             self._process.wait()
 
 
-_servers: dict[str | None, _Server] = {}
+_servers: dict[Interpreter, _Server] = {}  # the one that was last asked for comes last
 
 
 def _forks() -> bool:
     return sys.platform == "linux"  # macOS's system libraries do not survive a fork
 
 
-def warm_up(python: str | None = None) -> None:
-    """Have an interpreter start importing torch, and return at once."""
-    if _forks() and not (python in _servers and _servers[python].is_usable):
-        _servers[python] = _Server(python)
+def warm_up(interpreter: Interpreter) -> None:
+    """Have it start importing torch, and return at once."""
+    if not _forks():
+        return
+    server = _servers.pop(interpreter, None)
+    _servers[interpreter] = server if server and server.is_usable else _Server(interpreter)
+    if len(_servers) > _MOST_SERVERS:
+        _servers.pop(next(iter(_servers))).close()
 
 
-def start_worker(python: str | None, preloads: Sequence[str], uses_accelerator: bool) -> Process:
+def start_worker(interpreter: Interpreter, preloads: Sequence[str], uses_accelerator: bool) -> Process:
     """`preloads` are slow imports that later jobs should not pay for again."""
     if _forks():
-        warm_up(python)
-        return _servers[python].fork(preloads, uses_accelerator)
-    return spawn_worker(python)
+        warm_up(interpreter)
+        return _servers[interpreter].fork([*interpreter.imports, *preloads], uses_accelerator)
+    return spawn_worker(interpreter)
 
 
-def spawn_worker(python: str | None) -> Process:
+def spawn_worker(interpreter: Interpreter) -> Process:
     ours, theirs = socket.socketpair()
-    process = _start(python, "answer", theirs)
+    process = _start(interpreter, "answer", theirs)
 
     def stop() -> int:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
         return process.wait()
 
-    return Process(ours, stop)
+    return Process(ours, stop, dict(interpreter.env))

@@ -67,7 +67,7 @@ class ProcessWorker(Worker):
         self._write(
             {
                 "cwd": os.getcwd(),
-                "environment": dict(os.environ),
+                "environment": {**os.environ, **process.env},
                 "journal": str(self._journal),
                 "log": str(self._log),
             }

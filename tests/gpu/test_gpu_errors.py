@@ -142,7 +142,7 @@ def test_a_worker_is_not_a_fork_of_a_server_that_started_the_driver(on_gpu, tmp_
     (tmp_path / "asks_for_cuda.py").write_text("import torch\ntorch.cuda.is_available()\n")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
     monkeypatch.setattr(server, "_servers", {})
-    process = server.start_worker(None, ["asks_for_cuda"], uses_accelerator=False)
+    process = server.start_worker(server.Interpreter(), ["asks_for_cuda"], uses_accelerator=False)
     ProcessWorker("first", process, tmp_path, 60, print).close()
 
     report = on_gpu(model_file("lambda x: x * (2 if x.is_cpu else 2 + torch.cuda._is_in_bad_fork())"))

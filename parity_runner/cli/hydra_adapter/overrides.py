@@ -18,6 +18,7 @@ _PLAIN = re.compile(r"(?!(?i:inf|nan)$)[A-Za-z_/][\w./:+-]*", re.ASCII)
 _HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 _AS_TYPED = {hydras: ours for ours, hydras in GROUPS.items()}
 _RENAME = "reference.model.rename"
+_VARIABLE = ConfigKey(str, optional=True)
 
 
 def mended(words: Iterable[str]) -> list[str]:
@@ -64,6 +65,9 @@ def _mend(word: str) -> str:
         return word
     if name.startswith(f"{_RENAME}."):
         return _renaming(name.removeprefix(f"{_RENAME}."), value)
+    if name.removeprefix("reference.").startswith("env.") and not _FUNCTION.fullmatch(value):
+        texts = [_scalar(item, _VARIABLE) for item in _items(value)] if value else ["''"]
+        return f"++{name}={','.join(texts)}"
     if is_free_form(name):
         return f"++{name}={_literal(value)}"
     if prefix == "+" and name not in KEYS and "." not in name:
@@ -129,7 +133,8 @@ def _items(value: str) -> list[str]:
 
 
 def _scalar(item: str, key: ConfigKey) -> str:
-    if key.optional and item.lower() in ("none", "null"):
+    # A variable may well be meant to say "none".
+    if key.optional and item.lower() in (("null",) if key is _VARIABLE else ("none", "null")):
         return "null"
     return _text(item) if key.type is str else _literal(item)
 

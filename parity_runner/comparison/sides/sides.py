@@ -10,9 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ...config.schema import Job, Model, Setup
-from ...launch.server import start_worker, warm_up
+from ...launch.server import Interpreter, start_worker, warm_up
 from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
-from ...worker.protocol.messages import GoOn, Load, Open, Reply, Request, RunScript, ScriptEnd, TakeNames
+from ...worker.protocol.messages import (
+    OP_TABLE,
+    GoOn,
+    Load,
+    Open,
+    Reply,
+    Request,
+    RunScript,
+    ScriptEnd,
+    TakeNames,
+)
 from ...worker.protocol.records import Description, Loaded, Partners
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
@@ -24,6 +34,16 @@ RunsScript = Callable[[Path, bool], ScriptEnd]  # a reproducer, and whether it m
 def setup_of(config: Setup) -> Setup:
     """The set-up keys alone, of a job or of its reference."""
     return Setup(**{each.name: getattr(config, each.name) for each in fields(Setup)})
+
+
+def interpreter_for(setup: Setup, model: Model) -> Interpreter:
+    imports = (OP_TABLE,) if model.source == "op" else ()
+    return Interpreter(setup.python, tuple(sorted(setup.env.items())), imports)
+
+
+def interpreters_of(job: Job) -> list[Interpreter]:
+    reference = interpreter_for(job.reference, job.reference.model or job.model)
+    return [reference] if job.load_trace else [interpreter_for(job, job.model), reference]
 
 
 def implementations_differ(job: Job) -> bool:
@@ -39,6 +59,7 @@ def arbiter_for(setup: Setup) -> Setup:
         dtype="float64",
         python=setup.python,
         imports=setup.imports,
+        env=setup.env,
         threads=setup.threads,
         micro_batches=setup.micro_batches,
     )
@@ -123,8 +144,8 @@ class Sides:
         self._job, self._scratch, self._progress, self._live = job, scratch, progress, live
         self._workers: list[Worker] = []
         self.step = 1
-        for python in () if live else (job.reference.python, *([] if job.load_trace else [job.python])):
-            warm_up(python)
+        for interpreter in () if live else interpreters_of(job):
+            warm_up(interpreter)
 
     def __enter__(self) -> "Sides":
         return self
@@ -176,7 +197,9 @@ def _new_process(
     role: str, setup: Setup, model: Model, scratch: Path, timeout: float, progress: Progress
 ) -> Worker:
     folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch))
-    process = start_worker(setup.python, _preloads(model), uses_accelerator=setup.device != "cpu")
+    process = start_worker(
+        interpreter_for(setup, model), _preloads(model), uses_accelerator=setup.device != "cpu"
+    )
     return ProcessWorker(role, process, folder, timeout, progress)
 
 

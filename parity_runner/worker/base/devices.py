@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 from typing import Any
@@ -85,7 +86,17 @@ class _Lazy(Device):
         torch._lazy.mark_step()  # type: ignore[attr-defined]
 
 
-_SPECIAL = {"lazy": _Lazy}
+class _Xla(Device):
+    defers_work = True
+
+    def start(self) -> None:
+        importlib.import_module("torch_xla")
+
+    def finish_step(self) -> None:
+        importlib.import_module("torch_xla").sync(wait=True)
+
+
+_SPECIAL = {"lazy": _Lazy, "xla": _Xla}
 
 
 def of(place: torch.device) -> Device:

@@ -102,6 +102,8 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     for dim in range(target.dim()):
         if target.size(dim) > 1 and target.stride(dim) == 0:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    if devices.of(values.device).defers_work:
+        values = on_cpu(values)  # or both would share one buffer, which XLA gives away when either changes
     with compat.writable(target):
         target.copy_(values if target.device.type == "cpu" else values.to(target.dtype).to(target.device))
 

@@ -96,13 +96,35 @@ class Compiled(Execution):
     def convert(self, module: Any, setup: Setup, example: Example) -> Callable[..., Any]:
         import torch
 
-        return torch.compile(_entry_to(module), **setup["compile"])
+        return torch.compile(_entry_to(module), **_compile_arguments(setup))
 
     def source(self, setup: Setup) -> str:
-        return "torch.compile(module, backend={backend!r}, mode={mode!r})".format(**setup["compile"])
+        arguments = "".join(f", {name}={value!r}" for name, value in _compile_arguments(setup).items())
+        return f"torch.compile(module{arguments})"
 
     def warm_up_runs(self, setup: Setup) -> int:
-        return 2 if setup["compile"]["mode"] else 0  # a mode may use CUDA graphs, which record first
+        given = _compile_arguments(setup)  # either may turn on CUDA graphs, which record first
+        return 2 if "mode" in given or "triton.cudagraphs" in given.get("options", ()) else 0
+
+
+def _compile_arguments(setup: Setup) -> dict[str, Any]:
+    """Those that are set."""
+    values = {name: setup["compile"].get(name) for name in ("backend", "mode", "options", "fullgraph")}
+    given = {name: value for name, value in values.items() if value}
+    if setup["compile"].get("dynamic") is not None:
+        given["dynamic"] = setup["compile"]["dynamic"]
+    if given["backend"] == "inductor" and "options" in given:
+        given["options"] = _dotted(given["options"])
+    return given
+
+
+def _dotted(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Inductor's options have dots in their names, which a config reads as nesting."""
+    flat: dict[str, Any] = {}
+    for name, value in options.items():
+        is_section = isinstance(value, dict) and value and not prefix
+        flat.update(_dotted(value, f"{name}.") if is_section else {prefix + name: value})
+    return flat
 
 
 class Exported(Execution):

@@ -27,6 +27,7 @@ from .records import (
 
 Reply = TypeVar("Reply")
 REQUESTS: Dict[str, Any] = {}
+OP_TABLE = "torch.testing._internal.common_methods_invocations"  # torch's own samples of each op
 
 
 class Request(Generic[Reply]):

@@ -18,7 +18,7 @@ from ..protocol.errors import SetupError
 from ..protocol.formats import AS_BUILT
 from .switches import current_values
 
-DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "lazy")
+DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "lazy", "xla")
 
 
 def resolve_device(setup: dict[str, Any]) -> torch.device:
