@@ -9,13 +9,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.backward import BackwardGraph, backward_graph
     from .api.compare import assert_parity, compare
+    from .api.kernel import assert_kernel
     from .api.report import Report, load_report
     from .api.watching.watch import watch
 
-__all__ = ["BackwardGraph", "Report", "assert_parity", "backward_graph", "compare", "load_report", "watch"]
+__all__ = [
+    "BackwardGraph",
+    "Report",
+    "assert_kernel",
+    "assert_parity",
+    "backward_graph",
+    "compare",
+    "load_report",
+    "watch",
+]
 
 # Imported on first use, since the command line must start without torch or pandas.
 _HOMES = {
+    "assert_kernel": "kernel",
     "assert_parity": "compare",
     "compare": "compare",
     "Report": "report",

@@ -22,8 +22,8 @@ import torch
 saved = np.load(os.path.join(os.path.dirname(os.path.abspath(__file__)), {data!r}))
 
 
-def tensor(name, dtype, shape, stride):
-    return torch.from_numpy(saved[name]).to(dtype).to(DEVICE).as_strided(shape, stride).detach()
+def tensor(name, dtype, shape, stride, offset):
+    return torch.from_numpy(saved[name]).to(dtype).to(DEVICE).as_strided(shape, stride, offset).detach()
 
 
 """
@@ -54,8 +54,9 @@ for _ in range({runs}):
     module.zero_grad()
     leaves = {{
 {inputs}    }}
-    # A leaf may not be overwritten in place, and a clone would lose unusual strides.
-    inputs = {{name: leaf.clone() if leaf.is_contiguous() else leaf for name, leaf in leaves.items()}}
+    # A leaf may not be overwritten in place, and a clone would lose an unusual layout.
+    plain = [name for name, leaf in leaves.items() if leaf.is_contiguous() and not leaf.storage_offset()]
+    inputs = {{name: leaf.clone() if name in plain else leaf for name, leaf in leaves.items()}}
     with torch.set_grad_enabled({grad_enabled}){autocast}:
         outputs = named(program({arguments}))
 {backward}"""
@@ -230,6 +231,9 @@ def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
 
 def _op_call(script: OpScript) -> str:
     arguments = "".join(f"    {argument},\n" for argument in script.arguments)
+    if script.is_argument:
+        call = f"arguments = [\n{arguments}]\ntorch.ops.{script.op}(*arguments)\n"
+        return f"{call}actual = arguments[{script.index}]\n\n"
     index = "" if script.index is None else f"[{script.index}]"
     return f"actual = torch.ops.{script.op}(\n{arguments}){index}\n\n"
 

@@ -48,5 +48,9 @@ def first_few(items: Sequence[str], limit: int | None) -> list[str]:
     return [*items[:limit], f"and {len(items) - limit:,} more"]
 
 
+def joined(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
 def some_names(names: Sequence[str]) -> str:
     return ", ".join(first_few([f"`{name}`" for name in names], 3))

@@ -29,6 +29,7 @@ class Config(Job):
     """A job's keys, and those that steer a sweep."""
 
     devices: list[str] = field(default_factory=list)  # dealt to the jobs in turn, in place of `device`
+    one_at_a_time: list[str] = field(default_factory=list)  # swept keys that are not combined with each other
     resume: str | None = None  # an earlier sweep's folder, or true for the latest
 
 

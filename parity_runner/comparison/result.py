@@ -37,6 +37,7 @@ class Result:
     conclusion: str = ""  # a sentence to end the summary with
     departs: str | None = None
     batch_size: int | None = None
+    ops_on_cpu: list[str] = field(default_factory=list)  # that the backend itself sent there
     notes: list[str] = field(default_factory=list)
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)

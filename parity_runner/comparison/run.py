@@ -12,6 +12,7 @@ from ..worker.protocol.messages import ListWarnings
 from ..worker.protocol.records import Failure, Loaded
 from .checks.completeness import check_completeness
 from .checks.cross_checks import CrossChecks
+from .checks.culprits import Culprit
 from .checks.default_kernels import check_default_kernels
 from .checks.derivatives import check_derivatives, check_masks
 from .checks.drift import Drift, FreeTraining
@@ -22,6 +23,7 @@ from .checks.formulas import check_formulas
 from .checks.inquiry import judge
 from .checks.insides import Insides, look_inside
 from .checks.one_sided import one_sided_state
+from .checks.outside_backend import check_declined_layers, check_declined_program, name_changed_weights
 from .checks.overflows import list_overflows
 from .checks.parts_alone import check_parts_alone
 from .checks.replay import Replay
@@ -63,6 +65,7 @@ class Comparison:
         if layers is not by_reference:  # the reference runs, if not on values that it never asked for
             result.error = None
         result.calls, result.graph = layers.calls, layers.header.graph
+        result.ops_on_cpu = failures.fallbacks_in(self._candidate.runs, layers.header)
         decisive = self._judge(layers)
         formulas = check_formulas(insides)
         self._add(formulas)
@@ -151,11 +154,14 @@ class Comparison:
         ran_through = not (layers.failure or self._crash)
         if ran_through:
             self._revise(check_parts_alone(layers, result.judged))
+        self._revise(name_changed_weights(self._candidate, result.judged))
         result.culprits.add_faults(layers, result.judged)
         if ran_through:
             self._revise(check_dropped_branches(layers, result.judged))
             self._add(list_overflows(layers, result.judged))
             decisive = self._account_for_other_runs(layers)
+            self._revise(check_declined_layers(self._candidate, result.judged))
+            self._add(check_declined_program(self._candidate))
         result.judged = with_variation(result.judged, self._candidate.runs.distinct)
         return decisive
 
@@ -195,10 +201,16 @@ class Comparison:
             failure = WholeProgram(layers, layers.recorded.recording(failure.stage or trace.WHOLE)).locate(
                 failure
             )
+        self.result.crash = Crash(self._add_crash(failure, layers), failure.error)
+        for further in failures.further_crashes(layers.recorded.runs, layers.header) if layers else ():
+            if (further.call, further.phase, further.op) != (failure.call, failure.phase, failure.op):
+                self._add_crash(further, layers)
+
+    def _add_crash(self, failure: Failure, layers: Replay | None) -> Culprit:
         culprit = self.result.culprits.add_crash(layers, failure)
-        self.result.crash = Crash(culprit, failure.error)
         finding = Finding("crash", culprit.cause, failure.error.splitlines()[-1])
         self.result.judged.append(Judged.of_call(failure.call, "crash", "", failure.phase, finding))
+        return culprit
 
     def _measure_end_to_end(self, direct: Replay, draws: str | None) -> None:
         result, tolerance = self.result, self._job.tolerance

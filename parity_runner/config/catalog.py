@@ -9,7 +9,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-BUILTIN_MODELS = ("mnist_mlp", "mnist_cnn", "mnist_bn", "small_net")
+BUILTIN_MODELS = ("mnist_mlp", "mnist_cnn", "mnist_bn", "small_net", "layers")
 
 _REGISTERED = re.compile(r"^@register_model\(\)$.*?^def (\w+)\(", re.MULTILINE | re.DOTALL)
 _FAMILIES = ("*.py", "detection/*.py", "segmentation/*.py", "video/*.py")

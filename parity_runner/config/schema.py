@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class Model:
-    source: str = "torchvision"  # torchvision, builtin, file, timm, hf or target
+    source: str = "torchvision"  # torchvision, builtin, file, timm, hf, target or op
     name: str | None = None
     path: str | None = None
     _target_: str | None = None  # dotted path of any constructor
@@ -115,6 +115,8 @@ class Job(Setup):
     data: Data = field(default_factory=Data)
     batch_size: int | None = None  # null: 4, or whatever a model file's inputs() gives
     image_size: int | None = None
+    input_scale: float = 1.0  # multiplies the float inputs
+    input_layout: str = "as_given"  # or transposed, sliced or offset: the same values, placed otherwise
     seed: int = 0
     mode: str = "train"
     backward: bool = True

@@ -18,7 +18,8 @@ from .schema import Data, Job, Model, Optimizer, Override, Setup, Tolerance
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 POLICIES = ("calibrated", "bitwise", "assert_close", "absolute")
-MODEL_SOURCES = ("torchvision", "builtin", "file", "timm", "hf", "target")
+MODEL_SOURCES = ("torchvision", "builtin", "file", "timm", "hf", "target", "op")
+LAYOUTS = ("as_given", "transposed", "sliced", "offset")
 OPTIMIZERS = ("none", "sgd", "adam", "adamw", "file", "target")
 
 # Far above real use: they turn a slip of the finger into a message, not a full disk or a week's wait.
@@ -66,6 +67,8 @@ def checked(job: Job) -> Job:
     _check_data(job.data)
     _check_setup(job, "")
     _check_setup(job.reference, "reference.")
+    if job.model.source == "op":  # each release has other samples
+        job.reference.python = job.reference.python or job.python
     _check_tolerance(job.tolerance)
     _check_training(job)
     for setup in (job, job.reference):
@@ -76,6 +79,8 @@ def checked(job: Job) -> Job:
         job.batch_size = _whole("batch_size", job.batch_size, 1, MAX_BATCH_SIZE)
     if job.image_size is not None:
         job.image_size = _whole("image_size", job.image_size, 1, MAX_IMAGE_SIZE)
+    job.input_scale = _positive("input_scale", job.input_scale, math.inf)
+    job.input_layout = _choice("input_layout", job.input_layout, LAYOUTS)
     job.seed = _whole("seed", job.seed, 0, MAX_SEED)
     job.repeats = _whole("repeats", job.repeats, 1, MAX_REPEATS)
     job.timeout = _positive("timeout", job.timeout, MAX_TIMEOUT_S)
@@ -127,7 +132,7 @@ def _check_model(model: Model, key: str) -> None:
     elif model.source in ("timm", "hf"):
         if os.path.isdir(os.path.expanduser(model.name)):
             model.name = _path(f"{key}.name", model.name)
-    else:
+    elif model.source != "op":
         model.name = _choice(key, model.name, (*BUILTIN_MODELS, *torchvision_models()))
         model.source = "builtin" if model.name in BUILTIN_MODELS else "torchvision"
 

@@ -8,7 +8,7 @@ from ..verdicts import FAULTS, worst
 from ..worker.protocol.keys import LOSS, CallId, Key
 from ..worker.protocol.messages import OpAtFault
 from . import thresholds as t
-from .evidence import Finding, Observation
+from .evidence import DECLINED, Finding, Observation
 
 _CAUSES_OF_ROUND_OFF = ("flipped_decision", "summation_order", "rounding")
 
@@ -84,7 +84,8 @@ def _unseen_phase(judged: Sequence[Judged]) -> str | None:
     made = [item for item in judged if item.role is None and _is_the_models_work(item.observation)]
     for phase in ("forward", "backward"):
         items = [item for item in made if item.phase == phase]
-        seen = sum(not item.finding.is_blind for item in items)
+        # A declined layer is part of the whole program, which is judged too.
+        seen = sum(not item.finding.is_blind or item.finding.cause == DECLINED for item in items)
         if seen < t.ENOUGH_SEEN * len(items) or (phase == "forward" and not items):
             return phase
     return None

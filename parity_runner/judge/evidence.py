@@ -10,6 +10,7 @@ from ..worker.protocol.records import Cast
 from .experiments import Experiment
 
 Limits = dict[str, float]  # a relative error for each of STATISTICS
+DECLINED = "declined"  # the cause for a layer that a compiler's backend left to torch
 
 
 class Needs(Exception):
@@ -108,4 +109,4 @@ class Finding:
     @property
     def is_blind(self) -> bool:
         """Nothing could be seen here, as against something seen and not understood."""
-        return self.verdict == "inconclusive" and self.cause == "unseen"
+        return self.verdict == "inconclusive" and self.cause in ("unseen", DECLINED)

@@ -45,6 +45,7 @@ RUNS = pa.schema(
         ("fingerprint", _TEXT),  # of the config, code and environment
         ("output_dir", _TEXT),
         ("culprit_step", _INT),
+        ("ops_on_cpu", pa.list_(_TEXT)),  # that the candidate's backend ran there, in place of its device
     ]
 )
 

@@ -9,6 +9,8 @@ from markupsafe import Markup
 
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED, VERDICTS
+from .breaking import what_breaks_it
+from .coverage import coverage_of
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, tensor_listing
 from .plots import pass_plots, sweep_plots
@@ -68,7 +70,15 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
 
 def _sweep_section(sweep: Sweep) -> Markup:
     grid, jobs = verdict_grid(sweep), job_listing(sweep)
-    return rendered("sweep.html", sweep=sweep, grid=grid, plotted=sweep_plots(sweep), jobs=jobs)
+    return rendered(
+        "sweep.html",
+        sweep=sweep,
+        grid=grid,
+        plotted=sweep_plots(sweep),
+        jobs=jobs,
+        coverage=coverage_of(sweep),
+        what_breaks_it=what_breaks_it(sweep),
+    )
 
 
 def _packed_runs(sweep: Sweep) -> Iterator[str]:

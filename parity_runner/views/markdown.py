@@ -4,6 +4,8 @@ import re
 import shlex
 
 from ..wording import counted, one_line, printable
+from .breaking import what_breaks_it
+from .coverage import coverage_of
 from .run import Run
 from .run_summary import environment_rows, long_summary, title
 from .sweep import Sweep
@@ -29,16 +31,23 @@ def _sweep_blocks(sweep: Sweep) -> list[str]:
     blocks = [f"## parity_runner: {sweep.tally()}"]
     if not sweep.runs:
         return blocks
-    header, rows = sweep.table()
-    failed_first = sorted(range(len(rows)), key=lambda job: not sweep.runs[job].status)
-    blocks.append(_table(header, [rows[job] for job in sorted(failed_first[:_TABLE_ROWS])]))
-    if len(rows) > _TABLE_ROWS:
-        blocks.append(f"Left out: {counted(len(rows) - _TABLE_ROWS, 'job')}, passing ones first.")
+    blocks += filter(None, [_code(what_breaks_it(sweep))])
+    coverage = coverage_of(sweep)
+    blocks += [_table(*coverage.table())] if coverage else _job_blocks(sweep)
     examples = [failure.jobs[0] for failure in sweep.failures()[:_EXPLAINED_FAILURES]]
     for job in examples:
         blocks += [f"### {_code(sweep.labels[job])}", _fenced(long_summary(sweep.runs[job]))]
     job = examples[0] if examples else 0
     return blocks + _environment_blocks(sweep.runs[job], f"Environments of {_code(sweep.labels[job])}")
+
+
+def _job_blocks(sweep: Sweep) -> list[str]:
+    header, rows = sweep.table()
+    failed_first = sorted(range(len(rows)), key=lambda job: not sweep.runs[job].status)
+    blocks = [_table(header, [rows[job] for job in sorted(failed_first[:_TABLE_ROWS])])]
+    if len(rows) > _TABLE_ROWS:
+        blocks.append(f"Left out: {counted(len(rows) - _TABLE_ROWS, 'job')}, passing ones first.")
+    return blocks
 
 
 def _environment_blocks(run: Run, heading: str) -> list[str]:

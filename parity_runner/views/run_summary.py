@@ -1,5 +1,6 @@
 """What a summary says about one run, before any markup."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _USUAL = {
     "mkldnn": "true",
     "micro_batches": "1",
 }
+_USUAL_INPUT = {"input_scale": "1.0", "input_layout": "as_given"}
 _VERSION_KEYS = ("torch", "python", "torchvision", "timm", "transformers", "numpy", "cuda", "cudnn")
 
 
@@ -43,6 +45,9 @@ def title(run: Run) -> str:
         text += f", batch {run.row['batch_size']}"
     if run.config.get("mode") == "eval":
         text += ", eval"
+    for key, usual in _USUAL_INPUT.items():
+        if run.config.get(key, usual) != usual:
+            text += f", {key}={run.config[key]}"
     optimizer = run.config.get("optimizer.name", "none")
     if run.config.get("steps", "1") != "1":
         text += f", {run.config['steps']} steps"
@@ -55,6 +60,10 @@ def title(run: Run) -> str:
 def summary_lines(run: Run, limits: Limits, path_of: Callable[[str], str] = str) -> list[SummaryLine]:
     """`path_of` gives the path to show for a reproducer, which the tables name within the job's folder."""
     found = [*_culprits(run, limits, path_of), SummaryLine("Error", _error_lines(run, limits.error_lines))]
+    if run.row["ops_on_cpu"]:
+        found.append(
+            SummaryLine("On the CPU", [one_line(", ".join(run.row["ops_on_cpu"]), limits.characters)])
+        )
     found += [SummaryLine("End to end", _end_to_end(run.row)), SummaryLine("Compared", _coverage(run.row))]
     lists = {"Notes": run.row["notes"]}
     if versions := version_differences(run):
@@ -143,10 +152,20 @@ def _culprits(run: Run, limits: Limits, path_of: Callable[[str], str]) -> list[S
         for position, culprit in enumerate(shown, 1)
     ]
     if len(shown) < len(culprits):
-        found.append(
-            SummaryLine("More", [f"{counted(len(culprits) - len(shown), 'other')} in culprits.parquet"])
-        )
+        found.append(SummaryLine("More", _further_culprits(culprits[len(shown) :], limits.characters)))
     return found
+
+
+def _further_culprits(culprits: list[Row], characters: int | None) -> list[str]:
+    """A line for each way of failing, so that many of one kind hide none of another."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for culprit in culprits:
+        way = (
+            "missing" if culprit["cause"] == "unsupported_op" else f"{culprit['verdict']}, {culprit['phase']}"
+        )
+        names[way].append(culprit["op"] or module_name((culprit["modules"] or [None])[0]))
+    lines = [one_line(f"{way}: {', '.join(each)}", characters) for way, each in names.items()]
+    return [f"{counted(len(culprits), 'other')} in culprits.parquet", *lines]
 
 
 def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) -> list[str]:

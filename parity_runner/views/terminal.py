@@ -12,6 +12,8 @@ from rich.text import Text
 from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED
 from ..wording import counted, first_few, printable
+from .breaking import what_breaks_it
+from .coverage import coverage_of
 from .diff import KINDS, REGRESSIONS, Diff
 from .run import Run, runs_of
 from .run_summary import ONE_SCREEN, Limits, SummaryLine, aligned, summary_lines, title
@@ -33,7 +35,10 @@ def print_run(tables: Tables, folder: Path | None) -> None:
 
 def print_sweep(tables: Tables, folder: Path | None, footnote: str = "") -> None:
     sweep = Sweep(runs_of(tables))
-    lines = [*_table_lines(*sweep.table()), Text(), *_failure_lines(sweep), Text(sweep.tally(), "bold")]
+    table = (coverage_of(sweep) or sweep).table()
+    lines = [*_table_lines(*table), Text(), *_failure_lines(sweep), Text(sweep.tally(), "bold")]
+    if sentence := what_breaks_it(sweep):
+        lines.append(Text(sentence, "bold"))
     if folder is not None:
         lines.append(Text(f"Report: {_report_path(folder)}"))
     if footnote:

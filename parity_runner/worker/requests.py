@@ -13,6 +13,7 @@ from .base.recording import Recording, Writer
 from .derivatives import targets
 from .diagnosis import blame, isolate
 from .experiments import registry, trials
+from .models import from_file, from_op
 from .passes import capture, own_step
 from .passes.aligned import Alignment
 from .passes.end_to_end import FreeRun
@@ -53,6 +54,17 @@ def _answers(kind: type[m.Request[Reply]]) -> Callable[[Callable[[Session, Any],
 @_answers(m.ListVersions)
 def _list_versions(session: Session, request: m.ListVersions) -> dict[str, Any]:
     return environment.versions()
+
+
+@_answers(m.ListOps)
+def _list_ops(session: Session, request: m.ListOps) -> list[str]:
+    return sorted(from_op.checkable_ops())
+
+
+@_answers(m.TakesBatchSize)
+def _takes_batch_size(session: Session, request: m.TakesBatchSize) -> bool:
+    environment.import_all(request.imports)
+    return from_file.takes_batch_size(request.path)
 
 
 @_answers(m.ListWarnings)

@@ -132,6 +132,7 @@ class Session:
         if folder not in self.own_recordings:
             self.own_recordings[folder] = Recording(folder)
         recording = self.own_recordings[folder]
+        stepper = replace(stepper, goes_on=bool(recording.header.failed_ops))
         if folder not in self.call_logs:
             self.call_logs[folder] = retrace(stepper, recording.header.units)
         return SingleCall(stepper, recording, self.call_logs[folder], call, recording.header.units)

@@ -1,14 +1,14 @@
 """Expands a sweep's overrides into each job's own."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 
 from ...config.validate import ConfigError
+from ...samples import combinations
 from ..keys import BLANK_MODEL, GROUPS
 from .compose import Composer, plain_errors
 from .overrides import key_of
@@ -20,6 +20,7 @@ _REFERENCE_MODEL = GROUPS["reference.model"]
 @dataclass(frozen=True)
 class Grid:
     axes: list[list[str]]  # for each key, its overrides; most have one
+    one_at_a_time: Collection[str] = ()  # the keys whose axes are not combined with each other
 
     @classmethod
     def of(cls, overrides: Sequence[str], composer: Composer) -> "Grid":
@@ -28,17 +29,27 @@ class Grid:
             parsed = OverridesParser.create(composer.hydra.config_loader).parse_overrides(list(overrides))
             axes = list({_subject(override): _values(override) for override in parsed}.values())
             implied = _implied_presets([axis[0] for axis in axes], composer)
-        grid = cls([[override] for override in implied] + axes)
-        if grid.size > MAX_JOBS:
-            raise ConfigError(f"This sweep has {grid.size:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
-        return grid
+        return cls([[override] for override in implied] + axes)
+
+    def __post_init__(self) -> None:
+        if self.size > MAX_JOBS:
+            raise ConfigError(f"This sweep has {self.size:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
+
+    def axis(self, key: str) -> list[str]:
+        return next((axis for axis in self.axes if key_of(axis[0]) == key), [])
+
+    def with_axis(self, key: str, overrides: list[str]) -> "Grid":
+        """It comes first, and so changes slowest."""
+        others = [axis for axis in self.axes if key_of(axis[0]) != key]
+        return replace(self, axes=[overrides, *others] if overrides else others)
 
     @property
     def size(self) -> int:
         return math.prod(len(axis) for axis in self.axes)
 
     def jobs(self) -> list[list[str]]:
-        return [_composable(overrides) for overrides in itertools.product(*self.axes)]
+        single = [axis[0] for axis in self.axes if key_of(axis[0]) in self.one_at_a_time]
+        return list(map(_composable, combinations({axis[0]: axis for axis in self.axes}, single)))
 
     def sample(self) -> Iterator[list[str]]:
         """A few jobs that use every value between them, as composing all would keep a big sweep waiting."""

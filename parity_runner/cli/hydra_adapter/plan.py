@@ -1,7 +1,7 @@
 """What a command line asks for. All that can be refused before a job starts is refused here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra.types import RunMode
@@ -9,9 +9,10 @@ from omegaconf import DictConfig
 
 from ...config.schema import Job
 from ...config.validate import ConfigError
-from ..keys import KEYS
+from ..keys import KEYS, lookup
 from .compose import Composer, plain_errors, rehearse
 from .grid import Grid
+from .model_axes import with_ops_named, without_unusable_batch_sizes
 from .overrides import as_typed, key_of, mended
 
 _BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
@@ -54,6 +55,11 @@ class Plan:
         _refuse_unused_paths([rehearse(config), *(rehearse(composer.compose(job)) for job in others)])
         if config.devices and any(len(axis) > 1 and key_of(axis[0]) == "device" for axis in grid.axes):
             raise ConfigError("devices= deals the jobs out to devices, so device= cannot be swept as well.")
+        if is_sweep:
+            for key in config.one_at_a_time:
+                lookup(key)
+            grid, first = replace(grid, one_at_a_time=list(config.one_at_a_time)), rehearse(config)
+            grid = without_unusable_batch_sizes(with_ops_named(grid, first), first)
         jobs = [[override for override in job if not _is_hydras(override)] for job in grid.jobs()]
         return cls(composer, config, jobs, is_sweep)
 

@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ...config.schema import Job
 from ...config.validate import ConfigError
+from ...samples import excusing_blind_samples
 from ...tables.store import TableError, concat, read_tables, write_tables
 from ...tables.tables import Tables
 from ...views.progress import progress
@@ -135,7 +136,8 @@ class _RunningSweep:
         return conclude(union, write_error or self.write_error)
 
     def _union(self) -> Tables:
-        return concat([self.results[number] for number in sorted(self.results)])
+        union = concat([self.results[number] for number in sorted(self.results)])
+        return excusing_blind_samples(union) if self.plan.config.one_at_a_time else union
 
     def _checkpoint(self) -> None:
         if time.monotonic() >= self.next_checkpoint:

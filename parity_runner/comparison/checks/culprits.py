@@ -21,8 +21,10 @@ from .replay import Replay
 from .reproducers import Reproducers
 from .updates import Update
 
-# Each costs a few runs of one module. A broken kernel makes one culprit, however many layers use it.
-_MOST_EXAMINED = 12
+# A broken kernel makes one culprit, however many layers use it.
+_MOST_BLAMED = 100  # each costs one run of one module
+_MOST_EXAMINED = 12  # for a pattern and a reproducer, which costs a new process
+_NOT_IMPLEMENTED = re.compile(r"NotImplementedError|not implemented")
 
 
 @dataclass
@@ -56,7 +58,11 @@ class Culprits:
     def notes(self, has_recipe: bool) -> list[str]:
         """On reproducers, where the job writes any. Without a recipe, no script can build the model."""
         lacking = [
-            row.modules[0] or "(root)" for row in self.rows if row.verdict in FAULTS and not row.reproducer
+            row.modules[0] or "(root)"
+            for row in self.rows
+            if row.verdict in FAULTS
+            and not row.reproducer
+            and (row is self.rows[0] or row.cause != "unsupported_op")
         ]
         if self.output_dir is None or not lacking:
             return []
@@ -77,27 +83,18 @@ class Culprits:
 
     def add_faults(self, replay: Replay, judged: Sequence[Judged]) -> None:
         """One row for each op or kind of layer that fails in one way, the worst and earliest first."""
-        groups: dict[tuple[object, ...], list[Judged]] = {}
-        judged = judged if self.are_examined else ()
-        faulty_calls = set()
-        for item in sorted(judged, key=lambda item: VERDICTS.index(item.finding.verdict)):
-            finding = item.finding
-            # A call's backward pass reads what its forward pass made, so it is no independent culprit.
-            if (item.is_fault or finding.verdict == "nondeterministic") and item.owner not in faulty_calls:
-                faulty_calls.add(item.owner)
-                way = (replay.call(item.owner).kind, item.phase, finding.verdict, finding.cause)
-                groups.setdefault(way, []).append(item)
-        for items in groups.values():
+        for items in _groups_of(replay, judged if self.are_examined else ()):
             row = self._by_place[items[0].place] = self._culprit_of(replay, items)
-            same_op = [
-                r
-                for r in self.rows
-                if row.op and (r.op, r.verdict, r.phase) == (row.op, row.verdict, row.phase)
-            ]
-            if same_op:
-                same_op[0].modules = list(dict.fromkeys([*same_op[0].modules, *row.modules]))
+            if same := self._same_op_as(row):
+                same.modules = list(dict.fromkeys([*same.modules, *row.modules]))
             else:
                 self.rows.append(row)
+
+    def _same_op_as(self, row: Culprit) -> Culprit | None:
+        way = (row.op, row.verdict, row.phase)
+        return next(
+            (each for each in self.rows if row.op and (each.op, each.verdict, each.phase) == way), None
+        )
 
     def add_update(self, update: Update, calls: Calls, reproducer: tuple[CallId, str] | None) -> None:
         """One row for each way in which it fails."""
@@ -128,12 +125,21 @@ class Culprits:
     def add_crash(self, replay: Replay | None, failure: Failure) -> Culprit:
         call = replay.call(failure.call) if replay else CallRecord(failure.call)
         missing_op = re.search(r"(?:Could not run|The operator) '([\w:]+)", failure.error)
-        cause = "unsupported_op" if missing_op else failure.cause
+        is_missing = missing_op or (failure.op and _NOT_IMPLEMENTED.search(failure.error))
+        cause = "unsupported_op" if is_missing else failure.cause
         row = Culprit("crash", cause, [module_name(failure.call)], call.kind, failure.phase, call.source)
         row.op = missing_op[1].replace("::", ".") if missing_op else failure.op or failure.node
-        if replay and replay.reference.is_usable:
+        crashes = [each for each in self.rows if each.verdict == "crash"]
+        for same in (each for each in crashes if row.op and (each.op, each.cause) == (row.op, cause)):
+            same.modules = list(dict.fromkeys([*same.modules, *row.modules]))
+            return same
+        if crashes:  # the run's `error` is the first one's
+            row.pattern = None if is_missing else failure.error.splitlines()[-1]
+        # A script would say no more of a further op that is missing than its name does.
+        wants_script = not crashes or (not is_missing and len(crashes) < _MOST_EXAMINED)
+        if replay and replay.reference.is_usable and wants_script:
             row.reproducer = self._reproducers(replay, call).of_crash(failure)
-        self.rows.insert(0, row)
+        self.rows.insert(len(crashes), row)
         return row
 
     def _reproducers(self, replay: Replay, call: CallRecord) -> Reproducers:
@@ -152,15 +158,49 @@ class Culprits:
             row.pattern = finding.detail
         elif seen.key.is_result:
             row.pattern = _pattern(replay, seen, finding)
-        elif len(self.rows) < _MOST_EXAMINED:
-            blame = _blame(replay, seen, finding, reproducers.data_path)
+        elif len(self.rows) < _MOST_BLAMED:
+            is_examined = first.is_fault and len(self.rows) < _MOST_EXAMINED
+            blame = _blame(replay, seen, finding, reproducers.data_path if is_examined else None)
             row.blame(blame.at_fault)
-            if first.is_fault:
+            if is_examined and not self._same_op_as(row):
                 row.pattern, row.reproducer = (
                     _pattern(replay, seen, finding),
                     reproducers.of_tensor(seen, blame.script),
                 )
+            elif reproducers.data_path:
+                reproducers.data_path.unlink(missing_ok=True)
         return row
+
+
+def _groups_of(replay: Replay, judged: Sequence[Judged]) -> list[list[Judged]]:
+    """The worst finding in each pass of each call, gathered by the way in which it fails."""
+    groups: dict[tuple[object, ...], list[Judged]] = {}
+    passes: set[tuple[CallId, str]] = set()
+    for item in sorted(judged, key=lambda item: VERDICTS.index(item.finding.verdict)):
+        finding, call = item.finding, replay.call(item.owner)
+        is_listed = any((item.owner, phase) in passes for phase in ("forward", "backward"))
+        is_new_pass = item.is_fault and (item.owner, item.phase) not in passes
+        if is_new_pass or (finding.verdict == "nondeterministic" and not is_listed):
+            passes.add((item.owner, item.phase))
+            # Calls of one class may run other ops, and so have other faults.
+            way = (
+                call.kind,
+                frozenset(call.ops),
+                item.phase,
+                finding.verdict,
+                finding.cause,
+                is_listed and item.phase == "backward",
+            )
+            groups.setdefault(way, []).append(item)
+    return [items for way, items in groups.items() if not way[-1] or _is_wrong_by_itself(replay, items[0])]
+
+
+def _is_wrong_by_itself(replay: Replay, item: Judged) -> bool:
+    """Of a backward pass that reads what a faulty forward pass made."""
+    seen = item.observation
+    if seen is None or item.run or seen.key.is_result or item.role:
+        return False
+    return _blame(replay, seen, item.finding, None).is_measured
 
 
 def _blame(replay: Replay, seen: Observation, finding: Finding, data_path: Path | None) -> Blame:

@@ -68,6 +68,7 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         "smallest_visible_fault": statistics.median(visible) if visible else None,
         "error": result.crash.error if result.crash else result.error,
         "notes": list(dict.fromkeys(result.notes)),
+        "ops_on_cpu": result.ops_on_cpu,
         "config": json.dumps(asdict(job)),
     }
     for side in ("candidate", "reference"):

@@ -1,6 +1,8 @@
 """The verdict and its reason, in words."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 
 from ...config.schema import Job
 from ...judge.combine import Judged, Outcome, observations_in
@@ -8,14 +10,16 @@ from ...judge.evidence import Finding, Observation
 from ...judge.formulas import OTHER_FORMULA
 from ...judge.updates import SWALLOWED, UPDATE
 from ...verdicts import FAULTS
-from ...wording import counted, number, source_line
+from ...wording import counted, joined, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
+from ..checks.culprits import Culprit
 from ..names import named_call, named_tensor
 from ..result import Crash, Result
 from ..sides.sides import implementations_differ
 
 _NOTABLE_DRIFT = 1e-3
 _NO_TENSOR = ("derivative", "masks", "state", "call", "draw")
+_STATES = {"crash": "failing", "mismatch": "wrong", "precision_loss": "losing digits"}
 _DEPARTS = {
     "reference": "It is the reference that departs from float64 or from finite differences.",
     "both": "Both sides have the fault.",
@@ -41,7 +45,7 @@ def summary(result: Result, outcome: Outcome, job: Job) -> str:
 def _reason(result: Result, outcome: Outcome, job: Job) -> str:
     dtype = job.autocast or job.dtype
     if result.crash:
-        return _crash(result.crash)
+        return f"{_crash(result.crash)} {_tally(result.culprits.rows)}".strip()
     if outcome.verdict == "error":
         return result.error or ""
     if outcome.culprit:
@@ -128,6 +132,8 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
             return f"{dtype} was asked for, and {name} does not deliver it{where}. {detail}"
         return f"{dtype} was asked for; {name} {_delivery(seen, finding, dtype, tensor)}"
     subject = _subject(item, name, tensor)
+    if finding.cause == "changed_weight":
+        return f"{subject} has other values. {detail}"
     if finding.verdict == "inconclusive":
         return f"{subject} cannot be judged. {detail}"
     error, allowance = number(finding.error), number(finding.allowance)
@@ -183,6 +189,18 @@ def _delivery(seen: Observation, finding: Finding, dtype: str, tensor: str) -> s
     why = f"The narrowing is at {source_line(cast.source)}." if cast else finding.detail
     count = counted(math.floor(digits(delivered)), "digit")
     return f"delivers {count}{likeness}, in {tensor}. {why}"
+
+
+def _tally(culprits: Sequence[Culprit]) -> str:
+    """Of all that a step which crashed has shown."""
+    kinds = Counter(
+        "missing" if row.cause == "unsupported_op" else _STATES[row.verdict]
+        for row in culprits
+        if row.verdict in FAULTS
+    )
+    if kinds.total() < 2:
+        return ""
+    return f"The culprits in all: {joined([f'{count} {kind}' for kind, count in kinds.items()])}."
 
 
 def _crash(crash: Crash) -> str:

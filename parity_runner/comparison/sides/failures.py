@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...worker.protocol import trace
-from ...worker.protocol.records import Failure, TraceSummary
+from ...worker.protocol.records import Failure, RecordingHeader, Runs, TraceSummary
 
 
 def crash_in(summary: TraceSummary | None) -> Failure | None:
@@ -13,7 +13,8 @@ def crash_in(summary: TraceSummary | None) -> Failure | None:
     """
     if summary is None:
         return None
-    failures, is_eager = summary.runs.failures, summary.side.execution.sees_ops
+    failures = {name: each for name, each in summary.runs.failures.items() if each.stage != trace.GOING_ON}
+    is_eager = summary.side.execution.sees_ops
     stages = (trace.LOST, trace.PLAIN, trace.VARIATION, trace.OWN, *(() if is_eager else (trace.WHOLE,)))
     fatal = next((failures[stage] for stage in stages if stage in failures), None)
     if not fatal or fatal.stage == trace.UPDATE:  # the step itself can still be judged
@@ -24,6 +25,16 @@ def crash_in(summary: TraceSummary | None) -> Failure | None:
     if fatal.op_error and fatal.op_error[:80] not in fatal.error:
         fatal = replace(fatal, error=f"{fatal.error}\n{fatal.op_error}")
     return fatal
+
+
+def further_crashes(runs: Runs, header: RecordingHeader) -> list[Failure]:
+    """Those that the step met when it went on past its first."""
+    return [*header.failed_ops, *filter(None, [runs.failures.get(trace.GOING_ON)])]
+
+
+def fallbacks_in(runs: Runs, header: RecordingHeader) -> list[str]:
+    """The ops that the backend sent to the CPU, without those that we did."""
+    return sorted(set(header.ops_on_cpu) - {failure.op for failure in further_crashes(runs, header)})
 
 
 def is_bad_input(reference: Failure | None, candidate: Failure | None) -> bool:

@@ -17,7 +17,13 @@ from ...worker.protocol.trace import MANIFEST
 
 _FIXED_BY_THE_TRACE = ("batch_size", "image_size", "seed", "mode", "backward", "repeats")
 # With the values that hold for a trace which lacks them.
-_OF_TRAINING: dict[str, Any] = {"steps": 1, "clip_grad_norm": None, "loss_scale": None}
+_ADDED_LATER: dict[str, Any] = {
+    "steps": 1,
+    "clip_grad_norm": None,
+    "loss_scale": None,
+    "input_scale": 1.0,
+    "input_layout": "as_given",
+}
 
 
 def model_label(model: Model) -> str:
@@ -45,7 +51,7 @@ def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
         "determinism": Determinism(**setup["determinism"]),
     }
     recorded = replace(job, **setup, **{name: then.job[name] for name in _FIXED_BY_THE_TRACE})
-    recorded = replace(recorded, **{name: then.job.get(name, usual) for name, usual in _OF_TRAINING.items()})
+    recorded = replace(recorded, **{name: then.job.get(name, usual) for name, usual in _ADDED_LATER.items()})
     recorded.optimizer = _optimizer_as_recorded(job, Optimizer(**then.job.get("optimizer", {"name": "none"})))
     changed = now.model_digest != then.model_digest
     return recorded, ["The model file has changed since the trace was recorded."] if changed else []

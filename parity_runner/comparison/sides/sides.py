@@ -164,6 +164,8 @@ class Sides:
             self._workers.append(worker)
             return worker
 
+        if role in ("reference", "arbiter"):  # or a kernel that ignores strides would be wrong alike on both
+            job_changes["input_layout"] = "as_given"
         opening = Open(asdict(replace(self._job, **job_changes)), asdict(setup), asdict(model))
         return Side(
             role,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
@@ -18,6 +19,8 @@ RELEASE = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 # Dispatch modes exist from 1.12, but miss ops of the backward pass until 2.1.
 CAN_WATCH_OPS = RELEASE >= (2, 1)
 CAN_READ_AUTOCAST = RELEASE >= (2, 4)  # on any device
+
+_BOOKKEEPING = re.compile("empty|_propagate_xla_data")
 
 # Called as handler(proceed, op, args, kwargs); proceed(op, args, kwargs) runs the op.
 OpHandler = Callable[..., Any]
@@ -119,7 +122,7 @@ def op_results(result: Any) -> list[Any]:
 
 
 def op_moves_no_data(op: Any) -> bool:
-    return bool(op.is_view) or op_has_tag(op, "inplace_view") or "empty" in op_name(op)
+    return bool(op.is_view) or op_has_tag(op, "inplace_view") or bool(_BOOKKEEPING.search(op_name(op)))
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
@@ -357,3 +360,12 @@ def compiling(is_on: bool) -> Any:
     if RELEASE < (2, 6) or "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     return torch.compiler.set_stance("default" if is_on else "force_eager")
+
+
+def compile_backend(name: str) -> Callable[..., Any]:
+    return importlib.import_module("torch._dynamo").lookup_backend(name)
+
+
+def copy_of_graph(graph: Any) -> Any:
+    """It shares the weights of the original."""
+    return torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))

@@ -31,6 +31,9 @@ class Device:
     def start(self) -> None:
         """Before the first tensor is put on it."""
 
+    def seed(self, seed: int) -> None:
+        """If `torch.manual_seed` does not reach its generator."""
+
     def wait(self) -> None:
         """A GPU reports a kernel's error only when it is waited for."""
         if hasattr(self.module, "synchronize"):
@@ -56,6 +59,11 @@ class Device:
         """On a broken device, cuBLAS and cuDNN fail in the same words as on a full one."""
         says_so = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))
         return bool(says_so) and not self.is_broken
+
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether its backend may run an op on the CPU, for want of a kernel."""
+        return self.place.type not in ("cpu", "cuda")
 
     @property
     def cuda_capability(self) -> tuple[int, int] | None:
@@ -91,6 +99,9 @@ class _Xla(Device):
 
     def start(self) -> None:
         importlib.import_module("torch_xla")
+
+    def seed(self, seed: int) -> None:
+        importlib.import_module("torch_xla").manual_seed(seed)
 
     def finish_step(self) -> None:
         importlib.import_module("torch_xla").sync(wait=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import re
 import sys
 import traceback
 from types import CodeType, FrameType
@@ -42,6 +43,7 @@ _BOOKKEEPING = {
 }
 _SLIPS = (KeyError, AttributeError, NameError, AssertionError)  # no kernel raises these
 _LIBRARIES = (_TORCH, os.path.dirname(np.__file__) + os.sep, "<")
+_LIST_OF_KERNELS = re.compile(r"This could be because the operator doesn't exist")  # a hundred lines follow
 
 _built_at: dict[int, str | None] = {}
 
@@ -112,4 +114,5 @@ def describe_error(error: BaseException) -> str:
     """The error, under the frames of its traceback that are the user's."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [f for f in frames if not _is_ours(f.filename) and not f.filename.startswith(_TORCH)]
-    return "".join(traceback.format_list(theirs[-4:])) + f"{type(error).__name__}: {str(error).strip()}"
+    message = _LIST_OF_KERNELS.split(str(error))[0].strip()
+    return "".join(traceback.format_list(theirs[-4:])) + f"{type(error).__name__}: {message}"

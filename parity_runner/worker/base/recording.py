@@ -101,6 +101,8 @@ class Recording:
         for line in lines:
             if "tensor" in line:
                 self.entries[Key(*line["tensor"])] = line
+            elif "failed_op" in line:
+                self._notes.setdefault("failed_ops", []).append(line["failed_op"])
             elif "call" in line:
                 calls.setdefault(CallId(*line["call"]), {}).update(line)
             else:

@@ -11,6 +11,8 @@ import torch
 
 from . import compat, devices
 
+_WIDEST_VECTOR = 64  # elements
+
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).split(".")[-1]
@@ -121,17 +123,34 @@ def holding(tensors: Mapping[Any, torch.Tensor], values: Mapping[Any, torch.Tens
             overwrite(tensors[name], value)
 
 
-def laid_out(values: torch.Tensor, stride: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def laid_out(
+    values: torch.Tensor, stride: Any, dtype: torch.dtype, device: torch.device, offset: int = 0
+) -> torch.Tensor:
     """A new tensor of these values with the given strides, since some faults show only with them."""
     if str(dtype).startswith("torch.complex"):
         return torch.view_as_complex(values.contiguous()).to(dtype).to(device).clone()
     shape = tuple(values.shape)
-    if stride is None or values.numel() == 0 or not shape or tuple(stride) == values.stride():
+    if (
+        stride is None
+        or values.numel() == 0
+        or not shape
+        or (tuple(stride) == values.stride() and not offset)
+    ):
         return values.to(dtype).clone().to(device)
     extent = max(values.numel(), 1 + sum((size - 1) * step for size, step in zip(shape, stride)))
-    memory = torch.zeros(extent, dtype=dtype)
-    overwrite(memory.as_strided(shape, tuple(stride)), values)
-    return memory.to(device).as_strided(shape, tuple(stride)).detach()
+    memory = torch.zeros(offset + extent, dtype=dtype)
+    overwrite(memory.as_strided(shape, tuple(stride), offset), values)
+    return memory.to(device).as_strided(shape, tuple(stride), offset).detach()
+
+
+def offset_of(tensor: torch.Tensor) -> int:
+    """Into its storage, as far as that bears on alignment."""
+    return int(tensor.storage_offset()) % _WIDEST_VECTOR if is_strided(tensor) else 0
+
+
+def copy_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides and alignment."""
+    return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, device, offset_of(tensor))
 
 
 def random_like(tensor: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:

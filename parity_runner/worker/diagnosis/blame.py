@@ -12,12 +12,15 @@ import torch
 from ..base import compat, nest
 from ..base.frames import source_line
 from ..base.statistics import measure
-from ..base.tensors import dtype_name, is_strided, laid_out, on_cpu, random_like
+from ..base.tensors import copy_on, digest, dtype_name, is_readable, is_real, is_strided, on_cpu, random_like
 from ..observe import draws
+from ..observe.calls import Call
 from ..observe.custom_functions import around_custom_functions
+from ..observe.gradients import Share, Site
 from ..observe.observer import Listener, Observer
 from ..passes.single_call import SingleCall
 from ..protocol.formats import FORMATS, STATISTICS
+from ..protocol.keys import Key
 from ..protocol.messages import Blame, BlameOp, Check, OpAtFault, OpScript
 from .reproducer_data import NotWritable, ReproducerData
 from .twins import run_on_cpu
@@ -36,18 +39,26 @@ class _WrongOp(NamedTuple):
     given: Any  # its args and kwargs
     expected: torch.Tensor
     position: int | None  # of the wrong one among several results
+    is_argument: bool  # the position is that of an argument, which it overwrote
     check: Check
+    excess: float  # of its error over its noise
 
 
-class _OpChecker:
-    """An op handler that keeps the op whose error is furthest beyond its noise."""
+def _values_of(tensor: torch.Tensor) -> tuple[int, str]:
+    """Tells one result from another, even where a lazy device gives it a new object."""
+    return tensor.numel(), digest(tensor)
+
+
+class _OpChecker(Listener):
+    """An op handler that keeps the ops whose errors are beyond their noise. It listens for their results."""
 
     def __init__(self, scope: SingleCall, phase: str, unit: float, terms: int) -> None:
         self._call, self._phase, self._unit = scope.call_id, phase, unit
         self._observer: Observer | None = None
         self._lines: dict[int, str | None] = {}
         self._generator = np.random.RandomState(0)
-        self._excess = max(32.0, math.sqrt(terms)) if unit < 1e-5 else 2.0
+        self._least_excess = max(32.0, math.sqrt(terms)) if unit < 1e-5 else 2.0
+        self._unused: dict[tuple[int, str], _WrongOp] = {}  # so far, by the values of the wrong result
         self.worst: _WrongOp | None = None
         self.computing: list[OpAtFault] = []
         self.unchecked: dict[str, OpAtFault] = {}  # by name: the ops that have no float64 twin
@@ -57,11 +68,29 @@ class _OpChecker:
         self._observer = observer
         return self
 
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        self._note_use(tensor)
+
+    def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> None:
+        self._note_use([total, *(part for share in shares.values() for part in share.parts)])
+
+    def _note_use(self, values: Any) -> None:
+        """An op is blamed only for a result that something reads."""
+        for _, tensor in nest.tensors_in(values):
+            if is_readable(tensor) and any(size == tensor.numel() for size, _ in self._unused):
+                with compat.unobserved():
+                    self._keep(self._unused.pop(_values_of(tensor), None))
+
+    def _keep(self, wrong: _WrongOp | None) -> None:
+        if wrong and (self.worst is None or wrong.excess > self.worst.excess):
+            self.worst = wrong
+
     def _is_checked(self, phase: str) -> bool:
         current = self._observer.current if self._observer else None
         return current is not None and current.id == self._call and phase == self._phase
 
     def around_custom(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
+        self._note_use([arg for arg in args if isinstance(arg, torch.Tensor)])
         if self._is_checked(phase):
             code = getattr(cls, phase).__wrapped__.__code__
             source = f"{code.co_filename}:{code.co_firstlineno}"
@@ -75,6 +104,7 @@ class _OpChecker:
             self._lines[compat.newest_node_number()] = source = source_line()
         else:
             source = self._lines.get(compat.running_node_number() or 0)
+        self._note_use((list(args), kwargs))
         is_random = draws.may_draw(op) and not draws.is_fused(op)
         if not self._is_checked(phase) or compat.op_moves_no_data(op) or is_random:
             return proceed(op, args, kwargs)
@@ -83,30 +113,48 @@ class _OpChecker:
         given = nest.mapped((list(args), kwargs), lambda name, tensor: _copy_on_cpu(tensor))
         result = proceed(op, args, kwargs)
         try:
-            self._check(op, given, result, found)
+            self._check(op, given, args, result, found)
         except Exception:
             self.unchecked.setdefault(compat.op_name(op), found)
         return result
 
-    def _check(self, op: Any, given: Any, result: Any, found: OpAtFault) -> None:
-        exact, jittered = self._twin(op, given, 0.0), self._twin(op, given, 2.0**-32)
-        for index, actual in enumerate(compat.op_results(result)[: len(exact)]):
-            if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
-                continue
-            dtype, expected = dtype_name(actual), exact[index]
-            error = measure(on_cpu(actual), expected, dtype)
-            noise = measure(jittered[index], expected, dtype, scales=error.scales)
-            unit = max(self._unit, FORMATS[dtype].unit)
-            inner = min(self._unit, 2.0**-24) / 2.0**-32
-            limits = {name: unit + inner * max(size, noise.rms) for name, size in noise.errors.items()}
-            excess = math.inf if error.non_finite else max(error.errors[n] / limits[n] for n in STATISTICS)
-            if excess > self._excess:
-                allowed = {name: max(2 * limits[name], size / 4) for name, size in error.errors.items()}
+    def _check(self, op: Any, given: Any, args: Sequence[Any], result: Any, found: OpAtFault) -> None:
+        (exact, left), (jittered, jittered_left) = self._twin(op, given, 0.0), self._twin(op, given, 2.0**-32)
+        results = compat.op_results(result)
+        for index, actual in enumerate(results[: len(exact)]):
+            measured = self._measured(actual, exact[index], jittered[index])
+            if measured:
                 position = index if isinstance(result, (tuple, list)) else None
-                self._excess = excess
-                self.worst = _WrongOp(found, str(op), given, expected, position, Check(allowed, error.scales))
+                wrong = _WrongOp(found, str(op), given, exact[index], position, False, *measured)
+                if any(actual is arg for arg in args):  # in place, where an alias may read it
+                    self._keep(wrong)
+                else:
+                    self._unused.setdefault(_values_of(actual), wrong)
+        # Batch norm overwrites its running statistics, and does not return them.
+        for index, (arg, before) in enumerate(zip(args, given[0])):
+            is_returned = any(arg is each for each in results)
+            is_written = is_real(arg) and not is_returned and not torch.equal(left[index], before.double())
+            measured = self._measured(arg, left[index], jittered_left[index]) if is_written else None
+            if measured:
+                self._keep(_WrongOp(found, str(op), given, left[index], index, True, *measured))
 
-    def _twin(self, op: Any, given: Any, jitter: float) -> list[Any]:
+    def _measured(self, actual: Any, expected: Any, jittered: Any) -> tuple[Check, float] | None:
+        """For a tensor that is wrong: what its script is to allow, and its excess."""
+        if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
+            return None
+        dtype = dtype_name(actual)
+        error = measure(on_cpu(actual), expected, dtype)
+        noise = measure(jittered, expected, dtype, scales=error.scales)
+        unit = max(self._unit, FORMATS[dtype].unit)
+        inner = min(self._unit, 2.0**-24) / 2.0**-32
+        limits = {name: unit + inner * max(size, noise.rms) for name, size in noise.errors.items()}
+        excess = math.inf if error.non_finite else max(error.errors[n] / limits[n] for n in STATISTICS)
+        allowed = {name: max(2 * limits[name], size / 4) for name, size in error.errors.items()}
+        return (Check(allowed, error.scales), excess) if excess > self._least_excess else None
+
+    def _twin(self, op: Any, given: Any, jitter: float) -> tuple[list[Any], list[Any]]:
+        """Its results in float64, and its arguments as it leaves them."""
+
         def widened(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
                 return tensor.clone()
@@ -114,7 +162,7 @@ class _OpChecker:
 
         args, kwargs = nest.mapped(given, widened)
         args = [_widened_option(arg) for arg in args]
-        return run_on_cpu(op, args, {name: _widened_option(value) for name, value in kwargs.items()})
+        return run_on_cpu(op, args, {name: _widened_option(value) for name, value in kwargs.items()}), args
 
 
 def _widened_option(value: Any) -> Any:
@@ -124,19 +172,17 @@ def _widened_option(value: Any) -> Any:
 
 
 def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    if not is_strided(tensor):
-        return tensor
-    return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, torch.device("cpu"))
+    return copy_on(torch.device("cpu"), tensor) if is_strided(tensor) else tensor
 
 
 def blame_op(scope: SingleCall, request: BlameOp) -> Blame:
     """The op at fault, its arguments and its source line, as far as they can be told."""
     checker = _OpChecker(scope, request.phase, request.unit, request.terms)
     with around_custom_functions(checker.around_custom):
-        scope.run(Listener(), request.phase == "backward", checker.within)
+        scope.run(checker, request.phase == "backward", checker.within)
     if checker.worst:
         script = _script(checker.worst, request.data_path) if request.data_path else None
-        return Blame(checker.worst.at_fault, script)
+        return Blame(checker.worst.at_fault, script, is_measured=True)
     if checker.custom:
         names = dict.fromkeys(str(found.op) for found in checker.custom)
         return Blame(replace(checker.custom[0], op=" or ".join(names)))
@@ -148,10 +194,12 @@ def blame_op(scope: SingleCall, request: BlameOp) -> Blame:
 
 def _script(wrong: _WrongOp, data_path: str) -> OpScript | None:
     data = ReproducerData()
+    if wrong.is_argument and wrong.given[1]:
+        return None
     try:
         arguments = data.call(*wrong.given)
     except NotWritable:
         return None
     data.add("expected", wrong.expected)
     data.save(data_path)
-    return OpScript(wrong.overload, arguments, wrong.position, wrong.check)
+    return OpScript(wrong.overload, arguments, wrong.position, wrong.check, wrong.is_argument)

@@ -106,7 +106,13 @@ def _script(scope: SingleCall, data: ReproducerData, phase: str, dtype: str) -> 
     def named(name: str, slot: Slot) -> Written:
         key = call.key("input", slot.name)
         entry = recording.entries[key]
-        source = data.tensor(f"input.{slot.name}", recording[key], entry["stride"], dtype_of(recording[key]))
+        source = data.tensor(
+            f"input.{slot.name}",
+            recording[key],
+            entry["stride"],
+            dtype_of(recording[key]),
+            entry.get("starts_at", 0),
+        )
         if entry.get("device") == "cpu" != recording.header.device:
             source += ".cpu()"
         inputs[slot.name] = ScriptInput(source, entry["requires_grad"])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..base.tensors import dtype_name, is_complex, is_strided, laid_out, on_cpu
+from ..base.tensors import dtype_name, is_complex, is_strided, laid_out, offset_of, on_cpu
 
 _TORCH_OPTIONS = ("dtype", "layout", "memory_format")
 
@@ -26,18 +26,21 @@ class ReproducerData:
         values = on_cpu(tensor)
         self._arrays[name] = (values.float() if dtype_name(values) == "bfloat16" else values).numpy().copy()
 
-    def tensor(self, name: str, values: torch.Tensor, stride: Any, dtype: str) -> str:
+    def tensor(self, name: str, values: torch.Tensor, stride: Any, dtype: str, offset: int = 0) -> str:
         """Source for a tensor with these strides, over the flat memory that is stored for it."""
-        placed = laid_out(on_cpu(values), stride, on_cpu(values).dtype, torch.device("cpu"))
-        extent = 1 + sum((size - 1) * step for size, step in zip(placed.shape, placed.stride()))
-        self.add(name, placed.as_strided((extent if placed.numel() else 0,), (1,)))
-        return f"tensor({name!r}, torch.{dtype}, {tuple(placed.shape)}, {placed.stride()})"
+        placed = laid_out(on_cpu(values), stride, on_cpu(values).dtype, torch.device("cpu"), offset)
+        start = placed.storage_offset()
+        extent = start + 1 + sum((size - 1) * step for size, step in zip(placed.shape, placed.stride()))
+        self.add(name, placed.as_strided((extent if placed.numel() else 0,), (1,), 0))
+        return f"tensor({name!r}, torch.{dtype}, {tuple(placed.shape)}, {placed.stride()}, {start})"
 
     def source(self, value: Any) -> str:
         if isinstance(value, Written):
             return value.text
         if isinstance(value, torch.Tensor) and is_strided(value) and not is_complex(value):
-            return self.tensor(f"argument{len(self._arrays)}", value, value.stride(), dtype_name(value))
+            return self.tensor(
+                f"argument{len(self._arrays)}", value, value.stride(), dtype_name(value), offset_of(value)
+            )
         if isinstance(value, (list, tuple)):
             items = "".join(f"{self.source(item)}, " for item in value)
             return f"[{items[:-2]}]" if isinstance(value, list) else f"({items.rstrip()})"

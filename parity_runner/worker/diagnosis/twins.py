@@ -10,6 +10,7 @@ import torch
 
 from ..base import compat
 from ..step.float64_ops import TWINS
+from ..step.rnn_cells import CELLS
 
 
 def run_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -18,8 +19,9 @@ def run_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     attention = re.fullmatch(r"_scaled_dot_product_\w+_attention(_backward)?", family)
     if attention:
         return _attention(given, backward=bool(attention[1]))
-    if compat.op_name(op) in TWINS:
-        return compat.op_results(TWINS[compat.op_name(op)](*args, **kwargs))
+    twin = {**TWINS, **CELLS}.get(compat.op_name(op))
+    if twin:
+        return compat.op_results(twin(*args, **kwargs))
     if family == "cudnn_grid_sampler":
         return [torch.ops.aten.grid_sampler_2d(*args, 0, 0, True)]
     if family == "cudnn_grid_sampler_backward":

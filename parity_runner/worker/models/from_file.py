@@ -79,6 +79,11 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     )
 
 
+def takes_batch_size(path: str) -> bool:
+    inputs = _function(_import_file(existing_path(path, "model.path")), "inputs")
+    return "batch_size" in inspect.signature(inputs).parameters
+
+
 def _own_optimizer(file: ModuleType, built: Any, args: dict[str, Any]) -> Any:
     with as_setup_error(f"optimizer() of {Path(str(file.__file__)).name} failed", file.__file__):
         return _function(file, "optimizer")(built, **args)

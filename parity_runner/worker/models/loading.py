@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..protocol.error_hints import unknown_choice
-from . import from_builtin, from_file, from_hf, from_target, from_timm, from_torchvision
+from . import from_builtin, from_file, from_hf, from_op, from_target, from_timm, from_torchvision
 from .seeding import seed_everything, seed_of_step
 from .source import Batch, Source
 from .weights import load_weights, names_a_file
@@ -18,6 +18,7 @@ LOADERS = {
     "timm": from_timm.load,
     "hf": from_hf.load,
     "target": from_target.load,
+    "op": from_op.load,
 }
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Callable
 
 import torch
@@ -40,6 +42,12 @@ class Source:
     recipe: str | None = None
     make_optimizer: Callable[..., Any] | None = None  # a model file's own, from `optimizer.args`
     seen: SeenStep | None = None
+    has_backward: bool = True  # or else it is known to have no gradient, and none is missed
+
+
+def copied_source(module: ModuleType) -> str:
+    """For a recipe, which comes too late in its script for an import from `__future__`."""
+    return inspect.getsource(module).replace("from __future__ import annotations\n", "")
 
 
 def ignoring_targets(loss: Callable[[Any], torch.Tensor]) -> Callable[[Any, Any], torch.Tensor]:

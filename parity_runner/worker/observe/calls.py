@@ -11,7 +11,7 @@ from typing import Any, Sequence
 import torch
 
 from ..base import compat
-from ..base.tensors import is_strided
+from ..base.tensors import is_strided, offset_of
 from ..models.from_file import FunctionModule
 from ..protocol.errors import NotRecorded
 from ..protocol.keys import CallId, Key
@@ -25,6 +25,7 @@ class Slot:
         self.name = name
         self.shape = tuple(tensor.shape)
         self.stride = tensor.stride() if is_strided(tensor) else None
+        self.offset = offset_of(tensor)
         self.dtype, self.device, self.requires_grad = tensor.dtype, tensor.device, tensor.requires_grad
 
 

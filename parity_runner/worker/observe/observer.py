@@ -18,6 +18,7 @@ from ..base.tensors import dtype_name, is_readable, is_strided
 from ..protocol.formats import FORMATS, narrowest
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId, Key
+from ..protocol.records import Failure
 from ..setup import tf32
 from .calls import Call, Slot, function_of
 from .gradients import GradientWatch, Share, Site
@@ -64,6 +65,9 @@ class Listener:
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:
         """An op chose these elements. May return another choice, to be taken if it is as good."""
         return None
+
+    def op_failed(self, failure: Failure) -> None:
+        """An op raised, and the CPU has run it instead."""
 
     def results(self, results: Results) -> None:
         """The step is over, and has left these."""

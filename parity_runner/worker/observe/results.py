@@ -30,6 +30,7 @@ class Results:
         self.unread: dict[str, str] = {}  # the type of each output that cannot be read
         self.loss: torch.Tensor | None = None  # the one that was differentiated, even if it is ours
         self.initial_parameter = initial_parameter
+        self.has_backward = True  # as in `Source`
         self._makers: dict[Key, CallId] = {}
         self._parameters: set[str] = set()
         for name, leaf in leaves_of(output):
@@ -61,7 +62,8 @@ class Results:
 
     @property
     def could_have_gradients(self) -> bool:
-        return any(key.role in ("output", "loss") and is_inexact(t) for key, t in self.tensors.items())
+        has_floats = any(key.role in ("output", "loss") and is_inexact(t) for key, t in self.tensors.items())
+        return has_floats and self.has_backward
 
     def digests(self) -> dict[Key, str]:
         return {key: f"{tuple(tensor.shape)} {digest(tensor)}" for key, tensor in self.tensors.items()}

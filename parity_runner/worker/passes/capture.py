@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from typing import Callable, Dict, Sequence
 
@@ -15,6 +16,7 @@ from ..observe.observer import Listener
 from ..protocol.formats import FORMATS, STATISTICS
 from ..protocol.keys import CallId, Key
 from ..protocol.measurements import Variation
+from ..step.cpu_ops import CpuFallbacks
 from ..step.failure import failure_of, leave_inputs_on_cpu
 from ..step.step import Stepper
 from .pair import Pair
@@ -53,9 +55,13 @@ def record(
             writer.note(graph=nodes, overwritten_views=observer.gradients.overwritten_views())
             stepper.journal.write(forward_bytes=writer.size)
 
+        fallbacks = CpuFallbacks()
+        may_fall_back = observer.device.may_fall_back and observer.sees_ops
         try:
-            results = stepper.run_step(observer, note_graph)
+            with fallbacks.watching() if may_fall_back else contextlib.nullcontext():
+                results = stepper.run_step(observer, note_graph, [fallbacks] if may_fall_back else [])
         finally:
+            writer.note(ops_on_cpu=list(fallbacks.ops))
             logs[folder] = CallLog(observer.calls)
         for call in observer.calls:
             recorder.note_ops(call)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from ..base.recording import Writer
-from ..base.tensors import dtype_name, is_readable, on_cpu, overwrite
+from ..base.tensors import dtype_name, is_readable, offset_of, on_cpu, overwrite
 from ..observe.calls import Call
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results, chain_end
 from ..protocol.keys import Key
+from ..protocol.records import Failure
 
 
 class Recorder(Listener):
@@ -21,6 +22,7 @@ class Recorder(Listener):
     def __init__(self, writer: Writer, keeps_branches: bool = False) -> None:
         """`keeps_branches` turns each random mask that drops everything into one that drops nothing."""
         self._writer, self._keeps_branches = writer, keeps_branches
+        self._failed_ops: dict[tuple[str | None, str], Failure] = {}  # by op and module
 
     def started(self, call: Call) -> None:
         parent = call.parent.id if call.parent else None
@@ -59,7 +61,11 @@ class Recorder(Listener):
         )
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
-        details = {"requires_grad": tensor.requires_grad, "device": tensor.device.type}
+        details = {
+            "requires_grad": tensor.requires_grad,
+            "device": tensor.device.type,
+            "starts_at": offset_of(tensor),
+        }
         if seen_as is None:
             self._writer.add(key, tensor, **details)
         else:
@@ -91,6 +97,10 @@ class Recorder(Listener):
 
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
         self._writer.add(key, indices)
+
+    def op_failed(self, failure: Failure) -> None:
+        if self._failed_ops.setdefault((failure.op, failure.call.module), failure) is failure:
+            self._writer.note(failed_op=failure)
 
     def results(self, results: Results) -> None:
         for key, tensor in results.tensors.items():

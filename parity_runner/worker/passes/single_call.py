@@ -128,7 +128,7 @@ def arguments_of(
         if slot.name not in made:
             values = change("input", recording[call.key("input", slot.name)])
             stride = slot.stride if tuple(values.shape) == slot.shape else None
-            tensor = laid_out(values, stride, slot.dtype, slot.device)
+            tensor = laid_out(values, stride, slot.dtype, slot.device, slot.offset)
             made[slot.name] = attached(tensor)[0] if slot.requires_grad else tensor
         return made[slot.name]
 

@@ -12,11 +12,24 @@ from typing import Any, Callable, Sequence
 from ..base import devices
 from ..base.recording import Recording, Writer
 from ..base.tensors import on_cpu
+from ..observe.observer import Listener
 from ..observe.results import Results
 from ..protocol.keys import ROOT
 from ..protocol.measurements import MaskCheck
 from ..protocol.records import Distinct, TraceSummary
-from ..protocol.trace import LAYERS, LOST, MASKS, OWN, PLAIN, UPDATE, VARIATION, WHOLE, save_summary
+from ..protocol.trace import (
+    GOING_ON,
+    LAYERS,
+    LOST,
+    MASKS,
+    OWN,
+    PLAIN,
+    PROBE,
+    UPDATE,
+    VARIATION,
+    WHOLE,
+    save_summary,
+)
 from ..step.failure import failure_of, leave_inputs_on_cpu
 from ..step.step import Stepper
 from .capture import CallLogs, Digests, locate_variation, record
@@ -62,6 +75,29 @@ class TraceStages:
             self._runs.strays = list(self._strays.rows.values()) if self._strays else None
             if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._runs.strays:
                 self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
+            self._find_declined()
+        else:
+            self._go_on()
+
+    def _go_on(self) -> None:
+        """If an op ended the step. It comes last, since a model may catch an op's error itself."""
+        failure = self._runs.failures.get(LAYERS)
+        if failure and failure.op and PLAIN in self._runs.failures:
+            stepper, folder = replace(self._stepper, goes_on=True), os.path.join(self._folder, LAYERS)
+            self._stage(
+                GOING_ON, "going on past an op that fails", lambda: record(stepper, folder, (), self._logs)
+            )
+
+    def _find_declined(self) -> None:
+        def run() -> None:
+            with self._placed.programs.probed() as declined:
+                for units in (self._placed.layer_units(), [ROOT]):
+                    self._stepper.run_step(self._stepper.observer(Listener(), units))
+            self._runs.declined = declined
+
+        if self._placed.programs.outside_backend and LAYERS in self._recorded:
+            self._stage(PROBE, "finding the layers that the backend left to torch", run)
+            self._runs.failures.pop(PROBE, None)  # watching a program's ops may be what upset it
 
     def _record_all(self) -> bool:
         """Returns whether there is any point in going on."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import re
 import sys
 import traceback
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Iterable, Iterator
 from .errors import SetupError
 
 MOST_CHOICES_LISTED = 12
+LACKS_DTYPE = re.compile(r"not implemented for '\w+'")  # torch's words for a kernel that lacks a dtype
 
 
 def did_you_mean(name: object, choices: Iterable[str], likeness: float = 0.5) -> str:

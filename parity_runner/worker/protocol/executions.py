@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import re
 import types
 from typing import Any, Callable, Mapping, Sequence, Tuple
 
@@ -41,6 +42,10 @@ class Execution:
     def warm_up_runs(self, setup: Setup) -> int:
         """Before the program takes its final form."""
         return 0
+
+    def outside_backend(self, setup: Setup) -> str | None:
+        """The name of the compiler that it hands its graphs to, unless that is one of torch's own."""
+        return None
 
 
 class Eager(Execution):
@@ -105,6 +110,10 @@ class Compiled(Execution):
     def warm_up_runs(self, setup: Setup) -> int:
         given = _compile_arguments(setup)  # either may turn on CUDA graphs, which record first
         return 2 if "mode" in given or "triton.cudagraphs" in given.get("options", ()) else 0
+
+    def outside_backend(self, setup: Setup) -> str | None:
+        name = setup["compile"]["backend"]
+        return None if re.fullmatch("inductor|cudagraphs|(aot_)?eager.*", name) else name
 
 
 def _compile_arguments(setup: Setup) -> dict[str, Any]:

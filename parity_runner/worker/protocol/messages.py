@@ -72,6 +72,18 @@ class ListVersions(Request[Dict[str, Any]]):
 
 
 @dataclass
+class ListOps(Request[List[str]]):
+    activity = "listing torch's ops"
+
+
+@dataclass
+class TakesBatchSize(Request[bool]):
+    activity = "reading the model file"
+    path: str
+    imports: List[str]
+
+
+@dataclass
 class ListWarnings(Request[List[str]]):
     activity = "listing its warnings"
 
@@ -228,6 +240,7 @@ class OpScript:
     arguments: List[str]
     index: Optional[int]  # of the wrong one among its results
     check: Check
+    is_argument: bool = False  # `index` is that of an argument, which the op overwrites
 
 
 @dataclass
@@ -241,6 +254,7 @@ class OpAtFault:
 class Blame:
     at_fault: OpAtFault
     script: Optional[OpScript] = None
+    is_measured: bool = False  # the op is wrong on the inputs that it got, and not only the one suspect left
 
 
 @dataclass

@@ -80,6 +80,8 @@ class RecordingHeader:
     has_results: bool = False  # False in format 1
     unread: Dict[str, str] = field(default_factory=dict)  # the type of each output that cannot be read
     lacks_gradient: bool = False
+    failed_ops: List[Failure] = field(default_factory=list)  # that the CPU then ran in the device's place
+    ops_on_cpu: List[str] = field(default_factory=list)  # that the backend itself sent there
     is_aligned: bool = False  # it was written from another implementation's, and lacks what did not pair up
     complete: bool = False
 
@@ -214,6 +216,7 @@ class Runs:
     masks: Optional[MaskCheck] = None
     warnings: List[str] = field(default_factory=list)
     unconverted: List[str] = field(default_factory=list)  # the layers that ran eagerly, for want of a program
+    declined: List[str] = field(default_factory=list)  # the units whose programs ran only torch's own ops
     adaptations: List[str] = field(default_factory=list)  # what was changed to make the model run
     loss: Optional[float] = None  # of the run that the next step goes on from
     is_finished: bool = False  # that run and its update ended, and what they left is stored

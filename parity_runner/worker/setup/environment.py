@@ -21,10 +21,14 @@ from .switches import current_values
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "lazy", "xla")
 
 
+def import_all(modules: list[str]) -> None:
+    for module in modules:
+        require(module, f"imports=[{module}]")
+
+
 def resolve_device(setup: dict[str, Any]) -> torch.device:
     """The device, ready for use and current. It never falls back to another."""
-    for module in setup["imports"]:
-        require(module, f"imports=[{module}]")
+    import_all(setup["imports"])
     device = _parse(setup["device"])
     with as_setup_error(f"torch {torch.__version__} cannot start device={device}"):
         devices.of(device).start()

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Sequence
 
 import torch
 
 from ..base import nest
 from ..base.recording import Recording, Writer
-from ..base.tensors import dtype_name, is_complex, is_strided, laid_out
+from ..base.tensors import dtype_name, is_complex, is_inexact, is_strided, laid_out
 from ..models import Batch, Source
 from ..protocol.keys import ROOT, Key
 from .rounding import dtype_for, rounded
+
+
+def scaled_batch(source: Source, step: int, scale: float) -> Batch:
+    batch = source.make_batch(step)
+    if scale == 1:
+        return batch
+    args, kwargs = nest.mapped((batch.args, batch.kwargs), lambda name, t: t * scale if is_inexact(t) else t)
+    return replace(batch, args=args, kwargs=kwargs)
 
 
 def store_batch(batch: Batch, dtypes: Sequence[str], writer: Writer) -> None:

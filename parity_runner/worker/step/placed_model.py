@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping
 
 import torch
 
-from ..base import compat, nest
+from ..base import compat, devices, nest
 from ..base.recording import Recording
 from ..base.tensors import dtype_name, is_complex, is_quantized, is_strided, is_wrapper, laid_out, on_cpu
 from ..models import Source
@@ -19,6 +19,7 @@ from ..protocol.keys import LOSS
 from ..protocol.records import Loaded, Partners, Unmatched
 from . import placement, subclasses, workload
 from .batches import load_batch
+from .layouts import layout_of
 from .loss import Loss
 from .program import Programs
 from .randomness import Rate, switch_dropout_off
@@ -52,6 +53,8 @@ class PlacedModel:
         self._snapshots: dict[int, Snapshot] = {}
         self._left_by_step: list[Snapshot] = []
         self._parameter_names: dict[int, str] = {}
+        self._repacked: set[int] = set()  # the ids of the parameters that an outside backend may have changed
+        self._retired: list[torch.Tensor] = []
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -171,16 +174,17 @@ class PlacedModel:
             device = torch.device("cpu") if name in self.inputs_on_cpu else self.device
             if not is_strided(tensor) or is_complex(tensor):
                 return converted.clone().to(device)
-            keeps_layout = self.setup["memory_format"] == "contiguous"
-            return laid_out(
-                converted, (tensor if keeps_layout else converted).stride(), converted.dtype, device
-            )
+            given = tensor if self.setup["memory_format"] == "contiguous" else converted
+            is_target = name.startswith("2")
+            stride, offset = layout_of(given, "as_given" if is_target else self.job["input_layout"])
+            return laid_out(converted, stride, converted.dtype, device, offset)
 
         return nest.mapped(self.batch, placed)
 
     def reset(self, within: torch.nn.Module) -> None:
         """Undo what earlier passes did to a module and all inside it, and to the random state."""
         with compat.unobserved():
+            self._take_weights_back(within)
             for module in within.modules():
                 if id(module) in self._snapshots:
                     self._snapshots[id(module)].restore()
@@ -188,11 +192,25 @@ class PlacedModel:
             setattr(module, name, rate)
         self.reseed()
 
+    def _take_weights_back(self, within: torch.nn.Module) -> None:
+        """A backend that repacked a weight in place remembers that, in its program or by the address.
+
+        It would misread the old values if they were only put back, so it gets new memory and a new program.
+        """
+        repacked = [parameter for parameter in within.parameters() if id(parameter) in self._repacked]
+        for parameter in repacked:
+            self._retired.append(parameter.data)  # so that its address is not used again
+            parameter.data = parameter.data.clone()
+        if repacked:
+            self.programs.forget()
+            self._programs_with_dropout.forget()
+
     def reseed(self) -> None:
         if self.source.seen:
             self.source.seen.restore_random_state()
         else:
             seed_everything(self.seed)
+            devices.of(self.device).seed(self.seed)
 
     def initial_parameter(self, name: str) -> torch.Tensor | None:
         return self._workload.get(workload.state_key(name))
@@ -212,6 +230,8 @@ class PlacedModel:
         """Few models change a parameter, so `reset` keeps no copy of one until a pass has."""
         self.is_first_pass = False
         names = {id(parameter): name for name, parameter in changed.items()}
+        if self.programs.outside_backend:
+            self._repacked.update(names)
         for module in self.model.modules() if names else ():
             for parameter in module.parameters(recurse=False):
                 initial = self.initial_parameter(names.get(id(parameter), ""))

@@ -10,11 +10,12 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 
 from ..base import nest
-from ..base.tensors import digest, is_complex, is_strided, laid_out, on_cpu
+from ..base.tensors import copy_on, digest, is_complex, is_strided
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS, Exported
 from ..protocol.keys import ROOT
 from .exported_layers import ExportedLayers
+from .outside_backend import OutsideBackend
 
 _LONGEST_REASON = 1500  # characters. An exporter's message goes on with whole graphs.
 
@@ -30,6 +31,26 @@ class Programs:
         self._layers = ExportedLayers(execution, device) if isinstance(execution, Exported) else None
         self._converted: dict[Any, Callable[..., Any]] = {}
         self.unconverted: dict[str, None] = {}  # the parts that run eagerly, for want of a program
+        name = execution.outside_backend(setup)
+        self.outside_backend = OutsideBackend(name) if name else None
+        if name:
+            self._setup = {**setup, "compile": {**setup["compile"], "backend": self.outside_backend}}
+        self._own_work: dict[str, list[bool]] | None = None  # by module, while the backend is probed
+
+    def forget(self) -> None:
+        self._converted.clear()
+
+    @contextlib.contextmanager
+    def probed(self) -> Iterator[list[str]]:
+        """On exit, the list has the modules that ran meanwhile, and with no work of the outside backend's."""
+        declined: list[str] = []
+        own_work: dict[str, list[bool]] = {}
+        self._own_work = own_work
+        try:
+            yield declined
+        finally:
+            self._own_work = None
+        declined += [name for name, graphs in own_work.items() if graphs and not any(graphs)]
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: self._run(name, args, kwargs)
@@ -42,6 +63,9 @@ class Programs:
             form = tuple(map(_form_of, nest.leaves_in((args, kwargs), (torch.Tensor, int, float, str))))
         if (name, form) not in self._converted:
             self._converted[name, form] = self._convert(name, args, kwargs)
+        if self.outside_backend and self._own_work is not None:
+            with self.outside_backend.probed(self._own_work.setdefault(name, [])):
+                return self._converted[name, form](*args, **kwargs)
         with _overwrites_noted((args, kwargs) if self._layers else ()):
             return self._converted[name, form](*args, **kwargs)
 
@@ -109,4 +133,4 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.clone()
     if not is_strided(tensor) or is_complex(tensor) or copy.stride() == tensor.stride():
         return copy
-    return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, tensor.device)
+    return copy_on(tensor.device, tensor)

@@ -24,6 +24,7 @@ from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
 from ..setup import attention, tf32
 from . import workload
+from .cpu_ops import CpuStandIn
 from .float64_ops import Float64Ops
 from .placed_model import PlacedModel
 from .randomness import portable_draws
@@ -58,6 +59,7 @@ class Stepper:
     input_gradients: bool = True  # of every float input, or only of those that the user asked for
     widens: bool = False  # it keeps the model's own casts from narrowing float64
     followed: Recording | None = None  # on a side that replays another
+    goes_on: bool = False  # past an op that raises, by running it on the CPU
 
     @property
     def candidate_dtype(self) -> str | None:
@@ -128,6 +130,7 @@ class Stepper:
                     stack.enter_context(shared_epsilons(observer, self.candidate_dtype))
                     stack.enter_context(shared_paths(observer))
                     handlers.insert(int(self.widens), OpWatch(observer, self.candidate_dtype))
+                    handlers += [CpuStandIn(observer)] if self.goes_on else []
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
             yield
 
@@ -201,6 +204,7 @@ class Stepper:
         placed, inputs = self.placed, dict(nest.tensors_in(arguments))
         maker_of = observer.maker_of if observer else lambda value: CallId(ROOT, 0)
         results = Results(output, maker_of, placed.initial_parameter)
+        results.has_backward = placed.source.has_backward
         results.add_gradients(placed.gradients())
         buffers = workload.grouped(dict(placed.model.named_buffers()), placed.partners)
         results.add(

@@ -7,12 +7,14 @@ from typing import Any, Collection, Mapping, Sequence
 import numpy as np
 import torch
 
+from ..base import nest
 from ..base.recording import Recording, Writer
 from ..base.tensors import (
     dense,
     digest,
     dtype_name,
     is_complex,
+    is_inexact,
     is_real,
     is_strided,
     overwrite,
@@ -22,7 +24,7 @@ from ..protocol.errors import SetupError
 from ..protocol.keys import ROOT, Key
 from ..protocol.messages import BuiltWeights, Prepare
 from ..protocol.records import Partners, Unmatched
-from .batches import store_batch
+from .batches import scaled_batch, store_batch
 from .rounding import dtype_for, rounded
 from .subclasses import refuse_sharded
 from .telling_weights import calibrate_batch_norm, vary_uniform_weights
@@ -83,13 +85,17 @@ def prepare(
     source: Source, partners: Partners, job: dict[str, Any], request: Prepare, writer: Writer
 ) -> None:
     """Store the state and a batch, both rounded so that either side can hold them."""
-    batch, state = source.make_batch(1), state_of(source.model)
+    batch, state = scaled_batch(source, 1, job["input_scale"]), state_of(source.model)
     refuse_sharded(source.model, (batch.args, batch.kwargs))
     # What we change must reach the other side. It cannot reach weights that were computed from these.
     shared = set() if partners.derived or source.seen else set(request.shared)
     changeable = {own: tensor for own, tensor in state.items() if partners.names.get(own, own) in shared}
     parameters = {own: p for own, p in changeable.items() if isinstance(p, torch.nn.Parameter)}
     notes = vary_uniform_weights(parameters, job["seed"])
+    if job["input_scale"] != 1 and not any(
+        is_inexact(t) for _, t in nest.tensors_in((batch.args, batch.kwargs))
+    ):
+        notes.append("input_scale has no effect: the model has no float input.")
     if job["mode"] == "eval":
         notes += calibrate_batch_norm(source.model, changeable.values(), batch.args, batch.kwargs)
     for name, parts in grouped(state, partners).items():

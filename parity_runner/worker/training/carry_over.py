@@ -15,7 +15,7 @@ from ..protocol import trace
 from ..protocol.formats import FORMATS, Precision, narrowest
 from ..protocol.keys import LOSS, Key
 from ..step import workload
-from ..step.batches import store_batch
+from ..step.batches import scaled_batch, store_batch
 from ..step.failure import failure_of
 from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
@@ -67,7 +67,9 @@ def prepare_next(placed: PlacedModel, earlier: str, folder: str) -> None:
             if key.role in ("state", _ATTRIBUTE):
                 details = {name: entry[name] for name in ("is_parameter", "computed_in") if name in entry}
                 writer.add(key, left[key], **details)
-        store_batch(placed.source.make_batch(header.step + 1), header.dtypes, writer)
+        store_batch(
+            scaled_batch(placed.source, header.step + 1, placed.job["input_scale"]), header.dtypes, writer
+        )
 
 
 def go_on(placed: PlacedModel, folder: str, is_candidate: bool) -> None:

@@ -1,0 +1,66 @@
+"""`experiment=kernel`, for a live function or module."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from ..config.catalog import PRESETS
+from ..config.validate import ConfigError
+from ..samples import combinations, excusing_blind_samples
+from ..tables.store import concat, write_tables
+from ..views.breaking import what_breaks_it
+from ..views.files import write_views
+from ..views.run import runs_of
+from ..views.sweep import Sweep
+from ..worker.models.data import DEFAULT_BATCH_SIZE
+from .compare import compare
+from .live import callers_state_kept
+from .report import Report
+
+
+def assert_kernel(
+    model: Callable[..., Any], inputs: Any, *, output_dir: str | PathLike[str] | None = None, **arguments: Any
+) -> Report:
+    """As `assert_parity`, over small and large values, strides, batch sizes and dtypes.
+
+    Batch sizes are tried only if `inputs` is a function that makes the inputs for one.
+    `dtype`, `input_scale`, `input_layout` and `batch_size` each take a value, or a list to try.
+    Raises AssertionError with a sentence on what breaks the model.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    axes: Any = OmegaConf.to_container(OmegaConf.load(PRESETS / "experiment" / "kernel.yaml"))
+    one_at_a_time, folder = axes.pop("one_at_a_time"), None if output_dir is None else Path(output_dir)
+    if "batch_size" in arguments and not callable(inputs):
+        raise ConfigError(
+            "batch_size needs a function as inputs, such as lambda size: torch.randn(size, 64)."
+        )
+    axes["batch_size"] = [DEFAULT_BATCH_SIZE, *axes["batch_size"][1:]] if callable(inputs) else [None]
+    for key in axes.keys() & arguments.keys():
+        given = arguments.pop(key)
+        axes[key] = list(given) if isinstance(given, list | tuple | range) else [given]
+        if not axes[key]:
+            raise ConfigError(f"{key} has no values.")
+
+    parts = []
+    for number, values in enumerate(combinations(axes, one_at_a_time)):
+        keys = dict(zip(axes, values, strict=True))
+        overrides = [f"{key}={str(value).removeprefix('torch.')}" for key, value in keys.items()]
+        size = keys.pop("batch_size")
+        with callers_state_kept():
+            torch.manual_seed(arguments.get("seed", 0))
+            batch = inputs(size) if callable(inputs) else inputs
+        report = compare(model, batch, output_dir=folder and folder / str(number), **arguments, **keys)
+        parts.append(report._tables.with_run_columns(overrides=overrides, batch_size=size))
+
+    tables = excusing_blind_samples(concat(parts))
+    if folder:
+        write_tables(tables, folder)
+        write_views(tables, folder)
+    report = Report(tables, folder)
+    if not report.passed:
+        raise AssertionError(f"{what_breaks_it(Sweep(runs_of(tables)))}\n\n{report!r}".strip())
+    return report
