@@ -12,6 +12,7 @@ from ..config.validate import ConfigError
 from ..job import run_job
 from ..tables.store import write_tables
 from ..views.files import write_views
+from ..worker.base import compat
 from ..worker.models import as_module
 from ..worker.protocol.errors import SetupError
 from .live import arguments_of, callers_state_kept, own_setup, source_of
@@ -44,8 +45,9 @@ def compare(
         other = None if reference_model is None else as_module(reference_model)
     except SetupError as error:
         raise ConfigError(str(error)) from None
-    name = getattr(model, "__name__", type(model).__name__)
-    job = job_from({**own_setup(module, arguments_of(inputs)), **keys}, name, other is not None)
+    job = job_from(
+        {**own_setup(module, arguments_of(inputs)), **keys}, compat.name_of(model), other is not None
+    )
     folder = None if output_dir is None else Path(output_dir)
 
     def live(wanted: Model) -> LocalWorker:

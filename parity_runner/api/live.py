@@ -39,6 +39,7 @@ def model_copy(model: torch.nn.Module) -> torch.nn.Module:
     # deepcopy refuses tensors that are in a graph, as weight_norm and cached activations leave behind.
     attributes = [value for module in model.modules() for value in vars(module).values()]
     memo: dict[int, Any] = {id(t): t.detach().clone() for _, t in nest.tensors_in(attributes) if t.grad_fn}
+    memo |= {id(value): value for value in attributes if compat.is_op(value)}
     # torch.func.functional_call puts such tensors in the parameters' places.
     memo |= {id(p): torch.nn.Parameter(memo[id(p)]) for p in model.parameters() if p.grad_fn}
     try:

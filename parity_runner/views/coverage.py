@@ -1,5 +1,6 @@
 """A sweep over torch's ops, as a table of op by dtype."""
 
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from .sweep import Sweep
 
 STATES = ("right", "on the CPU", "wrong", "loses digits", "missing", "fails", "unchecked")
 _OF_VERDICTS = {"mismatch": "wrong", "precision_loss": "loses digits", "crash": "fails"}
+_OF_DTYPE = re.compile(r"dtype|\bb?float16\b|\bhalf\b", re.IGNORECASE)  # each op refuses one in its own words
 
 
 class Cell(NamedTuple):
@@ -53,4 +55,8 @@ def coverage_of(sweep: Sweep) -> Coverage | None:
 def _state_of(run: Run) -> str:
     if run.verdict in PASSES:
         return "on the CPU" if run.row["ops_on_cpu"] else "right"
-    return "missing" if run.row["cause"] == "unsupported_op" else _OF_VERDICTS.get(run.verdict, "unchecked")
+    message = (run.row["error"] or "").rpartition("Error: ")[2]
+    is_missing = run.row["cause"] == "unsupported_op" or (
+        run.verdict == "crash" and _OF_DTYPE.search(message)
+    )
+    return "missing" if is_missing else _OF_VERDICTS.get(run.verdict, "unchecked")

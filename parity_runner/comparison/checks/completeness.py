@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...judge.gaps import gap, gaps_in, gaps_of_nans
+from ...worker.protocol import trace
 from ..names import named_call
 from .findings import Findings
 from .replay import Replay
@@ -17,8 +18,7 @@ def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
     """`replays` are those of the candidate's recordings, the finest first."""
     complete = [replay for replay in replays if replay.header.complete]
     if not complete:
-        detail = "The model runs, but not under observation, so no result was compared."
-        return Findings([gap("forward", "unobserved", detail)])
+        return Findings([gap("forward", "unobserved", _why_unobserved(replays[0]))])
     finest = complete[0]
     found = Findings(gaps_in(finest.reply, finest.observations, backward))
     if not finest.header.has_results:
@@ -34,3 +34,16 @@ def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
             gap("forward", "unobserved", f"The reference raises on the whole program. {failure.error}")
         )
     return found
+
+
+def _why_unobserved(layers: Replay) -> str:
+    opening = "The model runs, but not under observation, so no result was compared."
+    failure = layers.recorded.runs.failures.get(trace.LAYERS)
+    if failure is None:
+        return opening
+    cause = (
+        " Its tensors cannot be read with Python dispatch off, as where a backend is a tensor subclass."
+        if "out of meta tensor" in failure.error
+        else ""
+    )
+    return f"{opening}{cause} Observing raised {failure.error.splitlines()[-1]}"

@@ -48,7 +48,8 @@ def _swapped_calls(layers: Replay, relaxed: Setup) -> list[CallId]:
     is_swapping = (
         candidate.description.environment.get("deterministic_algorithms") and relaxed.device != "cpu"
     )
-    if not (is_swapping and layers.header.saw_ops and layers.reference.description.is_arbiter):
+    saw_ops = layers.header.saw_ops and layers.header.complete
+    if not (is_swapping and saw_ops and layers.reference.description.is_arbiter):
         return []
     if candidate.is_live:
         found = candidate.ask(CallsWithOtherOps(layers.recording, asdict(relaxed.determinism)))

@@ -369,3 +369,13 @@ def compile_backend(name: str) -> Callable[..., Any]:
 def copy_of_graph(graph: Any) -> Any:
     """It shares the weights of the original."""
     return torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+
+
+def is_op(value: Any) -> bool:
+    """Whether it is an op as `torch.ops` or `torch.library.custom_op` gives it."""
+    return type(value).__name__ in ("OpOverload", "OpOverloadPacket", "CustomOpDef")
+
+
+def name_of(function: Any) -> str:
+    own = function._name if type(function).__name__ == "CustomOpDef" else getattr(function, "__name__", None)
+    return own or type(function).__name__

@@ -104,7 +104,11 @@ class _Xla(Device):
         importlib.import_module("torch_xla").manual_seed(seed)
 
     def finish_step(self) -> None:
+        # Ending a step moves the generator on, and an observed run ends many more than a plain one.
+        model = importlib.import_module("torch_xla.core.xla_model")
+        state = model.get_rng_state()
         importlib.import_module("torch_xla").sync(wait=True)
+        model.set_rng_state(state)
 
 
 _SPECIAL = {"lazy": _Lazy, "xla": _Xla}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ..protocol.messages import OP_TABLE
 from . import op_samples
 from .source import Batch, Source, copied_source
 
+# These read memory beyond their inputs' values, need a GPU, take sparse tensors, or depend on the dtype.
+_LEFT_OUT = re.compile("empty|resize|partial_views|jiterator|sparse|nextafter|^(c?half|bfloat16|c?float)$")
 _RECIPE = """{definitions}
 
 from {table} import op_db
@@ -28,9 +31,7 @@ def checkable_ops() -> dict[str, Any]:
 
 
 def _is_checkable(info: Any) -> bool:
-    # These give whatever the memory held, need a GPU, or take sparse tensors.
-    is_special = any(word in info.full_name for word in ("empty", "resize", "jiterator", "sparse"))
-    return info.supports_dtype(torch.float64, "cpu") and not is_special
+    return info.supports_dtype(torch.float64, "cpu") and not _LEFT_OUT.search(info.full_name)
 
 
 def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
@@ -40,15 +41,14 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     if job["data"]["source"] != "random" or job["batch_size"] or model["args"]:
         raise SetupError("model=op runs torch's own samples, so it takes no data, batch_size or model.args.")
     dtype = getattr(torch, job["dtype"] if job["dtype"] in FORMATS else "float32")
+    # Where the CPU lacks the op in that dtype, it often cannot make the samples in it either.
+    dtype = dtype if ops[name].supports_dtype(dtype, "cpu") else torch.float32
     with as_setup_error(f"torch cannot make samples of {name} in {job['dtype']}"):
         module = op_samples.OpSamples(ops[name], dtype)
-    if not list(module.children()):
-        raise SetupError(f"torch has no sample of {name} with values to compare in {job['dtype']}.")
-
-    def make_batch() -> Batch:
-        samples = op_samples.chosen_samples(ops[name], dtype, module.has_backward)
-        inputs = {f"sample{n}": [t.detach() for t in op_samples.tensors_of(s)] for n, s in samples.items()}
-        return Batch((inputs,))
-
+    samples: dict[str, Any] = dict(module.named_children())
+    if not samples:
+        raise SetupError(f"torch has no sample of {name} that gives values to compare in {job['dtype']}.")
+    batch = Batch(({label: sample.tensors for label, sample in samples.items()},))
     recipe = _RECIPE.format(definitions=copied_source(op_samples), table=OP_TABLE, name=name, dtype=dtype)
-    return Source(module, make_batch, recipe=recipe, has_backward=module.has_backward)
+    has_backward = any(any(sample.differentiable) for sample in samples.values())
+    return Source(module, lambda: batch, recipe=recipe, has_backward=has_backward)

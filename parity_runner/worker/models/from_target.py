@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
+from ..base import compat
 from ..protocol.error_hints import as_setup_error, require, unknown_choice
 from ..protocol.errors import SetupError
 from .data import Sample, sample_batch, sample_shape
@@ -44,6 +45,8 @@ def _instantiate(value: Any, imports: list[str]) -> tuple[Any, str]:
 
     target = value["_target_"]
     constructor = locate(target, imports, "model")
+    if compat.is_op(constructor) and not entries:  # it is the model, and builds none
+        return constructor, target
     args, args_text = entries.pop("_args_", ([], ""))
     arguments = [f"*{args_text}"] if args else []
     arguments += [f"{key}={text}" for key, (_, text) in entries.items()]

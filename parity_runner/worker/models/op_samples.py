@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-_MOST_SAMPLES = 4
+_MOST_TRIED = 60
+_MOST_KEPT = 4
+_NOISE = 1e-12  # a gradient below this is zero, but for float64's round-off
 
 
 class OpSample(nn.Module):
@@ -16,72 +18,78 @@ class OpSample(nn.Module):
     def __init__(self, info: Any, sample: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self._info, self._dtype = info, dtype
-        # These two leave out what a result is free to choose, such as the signs of singular vectors.
-        self._call, self._well_defined = info.gradcheck_wrapper, sample.output_process_fn_grad
-        leaves, self._nesting = _pytree().tree_flatten((sample.input, sample.args, sample.kwargs))
-        self._leaves = [_Given(leaf.requires_grad) if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        # It follows the module's dtype and device, which an op that makes a tensor is to be told.
-        self.register_buffer("like", torch.zeros(1), persistent=False)
+        self._leaves, self._nesting = _pytree().tree_flatten((sample.input, sample.args, sample.kwargs))
+        self._well_defined = sample.output_process_fn_grad  # it drops what is arbitrary, such as a sign
+        self.tensors = [leaf.detach() for leaf in self._leaves if torch.is_tensor(leaf)]
+        self.differentiable = [leaf.requires_grad for leaf in self._leaves if torch.is_tensor(leaf)]
+        # It follows the module's dtype and device, which an op that makes a tensor has to be told.
+        self.register_buffer("like", torch.zeros(1, dtype=torch.float64), persistent=False)
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        remaining = iter(tensors)
-        leaves = [
-            each.taken(next(remaining)) if isinstance(each, _Given) else self._placed(each)
-            for each in self._leaves
-        ]
+        given = (tensor if has else tensor.detach() for tensor, has in zip(tensors, self.differentiable))
+        leaves = [next(given) if torch.is_tensor(leaf) else self._placed(leaf) for leaf in self._leaves]
         first, args, kwargs = _pytree().tree_unflatten(leaves, self._nesting)
-        return self._well_defined(self._call(self._info.op, first, *args, **kwargs))
+        output = self._well_defined(self._info.gradcheck_wrapper(self._info.op, first, *args, **kwargs))
+        # An op that returns its input has given an answer too.
+        return output.clone() if output is first and torch.is_tensor(output) else output
 
     def _placed(self, value: Any) -> Any:
         if isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu"):
             return self.like.device
         return self.like.dtype if value is self._dtype else value
 
+    def make_telling(self) -> bool:
+        """Try it in float64, and mend what would leave nothing to judge. Returns whether that is enough."""
+        inputs, outputs = self._in_float64()
+        if _is_much_nan(outputs):  # many samples lie half outside their op's domain
+            self.tensors = [each.abs() if each.is_floating_point() else each for each in self.tensors]
+            inputs, outputs = self._in_float64()
+        floats = [output for output in outputs if output.is_floating_point()]
+        for output in (output for output in floats if output.requires_grad):
+            output.backward(torch.linspace(1, 2, output.numel()).view(output.shape), retain_graph=True)
+        self.differentiable = [t.grad is not None and bool((t.grad.abs() > _NOISE).any()) for t in inputs]
+        is_wide = all(output.dtype == torch.float64 for output in floats)
+        return is_wide and not _is_much_nan(outputs) and (not outputs or any(t.numel() for t in outputs))
 
-class _Given:
-    def __init__(self, is_differentiable: bool) -> None:
-        self._is_differentiable = is_differentiable
+    def _in_float64(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        inputs = [each.double() if each.is_floating_point() else each for each in self.tensors]
+        inputs = [each.clone().requires_grad_(has) for each, has in zip(inputs, self.differentiable)]
+        outputs = filter(torch.is_tensor, _pytree().tree_leaves(self(*(each.clone() for each in inputs))))
+        return inputs, [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in outputs]
 
-    def taken(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if self._is_differentiable else tensor.detach()
+
+def _is_much_nan(tensors: list[torch.Tensor]) -> bool:
+    return any(3 * int(tensor.isnan().sum()) > tensor.numel() for tensor in tensors)
 
 
 class OpSamples(nn.Module):
+    """Its children are named by their numbers among the op's samples."""
+
     def __init__(self, info: Any, dtype: torch.dtype) -> None:
         super().__init__()
-        self.has_backward = info.supports_autograd and torch.float64 in info.supported_backward_dtypes("cpu")
-        for number, sample in chosen_samples(info, dtype, self.has_backward).items():
-            self.add_module(f"sample{number}", OpSample(info, sample, dtype))
+        has_backward = info.supports_autograd and torch.float64 in info.supported_backward_dtypes("cpu")
+        given = info.sample_inputs("cpu", dtype, requires_grad=has_backward)
+        samples = {number: OpSample(info, sample, dtype) for number, sample in enumerate(given)}
+        sizes = {number: sum(t.numel() for t in sample.tensors) for number, sample in samples.items()}
+        telling = [number for number in samples if sizes[number] > 1] or list(samples)
+        usable = [number for number in _spaced(telling, _MOST_TRIED) if _is_usable(samples[number])]
+        # The largest, and others from all along the list, as their options differ.
+        for number in sorted({*sorted(usable, key=sizes.__getitem__)[-1:], *_spaced(usable, _MOST_KEPT - 1)}):
+            self.add_module(f"sample{number}", samples[number].to(dtype))
 
     def forward(self, inputs: dict[str, list[torch.Tensor]]) -> dict[str, Any]:
         return {name: sample(*inputs[name]) for name, sample in self.named_children()}
 
 
-def tensors_of(sample: Any) -> list[torch.Tensor]:
-    leaves = _pytree().tree_leaves((sample.input, sample.args, sample.kwargs))
-    return [leaf for leaf in leaves if torch.is_tensor(leaf)]
+def _is_usable(sample: OpSample) -> bool:
+    try:
+        return all(tensor.layout == torch.strided for tensor in sample.tensors) and sample.make_telling()
+    except (RuntimeError, TypeError, ValueError):  # so the reference could not run it
+        return False
 
 
-def chosen_samples(info: Any, dtype: torch.dtype, backward: bool) -> dict[int, Any]:
-    """By their numbers in the table: the largest, and others evenly spaced, as their options differ."""
-    samples = dict(enumerate(info.sample_inputs("cpu", dtype, requires_grad=backward)))
-    sizes = {
-        number: sum(tensor.numel() for tensor in tensors_of(sample))
-        for number, sample in samples.items()
-        if all(tensor.numel() and tensor.layout == torch.strided for tensor in tensors_of(sample))
-        and not _names_other_dtype(sample, dtype)
-    }
-    numbers = [number for number, size in sizes.items() if size > 1] or list(sizes)
-    spaced = numbers[::-1][:: -(-len(numbers) // (_MOST_SAMPLES - 1)) or 1]
-    return {
-        number: samples[number] for number in sorted({*spaced, *sorted(numbers, key=sizes.__getitem__)[-1:]})
-    }
-
-
-def _names_other_dtype(sample: Any, dtype: torch.dtype) -> bool:
-    """Such a sample asks for another precision than the one that is to be judged."""
-    leaves = _pytree().tree_leaves((sample.args, sample.kwargs))
-    return any(isinstance(leaf, torch.dtype) and leaf.is_floating_point and leaf != dtype for leaf in leaves)
+def _spaced(numbers: list[int], most: int) -> list[int]:
+    return numbers[::-1][:: -(-len(numbers) // most) or 1]
 
 
 def _pytree() -> Any:

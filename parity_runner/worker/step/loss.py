@@ -50,7 +50,7 @@ class Loss(FunctionModule):
     def _projection(self, name: str, output: torch.Tensor) -> torch.Tensor:
         """A plain sum would not do: after a normalisation it has no gradient."""
         if is_complex(output):
-            output = torch.view_as_real(output)
+            output = torch.view_as_real(output.resolve_conj())
         if self._scale and output.dtype == torch.float16:  # as autocast does for torch's losses
             output = output.float()
         generator = np.random.RandomState([self._seed % 2**32, zlib.crc32(name.encode())])
