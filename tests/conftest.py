@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import textwrap
@@ -13,9 +14,16 @@ from parity_runner.config.validate import checked
 from parity_runner.job import run_job
 
 
-def pytest_configure():
+def pytest_configure(config):
     # The processes of `pytest -n` inherit this. OpenMP's waiting threads would spin on each other's cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    # By now millions of objects have been imported, and each full collection would walk them all.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -34,11 +42,13 @@ def _seeded():
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs a job in real worker processes. `model` is a builtin's name, or the text of a model file."""
+    """Runs a job in real worker processes. `model` is a `Model`, a name, or the text of a model file."""
     numbers = itertools.count()
 
     def run_job_on(model, reference=None, **keys):
-        if "\n" in model:
+        if isinstance(model, Model):
+            described = model
+        elif "\n" in model:
             path = tmp_path / "net.py"
             path.write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(model))
             described = Model(source="file", path=str(path))

@@ -16,7 +16,7 @@ def run_command(line):
     command, _, verdict = line.partition("  # ")
     done = subprocess.run([sys.executable, *shlex.split(command)[1:]], capture_output=True, text=True)
     assert done.returncode == (1 if verdict else 0), done.stdout + done.stderr
-    assert f"{verdict}: " in done.stdout or not verdict
+    assert re.search(f"^{verdict}(:| at) ", done.stdout, re.MULTILINE) or not verdict
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,12 +1,13 @@
 """A young backend for tests: the device `toy`, registered through PrivateUse1 on import (torch 2.10 on).
 
 Its tensors have real storages, strides and views. It has few kernels, no float64, and no fallback to the CPU.
-Put this folder on PYTHONPATH, and run with `device=toy imports=[toy_backend]`. Two variables spoil it, and
+Put this folder on PYTHONPATH, and run with `device=toy imports=[toy_backend]`. Three variables spoil it, and
 are read at each call:
 
     TOY_BACKEND_FAULT=threshold_backward        that op's results are 1% too large
     TOY_BACKEND_FAULT=convolution_backward:1.5  or too large by this factor
-    TOY_BACKEND_MISSING=native_batch_norm       that op raises, as one that has no kernel does
+    TOY_BACKEND_MISSING=native_batch_norm,mm    those ops raise, as one that has no kernel does
+    TOY_BACKEND_ON_CPU=sigmoid                  that op copies its operands to the CPU, as a fallback does
 """
 
 import os
@@ -44,9 +45,10 @@ def compute_kernel(name):
     family = name.partition(".")[0]
 
     def kernel(*args, **kwargs):
-        if os.environ.get("TOY_BACKEND_MISSING") == family:
+        if family in os.environ.get("TOY_BACKEND_MISSING", "").split(","):
             raise NotImplementedError(f"Could not run 'aten::{name}' with arguments from the 'toy' backend.")
-        host_args, host_kwargs = tree_map_only(torch.Tensor, operand, (args, kwargs))
+        read = torch.Tensor.cpu if os.environ.get("TOY_BACKEND_ON_CPU") == family else operand
+        host_args, host_kwargs = tree_map_only(torch.Tensor, read, (args, kwargs))
         results = overload(name)(*host_args, **host_kwargs)
         faulty, _, factor = os.environ.get("TOY_BACKEND_FAULT", "").partition(":")
         if faulty == family:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from namespaces import only_loopback
 
 from parity_runner.cli.fingerprint import fingerprint
 from parity_runner.config.schema import Job, Model
@@ -216,14 +216,6 @@ def test_the_fingerprint_follows_the_config_the_model_and_the_backend(tmp_path, 
     assert len(set(seen)) == len(seen)
 
 
-def _only_loopback():
-    """Ray looks for outside addresses, so it runs where there are none."""
-    wrapper = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*wrapper, "true"], capture_output=True).returncode:
-        pytest.skip("cannot make a network namespace")
-    return wrapper
-
-
 @pytest.mark.parametrize(
     ("launcher", "plugin"), [("joblib", "joblib"), ("submitit_local", "submitit"), ("ray", "ray")]
 )
@@ -242,7 +234,7 @@ def test_every_launcher_gives_the_same_tables_and_loses_only_a_dead_workers_job(
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path
         wrapper = []
         if launcher == "ray":
-            wrapper = _only_loopback()
+            wrapper = only_loopback()
             env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": short, "HOME": short}
             words += ["+hydra.launcher.ray.init.num_cpus=1", "hydra.launcher.ray.remote.max_retries=0"]
         sweep = Sweep(tmp_path, *words, wrapper=wrapper, env=env).finished()

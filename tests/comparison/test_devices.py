@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from nets import Spoilt, chain, model_file, randn, scaled
+from torch import nn
 
+from parity_runner import compare
 from parity_runner.worker.base.compat import RELEASE
 
 
@@ -37,9 +40,63 @@ def test_an_op_that_the_backend_lacks(on_toy, monkeypatch):
     assert "no kernel for aten.native_batch_norm_backward" in report.row.summary
 
 
+def test_one_run_lists_the_missing_ops_the_wrong_ones_and_those_on_the_cpu(on_toy):
+    env = {
+        "TOY_BACKEND_MISSING": "native_batch_norm,max_pool2d_with_indices_backward",
+        "TOY_BACKEND_FAULT": "relu",
+        "TOY_BACKEND_ON_CPU": "addmm",
+    }
+    report = on_toy("mnist_bn", env=env)
+    assert (report.verdict, report.culprit_op) == ("crash", "aten.native_batch_norm")
+    assert report.culprits[["op", "cause", "phase"]].values.tolist() == [
+        ["aten.native_batch_norm", "unsupported_op", "forward"],
+        ["aten.max_pool2d_with_indices_backward", "unsupported_op", "backward"],
+        ["aten.relu", "wrong_value", "forward"],
+    ]
+    assert list(report.culprits.modules[0]) == ["bn1", "bn2"]
+    assert list(report.row.ops_on_cpu) == ["aten.addmm"]
+    assert "2 missing and 1 wrong" in report.row.summary and "aten.addmm" in repr(report)
+
+
+def test_the_cpu_stands_in_for_any_layer_without_a_false_alarm(on_toy):
+    report = on_toy("layers")
+    assert set(report.culprits.cause) == {"unsupported_op"}
+    assert {"aten.elu", "aten.elu_backward", "aten._thnn_fused_gru_cell_backward"} <= set(report.culprits.op)
+    recurrent = report.tensors.query("module in ('lstm', 'gru') and role == 'param_grad'")
+    assert len(recurrent) == 8 and set(recurrent.verdict) == {"round_off"}
+    assert not len(report.row.ops_on_cpu)
+
+
+def test_a_model_that_catches_a_missing_op_takes_its_own_way(on_toy):
+    caught = """
+def function(x):
+    try:
+        return torch.tanh(x)
+    except NotImplementedError:
+        return torch.sigmoid(x + x) * 2 - 1
+"""
+    report = on_toy(model_file("function", before=caught))
+    assert report.verdict == "round_off", report
+
+
+def test_a_dtype_that_the_cpu_lacks_is_a_missing_op():
+    net = chain(pool=nn.AvgPool3d(2), after=Spoilt(scaled(0.2)))
+    report = compare(net, randn(2, 3, 4, 4, 4), dtype="bfloat16")
+    assert report.culprits[["cause", "phase"]].values.tolist() == [
+        ["unsupported_op", "forward"],
+        ["unsupported_op", "backward"],
+        ["wrong_value", "forward"],
+    ]
+
+
 def test_the_lazy_device(run):
     report = run("mnist_cnn", device="lazy")
     assert report.verdict == "round_off", report
+
+
+def test_an_op_that_torchs_own_fallback_sends_to_the_cpu(run):
+    report = run(model_file("lambda x: torch.erfinv(x.tanh())"), device="lazy", backward=False)
+    assert (report.verdict, list(report.row.ops_on_cpu)) == ("round_off", ["aten.erfinv"])
 
 
 def test_a_missing_device_is_an_error(run):

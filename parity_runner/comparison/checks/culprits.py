@@ -124,7 +124,7 @@ class Culprits:
 
     def add_crash(self, replay: Replay | None, failure: Failure) -> Culprit:
         call = replay.call(failure.call) if replay else CallRecord(failure.call)
-        missing_op = re.search(r"(?:Could not run|The operator) '([\w:]+)", failure.error)
+        missing_op = re.search(r"(?:Could not run|The operator) '(\w+::\w+)", failure.error)
         is_missing = missing_op or (failure.op and _NOT_IMPLEMENTED.search(failure.error))
         cause = "unsupported_op" if is_missing else failure.cause
         row = Culprit("crash", cause, [module_name(failure.call)], call.kind, failure.phase, call.source)

@@ -35,6 +35,7 @@ class Use(NamedTuple):
     run: Callable[..., Any]
     arguments: dict[Any, Any]
     source: str | None
+    read: set[int]  # of an op with several results: the positions of those that the forward pass went on with
 
 
 class CustomUses:
@@ -44,9 +45,11 @@ class CustomUses:
         self._observer = observer
         self._inside_function = 0
         self.uses: dict[tuple[str, Any], Use] = {}
+        self._results: dict[int, tuple[torch.Tensor, Use, int]] = {}  # of those ops, by id
 
     def __call__(self, cls: Any, phase: str, run: Callable[[], Any], args: Any) -> Any:
         if phase == "forward":
+            self._note_reading(args)
             has_context = args and isinstance(args[0], torch.autograd.function.BackwardCFunction)
             code = inspect.unwrap(cls.backward).__code__
             arguments = nest.packed(args[1:] if has_context else args, {})
@@ -60,18 +63,42 @@ class CustomUses:
     def on_op(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """An op handler. An op inside a function has no formula of its own to answer for."""
         is_users = op.namespace not in _TORCHS_OWN_OPS and not self._inside_function
-        if is_users and not self._observer.in_backward and compat.op_has_formula(op):
+        if self._observer.in_backward:
+            return proceed(op, args, kwargs)
+        if self._results and compat.op_family(op) != "detach":
+            self._note_reading((list(args), kwargs))
+        is_checked = is_users and compat.op_has_formula(op)
+        use = (
             self._keep(op, compat.op_name(op), op, nest.packed(tuple(args), kwargs), source_line())
-        return proceed(op, args, kwargs)
+            if is_checked
+            else None
+        )
+        result = proceed(op, args, kwargs)
+        if use and isinstance(result, tuple):
+            self._results.update(
+                {id(t): (t, use, position) for position, t in enumerate(_real_outputs(result))}
+            )
+        return result
 
-    def _keep(self, kind: Any, name: str, run: Any, arguments: dict[Any, Any], source: str | None) -> None:
+    def _note_reading(self, arguments: Any) -> None:
+        for _, tensor in nest.tensors_in(arguments) if self._results else ():
+            if id(tensor) in self._results:
+                _, use, position = self._results.pop(id(tensor))
+                use.read.add(position)
+
+    def _keep(
+        self, kind: Any, name: str, run: Any, arguments: dict[Any, Any], source: str | None
+    ) -> Use | None:
         call = self._observer.current
         if call is None or (call.id.module, kind) in self.uses:
-            return
+            return None
         has_gradient = any(_is_differentiable(tensor) for _, tensor in nest.tensors_in(_reachable(arguments)))
         if has_gradient and sum(used is kind for _, used in self.uses) < _MOST_USES:
             with compat.unobserved():
-                self.uses[call.id.module, kind] = Use(call.id, name, run, _replaced(arguments, {}), source)
+                self.uses[call.id.module, kind] = Use(
+                    call.id, name, run, _replaced(arguments, {}), source, set()
+                )
+        return self.uses.get((call.id.module, kind))
 
 
 def _reachable(arguments: dict[Any, Any]) -> dict[Any, Any]:
@@ -117,8 +144,9 @@ def _check_use(stepper: Stepper, use: Use, exempt: Sequence[str]) -> list[Deriva
     def function(*tensors: torch.Tensor) -> Any:
         torch.manual_seed(0)
         args, kwargs = nest.unpacked(_replaced(use.arguments, dict(zip(given, tensors))))
-        # An output that it marks as not differentiable makes no claim.
+        # An output makes no claim if it is marked as not differentiable, or only kept for the backward pass.
         outputs = _real_outputs(use.run(*args, **kwargs))
+        outputs = [t for position, t in enumerate(outputs) if position in use.read or not use.read]
         return [t for t in outputs if t.requires_grad or not any(x.requires_grad for x in tensors)]
 
     formula = OpAtFault(f"{use.name}.backward", describe_arguments(use.arguments.values()), use.source)

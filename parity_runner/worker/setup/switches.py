@@ -48,7 +48,8 @@ def applied(setup: dict[str, Any]) -> Iterator[list[str]]:
             )
         if wanted.get("deterministic_algorithms") and _device_type(setup) != "cpu":
             undo.enter_context(attention.repeatable_backward())
-        yield notes
+        with compat.flags_unfrozen():  # or an import in here could freeze them before they are put back
+            yield notes
 
 
 def current_values() -> dict[str, Any]:

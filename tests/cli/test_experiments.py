@@ -1,0 +1,131 @@
+"""`experiment=kernel` and `experiment=operators`: their jobs, and their reports."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from parity_runner import load_report
+from parity_runner.cli.hydra_adapter.compose import rehearse
+from parity_runner.cli.hydra_adapter.plan import Plan
+from parity_runner.config.schema import Model
+from parity_runner.config.validate import ConfigError, checked
+
+KERNEL = """
+import torch
+
+def build():
+    return lambda x: x.as_strided(x.shape, (x.size(1), 1)).sin()
+
+def inputs({arguments}):
+    return torch.randn(6, 8)
+"""
+TOY = ["device=toy", "imports=[toy_backend]", f"env.PYTHONPATH={Path(__file__).parents[1] / 'backends'}"]
+
+
+def sweep(folder, *words):
+    command = [sys.executable, "-m", "parity_runner", *words, f"hydra.sweep.dir={folder}"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def kernel_file(folder, arguments=""):
+    (folder / "kernel.py").write_text(KERNEL.format(arguments=arguments))
+    return f"model.path={folder / 'kernel.py'}"
+
+
+@pytest.mark.parametrize(("arguments", "jobs"), [("batch_size", 3 * 12), ("", 3 * 6)])
+def test_a_kernel_gets_one_odd_input_at_a_time_and_only_batch_sizes_that_it_takes(tmp_path, arguments, jobs):
+    plan = Plan.of(["experiment=kernel", kernel_file(tmp_path, arguments)])
+    usual = {"input_scale=1", "input_layout=as_given", "batch_size=null"}
+    assert len(plan.jobs) == jobs and all(len(usual - set(job)) <= 1 for job in plan.jobs)
+
+
+@pytest.mark.slow
+def test_the_kernel_sweep_ends_in_a_sentence(tmp_path):
+    done = sweep(
+        tmp_path / "out", "experiment=kernel", kernel_file(tmp_path), "dtype=float32", "input_scale=1"
+    )
+    sentence = "In float32, it is broken by input_layout=transposed and input_layout=sliced."
+    assert done.returncode == 1 and sentence in done.stdout
+    assert sentence in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_coverage_table_has_each_state_and_is_resumed(tmp_path):
+    words = ["experiment=operators", "model.name=tanh,sigmoid,mm,nn.functional.rel*u", "dtype=float32", *TOY]
+    words += ["env.TOY_BACKEND_FAULT=sigmoid_backward", "env.TOY_BACKEND_ON_CPU=mm"]
+    done = sweep(tmp_path, *words)
+    rows = [line.split(None, 1) for line in done.stdout.splitlines()[1:4]]
+    assert rows == [["tanh", "missing"], ["sigmoid", "wrong"], ["mm", "on the CPU"]], (
+        done.stdout + done.stderr
+    )
+    assert list(load_report(tmp_path).runs.verdict) == ["crash", "mismatch", "round_off", "round_off"]
+    assert "Skipped 4 of 4 jobs" in sweep(tmp_path, *words, "resume=true").stdout
+
+
+def test_a_pattern_that_matches_no_op_is_refused():
+    with pytest.raises(ConfigError, match="matches none of torch's ops"):
+        Plan.of(["experiment=operators", "model.name=nn.fnctional.*"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nn.functional.conv2d",
+        "svd",  # the signs of its vectors are arbitrary
+        "ceil",  # its gradient is zero
+        "contiguous",  # it returns its input
+        "linspace",  # it takes no tensor
+        "special.bessel_y0",  # half of its samples' values are outside its domain
+        "fft.ifft",  # its result is a conjugate view
+    ],
+)
+def test_a_healthy_op_passes(run, name):
+    report = run(Model(source="op", name=name))
+    assert report.passed, report
+
+
+def test_an_unknown_op_gets_the_nearest_name(run):
+    report = run(Model(source="op", name="nn.functional.geul"))
+    assert report.verdict == "error" and "'nn.functional.gelu'?" in report.row.summary
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_layers_pass(run, dtype):
+    report = run("layers", dtype=dtype)
+    assert report.verdict == "round_off", report
+
+
+def job_of(*words, file=None):
+    return checked(rehearse(Plan.of(words, file=file).config))
+
+
+def test_variables_stay_text_and_options_keep_their_types(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "env: {A: 010, B: true, C: none}\ncompile:\n  options: {x.y: 2, z: false}\n"
+    )
+    typed = job_of("env.A=010", "env.B=true", "env.C=none", "env.D=null", "compile.options={z:false}")
+    saved = job_of(file=tmp_path / "job.yaml")
+    assert typed.env == saved.env == {"A": "010", "B": "true", "C": "none"}
+    assert (saved.compile.options, typed.compile.options) == ({"x.y": 2, "z": False}, {"z": False})
+
+
+def test_a_variable_is_set_before_torch_is_imported_and_on_its_own_side_alone(run):
+    report = run("mnist_mlp", env={"ATEN_CPU_CAPABILITY": "default"}, backward=False)
+    assert '"cpu_capability": "DEFAULT"' in report.row.candidate_environment
+    assert "DEFAULT" not in report.row.reference_environment
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["env.A-B=1"], "a variable's name"),
+        (["compile.mode=default", "compile.options.x=1"], "not both"),
+        (["input_scale=0"], "above 0"),
+        (["input_layout=transpose"], "Did you mean transposed"),
+    ],
+)
+def test_bad_values_are_refused(words, message):
+    with pytest.raises(ConfigError, match=message):
+        job_of(*words)
