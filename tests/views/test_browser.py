@@ -1,5 +1,6 @@
 """The pages, in a real browser."""
 
+import json
 import math
 import shutil
 
@@ -143,6 +144,42 @@ def test_a_sweeps_grid_opens_each_run_without_the_jobs_folders(show):
     expect(page.locator("#grid")).to_be_visible()
     page.locator("#jobs").get_by_role("link", name="2").click()
     expect(page.locator("#job h1")).to_contain_text("round_off alexnet, batch 16")
+
+
+def op_run(name, dtype, verdict="round_off", **columns):
+    config = json.dumps({"model": {"source": "op", "name": name}, "dtype": dtype})
+    return sample_run(verdict, settings={"model.name": name, "dtype": dtype}, config=config, **columns)
+
+
+def test_the_coverage_table_counts_each_state_and_opens_its_runs(show):
+    runs = [
+        op_run("elu", "float32", "mismatch"),
+        op_run("elu", "float16", "precision_loss"),
+        op_run("<b>mm", "float32", ops_on_cpu=["aten.mm"]),
+        op_run("<b>mm", "float16", "crash", error="RuntimeError: mm not implemented for 'Half'"),
+        op_run("sin", "float32"),
+        op_run("sin", "float16", "crash", error="RuntimeError: bad index"),
+        op_run("cos", "float32"),
+    ]
+    page = show(concat(runs))
+    assert [" ".join(row.split()) for row in page.locator("#grid tr").all_inner_texts()] == [
+        "op float32 float16",
+        "elu wrong loses digits",
+        "<b>mm on the CPU missing",
+        "sin right fails",
+        "cos right",
+    ]
+    assert page.locator("#counts tr", has_text="right").locator("td").all_inner_texts() == ["2", "0"]
+    page.get_by_role("link", name="loses digits").click()
+    expect(page.locator("#job h1")).to_contain_text("precision_loss")
+
+
+def test_a_kernels_sweep_says_what_breaks_it(show):
+    verdicts = {1: "round_off", 0.001: "inconclusive", 100: "mismatch"}
+    page = show(concat([sample_run(verdicts[scale], settings={"input_scale": scale}) for scale in verdicts]))
+    expect(page.locator("#what-breaks-it")).to_contain_text(
+        "In float32, it is broken by input_scale=100; input_scale=0.001 could not be judged."
+    )
 
 
 @pytest.mark.parametrize("key", ["batch_size", "micro_batches"])

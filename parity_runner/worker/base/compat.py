@@ -238,7 +238,9 @@ def communication_hooks_of(module: torch.nn.Module) -> list[tuple[Callable[..., 
 
 def node_name(node: Any) -> str:
     name = type(node).__name__
-    return str(node.name()).split("::")[-1] if name == "CppFunction" and hasattr(node, "name") else name
+    if name != "CppFunction" or not hasattr(node, "name"):
+        return name
+    return str(node.name()).split("::")[-1].rstrip(">")  # as in torch::autograd::CppNode<space::Name>
 
 
 def on_gradient(tensor: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
