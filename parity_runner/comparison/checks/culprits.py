@@ -174,7 +174,7 @@ class Culprits:
 
 def _groups_of(replay: Replay, judged: Sequence[Judged]) -> list[list[Judged]]:
     """The worst finding in each pass of each call, gathered by the way in which it fails."""
-    groups: dict[tuple[object, ...], list[Judged]] = {}
+    groups: dict[tuple[object, bool], list[Judged]] = {}
     passes: set[tuple[CallId, str]] = set()
     for item in sorted(judged, key=lambda item: VERDICTS.index(item.finding.verdict)):
         finding, call = item.finding, replay.call(item.owner)
@@ -183,16 +183,14 @@ def _groups_of(replay: Replay, judged: Sequence[Judged]) -> list[list[Judged]]:
         if is_new_pass or (finding.verdict == "nondeterministic" and not is_listed):
             passes.add((item.owner, item.phase))
             # Calls of one class may run other ops, and so have other faults.
-            way = (
-                call.kind,
-                frozenset(call.ops),
-                item.phase,
-                finding.verdict,
-                finding.cause,
-                is_listed and item.phase == "backward",
-            )
-            groups.setdefault(way, []).append(item)
-    return [items for way, items in groups.items() if not way[-1] or _is_wrong_by_itself(replay, items[0])]
+            way = (call.kind, frozenset(call.ops), item.phase, finding.verdict, finding.cause)
+            may_be_inherited = is_listed and item.phase == "backward"
+            groups.setdefault((way, may_be_inherited), []).append(item)
+    return [
+        items
+        for (_, may_be_inherited), items in groups.items()
+        if not may_be_inherited or _is_wrong_by_itself(replay, items[0])
+    ]
 
 
 def _is_wrong_by_itself(replay: Replay, item: Judged) -> bool:
