@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from ..config.axes import combinations
 from ..config.catalog import PRESETS
 from ..config.validate import ConfigError
-from ..samples import combinations, excusing_blind_samples
+from ..tables.blind_samples import excusing_blind_samples
 from ..tables.store import concat, write_tables
 from ..views.breaking import what_breaks_it
 from ..views.files import write_views

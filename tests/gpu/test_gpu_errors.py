@@ -147,4 +147,4 @@ def test_a_worker_is_not_a_fork_of_a_server_that_started_the_driver(on_gpu, tmp_
 
     report = on_gpu(model_file("lambda x: x * (2 if x.is_cpu else 2 + torch.cuda._is_in_bad_fork())"))
     assert report.verdict in ("identical", "round_off"), report
-    server._servers[None].close()
+    server._servers[server.Interpreter()].close()

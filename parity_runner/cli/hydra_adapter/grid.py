@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 
+from ...config.axes import combinations
 from ...config.validate import ConfigError
-from ...samples import combinations
 from ..keys import BLANK_MODEL, GROUPS
 from .compose import Composer, plain_errors
 from .overrides import key_of

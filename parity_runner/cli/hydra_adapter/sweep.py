@@ -23,7 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ...config.schema import Job
 from ...config.validate import ConfigError
-from ...samples import excusing_blind_samples
+from ...tables.blind_samples import excusing_blind_samples
 from ...tables.store import TableError, concat, read_tables, write_tables
 from ...tables.tables import Tables
 from ...views.progress import progress
