@@ -105,15 +105,12 @@ def test_a_compiled_backward_pass_that_draws_another_mask(redraws, dtype):
         forward = staticmethod(lambda ctx, x: torch.dropout(x, 0.5, True))
         backward = staticmethod(lambda ctx, grad: torch.dropout(grad, 0.5, True))
 
-    def dropout(x, rate):
-        return Redrawn.apply(x) if redraws and rate else x * torch.dropout(torch.ones_like(x), rate, True)
-
     def backend(graph, example_inputs):
         for node in graph.graph.nodes:
-            if getattr(node.target, "__name__", "") == "dropout":
-                node.target, node.args = dropout, node.args[:2]
+            if redraws and getattr(node.target, "__name__", "") == "dropout" and node.args[1]:
+                node.target, node.args = lambda x: Redrawn.apply(x), node.args[:1]
         graph.recompile()
-        return graph
+        return lambda *args: [y * 1 for y in graph(*args)]  # with no op of its own, it would have declined
 
     name = f"redraws_{redraws}_{dtype}"
     torch._dynamo.register_backend(backend, name)

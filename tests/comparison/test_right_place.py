@@ -37,7 +37,8 @@ def wrong_in(size, is_wrong):
 
     def backend(graph, example_inputs):
         ops = [getattr(node.target, "__name__", node.target) for node in graph.graph.nodes]
-        return (lambda *args: [y * (1 + size) for y in graph(*args)]) if is_wrong(ops) else graph
+        factor = 1 + size if is_wrong(ops) else 1
+        return lambda *args: [y * factor for y in graph(*args)]
 
     return backend
 

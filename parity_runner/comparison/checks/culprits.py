@@ -44,6 +44,11 @@ class Culprit:
     allowance: float | None = None
     reproducer: str | None = None
 
+    @property
+    def way(self) -> tuple[object, ...]:
+        """What fails, and how. With no op to name, the kind of layer stands for it."""
+        return (self.op or (self.module_type, self.cause), self.verdict, self.phase)
+
     def blame(self, found: OpAtFault) -> None:
         self.op, self.arguments, self.source = found.op, found.arguments or None, found.source or self.source
 
@@ -85,16 +90,13 @@ class Culprits:
         """One row for each op or kind of layer that fails in one way, the worst and earliest first."""
         for items in _groups_of(replay, judged if self.are_examined else ()):
             row = self._by_place[items[0].place] = self._culprit_of(replay, items)
-            if same := self._same_op_as(row):
+            if same := self._same_as(row):
                 same.modules = list(dict.fromkeys([*same.modules, *row.modules]))
             else:
                 self.rows.append(row)
 
-    def _same_op_as(self, row: Culprit) -> Culprit | None:
-        way = (row.op, row.verdict, row.phase)
-        return next(
-            (each for each in self.rows if row.op and (each.op, each.verdict, each.phase) == way), None
-        )
+    def _same_as(self, row: Culprit) -> Culprit | None:
+        return next((each for each in self.rows if each.way == row.way), None)
 
     def add_update(self, update: Update, calls: Calls, reproducer: tuple[CallId, str] | None) -> None:
         """One row for each way in which it fails."""
@@ -162,7 +164,7 @@ class Culprits:
             is_examined = first.is_fault and len(self.rows) < _MOST_EXAMINED
             blame = _blame(replay, seen, finding, reproducers.data_path if is_examined else None)
             row.blame(blame.at_fault)
-            if is_examined and not self._same_op_as(row):
+            if is_examined and not self._same_as(row):
                 row.pattern, row.reproducer = (
                     _pattern(replay, seen, finding),
                     reproducers.of_tensor(seen, blame.script),
