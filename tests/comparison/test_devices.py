@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from nets import Spoilt, chain, model_file, randn, scaled
+from nets import Spoilt, chain, model_file, randn, says, scaled
 from torch import nn
 
 from parity_runner import compare
@@ -92,6 +92,19 @@ def test_a_dtype_that_the_cpu_lacks_is_a_missing_op():
 def test_the_lazy_device(run):
     report = run("mnist_cnn", device="lazy")
     assert report.verdict == "round_off", report
+
+
+PADDED = """
+def padded(x):
+    y = torch.zeros(7, 8, dtype=x.dtype, device=x.device)
+    y[1:] = x
+    return y.exp()
+"""
+
+
+def test_observing_a_lazy_device_loses_no_write_to_a_view_of_a_new_tensor(run):
+    report = run(model_file("padded", before=PADDED), device="lazy")
+    assert report.verdict == "round_off" and not says(report, "other bits"), report
 
 
 def test_an_op_that_torchs_own_fallback_sends_to_the_cpu(run):

@@ -25,7 +25,10 @@ class Net(nn.Module):
         self.dropout, self.glu = nn.Dropout(), nn.GLU()
 
     def forward(self, x):
-        return self.glu(self.dropout(self.elu(self.norm(self.linear(x)))))
+        # XLA's views are a wrapper's work, which observing the ops must leave on.
+        padded = torch.zeros(len(x) + 1, 8, dtype=x.dtype, device=x.device)
+        padded[1:] = self.linear(x)
+        return self.glu(self.dropout(self.elu(self.norm(padded))))
 
 def build(is_spared=False):
     net = Net()

@@ -27,7 +27,16 @@ OpHandler = Callable[..., Any]
 
 
 def _run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return op(*args, **kwargs)
+    if not _enters_a_device_without_views(args, kwargs):
+        return op(*args, **kwargs)
+    # A dispatch mode switches off the wrapper that gives a new tensor views. Writes to them would be lost.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        return op(*args, **kwargs)
+
+
+def _enters_a_device_without_views(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    kind = getattr(kwargs.get("device"), "type", None)
+    return kind in ("xla", "lazy") and not any(torch.is_tensor(a) and a.device.type == kind for a in args)
 
 
 @functools.lru_cache(maxsize=None)
