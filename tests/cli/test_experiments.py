@@ -86,6 +86,11 @@ def test_a_healthy_op_passes(run, name):
     assert report.passed, report
 
 
+def test_a_backward_formula_that_refuses_the_dtype_is_missing(run):
+    report = run(Model(source="op", name="special.i1"), dtype="bfloat16")
+    assert (report.verdict, report.row.cause) == ("crash", "unsupported_op"), report
+
+
 def test_an_unknown_op_gets_the_nearest_name(run):
     report = run(Model(source="op", name="nn.functional.geul"))
     assert report.verdict == "error" and "'nn.functional.gelu'?" in report.row.summary

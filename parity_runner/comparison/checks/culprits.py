@@ -25,6 +25,7 @@ from .updates import Update
 _MOST_BLAMED = 100  # each costs one run of one module
 _MOST_EXAMINED = 12  # for a pattern and a reproducer, which costs a new process
 _NOT_IMPLEMENTED = re.compile(r"NotImplementedError|not implemented")
+_NOT_FOR_THIS_DTYPE = re.compile(r"\" not implemented for '")  # torch's words, in a backward formula too
 
 
 @dataclass
@@ -127,7 +128,9 @@ class Culprits:
     def add_crash(self, replay: Replay | None, failure: Failure) -> Culprit:
         call = replay.call(failure.call) if replay else CallRecord(failure.call)
         missing_op = re.search(r"(?:Could not run|The operator) '(\w+::\w+)", failure.error)
-        is_missing = missing_op or (failure.op and _NOT_IMPLEMENTED.search(failure.error))
+        is_missing = missing_op or (_NOT_IMPLEMENTED if failure.op else _NOT_FOR_THIS_DTYPE).search(
+            failure.error
+        )
         cause = "unsupported_op" if is_missing else failure.cause
         row = Culprit("crash", cause, [module_name(failure.call)], call.kind, failure.phase, call.source)
         row.op = missing_op[1].replace("::", ".") if missing_op else failure.op or failure.node
