@@ -73,11 +73,16 @@ class TraceStages:
     def run(self) -> None:
         if self._record_all() and self._run_unobserved() and self._train():
             self._runs.strays = list(self._strays.rows.values()) if self._strays else None
-            if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._runs.strays:
+            if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._may_vary():
                 self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
             self._find_declined()
         else:
             self._go_on()
+
+    def _may_vary(self) -> bool:
+        """A device that defers its work fuses other ops once it is observed, so only its plain runs tell."""
+        defers_work = devices.of(self._placed.device).defers_work
+        return bool(self._runs.strays and (self._runs.distinct or not defers_work))
 
     def _go_on(self) -> None:
         """If an op ended the step. It comes last, since a model may catch an op's error itself."""
