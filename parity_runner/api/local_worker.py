@@ -1,6 +1,8 @@
 """A side in the caller's own process."""
 
+import gc
 import json
+import weakref
 from collections.abc import Callable
 
 from ..launch.workers import Worker
@@ -17,6 +19,7 @@ class LocalWorker(Worker):
 
     def __init__(self, source: Source) -> None:
         self._session = Session(Journal(), source)
+        self._weights = list(source.model.parameters())
 
     @property
     def is_alive(self) -> bool:
@@ -27,4 +30,8 @@ class LocalWorker(Worker):
         return lambda: request.reply_from(json.loads(encoded(answer(self._session, received))))
 
     def close(self) -> None:
-        pass
+        weights = [weakref.ref(weight) for weight in self._weights]
+        self._session, self._weights = Session(Journal()), []
+        # A model may refer to itself. The collector goes by counts of objects, and knows nothing of sizes.
+        if any(weight() is not None for weight in weights):
+            gc.collect()

@@ -20,6 +20,7 @@ from .observe.custom_functions import around_custom_functions
 from .passes.capture import CallLogs, retrace
 from .passes.end_to_end import FreeRun
 from .passes.replay_rows import ReplayRows
+from .passes.replayer import Replayer
 from .passes.single_call import SingleCall
 from .protocol import trace
 from .protocol.errors import SetupError
@@ -159,13 +160,15 @@ class Session:
                 self.stepper(request.recording.input_gradients), widens=widens, followed=recording
             )
             rows = ReplayRows(recording, request.closeness, keep, request.bitwise)
-            observer = stepper.observer(rows.replayer, self.placed.layer_units())
+            replayer = Replayer(recording, rows.see)
+            observer = stepper.observer(replayer, self.placed.layer_units())
             custom = CustomUses(observer)
             with around_custom_functions(custom):
                 step = functools.partial(stepper.run_step, observer, handlers=[custom.on_op])
                 failure = failure_of(stepper, step)
             if failure is None:
-                rows.add_unmatched_gradients(observer.calls, self.placed.parameters_in(self.placed.model))
+                watched = self.placed.parameters_in(self.placed.model)
+                rows.add_unmatched_gradients(observer.calls, watched, replayer.visited)
                 break
         if leave_inputs_on_cpu(stepper, failure):
             return self.replay(request)
@@ -182,9 +185,9 @@ class Session:
             failure,
             widened=widens,
             shared_nan=rows.non_finite.shared_nan(),
-            unread={**recording.header.unread, **rows.replayer.unread},
+            unread={**recording.header.unread, **replayer.unread},
             only_recorded=[call for call in recording.calls if call not in made],
-            only_replayed=rows.replayer.unrecorded_calls,
+            only_replayed=replayer.unrecorded_calls,
             own_autocast=[] if self.placed.setup["autocast"] else autocast,
             in_float32=sorted(self.placed.ops_in_float32),
         )

@@ -52,18 +52,22 @@ def child_name(parent: str, label: Any, position: int) -> str:
 
 def mapped(value: Any, change: Callable[[str, Any], Any], leaf: Any = torch.Tensor) -> Any:
     """A copy of `value` with `change(name, leaf)` in place of each leaf. Unchanged parts are shared."""
+    return _mapped(value, change, leaf, "", open_objects=True)
 
-    def visit(item: Any, name: str, open_objects: bool) -> Any:
-        if isinstance(item, leaf):
-            return change(name or "0", item)
-        before = _children(item, open_objects)
-        # Objects are opened one level deep: further down lie configs and whole caches.
-        still_open = open_objects and isinstance(item, (*_MAPPINGS, tuple, list))
-        after = [(k, visit(child, child_name(name, k, i), still_open)) for i, (k, child) in enumerate(before)]
-        unchanged = all(old is new for (_, old), (_, new) in zip(before, after))
-        return item if unchanged else _rebuilt(item, after)
 
-    return visit(value, "", True)
+def _mapped(item: Any, change: Callable[[str, Any], Any], leaf: Any, name: str, open_objects: bool) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would hold each tensor until a collection."""
+    if isinstance(item, leaf):
+        return change(name or "0", item)
+    before = _children(item, open_objects)
+    # Objects are opened one level deep: further down lie configs and whole caches.
+    still_open = open_objects and isinstance(item, (*_MAPPINGS, tuple, list))
+    after = [
+        (label, _mapped(child, change, leaf, child_name(name, label, position), still_open))
+        for position, (label, child) in enumerate(before)
+    ]
+    unchanged = all(old is new for (_, old), (_, new) in zip(before, after))
+    return item if unchanged else _rebuilt(item, after)
 
 
 def merged(

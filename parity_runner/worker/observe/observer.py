@@ -96,9 +96,6 @@ class Observer:
         self._ordinary_call: Any = torch.nn.Module.__call__
         self._backward_owner: Call | None = None
         self.calls: list[Call] = []
-        self.gradients = GradientWatch(
-            listener.gradient, self._inner_gradient, self._enter_node, lambda: bool(self._stack)
-        )
 
     @property
     def sees_ops(self) -> bool:
@@ -119,6 +116,9 @@ class Observer:
         def observed_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             return self._call(module, args, kwargs)
 
+        self.gradients = GradientWatch(
+            self.listener.gradient, self._inner_gradient, self._enter_node, lambda: bool(self._stack)
+        )
         for name, parameter in parameters.items():
             if parameter.requires_grad and self.listener.wants_gradients:
                 self.gradients.watch_parameter(name, parameter)
@@ -127,6 +127,7 @@ class Observer:
                 yield
         finally:
             self.gradients.release()
+            del self.gradients  # it refers back to us, and the listener's tensors would await a collection
 
     def begin_backward(self) -> None:
         self.gradients.arm()

@@ -20,7 +20,6 @@ from ..protocol.measurements import Measurement, TensorRow
 from .ledger import is_accounted_for
 from .non_finite import NonFinite
 from .pair import Pair, statistics_of
-from .replayer import Replayer
 
 
 class ReplayRows:
@@ -29,7 +28,6 @@ class ReplayRows:
     ) -> None:
         """`bitwise` says whether any module is held to the very bits."""
         self._recording, self._closeness, self._bitwise = recording, closeness, bitwise
-        self.replayer = Replayer(recording, self._see)
         self.non_finite = NonFinite(recording)
         self._extra_gradients: list[Pair] = []
         self.rows: list[TensorRow] = []
@@ -40,7 +38,7 @@ class ReplayRows:
                 self._to_keep[entry["offset"]].append(key)
         self._kept: dict[Key, np.ndarray] = {}
 
-    def _see(self, pair: Pair) -> None:
+    def see(self, pair: Pair) -> None:
         if pair.key.module != STEP:
             self._add(pair)
         elif pair.problem == "extra" and pair.phase == "backward":
@@ -91,9 +89,11 @@ class ReplayRows:
             found.share_cut = share_cut(pair.recorded, pair.computed)
         return found
 
-    def add_unmatched_gradients(self, calls: Sequence[Call], watched: Container[str]) -> None:
+    def add_unmatched_gradients(
+        self, calls: Sequence[Call], watched: Container[str], visited: Container[Key]
+    ) -> None:
         """Parameters that got a gradient from the candidate alone, after the layers that let it through."""
-        entries, visited = self._recording.entries, self.replayer.visited
+        entries = self._recording.entries
         totals = [key for key in entries if key.is_total_of_parameter and key.differentiated.name in watched]
         extra = [k for k in totals if k not in visited and bool((self._recording[k] != 0).any())]
         if not extra:  # or these would only repeat what the layers show

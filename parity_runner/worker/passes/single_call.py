@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 
@@ -53,7 +54,7 @@ class SingleCall:
         """
         earlier_calls = functools.partial(self.calls.count_before, self.call_id)
         observer = self.stepper.observer(listener, self.units, earlier_calls)
-        handlers = [handler(observer)] if handler else []
+        handlers = [handler(weakref.proxy(observer))] if handler else []  # its listener may hold the handler
         return self._call_again(observer, recording or self.recording, backward, handlers, change)
 
     def _call_again(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,8 @@ class Loss(FunctionModule):
     def __init__(
         self, function: Callable[[Any, Any], torch.Tensor] | None, seed: int, scale: float | None
     ) -> None:
-        super().__init__(function or self._projections)
-        self._seed, self._is_ours = seed, function is None
-        self._scale = scale
+        super().__init__(function or _Projections(seed, is_scaled=bool(scale)).total)
+        self._is_ours, self._scale = function is None, scale
 
     def forward(self, output: Any, targets: Any) -> torch.Tensor | None:
         loss = self.function(output, targets)
@@ -43,7 +42,14 @@ class Loss(FunctionModule):
             )
         return torch.full(loss.shape, self._scale, dtype=loss.dtype).to(loss.device)
 
-    def _projections(self, output: Any, targets: Any) -> torch.Tensor | None:
+
+class _Projections(NamedTuple):
+    """The loss of a model that has none."""
+
+    seed: int
+    is_scaled: bool
+
+    def total(self, output: Any, targets: Any) -> torch.Tensor | None:
         terms = [self._projection(name, t) for name, t in nest.tensors_in(output) if _has_gradient(t)]
         return sum(terms[1:], terms[0]) if terms else None
 
@@ -51,9 +57,9 @@ class Loss(FunctionModule):
         """A plain sum would not do: after a normalisation it has no gradient."""
         if is_complex(output):
             output = torch.view_as_real(output.resolve_conj())
-        if self._scale and output.dtype == torch.float16:  # as autocast does for torch's losses
+        if self.is_scaled and output.dtype == torch.float16:  # as autocast does for torch's losses
             output = output.float()
-        generator = np.random.RandomState([self._seed % 2**32, zlib.crc32(name.encode())])
+        generator = np.random.RandomState([self.seed % 2**32, zlib.crc32(name.encode())])
         # Multiples of 1/128 and a power of two are the same numbers in every dtype.
         scale = 2.0 ** -min(10, round(math.log2(max(output.numel(), 1)) / 2))
         with compat.unobserved():  # a jitter would break the ties of this rounding
