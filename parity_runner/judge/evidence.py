@@ -105,6 +105,7 @@ class Finding:
     error: float | None = None
     allowance: float | None = None
     smallest_visible_fault: float | None = None
+    precedent: CallId | None = None  # the call whose verdict it was given, with no inquiry of its own
 
     @property
     def is_blind(self) -> bool:

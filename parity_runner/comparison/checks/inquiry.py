@@ -3,8 +3,8 @@
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...judge.combine import Judged
@@ -12,7 +12,8 @@ from ...judge.evidence import Finding, Observation
 from ...judge.experiments import Experiment, flipping_amplitude
 from ...judge.formulas import OTHER_FORMULA, without_zeros
 from ...judge.observations import scope_of
-from ...judge.policy import assess, is_exempt, rule_for
+from ...judge.policy import Rule, assess, is_exempt, rule_for
+from ...judge.precedents import Case, Precedents
 from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.keys import CallId, module_name
 from ...worker.protocol.measurements import Figures
@@ -52,22 +53,10 @@ def judge_formulas(replay: Replay) -> list[Judged]:
 
 
 def _judged(inquiry: "_Inquiry", observations: Sequence[Observation]) -> list[Judged]:
-    groups: dict[tuple[CallId, bool], list[Observation]] = defaultdict(list)
-    for seen in observations:
-        groups[scope_of(seen.key, seen.owner), seen.key.is_result].append(seen)
-    findings: dict[int, Finding] = {}
-    for (call, _), group in groups.items():
-        findings.update(zip(map(id, group), inquiry.settle(call, group), strict=True))
+    findings = inquiry.findings_of(observations)
     return [
-        Judged(
-            seen.key,
-            seen.owner,
-            seen.phase,
-            findings[id(seen)],
-            seen,
-            is_exempt(inquiry.replay.tolerance, seen.owner),
-        )
-        for seen in observations
+        Judged(seen.key, seen.owner, seen.phase, finding, seen, inquiry.is_exempt(seen))
+        for seen, finding in zip(observations, findings, strict=True)
     ]
 
 
@@ -77,29 +66,52 @@ class _Inquiry:
     are_strays: bool
     same_forward: bool
     are_formulas: bool = False
+    precedents: Precedents = field(default_factory=Precedents)
 
-    def settle(self, call: CallId, observations: list[Observation]) -> list[Finding]:
-        """One run of the call serves every tensor that waits for the same experiment."""
-        while True:
-            answers = [self._assess(seen) for seen in observations]
-            wanted = [answer for answer in answers if isinstance(answer, Experiment)]
-            if not wanted:
-                return [answer for answer in answers if isinstance(answer, Finding)]
-            experiment = min(wanted, key=lambda each: (each.is_trial, each.name))  # trials cost the most
-            waiting = [
-                seen for seen, answer in zip(observations, answers, strict=True) if answer == experiment
-            ]
-            waiting = [seen for seen in waiting if seen.precision == waiting[0].precision]
-            if experiment.is_trial:
-                waiting = [seen for seen in waiting if seen.phase == waiting[0].phase]
-            results = (self._trial if experiment.is_trial else self._on_reference)(call, experiment, waiting)
-            for seen, result in zip(waiting, results, strict=True):
-                seen.experiments.setdefault(experiment.name, []).append(result)
+    def findings_of(self, observations: Sequence[Observation]) -> list[Finding]:
+        cases = [Case(seen, position, self._computation(seen)) for position, seen in enumerate(observations)]
+        by_scope: dict[tuple[CallId, bool], list[Case]] = defaultdict(list)
+        for case in cases:
+            by_scope[_scope(case.seen)].append(case)
+        findings: dict[int, Finding] = {}
+        for case in cases:
+            while case.position not in findings:
+                answer = self._answer(case)
+                if isinstance(answer, Finding):
+                    findings[case.position] = answer
+                    self.precedents.add(case, answer)
+                else:
+                    others = [each for each in by_scope[_scope(case.seen)] if each.position > case.position]
+                    self._do(
+                        answer, case.seen, [each.seen for each in others if self._answer(each) == answer]
+                    )
+        return [findings[case.position] for case in cases]
 
-    def _assess(self, seen: Observation) -> Finding | Experiment:
+    def is_exempt(self, seen: Observation) -> bool:
+        return is_exempt(self.replay.tolerance, seen.owner)
+
+    def _rule(self, seen: Observation) -> Rule:
         rule = rule_for(self.replay.tolerance, module_name(seen.owner))
         rule = rule.between_formulas if self.are_formulas else rule
-        return assess(seen, rule.between_runs if self.are_strays else rule, self.replay.pairs)
+        return rule.between_runs if self.are_strays else rule
+
+    def _computation(self, seen: Observation) -> Hashable:
+        call = self.replay.call(seen.owner)
+        return call.kind, frozenset(call.ops), self._rule(seen), self.is_exempt(seen)
+
+    def _answer(self, case: Case) -> Finding | Experiment:
+        answer = assess(case.seen, self._rule(case.seen), self.replay.pairs)
+        return answer if isinstance(answer, Finding) else self.precedents.finding_for(case) or answer
+
+    def _do(self, experiment: Experiment, first: Observation, others: list[Observation]) -> None:
+        """One run of the call also serves its other tensors that wait for the same experiment."""
+        same = (first.precision, first.tries(experiment))
+        waiting = [first, *(seen for seen in others if (seen.precision, seen.tries(experiment)) == same)]
+        if experiment.is_trial:
+            waiting = [seen for seen in waiting if seen.phase == first.phase]
+        run = self._trial if experiment.is_trial else self._on_reference
+        for seen, result in zip(waiting, run(_scope(first)[0], experiment, waiting), strict=True):
+            seen.experiments.setdefault(experiment.name, []).append(result)
 
     def _on_reference(
         self, call: CallId, experiment: Experiment, waiting: list[Observation]
@@ -113,7 +125,7 @@ class _Inquiry:
             experiment.name,
             [_target(seen) for seen in waiting],
             precision,
-            seed=max(seen.tries(experiment) for seen in waiting),
+            seed=waiting[0].tries(experiment),
             amplitude=experiment.jitter * flipping_amplitude(precision) or None,
             unanchored=self.are_strays,
             same_forward=self.same_forward,
@@ -130,7 +142,7 @@ class _Inquiry:
         labels = [json.dumps([part, experiment.name, seen.tries(experiment), seen.key]) for seen in waiting]
         trial = Trial(
             experiment.name,
-            seed=max(seen.tries(experiment) for seen in waiting),
+            seed=first.tries(experiment),
             backward=first.phase == "backward",
             terms=first.terms,
             narrow=first.precision.is_narrow,
@@ -142,6 +154,10 @@ class _Inquiry:
             candidate.answers.update(zip(labels, results, strict=True))
             shutil.rmtree(trial.folder)
         return [candidate.answers.get(label) for label in labels]
+
+
+def _scope(seen: Observation) -> tuple[CallId, bool]:
+    return scope_of(seen.key, seen.owner), seen.key.is_result
 
 
 def _target(seen: Observation) -> Target:

@@ -7,7 +7,7 @@ from ...config.schema import Determinism, Job
 from ...judge.combine import Judged, observations_in
 from ...judge.experiments import NUDGED
 from ...verdicts import FAULTS
-from ...wording import some_names
+from ...wording import counted, module_name, some_names
 from ...worker.protocol import trace
 from ...worker.protocol.keys import PACKS_SEQUENCES
 from ...worker.protocol.messages import VariesWith
@@ -33,6 +33,7 @@ def on_conditions(job: Job, candidate: RecordedSide, layers: Replay, judged: Seq
     return [
         *_on_the_reference(job, candidate, layers),
         *_on_precision(judged),
+        *_on_precedents(judged),
         *_on_what_was_left_out(job, candidate, layers, judged),
         *candidate.runs.adaptations,
         *candidate.notes,
@@ -68,6 +69,16 @@ def _on_precision(judged: Sequence[Judged]) -> Iterator[str]:
         yield f"{' and '.join(allowed)} is on, so the layers that use it were judged at that precision."
     if exempt := sorted({i.owner.module for i in judged if i.exempt and i.finding.verdict in FAULTS}):
         yield f"Exempt, and failing: {some_names(exempt)}."
+
+
+def _on_precedents(judged: Sequence[Judged]) -> Iterator[str]:
+    pairs = {(item.finding.precedent, item.owner): None for item in judged if item.finding.precedent}
+    if calls := {call for precedent, call in pairs if call != precedent}:
+        names = dict.fromkeys(module_name(precedent.module) for precedent, call in pairs if call != precedent)
+        yield (
+            f"The verdict of {some_names(list(names))} was carried over to "
+            f"{counted(len(calls), 'more call')} with the same ops and the same error."
+        )
 
 
 def _on_what_was_left_out(

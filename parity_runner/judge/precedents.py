@@ -1,0 +1,85 @@
+"""One inquiry for one fault, however many calls show it.
+
+Only a conviction is carried over. A tensor passes on its own evidence, or not at all.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from ..verdicts import FAULTS
+from ..wording import module_name
+from . import thresholds as t
+from .evidence import Finding, Observation
+
+
+@dataclass(frozen=True)
+class Case:
+    seen: Observation
+    position: int  # in the order of computing
+    computation: Hashable  # the same for calls of one class that run the same ops, under the same rule
+
+    @property
+    def kind(self) -> Hashable:
+        """All that the judge knows of it before any experiment, but for its error and its sizes."""
+        seen = self.seen
+        circumstances = seen.is_opaque, seen.decisions_shared, seen.hides_draws, seen.weight_error
+        return (
+            self.computation,
+            seen.precision,
+            seen.cast and seen.cast.dtype,
+            seen.distinct > 1,
+            circumstances,
+        )
+
+    @property
+    def is_measured(self) -> bool:
+        found = self.seen.measured
+        return found is not None and not (found.exact or found.non_finite or self.seen.key.is_result)
+
+
+class Precedents:
+    def __init__(self) -> None:
+        self._convicted: dict[Hashable, list[tuple[Case, Finding]]] = defaultdict(list)
+
+    def add(self, case: Case, finding: Finding) -> None:
+        if finding.verdict in FAULTS and case.is_measured and case.seen.experiments and not finding.precedent:
+            self._convicted[case.kind].append((case, finding))
+
+    def finding_for(self, case: Case) -> Finding | None:
+        """Only from an earlier tensor, so the first that shows a fault, the culprit, has its own inquiry."""
+        for earlier, finding in self._convicted[case.kind] if case.is_measured else ():
+            if earlier.position < case.position and _covers(earlier.seen, finding, case.seen):
+                return _carried_over(earlier.seen, finding, case.seen)
+        return None
+
+
+def _covers(earlier: Observation, finding: Finding, seen: Observation) -> bool:
+    """A longer sum has excuses that the earlier one lacked. And no fault hides behind a `mismatch`."""
+    is_its_counterpart = (seen.key.role, seen.key.name) == (earlier.key.role, earlier.key.name)
+    is_already_wrong = seen.owner.module == earlier.owner.module and finding.verdict == "mismatch"
+    return (
+        (is_its_counterpart or is_already_wrong)
+        and seen.terms <= earlier.terms
+        and _is_one_factor(seen) == _is_one_factor(earlier)
+        and all(_is_as_large(seen.errors[name], earlier.errors[name]) for name in ("rms", "peak"))
+        and seen.errors[finding.statistic or "rms"] > (finding.allowance or 0)
+    )
+
+
+def _is_one_factor(seen: Observation) -> bool:
+    return seen.errors["bias"] > t.MOSTLY_BIAS * seen.errors["rms"]
+
+
+def _is_as_large(error: float, earlier: float) -> bool:
+    return t.SAME_AT_LEAST * earlier < error < t.SAME_AT_MOST * earlier
+
+
+def _carried_over(earlier: Observation, finding: Finding, seen: Observation) -> Finding:
+    source = f"The verdict was carried over from `{module_name(earlier.owner.module)}`."
+    return replace(
+        finding,
+        detail=" ".join(filter(None, [finding.detail, source])),
+        error=seen.errors[finding.statistic or "rms"],
+        precedent=earlier.owner,
+    )
