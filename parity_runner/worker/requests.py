@@ -43,7 +43,7 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {}
 def answer(session: Session, request: m.Request[Reply]) -> Reply:
     session.journal.begin(request.activity)
     with session.switched():
-        return _HANDLERS[type(request)](session, request)
+        return session.with_weights_at_hand(functools.partial(_HANDLERS[type(request)], session, request))
 
 
 def _answers(kind: type[m.Request[Reply]]) -> Callable[[Callable[[Session, Any], Reply]], None]:
@@ -110,7 +110,7 @@ def _prepare(session: Session, request: m.Prepare) -> None:
 
 @_answers(m.Load)
 def _load(session: Session, request: m.Load) -> Loaded:
-    return session.load(request.trace)
+    return session.load(request.trace, request.is_reference)
 
 
 @_answers(m.RecordTrace)
@@ -124,6 +124,7 @@ def _record_trace(session: Session, request: m.RecordTrace) -> None:
     summary.runs.warnings, summary.runs.adaptations = session.warnings(), session.placed.notes
     summary.runs.unconverted = list(session.placed.programs.unconverted)
     trace.save_summary(request.trace, summary)
+    session.placed.drop_gradients(session.placed.model)
     memory.give_back(session.placed.device)
 
 
@@ -221,6 +222,8 @@ def _compare_results(session: Session, request: m.CompareResults) -> list[Tensor
 
 @_answers(m.RunAhead)
 def _run_ahead(session: Session, request: m.RunAhead) -> bool:
+    if session.placed.pager.is_in_use:  # it keeps no gradient, and there is none yet to compare one with
+        return False
     run = FreeRun(session.stepper(), request.setting)
     session.free_run = run if run.found_all and not run.failure else None
     return session.free_run is not None

@@ -7,7 +7,7 @@ import functools
 import os
 import warnings
 from dataclasses import replace
-from typing import Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 from .base import compat, devices, memory
 from .base.frames import noting_construction
@@ -24,10 +24,11 @@ from .passes.replayer import Replayer
 from .passes.single_call import SingleCall
 from .protocol import trace
 from .protocol.errors import SetupError
+from .protocol.footprint import can_page
 from .protocol.formats import AS_BUILT
 from .protocol.journal import Journal
 from .protocol.keys import LOSS, CallId
-from .protocol.messages import Open, OwnAutocast, Recorded, Replayed, ReplayStep
+from .protocol.messages import Open, OwnAutocast, Recorded, Replayed, ReplayStep, Reply
 from .protocol.records import Description, Loaded
 from .setup import environment, switches
 from .step import workload
@@ -74,6 +75,17 @@ class Session:
             finally:
                 self.warnings()
 
+    def with_weights_at_hand(self, work: Callable[[], Reply]) -> Reply:
+        """Do the work, and again if it met a paged weight while that was away."""
+        if not (self._is_open and self.placed.pager.is_in_use):
+            return work()
+        while True:
+            with compat.handling_ops([self.placed.pager]):
+                reply = work()
+            if not self.placed.pager.keep_bypassed():
+                return reply
+            self.forget_passes()
+
     def warnings(self) -> list[str]:
         self._warnings.update({f"{w.category.__name__}: {str(w.message)[:500]}": None for w in self._raised})
         return list(self._warnings)[:_MOST_WARNINGS]
@@ -110,11 +122,14 @@ class Session:
         self._is_open = True
         return self.description
 
-    def load(self, folder: str) -> Loaded:
+    def load(self, folder: str, is_reference: bool) -> Loaded:
+        may_page = is_reference and can_page(self.placed.setup, self.placed.job)
         try:
-            self.loaded = self.placed.load(os.path.join(folder, trace.WORKLOAD))
+            self.loaded = self.placed.load(os.path.join(folder, trace.WORKLOAD), may_page)
         except (RuntimeError, TypeError) as error:
             raise SetupError(f"The model cannot be put on {self.placed.device}: {error}") from None
+        if self.placed.pager.is_in_use:
+            memory.give_back(self.placed.device)
         return self.loaded
 
     def stepper(self, input_gradients: bool = True) -> Stepper:

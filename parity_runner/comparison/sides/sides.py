@@ -26,6 +26,7 @@ from ...worker.protocol.messages import (
 from ...worker.protocol.records import Description, Loaded, Partners
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
+_REFERENCES = ("reference", "arbiter")  # roles
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
 RunsScript = Callable[[Path, bool], ScriptEnd]  # a reproducer, and whether it may hang
@@ -113,13 +114,15 @@ class Side:
         self.ask(self._catch_up[-1])
 
     def start_loading(self, trace: Path) -> Callable[[], Loaded]:
-        request = Load(str(trace))
+        request = Load(str(trace), self.role in _REFERENCES)
         self._catch_up.append(request)
         return self.worker.send(request)
 
     def go_on(self, trace: Path) -> None:
         """To the step that is recorded there."""
-        self._catch_up = [Load(str(trace)) if isinstance(each, Load) else each for each in self._catch_up]
+        self._catch_up = [
+            replace(each, trace=str(trace)) if isinstance(each, Load) else each for each in self._catch_up
+        ]
         self.ask(GoOn(str(trace), self.role == "candidate"))
 
     def ask(self, request: Request[Reply]) -> Reply:
@@ -164,7 +167,7 @@ class Sides:
             self._workers.append(worker)
             return worker
 
-        if role in ("reference", "arbiter"):  # or a kernel that ignores strides would be wrong alike on both
+        if role in _REFERENCES:  # or a kernel that ignores strides would be wrong alike on both
             job_changes["input_layout"] = "as_given"
         opening = Open(asdict(replace(self._job, **job_changes)), asdict(setup), asdict(model))
         return Side(

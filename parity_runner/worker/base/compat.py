@@ -201,6 +201,14 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """0 for one that has no storage to show, such as a tensor inside vmap."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
 def has_no_memory(tensor: torch.Tensor) -> bool:
     """The gradient of `sgn`, for one, is a tensor that only stands for zeros."""
     return RELEASE >= (1, 11) and tensor._is_zerotensor()

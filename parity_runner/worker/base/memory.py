@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 
 import torch
 
@@ -14,16 +15,21 @@ _LARGE_TRACE_BYTES = 4e9
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 
 
+@functools.lru_cache(maxsize=None)
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def give_back(device: torch.device) -> None:
     """Allocators keep what a pass has freed, and the next pass is in another process."""
     devices.of(device).free_memory()
     with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+        libc().malloc_trim(0)
 
 
 def suit_allocator_to(trace_bytes: int) -> None:
     """Gaps make such a heap a third larger than its contents, so a large job maps its big tensors apart."""
     if trace_bytes > _LARGE_TRACE_BYTES:
         with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 24)
-            ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 1 << 16)
+            libc().mallopt(_M_MMAP_THRESHOLD, 1 << 24)
+            libc().mallopt(_M_MMAP_MAX, 1 << 16)

@@ -20,6 +20,7 @@ from ..protocol.keys import GRADIENT_ROLES, ROOT, CallId, Key
 from ..protocol.measurements import EndToEndRow
 from ..protocol.messages import Differences, FreeRunSetting
 from ..step.failure import failure_of
+from ..step.paged_weights import replacing_gradients
 from ..step.step import Stepper
 from .replayer import recorded_epsilon_dtype, take_draw
 from .top_tokens import top_tokens
@@ -74,25 +75,45 @@ class FreeRun:
         is_eager = stepper.placed.execution.sees_ops
         observer = stepper.observer(listener, ()) if is_eager else None
         self._results: dict[Key, torch.Tensor] = {}
-        self.failure = failure_of(
-            stepper,
-            lambda: self._results.update(stepper.run_step(observer, with_state=False).for_end_to_end()),
-        )
+        self._opened: Recording | None = None
+        self._dropped: dict[Key, EndToEndRow] = {}
+        placed = self._placed
+        with replacing_gradients(placed.pager, placed.parameters_in(placed.model), self._compare_and_drop):
+            self.failure = failure_of(
+                stepper,
+                lambda: self._results.update(stepper.run_step(observer, with_state=False).for_end_to_end()),
+            )
         self.found_all = listener.found_all
         is_counted = is_eager and not setting.draws and recording.header.saw_ops and compat.CAN_WATCH_OPS
         self._flipped = listener.flipped if is_counted else None
 
+    @property
+    def _plain(self) -> Recording:
+        self._opened = self._opened or Recording(os.path.join(self.setting.trace, trace.PLAIN))
+        return self._opened
+
+    def _compare_and_drop(self, name: str, gradient: torch.Tensor) -> torch.Tensor | None:
+        """If more is added to it later, the pager has the run made again, and this one kept."""
+        key = Key(ROOT, 0, "param_grad", name)
+        stand_in = self._placed.pager.paged(key, gradient.shape, None) if key in self._plain.entries else None
+        if stand_in is not None:
+            self._dropped[key] = _row(key, self._plain[key], gradient)
+        return stand_in
+
     def against_plain_run(self) -> Differences:
         if self.failure:
             return Differences(failure=self.failure)
-        plain = Recording(os.path.join(self.setting.trace, trace.PLAIN))
+        plain, pager = self._plain, self._placed.pager
         # A gradient that only the recorded run has is a stray, and says nothing of drift.
         recorded = Recording(os.path.join(self.setting.trace, trace.LAYERS)).entries
         strays = {key._replace(module=ROOT) for key in recorded if key.is_result} - set(plain.entries)
         results = {key: tensor for key, tensor in self._results.items() if key not in strays}
         tokens = top_tokens(self._placed, plain, self._results)
         compared = set(self._placed.partners.compared)
-        rows = _end_to_end(plain, results)
+        known = {
+            key: row for key, row in self._dropped.items() if key in results and pager.is_away(results[key])
+        }
+        rows = _end_to_end(plain, results, known)
         rows = [row for row in rows if row.key.role != "param_grad" or row.key.name in compared]
         for row in (row for row in rows if row.key.role in GRADIENT_ROLES):
             row.max_abs /= self._placed.job["loss_scale"] or 1
@@ -102,7 +123,9 @@ class FreeRun:
         return Differences(rows, self._flipped, top_tokens=tokens, losses=losses)
 
 
-def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> list[EndToEndRow]:
+def _end_to_end(
+    candidate: Recording, reference: dict[Key, torch.Tensor], known: dict[Key, EndToEndRow]
+) -> list[EndToEndRow]:
     rows = []
     for key in dict.fromkeys([*reference, *candidate.entries]):
         theirs = candidate.get(key)
@@ -112,7 +135,7 @@ def _end_to_end(candidate: Recording, reference: dict[Key, torch.Tensor]) -> lis
         if key.role != "output":  # a missing gradient is a gradient of zeros
             theirs = torch.zeros_like(ours).cpu() if theirs is None and ours is not None else theirs
             ours = torch.zeros_like(theirs) if ours is None and theirs is not None else ours
-        rows.append(_row(key, theirs, ours))
+        rows.append(known.get(key) or _row(key, theirs, ours))
     return rows
 
 

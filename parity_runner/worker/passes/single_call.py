@@ -86,6 +86,7 @@ class SingleCall:
         if call.id == (ROOT, 0) and observer.listener.wants_results:
             changed = placed.changed_parameters()
             observer.listener.results(stepper.results_of(observer, output, arguments, list(inputs), changed))
+        placed.drop_gradients(call.module)
         return seeds
 
 

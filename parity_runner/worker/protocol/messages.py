@@ -160,6 +160,7 @@ class Prepare(Request[None]):
 class Load(Request[Loaded]):
     activity = "loading the weights and the batch"
     trace: str
+    is_reference: bool = False  # or else it is to run just as it does for its user
 
 
 # Of the candidate

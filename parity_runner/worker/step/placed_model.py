@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping
 import torch
 
 from ..base import compat, devices, nest
+from ..base.paging import Pager
 from ..base.recording import Recording
 from ..base.tensors import dtype_name, is_complex, is_quantized, is_strided, is_wrapper, laid_out, on_cpu
 from ..models import Source
@@ -21,6 +22,7 @@ from . import placement, subclasses, workload
 from .batches import load_batch
 from .layouts import layout_of
 from .loss import Loss
+from .paged_weights import page_weights
 from .program import Programs
 from .randomness import Rate, switch_dropout_off
 from .snapshot import Snapshot
@@ -50,6 +52,7 @@ class PlacedModel:
         self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
         self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
         self.dropout_rates: list[Rate] = []  # that were switched off
+        self.pager = Pager()
         self._snapshots: dict[int, Snapshot] = {}
         self._left_by_step: list[Snapshot] = []
         self._parameter_names: dict[int, str] = {}
@@ -87,12 +90,12 @@ class PlacedModel:
             self._parameter_names[id(p)]: p for p in module.parameters() if id(p) in self._parameter_names
         }
 
-    def load(self, folder: str) -> Loaded:
+    def load(self, folder: str, may_page: bool) -> Loaded:
         stored = Recording(folder)
         header = stored.workload_header
         draws = self.draws = header.draws
         switched_off = [] if draws == "replayed" else switch_dropout_off(self.model, draws == "unfused")
-        unmatched = self._load_state(stored)
+        unmatched = self._load_state(stored, may_page)
         untied = placement.move_keeping_ties(self.model, self.device)
         if untied:
             self.note(
@@ -135,7 +138,7 @@ class PlacedModel:
         for name, parameter in self.changed_parameters().items():
             workload.load_into(name, [parameter], self._workload[workload.state_key(name)])
 
-    def _load_state(self, stored: Recording) -> list[Unmatched]:
+    def _load_state(self, stored: Recording, may_page: bool) -> list[Unmatched]:
         weights = sorted({dtype_name(p) for p in self.model.parameters()} & set(FORMATS))
         if self._cast_to and len(weights) > 1:
             self.note(
@@ -148,10 +151,12 @@ class PlacedModel:
             distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values)
             if is_quantized(tensor):
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
-        state = workload.state_of(self.model)
-        for tensor in state.values():
-            tensor.data = self._converted(tensor.data)
-        return workload.load_state(workload.grouped(state, self.partners), stored, kept=wrapped)
+        state = workload.grouped(workload.state_of(self.model), self.partners)
+        paged = page_weights(self.pager, state, stored) if may_page else []
+        state = {name: parts for name, parts in state.items() if name not in paged}
+        for tensor in workload.state_of(self.model).values():
+            tensor.data = tensor.data if self.pager.is_paged(tensor) else self._converted(tensor.data)
+        return workload.load_state(state, stored, kept={*wrapped, *paged})
 
     def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_complex(tensor):
@@ -192,6 +197,10 @@ class PlacedModel:
             setattr(module, name, rate)
         self.reseed()
 
+    def drop_gradients(self, within: torch.nn.Module) -> None:
+        for parameter in within.parameters():
+            parameter.grad = None
+
     def _take_weights_back(self, within: torch.nn.Module) -> None:
         """A backend that repacked a weight in place remembers that, in its program or by the address.
 
@@ -219,7 +228,7 @@ class PlacedModel:
         changed: dict[str, torch.Tensor] = {}
         for own_name, parameter in self.model.named_parameters():
             name = self.shared_name(own_name)
-            if is_wrapper(parameter) or name in self.partners.joined:
+            if is_wrapper(parameter) or name in self.partners.joined or self.pager.is_away(parameter):
                 continue
             initial, now = self.initial_parameter(name), on_cpu(parameter)
             if initial is not None and not torch.equal(now.reshape(-1), initial.to(now.dtype).view(-1)):

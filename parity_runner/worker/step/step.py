@@ -26,6 +26,7 @@ from ..setup import attention, tf32
 from . import workload
 from .cpu_ops import CpuStandIn
 from .float64_ops import Float64Ops
+from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
 from .randomness import portable_draws
 from .widen import Widening
@@ -119,6 +120,9 @@ class Stepper:
                 stack.enter_context(without_fast_path(observer, self.followed))
             if self.followed and placed.setup["dtype"] == "float64":
                 handlers.append(Float64Ops(placed.ops_in_float32))
+            if self.followed and placed.pager.is_in_use:
+                rest = functools.partial(as_recorded, placed.pager, self.followed)
+                stack.enter_context(replacing_gradients(placed.pager, placed.parameters_in(module), rest))
             if placed.draws in ("off", "no_dropout"):
                 stack.enter_context(portable_draws(placed.seed, placed.draws == "off"))
             elif placed.draws == "unfused":

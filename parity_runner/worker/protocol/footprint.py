@@ -1,0 +1,24 @@
+"""How a model's size decides the way in which the reference holds it."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from .records import Config
+
+# Paging costs time, and a smaller model's reference takes 2 GB at most without it.
+LARGE_MODEL = 1 << 27  # weights
+LARGE_TENSOR = 1 << 18  # elements: one huge page of float64
+
+
+def can_page(reference: Config, job: Config) -> bool:
+    """Training changes every weight, and a compiled program reads them without ops."""
+    trains = job["steps"] > 1 or job["optimizer"]["name"] not in (None, "none")
+    how = [reference[key] for key in ("device", "dtype", "execution", "memory_format")]
+    return how == ["cpu", "float64", "eager", "contiguous"] and not trains
+
+
+def is_worth_paging(sizes: Sequence[int]) -> list[bool]:
+    """For each of a model's parameters."""
+    is_large = sum(sizes) >= LARGE_MODEL
+    return [is_large and size >= LARGE_TENSOR for size in sizes]
