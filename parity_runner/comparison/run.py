@@ -70,7 +70,7 @@ class Comparison:
         formulas = check_formulas(insides)
         self._add(formulas)
         self._report_crash(self._crash, layers)
-        if not result.crash and not result.error:
+        if self._job.end_to_end and not (result.crash or result.error):
             self._measure_end_to_end(direct, insides.draws)
         if not (result.crash or result.error or result.has_fault):
             self._check_default_kernels(layers)
@@ -115,7 +115,7 @@ class Comparison:
         # Some models cannot give gradients for their inputs, which their users never ask for.
         for input_gradients in (True, False):
             if candidate.side:
-                after_forward = self._end_to_end.begin if input_gradients else None
+                after_forward = self._end_to_end.begin if input_gradients and self._job.end_to_end else None
                 candidate.record_trace(input_gradients, origin_of(self._job), after_forward)
             self.result.runs, self.result.loss = candidate.runs, candidate.runs.loss
             self._end_to_end.collect()

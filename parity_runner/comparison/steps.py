@@ -5,17 +5,15 @@ from pathlib import Path
 
 from ..worker.protocol import trace
 from ..worker.protocol.errors import SetupError
-from ..worker.protocol.messages import FollowStep, Prepare, PrepareNext
+from ..worker.protocol.messages import FollowStep, PrepareNext
 from .checks.cross_checks import CrossChecks
 from .checks.culprits import Culprits
 from .checks.drift import FreeTraining
 from .history import History
+from .opening import Opening
 from .result import Result
 from .run import Comparison
-from .sides.optimizers import candidate_optimizer, reference_optimizer, refuse_unshared_training
-from .sides.partners import match_names
-from .sides.saved_trace import refuse_other_parameters
-from .sides.sides import setup_of
+from .sides.optimizers import candidate_optimizer, reference_optimizer
 
 
 class Steps:
@@ -57,35 +55,9 @@ class Steps:
         return Result(step, batch_size=earlier.batch_size, environments=earlier.environments)
 
     def _open(self, result: Result) -> None:
-        job, cross, candidate = self._job, self._cross, self._first
-        if not job.load_trace:
-            candidate.side = cross.sides.start("candidate", setup_of(job), job.model)
-        reference = self._reference = cross.sides.start(
-            "reference", setup_of(job.reference), cross.reference_model
-        )
-        live = list(filter(None, (candidate.side, reference)))
-        for side in live:
-            result.environments[side.role] = side.description.environment
-            result.notes += side.description.notes
-        if job.reference.model:
-            cross.partners = match_names(candidate, reference, job.reference.model.rename)
-        if cross.partners and job.has_optimizer:
-            refuse_unshared_training(
-                (candidate.side or candidate).description, reference.description, cross.partners
-            )
-        if candidate.side:
-            theirs, folder = reference.description, str(candidate.folder)
-            reference.ask(
-                Prepare.between(folder, candidate.side.description, theirs.setup, theirs.can_watch_ops)
-            )
-        else:
-            result.environments["candidate"] = candidate.description.environment
-        loading = [side.start_loading(candidate.folder) for side in live]
-        loaded = self._reference_loaded = [finish() for finish in loading][-1]
-        result.batch_size = loaded.batch_size
-        self._opening_notes = result.notes = [*result.notes, *loaded.workload_notes]
-        if job.load_trace and not job.reference.model:
-            refuse_other_parameters(loaded.unmatched)
+        opening = Opening(self._cross, result)
+        self._reference, self._reference_loaded = opening.reference, opening.load()
+        self._opening_notes = result.notes
         self._prepare_training()
 
     def _prepare_training(self) -> None:
@@ -96,7 +68,7 @@ class Steps:
             self._reference.ask(reference_optimizer(job))
         if job.steps > 1:
             cross.start_followers(self._reference)
-        if job.has_optimizer and job.steps > 1:
+        if job.has_optimizer and job.steps > 1 and job.end_to_end:
             self._free = FreeTraining(cross, self._scratch / "free")
             self._history.notes = self._free.notes
 

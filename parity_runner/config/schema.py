@@ -121,6 +121,7 @@ class Job(Setup):
     mode: str = "train"
     backward: bool = True
     repeats: int = 2
+    end_to_end: bool = True  # false skips the reference's unanchored runs, unless the verdict needs them
     steps: int = 1
     optimizer: Optimizer = field(default_factory=lambda: Optimizer("none"))
     clip_grad_norm: float | None = None

@@ -71,6 +71,7 @@ def checked(job: Job) -> Job:
         job.reference.python = job.reference.python or job.python
     _check_tolerance(job.tolerance)
     _check_training(job)
+    job.end_to_end = job.end_to_end or job.tolerance.policy == "absolute"  # which judges by that run
     for setup in (job, job.reference):
         if job.backward and not EXECUTIONS[setup.execution].has_backward:
             raise ConfigError(f"execution={setup.execution} has no backward pass, so set backward=false.")

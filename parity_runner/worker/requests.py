@@ -26,10 +26,10 @@ from .protocol import trace
 from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
 from .protocol.measurements import Figures, TensorRow
-from .protocol.records import Description, Failure, Loaded, Runs, TraceSummary
+from .protocol.records import Description, Failure, Loaded, Runs, Size, TraceSummary
 from .session import Session
 from .setup import environment, switches
-from .step import workload
+from .step import weighing, workload
 from .step.failure import attempt, failure_of
 from .training import carry_over
 from .training.free_training import train_freely
@@ -43,7 +43,10 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {}
 def answer(session: Session, request: m.Request[Reply]) -> Reply:
     session.journal.begin(request.activity)
     with session.switched():
-        return session.with_weights_at_hand(functools.partial(_HANDLERS[type(request)], session, request))
+        reply = session.with_weights_at_hand(functools.partial(_HANDLERS[type(request)], session, request))
+    if session.has_large_model:  # the other side works next, and memory is scarcer than time
+        memory.give_back(session.placed.device)
+    return reply
 
 
 def _answers(kind: type[m.Request[Reply]]) -> Callable[[Callable[[Session, Any], Reply]], None]:
@@ -90,6 +93,13 @@ def _open(session: Session, request: m.Open) -> Description:
     return session.open(request)
 
 
+@_answers(m.Rehearse)
+def _rehearse(session: Session, request: m.Rehearse) -> Size | None:
+    session.journal.write(call=CallId(ROOT, 0))  # from here on, the timeout counts
+    environment.import_all(request.imports)
+    return weighing.rehearse(request.model, request.job)
+
+
 @_answers(m.SampleWeights)
 def _sample_weights(session: Session, request: m.SampleWeights) -> m.BuiltWeights:
     return workload.sample_weights(session.placed.model, request.dtype)
@@ -101,11 +111,12 @@ def _take_names(session: Session, request: m.TakeNames) -> None:
 
 
 @_answers(m.Prepare)
-def _prepare(session: Session, request: m.Prepare) -> None:
+def _prepare(session: Session, request: m.Prepare) -> bool:
     placed = session.placed
     with Writer(os.path.join(request.trace, trace.WORKLOAD)) as writer:
         writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job["backward"])
-        workload.prepare(placed.source, placed.partners, placed.job, request, writer)
+        batch = workload.prepare(placed.source, placed.partners, placed.job, request, writer)
+    return weighing.is_large_batch((batch.args, batch.kwargs))
 
 
 @_answers(m.Load)

@@ -35,6 +35,7 @@ from .step import workload
 from .step.failure import failure_of, leave_inputs_on_cpu
 from .step.placed_model import PlacedModel
 from .step.step import Stepper
+from .step.weighing import announcing_large_model, size_of
 from .training.trainer import Trainer
 
 _MOST_WARNINGS = 20
@@ -91,6 +92,10 @@ class Session:
         return list(self._warnings)[:_MOST_WARNINGS]
 
     @property
+    def has_large_model(self) -> bool:
+        return self._is_open and self.description.size.paged > 0
+
+    @property
     def is_broken(self) -> bool:
         """Whether this process can no longer use its device."""
         return self._is_open and devices.of(self.placed.device).is_broken
@@ -100,8 +105,7 @@ class Session:
         with switches.applied(setup):
             before = switches.current_values()
             device = environment.resolve_device(setup)
-            with noting_construction(), compat.inference_mode_as_no_grad():
-                source = self._source or load_source(request.model, request.job)
+            source = self._source or self._build(request)
             overruled = switches.overruled(setup, before) if device.type != "cpu" else []
         self.placed = PlacedModel(source, setup, request.job, device)
         state = workload.state_of(source.model)
@@ -118,9 +122,14 @@ class Session:
                 trained=[name for name, tensor in state.items() if tensor.requires_grad],
                 built_dtypes=self.placed.built_dtypes if setup["dtype"] == AS_BUILT else {},
                 self_compiled=[name for name, m in self.placed.modules.items() if compat.compiled_entries(m)],
+                size=size_of(source.model),
             )
         self._is_open = True
         return self.description
+
+    def _build(self, request: Open) -> Source:
+        with noting_construction(), compat.inference_mode_as_no_grad(), announcing_large_model(self.journal):
+            return load_source(request.model, request.job)
 
     def load(self, folder: str, is_reference: bool) -> Loaded:
         may_page = is_reference and can_page(self.placed.setup, self.placed.job)
@@ -128,8 +137,6 @@ class Session:
             self.loaded = self.placed.load(os.path.join(folder, trace.WORKLOAD), may_page)
         except (RuntimeError, TypeError) as error:
             raise SetupError(f"The model cannot be put on {self.placed.device}: {error}") from None
-        if self.placed.pager.is_in_use:
-            memory.give_back(self.placed.device)
         return self.loaded
 
     def stepper(self, input_gradients: bool = True) -> Stepper:

@@ -1,4 +1,4 @@
-"""A large model's reference keeps its weights in the trace, and finds just what it finds with them in memory."""
+"""A large reference keeps its weights in the trace, and finds just what it finds with them in memory."""
 
 import ctypes
 

@@ -105,10 +105,10 @@ class _Inquiry:
 
     def _do(self, experiment: Experiment, first: Observation, others: list[Observation]) -> None:
         """One run of the call also serves its other tensors that wait for the same experiment."""
-        same = (first.precision, first.tries(experiment))
-        waiting = [first, *(seen for seen in others if (seen.precision, seen.tries(experiment)) == same)]
-        if experiment.is_trial:
-            waiting = [seen for seen in waiting if seen.phase == first.phase]
+        waiting = [first]
+        for seen in (seen for seen in others if seen.phase == first.phase):  # a later pass may not need it
+            is_alike = seen.precision == first.precision and seen.tries(experiment) == first.tries(experiment)
+            waiting += [seen] if is_alike else []
         run = self._trial if experiment.is_trial else self._on_reference
         for seen, result in zip(waiting, run(_scope(first)[0], experiment, waiting), strict=True):
             seen.experiments.setdefault(experiment.name, []).append(result)

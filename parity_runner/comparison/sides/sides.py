@@ -12,20 +12,23 @@ from typing import Any
 from ...config.schema import Job, Model, Setup
 from ...launch.server import Interpreter, start_worker, warm_up
 from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
+from ...worker.protocol.footprint import IS_LARGE
 from ...worker.protocol.messages import (
     OP_TABLE,
     GoOn,
     Load,
     Open,
+    Rehearse,
     Reply,
     Request,
     RunScript,
     ScriptEnd,
     TakeNames,
 )
-from ...worker.protocol.records import Description, Loaded, Partners
+from ...worker.protocol.records import Description, Loaded, Partners, Size
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
+_LONGEST_REHEARSAL_S = 30.0
 _REFERENCES = ("reference", "arbiter")  # roles
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
@@ -82,10 +85,24 @@ class Side:
         self.run_script = run_script
         self.role, self.setup, self._worker = role, setup, new_worker()
         self._new_worker, self._is_replaceable = new_worker, is_replaceable
-        self._opened = functools.cache(self._worker.send(opening))
+        self._opened: Callable[[], Description] = functools.cache(self._worker.send(opening))
         self._catch_up: list[Request[Any]] = [opening]  # for a replacement
         self._awaits_replacement, self._first_worker = False, self._worker
         self.partners: Partners | None = None  # if its model is not the candidate's
+
+    def builds_a_large_model(self) -> bool:
+        """Known early in its build. Only to be asked before `description`."""
+        return bool(self._worker.wait_for(IS_LARGE))
+
+    def postpone(self) -> None:
+        """End its build. A new worker starts over when the side is next needed."""
+
+        def open_anew() -> Description:
+            self._worker = self._first_worker = self._new_worker()
+            return self._worker.ask(self._catch_up[0])
+
+        self._worker.close()
+        self._opened = functools.cache(open_anew)
 
     @property
     def description(self) -> Description:
@@ -178,6 +195,18 @@ class Sides:
             not self._live,
             script_runner(role, self._job, setup, model, self._scratch),
         )
+
+    def rehearse(self) -> Size | None:
+        """The job's size, where a new process can find it without building the model in earnest."""
+        job = self._job
+        if self._live or job.load_trace:
+            return None
+        worker = _new_process(
+            "rehearsal", setup_of(job), job.model, self._scratch, _LONGEST_REHEARSAL_S, self._show
+        )
+        with contextlib.closing(worker), contextlib.suppress(WorkerLost):
+            return worker.ask(Rehearse(asdict(job), job.imports, asdict(job.model)))
+        return None
 
     def _show(self, position: str) -> None:
         self._progress(

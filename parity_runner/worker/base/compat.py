@@ -306,6 +306,12 @@ def compiled_module_in(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else inner
 
 
+def on_each_new_parameter(hook: Callable[..., None]) -> Any:
+    """A context in which `hook(module, name, parameter)` hears of each. From torch 2.0."""
+    register = getattr(torch.nn.modules.module, "register_module_parameter_registration_hook", None)
+    return register(hook) if register else contextlib.nullcontext()
+
+
 def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
 

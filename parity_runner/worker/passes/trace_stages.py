@@ -222,9 +222,10 @@ class TraceStages:
 
     def _repeat(self, stepper: Stepper, observed: Digests) -> bool:
         repeats = self._placed.job["repeats"]
+        is_wanted = any(self._placed.job[key] for key in ("end_to_end", "save_trace", "export_recorder"))
 
         def run(name: str) -> None:
-            self._plain.append(self._run_plainly(stepper, name, keeps=not self._plain))
+            self._plain.append(self._run_plainly(stepper, name, keeps=is_wanted and not self._plain))
 
         if not self._stage(PLAIN, "running plainly", functools.partial(run, "the unobserved run")):
             return False

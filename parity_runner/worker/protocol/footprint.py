@@ -1,4 +1,4 @@
-"""How a model's size decides the way in which the reference holds it."""
+"""How a model's size decides the way in which a job handles it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ from .records import Config
 # Paging costs time, and a smaller model's reference takes 2 GB at most without it.
 LARGE_MODEL = 1 << 27  # weights
 LARGE_TENSOR = 1 << 18  # elements: one huge page of float64
+IS_LARGE = "is_large"  # a worker's journal has this entry while it builds such a model
+
+LARGE_BATCH = 1 << 22  # values. A convolutional net's trace then takes several GB.
+VALUES_PER_TOKEN = 256  # what an integer input counts for, since each becomes a vector
 
 
 def can_page(reference: Config, job: Config) -> bool:

@@ -22,6 +22,7 @@ from .records import (
     Origin,
     Partners,
     RecordingHeader,
+    Size,
     UpdateHeader,
 )
 
@@ -112,6 +113,16 @@ class Open(Request[Description]):
 
 
 @dataclass
+class Rehearse(Request[Optional[Size]]):
+    """Of a new worker that has built no model. None if the model cannot be built without values."""
+
+    activity = "estimating the job's size"
+    job: Config
+    imports: List[str]
+    model: Config
+
+
+@dataclass
 class BuiltWeights:
     parameters: Dict[str, List[float]] = field(default_factory=dict)  # a few values of each
     buffers: Dict[str, str] = field(default_factory=dict)  # a digest of each, but for running statistics
@@ -133,7 +144,9 @@ class TakeNames(Request[None]):
 
 
 @dataclass
-class Prepare(Request[None]):
+class Prepare(Request[bool]):
+    """The reply says whether the batch is a large one."""
+
     activity = "making the weights and the batch"
     trace: str
     dtypes: List[str]  # of the sides: values are rounded to the narrowest

@@ -122,6 +122,21 @@ class Origin:
 
 
 @dataclass
+class Size:
+    """Of a model and its step, in float elements."""
+
+    weights: int = 0
+    trained: int = 0
+    paged: int = 0  # the weights that a reference can leave in the trace
+    largest: int = 0  # in one parameter
+    # Only a rehearsal finds the rest.
+    built_bytes: int = 0
+    activations: int = 0  # that its modules give
+    saved: int = 0  # those of them that the backward pass needs
+    batch_size: Optional[int] = None
+
+
+@dataclass
 class Description:
     """A side, once it has found its device and built its model."""
 
@@ -136,6 +151,7 @@ class Description:
     trained: List[str] = field(default_factory=list)  # those that require a gradient
     built_dtypes: Dict[str, str] = field(default_factory=dict)  # of its state, under dtype=as_built
     self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
+    size: Size = field(default_factory=Size)
 
     @property
     def dtype(self) -> str:

@@ -19,7 +19,7 @@ from ..base.tensors import (
     is_strided,
     overwrite,
 )
-from ..models import Source
+from ..models import Batch, Source
 from ..protocol.errors import SetupError
 from ..protocol.keys import ROOT, Key
 from ..protocol.messages import BuiltWeights, Prepare
@@ -83,7 +83,7 @@ def sample_weights(model: torch.nn.Module, dtype: str) -> BuiltWeights:
 
 def prepare(
     source: Source, partners: Partners, job: dict[str, Any], request: Prepare, writer: Writer
-) -> None:
+) -> Batch:
     """Store the state and a batch, both rounded so that either side can hold them."""
     batch, state = scaled_batch(source, 1, job["input_scale"]), state_of(source.model)
     refuse_sharded(source.model, (batch.args, batch.kwargs))
@@ -110,6 +110,7 @@ def prepare(
 
     store_batch(batch, request.dtypes, writer)
     writer.note(notes=notes)
+    return batch
 
 
 def load_state(
