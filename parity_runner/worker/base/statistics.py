@@ -12,7 +12,7 @@ from ..protocol.formats import FORMATS, Format
 from ..protocol.measurements import Measurement
 from .tensors import dense, dtype_name
 
-_CPU_CHUNK = 1 << 17  # elements: its few float64 buffers stay in the cache
+_CPU_CHUNK = 1 << 18  # elements: its few float64 buffers stay in the cache
 _SAMPLE = 1021
 _GAP = 1e3  # values this far above 1 and above all others are a population of their own, such as a mask
 _UNSQUARABLE = 1e150
@@ -83,9 +83,9 @@ def _measure_finite(
             bulk = max(bulk, float((error / (part.abs() + bulk_typical)).max()))
         if largest > peak * typical:
             ratio = error.div_(torch.abs(part, out=scratch).add_(typical))
-            position = _argmax(ratio)
-            if float(ratio[position]) > peak:
-                peak, worst = float(ratio[position]), start + position
+            highest = float(ratio.max())
+            if highest > peak:  # rarely, and finding its place takes longer
+                peak, worst = highest, start + _argmax(ratio)
     norm = size * math.sqrt(max(count, 1))
     return Measurement(
         identical=max_abs == 0,

@@ -157,4 +157,4 @@ def random_like(tensor: torch.Tensor, generator: np.random.RandomState) -> torch
     """Uniform in [-1, 1), float32, on the CPU. Drawn by numpy, so the same in every release."""
     count = tensor.numel()
     draws = np.frombuffer(generator.bytes(2 * count), "<i2") if count else np.zeros(0)
-    return torch.from_numpy(draws.astype(np.float32) / np.float32(2**15)).view(tensor.shape)
+    return torch.from_numpy(np.multiply(draws, 2.0**-15, dtype=np.float32)).view(tensor.shape)

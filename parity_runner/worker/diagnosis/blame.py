@@ -158,7 +158,12 @@ class _OpChecker(Listener):
         def widened(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
                 return tensor.clone()
-            return tensor.double().contiguous() * (1 + jitter * random_like(tensor, self._generator).double())
+            values = tensor.new_empty(tensor.shape, dtype=torch.float64).copy_(tensor)
+            return (
+                values.addcmul_(values, random_like(tensor, self._generator), value=jitter)
+                if jitter
+                else values
+            )
 
         args, kwargs = nest.mapped(given, widened)
         args = [_widened_option(arg) for arg in args]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 _MOST = 0.9
+_ENOUGH = 1 << 20  # values to take a median of
 
 
 def describe_pattern(actual: np.ndarray, expected: np.ndarray, threshold: float, is_batched: bool) -> str:
@@ -16,7 +17,7 @@ def describe_pattern(actual: np.ndarray, expected: np.ndarray, threshold: float,
             return f"NaN or infinity in {_place(spoilt, is_batched)}"
         actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
         sizes = np.abs(expected)
-        typical = np.quantile(sizes[sizes > 0], 0.25) if (sizes > 0).any() else 0.0
+        typical = np.quantile(_some_of(sizes[sizes > 0]), 0.25) if (sizes > 0).any() else 0.0
         error = np.abs(actual - expected)
         wrong = error > threshold * (sizes + 4 * typical)
         if not wrong.any():
@@ -24,12 +25,16 @@ def describe_pattern(actual: np.ndarray, expected: np.ndarray, threshold: float,
         place = _place(wrong, is_batched)
         if not actual[wrong].any():
             return f"zeros in {place}"
-        factor = float(np.median(actual[wrong] / expected[wrong]))
+        factor = float(np.median(_some_of(actual[wrong]) / _some_of(expected[wrong])))
         is_scaled = np.abs(actual / expected - factor) <= abs(factor - 1) / 4
         if wrong.sum() > 1 and is_scaled[wrong].mean() > _MOST:
             everywhere = is_scaled[sizes > 0].mean() > _MOST
             return f"a constant factor of {factor:.7g}" + ("" if everywhere else f" in {place}")
     return f"wrong values in {place}"
+
+
+def _some_of(values: np.ndarray) -> np.ndarray:
+    return values[:: len(values) // _ENOUGH | 1]
 
 
 def _place(wrong: np.ndarray, is_batched: bool) -> str:

@@ -39,7 +39,12 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     hint = " with its weights (model.pretrained=false takes random ones)" if pretrained else ""
     with as_setup_error(f"Cannot load {model['name']}{hint}"):
         architecture = _architecture(transformers, config)
-        net = architecture.from_pretrained(name, config=config) if pretrained else architecture(config)
+        as_stored = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": "auto"}
+        net = (
+            architecture.from_pretrained(name, config=config, **as_stored)
+            if pretrained
+            else architecture(config)
+        )
     return Source(
         model=net,
         make_batch=lambda: hf_batch(net, name, model, job),

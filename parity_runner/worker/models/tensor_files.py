@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import mmap
 import pickle
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.tensors import from_array
 from ..protocol.error_hints import as_setup_error, did_you_mean, unknown_choice
 from ..protocol.errors import SetupError
 
 SAFETENSORS_DTYPES = {
-    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2",
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<i2",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?",
 }  # fmt: skip
 
@@ -43,19 +45,17 @@ def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
             raise ValueError("it is truncated, or is not a safetensors file")
         header = json.loads(file.read(header_size))
         header.pop("__metadata__", None)
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))[8 + header_size :]
         tensors = {}
         for name, entry in header.items():
             if entry["dtype"] not in SAFETENSORS_DTYPES:
                 raise unknown_choice(f"dtype in {path}:", entry["dtype"], SAFETENSORS_DTYPES)
             start, end = entry["data_offsets"]
-            file.seek(8 + header_size + start)
-            raw = bytearray(file.read(end - start))
-            if len(raw) != end - start:
+            if len(data) < end:
                 raise ValueError(f"it is truncated inside {name!r}")
-            array = np.frombuffer(raw, SAFETENSORS_DTYPES[entry["dtype"]])
-            if entry["dtype"] == "BF16":  # the upper half of a float32
-                array = (array.astype(np.uint32) << 16).view(np.float32)
-            tensors[name] = _to_tensor(array.reshape(entry["shape"]))
+            array = np.frombuffer(data[start:end], SAFETENSORS_DTYPES[entry["dtype"]])
+            array = np.require(array, requirements="A").reshape(entry["shape"])
+            tensors[name] = from_array(array, "bfloat16") if entry["dtype"] == "BF16" else _to_tensor(array)
         return tensors
 
 

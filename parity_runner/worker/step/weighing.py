@@ -81,9 +81,8 @@ def _count_activations(source: Source, job: dict[str, Any], size: Size) -> None:
                 note(tensor, outputs)
 
     # A model that reads a value stops there, and what came before still counts.
-    with contextlib.suppress(Exception), torch.autograd.graph.saved_tensors_hooks(
-        lambda t: note(t, saved), id
-    ):
+    noting_saved = torch.autograd.graph.saved_tensors_hooks(lambda t: note(t, saved), lambda t: t)
+    with contextlib.suppress(Exception), noting_saved:
         set_mode(source.model, job["mode"] == "train")
         for module in source.model.modules():
             module.register_forward_hook(note_outputs)
