@@ -1,9 +1,10 @@
-"""Wall time and peak memory of whole processes, side by side in one run. Needs psutil and Linux.
+"""Wall time and peak memory of whole processes, side by side in one run. Needs Linux.
 
-    python benchmarks/speed.py [floor] [scaling] [large] [startup]
+    python benchmarks/speed.py [floor] [scaling] [large] [startup] [cell[=FILE]] [calls] [decoder[=FILE]]
 
-`floor` also measures capture by TorchLens, if it is installed. Memory is anonymous memory summed over a
-command's processes, with shared pages counted once and mapped files not at all.
+`floor` also measures capture by TorchLens, if it is installed. A FILE is a model file in place of ours.
+Memory is anonymous memory summed over a command's processes, with shared pages counted once and mapped files
+not at all.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ from pathlib import Path
 
 import numpy
 import psutil
+
+import parity_runner
 
 ROUNDS = 3
 _RESNET50 = """
@@ -32,17 +35,7 @@ import torchlens
 trace = torchlens.trace(model, x, capture=torchlens.options.CaptureOptions(save_grads=True))
 trace.log_backward(torch.nn.functional.cross_entropy(trace[trace.output_layers[0]].out, labels))
 """
-STACK = """
-import torch
-from torch import nn
-
-def build(blocks):
-    parts = ((nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(blocks))
-    return nn.Sequential(*(nn.Sequential(*layers) for layers in parts))
-
-def inputs():
-    return (torch.randn(4, 32, 32, 32),)
-"""
+MODELS = f"model.path={Path(__file__).with_name('speed_models.py')}"
 
 
 def anonymous_bytes(process: psutil.Process) -> int:
@@ -70,9 +63,13 @@ def measure(label: str, *words: str) -> tuple[float, float]:
 def ours(label: str, *keys: str) -> tuple[float, float]:
     # Under outputs/, so that the trace is on a real disk.
     with tempfile.TemporaryDirectory(dir="outputs") as folder:
-        return measure(
+        found = measure(
             label, "-m", "parity_runner", *keys, f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"
         )
+        if Path(folder, "runs.parquet").exists():
+            report = parity_runner.load_report(folder)
+            print(f"        {report.verdict} {report.culprit_module or ''}".rstrip())
+        return found
 
 
 def floor() -> None:
@@ -80,6 +77,9 @@ def floor() -> None:
     commands = {
         "floor": lambda label: measure(label, "-c", FLOOR),
         "resnet50, batch 8": lambda label: ours(label, "model=resnet50", "batch_size=8"),
+        "with end_to_end=false": lambda label: ours(
+            label, "model=resnet50", "batch_size=8", "end_to_end=false"
+        ),
     }
     if importlib.util.find_spec("torchlens"):
         commands["TorchLens, float32 capture"] = lambda label: measure(label, "-c", TORCHLENS)
@@ -96,10 +96,8 @@ def scaling() -> None:
         ours(f"resnet50, batch {size}", "model=resnet50", f"batch_size={size}")[0] for size in (2, 20)
     )
     print(f"    ten times the batch: {large / small:.1f} times the time")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "stack.py").write_text(STACK)
-        keys = (f"model.path={folder}/stack.py", "model.args.blocks={}")
-        small, large = (ours(f"{3 * count} layers", keys[0], keys[1].format(count))[0] for count in (40, 400))
+    keys = (MODELS, "model.args.name=stack")
+    small, large = (ours(f"{3 * n} layers", *keys, f"model.args.blocks={n}")[0] for n in (40, 400))
     print(f"    ten times the layers: {large / small:.1f} times the time")
 
 
@@ -118,7 +116,41 @@ def startup() -> None:
     ours("a misspelt key", "bacth_size=2")
 
 
+def with_and_without_fault(name: str, size: float, file: str | None, dtype: str = "float32") -> None:
+    keys = [MODELS, f"model.args.name={name}", f"dtype={dtype}"]
+    keys += [f"model.args.file={Path(file).absolute()}"] if file else []
+    healthy, faulty = (
+        ours(f"{name}, {dtype}, fault {s:.1%}", *keys, f"model.args.fault={s}")[0] for s in (0, size)
+    )
+    print(f"    the fault: {faulty / healthy:.2f} times the time")
+
+
+def cell(file: str | None = None) -> None:
+    with_and_without_fault("cell", 0.001, file)
+
+
+def decoder(file: str | None = None) -> None:
+    """On a CPU without bfloat16 instructions, this takes most of an hour."""
+    for dtype in ("float32", "bfloat16"):
+        with_and_without_fault("decoder", 0.05, file, dtype)
+
+
+def calls() -> None:
+    import torch
+
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(2))), torch.randn(4, 512)
+    started, sizes = time.monotonic(), []
+    for _ in range(200):
+        parity_runner.assert_parity(model, x)
+        sizes.append(anonymous_bytes(psutil.Process()))
+    growth, each = (max(sizes[10:]) - sizes[9]) / 1e6, (time.monotonic() - started) / len(sizes)
+    print(
+        f"200 calls of compare(), on 2 MB of weights: {each:.2f} s each, {growth:.0f} MB more after the tenth"
+    )
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (floor, scaling, large, startup)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    parts = {part.__name__: part for part in (floor, scaling, large, startup, cell, calls, decoder)}
+    for word in sys.argv[1:] or parts:
+        name, *file = word.split("=", 1)
+        parts[name](*file)
