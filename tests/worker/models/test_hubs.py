@@ -7,6 +7,7 @@ import torch
 from model_jobs import load, rebuilt, step
 from safetensors.torch import save_file
 
+from parity_runner.worker.models.tensor_files import read_tensors
 from parity_runner.worker.protocol.errors import SetupError
 
 timm = pytest.importorskip("timm")
@@ -85,6 +86,12 @@ def test_a_configuration_alone_gives_random_weights_on_request(tmp_path):
     assert len(source.model.encoder.layer) == 2
     with pytest.raises(SetupError, match="use 1 to 20"):
         load(source="hf", name=str(tmp_path), pretrained=False, sequence_length=21).make_batch()
+
+
+def test_pretrained_weights_keep_their_stored_dtype(tmp_path):
+    saved(tmp_path, "BertModel", ENCODER).bfloat16().save_pretrained(tmp_path)
+    assert {p.dtype for p in load(source="hf", name=str(tmp_path)).model.parameters()} == {torch.bfloat16}
+    assert {t.dtype for t in read_tensors(tmp_path / "model.safetensors").values()} == {torch.bfloat16}
 
 
 def test_a_repositorys_code_is_never_run(tmp_path):

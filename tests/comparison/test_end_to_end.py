@@ -1,7 +1,11 @@
-"""The reference's free run may start while the candidate is still recording. No result depends on that."""
+"""The reference's free run may start while the candidate records, or be left out. No verdict changes."""
 
 import pytest
+import torch
+from nets import Spoilt, around, randn, scaled
+from torch import nn
 
+from parity_runner import compare
 from parity_runner.comparison.checks import end_to_end
 from parity_runner.launch.workers import ProcessWorker
 from parity_runner.worker.protocol.messages import CompareEndToEnd, ReplayStep, RunAhead
@@ -74,3 +78,33 @@ def test_a_candidate_that_dies_meanwhile_is_a_crash(overlapped):
     report, commands = overlapped(NET.format(block="self.block(x)", then="os._exit(3)"))
     assert commands == [RunAhead, ReplayStep]
     assert (report.verdict, report.culprit_phase) == ("crash", "backward")
+
+
+@pytest.mark.parametrize("size", [0, 1e-3])
+def test_without_end_to_end_the_reference_only_replays_and_each_verdict_stands(size):
+    dtypes = []
+    net, x = around(Spoilt(scaled(size), function=lambda x: dtypes.append(x.dtype) or x.tanh())), randn(6, 8)
+    whole, runs_in_whole = compare(net, x), dtypes.count(torch.float64)
+    short = compare(net, x, end_to_end=False)
+    assert dtypes.count(torch.float64) - runs_in_whole == runs_in_whole - 1
+    assert short.tensors.drop(columns="run_id").equals(whole.tensors.drop(columns="run_id"))
+    assert short.verdict == whole.verdict and short.runs.max_abs_diff.isna().all()
+    assert "End to end" in repr(whole) and "End to end" not in repr(short)
+
+
+def test_the_absolute_policy_has_its_end_to_end_run_all_the_same():
+    report = compare(around(Spoilt(scaled(0.5))), randn(6, 8), tolerance="absolute", end_to_end=False)
+    assert report.verdict == "mismatch" and report.runs.max_abs_diff[0] > 1e-2
+
+
+def test_without_end_to_end_nothing_trains_freely(tmp_path):
+    report = compare(
+        around(nn.Tanh()), randn(6, 8), optimizer="sgd", steps=3, end_to_end=False, output_dir=tmp_path
+    )
+    assert list(report.steps.verdict) == ["round_off"] * 3
+    assert report.steps.candidate_loss.notna().all() and report.steps.weight_distance.isna().all()
+
+
+def test_a_trace_that_was_saved_without_end_to_end_can_be_judged_with_it(run, tmp_path):
+    run("mnist_mlp", end_to_end=False, save_trace=str(tmp_path / "kept"))
+    assert run("mnist_mlp", load_trace=str(tmp_path / "kept")).row.max_abs_diff < 1e-5
