@@ -81,7 +81,7 @@ class Session:
         if not (self._is_open and self.placed.pager.is_in_use):
             return work()
         while True:
-            with compat.handling_ops([self.placed.pager]):
+            with self.placed.pager.active():
                 reply = work()
             if not self.placed.pager.keep_bypassed():
                 return reply

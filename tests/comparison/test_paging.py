@@ -126,6 +126,23 @@ def test_paging_changes_no_figure(page_everything, name):
     assert present and max(present) <= 3  # of up to 12: those of one op, and one that has to stay
 
 
+class Merges(nn.Linear):
+    def train(self, mode=True):
+        self.weight.data += 0.0 if mode else 0.25
+        return super().train(mode)
+
+
+def test_a_weight_that_eval_changes_is_changed_on_both_sides(page_everything):
+    page_everything()
+    assert compare(linear(Merges), randn(6, WIDTH), mode="eval").verdict == "round_off"
+
+
+def test_where_the_system_cannot_tell_which_pages_were_touched_nothing_is_paged(page_everything, monkeypatch):
+    page_everything()
+    monkeypatch.setattr(paging.libc(), "mincore", lambda *arguments: -1)
+    assert compare(linear(), randn(6, WIDTH)).verdict == "round_off"
+
+
 def test_a_reference_that_trains_holds_its_weights(page_everything):
     present = page_everything()
     assert compare(linear(), randn(6, WIDTH), optimizer="sgd").verdict == "round_off" and not present

@@ -1,6 +1,7 @@
 """Whether a job has the memory and the disk to finish, and what would fit if it has not.
 
-Each estimate is the least that the job can need, so that none is refused which could have finished.
+Each estimate is the least that the job can need if every trained weight gets a gradient. To refuse a job
+that could have finished would be worse than to let one run out.
 """
 
 import bisect

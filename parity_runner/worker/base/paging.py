@@ -32,7 +32,7 @@ class _Region:
     def __init__(self, shape: Sequence[int]) -> None:
         self.size = 8 * int(np.prod(shape))
         self._memory = mmap.mmap(-1, self.size + 2 * _MARGIN, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel may lack huge pages
+        with contextlib.suppress(OSError, AttributeError):  # a system may lack huge pages
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._array = np.frombuffer(self._memory, np.float64, self.size // 8, _MARGIN).reshape(shape)
         self.address = self._array.ctypes.data
@@ -70,6 +70,10 @@ class Pager:
     @property
     def is_in_use(self) -> bool:
         return bool(self._by_name)
+
+    def active(self) -> Any:
+        """A context in which ops may use the paged tensors."""
+        return compat.handling_ops([self] if self.is_in_use else [])
 
     def paged(self, name: Any, shape: Sequence[int], stored: Stored) -> torch.Tensor | None:
         """It takes the place of any earlier tensor of that name. None if one such had to stay."""

@@ -32,9 +32,12 @@ def page_weights(pager: Pager, state: Mapping[str, list[torch.Tensor]], workload
     sizes = [tensor.numel() for tensor in stored.values()]
     names = [name for name, worth in zip(stored, is_worth_paging(sizes)) if worth and paging.IS_POSSIBLE]
     for name in names:
-        read = functools.partial(workload.__getitem__, state_key(name))
-        stored[name].data = pager.paged(name, stored[name].shape, read)  # type: ignore[assignment]
-    return names
+        paged = pager.paged(
+            name, stored[name].shape, functools.partial(workload.__getitem__, state_key(name))
+        )
+        if paged is not None:
+            stored[name].data = paged
+    return [name for name in names if pager.is_paged(stored[name])]
 
 
 @contextlib.contextmanager

@@ -103,7 +103,8 @@ class PlacedModel:
                 "Your own code must do the same."
             )
         is_in_mode = self.model.training == (self.job["mode"] == "train")  # a frozen BatchNorm then stays so
-        refuses_train = not is_in_mode and not placement.set_mode(self.model, not self.model.training)
+        with self.pager.active():  # eval() may merge an adapter into a weight
+            refuses_train = not is_in_mode and not placement.set_mode(self.model, not self.model.training)
         if refuses_train:
             self.note("The model refuses train() and eval(), so only its modules' `training` flags were set.")
         self.dropout_rates = [rate for rate in switched_off if rate[0].training]
