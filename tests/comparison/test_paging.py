@@ -126,15 +126,18 @@ def test_paging_changes_no_figure(page_everything, name):
     assert present and max(present) <= 3  # of up to 12: those of one op, and one that has to stay
 
 
-class Merges(nn.Linear):
+class Caches(nn.Linear):
     def train(self, mode=True):
-        self.weight.data += 0.0 if mode else 0.25
+        self.scale = float(self.weight.detach().max())
         return super().train(mode)
 
+    def forward(self, x):
+        return super().forward(x) * self.scale
 
-def test_a_weight_that_eval_changes_is_changed_on_both_sides(page_everything):
+
+def test_eval_may_read_a_paged_weight(page_everything):
     page_everything()
-    assert compare(linear(Merges), randn(6, WIDTH), mode="eval").verdict == "round_off"
+    assert compare(linear(Caches), randn(6, WIDTH), mode="eval").verdict == "round_off"
 
 
 def test_where_the_system_cannot_tell_which_pages_were_touched_nothing_is_paged(page_everything, monkeypatch):

@@ -81,10 +81,7 @@ class _Inquiry:
                     findings[case.position] = answer
                     self.precedents.add(case, answer)
                 else:
-                    others = [each for each in by_scope[_scope(case.seen)] if each.position > case.position]
-                    self._do(
-                        answer, case.seen, [each.seen for each in others if self._answer(each) == answer]
-                    )
+                    self._do(answer, self._waiting_with(case, answer, by_scope[_scope(case.seen)]))
         return [findings[case.position] for case in cases]
 
     def is_exempt(self, seen: Observation) -> bool:
@@ -103,14 +100,22 @@ class _Inquiry:
         answer = assess(case.seen, self._rule(case.seen), self.replay.pairs)
         return answer if isinstance(answer, Finding) else self.precedents.finding_for(case) or answer
 
-    def _do(self, experiment: Experiment, first: Observation, others: list[Observation]) -> None:
-        """One run of the call also serves its other tensors that wait for the same experiment."""
-        waiting = [first]
-        for seen in (seen for seen in others if seen.phase == first.phase):  # a later pass may not need it
-            is_alike = seen.precision == first.precision and seen.tries(experiment) == first.tries(experiment)
-            waiting += [seen] if is_alike else []
+    def _waiting_with(
+        self, first: Case, experiment: Experiment, of_its_call: list[Case]
+    ) -> list[Observation]:
+        """One run serves them all. The backward pass is left for later, when it may have a precedent."""
+
+        def needs(case: Case) -> Hashable:
+            return case.seen.phase, case.seen.precision, case.seen.tries(experiment)
+
+        alike = (
+            each for each in of_its_call if each.position >= first.position and needs(each) == needs(first)
+        )
+        return [each.seen for each in alike if self._answer(each) == experiment]
+
+    def _do(self, experiment: Experiment, waiting: list[Observation]) -> None:
         run = self._trial if experiment.is_trial else self._on_reference
-        for seen, result in zip(waiting, run(_scope(first)[0], experiment, waiting), strict=True):
+        for seen, result in zip(waiting, run(_scope(waiting[0])[0], experiment, waiting), strict=True):
             seen.experiments.setdefault(experiment.name, []).append(result)
 
     def _on_reference(

@@ -72,9 +72,9 @@ def _on_precision(judged: Sequence[Judged]) -> Iterator[str]:
 
 
 def _on_precedents(judged: Sequence[Judged]) -> Iterator[str]:
-    pairs = {(item.finding.precedent, item.owner): None for item in judged if item.finding.precedent}
-    if calls := {call for precedent, call in pairs if call != precedent}:
-        names = dict.fromkeys(module_name(precedent.module) for precedent, call in pairs if call != precedent)
+    calls = {i.owner: source for i in judged if (source := i.finding.precedent) and source != i.owner}
+    if calls:
+        names = dict.fromkeys(module_name(source.module) for source in calls.values())
         yield (
             f"The verdict of {some_names(list(names))} was carried over to "
             f"{counted(len(calls), 'more call')} with the same ops and the same error."

@@ -106,7 +106,7 @@ def _trace_bytes(job: Job, size: Size) -> float:
 
 
 def _what_would_fit(job: Job, size: Size, room: Room) -> Iterator[str]:
-    """Advice must work, so it allows for what the estimates leave out: as many activations again."""
+    """Advice allows for what the estimates leave out: as many activations again."""
 
     def fits(job: Job, size: Size) -> bool:
         likely = replace(size, activations=size.activations * 2, saved=size.saved * 2)

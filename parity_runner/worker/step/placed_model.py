@@ -103,7 +103,7 @@ class PlacedModel:
                 "Your own code must do the same."
             )
         is_in_mode = self.model.training == (self.job["mode"] == "train")  # a frozen BatchNorm then stays so
-        with self.pager.active():  # eval() may merge an adapter into a weight
+        with self.pager.active():  # eval() may cache something that it computes from a weight
             refuses_train = not is_in_mode and not placement.set_mode(self.model, not self.model.training)
         if refuses_train:
             self.note("The model refuses train() and eval(), so only its modules' `training` flags were set.")
