@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -116,23 +117,26 @@ def startup() -> None:
     ours("a misspelt key", "bacth_size=2")
 
 
-def with_and_without_fault(name: str, size: float, file: str | None, dtype: str = "float32") -> None:
+def with_and_without_fault(name: str, size: float, file: str | None, dtype: str, at_once: int = 1) -> None:
     keys = [MODELS, f"model.args.name={name}", f"dtype={dtype}"]
     keys += [f"model.args.file={Path(file).absolute()}"] if file else []
-    healthy, faulty = (
-        ours(f"{name}, {dtype}, fault {s:.1%}", *keys, f"model.args.fault={s}")[0] for s in (0, size)
-    )
+
+    def seconds(fault: float) -> float:
+        return ours(f"{name}, {dtype}, fault {fault:.1%}", *keys, f"model.args.fault={fault}")[0]
+
+    with ThreadPoolExecutor(at_once) as pool:
+        healthy, faulty = pool.map(seconds, (0, size))
     print(f"    the fault: {faulty / healthy:.2f} times the time")
 
 
 def cell(file: str | None = None) -> None:
-    with_and_without_fault("cell", 0.001, file)
+    with_and_without_fault("cell", 0.001, file, "float32")
 
 
 def decoder(file: str | None = None) -> None:
-    """On a CPU without bfloat16 instructions, this takes most of an hour."""
-    for dtype in ("float32", "bfloat16"):
-        with_and_without_fault("decoder", 0.05, file, dtype)
+    """Without bfloat16 instructions, torch's backward pass takes ten minutes on one core. Each job gets one."""
+    with_and_without_fault("decoder", 0.05, file, "bfloat16", at_once=2)
+    with_and_without_fault("decoder", 0.05, file, "float32")
 
 
 def calls() -> None:

@@ -96,10 +96,13 @@ class ProcessWorker(Worker):
                 last_step, moved_at = step, time.monotonic()
                 where = f", {position['call'][0]} {position.get('phase', '')}" if position.get("call") else ""
                 self._progress(f"{self._role}: {position.get('activity', 'starting')}{where}")
-            # Loading a model takes no steps, and a short timeout is meant for kernels.
-            elif time.monotonic() - moved_at > max(self._timeout, 0 if "call" in position else 600):
+            elif time.monotonic() - moved_at > self._patience(position):
                 raise self._lost("hung")
             yield position
+
+    def _patience(self, position: dict[str, Any]) -> float:
+        """A short timeout is meant for kernels. Loading a model takes no steps, nor does an unobserved pass."""
+        return max(self._timeout, 2 * position.get("pass_s", 0), 0 if "call" in position else 600)
 
     def wait_for(self, entry: str) -> Any:
         return next((position[entry] for position in self._positions() if entry in position), None)

@@ -22,6 +22,8 @@ from ..step.workload import grouped, joined, state_of
 from .pattern import describe_pattern
 from .reproducer_data import NotWritable, ReproducerData, Written
 
+_MOST_WEIGHTS = 1 << 28  # 2 GB in float64. A script with more is of no use in a bug report.
+
 
 def pattern_of(scope: SingleCall, request: DescribePattern) -> str | None:
     key, threshold = request.key, request.threshold
@@ -133,6 +135,8 @@ def _script(scope: SingleCall, data: ReproducerData, phase: str, dtype: str) -> 
 def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
     """Save the call's inputs and weights, and the expected value of its worst result."""
     data, call, floor = ReproducerData(), scope.call, request.floor
+    if sum(weight.numel() for weight in call.module.parameters()) > _MOST_WEIGHTS:
+        return None
     try:
         script = _script(scope, data, request.phase, request.dtype)
     except NotWritable:

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import shutil
+import time
 from dataclasses import replace
 from typing import Any, Callable, Sequence
 
@@ -106,7 +107,9 @@ class TraceStages:
 
     def _record_all(self) -> bool:
         """Returns whether there is any point in going on."""
+        started = time.monotonic()
         self._record(self._stepper, LAYERS, self._placed.layer_units())
+        self._stepper.journal.pass_s = time.monotonic() - started
         if leave_inputs_on_cpu(self._stepper, self._runs.failures.get(LAYERS)):
             self._runs.failures, self._runs.recordings = {}, []
             self._record(self._stepper, LAYERS, self._placed.layer_units())

@@ -13,10 +13,11 @@ class Journal:
         self._file = open(path, "wb", buffering=0) if path else None  # noqa: SIM115
         self._steps = 0
         self.position: dict[str, Any] = {}
+        self.pass_s = 0.0  # how long the model's first pass took
 
     def begin(self, activity: str) -> None:
         self.position = {}
-        self.write(activity=activity)
+        self.write(activity=activity, pass_s=self.pass_s)
 
     def write(self, **position: Any) -> None:
         self.position.update(position)
