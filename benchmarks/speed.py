@@ -134,7 +134,7 @@ def cell(file: str | None = None) -> None:
 
 
 def decoder(file: str | None = None) -> None:
-    """Without bfloat16 instructions, torch's backward pass takes ten minutes on one core. Each job gets one."""
+    """Without bfloat16 instructions, a backward pass takes ten minutes on one core, so each job gets one."""
     with_and_without_fault("decoder", 0.05, file, "bfloat16", at_once=2)
     with_and_without_fault("decoder", 0.05, file, "float32")
 

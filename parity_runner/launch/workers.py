@@ -101,7 +101,7 @@ class ProcessWorker(Worker):
             yield position
 
     def _patience(self, position: dict[str, Any]) -> float:
-        """A short timeout is meant for kernels. Loading a model takes no steps, nor does an unobserved pass."""
+        """The timeout is meant for kernels. Loading a model takes no steps, nor does an unobserved pass."""
         return max(self._timeout, 2 * position.get("pass_s", 0), 0 if "call" in position else 600)
 
     def wait_for(self, entry: str) -> Any:
@@ -128,9 +128,9 @@ class ProcessWorker(Worker):
         return reply["result"]
 
     def _lost(self, cause: str) -> WorkerLost:
-        status = self._stop()
+        status, position = self._stop(), read_journal(str(self._journal))[1]
         if cause == "hung":
-            error = f"It made no progress for {self._timeout:g} s (the `timeout` key)."
+            error = f"It made no progress for {self._patience(position):.4g} s (the `timeout` key)."
         elif status is not None and status < 0:
             error = f"Its process was ended by {signal.Signals(-status).name}."
             error += " The system does that when memory runs out." if status == -signal.SIGKILL else ""
@@ -139,7 +139,6 @@ class ProcessWorker(Worker):
         output = (
             self._log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace") if self._log.exists() else ""
         )
-        position = read_journal(str(self._journal))[1]
         failure = {**position, "cause": cause, "error": f"{error}\n{output}".strip()}
         return WorkerLost(self._role, decoded(Failure, failure))
 

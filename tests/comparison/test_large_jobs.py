@@ -1,15 +1,16 @@
-"""Before the heavy work: refusing a job that cannot finish, and building a large model in turn."""
+"""Large and slow jobs: refusing one that cannot finish, building in turn, and waiting long enough."""
 
 import json
 import re
 
 import pytest
-from nets import randn
+from nets import Spoilt, randn, says, scaled
 from torch import nn
 
-from parity_runner import compare
+from parity_runner import compare, watch
 from parity_runner.comparison.sides.room import Room, need_of
 from parity_runner.config.schema import Job, Model, Reference
+from parity_runner.worker.diagnosis import isolate
 from parity_runner.worker.protocol.records import Size
 
 GB = 1e9
@@ -103,3 +104,33 @@ def test_a_large_model_that_needs_values_to_be_built_runs_with_no_rehearsal(run,
         TABLES.replace("time.sleep(1)", "model.last.weight.sum().item(), time.sleep(1)"), dtype="bfloat16"
     )
     assert report.verdict == "round_off"
+
+
+SLOW = """
+import time
+
+class Slow(nn.Module):
+    def forward(self, x):
+        time.sleep(0.5 * (x.dtype == torch.float32))
+        return x.tanh()
+
+def build():
+    return nn.Sequential(*(Slow() for _ in range(8)))
+def inputs():
+    return torch.randn(4, 8)
+"""
+
+
+def test_a_healthy_pass_may_take_longer_than_the_timeout(run):
+    assert run(SLOW, timeout=2).verdict == "round_off"
+
+
+@pytest.mark.parametrize(("most_weights", "has_reproducer"), [(72, True), (71, False)])
+def test_a_module_with_too_many_weights_gets_no_script(monkeypatch, tmp_path, most_weights, has_reproducer):
+    monkeypatch.setattr(isolate, "_MOST_WEIGHTS", most_weights)
+    net = Spoilt(scaled(0.01), function=nn.Linear(8, 8))
+    with watch(net, output_dir=tmp_path) as watched:
+        net(randn(4, 8)).sum().backward()
+    (report,) = watched.reports
+    assert report.verdict == "mismatch"
+    assert report.culprits.reproducer.notna()[0] == has_reproducer != says(report, "There is no reproducer")
