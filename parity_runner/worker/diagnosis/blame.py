@@ -159,11 +159,9 @@ class _OpChecker(Listener):
             if not tensor.is_floating_point():
                 return tensor.clone()
             values = tensor.new_empty(tensor.shape, dtype=torch.float64).copy_(tensor)
-            return (
-                values.addcmul_(values, random_like(tensor, self._generator), value=jitter)
-                if jitter
-                else values
-            )
+            if jitter:  # as a factor, which leaves a mask's infinities as they are
+                values.mul_(random_like(tensor, self._generator).double().mul_(jitter).add_(1))
+            return values
 
         args, kwargs = nest.mapped(given, widened)
         args = [_widened_option(arg) for arg in args]
