@@ -7,6 +7,7 @@ from ..worker.protocol.formats import Precision
 from ..worker.protocol.keys import CallId, Key
 from ..worker.protocol.measurements import Figures, Measurement
 from ..worker.protocol.records import Cast
+from . import thresholds as t
 from .experiments import Experiment
 
 Limits = dict[str, float]  # a relative error for each of STATISTICS
@@ -54,6 +55,10 @@ class Observation:
     def errors(self) -> Limits:
         """As measured, but at least half the spread between repeats: one of those is wrong by that much."""
         return {n: max(error, self.spread.get(n, 0.0) / 2) for n, error in self.statistics.errors.items()}
+
+    @property
+    def is_off_by_a_factor(self) -> bool:
+        return self.errors["bias"] > t.MOSTLY_BIAS * self.errors["rms"]
 
     @property
     def size(self) -> int:

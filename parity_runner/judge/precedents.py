@@ -16,7 +16,6 @@ from .evidence import Finding, Observation
 @dataclass(frozen=True)
 class Case:
     seen: Observation
-    position: int  # in the order of computing
     computation: Hashable  # the same for calls of one class that run the same ops, under the same rule
 
     @property
@@ -47,9 +46,8 @@ class Precedents:
             self._convicted[case.kind].append((case, finding))
 
     def finding_for(self, case: Case) -> Finding | None:
-        """Only from an earlier tensor, so the first that shows a fault, the culprit, has its own inquiry."""
         for earlier, finding in self._convicted[case.kind] if case.is_measured else ():
-            if earlier.position < case.position and _covers(earlier.seen, finding, case.seen):
+            if _covers(earlier.seen, finding, case.seen):
                 return _carried_over(earlier.seen, finding, case.seen)
         return None
 
@@ -61,14 +59,10 @@ def _covers(earlier: Observation, finding: Finding, seen: Observation) -> bool:
     return (
         (is_its_counterpart or is_already_wrong)
         and seen.terms <= earlier.terms
-        and _is_one_factor(seen) == _is_one_factor(earlier)
+        and seen.is_off_by_a_factor == earlier.is_off_by_a_factor
         and all(_is_as_large(seen.errors[name], earlier.errors[name]) for name in ("rms", "peak"))
         and seen.errors[finding.statistic or "rms"] > (finding.allowance or 0)
     )
-
-
-def _is_one_factor(seen: Observation) -> bool:
-    return seen.errors["bias"] > t.MOSTLY_BIAS * seen.errors["rms"]
 
 
 def _is_as_large(error: float, earlier: float) -> bool:

@@ -225,6 +225,5 @@ class Suspect:
         return bool(trial.get("non_finite")) or any(trial[n] >= share * self.errors[n] for n in self.failing)
 
     def _has_the_same_factor(self, trial: Figures | None) -> bool:
-        bias = self.errors["bias"]
-        is_factor = bias > t.MOSTLY_BIAS * self.errors["rms"]
+        bias, is_factor = self.errors["bias"], self.seen.is_off_by_a_factor
         return trial is not None and is_factor and 1 / t.SAME_FACTOR < trial["bias"] / bias < t.SAME_FACTOR

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -69,20 +69,20 @@ class _Inquiry:
     precedents: Precedents = field(default_factory=Precedents)
 
     def findings_of(self, observations: Sequence[Observation]) -> list[Finding]:
-        cases = [Case(seen, position, self._computation(seen)) for position, seen in enumerate(observations)]
-        by_scope: dict[tuple[CallId, bool], list[Case]] = defaultdict(list)
+        """In order, so the first tensor that shows a fault, the culprit, has an inquiry of its own."""
+        cases = [Case(seen, self._computation(seen)) for seen in observations]
+        unsettled: dict[tuple[CallId, bool], deque[Case]] = defaultdict(deque)
         for case in cases:
-            by_scope[_scope(case.seen)].append(case)
-        findings: dict[int, Finding] = {}
+            unsettled[_scope(case.seen)].append(case)
+        findings = []
         for case in cases:
-            while case.position not in findings:
-                answer = self._answer(case)
-                if isinstance(answer, Finding):
-                    findings[case.position] = answer
-                    self.precedents.add(case, answer)
-                else:
-                    self._do(answer, self._waiting_with(case, answer, by_scope[_scope(case.seen)]))
-        return [findings[case.position] for case in cases]
+            of_its_call = unsettled[_scope(case.seen)]
+            while isinstance(answer := self._answer(case), Experiment):
+                self._do(answer, self._waiting_with(case, answer, of_its_call))
+            of_its_call.popleft()
+            self.precedents.add(case, answer)
+            findings.append(answer)
+        return findings
 
     def is_exempt(self, seen: Observation) -> bool:
         return is_exempt(self.replay.tolerance, seen.owner)
@@ -101,16 +101,14 @@ class _Inquiry:
         return answer if isinstance(answer, Finding) else self.precedents.finding_for(case) or answer
 
     def _waiting_with(
-        self, first: Case, experiment: Experiment, of_its_call: list[Case]
+        self, first: Case, experiment: Experiment, of_its_call: deque[Case]
     ) -> list[Observation]:
         """One run serves them all. The backward pass is left for later, when it may have a precedent."""
 
         def needs(case: Case) -> Hashable:
             return case.seen.phase, case.seen.precision, case.seen.tries(experiment)
 
-        alike = (
-            each for each in of_its_call if each.position >= first.position and needs(each) == needs(first)
-        )
+        alike = (each for each in of_its_call if needs(each) == needs(first))
         return [each.seen for each in alike if self._answer(each) == experiment]
 
     def _do(self, experiment: Experiment, waiting: list[Observation]) -> None:

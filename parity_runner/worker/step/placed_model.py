@@ -152,10 +152,11 @@ class PlacedModel:
             distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values)
             if is_quantized(tensor):
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
-        state = workload.grouped(workload.state_of(self.model), self.partners)
+        own = workload.state_of(self.model)
+        state = workload.grouped(own, self.partners)
         paged = page_weights(self.pager, state, stored) if may_page else []
         state = {name: parts for name, parts in state.items() if name not in paged}
-        for tensor in workload.state_of(self.model).values():
+        for tensor in own.values():
             tensor.data = tensor.data if self.pager.is_paged(tensor) else self._converted(tensor.data)
         return workload.load_state(state, stored, kept={*wrapped, *paged})
 
