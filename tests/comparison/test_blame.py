@@ -93,3 +93,11 @@ def test_calls_of_one_class_with_other_ops_are_each_blamed():
     net = chain(one=Lambda(slightly_off), two=Lambda(lambda x: pair(x)[1]))
     report = compare(net, randn(6, 8), backward=False)
     assert list(report.culprits.op) == ["blame.slightly_off", "blame.pair"]
+
+
+def test_an_op_is_blamed_beside_a_mask_of_infinities():
+    mask = torch.full((8, 8), -torch.inf).triu(1)
+    masked = Lambda(lambda x: (x + mask.to(x.dtype)).softmax(-1).sin())
+    with spoilt_on_the_cpu("_softmax", lambda args, result: result.mul_(1.01)):
+        report = compare(around(masked, width=8), randn(8, 8), backward=False)
+    assert (report.verdict, report.culprit_op) == ("mismatch", "aten._softmax")
