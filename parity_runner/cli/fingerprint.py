@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -48,7 +49,9 @@ def _own_code() -> str:
 def _model_files(model: Model) -> list[Any]:
     # A model file may import the files beside it.
     code = _contents({Path(model.path), *Path(model.path).parent.glob("*.py")}) if model.path else None
-    return [code, _stamps(model.weights), _stamps(model.name), _package_stamps(model._target_)]
+    lists_shards = model.weights and model.weights.lower().endswith(".json")
+    weights = os.path.dirname(model.weights or "") if lists_shards else model.weights
+    return [code, _stamps(weights), _stamps(model.name), _package_stamps(model._target_)]
 
 
 def _environment(side: Setup) -> list[Any]:
@@ -89,7 +92,8 @@ def _stamps(path: str | None) -> list[tuple[str, int, int]]:
     if path is None or not Path(path).is_absolute():
         return []
     root = Path(path)
-    files = sorted(root.rglob("*")) if root.is_dir() else [root]
+    # The second pattern goes through the links that often stand for an image folder's classes.
+    files = sorted({root, *root.rglob("*"), *root.glob("*/*")})
     return [
         (str(file), file.stat().st_size, file.stat().st_mtime_ns)
         for file in files

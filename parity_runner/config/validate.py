@@ -163,7 +163,7 @@ def _checked_rename(rename: Any) -> dict[str, str | list[str]]:
 def _is_weights_file(model: Model) -> bool:
     """Else it is one of torchvision's names, such as DEFAULT or ResNet18_Weights.IMAGENET1K_V1."""
     weights = str(model.weights)
-    return os.path.isfile(weights) or not re.fullmatch(r"(\w+_Weights\.)?\w+", weights)
+    return os.path.exists(weights) or not re.fullmatch(r"(\w+_Weights\.)?\w+", weights)
 
 
 def _check_data(data: Data) -> None:

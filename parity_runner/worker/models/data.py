@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 
+from ..base.tensors import dtype_name
 from ..protocol.errors import SetupError
 from .images import read_image_folder, read_mnist
 from .source import Batch
@@ -115,10 +117,7 @@ def tensors_batch(job: dict[str, Any], takes_labels: bool) -> Batch:
     if not isinstance(content, Mapping):
         items = content if isinstance(content, (tuple, list)) else [content]
         content = {str(position): item for position, item in enumerate(items)}
-    tensors = dict(content)
-    for name, value in tensors.items():
-        if not isinstance(value, torch.Tensor):
-            raise SetupError(f"{name!r} in {path} is a {type(value).__name__}, not a tensor.")
+    tensors = {name: _computable(value, f"{name!r} in {path}") for name, value in content.items()}
 
     size = job["batch_size"]
     rows = {name: len(tensor) for name, tensor in tensors.items() if tensor.dim()}
@@ -134,6 +133,35 @@ def tensors_batch(job: dict[str, Any], takes_labels: bool) -> Batch:
     labels = tensors.pop(label_name) if label_name else None
     if not any(tensor.dim() for tensor in tensors.values()):
         raise SetupError(f"{path} holds no input for the model.")
+    return _as_arguments(tensors, labels, size)
+
+
+def without_unused_labels(batch: Batch, function: Callable[..., Any]) -> Batch:
+    """A data set's file has its labels, even where neither the loss nor this function takes them."""
+    try:
+        taken = inspect.signature(function).parameters
+    except ValueError:  # one of torch's builtins
+        return batch
+    kept = {name: value for name, value in batch.kwargs.items() if name in taken or name not in LABEL_NAMES}
+    if len(kept) in (0, len(batch.kwargs)) or any(each.kind == each.VAR_KEYWORD for each in taken.values()):
+        return batch
+    return _as_arguments(kept, batch.targets, batch.size)
+
+
+def _computable(value: Any, label: str) -> torch.Tensor:
+    """Some dtypes are good only for storage, since torch has hardly a kernel for them."""
+    if not isinstance(value, torch.Tensor):
+        raise SetupError(f"{label} is a {type(value).__name__}, not a tensor.")
+    if dtype_name(value).startswith("float8"):
+        return value.float()
+    if dtype_name(value) not in ("uint16", "uint32", "uint64"):
+        return value
+    if bool((value.long() < 0).any()):
+        raise SetupError(f"{label} has values that are too large for int64.")
+    return value.long()
+
+
+def _as_arguments(tensors: dict[str, torch.Tensor], labels: Any, size: int | None) -> Batch:
     if len(tensors) == 1 or all(re.fullmatch(r"(arr_)?\d+", str(name)) for name in tensors):
         in_order = sorted(tensors, key=lambda name: (len(str(name)), name))
         return Batch(tuple(tensors[name] for name in in_order), targets=labels, size=size)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import gzip
+import os
 import random
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +25,9 @@ def read_image_folder(
     """Images cropped about their centre and resized. Each subfolder is a class."""
     image_module = require("PIL.Image", "data=images", "pillow")
     image_ops = require("PIL.ImageOps", "data=images", "pillow")
-    files = sorted(
-        file.relative_to(folder)
-        for file in folder.rglob("*")
-        if file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith(".")
-    )
+    files = [
+        file.relative_to(folder) for file in _files_under(folder) if file.suffix.lower() in IMAGE_SUFFIXES
+    ]
     if not files:
         raise SetupError(f"data.path: {folder} is not a folder with images ({', '.join(IMAGE_SUFFIXES)}).")
     chosen = [files[index] for index in _pick(count, len(files), folder)]
@@ -35,7 +36,10 @@ def read_image_folder(
     arrays = []
     for file in chosen:
         with as_setup_error(f"Cannot read {folder / file}"), image_module.open(folder / file) as image:
-            converted = image.convert("RGB" if channels == 3 else "L")
+            upright = image_ops.exif_transpose(image)
+            if upright.mode.startswith(("I", "F")):  # `convert` would clip these, and not scale them
+                upright = image_module.fromarray(_in_8_bits(upright))
+            converted = upright.convert("RGB" if channels == 3 else "L")
             fitted = image_ops.fit(converted, (width, height), image_module.BILINEAR)
         arrays.append(np.asarray(fitted).reshape(height, width, channels))
     pixels = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2).contiguous().float() / 255
@@ -44,11 +48,40 @@ def read_image_folder(
     return pixels, torch.tensor([classes.index(file.parent) for file in chosen]) if classes[1:] else None
 
 
+def _in_8_bits(image: Any) -> np.ndarray:
+    """Only a 16-bit image says what white is. Of the others, the values have to tell."""
+    values = np.asarray(image).astype(np.float64)
+    low, high = values.min(), values.max()
+    if image.mode == "F":
+        white = 255 if values.mean() > 1 else 1
+    else:
+        white = 255 if image.mode == "I" and high <= 255 else 65535
+    if not 0 <= low <= high <= white:
+        raise ValueError(
+            f"its values run from {low:g} to {high:g}. Scale them to 0 to 1, or use data=tensors."
+        )
+    return np.rint(values * (255 / white)).astype(np.uint8)
+
+
+def _files_under(folder: Path) -> list[Path]:
+    """Through links, but for those that lead back up. Hidden files and folders are left out."""
+    found = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        above = {os.path.realpath(each) for each in (Path(parent), *Path(parent).parents)}
+        folders[:] = [n for n in folders if n[0] != "." and os.path.realpath(Path(parent, n)) not in above]
+        found += [Path(parent, name) for name in files if name[0] != "."]
+    for file in found:
+        if not file.suffix and not file.exists():  # it may have been a whole class
+            raise SetupError(f"data.path: {file} is a link to {os.readlink(file)}, which does not exist.")
+    return sorted(found)
+
+
 def read_mnist(folder: Path, shape: tuple[int, ...], count: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """From the training files, else the test files, raw or gzipped, anywhere under the folder."""
+    files = _files_under(folder)
     for split in ("train", "t10k"):
         image_files, label_files = (
-            sorted(file for file in folder.rglob(f"{split}-{kind}?idx?-ubyte*") if file.is_file())
+            [file for file in files if fnmatch(file.name.lower(), f"{split}-{kind}?idx?-ubyte*")]
             for kind in ("images", "labels")
         )
         if image_files and label_files:
@@ -71,7 +104,7 @@ def read_mnist(folder: Path, shape: tuple[int, ...], count: int) -> tuple[torch.
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:
     with as_setup_error(f"Cannot read {path}"):
-        raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
         if raw[:4] != bytes([0, 0, 8, dimensions]):
             raise ValueError("it is not an IDX file of bytes")
         shape = np.frombuffer(raw, ">u4", count=dimensions, offset=4)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..protocol.error_hints import unknown_choice
 from . import from_builtin, from_file, from_hf, from_op, from_target, from_timm, from_torchvision
+from .data import without_unused_labels
 from .seeding import seed_everything, seed_of_step
 from .source import Batch, Source
 from .weights import load_weights, names_a_file
@@ -39,6 +40,11 @@ def load_source(model: dict[str, Any], job: dict[str, Any]) -> Source:
         # The batch must not depend on how many numbers this release's initialisers drew.
         seed_everything(seed_of_step(job["seed"], step))
         job["step"] = step
-        return source.make_batch()
+        batch, net = source.make_batch(), source.model
+        if job["data"]["source"] != "tensors":
+            return batch
+        return without_unused_labels(
+            batch, net.function if isinstance(net, from_file.FunctionModule) else net.forward
+        )
 
     return replace(source, make_batch=make_batch)

@@ -1,25 +1,22 @@
-"""Reads named tensors from .safetensors, .npz and torch files, without running code from them."""
+"""Reads tensors from safetensors, numpy and torch files, without running code from them."""
 
 from __future__ import annotations
 
 import inspect
 import json
-import mmap
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..base.tensors import from_array
-from ..protocol.error_hints import as_setup_error, did_you_mean, unknown_choice
+from ..protocol.error_hints import as_setup_error, did_you_mean
 from ..protocol.errors import SetupError
+from . import plain_safetensors
 
-SAFETENSORS_DTYPES = {
-    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<i2",
-    "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?",
-}  # fmt: skip
+_SHARDS = ".index.json"  # the ending of a list of shards, as Hugging Face writes it
 
 
 def existing_path(text: str, key: str) -> Path:
@@ -31,37 +28,49 @@ def existing_path(text: str, key: str) -> Path:
 
 
 def read_tensors(path: Path) -> Any:
-    """A dict of tensors, or whatever nest of tensors and plain values a torch file holds."""
-    readers = {".safetensors": _read_safetensors, ".npz": _read_npz}
+    """A dict of tensors, or whatever nest of tensors and plain values the file holds."""
+    readers = {".safetensors": _read_safetensors, ".npz": _read_npz, ".npy": _read_npy, ".json": _read_shards}
     with as_setup_error(f"Cannot read {path}"):
-        return readers.get(path.suffix, _read_torch_file)(path)
+        if path.is_dir():
+            return read_tensors(_checkpoint_in(path))
+        return readers.get(path.suffix.lower(), _read_torch_file)(path)
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+    for ending in (f".safetensors{_SHARDS}", _SHARDS, ".safetensors"):
+        found = [file for file in files if file.name.lower().endswith(ending)]
+        if len(found) == 1:
+            return found[0]
+    raise SetupError(f"{folder} is a folder, with no single *{_SHARDS} or .safetensors file. Name the file.")
+
+
+def _read_shards(index: Path) -> dict[str, torch.Tensor]:
+    shard_of = json.loads(index.read_bytes()).get("weight_map")
+    if not shard_of:
+        raise ValueError("it has no weight_map, so it is not a list of shards")
+    tensors: dict[str, torch.Tensor] = {}
+    for name in sorted(set(shard_of.values())):
+        tensors.update(read_tensors(existing_path(str(index.parent / name), f"A shard of {index.name}")))
+    return tensors
 
 
 def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
-    # The format is a JSON header and raw bytes. Old interpreters do not have its library.
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        if header_size + 8 > path.stat().st_size:
-            raise ValueError("it is truncated, or is not a safetensors file")
-        header = json.loads(file.read(header_size))
-        header.pop("__metadata__", None)
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))[8 + header_size :]
-        tensors = {}
-        for name, entry in header.items():
-            if entry["dtype"] not in SAFETENSORS_DTYPES:
-                raise unknown_choice(f"dtype in {path}:", entry["dtype"], SAFETENSORS_DTYPES)
-            start, end = entry["data_offsets"]
-            if len(data) < end:
-                raise ValueError(f"it is truncated inside {name!r}")
-            array = np.frombuffer(data[start:end], SAFETENSORS_DTYPES[entry["dtype"]])
-            array = np.require(array, requirements="A").reshape(entry["shape"])
-            tensors[name] = from_array(array, "bfloat16") if entry["dtype"] == "BF16" else _to_tensor(array)
-        return tensors
+    try:
+        from safetensors.torch import load_file
+    except (ImportError, AttributeError):  # another interpreter, which needs only torch and numpy
+        return {name: _to_tensor(array) for name, array in plain_safetensors.read_arrays(path).items()}
+    with as_setup_error(f"Cannot read {path}, which is truncated or is not a safetensors file"):
+        return load_file(str(path))
 
 
 def _read_npz(path: Path) -> dict[str, torch.Tensor]:
     with np.load(str(path), allow_pickle=False) as archive:
         return {name: _to_tensor(archive[name]) for name in archive.files}
+
+
+def _read_npy(path: Path) -> torch.Tensor:
+    return _to_tensor(np.load(str(path), allow_pickle=False))
 
 
 def _read_torch_file(path: Path) -> Any:
@@ -73,8 +82,10 @@ def _read_torch_file(path: Path) -> Any:
     try:
         return torch.load(str(path), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        what = f"holds an object of {refused.group(1)}" if refused else "is not a file of plain tensors"
         raise SetupError(
-            f"{path} is not a file of plain tensors, and loading anything else could run code. "
+            f"{path} {what}, and loading anything but tensors and plain values could run code. "
             "Save model.state_dict() or a dict of tensors, or use .safetensors or .npz."
         ) from error
 
@@ -82,4 +93,6 @@ def _read_torch_file(path: Path) -> Any:
 def _to_tensor(array: np.ndarray) -> torch.Tensor:
     if array.dtype == np.bool_ and not hasattr(torch, "bool"):
         array = array.astype(np.uint8)
-    return torch.from_numpy(array)
+    if array.dtype.kind == "u" and array.dtype.itemsize > 1 and not hasattr(torch, "uint16"):
+        array = array.astype(np.int64)
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))

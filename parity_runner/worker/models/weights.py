@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -12,30 +14,27 @@ from ..protocol.errors import SetupError
 from .tensor_files import existing_path, read_tensors
 
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
-WRAPPER_PREFIXES = ("_orig_mod.", "module.")  # from torch.compile and DataParallel
-FILE_SUFFIXES = (".safetensors", ".npz", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+FILE_SUFFIXES = (".safetensors", ".json", ".npz", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 
 
 def names_a_file(weights: str) -> bool:
     """As opposed to one of torchvision's names, such as `ResNet18_Weights.DEFAULT`."""
     path = Path(weights).expanduser()
-    return path.suffix in FILE_SUFFIXES or len(path.parts) > 1 or path.is_file()
+    return path.suffix.lower() in FILE_SUFFIXES or len(path.parts) > 1 or path.exists()
 
 
 def load_weights(model: torch.nn.Module, weights: str) -> None:
     path = existing_path(weights, "model.weights")
     own = model.state_dict(keep_vars=True)
-    saved = _without_wrapper_prefixes(_state_dict(read_tensors(path), path), own)
-
-    # safetensors keeps one name of a tied weight, and old checkpoints have no BatchNorm counters.
-    covered = {id(own[name]) for name in saved if name in own}
-    missing = [name for name in own if id(own[name]) not in covered and "num_batches_tracked" not in name]
-    extra = [name for name in saved if name not in own]
+    saved = _models_part(_state_dict(read_tensors(path), path), own, path)
+    missing, extra = _missing(saved, own), [name for name in saved if name not in own]
     faults = [f"it lacks {_some_of(missing)}"] if missing else []
     if extra:
         faults.append(f"the model has no {_some_of(extra)}")
     if faults:
         hint = did_you_mean(extra[0], missing) if extra else ""
+        if re.search(r"-\d+-of-\d+$", path.stem):
+            hint = " It is one shard of several: name their folder."
         raise SetupError(f"{path} does not fit the model: {'; '.join(faults)}.{hint}")
     with as_setup_error(f"{path} does not fit the model"):
         model.load_state_dict(saved, strict=False)
@@ -47,12 +46,28 @@ def _state_dict(content: Any, path: Path) -> Mapping[str, Any]:
     return next((content[key] for key in CHECKPOINT_KEYS if isinstance(content.get(key), Mapping)), content)
 
 
-def _without_wrapper_prefixes(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
-    for prefix in WRAPPER_PREFIXES:
-        if saved and all(str(name).startswith(prefix) and name not in own for name in saved):
-            unwrapped = {name[len(prefix) :]: value for name, value in saved.items()}
-            return _without_wrapper_prefixes(unwrapped, own)  # either wrapper may hold the other
-    return saved
+def _missing(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """safetensors keeps one name of a tied weight, and old checkpoints have no BatchNorm counters."""
+    covered = {id(own[name]) for name in saved if name in own}
+    return [name for name in own if id(own[name]) not in covered and "num_batches_tracked" not in name]
+
+
+def _models_part(saved: Mapping[str, Any], own: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
+    """The model may have been saved inside a wrapper, as DataParallel, torch.compile and Lightning do."""
+    if not _missing(saved, own):
+        return saved
+    starts = [(name, dot.end()) for name in map(str, saved) for dot in re.finditer(r"^|\.", name)]
+    prefixes = Counter(name[:start] for name, start in starts if name[start:] in own)
+    parts = {
+        prefix: {name[len(prefix) :]: value for name, value in saved.items() if str(name).startswith(prefix)}
+        for prefix, _ in prefixes.most_common()
+    }
+    whole = [prefix for prefix, part in parts.items() if not _missing(part, own)]
+    if len(whole) > 1:
+        raise SetupError(
+            f"{path} holds the model more than once, under {_some_of(whole)}. Save one by itself."
+        )
+    return parts[whole[0]] if whole else next(iter(parts.values()), saved)
 
 
 def _some_of(names: list[str]) -> str:

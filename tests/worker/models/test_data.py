@@ -76,9 +76,9 @@ def test_several_tensors_go_by_position_or_by_name(tmp_path):
     np.savez(tmp_path / "numbered.npz", *(np.full(1, position) for position in range(12)))
     batch = load(**ANY_INPUT, data=("tensors", tmp_path / "numbered.npz")).make_batch()
     assert [int(tensor) for tensor in batch.args] == list(range(12))
-    np.savez(tmp_path / "named.npz", x=np.ones(2), y=np.ones(3))
+    np.savez(tmp_path / "named.npz", x=np.ones(2), z=np.ones(3))
     batch = load(**ANY_INPUT, data=("tensors", tmp_path / "named.npz")).make_batch()
-    assert (batch.args, list(batch.kwargs), batch.size) == ((), ["x", "y"], None)
+    assert (batch.args, list(batch.kwargs), batch.size) == ((), ["x", "z"], None)
 
 
 @pytest.mark.parametrize(
