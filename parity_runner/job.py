@@ -1,12 +1,10 @@
 """One job, from its checked config to its tables."""
 
 import contextlib
-import shutil
-import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -20,10 +18,9 @@ from .comparison.sides.sides import Sides
 from .comparison.steps import Steps
 from .config.schema import Job, Model
 from .launch.workers import Progress, Worker, WorkerLost
+from .scratch import scratch_folder
 from .tables.tables import Tables
 from .worker.protocol.errors import SetupError
-
-_SCRATCH = ".work-"
 
 
 def run_job(
@@ -47,7 +44,7 @@ def compared(
     history = History(job.tolerance.fail_on)
     try:
         with contextlib.ExitStack() as stack:
-            scratch = stack.enter_context(_scratch_folder(output_dir, is_shared=live is not None))
+            scratch = stack.enter_context(scratch_folder(output_dir))
             if job.load_trace:
                 candidate = RecordedSide.saved(Path(job.load_trace))
                 job, candidate.notes = job_as_recorded(job, candidate.summary)
@@ -67,18 +64,6 @@ def compared(
     except Exception:
         history.latest.error = f"parity_runner itself failed; please report this.\n{traceback.format_exc()}"
     return job, history
-
-
-@contextlib.contextmanager
-def _scratch_folder(output_dir: Path | None, is_shared: bool) -> Iterator[Path]:
-    """Beside the report, since the system's temporary folder is often memory."""
-    if output_dir:
-        output_dir.mkdir(parents=True, exist_ok=True)
-    if output_dir and not is_shared:  # with other jobs, so any that is there was left by a killed driver
-        for stale in output_dir.glob(f"{_SCRATCH}*"):
-            shutil.rmtree(stale, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=output_dir) as folder:
-        yield Path(folder).absolute()
 
 
 def error_tables(job: Job, message: str, output_dir: Path) -> Tables:

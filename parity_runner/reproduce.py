@@ -1,14 +1,17 @@
-"""Scripts that show one culprit's fault with nothing of ours installed."""
+"""Scripts that show one culprit's fault with nothing of ours installed.
+
+A set-up may come from someone else's trace, so each of its values is written as a literal.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .worker.protocol.formats import AS_BUILT
+from .worker.protocol.formats import AS_BUILT, FORMATS
 from .worker.protocol.keys import Key
 from .worker.protocol.messages import CallScript, OpScript
 from .worker.protocol.records import Description, TraceSummary
 
-_HEAD = """# {title}
+_HEAD = """{title!r}
 # Exits with a status other than 0 while the fault is there. Its tensors are in the .npz file beside it.
 
 import importlib
@@ -192,7 +195,7 @@ def script_head(what: str, data: Path, side: Description) -> str:
     title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {side.environment['torch']}."
     imports = "".join(f"importlib.import_module({name!r})\n" for name in setup["imports"])
     text = _HEAD.format(
-        title=ascii(title)[1:-1],
+        title=title,
         data=data.name,
         env=f"os.environ.update({setup['env']!r})\n\n" if setup["env"] else "",
         imports=imports and imports + "\n",
@@ -211,16 +214,18 @@ def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
     if not setup["mkldnn"]:
         lines.append("torch.backends.mkldnn.enabled = False")
     if setup["threads"]:
-        lines.append(f"torch.set_num_threads({setup['threads']})")
+        lines.append(f"torch.set_num_threads({setup['threads']!r})")
     if setup["legacy_executor"]:
         lines.append("torch._C._jit_set_profiling_executor(False)")
     if environment.get("cuda_capability"):
         values = {flag: setup["determinism"][key] for key, flag in _CUDA_FLAGS.items()}
-        lines += [f"torch.backends.{flag} = {value}" for flag, value in values.items() if value is not None]
+        lines += [f"torch.backends.{flag} = {value!r}" for flag, value in values.items() if value is not None]
         allowed = environment.get("reduced_precision_reduction")
         narrow = {"float16": "fp16", "bfloat16": "bf16"}.get(setup["autocast"] or setup["dtype"])
         if narrow and allowed is not None:
-            lines.append(f"torch.backends.cuda.matmul.allow_{narrow}_reduced_precision_reduction = {allowed}")
+            lines.append(
+                f"torch.backends.cuda.matmul.allow_{narrow}_reduced_precision_reduction = {allowed!r}"
+            )
     if environment.get("deterministic_algorithms"):
         lines.append('torch.set_deterministic_debug_mode("warn")')
     chosen = setup["determinism"]["attention_backend"]
@@ -251,18 +256,22 @@ def _module_call(script: CallScript, module: str, summary: TraceSummary) -> str:
     text = execution.definitions() + _MODULE.format(
         module=module,
         mode="" if summary.loaded.refuses_train else _MODE.format(training=is_training),
-        cast="" if setup["dtype"] == AS_BUILT else f".to(torch.{setup['dtype']})",
+        cast="" if setup["dtype"] == AS_BUILT else f".to({_dtype(setup['dtype'])})",
         prepare=channels_last if setup["memory_format"] == "channels_last" else "",
         rnns=_TRAIN_RNNS if summary.loaded.trains_rnns and not is_training else "",
         program=execution.source(setup),
         runs=execution.warm_up_runs(setup) + 1,
         inputs=inputs,
         grad_enabled=script.grad_enabled,
-        autocast=f", torch.autocast(torch.device(DEVICE).type, dtype=torch.{autocast})" if autocast else "",
+        autocast=f", torch.autocast(torch.device(DEVICE).type, dtype={_dtype(autocast)})" if autocast else "",
         arguments=", ".join(script.arguments),
         backward=_BACKWARD.format(seeds=seeds) if seeds else "",
     )
     return f"{text}\nactual = {_result(script.result, module)}\n" if script.result else text + "\n"
+
+
+def _dtype(name: str) -> str:
+    return f"torch.{name}" if name in FORMATS else f"getattr(torch, {name!r})"
 
 
 def _result(key: Key, module: str) -> str:

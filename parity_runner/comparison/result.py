@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..config.schema import Job
 from ..judge.combine import Judged, Outcome, combine
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Differences
@@ -42,13 +43,11 @@ class Result:
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
 
-    def add_update(
-        self, update: Update, side: Description, model_source: str, run_script: RunsScript | None
-    ) -> None:
+    def add_update(self, update: Update, side: Description, job: Job, run_script: RunsScript | None) -> None:
         """The other arguments are for its reproducer."""
         self.judged += update.judged
         self.notes[:0] = update.notes
-        self.culprits.add_update(update, self.calls, update.reproducer(side, model_source, run_script))
+        self.culprits.add_update(update, self.calls, update.reproducer(side, job, run_script))
 
     @property
     def has_fault(self) -> bool:

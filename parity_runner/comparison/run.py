@@ -34,6 +34,7 @@ from .report import notes
 from .report.patterns import on_unused_patterns
 from .result import Crash, Result
 from .sides import failures
+from .sides.loops import watching_for_loops
 from .sides.saved_trace import origin_of
 from .sides.sides import Side, implementations_differ
 
@@ -116,7 +117,8 @@ class Comparison:
         for input_gradients in (True, False):
             if candidate.side:
                 after_forward = self._end_to_end.begin if input_gradients and self._job.end_to_end else None
-                candidate.record_trace(input_gradients, origin_of(self._job), after_forward)
+                with watching_for_loops(candidate, self._reference, self._end_to_end.abandon):
+                    candidate.record_trace(input_gradients, origin_of(self._job), after_forward)
             self.result.runs, self.result.loss = candidate.runs, candidate.runs.loss
             self._end_to_end.collect()
             replay = self._cross.replay_layers(candidate, self._reference, kept)
@@ -236,7 +238,7 @@ class Comparison:
             self._report_crash(failure, None)
         else:
             update = Update(request, reply, tolerance)
-            result.add_update(update, candidate.description, self._job.model.source, candidate.run_script)
+            result.add_update(update, candidate.description, self._job, candidate.run_script)
 
     def _ask_who_departs(self, replay: Replay, of_formulas: Replay | None, is_by_twin: bool) -> None:
         result, culprit = self.result, self.result.outcome.culprit

@@ -14,6 +14,7 @@ from .opening import Opening
 from .result import Result
 from .run import Comparison
 from .sides.optimizers import candidate_optimizer, reference_optimizer
+from .sides.saved_trace import take_code_from
 
 
 class Steps:
@@ -32,6 +33,8 @@ class Steps:
             if step > 1:
                 history.begin(self._result_for(step))
                 self._go_on(step)
+            if self._job.load_trace:
+                take_code_from(self._job, self._reference.description, self._cross.candidate.description)
             result, is_explained = history.latest, not history.has_failed
             result.notes = list(self._opening_notes)
             result.culprits = Culprits(self._output_dir if is_explained else None, is_explained)

@@ -38,7 +38,8 @@ _TUNING = {
 
 class Process(NamedTuple):
     channel: socket.socket
-    stop: Callable[[], int | None]  # ends it, and returns its exit status
+    has_ended: Callable[[], bool]  # the channel cannot tell, since a child of the worker keeps it open
+    stop: Callable[[], int | None]  # ends it, and returns its exit status. None if its server is gone.
     env: dict[str, str]  # its own variables, on top of the driver's
 
 
@@ -49,6 +50,10 @@ class Interpreter(NamedTuple):
     env: tuple[tuple[str, str], ...] = ()
     # Slow imports that change torch's behaviour, and so must reach no other job's workers.
     imports: tuple[str, ...] = ()
+
+
+def signal_name(number: int) -> str:
+    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
 
 
 def _start(interpreter: Interpreter, mode: str, channel: socket.socket) -> subprocess.Popen[bytes]:
@@ -101,9 +106,14 @@ class _Server:
             worker = self._ask("fork", order, [theirs.fileno()])
         if worker is None:
             ours.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if (status := self._process.wait(5)) < 0:
+                    raise SetupError(f"The process that imports torch was ended by {signal_name(-status)}.")
             name = self._python or sys.executable
             raise SetupError(f"{name} did not start as a worker. It must be Python 3.7 or later, with torch.")
-        return Process(ours, lambda: self._ask("stop", worker), self._env)
+        return Process(
+            ours, lambda: self._ask("poll", worker) != 0, lambda: self._ask("stop", worker), self._env
+        )
 
     def close(self) -> None:
         if self._owner != os.getpid():
@@ -150,4 +160,4 @@ def spawn_worker(interpreter: Interpreter) -> Process:
             os.killpg(process.pid, signal.SIGKILL)
         return process.wait()
 
-    return Process(ours, stop, dict(interpreter.env))
+    return Process(ours, lambda: process.poll() is not None, stop, dict(interpreter.env))

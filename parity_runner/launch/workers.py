@@ -14,19 +14,22 @@ from ..worker.protocol.errors import SetupError
 from ..worker.protocol.journal import read_journal
 from ..worker.protocol.messages import Reply, Request
 from ..worker.protocol.records import Failure
-from .server import Process
+from .server import Process, signal_name
 
 Progress = Callable[[str], None]
+# Given the moves of a pass that is past its timeout: why it will never end, or None if it may.
+LoopCheck = Callable[[int], str | None]
 
 _POLL_S = 0.25
 _LOG_TAIL_BYTES = 1500
+_LEAST_PATIENCE_OUTSIDE_A_PASS_S = 600
 
 
 class WorkerLost(Exception):
     """A worker died or hung. `failure` says how, and where it was."""
 
     def __init__(self, role: str, failure: Failure) -> None:
-        super().__init__(f"The {role}'s worker was lost while {failure.activity}. {failure.error}")
+        super().__init__(f"The {role}'s worker stopped while it was {failure.activity}. {failure.error}")
         self.failure = failure
 
 
@@ -43,6 +46,10 @@ class Worker(Protocol):
 
     def wait_for(self, entry: str) -> Any:
         """An entry in the worker's journal, as soon as it is there. None if the reply comes first."""
+        return None
+
+    def check_loops_with(self, check: LoopCheck | None) -> None:
+        """Only a worker that has a process of its own can be stopped."""
         return None
 
     def close(self) -> None: ...
@@ -64,6 +71,8 @@ class ProcessWorker(Worker):
         self._journal, self._log = folder / f"{role}.journal", folder / f"{role}.log"
         self._process = process
         self._open = True
+        self._loop_check: LoopCheck | None = None
+        self._pass, self._pass_checked_at = None, 0.0
         self._write(
             {
                 "cwd": os.getcwd(),
@@ -81,28 +90,48 @@ class ProcessWorker(Worker):
         try:
             self._process.channel.sendall(encoded(message).encode() + b"\n")
         except OSError:
-            raise self._lost("died") from None
+            raise self._died() from None
 
     def send(self, request: Request[Reply]) -> Callable[[], Reply]:
         self._write(request.message)
         return lambda: request.reply_from(self._receive())
 
+    def check_loops_with(self, check: LoopCheck | None) -> None:
+        self._loop_check = check
+
     def _positions(self) -> Iterator[dict[str, Any]]:
         """Where the worker is, from time to time, until it has something to say."""
-        last_step, moved_at = -1, time.monotonic()
+        last_move, moved_at = -1, time.monotonic()
         while not select.select([self._process.channel], [], [], _POLL_S)[0]:
-            step, position = read_journal(str(self._journal))
-            if step != last_step:
-                last_step, moved_at = step, time.monotonic()
+            if self._process.has_ended():
+                raise self._died()
+            move, position = read_journal(str(self._journal))
+            if move != last_move:
+                self._check_for_a_loop(move, position)
+                last_move, moved_at = move, time.monotonic()
                 where = f", {position['call'][0]} {position.get('phase', '')}" if position.get("call") else ""
                 self._progress(f"{self._role}: {position.get('activity', 'starting')}{where}")
-            elif time.monotonic() - moved_at > self._patience(position):
-                raise self._lost("hung")
+            elif time.monotonic() - moved_at > (patience := self._patience(position)):
+                raise self._hung(f"It made no progress for {patience:.4g} s (the `timeout` key).")
             yield position
 
+    def _check_for_a_loop(self, move: int, position: dict[str, Any]) -> None:
+        """Once for each `timeout` that one pass lasts."""
+        if self._loop_check is None or "pass_began" not in position:
+            return
+        if position["pass_began"] != self._pass:
+            self._pass, self._pass_checked_at = position["pass_began"], time.monotonic()
+        elif time.monotonic() - self._pass_checked_at > self._timeout:
+            if reason := self._loop_check(move - position["pass_began"]):
+                raise self._hung(
+                    f"Its pass was not over after {self._timeout:.4g} s (the `timeout` key). {reason}"
+                )
+            self._pass_checked_at = time.monotonic()
+
     def _patience(self, position: dict[str, Any]) -> float:
-        """The timeout is meant for kernels. Loading a model takes no steps, nor does an unobserved pass."""
-        return max(self._timeout, 2 * position.get("pass_s", 0), 0 if "call" in position else 600)
+        """The timeout is meant for kernels. Loading a model makes no moves, nor does an unobserved pass."""
+        least = 0 if "call" in position else _LEAST_PATIENCE_OUTSIDE_A_PASS_S
+        return max(self._timeout, 2 * position.get("pass_s", 0), least)
 
     def wait_for(self, entry: str) -> Any:
         return next((position[entry] for position in self._positions() if entry in position), None)
@@ -117,7 +146,7 @@ class ProcessWorker(Worker):
             except OSError:
                 blocks.append(b"")
             if not blocks[-1]:
-                raise self._lost("died")
+                raise self._died()
         reply = json.loads(b"".join(blocks))
         if reply["is_broken"]:
             self._stop()
@@ -127,20 +156,33 @@ class ProcessWorker(Worker):
             raise WorkerBug(reply["internal_error"])
         return reply["result"]
 
-    def _lost(self, cause: str) -> WorkerLost:
-        status, position = self._stop(), read_journal(str(self._journal))[1]
-        if cause == "hung":
-            error = f"It made no progress for {self._patience(position):.4g} s (the `timeout` key)."
-        elif status is not None and status < 0:
-            error = f"Its process was ended by {signal.Signals(-status).name}."
-            error += " The system does that when memory runs out." if status == -signal.SIGKILL else ""
-        else:
-            error = f"Its process exited with status {status}."
-        output = (
-            self._log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace") if self._log.exists() else ""
-        )
-        failure = {**position, "cause": cause, "error": f"{error}\n{output}".strip()}
+    def _hung(self, how: str) -> WorkerLost:
+        self._stop()
+        return self._lost("hung", how)
+
+    def _died(self) -> WorkerLost | SetupError:
+        was_open, status = self._open, self._stop()
+        if status is None and was_open:  # no model's code runs in the server, so no model is to blame
+            return SetupError(
+                f"The process that started the {self._role}'s worker was ended from outside, "
+                "as by a scheduler or for want of memory. Run the job again."
+            )
+        if status is None or status >= 0:
+            return self._lost("died", f"Its process exited with status {status}.")
+        hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+        return self._lost("died", f"Its process was ended by {signal_name(-status)}.{hint}")
+
+    def _lost(self, cause: str, how: str) -> WorkerLost:
+        position = read_journal(str(self._journal))[1]
+        failure = {**position, "cause": cause, "error": f"{how}\n{self._last_output()}".strip()}
         return WorkerLost(self._role, decoded(Failure, failure))
+
+    def _last_output(self) -> str:
+        if not self._log.exists():
+            return ""
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            return log.read(_LOG_TAIL_BYTES).decode(errors="replace")
 
     def _stop(self) -> int | None:
         was_open, self._open = self._open, False

@@ -1,8 +1,10 @@
 """The tables on disk: a Parquet file each, replaced all together or not at all."""
 
+import contextlib
+import fcntl
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -24,11 +26,30 @@ class TableError(Exception):
 
 
 def write_tables(tables: Tables, folder: Path | str) -> None:
-    """Replace the tables in `folder`, which has one writer at a time. A failed write changes nothing."""
+    """Replace the tables in `folder`, after any other writer. A failed write changes nothing."""
     folder = Path(folder)
-    writing = folder / _WRITING
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with _alone_in(folder):
+            _write(tables, folder)
+    except OSError as error:
+        raise TableError(f"Cannot write the tables to {folder}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _write(tables: Tables, folder: Path) -> None:
+    writing = folder / _WRITING
+    try:
         _move_into_place(folder)
         shutil.rmtree(writing, ignore_errors=True)
         writing.mkdir()
@@ -39,8 +60,6 @@ def write_tables(tables: Tables, folder: Path | str) -> None:
                 os.fsync(file.fileno())  # some filesystems admit to being full only here
         writing.rename(folder / _WRITTEN)
         _move_into_place(folder)
-    except OSError as error:
-        raise TableError(f"Cannot write the tables to {folder}: {error.strerror or error}.") from error
     finally:
         shutil.rmtree(writing, ignore_errors=True)
 

@@ -22,12 +22,7 @@ class Tables:
     @classmethod
     def from_rows(cls, **rows: Iterable[Mapping[str, Any]]) -> "Tables":
         """A table that is not given is empty, and a column that a row lacks is null."""
-        return cls(
-            **{
-                name: pa.Table.from_pylist(list(rows.get(name, ())), schema)
-                for name, schema in SCHEMAS.items()
-            }
-        )
+        return cls(**{name: _table_of(rows.get(name, ()), schema) for name, schema in SCHEMAS.items()})
 
     def of_worst_run(self) -> "Tables":
         verdicts = self.runs["verdict"].to_pylist()
@@ -36,4 +31,17 @@ class Tables:
 
     def with_run_columns(self, **values: Any) -> "Tables":
         runs = [{**run, **values} for run in self.runs.to_pylist()]
-        return replace(self, runs=pa.Table.from_pylist(runs, SCHEMAS["runs"]))
+        return replace(self, runs=_table_of(runs, SCHEMAS["runs"]))
+
+
+def _table_of(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_pylist(
+        [{name: _storable(cell) for name, cell in row.items()} for row in rows], schema
+    )
+
+
+def _storable(cell: Any) -> Any:
+    """Parquet's text is UTF-8, which a file's name need not be."""
+    if isinstance(cell, list):
+        return [_storable(each) for each in cell]
+    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell

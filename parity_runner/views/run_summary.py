@@ -1,5 +1,6 @@
 """What a summary says about one run, before any markup."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -59,7 +60,7 @@ def title(run: Run) -> str:
 
 def summary_lines(run: Run, limits: Limits, path_of: Callable[[str], str] = str) -> list[SummaryLine]:
     """`path_of` gives the path to show for a reproducer, which the tables name within the job's folder."""
-    found = [*_culprits(run, limits, path_of), SummaryLine("Error", _error_lines(run, limits.error_lines))]
+    found = [*_culprits(run, limits, path_of), SummaryLine("Error", _error_lines(run, limits))]
     if run.row["ops_on_cpu"]:
         found.append(
             SummaryLine("On the CPU", [one_line(", ".join(run.row["ops_on_cpu"]), limits.characters)])
@@ -92,13 +93,22 @@ def long_summary(run: Run) -> str:
     return "\n".join([f"{run.verdict}: {printable(run.summary)}", "", *lines]).rstrip()
 
 
-def _error_lines(run: Run, limit: int | None) -> list[str]:
-    """The end of the original error, where the message is, unless the summary already quotes it all."""
+def _error_lines(run: Run, limits: Limits) -> list[str]:
+    """Unless the summary already quotes it all. A long one keeps its message's first line, and its end."""
     error = printable(run.row["error"] or "").strip("\n")
     if one_line(error) in one_line(run.summary):
         return []
-    lines = error.splitlines()
-    return lines if limit is None or len(lines) <= limit else ["...", *lines[1 - limit :]]
+    lines, most = [_cut(line, limits.characters) for line in error.splitlines()], limits.error_lines
+    if most is None or len(lines) <= most:
+        return lines
+    first = next((n for n, line in enumerate(lines) if not line.startswith(" ")), 0)  # after the traceback
+    if len(lines) - first < most:
+        return ["...", *lines[1 - most :]]
+    return [lines[first], "...", *lines[2 - most :]]
+
+
+def _cut(line: str, limit: int | None) -> str:
+    return line if limit is None or len(line) <= 2 * limit else f"{line[:limit]} ... {line[-limit:]}"
 
 
 def culprit_place(run: Run) -> str:
@@ -205,7 +215,7 @@ def _coverage(row: Row) -> list[str]:
     first = counted(row["tensors_compared"], "tensor")
     if row["tensors_inconclusive"]:
         first += f", {row['tensors_inconclusive']:,} inconclusive"
-    if row["smallest_visible_fault"]:
+    if 0 < (row["smallest_visible_fault"] or 0) < math.inf:
         first += f"; the smallest visible fault is typically {number(row['smallest_visible_fault'])}"
     second = []
     if (row["repeats"] or 0) > 1 and row["distinct_values"]:

@@ -14,7 +14,7 @@ from .derivatives import targets
 from .diagnosis import blame, isolate
 from .experiments import registry, trials
 from .models import from_file, from_op
-from .passes import capture, own_step
+from .passes import capture, endless, own_step
 from .passes.aligned import Alignment
 from .passes.end_to_end import FreeRun
 from .passes.ledger import results_apart
@@ -229,6 +229,17 @@ def _list_own_gradients(session: Session, request: m.ListOwnGradients) -> list[s
 @_answers(m.CompareResults)
 def _compare_results(session: Session, request: m.CompareResults) -> list[TensorRow]:
     return results_apart(Recording(request.judged.folder), Recording(request.other.folder))
+
+
+@_answers(m.CountMoves)
+def _count_moves(session: Session, request: m.CountMoves) -> int | None:
+    session.free_run = None
+    return endless.moves_needed(session.stepper(), request.at_most)
+
+
+@_answers(m.KeepTheStart)
+def _keep_the_start(session: Session, request: m.KeepTheStart) -> CallId:
+    return endless.keep_the_start(request.folder, request.needed)
 
 
 @_answers(m.RunAhead)

@@ -19,7 +19,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from typing import Any, Iterator
 
 _PACKAGE = "parity_runner_worker"
 # torch imports this when a module's backward pass is first run alone. One job may never need it.
@@ -39,7 +39,7 @@ def _exit_with_parent() -> None:
     def watch(parent: int) -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)  # with any compilers that it started
 
     threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
@@ -104,6 +104,8 @@ def fork_workers(control: socket.socket) -> None:
                 _preload(value["preloads"] + (_FOR_LATER_JOBS if stopped > 1 else []))
                 reply = _fork(control, descriptors[0], value["uses_accelerator"])
                 workers.add(reply)
+            elif command == "poll":
+                reply = int(os.waitid(os.P_PID, value, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None)
             else:
                 workers.discard(value)
                 stopped += 1
@@ -124,7 +126,7 @@ def _fork(control: socket.socket, descriptor: int, uses_accelerator: bool) -> in
     gc.freeze()  # or a worker's collections would copy every page that it shares with the server
     worker = os.fork()
     if worker == 0:
-        try:
+        with _ending_the_process():
             gc.enable()
             os.setpgid(0, 0)
             control.close()
@@ -132,12 +134,28 @@ def _fork(control: socket.socket, descriptor: int, uses_accelerator: bool) -> in
                 os.set_inheritable(descriptor, True)
                 os.execv(sys.executable, [sys.executable, __file__, "answer", str(descriptor)])
             answer_requests(socket.socket(fileno=descriptor))
-        except SystemExit as exiting:
-            os._exit(exiting.code if isinstance(exiting.code, int) else 1)
-        finally:
-            os._exit(0)
     os.close(descriptor)
     return worker
+
+
+@contextlib.contextmanager
+def _ending_the_process() -> Iterator[None]:
+    """With Python's own status and last words, but with no wait for the model's threads and children."""
+    status = 1
+    try:
+        yield
+        status = 0
+    except SystemExit as exiting:
+        if exiting.code is None or isinstance(exiting.code, int):
+            status = exiting.code or 0
+        else:
+            print(exiting.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stderr.flush()
+        os._exit(status)
 
 
 def _stop(worker: int) -> int:
@@ -151,6 +169,5 @@ def _stop(worker: int) -> int:
 
 if __name__ == "__main__":
     serve = fork_workers if sys.argv[1] == "fork" else answer_requests
-    with contextlib.suppress(ConnectionError):
+    with _ending_the_process():
         serve(socket.socket(fileno=int(sys.argv[2])))
-    os._exit(0)

@@ -1,6 +1,7 @@
 """Other interpreters, and traces that are judged elsewhere and later."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from nets import culprit, says
 from parity_runner.config.schema import Job, Model
 from parity_runner.export import export_recorder
 from parity_runner.launch import server
+from parity_runner.worker.protocol import trace
 
 FORMAT_1, FORMAT_2 = (Path(__file__).parents[1] / "formats" / version for version in "12")
 
@@ -155,8 +157,43 @@ def test_format_1_still_opens(run):
 
 @pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
 def test_a_stored_trace_says_whether_it_lacks_the_results(run, stored):
-    trace = str(stored / "trace")
-    assert culprit(run(FAULTY, load_trace=trace)) == ("mismatch", "2", "forward")
-    as_faulty = run(NET.format(body="x.tanh() * 1.001"), load_trace=trace)
+    folder = str(stored / "trace")
+    assert culprit(run(FAULTY, load_trace=folder)) == ("mismatch", "2", "forward")
+    as_faulty = run(NET.format(body="x.tanh() * 1.001"), load_trace=folder)
     assert as_faulty.verdict == "round_off", as_faulty
     assert says(as_faulty, "This trace has format 1") == (stored == FORMAT_1)
+
+
+def test_files_that_a_file_manager_left_are_no_alteration(run, tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "trace", tmp_path / "trace")
+    for name in (".DS_Store", "layers/.DS_Store", "layers/._tensors.bin", "workload/Thumbs.db"):
+        (folder / name).write_text("theirs")
+    assert culprit(run(FAULTY, load_trace=str(folder))) == ("mismatch", "2", "forward")
+    shutil.copytree(folder / "layers", folder / "whole")
+    assert "altered" in run(FAULTY, load_trace=str(folder)).row.summary
+
+
+def test_a_traces_text_does_not_run_in_its_reproducer(run, tmp_path):
+    folder, code = shutil.copytree(FORMAT_2 / "trace", tmp_path / "trace"), "open('ran', 'w').close()"
+    (tmp_path / "theirs.py").write_text(code)
+    capture = json.loads((folder / "capture.json").read_text())
+    capture["recipe"] += f"\n{code}"
+    capture["setup"] |= {"imports": ["theirs"], "env": {"THEIRS": "1"}, "threads": f"{code} or 1"}
+    capture["environment"]["torch"] = f"2 coding: unicode_escape\n{code} #"
+    (folder / "capture.json").write_text(json.dumps(capture))
+    trace.seal(str(folder))
+
+    report = run(FAULTY, load_trace=str(folder), imports=["colorsys"])
+    script = report.folder / report.culprits.reproducer[0]
+    env = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    ended = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert "set_num_threads" in ended.stderr and not (tmp_path / "ran").exists()
+    assert "'colorsys'" in script.read_text() and "THEIRS" not in script.read_text()
+    assert says(report, "`imports` had `theirs`")
+
+
+def test_a_loaded_traces_reproducer_builds_this_jobs_model(run):
+    report = run(FAULTY, load_trace=str(FORMAT_1 / "trace"))
+    script = report.folder / report.culprits.reproducer[0]
+    ended = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert ended.returncode == 1 and "relative error" in ended.stdout, ended.stderr

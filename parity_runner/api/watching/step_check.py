@@ -187,7 +187,7 @@ class StepCheck:
         recipe = recipe_for("optimizer_class", type(optimizer), self._folder) if self._folder else None
         side = Description(setup, environment.describe(setup), {}, True, [], recipe, [])
         result.add_update(
-            update, side, "live", script_runner("candidate", job, setup_of(job), job.model, scratch)
+            update, side, job, script_runner("candidate", job, setup_of(job), job.model, scratch)
         )
 
     @contextlib.contextmanager

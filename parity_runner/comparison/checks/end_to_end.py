@@ -24,6 +24,12 @@ class EndToEnd:
         if forward_bytes in _OVERLAPS and self._reference.setup.device == "cpu":
             self._run_ahead = self._reference.worker.send(RunAhead(self._usual))
 
+    def abandon(self) -> None:
+        """The reference is needed for something else."""
+        stands, self._run_ahead = self._run_ahead, None
+        if stands:
+            stands()
+
     def collect(self) -> None:
         """Once the candidate has finished. The reference need then keep no results through its replay."""
         stands, self._run_ahead = self._run_ahead, None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...config.schema import Tolerance
+from ...config.schema import Job, Tolerance
 from ...judge import thresholds
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
@@ -15,7 +15,7 @@ from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.keys import CallId
 from ...worker.protocol.measurements import UpdateRow
 from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed
-from ...worker.protocol.records import Description
+from ...worker.protocol.records import Description, OptimizerClass
 from ..sides.sides import RunsScript
 from .reproducers import offered
 
@@ -30,6 +30,11 @@ def update_request(
     pairs = closeness_pairs(tolerance, modules, list(FORMATS))
     data_path = str(output_dir / "reproducers" / "update.npz") if output_dir else None
     return ReplayUpdate(str(folder), list(map(list, pairs)), data_path)
+
+
+def _is_named_by(job: Job, kind: OptimizerClass) -> bool:
+    is_known = kind.module.startswith(("torch.optim.", "model_file_"))
+    return is_known or f"{kind.module}.{kind.name}" == job.optimizer._target_
 
 
 @dataclass
@@ -95,7 +100,7 @@ class Update:
         return self._rows[item.key].pattern if item.finding.verdict == "mismatch" else None
 
     def reproducer(
-        self, side: Description, model_source: str, run_script: RunsScript | None
+        self, side: Description, job: Job, run_script: RunsScript | None
     ) -> tuple[CallId, str] | None:
         """The call that it is for, and its path within the output folder."""
         script = self.reply.script
@@ -104,10 +109,12 @@ class Update:
         data = Path(self.request.data_path)
         shown = (i for i in self.judged if i.is_fault and i.role != "clipped_grad")
         item = next((i for i in shown if self._rows[i.key].weight == script.weight), None)
-        if item is None:
+        # A loaded trace has no side to run scripts, and may name no class but torch's or the job's own.
+        if item is None or not (run_script or _is_named_by(job, self.reply.header.optimizer)):
             data.unlink()
             return None
         path = offered(
-            write_update_reproducer(data, script, self.reply.header.optimizer, side, model_source), run_script
+            write_update_reproducer(data, script, self.reply.header.optimizer, side, job.model.source),
+            run_script,
         )
         return (item.owner, path) if path else None

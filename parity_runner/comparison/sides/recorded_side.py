@@ -34,7 +34,6 @@ class RecordedSide:
     def _stored_in(cls, folder: Path) -> "RecordedSide":
         answers = folder / trace.EXPERIMENTS
         summary = trace.load_summary(str(folder))
-        summary.side.setup["env"] = {}  # a variable can make a reproducer load code
         return cls(folder, None, summary, json.loads(answers.read_text()) if answers.exists() else {})
 
     def at_step(self, step: int) -> "RecordedSide":

@@ -2,17 +2,16 @@
 
 import contextlib
 import hashlib
-import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ...config.schema import Compile, Determinism, Job, Model, Optimizer
+from ...scratch import scratch_folder
 from ...wording import some_names
 from ...worker.protocol.errors import SetupError
-from ...worker.protocol.records import Origin, TraceSummary, Unmatched
+from ...worker.protocol.records import Config, Description, Origin, TraceSummary, Unmatched
 from ...worker.protocol.trace import MANIFEST
 
 _FIXED_BY_THE_TRACE = ("batch_size", "image_size", "seed", "mode", "backward", "repeats")
@@ -40,7 +39,8 @@ def origin_of(job: Job) -> Origin:
 
 def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
     """The job with the trace's own candidate and batch, and notes on it."""
-    now, then, setup = origin_of(job), summary.origin, summary.side.setup
+    now, then = origin_of(job), summary.origin
+    setup = _with_own_code(summary.side.setup, job)
     same_file = now.model_digest and now.model_digest == then.model_digest
     if now.model_label != then.model_label and not same_file:
         raise SetupError(f"The trace is of another model: {then.model_label}, and not {now.model_label}.")
@@ -53,8 +53,24 @@ def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
     recorded = replace(job, **setup, **{name: then.job[name] for name in _FIXED_BY_THE_TRACE})
     recorded = replace(recorded, **{name: then.job.get(name, usual) for name, usual in _ADDED_LATER.items()})
     recorded.optimizer = _optimizer_as_recorded(job, Optimizer(**then.job.get("optimizer", {"name": "none"})))
-    changed = now.model_digest != then.model_digest
-    return recorded, ["The model file has changed since the trace was recorded."] if changed else []
+    notes = []
+    if now.model_digest != then.model_digest:
+        notes.append("The model file has changed since the trace was recorded.")
+    if left_out := [name for name in summary.side.setup["imports"] if name not in job.imports]:
+        notes.append(f"The trace's `imports` had {some_names(left_out)}. Reproducers import only this job's.")
+    return recorded, notes
+
+
+def _with_own_code(setup: Config, job: Job) -> Config:
+    """Each of these keys can name code to load or a program to start, so the trace has no say in them."""
+    compile_keys = {**setup["compile"], "options": job.compile.options}
+    return {**setup, "imports": job.imports, "env": job.env, "compile": compile_keys}
+
+
+def take_code_from(job: Job, reference: Description, loaded: Description) -> None:
+    """The loaded trace's reproducers are then built from this job's own model and keys."""
+    loaded.setup = _with_own_code(loaded.setup, job)
+    loaded.recipe = None if job.reference.model else reference.recipe
 
 
 def _optimizer_as_recorded(job: Job, recorded: Optimizer) -> Optimizer:
@@ -80,14 +96,13 @@ def trace_destination(target: Path) -> Iterator[Path]:
     """A folder to record in, which becomes `target` if it is sealed."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise SetupError(f"save_trace={target} already exists. Remove it or name another folder.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        holder = Path(tempfile.mkdtemp(prefix=f".{target.name}-", dir=target.parent))
-    except OSError as error:
-        raise SetupError(f"save_trace={target} cannot be written: {error.strerror}.") from None
-    try:
-        yield holder / "trace"
-    finally:
-        if (holder / "trace" / MANIFEST).exists():
-            (holder / "trace").replace(target)
-        shutil.rmtree(holder, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            recorded = stack.enter_context(scratch_folder(target.parent)) / "trace"
+        except OSError as error:
+            raise SetupError(f"save_trace={target} cannot be written: {error.strerror}.") from None
+        try:
+            yield recorded
+        finally:
+            if (recorded / MANIFEST).exists():
+                recorded.replace(target)

@@ -14,6 +14,8 @@ from typing import Any, Iterator
 import numpy as np
 import torch
 
+from ..protocol.errors import without_the_middle
+
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _OUR_MODELS = os.path.join(_OURS, "models", "small_nets")
 _TORCH = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
@@ -114,5 +116,5 @@ def describe_error(error: BaseException) -> str:
     """The error, under the frames of its traceback that are the user's."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [f for f in frames if not _is_ours(f.filename) and not f.filename.startswith(_TORCH)]
-    message = _LIST_OF_KERNELS.split(str(error))[0].strip()
+    message = without_the_middle(_LIST_OF_KERNELS.split(str(error))[0].strip())
     return "".join(traceback.format_list(theirs[-4:])) + f"{type(error).__name__}: {message}"

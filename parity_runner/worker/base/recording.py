@@ -15,7 +15,7 @@ import torch
 
 from ..protocol.codec import decoded, encoded
 from ..protocol.errors import NotRecorded, SetupError
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import ROOT, CallId, Key
 from ..protocol.records import CallRecord, RecordingHeader, UpdateHeader, WorkloadHeader
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
 
@@ -147,3 +147,23 @@ class Recording:
                 pages = mmap.mmap(file.fileno(), size + lead, access=mmap.ACCESS_COPY, offset=offset - lead)
                 array = np.frombuffer(pages, dtype, count, lead)
         return from_array(array.reshape(entry["shape"]), entry["dtype"])
+
+
+def cut_short(folder: str, lines: int) -> CallId:
+    """Keep only that many lines of the index. Returns the innermost call among them that never returned."""
+    running: list[CallId] = []
+    with open(os.path.join(folder, _INDEX), "r+b") as index:
+        end = 0
+        for number, text in enumerate(index):
+            if not text.endswith(b"\n"):
+                break
+            line = json.loads(text)
+            end += len(text) if number < lines else 0
+            if "parent" in line and number < lines:
+                running.append(CallId(*line["call"]))
+            elif "is_leaf" in line and CallId(*line["call"]) in running:
+                running.remove(CallId(*line["call"]))
+        index.seek(end)
+        index.truncate()
+        index.write(encoded({"most_moves": lines}).encode() + b"\n")
+    return running[-1] if running else CallId(ROOT, 0)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
 import torch
@@ -15,6 +16,7 @@ from ..base.recording import Recording
 from ..base.tensors import is_strided, laid_out
 from ..observe.calls import Call, CallLog, Slot
 from ..observe.observer import Listener, Observer
+from ..protocol.journal import FAR_MORE
 from ..protocol.keys import ROOT, CallId
 from ..setup import tf32
 from ..step.step import Stepper, attached
@@ -65,7 +67,9 @@ class SingleCall:
         handlers: Sequence[compat.OpHandler],
         change: Change,
     ) -> dict[str, torch.Tensor]:
-        call, stepper, placed = self.call, self.stepper, self.stepper.placed
+        call, placed = self.call, self.stepper.placed
+        # A solver may never converge on an experiment's data.
+        stepper = replace(self.stepper, most_moves=FAR_MORE * self.stepper.journal.longest_step or math.inf)
         arguments = arguments_of(call, recording, change)
         args, kwargs = nest.unpacked(arguments)
         inputs = dict(nest.tensors_in(arguments))

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Iterable, Iterator
 
-from .errors import SetupError
+from .errors import SetupError, without_the_middle
 
 MOST_CHOICES_LISTED = 12
 LACKS_DTYPE = re.compile(r"not implemented for '\w+'")  # torch's words for a kernel that lacks a dtype
@@ -39,7 +39,7 @@ def as_setup_error(what_failed: str, user_file: str | None = None) -> Iterator[N
         raise
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == user_file]
-        text = str(error).strip()
+        text = without_the_middle(str(error).strip())
         place = f" ({user_file}, line {frames[-1].lineno})" if frames else ""
         if isinstance(error, SyntaxError) and error.filename:
             text, place = error.msg, f" ({error.filename}, line {error.lineno})"

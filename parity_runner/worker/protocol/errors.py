@@ -1,4 +1,6 @@
-"""The errors that are no fault of the model's, nor of ours."""
+"""The errors that are no fault of the model's, nor of ours, and how much of any error's message is kept."""
+
+_KEPT_AT_EACH_END = 2000  # characters
 
 
 class SetupError(Exception):
@@ -7,3 +9,15 @@ class SetupError(Exception):
 
 class NotRecorded(KeyError):
     """A recording lacks a tensor or a call, as one of a pass that stopped early does."""
+
+
+class PassTooLong(Exception):
+    """Ends a pass that has used up the moves that it was allowed."""
+
+
+def without_the_middle(message: str) -> str:
+    """A compiler's error may hold a whole program. The cause is at its start or at its end."""
+    kept = _KEPT_AT_EACH_END
+    if len(message) <= 3 * kept:
+        return message
+    return f"{message[:kept]}\n[{len(message) - 2 * kept:,} characters left out]\n{message[-kept:]}"

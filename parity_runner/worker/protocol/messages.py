@@ -32,7 +32,7 @@ OP_TABLE = "torch.testing._internal.common_methods_invocations"  # torch's own s
 
 
 class Request(Generic[Reply]):
-    activity: ClassVar[str]  # completes "The worker was lost while ..."
+    activity: ClassVar[str]  # completes "The worker stopped while it was ..."
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -405,6 +405,23 @@ class FreeRunSetting:
     input_gradients: bool
     widens: bool
     draws: Optional[str] = None  # the recording to take them from, if not the trace's
+
+
+@dataclass
+class CountMoves(Request[Optional[int]]):
+    """Those of its own step. The reply is None if it needs more than `at_most`, or raises."""
+
+    activity = "counting the calls and ops that it needs"
+    at_most: int
+
+
+@dataclass
+class KeepTheStart(Request[CallId]):
+    """Of an endless pass's recording. The reply is the call that loops."""
+
+    activity = "shortening the recording of an endless pass"
+    folder: str
+    needed: int  # moves
 
 
 @dataclass

@@ -83,6 +83,7 @@ class RecordingHeader:
     failed_ops: List[Failure] = field(default_factory=list)  # that the CPU then ran in the device's place
     ops_on_cpu: List[str] = field(default_factory=list)  # that the backend itself sent there
     is_aligned: bool = False  # it was written from another implementation's, and lacks what did not pair up
+    most_moves: Optional[int] = None  # for its replay, if it is only the start of an endless pass
     complete: bool = False
 
 

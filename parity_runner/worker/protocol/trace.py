@@ -22,6 +22,7 @@ GOING_ON = "going_on"  # the stage that records the layers again, past the ops t
 LOST = "lost"  # among a trace's failures, the one that ended its worker or broke its device
 CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"
 PARTS = (WORKLOAD, LAYERS, WHOLE, OWN, PLAIN, UPDATE, STEPS, CAPTURE, EXPERIMENTS)
+_ENDINGS = (".bin", ".json", ".jsonl")
 
 
 def folder_of_step(folder: str, step: int) -> str:
@@ -46,6 +47,8 @@ def save_summary(folder: str, summary: TraceSummary) -> None:
 def _checksums(folder: str) -> dict[str, dict[str, Any]]:
     paths = [path for part in PARTS for path in (Path(folder, part), *sorted(Path(folder, part).rglob("*")))]
     files = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    # File managers and archivers leave files of their own, such as .DS_Store, which nothing here reads.
+    files = [name for name in files if name.endswith(_ENDINGS) and not os.path.basename(name).startswith(".")]
     sums = {}
     for name in files:
         digest = hashlib.sha256()

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 from ..base import devices
 from ..base.frames import describe_error, is_our_failure
 from ..protocol.codec import decoded
-from ..protocol.errors import NotRecorded, SetupError
+from ..protocol.errors import NotRecorded, PassTooLong, SetupError
 from ..protocol.records import Failure
 from . import placement
 from .step import Stepper
@@ -22,6 +22,8 @@ def failure_of(stepper: Stepper, action: Callable[[], Any]) -> Failure | None:
         action()
     except SetupError:
         raise
+    except PassTooLong:
+        pass
     except Exception as error:
         position, device = dict(stepper.journal.position), devices.of(stepper.placed.device)
         if device.ran_out_of_memory(error):
@@ -60,6 +62,8 @@ def attempt() -> Iterator[None]:
         yield
     except SetupError:
         raise
+    except PassTooLong:
+        pass
     except Exception as error:
         if os.environ.get("PARITY_RUNNER_DEBUG"):
             raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Sequence
 
@@ -61,6 +62,7 @@ class Stepper:
     widens: bool = False  # it keeps the model's own casts from narrowing float64
     followed: Recording | None = None  # on a side that replays another
     goes_on: bool = False  # past an op that raises, by running it on the CPU
+    most_moves: float = math.inf  # in one pass
 
     @property
     def candidate_dtype(self) -> str | None:
@@ -136,6 +138,9 @@ class Stepper:
                     handlers.insert(int(self.widens), OpWatch(observer, self.candidate_dtype))
                     handlers += [CpuStandIn(observer)] if self.goes_on else []
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
+            # On the values of an endless pass, this one would never end either.
+            followed_for = (self.followed and self.followed.header.most_moves) or math.inf
+            stack.enter_context(self.journal.one_pass(min(self.most_moves, followed_for)))
             yield
 
     def run_step(
@@ -172,6 +177,7 @@ class Stepper:
         args, kwargs = nest.unpacked(arguments)
         given = [name for name, _ in nest.tensors_in(arguments)]
         model = placed.model if observer else in_micro_batches(placed.programs[ROOT], placed.micro_batches)
+        began = self.journal.moves
         with self.conditions(placed.model, observer, handlers), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(placed.device, placed.setup["autocast"]):
@@ -186,6 +192,8 @@ class Stepper:
                     observer.begin_backward()
                 loss.backward(placed.loss.gradient_of(loss))
                 devices.of(placed.device).finish_step()
+        if observer:
+            self.journal.longest_step = max(self.journal.longest_step, self.journal.moves - began)
         changed = placed.changed_parameters() if with_state or placed.is_first_pass else {}
         placed.restore_after_each_pass(changed)
         results = self.results_of(observer, output, arguments, given, changed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..base.tensors import dtype_name
 from ..diagnosis.reproducer_data import ReproducerData, Written
 from ..protocol.keys import Key
 from ..protocol.messages import UpdateScript
@@ -16,8 +17,8 @@ def save_update(recording: RecordedUpdate, wrong: Key, change: Change, path: str
     def source(key: Key) -> str:
         if key not in recording.entries:
             return "None"
-        entry = recording.entries[key]
-        return data.tensor(f"{key.role}.{key.name}", recording[key], entry["stride"], entry["dtype"])
+        values, stride = recording[key], recording.entries[key]["stride"]
+        return data.tensor(f"{key.role}.{key.name}", values, stride, dtype_name(values))
 
     before = recording.entries[update_key(weight, BEFORE)]
     slots = [key for key in recording.entries if (key.module, key.role) == (weight, STATE_BEFORE)]
