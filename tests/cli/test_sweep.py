@@ -1,19 +1,16 @@
 """Sweeps as whole processes, with real workers and launchers, and things that go wrong on the way."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import os
 import signal
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 from namespaces import only_loopback
+from sweeps import Sweep, is_gone, wait_until
 
 from parity_runner.cli.fingerprint import fingerprint
 from parity_runner.config.schema import Job, Model
@@ -21,43 +18,6 @@ from parity_runner.config.validate import checked
 from parity_runner.tables.store import read_tables
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and process groups")
-
-PATIENCE_S = 300  # only so that a broken test ends
-
-NET = """
-import os, pathlib, signal, time
-import torch
-
-HERE = pathlib.Path(__file__).parent
-relu = torch.relu
-
-
-class Net(torch.nn.Module):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault = fault
-        self.linear = torch.nn.Linear(8, 8)
-
-    def forward(self, x):
-        if self.fault == "dies" and x.dtype == torch.float32:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return torch.relu(self.linear(x))
-
-
-def build(fault="none"):
-    if fault == "broken":
-        raise RuntimeError("no such layer")
-    if fault == "patches":
-        torch.relu = lambda x: relu(x) * (1.5 if x.dtype == torch.float32 else 1)
-    while fault == "waits" and (HERE / "hold").exists():
-        (HERE / "reached").touch()
-        time.sleep(0.05)
-    return Net(fault)
-
-
-def inputs(batch_size):
-    return (torch.randn(batch_size, 8),)
-"""
 
 # Hydra runs callbacks in the launcher's own workers.
 CLUSTER = """
@@ -77,62 +37,6 @@ class Mishaps(Callback):
         if not self.shared_disk:
             shutil.rmtree(config.hydra.runtime.output_dir)
 """
-
-
-class Sweep:
-    """A driver in a session of its own, as a terminal would start it."""
-
-    def __init__(self, home, *words, out="out", wrapper=(), env=None):
-        if not (home / "net.py").exists():
-            (home / "net.py").write_text(NET)
-        self.home, self.folder, self.log = home, home / out, home / f"{out}.log"
-        command = [sys.executable, "-m", "parity_runner", "-m", "model.path=net.py", f"hydra.sweep.dir={out}"]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*wrapper, *command, "threads=1", "reference.threads=1", *words],
-                cwd=home,
-                env={**os.environ, **(env or {})},
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                # A shell's background jobs ignore Ctrl-C, and so would their children.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
-
-    def finished(self):
-        self.status = self.process.wait(PATIENCE_S)
-        self.output = self.log.read_text()
-        return self
-
-    def held(self):
-        """Waits until a job is held up, and returns every process of the sweep."""
-        wait_until(lambda: (self.home / "reached").exists() or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log.read_text()
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-    def column(self, name, job=""):
-        return read_tables(self.folder / str(job)).runs[name].to_pylist()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-@pytest.fixture
-def held_home(tmp_path):
-    """A folder in which the job with the fault `waits` does not go on until the file `hold` is removed."""
-    (tmp_path / "hold").touch()
-    yield tmp_path
-    (tmp_path / "hold").unlink(missing_ok=True)
 
 
 @pytest.mark.slow
@@ -254,3 +158,38 @@ def test_joblibs_workers_end_with_a_killed_driver(held_home):
     sweep.finished()
     wait_until(lambda: all(map(is_gone, processes)))
     assert not list(Path(sweep.folder).rglob("*.parquet"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", [os.kill, os.killpg])
+def test_sigterm_leaves_no_scratch_folder_under_joblib(held_home, end):
+    sweep = Sweep(held_home, "launcher=joblib", "model.args.fault=waits", "seed=range(4)")
+    processes = sweep.held()
+    assert list(sweep.folder.rglob(".work-*"))
+    end(sweep.process.pid, signal.SIGTERM)
+    assert sweep.finished().status == 130
+    wait_until(lambda: all(map(is_gone, processes)))
+    assert not list(sweep.folder.rglob(".work-*"))
+
+
+@pytest.mark.slow
+def test_a_killed_fork_server_is_an_error_that_a_resume_tries_again(held_home):
+    sweep = Sweep(held_home, "model.args.fault=stalls,none")
+    sweep.held()
+    (server,) = psutil.Process(sweep.process.pid).children()
+    server.kill()
+    assert sweep.finished().column("verdict") == ["error", "round_off"]
+    assert "ended from outside" in sweep.column("summary")[0]
+    (held_home / "hold").unlink()
+    resumed = Sweep(held_home, "model.args.fault=stalls,none", "resume=true").finished()
+    assert resumed.column("verdict") == ["round_off", "round_off"]
+    assert "Skipped 1 of 2 jobs" in resumed.output
+
+
+@pytest.mark.slow
+def test_a_second_run_into_a_folder_leaves_the_first_one_running(held_home):
+    first = Sweep(held_home, "model.args.fault=stalls")
+    first.held()
+    assert Sweep(held_home, "model.args.fault=patches").finished().status == 1
+    (held_home / "hold").unlink()
+    assert first.finished().column("verdict") == ["round_off"]

@@ -15,25 +15,27 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
-from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from ...config.schema import Job
 from ...config.validate import ConfigError
+from ...scratch import remove_abandoned
 from ...tables.blind_samples import excusing_blind_samples
 from ...tables.store import TableError, concat, read_tables, write_tables
 from ...tables.tables import Tables
 from ...views.progress import progress
 from ...views.terminal import print_sweep
+from ...worker.protocol.errors import SetupError
 from .. import resume
 from ..output import conclude, created, save
-from . import launchers
 from .compose import plain_errors, rehearse
+from .launchers import Launcher
 from .overrides import as_typed, quoted
 from .plan import Plan
+from .remote import Submission
 from .task import JobOutcome, Task, failed
 
 _CHECKPOINT_S = 10  # between merges, each of which writes the whole union again
@@ -55,7 +57,7 @@ def run_sweep(plan: Plan) -> int:
             if plan.runs_here:
                 task = dataclasses.replace(task, progress=sweep.counting(show))
             with plain_errors():
-                launcher = Plugins.instance().instantiate_launcher(context, task, config)
+                launcher = Launcher(Submission(context, task, config, Singleton.get_state()))
             sweep.run(launcher, sweep.counting(show))
     except KeyboardInterrupt:
         with _uninterrupted():
@@ -100,9 +102,8 @@ class _RunningSweep:
         return lambda step: show(f"{len(self.results)} of {len(self.plan.jobs)} done; {step}")
 
     def run(self, launcher: Launcher, show: Callable[[str], None]) -> None:
-        size = self.plan.config.hydra.sweeper.max_batch_size or launchers.default_batch_size(launcher)
         numbers = range(len(self.plan.jobs))
-        size = size if size > 0 else len(numbers)
+        size = launcher.batch_size if launcher.batch_size > 0 else len(numbers)
         batches = deque(numbers[first : first + size] for first in numbers[::size])
         while batches:
             batch = batches.popleft()
@@ -110,7 +111,7 @@ class _RunningSweep:
             if not self.plan.runs_here:
                 show(f"launching jobs {batch[0]} to {batch[-1]}")
             try:
-                for number, result in launchers.launch(launcher, jobs, batch.start):
+                for number, result in launcher.launch(jobs, batch.start):
                     self._accept(number, result)
                     self._checkpoint()
                     show(f"job {number}: {self.results[number].runs['verdict'][0]}")
@@ -127,6 +128,7 @@ class _RunningSweep:
                 self.results.setdefault(number, tables)
 
     def report(self) -> int:
+        remove_abandoned(self.folder, at_any_depth=True)  # by jobs that their launcher killed
         if not self.results:
             return 2
         union = self._union()
@@ -157,7 +159,8 @@ class _RunningSweep:
         assert tables is not None
         self.results[number] = tables
         if write_error or outcome.earlier or not _is_stored(tables, outcome.folder):
-            self.write_error = save(tables, outcome.folder) or self.write_error
+            write_error = _unpack(outcome)
+            self.write_error = save(tables, outcome.folder) or write_error or self.write_error
 
     def _second_attempts(self, batch: range, error: Exception) -> list[range]:
         """One dead process takes down all of joblib's. The jobs that were running go again, each alone."""
@@ -200,6 +203,17 @@ def _batches(numbers: list[int], alone: set[int]) -> list[range]:
     return batches
 
 
+def _unpack(outcome: JobOutcome) -> str | None:
+    """Returns what went wrong, if anything."""
+    try:
+        for name, content in outcome.files.items():
+            (outcome.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (outcome.folder / name).write_bytes(content)
+    except OSError as error:
+        return f"Cannot write {error.filename or outcome.folder}: {error.strerror}."
+    return None
+
+
 def _is_stored(tables: Tables, folder: Path) -> bool:
     """It is not if the job ran on a machine that shares no disk with this one."""
     try:
@@ -209,4 +223,6 @@ def _is_stored(tables: Tables, folder: Path) -> bool:
 
 
 def _gist(error: object) -> str:
+    if isinstance(error, SetupError):
+        return str(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"

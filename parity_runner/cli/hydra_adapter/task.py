@@ -20,6 +20,7 @@ from ...job import error_tables, run_job
 from ...tables.tables import Tables
 from ..fingerprint import fingerprint
 from ..output import save
+from ..resume import SWEEP_MARK
 from .compose import job_of
 from .overrides import as_typed
 
@@ -30,6 +31,8 @@ class JobOutcome:
     tables: Tables | None = None
     earlier: Path | None = None  # in place of tables: the folder of the same job in an earlier sweep
     write_error: str | None = None
+    # By their paths within the folder, where the job ran on a machine that shares no disk with the driver.
+    files: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,9 @@ class Task:
             tables = run_job(
                 job, folder, self._progress_of(hydra.job.num) if self.in_sweep else self.progress
             )
-        return _saved(tables.with_run_columns(overrides=as_typed(overrides), fingerprint=digest), folder)
+        outcome = _saved(tables.with_run_columns(overrides=as_typed(overrides), fingerprint=digest), folder)
+        is_elsewhere = self.in_sweep and not Path(hydra.sweep.dir, SWEEP_MARK).exists()
+        return dataclasses.replace(outcome, files=_attachments(folder)) if is_elsewhere else outcome
 
     def _progress_of(self, number: int) -> Callable[[str], None] | None:
         report = self.progress
@@ -83,6 +88,11 @@ def failed(job: Job, message: str, folder: Path, overrides: Sequence[str]) -> Jo
 
 def _saved(tables: Tables, folder: Path) -> JobOutcome:
     return JobOutcome(folder, tables, write_error=save(tables, folder))
+
+
+def _attachments(folder: Path) -> dict[str, bytes]:
+    paths = (path for part in ("reproducers", "kept") for path in (folder / part).rglob("*"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
 
 
 def _with_own_folders(job: Job, name: str) -> Job:
