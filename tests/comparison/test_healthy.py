@@ -319,3 +319,22 @@ def noisy(x: torch.Tensor, size: float, fault: float) -> torch.Tensor:
 )
 def test_an_op_that_may_draw_is_excused_only_if_it_does(size, fault, verdict):
     assert compare(lambda x: noisy(x, size, fault), randn(6, 8), backward=False).verdict == verdict
+
+
+class MergedInEval(nn.Linear):
+    """As a LoRA layer is."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.adapter = nn.Parameter(torch.randn(8, 8))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += self.adapter.data * (-1 if mode else 1)
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_weight_that_eval_changes_stays_changed(dtype):
+    report = compare(MergedInEval(), randn(6, 8), mode="eval", dtype=dtype)
+    assert report.verdict == "round_off", report

@@ -57,6 +57,7 @@ class PlacedModel:
         self._left_by_step: list[Snapshot] = []
         self._parameter_names: dict[int, str] = {}
         self._repacked: set[int] = set()  # the ids of the parameters that an outside backend may have changed
+        self._set_by_mode: dict[str, torch.Tensor] = {}  # the parameters that differ from the workload's
         self._retired: list[torch.Tensor] = []
 
     def note(self, text: str) -> None:
@@ -111,6 +112,8 @@ class PlacedModel:
         if header.trains_rnns and placement.let_rnns_run_backward(self.model):
             self.note("RNNs ran in training mode without dropout: cuDNN has no backward pass in eval mode.")
         self.begin_step(stored)
+        if not is_in_mode:  # eval() may change a weight, as when it merges an adapter in
+            self._set_by_mode = {name: on_cpu(p).clone() for name, p in self.changed_parameters().items()}
         watched = set(self.partners.one_to_one)
         parameters = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
         self._parameter_names = {key: name for key, name in parameters.items() if name in watched}
@@ -123,6 +126,7 @@ class PlacedModel:
         """Each pass from here on has this workload's batch, and starts from the model as it is now."""
         header = stored.workload_header
         self._workload, self.own_input_gradients = stored, header.input_gradients
+        self._set_by_mode = {}
         self.seed, self.is_first_pass = seed_of_step(self.job["seed"], header.step), True
         self.batch = load_batch(stored, self.source, as_given=self._cast_to is None)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
@@ -137,7 +141,9 @@ class PlacedModel:
 
     def restore_parameters(self) -> None:
         for name, parameter in self.changed_parameters().items():
-            workload.load_into(name, [parameter], self._workload[workload.state_key(name)])
+            initial = self.initial_parameter(name)
+            assert initial is not None
+            workload.load_into(name, [parameter], initial)
 
     def _load_state(self, stored: Recording, may_page: bool) -> list[Unmatched]:
         weights = sorted({dtype_name(p) for p in self.model.parameters()} & set(FORMATS))
@@ -224,6 +230,8 @@ class PlacedModel:
             devices.of(self.device).seed(self.seed)
 
     def initial_parameter(self, name: str) -> torch.Tensor | None:
+        if name in self._set_by_mode:
+            return self._set_by_mode[name]
         return self._workload.get(workload.state_key(name))
 
     def changed_parameters(self) -> dict[str, torch.Tensor]:
