@@ -15,7 +15,8 @@ from .grid import verdict_grid
 from .listings import graph_listing, job_listing, tensor_listing
 from .plots import pass_plots, sweep_plots
 from .run import Run, runs_of
-from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, environment_rows, summary_lines, title
+from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, summary_lines
+from .sides import environment_rows, title
 from .step_plots import step_plots
 from .sweep import Sweep
 from .templates import ASSETS, rendered, template
@@ -47,7 +48,9 @@ def page(sweep: Sweep) -> Iterator[str]:
     if len(sweep.runs) == 1:
         run = sweep.runs[0]
         return whole.generate(frame, title=f"{run.verdict}: {title(run)}", body=_run_section(run))
-    return whole.generate(frame, title=sweep.tally(), body=_sweep_section(sweep), jobs=_packed_runs(sweep))
+    return whole.generate(
+        frame, title=f"{sweep.title()}: {sweep.tally()}", body=_sweep_section(sweep), jobs=_packed_runs(sweep)
+    )
 
 
 def _run_section(run: Run, most_rows: int | None = None) -> Markup:

@@ -6,7 +6,7 @@ from typing import Any
 from ..verdicts import VERDICTS
 from ..wording import module_name, source_line
 from .run import Row, Run, rows_of
-from .run_summary import culprit_place
+from .run_summary import culprit_with_error
 from .sweep import Sweep
 
 # A table is {"columns": {heading: kind}, "rows": [[cell, ...], ...]}. The kinds are the script's.
@@ -75,7 +75,7 @@ def tensor_listing(tensors: list[Row], most_rows: int | None) -> Listing:
             _short(row["error"]),
             _short(row["allowance"]),
             _short(share_of_allowance(row)),
-            _short(row["digits"]),
+            _short(row["digits"] and round(row["digits"], 2)),
             row["distinct_values"],
             row["cause"],
             row["detail"],
@@ -114,7 +114,12 @@ def graph_listing(run: Run, most_rows: int | None) -> Listing:
 
 def job_listing(sweep: Sweep) -> Listing:
     columns = {"job": "job", **dict.fromkeys(sweep.keys, "choice"), "verdict": "verdict"}
-    columns |= {"output diff": "number", "overall diff": "number", "distinct": "count", "seconds": "number"}
+    columns |= {
+        "output abs diff": "number",
+        "overall abs diff": "number",
+        "distinct": "count",
+        "seconds": "number",
+    }
     columns |= {"culprit": "name", "summary": "more"}
     measures = ("output_max_abs_diff", "max_abs_diff", "distinct_values", "duration_s")
     rows = [
@@ -123,7 +128,7 @@ def job_listing(sweep: Sweep) -> Listing:
             *sweep.settings(job, sweep.keys),
             run.verdict,
             *(_short(run.row[column]) for column in measures),
-            culprit_place(run),
+            culprit_with_error(run),
             run.summary,
         ]
         for job, run in enumerate(sweep.runs)

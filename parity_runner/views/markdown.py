@@ -7,7 +7,8 @@ from ..wording import counted, one_line, printable
 from .breaking import what_breaks_it
 from .coverage import coverage_of
 from .run import Run
-from .run_summary import environment_rows, long_summary, title
+from .run_summary import long_summary
+from .sides import environment_rows, title
 from .sweep import Sweep
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -31,7 +32,7 @@ def _sweep_blocks(sweep: Sweep) -> list[str]:
     blocks = [f"## parity_runner: {sweep.tally()}"]
     if not sweep.runs:
         return blocks
-    blocks += filter(None, [_code(what_breaks_it(sweep))])
+    blocks += filter(None, [_code(sweep.title()), _code(what_breaks_it(sweep))])
     coverage = coverage_of(sweep)
     blocks += [_table(*coverage.table())] if coverage else _job_blocks(sweep)
     examples = [failure.jobs[0] for failure in sweep.failures()[:_EXPLAINED_FAILURES]]

@@ -90,7 +90,9 @@ def _plots_against(sweep: Sweep, key: str, title: str, jobs: dict[int, int]) -> 
         x, y = size_axis(title, jobs.values()), y_axis([point.y for point in points])
         return [Plot(caption, chart(x, y, points, map(sorted, lines.values())))]
 
-    plots = plot("max_abs_diff", "End-to-end difference", lambda ys: error_axis("largest difference", ys))
+    plots = plot(
+        "max_abs_diff", "End-to-end difference", lambda ys: error_axis("largest absolute difference", ys)
+    )
     plots += plot(
         "distinct_values",
         "Distinct values over the repeats",

@@ -5,19 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..wording import NOTHING, counted, first_few, module_name, number, one_line, printable, source_line
+from ..verdicts import FAULTS
+from ..wording import counted, first_few, module_name, number, one_line, printable, source_line
 from .run import Row, Run
+from .sides import version_differences
 
-# A side's set-up is named by its device and dtype, and by whichever of these is not as usual.
-_USUAL = {
-    "autocast": "null",
-    "execution": "eager",
-    "memory_format": "contiguous",
-    "mkldnn": "true",
-    "micro_batches": "1",
-}
-_USUAL_INPUT = {"input_scale": "1.0", "input_layout": "as_given"}
-_VERSION_KEYS = ("torch", "python", "torchvision", "timm", "transformers", "numpy", "cuda", "cudnn")
+_HARDLY = 100  # times smaller
 
 
 class SummaryLine(NamedTuple):
@@ -39,25 +32,6 @@ ONE_SCREEN = Limits(culprits=3, modules=3, items=3, error_lines=6, characters=24
 ONE_PAGE = Limits(culprits=20, modules=4, items=20, error_lines=60, characters=2000)
 
 
-def title(run: Run) -> str:
-    """For example `resnet18, batch 4: cuda float32 against cpu float64`."""
-    text = run.row["model"] or "run"
-    if run.row["batch_size"] is not None:
-        text += f", batch {run.row['batch_size']}"
-    if run.config.get("mode") == "eval":
-        text += ", eval"
-    for key, usual in _USUAL_INPUT.items():
-        if run.config.get(key, usual) != usual:
-            text += f", {key}={run.config[key]}"
-    optimizer = run.config.get("optimizer.name", "none")
-    if run.config.get("steps", "1") != "1":
-        text += f", {run.config['steps']} steps"
-    if optimizer not in ("none", "null"):
-        text += f", optimizer={run.config.get('optimizer._target_') if optimizer == 'target' else optimizer}"
-    sides = filter(None, [_setup(run, ""), _setup(run, "reference.")])
-    return one_line(": ".join(filter(None, [text, " against ".join(sides)])))
-
-
 def summary_lines(run: Run, limits: Limits, path_of: Callable[[str], str] = str) -> list[SummaryLine]:
     """`path_of` gives the path to show for a reproducer, which the tables name within the job's folder."""
     found = [*_culprits(run, limits, path_of), SummaryLine("Error", _error_lines(run, limits))]
@@ -65,7 +39,7 @@ def summary_lines(run: Run, limits: Limits, path_of: Callable[[str], str] = str)
         found.append(
             SummaryLine("On the CPU", [one_line(", ".join(run.row["ops_on_cpu"]), limits.characters)])
         )
-    found += [SummaryLine("End to end", _end_to_end(run.row)), SummaryLine("Compared", _coverage(run.row))]
+    found += [SummaryLine("End to end", _end_to_end(run)), SummaryLine("Compared", _coverage(run.row))]
     lists = {"Notes": run.row["notes"]}
     if versions := version_differences(run):
         found.append(SummaryLine("Versions", [one_line("; ".join(versions), limits.characters)]))
@@ -111,40 +85,21 @@ def _cut(line: str, limit: int | None) -> str:
     return line if limit is None or len(line) <= 2 * limit else f"{line[:limit]} ... {line[-limit:]}"
 
 
+def culprit_error(run: Run) -> str:
+    """Relative, as the verdict was reached by. A fault such as a crash or a wrong shape has none."""
+    error = run.culprits[0]["error"] if run.verdict in FAULTS and run.culprits else None
+    return "" if error is None else f"error {number(error)}"
+
+
+def culprit_with_error(run: Run) -> str:
+    return ", ".join(filter(None, [culprit_place(run), culprit_error(run)]))
+
+
 def culprit_place(run: Run) -> str:
     if run.row["culprit_module"] is None:
         return ""
     step = f", step {run.row['culprit_step']}" if (run.row["culprit_step"] or 1) > 1 else ""
     return one_line(f"{module_name(run.row['culprit_module'])} {run.row['culprit_phase'] or ''}{step}")
-
-
-def environment_rows(run: Run) -> list[tuple[str, str, str]]:
-    """Each key, with the candidate's value and the reference's; then the set-up keys that differ."""
-    candidate, reference = run.environments
-    rows = {key: (candidate.get(key, NOTHING), reference.get(key, NOTHING)) for key in candidate | reference}
-    for key, value in run.config.items():
-        twin = run.config.get(f"reference.{key}", value)
-        # The environment already has the switches, with their real values.
-        is_inherited = key.startswith("optimizer.") and twin == "null"
-        if twin != value and not (key.startswith("determinism.") or is_inherited):
-            rows.setdefault(key, (value, twin))
-    return [(key, *values) for key, values in rows.items()]
-
-
-def version_differences(run: Run) -> list[str]:
-    """A library that only one side uses, as cuDNN in a run against the CPU, is no difference of version."""
-    candidate, reference = run.environments
-    pairs = {key: (candidate.get(key, "null"), reference.get(key, "null")) for key in _VERSION_KEYS}
-    return [f"{key} {a} against {b}" for key, (a, b) in pairs.items() if a != b and "null" not in (a, b)]
-
-
-def _setup(run: Run, prefix: str) -> str:
-    words = [run.config.get(prefix + key) or run.row.get(prefix + key) for key in ("device", "dtype")]
-    for key, usual in _USUAL.items():
-        value = run.config.get(prefix + key, usual)
-        if value != usual:
-            words.append(f"{key}={value}")
-    return " ".join(filter(None, words))
 
 
 def _culprits(run: Run, limits: Limits, path_of: Callable[[str], str]) -> list[SummaryLine]:
@@ -198,15 +153,25 @@ def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) 
     return lines
 
 
-def _end_to_end(row: Row) -> list[str]:
-    parts = []
-    if row["output_max_abs_diff"] is not None:
-        parts.append(f"outputs differ by up to {number(row['output_max_abs_diff'])}")
-    if row["max_abs_diff"] is not None:
-        parts.append(f"overall by {number(row['max_abs_diff'])}")
-    if row["gradient_relative_diff"] is not None:
-        parts.append(f"gradients by {number(row['gradient_relative_diff'])} of their size")
-    return [", ".join(parts)] if parts else []
+def _end_to_end(run: Run) -> list[str]:
+    outputs, overall = run.row["output_max_abs_diff"], run.row["max_abs_diff"]
+    if overall is None:
+        return []
+    # Such as one in an input's gradient or in a buffer. Tiny figures beside it would read as a pass.
+    if (fault := run.largest_fault) > _HARDLY * overall:
+        return [
+            f"the outputs and weights' gradients hardly show this fault, of up to {number(fault)} absolute"
+        ]
+    parts = [] if outputs is None else [f"{number(outputs)} in the outputs"]
+    relative = run.row["gradient_relative_diff"]
+    if relative is not None or overall != outputs:
+        parts.append(f"{number(overall)} with the weights' gradients")
+    lines = [f"largest absolute difference: {', '.join(parts)}"]
+    return (
+        lines
+        if relative is None
+        else [*lines, f"the weights' gradients differ by {number(relative)} of their size"]
+    )
 
 
 def _coverage(row: Row) -> list[str]:

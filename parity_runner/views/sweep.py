@@ -6,12 +6,13 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-from ..verdicts import VERDICTS
-from ..wording import counted, number, one_line
+from ..verdicts import FAULTS, VERDICTS
+from ..wording import counted, joined, number, one_line
 from .run import Run
-from .run_summary import culprit_place
+from .run_summary import culprit_error, culprit_with_error
 
 _FIXED_KEYS = ("model", "device", "dtype", "batch_size", "seed")
+_NAMED_MODELS = 3  # in a title
 _UNSET = "default"
 
 
@@ -45,6 +46,18 @@ class Sweep:
             labels.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
         return labels
 
+    def title(self) -> str:
+        """For example `Sweep of resnet18 over batch_size, seed`."""
+        models = list(dict.fromkeys(filter(None, (run.row["model"] for run in self.runs))))
+        of = f" of {joined(models)}" if 0 < len(models) <= _NAMED_MODELS else ""
+        over = f" over {', '.join(self.keys)}" if self.keys else ""
+        return one_line(f"Sweep{of}{over}")
+
+    def figure(self, job: int) -> str:
+        """A fault may hardly show end to end, so one that has a culprit is known by that."""
+        run = self.runs[job]
+        return culprit_error(run) if run.verdict in FAULTS else number(run.row["max_abs_diff"])
+
     def verdict_counts(self) -> dict[str, int]:
         counts = Counter(run.verdict for run in self.runs)
         return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
@@ -66,12 +79,12 @@ class Sweep:
         """A header, and a row per run."""
         columns = dict(self.values) or {"model": [one_line(_value(run, "model")) for run in self.runs]}
         columns["verdict"] = [run.verdict for run in self.runs]
-        columns["output diff"] = [number(run.row["output_max_abs_diff"]) for run in self.runs]
-        columns["overall diff"] = [number(run.row["max_abs_diff"]) for run in self.runs]
+        columns["output abs diff"] = [number(run.row["output_max_abs_diff"]) for run in self.runs]
+        columns["overall abs diff"] = [number(run.row["max_abs_diff"]) for run in self.runs]
         distinct = [run.row["distinct_values"] for run in self.runs]
         if "batch_size" in self.keys or any(count and count > 1 for count in distinct):
             columns["distinct values"] = [str(count or "-") for count in distinct]
-        culprits = [culprit_place(run) for run in self.runs]
+        culprits = [culprit_with_error(run) for run in self.runs]
         if any(culprits):
             columns["culprit"] = culprits
         return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]

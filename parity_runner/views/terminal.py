@@ -16,7 +16,8 @@ from .breaking import what_breaks_it
 from .coverage import coverage_of
 from .diff import KINDS, REGRESSIONS, Diff
 from .run import Run, runs_of
-from .run_summary import ONE_SCREEN, Limits, SummaryLine, aligned, summary_lines, title
+from .run_summary import ONE_SCREEN, Limits, SummaryLine, aligned, summary_lines
+from .sides import title
 from .sweep import Sweep
 
 _SCREEN_LINES = 20  # below the verdict

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from nets import Lambda, Spoilt, around, chain, randn, says, scaled
+from nets import Lambda, Spoilt, around, chain, model_file, randn, says, scaled
 from torch import nn
 
 from parity_runner import compare
+from parity_runner.config.schema import Model
 from parity_runner.worker.base.statistics import measure
 from parity_runner.worker.passes import pair
 
@@ -91,3 +92,18 @@ def test_our_own_failure_is_not_blamed_on_the_model(monkeypatch, slip):
 def test_the_same_error_from_the_model_is_the_models():
     report = compare(around(Lambda(lambda x: {torch.float64: x}[x.dtype])), randn(6, 8))
     assert (report.verdict, report.culprit_module) == ("crash", "middle")
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_tiny_end_to_end_figures_do_not_stand_beside_a_fault_that_they_leave_out(is_first):
+    layers = [Spoilt(scaled(8), "backward"), nn.Linear(8, 8)]
+    text = str(compare(nn.Sequential(*layers if is_first else layers[::-1]), randn(6, 8)))
+    assert ("hardly show this fault" in text) == is_first
+    assert ("largest absolute difference" in text) != is_first
+
+
+def test_the_title_says_how_two_implementations_differ(run, tmp_path):
+    text = model_file("nn.GELU(approximate)").replace("build()", "build(approximate='none')")
+    reference = Model("file", path=str(tmp_path / "net.py"), args={"approximate": "tanh"})
+    title = str(run(text, {"model": reference})).splitlines()[0]
+    assert title == "net.py: cpu float32 against cpu float64 approximate=tanh"

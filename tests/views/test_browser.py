@@ -136,6 +136,8 @@ def test_a_sweeps_grid_opens_each_run_without_the_jobs_folders(show):
     page = show(sample_sweep({("vgg16", 4): "mismatch"}))
     cells = page.locator("#grid tr", has_text="vgg16").locator(".cell")
     assert [text.split()[0] for text in cells.all_inner_texts()] == ["round_off", "mismatch", "round_off"]
+    assert cells.locator("small").all_inner_texts() == ["3.5e-04", "error 1.0e-02", "3.5e-04"]
+    expect(page.locator("#overview h1")).to_contain_text("Sweep of alexnet and vgg16 over")
     cells.nth(1).click()
     expect(page.locator("#job h1")).to_contain_text("mismatch vgg16, batch 4")
     expect(page.locator("#job .culprit")).to_be_visible()

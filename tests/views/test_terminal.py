@@ -32,7 +32,8 @@ def test_a_summary_names_the_culprit_and_the_report(tmp_path):
         "            source: zoo/net.py:12",
         "            pattern: every element scaled by 1.01",
         f"            reproducer: {tmp_path / 'reproduce.py'}",
-        "End to end  outputs differ by up to 2.5e-06, overall by 3.5e-04",
+        "End to end  largest absolute difference: 2.5e-06 in the outputs, "
+        "3.5e-04 with the weights' gradients",
         "Compared    24 tensors, 2 inconclusive",
         "            2 repeats gave the same bits; 1 decision flipped",
         "Notes       Dropout is off.",
@@ -95,12 +96,13 @@ def test_an_ascii_terminal_gets_escapes(tmp_path):
 
 def test_a_sweep_is_one_table_over_the_swept_keys(capsys):
     print_sweep(sample_sweep({("vgg16", 1): "mismatch", ("vgg16", 4): "mismatch"}, batch_sizes=(1, 4)), None)
+    culprit = "features.2 backward, error 1.0e-02"
     assert capsys.readouterr().out.splitlines() == [
-        "model    batch_size  verdict    output diff  overall diff  distinct values  culprit",
-        "alexnet  1           round_off  2.5e-06      3.5e-04       1",
-        "alexnet  4           round_off  2.5e-06      3.5e-04       1",
-        "vgg16    1           mismatch   2.5e-06      3.5e-04       1                features.2 backward",
-        "vgg16    4           mismatch   2.5e-06      3.5e-04       1                features.2 backward",
+        "model    batch_size  verdict    output abs diff  overall abs diff  distinct values  culprit",
+        "alexnet  1           round_off  2.5e-06          3.5e-04           1",
+        "alexnet  4           round_off  2.5e-06          3.5e-04           1",
+        f"vgg16    1           mismatch   2.5e-06          3.5e-04           1                {culprit}",
+        f"vgg16    4           mismatch   2.5e-06          3.5e-04           1                {culprit}",
         "",
         "mismatch at model=vgg16 batch_size=1 and 1 more: The reason for mismatch.",
         "",

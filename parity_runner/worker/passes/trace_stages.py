@@ -235,7 +235,7 @@ class TraceStages:
         # An observed run counts as one of the repeats, unless observing may be what changed the bits.
         wanted = repeats - 1 if _agree(self._plain[0], observed) else repeats
         for name in (f"repeat {number} of {wanted}" for number in range(2, wanted + 1)):
-            if not self._stage(PLAIN, name, functools.partial(run, name)):
+            if not self._stage(PLAIN, f"running {name}", functools.partial(run, name)):
                 return False
         counted = [*self._plain, observed][:repeats]
         distinct = (Distinct(key, len({run.get(key) for run in counted})) for key in counted[0])
