@@ -117,7 +117,7 @@ class Comparison:
         for input_gradients in (True, False):
             if candidate.side:
                 after_forward = self._end_to_end.begin if input_gradients and self._job.end_to_end else None
-                with watching_for_loops(candidate, self._reference, self._end_to_end.abandon):
+                with watching_for_loops(candidate, self._yardstick):
                     candidate.record_trace(input_gradients, origin_of(self._job), after_forward)
             self.result.runs, self.result.loss = candidate.runs, candidate.runs.loss
             self._end_to_end.collect()
@@ -125,6 +125,10 @@ class Comparison:
             if not (replay.failure and self._crash and candidate.is_live):
                 break
         return replay
+
+    def _yardstick(self) -> Side:
+        self._end_to_end.abandon()
+        return self._cross.yardstick(self._reference)
 
     def _with_arbiter(self, direct: Replay) -> Replay:
         """Where the reference rounds too, a float64 side has to say which of the two is off."""

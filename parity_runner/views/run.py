@@ -54,15 +54,6 @@ class Run:
     def environments(self) -> tuple[dict[str, str], dict[str, str]]:
         return _flat_json(self.row["candidate_environment"]), _flat_json(self.row["reference_environment"])
 
-    @property
-    def largest_fault(self) -> float:
-        """The largest absolute difference in a tensor that fails the run."""
-        if self.verdict not in FAULTS:
-            return 0.0
-        rows = rows_of(self.tensor_table.select(["verdict", "exempt", "max_abs_diff"]))
-        sizes = (row["max_abs_diff"] for row in rows if row["verdict"] in FAULTS and not row["exempt"])
-        return max(filter(None, sizes), default=0.0)
-
     def file(self, name: str, report_folder: Path) -> Path:
         """A reproducer or kept tensors. They stay in the job's folder when its tables are merged."""
         places = [Path(folder, name) for folder in (report_folder, self.row["output_dir"]) if folder]

@@ -157,8 +157,7 @@ def _end_to_end(run: Run) -> list[str]:
     outputs, overall = run.row["output_max_abs_diff"], run.row["max_abs_diff"]
     if overall is None:
         return []
-    # Such as one in an input's gradient or in a buffer. Tiny figures beside it would read as a pass.
-    if (fault := run.largest_fault) > _HARDLY * overall:
+    if fault := _unseen_fault(run):  # tiny figures beside it would read as a pass
         return [
             f"the outputs and weights' gradients hardly show this fault, of up to {number(fault)} absolute"
         ]
@@ -172,6 +171,23 @@ def _end_to_end(run: Run) -> list[str]:
         if relative is None
         else [*lines, f"the weights' gradients differ by {number(relative)} of their size"]
     )
+
+
+def _unseen_fault(run: Run) -> float | None:
+    """The size of a fault that the end-to-end figures leave out, as in an input's gradient or a buffer."""
+    if run.verdict not in FAULTS:
+        return None
+    overall, relative = run.row["max_abs_diff"], run.row["gradient_relative_diff"] or 0.0
+    sizes = [
+        row["max_abs_diff"]
+        for row in run.tensors()
+        if row["verdict"] in FAULTS
+        and not row["exempt"]
+        and (row["phase"] != "forward" or row["role"] == "buffer")
+        and (row["max_abs_diff"] or 0) > _HARDLY * overall
+        and (row["error"] or math.inf) > _HARDLY * relative
+    ]
+    return max(sizes, default=None)
 
 
 def _coverage(row: Row) -> list[str]:

@@ -11,6 +11,7 @@ import torch
 from nets import Lambda, around, culprit, randn
 
 from parity_runner import compare, load_report
+from parity_runner.config.schema import Model
 from parity_runner.launch import server
 from parity_runner.scratch import scratch_folder
 
@@ -73,6 +74,38 @@ def test_an_endless_loop_is_a_hang_of_the_module_that_loops(run, text, also_wron
     assert [modules[0] for modules in report.culprits.modules if modules[0] != "1"] == also_wrong
     assert report.tensors.query("module == '0'").verdict.item() == "round_off"
     assert len(report.tensors) < 1000
+
+
+@pytest.mark.parametrize("keys", [{"execution": "script"}, {"micro_batches": 2}], ids=["script", "in parts"])
+@pytest.mark.slow
+def test_the_checks_that_follow_an_endless_loop_end_too(run, keys):
+    report = run(solver(), timeout=2, **keys)
+    assert (report.verdict, report.row.cause) == ("crash", "hung"), report
+
+
+SCAN = """
+    import time
+
+    def scan(x):
+        sums = [x[0]]
+        for row in x[1:]:
+            time.sleep(0.002 if x.dtype == torch.float32 else 0)
+            sums.append(sums[-1] + row)
+        return torch.stack(sums)
+
+    def build(fused=False):
+        return (lambda x: x.cumsum(0)) if fused else scan
+
+    def inputs():
+        return (torch.rand(2000, 2),)
+"""
+
+
+@pytest.mark.slow
+def test_a_long_loop_is_no_hang_beside_a_fused_reference(run, tmp_path):
+    fused = Model("file", path=str(tmp_path / "net.py"), args={"fused": True})
+    report = run(SCAN, {"model": fused}, timeout=2, backward=False, repeats=1)
+    assert report.verdict == "round_off", report
 
 
 @pytest.mark.slow

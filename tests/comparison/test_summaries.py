@@ -102,6 +102,11 @@ def test_tiny_end_to_end_figures_do_not_stand_beside_a_fault_that_they_leave_out
     assert ("largest absolute difference" in text) != is_first
 
 
+def test_wrong_outputs_are_not_said_to_hide_a_fault_for_being_small():
+    net = chain(wrong=Spoilt(scaled(1)), shrinks=Lambda(lambda x: x * 1e-4))
+    assert "largest absolute difference" in str(compare(net, randn(6, 8)))
+
+
 def test_the_title_says_how_two_implementations_differ(run, tmp_path):
     text = model_file("nn.GELU(approximate)").replace("build()", "build(approximate='none')")
     reference = Model("file", path=str(tmp_path / "net.py"), args={"approximate": "tanh"})

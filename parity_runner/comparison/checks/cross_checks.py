@@ -9,9 +9,10 @@ from ...judge.combine import Judged
 from ...worker.protocol import trace
 from ...worker.protocol.messages import CheckDerivativeOf
 from ...worker.protocol.records import Partners
+from ..sides.loops import watching_for_loops
 from ..sides.recorded_side import RecordedSide
 from ..sides.saved_trace import origin_of
-from ..sides.sides import Side, Sides, arbiter_for, setup_of
+from ..sides.sides import Side, Sides, arbiter_for, implementations_differ, setup_of
 from .findings import Findings
 from .inquiry import judge
 from .replay import Replay
@@ -71,6 +72,11 @@ class CrossChecks:
             "arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches), self.job.model
         )
 
+    def yardstick(self, reference: Side) -> Side:
+        """For how many calls and ops the candidate should need. A fused rewrite needs far fewer."""
+        sees_ops = reference.description.can_watch_ops and reference.description.execution.sees_ops
+        return reference if sees_ops and not implementations_differ(self.job) else self.twin
+
     def replay_layers(self, recorded: RecordedSide, reference: Side, keep_in: Path | None = None) -> Replay:
         layers = recorded.recording(trace.LAYERS)
         return Replay(recorded, reference, layers, self.job.tolerance, self.scratch, keep_in)
@@ -78,7 +84,10 @@ class CrossChecks:
     def examine(self, side: Side, arbiter: Side) -> Replay:
         """Record and replay another side than the candidate."""
         recorded = RecordedSide(self.scratch / side.role, side)
-        recorded.record_trace(self.candidate.runs.input_gradients, origin_of(self.job))
+        with watching_for_loops(
+            recorded, lambda: arbiter if side.role == "reference" else self.yardstick(arbiter)
+        ):
+            recorded.record_trace(self.candidate.runs.input_gradients, origin_of(self.job))
         return self.replay_layers(recorded, arbiter)
 
     def check_reference(self, reference: Side, arbiter: Side) -> Findings:

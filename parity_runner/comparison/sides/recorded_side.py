@@ -79,7 +79,11 @@ class RecordedSide:
 
     @property
     def run_script(self) -> RunsScript | None:
-        return self.side.run_script if self.side else None
+        """Once the side has hung, any script may, whichever fault it is for."""
+        if self.side is None:
+            return None
+        run, has_hung = self.side.run_script, any(f.cause == "hung" for f in self.runs.failures.values())
+        return lambda script, may_hang: run(script, may_hang or has_hung)
 
     def recording(self, name: str) -> Recorded:
         return Recorded(str(self.folder / name), self.runs.input_gradients and name != trace.OWN)

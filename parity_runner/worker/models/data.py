@@ -17,7 +17,7 @@ from .tensor_files import existing_path, read_tensors
 
 DEFAULT_BATCH_SIZE = 4
 IGNORED_LABEL = -100  # cross-entropy's ignore_index
-LABEL_NAMES = ("labels", "label", "targets", "target", "y")
+LABEL_NAMES = ("labels", "label", "targets", "target", "y", "Y")
 IMAGENET_MEAN_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MNIST_MEAN_STD = (0.1307,), (0.3081,)
 

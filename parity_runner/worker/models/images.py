@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import os
 import random
@@ -36,7 +37,9 @@ def read_image_folder(
     arrays = []
     for file in chosen:
         with as_setup_error(f"Cannot read {folder / file}"), image_module.open(folder / file) as image:
-            upright = image_ops.exif_transpose(image)
+            upright = image
+            with contextlib.suppress(SyntaxError):  # EXIF data that cannot be read, which viewers ignore too
+                upright = image_ops.exif_transpose(image)
             if upright.mode.startswith(("I", "F")):  # `convert` would clip these, and not scale them
                 upright = image_module.fromarray(_in_8_bits(upright))
             converted = upright.convert("RGB" if channels == 3 else "L")
@@ -49,13 +52,13 @@ def read_image_folder(
 
 
 def _in_8_bits(image: Any) -> np.ndarray:
-    """Only a 16-bit image says what white is. Of the others, the values have to tell."""
+    """Such an image does not say what white is, so its values have to tell."""
     values = np.asarray(image).astype(np.float64)
     low, high = values.min(), values.max()
     if image.mode == "F":
-        white = 255 if values.mean() > 1 else 1
+        white = 255 if high > 1 and (values.mean() > 1 or (values == values.round()).all()) else 1
     else:
-        white = 255 if image.mode == "I" and high <= 255 else 65535
+        white = 255 if high <= 255 else 65535
     if not 0 <= low <= high <= white:
         raise ValueError(
             f"its values run from {low:g} to {high:g}. Scale them to 0 to 1, or use data=tensors."

@@ -65,8 +65,12 @@ def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _read_npz(path: Path) -> dict[str, torch.Tensor]:
+    tensors = {}
     with np.load(str(path), allow_pickle=False) as archive:
-        return {name: _to_tensor(archive[name]) for name in archive.files}
+        for name in archive.files:
+            with as_setup_error(f"Cannot read {name!r} in {path}"):
+                tensors[name] = _to_tensor(archive[name])
+    return tensors
 
 
 def _read_npy(path: Path) -> torch.Tensor:

@@ -45,6 +45,8 @@ def turned():
         ("deep.png", LEVELS.astype(np.uint16) * 257, {}),
         ("deep.tif", (LEVELS.astype(np.uint16) * 257).astype(">u2"), {}),
         ("deep.pgm", LEVELS.astype(np.uint16) * 257, {}),
+        ("shallow.png", LEVELS.astype(np.uint16), {}),
+        ("bad_exif.png", LEVELS, {"exif": b"not the data of any camera"}),
         ("whole.tif", LEVELS.astype(np.int32), {}),
         ("float.TIFF", LEVELS.astype(np.float32) / 255, {}),
         ("levels.tif", LEVELS.astype(np.float32), {}),
