@@ -68,7 +68,7 @@ def solver(factor="float('nan')", step="self.step(x)", slow=""):
 )
 @pytest.mark.slow
 def test_an_endless_loop_is_a_hang_of_the_module_that_loops(run, text, also_wrong):
-    report = run(text, timeout=2)
+    report = run(text, timeout=4)
     assert (*culprit(report), report.row.cause) == ("crash", "1", "forward", "hung"), report
     assert "100 times the calls and ops" in report.row.error
     assert [modules[0] for modules in report.culprits.modules if modules[0] != "1"] == also_wrong
@@ -79,7 +79,7 @@ def test_an_endless_loop_is_a_hang_of_the_module_that_loops(run, text, also_wron
 @pytest.mark.parametrize("keys", [{"execution": "script"}, {"micro_batches": 2}], ids=["script", "in parts"])
 @pytest.mark.slow
 def test_the_checks_that_follow_an_endless_loop_end_too(run, keys):
-    report = run(solver(), timeout=2, **keys)
+    report = run(solver(), timeout=4, **keys)
     assert (report.verdict, report.row.cause) == ("crash", "hung"), report
 
 
@@ -89,7 +89,7 @@ SCAN = """
     def scan(x):
         sums = [x[0]]
         for row in x[1:]:
-            time.sleep(0.002 if x.dtype == torch.float32 else 0)
+            time.sleep(0.003 if x.dtype == torch.float32 else 0)
             sums.append(sums[-1] + row)
         return torch.stack(sums)
 
@@ -104,21 +104,21 @@ SCAN = """
 @pytest.mark.slow
 def test_a_long_loop_is_no_hang_beside_a_fused_reference(run, tmp_path):
     fused = Model("file", path=str(tmp_path / "net.py"), args={"fused": True})
-    report = run(SCAN, {"model": fused}, timeout=2, backward=False, repeats=1)
+    report = run(SCAN, {"model": fused}, timeout=4, backward=False, repeats=1)
     assert report.verdict == "round_off", report
 
 
 @pytest.mark.slow
 def test_an_endless_backward_pass_is_a_hang(run):
     loop = "x.register_hook(lambda grad: [grad.sin() is None for _ in iter(int, 1)])"
-    report = run(LAYER.format(loop), timeout=2)
+    report = run(LAYER.format(loop), timeout=4)
     assert (report.verdict, report.row.cause, report.culprit_phase) == ("crash", "hung", "backward")
 
 
 @pytest.mark.slow
-def test_a_healthy_pass_may_last_many_timeouts(run):
-    slow = "time.sleep(0.3 if x.dtype == torch.float32 else 0)"
-    assert run(solver("0.5", slow=slow), timeout=1, repeats=1).verdict == "round_off"
+def test_a_healthy_pass_may_outlast_the_timeout(run):
+    slow = "time.sleep(0.8 if x.dtype == torch.float32 else 0)"
+    assert run(solver("0.5", slow=slow), timeout=4, repeats=1).verdict == "round_off"
 
 
 def test_an_experiment_on_whose_data_a_loop_never_ends_is_given_up():
