@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -117,26 +116,24 @@ def startup() -> None:
     ours("a misspelt key", "bacth_size=2")
 
 
-def with_and_without_fault(name: str, size: float, file: str | None, dtype: str, at_once: int = 1) -> None:
+def with_and_without_fault(name: str, size: float, file: str | None, dtype: str, *places: str) -> None:
     keys = [MODELS, f"model.args.name={name}", f"dtype={dtype}"]
     keys += [f"model.args.file={Path(file).absolute()}"] if file else []
-
-    def seconds(fault: float) -> float:
-        return ours(f"{name}, {dtype}, fault {fault:.1%}", *keys, f"model.args.fault={fault}")[0]
-
-    with ThreadPoolExecutor(at_once) as pool:
-        healthy, faulty = pool.map(seconds, (0, size))
-    print(f"    the fault: {faulty / healthy:.2f} times the time")
+    healthy, _ = ours(f"{name}, {dtype}, healthy", *keys, "model.args.fault=0")
+    for place in places:
+        fault = f"model.args.fault={size}", f"model.args.place={place}"
+        faulty, _ = ours(f"{name}, {dtype}, {place} {size:.1%} off", *keys, *fault)
+        print(f"    the fault: {faulty / healthy:.2f} times the time")
 
 
 def cell(file: str | None = None) -> None:
-    with_and_without_fault("cell", 0.001, file, "float32")
+    with_and_without_fault("cell", 0.001, file, "float32", "output")
 
 
 def decoder(file: str | None = None) -> None:
-    """Without bfloat16 instructions, a backward pass takes ten minutes on one core, so each job gets one."""
-    with_and_without_fault("decoder", 0.05, file, "bfloat16", at_once=2)
-    with_and_without_fault("decoder", 0.05, file, "float32")
+    """Without bfloat16 instructions, each bfloat16 job takes about 25 minutes."""
+    with_and_without_fault("decoder", 0.05, file, "bfloat16", "output", "gradient")
+    with_and_without_fault("decoder", 0.05, file, "float32", "output")
 
 
 def calls() -> None:

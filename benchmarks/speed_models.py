@@ -51,13 +51,22 @@ def stack(blocks):
     return nn.Sequential(*(nn.Sequential(*layers) for layers in parts)), (torch.randn(4, 32, 32, 32),)
 
 
-def plant(model, size):
-    """In its largest GRUCell, or else its largest Linear. With a size of 0, that is torch's own layer."""
+def plant(model, size, place):
+    """In its largest GRUCell, or else its largest Linear, whose weight's gradient may be the place.
+
+    A size of 0 puts torch's own layer there, which mends a file that has a fault already.
+    """
     kind = nn.GRUCell if any(isinstance(each, nn.GRUCell) for each in model.modules()) else nn.Linear
 
     class Planted(kind):
         def forward(self, x, *more):
-            return super().forward(x, *more) * (1 if x.dtype == torch.float64 else 1 + size)
+            factor = 1 if x.dtype == torch.float64 else 1 + size
+            if place == "output":
+                return super().forward(x, *more) * factor
+            weight = self.weight.view_as(self.weight)
+            if weight.requires_grad:
+                weight.register_hook(lambda gradient: gradient * factor)
+            return functional.linear(x, weight, self.bias)
 
     layers = [each for each in model.modules() if isinstance(each, kind)]
     largest = max(layers, key=lambda layer: sum(weight.numel() for weight in layer.parameters()))
@@ -67,12 +76,12 @@ def plant(model, size):
 _batches = []
 
 
-def build(name, file=None, fault=None, **args):
+def build(name, file=None, fault=None, place="output", **args):
     other = runpy.run_path(file) if file else None
     model, batch = (other["build"](), other["inputs"]()) if other else globals()[name](**args)
     _batches.append(batch)
     if fault is not None:
-        plant(model, fault)
+        plant(model, fault, place)
     return model
 
 
