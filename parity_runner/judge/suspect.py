@@ -86,15 +86,25 @@ class Suspect:
 
     def persists(self) -> bool:
         """Whether the error is the same after every nudge. Round-off is not."""
-        seen, errors = self.seen, self.errors
+        seen = self.seen
         for trial in seen.results(NUDGED):
             # A wrong factor stays the same factor even where a nudge changes the values altogether.
             same_factor = seen.size > t.MANY and self._has_the_same_factor(trial)
             if not (t.SAME_AT_LEAST < trial["persistence"] < t.SAME_AT_MOST or same_factor):
                 return False
-        elements_in_error = seen.size * (errors["rms"] / max(errors["peak"], errors["rms"])) ** 2
-        seen.need(NUDGED, t.NUDGES if elements_in_error < t.FEW_IN_ERROR else 1)
+        seen.need(NUDGED, t.NUDGES if self._may_be_few_roundings() else 1)
         return True
+
+    def _may_be_few_roundings(self) -> bool:
+        """Such an error can outlast one nudge by chance.
+
+        One rounding can reach many elements, as a softmax's sum reaches its row, and then only the worst
+        are beyond their limit. In a narrow dtype, each element's own last rounding outweighs that.
+        """
+        seen, errors = self.seen, self.errors
+        elements_in_error = seen.size * (errors["rms"] / max(errors["peak"], errors["rms"])) ** 2
+        is_local = not {"rms", "bias"}.intersection(self.failing)
+        return elements_in_error < t.FEW_IN_ERROR or (is_local and not seen.precision.is_narrow)
 
     def is_noise(self) -> bool:
         """Whether a nudge draws the error afresh, as large again. One that a tie causes vanishes."""

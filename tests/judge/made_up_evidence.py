@@ -98,6 +98,11 @@ def long_sum(error, terms=2**20, sparse=None, off_by=0):
     return judged(error, lasts=1, seen={"terms": terms}, sparse=[sparse or size(1)], integer=integer)
 
 
+def after_nudges(error, *lasts):
+    """Of a million elements, of which hundreds at least are in error."""
+    return judged(error, elements=10**6, nudged=[{**error, "persistence": each} for each in lasts])
+
+
 def in_spots(*significance):
     """An error within the noise, whose worst elements are as wrong on other data."""
     integer = [size(1, countable=False, spots_predicted=each, spots_found=each) for each in significance]
@@ -145,6 +150,16 @@ def swallows(lost):
 
 
 LIMITS = [
+    Limit(
+        "an error in the worst elements alone has to outlast three nudges",
+        lambda lasts: after_nudges(size(5, 185), *lasts),
+        {(0.69, 0.23): ORDER, (1, 1, 0.23): ORDER, (1, 1, 1): WRONG},
+    ),
+    Limit(
+        "an error all over has to outlast only one",
+        lambda x: after_nudges(size(x, 185), 1, 0.23),
+        {30: ORDER, 34: WRONG},
+    ),
     Limit("the screen of a long sum", lambda x: judged(size(x), seen=LONG), {90: ROUNDING, 100: ORDER}),
     Limit(
         "an error that another sample of the noise may reach",
