@@ -5,6 +5,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,9 +18,12 @@ from .comparison.sides.saved_trace import job_as_recorded, trace_destination
 from .comparison.sides.sides import Sides
 from .comparison.steps import Steps
 from .config.schema import Job, Model
+from .judge.gaps import gap
 from .launch.workers import Progress, Worker, WorkerLost
 from .scratch import scratch_folder
 from .tables.tables import Tables
+from .verdicts import PASSES
+from .wording import some_names
 from .worker.protocol.errors import SetupError
 
 
@@ -41,7 +45,31 @@ def compared(
     job: Job, output_dir: Path | None, progress: Progress | None, live: Callable[[Model], Worker] | None
 ) -> tuple[Job, History]:
     """The job as it was run, which a loaded trace has a say in, and what was found."""
-    history = History(job.tolerance.fail_on)
+    job, history, unvaried = _compared_once(job, output_dir, progress, live, varies_all=False)
+    outcome = history.decisive.outcome
+    if not (unvaried and (outcome.verdict in PASSES or outcome.unseen_phase)):
+        return job, history
+    if job.load_trace:
+        detail = f"The constants {some_names(unvaried)} may hide a fault, and a trace's cannot be varied."
+        history.latest.judged.append(gap("forward", "other_weights", detail))
+        return job, history
+    # The user's own weights have had the first word. Constants may still hide a fault.
+    varied = _compared_once(replace(job, save_trace=None), output_dir, progress, live, varies_all=True)[1]
+    if outcome.verdict in PASSES and varied.decisive.outcome.verdict in PASSES:
+        history.notes.append(f"It also passes with random values in {some_names(unvaried)}.")
+        return job, history
+    return job, varied
+
+
+def _compared_once(
+    job: Job,
+    output_dir: Path | None,
+    progress: Progress | None,
+    live: Callable[[Model], Worker] | None,
+    varies_all: bool,
+) -> tuple[Job, History, list[str]]:
+    """And the constants that it left as they were."""
+    history, unvaried = History(job.tolerance.fail_on), []
     try:
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder(output_dir))
@@ -54,16 +82,16 @@ def compared(
             else:
                 candidate = RecordedSide(scratch / "trace")
             sides = stack.enter_context(Sides(job, scratch, progress or (lambda step: None), live))
-            Steps(
-                CrossChecks(job, sides, candidate, scratch), history, output_dir and output_dir.absolute()
-            ).run()
+            cross = CrossChecks(job, sides, candidate, scratch, varies_all)
+            Steps(cross, history, output_dir and output_dir.absolute()).run()
+            unvaried = cross.match.unvaried if cross.match else []
     except (SetupError, WorkerLost) as error:
         history.latest.error = str(error)
     except OSError as error:
         history.latest.error = f"Cannot use {error.filename or 'the output folder'}: {error.strerror}."
     except Exception:
         history.latest.error = f"parity_runner itself failed; please report this.\n{traceback.format_exc()}"
-    return job, history
+    return job, history, unvaried
 
 
 def error_tables(job: Job, message: str, output_dir: Path) -> Tables:

@@ -30,7 +30,7 @@ class BackwardGraph:
 def backward_graph(model: torch.nn.Module, inputs: Any) -> BackwardGraph:
     """Run an ordinary forward pass of `model` itself, and name the maker of each node that it creates."""
     names = {id(module): name for name, module in model.named_modules()}
-    observer = Observer(Listener(), names, torch.device("cpu"), Journal(), {})
+    observer = Observer(Listener(), names, torch.device("cpu"), Journal(), (), lambda call: model)
     args, kwargs = arguments_of(inputs)
     with observer.attached({}), torch.enable_grad():
         return BackwardGraph(model(*args, **kwargs), graph_rows(observer))

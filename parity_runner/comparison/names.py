@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..worker.protocol.keys import INNER_GRADIENT, LOSS, ROOT, CallId, Key
+from ..worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, ROOT, CallId, Key
 from ..worker.protocol.records import CallRecord
 
 Calls = Mapping[CallId, CallRecord]
@@ -26,6 +26,10 @@ def named_tensor(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -
         return f"the gradient of `{tensor.name}`"
     if tensor != key:
         return f"the gradient of {_at_boundary(calls, tensor, owner, others)}"
+    if key.role == "draw":
+        return f"the draw of `{key.op_family}`"
+    if key.role == OPERAND:
+        return f"the argument `{key.argument}` of `{key.op_family}`"
     if key.role == "decision":
         return f"an operand of `{key.op_family}`"
     return f"the buffer `{key.name}`" if key.role == "buffer" else _at_boundary(calls, key, owner, others)

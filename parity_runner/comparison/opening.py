@@ -2,12 +2,13 @@
 
 from dataclasses import asdict, replace
 
+from ..worker.protocol import builds
 from ..worker.protocol.messages import Prepare
 from ..worker.protocol.records import Description, Loaded
 from .checks.cross_checks import CrossChecks
 from .result import Result
+from .sides.match import describe_weights, match_builds
 from .sides.optimizers import refuse_unshared_training
-from .sides.partners import match_names
 from .sides.room import Room, builds_in_turn, refuse_what_cannot_finish
 from .sides.saved_trace import refuse_other_parameters
 from .sides.sides import Side, setup_of
@@ -36,7 +37,8 @@ class Opening:
         self._result.batch_size = loaded.batch_size
         self._result.notes += loaded.workload_notes
         if job.load_trace and not job.reference.model:
-            refuse_other_parameters(loaded.unmatched)
+            kept = self._cross.partners.kept if self._cross.partners else []
+            refuse_other_parameters([each for each in loaded.unmatched if each.name not in kept])
         return loaded
 
     def _load_together(self) -> Loaded:
@@ -44,7 +46,7 @@ class Opening:
         live = list(filter(None, (candidate, reference)))
         self._describe(live)
         refuse_what_cannot_finish(self._job, live[0].description.size, self._room)
-        self._match_names()
+        self._match_builds()
         if candidate:
             self._prepare(candidate.description)
         else:
@@ -59,6 +61,8 @@ class Opening:
         self._prepare(replace(built, setup=asdict(candidate.setup)))
         loaded = self.reference.start_loading(self._recorded.folder)()
         self._describe([candidate, self.reference])
+        if self._job.save_trace:
+            describe_weights(self._job, candidate)
         candidate.start_loading(self._recorded.folder)()
         return loaded
 
@@ -67,13 +71,13 @@ class Opening:
             self._result.environments[side.role] = side.description.environment
             self._result.notes += side.description.notes
 
-    def _match_names(self) -> None:
+    def _match_builds(self) -> None:
         cross, job, recorded = self._cross, self._job, self._recorded
-        if job.reference.model:
-            cross.partners = match_names(recorded, self.reference, job.reference.model.rename)
-        if cross.partners and job.has_optimizer:
+        if builds.may_differ(asdict(job)):
+            cross.match = match_builds(job, recorded, self.reference, cross.varies_all)
+        if cross.match and job.has_optimizer:
             ours = (recorded.side or recorded).description
-            refuse_unshared_training(ours, self.reference.description, cross.partners)
+            refuse_unshared_training(ours, self.reference.description, cross.match.partners)
 
     def _prepare(self, candidate: Description) -> None:
         theirs, folder = self.reference.description, str(self._recorded.folder)

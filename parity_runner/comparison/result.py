@@ -7,7 +7,7 @@ from ..config.schema import Job
 from ..judge.combine import Judged, Outcome, combine
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Differences
-from ..worker.protocol.records import CallRecord, Description, Runs
+from ..worker.protocol.records import CallRecord, Description, Runs, releases_differ
 from .checks.culprits import Culprit, Culprits
 from .checks.drift import Drift
 from .checks.updates import Update
@@ -55,10 +55,7 @@ class Result:
 
     @property
     def releases_differ(self) -> bool:
-        ours, theirs = (self.environments.get(side, {}) for side in ("candidate", "reference"))
-        return any(
-            ours[name] != theirs[name] for name in {"torch", "torchvision"} & ours.keys() & theirs.keys()
-        )
+        return releases_differ(*(self.environments.get(side, {}) for side in ("candidate", "reference")))
 
     @property
     def outcome(self) -> Outcome:

@@ -2,6 +2,7 @@
 
 from ..judge.combine import Judged
 from ..judge.evidence import Finding
+from ..judge.gaps import gap
 from ..judge.policy import rule_for
 from ..judge.revisions import by_absolute_policy, with_variation
 from ..launch.workers import WorkerLost
@@ -14,22 +15,25 @@ from .checks.completeness import check_completeness
 from .checks.cross_checks import CrossChecks
 from .checks.culprits import Culprit
 from .checks.default_kernels import check_default_kernels
-from .checks.derivatives import check_derivatives, check_masks
+from .checks.derivatives import check_derivatives
 from .checks.drift import Drift, FreeTraining
+from .checks.dropouts import check_dropout_rates, check_masks
 from .checks.dropped_branches import check_dropped_branches
 from .checks.end_to_end import EndToEnd
 from .checks.findings import Findings
 from .checks.formulas import check_formulas
 from .checks.inquiry import judge
 from .checks.insides import Insides, look_inside
-from .checks.one_sided import one_sided_state
+from .checks.one_sided import one_sided_state, untracked_statistics
 from .checks.outside_backend import check_declined_layers, check_declined_program, name_changed_weights
 from .checks.overflows import list_overflows
 from .checks.parts_alone import check_parts_alone
 from .checks.replay import Replay
 from .checks.strays import check_strays
 from .checks.updates import Update, update_request
+from .checks.weights import check_weights, how_weights_differ
 from .checks.whole_program import WholeProgram
+from .checks.wiped_out import with_wiped_out
 from .report import notes
 from .report.patterns import on_unused_patterns
 from .result import Crash, Result
@@ -67,9 +71,12 @@ class Comparison:
             result.error = None
         result.calls, result.graph = layers.calls, layers.header.graph
         result.ops_on_cpu = failures.fallbacks_in(self._candidate.runs, layers.header)
-        decisive = self._judge(layers)
+        decisive = self._judge(layers, by_reference)
         formulas = check_formulas(insides)
-        self._add(formulas)
+        self._add_formulas(formulas, layers, is_by_twin=layers.reference is insides.twin)
+        if not (self._crash or result.error):
+            self._add(check_dropout_rates(by_reference))
+            self._add(untracked_statistics(by_reference))
         self._report_crash(self._crash, layers)
         if self._job.end_to_end and not (result.crash or result.error):
             self._measure_end_to_end(direct, insides.draws)
@@ -90,6 +97,18 @@ class Comparison:
             result.drift = free.step(
                 self._end_to_end.setting(direct, insides.draws), layers.coarsest_precision
             )
+
+    def _add_formulas(self, formulas: Findings, layers: Replay, is_by_twin: bool) -> None:
+        """Unless the weights leave it in doubt what a difference between the two models means."""
+        result, match = self.result, self._cross.match
+        by_reference = [] if is_by_twin else result.judged
+        if match and match.doubt and any(item.is_fault for item in [*by_reference, *formulas.judged]):
+            result.judged = [item for item in result.judged if is_by_twin or not item.is_fault]
+            result.judged.insert(0, gap("forward", "other_weights", match.doubt))
+            result.culprits.keep_only(result.judged)
+        else:
+            self._add(formulas)
+        self._add(check_weights(self._cross, layers))
 
     def _add(self, found: Findings) -> None:
         self.result.judged += found.judged
@@ -151,10 +170,10 @@ class Comparison:
         )
         return direct
 
-    def _judge(self, layers: Replay) -> Replay:
+    def _judge(self, layers: Replay, by_reference: Replay) -> Replay:
         """Returns the replay in which a fault, if there is one, shows most narrowly."""
         result, job, decisive = self.result, self._job, layers
-        result.judged += judge(layers, layers.observations)
+        result.judged += with_wiped_out(layers, judge(layers, layers.observations))
         if job.derivatives != "none" and job.backward and not layers.failure:
             result.judged += check_derivatives(layers)
         ran_through = not (layers.failure or self._crash)
@@ -165,13 +184,13 @@ class Comparison:
         if ran_through:
             self._revise(check_dropped_branches(layers, result.judged))
             self._add(list_overflows(layers, result.judged))
-            decisive = self._account_for_other_runs(layers)
+            decisive = self._account_for_other_runs(layers, by_reference)
             self._revise(check_declined_layers(self._candidate, result.judged))
             self._add(check_declined_program(self._candidate))
         result.judged = with_variation(result.judged, self._candidate.runs.distinct)
         return decisive
 
-    def _account_for_other_runs(self, layers: Replay) -> Replay:
+    def _account_for_other_runs(self, layers: Replay, by_reference: Replay) -> Replay:
         """Those of the whole program, and those that nothing observed. Returns the last replay."""
         result, runs, replays = self.result, self._candidate.runs, [layers]
         for name in (trace.WHOLE, trace.OWN):
@@ -180,7 +199,7 @@ class Comparison:
                 replays += filter(None, [whole.replay])
                 self._add(whole)
         if not result.has_fault:
-            strays = check_strays(layers, result.judged)
+            strays = check_strays(layers, by_reference, result.judged)
             replays += [strays.replay] if strays.replay and strays.replay is not layers else []
             self._add(strays)
             self._add(check_masks(layers))
@@ -254,7 +273,7 @@ class Comparison:
             is_shared = culprit.role == "derivative" and not self._job.reference.model
             result.departs = "both" if is_shared else "candidate"
         else:
-            is_same_code = not implementations_differ(self._job) and not result.releases_differ
+            is_same_code = not self._cross.insides_may_differ and not result.releases_differ
             result.departs = self._cross.who_departs(replay, culprit, is_same_code)
 
     def _follow_up(self, replay: Replay) -> None:
@@ -266,6 +285,17 @@ class Comparison:
         if is_of_running and candidate.side and not candidate.description.execution.sees_ops:
             passes = self._cross.passes_in_eager(replay.reference)
             result.notes.insert(0, "In eager mode it passes." if passes else "It fails in eager mode too.")
+        match = self._cross.match
+        if (
+            match
+            and match.sharing
+            and outcome.verdict in FAULTS
+            and outcome.culprit
+            and result.departs != "candidate"
+        ):
+            result.conclusion = how_weights_differ(
+                match.sharing, match.partners.varied_alone, outcome.culprit.owner
+            )
         if candidate.runs.distinct or candidate.runs.variation:
             result.notes.insert(0, notes.on_strict_determinism(candidate))
         result.notes += result.culprits.notes(has_recipe=bool(candidate.description.recipe))

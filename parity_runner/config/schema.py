@@ -127,6 +127,7 @@ class Job(Setup):
     clip_grad_norm: float | None = None
     loss_scale: float | None = None
     reference: Reference = field(default_factory=Reference)
+    share_weights: bool | None = None  # null: only those that both sides drew at random
     tolerance: Tolerance = field(default_factory=Tolerance)
     derivatives: str = "custom"  # custom, all or none
     derivatives_exempt: list[str] = field(default_factory=list)  # modules or autograd functions, by pattern

@@ -1,8 +1,9 @@
 """Whether two implementations are the same function, from how far apart they are in float64."""
 
+import math
 from collections.abc import Sequence
 
-from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, ROOT
+from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, is_inside
 from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
 from . import thresholds as t
@@ -27,7 +28,7 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
     if not counterpart.fits:
         return key.role == "output" and (key.module == ROOT or pairing.shapes_differ)
     # What the caller gives and gets is never in doubt, though a gradient of zero may be all round-off.
-    if key.role == "param_grad" or (key.module == ROOT and key.role != "grad_input"):
+    if key.role in ("param_grad", OPERAND) or (key.module == ROOT and key.role != "grad_input"):
         return True
     # Flipped decisions can make gradients differ grossly, which says nothing of the forward pass.
     in_results = (
@@ -37,6 +38,58 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
         return counterpart.error <= in_results
     # A later call undoes such a difference, as when a scale has moved from one layer to the next.
     return counterpart.error <= max(t.GROSS, t.UNDONE * in_results)
+
+
+def doubted(pairing: Pairing) -> list[Counterpart]:
+    """Those that differ far more than the results do. They mean something else, or else the fault fades."""
+    forward = (each for each in pairing.counterparts if each.fits and each.key.role in ("input", "output"))
+    return [
+        each
+        for each in forward
+        if not _means_the_same(each, pairing) and not is_same(pairing.forward_distance)
+    ]
+
+
+def behind_the_difference(
+    pairing: Pairing, without: Sequence[Observation], with_all: Sequence[Observation]
+) -> list[Counterpart]:
+    """The doubted counterparts that mean the same after all. The replays lack them, and have them.
+
+    Anchoring at a fault takes the error out of what follows. Anchoring at a tensor that means something else
+    puts an error into the call that would have undone the difference.
+    """
+    errors = {seen.key: seen.measured.rms if seen.measured else math.inf for seen in with_all}
+    spoilt = [
+        each.position
+        for each in pairing.counterparts
+        if each.key.role in ("input", "output")
+        and errors.get(each.key, 0) > t.UNDONE * max(each.error, t.SAME_FORMULA)
+    ]
+    left = [each for each in doubted(pairing) if each.position > max(spoilt, default=-1)]
+    modules = {
+        seen.owner.module
+        for seen in without
+        if seen.phase == "forward" and seen.measured and not seen.key.is_result
+        if seen.measured.rms > t.UNDONE * max(errors.get(seen.key, 0), t.SAME_FORMULA / t.UNDONE)
+    }
+    found: list[Counterpart] = []
+    while modules:  # back through the calls that made them
+        inside = {
+            e.position for e in left if any(e.key.module == m or is_inside(e.key.module, m) for m in modules)
+        }
+        found += [each for each in left if each.position in inside]
+        modules = {each.key.module for each in left if each.position in inside and each.key.role == "output"}
+        left = [each for each in left if each.position not in inside]
+    return found
+
+
+def assess_kept_gradient(error: float, pairing: Pairing) -> Finding | None:
+    """Of a weight that each side keeps, where all else agrees."""
+    if error <= t.UNDONE * max(pairing.distance, t.SAME_FORMULA):
+        return None
+    return Finding(
+        "mismatch", OTHER_FORMULA, "Its weight gets another gradient than the reference's, or none."
+    )
 
 
 def without_zeros(gradients: Sequence[Observation]) -> list[Observation]:
@@ -56,7 +109,7 @@ def without_zeros(gradients: Sequence[Observation]) -> list[Observation]:
 def assess_other_draw(draw: OtherDraw, pairing: Pairing) -> Finding:
     """If the results agree on the same draw, nothing makes up for the other argument."""
     detail = (
-        f"It calls `{draw.key.op_family}` with {draw.theirs:.6g} as {draw.argument}, "
+        f"It calls `{draw.key.op_family}` with {draw.theirs:.6g} as {draw.key.argument}, "
         f"and the reference with {draw.ours:.6g}."
     )
     if is_same(pairing.distance):

@@ -47,7 +47,7 @@ class ReplayEvidence:
     ) -> None:
         self._header, self._candidate, self._reference = replayed.header, candidate, reference
         self._variation = {each.key: each for each in variation}
-        self._calls = _with_dtypes_of_rows(replayed)
+        self._calls, self._unwatched = _with_dtypes_of_rows(replayed), set(replayed.unwatched)
         self._autocast = {
             call: each.used_autocast for call, each in self._calls.items() if each.used_autocast
         }
@@ -66,7 +66,7 @@ class ReplayEvidence:
         self.unobserved_precision = max([self.coarsest_precision, *autocast], key=lambda each: each.unit)
         self.observations = [self._observation(row) for row in replayed.rows]
 
-    def _precision(self, call: CallRecord, phase: str) -> Precision:
+    def _precision(self, call: CallRecord, phase: str, heeds_autocast: bool = True) -> Precision:
         """Under `as_built`, a call is asked for the narrowest dtype among its weights and its boundaries.
 
         The model's own autocast covers the calls under it, and those that are handed its results.
@@ -77,7 +77,7 @@ class ReplayEvidence:
         )
         # A dtype that no weight and no input has comes from a cast, and was not built in.
         dtype = nominal(self._candidate.setup["dtype"], self._built.intersection(call.boundary_dtypes))
-        setup = {"dtype": dtype, "autocast": autocast}
+        setup = {"dtype": dtype, "autocast": autocast if heeds_autocast else None}
         return precision_of(setup, self._candidate.narrowed, call, phase, self._header.saw_ops)
 
     def _observation(self, row: TensorRow) -> Observation:
@@ -87,9 +87,13 @@ class ReplayEvidence:
             seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
         else:
             call = self._calls.get(row.owner) or CallRecord(row.owner)
-            seen = _of_row(row, self._precision(call, row.phase))
+            is_wide = call.leaves_autocast and row.dtype in ("float32", "float64")
+            seen = _of_row(row, self._precision(call, row.phase, heeds_autocast=not is_wide))
         seen.problem = row.problem or ("dtype" if self._has_another_dtype(row) else None)
-        seen.is_opaque = self._has_parts(scope_of(row.key, row.owner).module)
+        module = scope_of(row.key, row.owner).module
+        seen.is_opaque = self._has_parts(module) or (
+            self._header.with_constants and module in self._header.units
+        )
         seen.decisions_shared = self._header.saw_ops and self._reference.can_watch_ops and not call.hides_ops
         seen.hides_draws, seen.weight_error = call.hides_draws, self._weight_error(row)
         if call.narrowest and FORMATS[call.narrowest.dtype].unit > seen.precision.unit:
@@ -109,7 +113,7 @@ class ReplayEvidence:
 
     def _has_parts(self, module: str) -> bool:
         """Whether it ran as one program, though it holds other modules."""
-        return module in self._header.units and (
+        return (module in self._header.units or module in self._unwatched) and (
             module == ROOT or any(is_inside(inner, module) for inner in self._candidate.modules)
         )
 
@@ -130,7 +134,7 @@ def _with_dtypes_of_rows(replayed: Replayed) -> dict[CallId, CallRecord]:
             made[row.owner].append(row.dtype or "")
     return {
         record.call: replace(record, dtypes=[*(record.dtypes or ()), *made[record.call]])
-        if record.call in made
+        if record.call in made and record.call.module not in replayed.unwatched
         else record
         for record in replayed.calls
     }

@@ -143,6 +143,7 @@ def _incomparable(seen: Observation) -> Finding:
         "dtype": ("dtype", f"Its dtype is {seen.dtype}, and the reference's is {seen.reference_dtype}."),
         "missing": ("missing", f"The candidate gives no {what}, and the reference does."),
         "extra": ("missing", f"The reference gives no {what}, and the candidate does."),
+        "distribution": ("distribution", "Its mean or its spread is not that of the reference's own draw."),
         "in_some_runs": ("missing", "Only some runs give it."),
     }[seen.problem or ""]
     return Finding("mismatch", cause, detail)

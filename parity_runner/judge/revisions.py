@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..config.schema import Tolerance
-from ..worker.protocol.keys import ROOT, STEP, CallId
+from ..worker.protocol.keys import GRADIENT_ROLES, ROOT, STEP, CallId
 from ..worker.protocol.measurements import EndToEndRow
 from ..worker.protocol.records import Distinct
 from .combine import Judged, observations_in
 from .policy import by_threshold, is_exempt, matches, rule_for
+
+_STATE = ("buffer", "parameter", "input")  # which the plain runs do not compare
 
 
 def with_variation(judged: Sequence[Judged], distinct: Sequence[Distinct]) -> list[Judged]:
@@ -40,10 +42,10 @@ def by_absolute_policy(
     """The plain runs decide, and the layers only say where the difference starts."""
     rule, ends = rule_for(tolerance, None), []
     for row in rows:
-        is_gradient = row.key.role == "param_grad"
-        owner = CallId(row.key.name.rpartition(".")[0] if is_gradient else ROOT, 0)
+        is_gradient = row.key.role in GRADIENT_ROLES
+        owner = CallId(row.key.name.rpartition(".")[0] if row.key.role == "param_grad" else ROOT, 0)
         has_own_rule = any(each.module and matches(owner.module, each.module) for each in tolerance.overrides)
-        if (is_gradient or row.key.role == "output") and not has_own_rule:
+        if not has_own_rule:
             finding = by_threshold("max_abs", row.max_abs, rule.largest_difference)
             key, phase = row.key._replace(module=STEP), "backward" if is_gradient else "forward"
             ends.append(
@@ -53,7 +55,13 @@ def by_absolute_policy(
         return [*judged, *ends]
 
     def excused(item: Judged) -> Judged:
-        if item.finding.cause != "tolerance" or item.run or rule_for(tolerance, item.owner.module) != rule:
+        is_state = item.key.role in _STATE and (item.key.is_result or item.key.role == "buffer")
+        if (
+            item.finding.cause != "tolerance"
+            or item.run
+            or is_state
+            or rule_for(tolerance, item.owner.module) != rule
+        ):
             return item
         return replace(item, finding=replace(item.finding, verdict="round_off", cause="rounding"))
 

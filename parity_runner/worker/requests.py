@@ -16,6 +16,8 @@ from .experiments import registry, trials
 from .models import from_file, from_op
 from .passes import capture, endless, own_step
 from .passes.aligned import Alignment
+from .passes.dropouts import list_dropouts
+from .passes.effect import effects_on_outputs
 from .passes.end_to_end import FreeRun
 from .passes.ledger import results_apart
 from .passes.overflows import calls_that_overflow
@@ -25,11 +27,12 @@ from .protocol import messages as m
 from .protocol import trace
 from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
-from .protocol.measurements import Figures, TensorRow
-from .protocol.records import Description, Failure, Loaded, Runs, Size, TraceSummary
+from .protocol.measurements import Dropout, Figures, TensorRow
+from .protocol.records import BuiltWeights, Description, Failure, Loaded, Runs, Size, TraceSummary
 from .session import Session
 from .setup import environment, switches
 from .step import weighing, workload
+from .step.built_weights import describe_weights
 from .step.failure import attempt, failure_of
 from .training import carry_over
 from .training.free_training import train_freely
@@ -100,9 +103,10 @@ def _rehearse(session: Session, request: m.Rehearse) -> Size | None:
     return weighing.rehearse(request.model, request.job)
 
 
-@_answers(m.SampleWeights)
-def _sample_weights(session: Session, request: m.SampleWeights) -> m.BuiltWeights:
-    return workload.sample_weights(session.placed.model, request.dtype)
+@_answers(m.DescribeWeights)
+def _describe_weights(session: Session, request: m.DescribeWeights) -> BuiltWeights:
+    session.description.weights = describe_weights(session.placed.source, session.placed.partners, request)
+    return session.description.weights
 
 
 @_answers(m.TakeNames)
@@ -142,6 +146,7 @@ def _record_trace(session: Session, request: m.RecordTrace) -> None:
 @_answers(m.RecordStep)
 def _record_step(session: Session, request: m.RecordStep) -> Failure | None:
     folder, stepper = request.into.folder, session.stepper(request.into.input_gradients)
+    stepper = replace(stepper, with_constants=request.with_constants)
     session.own_recordings.pop(folder, None)
     recorder = functools.partial(Recorder, keeps_branches=request.keeps_branches)
     return failure_of(
@@ -224,6 +229,19 @@ def _list_own_gradients(session: Session, request: m.ListOwnGradients) -> list[s
             key.name for key in stepper.run_step(None, with_state=False).tensors if key.role == "param_grad"
         ]
     return None
+
+
+@_answers(m.MeasureEffects)
+def _measure_effects(session: Session, request: m.MeasureEffects) -> list[float]:
+    with attempt():
+        replay = session.finished_replay(request.recording)
+        return effects_on_outputs(replay.stepper, replay.recording, request.keys)
+    return []
+
+
+@_answers(m.ListDropouts)
+def _list_dropouts(session: Session, request: m.ListDropouts) -> list[Dropout] | None:
+    return list_dropouts(session.finished_replay(request.recording).stepper)
 
 
 @_answers(m.CompareResults)

@@ -19,6 +19,7 @@ from .observe.calls import CallLog
 from .observe.custom_functions import around_custom_functions
 from .passes.capture import CallLogs, retrace
 from .passes.end_to_end import FreeRun
+from .passes.interference import leave_alone_as_reference
 from .passes.replay_rows import ReplayRows
 from .passes.replayer import Replayer
 from .passes.single_call import SingleCall
@@ -155,15 +156,19 @@ class Session:
         if folder not in self.own_recordings:
             self.own_recordings[folder] = Recording(folder)
         recording = self.own_recordings[folder]
-        stepper = replace(stepper, goes_on=bool(recording.header.failed_ops))
+        stepper = replace(
+            stepper, goes_on=bool(recording.header.failed_ops), with_constants=recording.header.with_constants
+        )
+        self.placed.unwatched = self.placed.unwatched.union(recording.header.unwatched)
         if folder not in self.call_logs:
             self.call_logs[folder] = retrace(stepper, recording.header.units)
-        return SingleCall(stepper, recording, self.call_logs[folder], call, recording.header.units)
+        calls = self.call_logs[folder]
+        return SingleCall(stepper, recording, calls, calls.repeatable(call), recording.header.units)
 
     def replayed_call(self, recorded: Recorded, call: CallId) -> SingleCall:
         """As the reference: a call of another side's recording."""
         replay = self.finished_replay(recorded)
-        return SingleCall(replay.stepper, replay.recording, replay.calls, call)
+        return SingleCall(replay.stepper, replay.recording, replay.calls, replay.calls.repeatable(call))
 
     def finished_replay(self, recorded: Recorded) -> FinishedReplay:
         if recorded not in self._replays:
@@ -182,7 +187,7 @@ class Session:
                 self.stepper(request.recording.input_gradients), widens=widens, followed=recording
             )
             rows = ReplayRows(recording, request.closeness, keep, request.bitwise)
-            replayer = Replayer(recording, rows.see)
+            replayer = Replayer(recording, rows.see, checks_draws=True)
             observer = stepper.observer(replayer, self.placed.layer_units())
             custom = CustomUses(observer)
             with around_custom_functions(custom):
@@ -192,7 +197,7 @@ class Session:
                 watched = self.placed.parameters_in(self.placed.model)
                 rows.add_unmatched_gradients(observer.calls, watched, replayer.visited)
                 break
-        if leave_inputs_on_cpu(stepper, failure):
+        if leave_inputs_on_cpu(stepper, failure) or (failure and leave_alone_as_reference(stepper)):
             return self.replay(request)
         uses = list(custom.uses.values())
         self._replays[request.recording] = FinishedReplay(stepper, recording, CallLog(observer.calls), uses)
@@ -212,4 +217,6 @@ class Session:
             only_replayed=replayer.unrecorded_calls,
             own_autocast=[] if self.placed.setup["autocast"] else autocast,
             in_float32=sorted(self.placed.ops_in_float32),
+            unwatched=sorted(observer.unwatched),
+            changed_statistics=self.placed.changed_statistics() if self.loaded.unmatched else [],
         )

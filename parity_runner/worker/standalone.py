@@ -13,7 +13,16 @@ from .protocol import trace
 from .protocol.codec import decoded
 from .protocol.errors import SetupError
 from .protocol.journal import Journal
-from .protocol.messages import BuildOptimizer, GoOn, Load, Open, Prepare, PrepareNext, RecordTrace
+from .protocol.messages import (
+    BuildOptimizer,
+    DescribeWeights,
+    GoOn,
+    Load,
+    Open,
+    Prepare,
+    PrepareNext,
+    RecordTrace,
+)
 from .protocol.records import Origin
 from .requests import answer
 from .session import Session
@@ -43,7 +52,9 @@ def main(archive: str, arguments: list[str]) -> int:
 def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
     origin, session = decoded(Origin, order), Session(Journal())
     description = answer(session, Open(origin.job, order["setup"], model))
-    answer(session, Prepare.between(folder, description, origin.job["reference"], can_watch_ops=True))
+    prepare = Prepare.between(folder, description, origin.job["reference"], can_watch_ops=True)
+    answer(session, DescribeWeights(prepare.dtypes, prepare.built_dtypes))
+    answer(session, prepare)
     answer(session, Load(folder))
     if origin.job["optimizer"]["name"] != "none":
         answer(session, BuildOptimizer(origin.job["optimizer"], is_plain=False))

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from ...judge.gaps import gap, gaps_in, gaps_of_nans
+from ...judge.policy import is_exempt
+from ...wording import some_names
 from ...worker.protocol import trace
 from ..names import named_call
 from .findings import Findings
@@ -21,6 +23,12 @@ def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
         return Findings([gap("forward", "unobserved", _why_unobserved(replays[0]))])
     finest = complete[0]
     found = Findings(gaps_in(finest.reply, finest.observations, backward))
+    if ops := _compared_with_themselves(finest):
+        detail = (
+            f"{some_names(ops)} has no float64 form, so its kernel was only compared with itself. "
+            "Give a reference.model that does without it."
+        )
+        found.judged.append(gap("forward", "same_kernel", detail))
     if not finest.header.has_results:
         found.notes.append(_FORMAT_1)
     if nan := finest.reply.shared_nan:
@@ -34,6 +42,18 @@ def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
             gap("forward", "unobserved", f"The reference raises on the whole program. {failure.error}")
         )
     return found
+
+
+def _compared_with_themselves(replay: Replay) -> list[str]:
+    theirs, ours = replay.recorded.description, replay.reference.description
+    is_same_place = all(theirs.setup[key] == ours.setup[key] for key in ("device", "python", "env"))
+    callers = [
+        c
+        for c in replay.calls.values()
+        if "float32" in (c.dtypes or ()) and not is_exempt(replay.tolerance, c.call)
+    ]
+    used = {op for call in callers for op in call.ops} if is_same_place else set()
+    return [op for op in replay.reply.in_float32 if op.rpartition(".")[2].rstrip("_") in used]
 
 
 def _why_unobserved(layers: Replay) -> str:

@@ -10,6 +10,7 @@ from ...worker.protocol import trace
 from ...worker.protocol.messages import CheckDerivativeOf
 from ...worker.protocol.records import Partners
 from ..sides.loops import watching_for_loops
+from ..sides.match import Match
 from ..sides.recorded_side import RecordedSide
 from ..sides.saved_trace import origin_of
 from ..sides.sides import Side, Sides, arbiter_for, implementations_differ, setup_of
@@ -24,7 +25,8 @@ class CrossChecks:
     sides: Sides
     candidate: RecordedSide
     scratch: Path
-    partners: Partners | None = None  # if the reference is another model
+    varies_all: bool = False  # also the constants that the other side may rightly be unable to follow
+    match: Match | None = None  # if the sides may have built other models
 
     _started: dict[str, Side] = field(default_factory=dict)
 
@@ -33,15 +35,23 @@ class CrossChecks:
         return self.job.reference.model or self.job.model
 
     @property
+    def partners(self) -> Partners | None:
+        return self.match.partners if self.match else None
+
+    @property
+    def insides_may_differ(self) -> bool:
+        return implementations_differ(self.job) or bool(self.partners and self.partners.kept)
+
+    @property
     def followers(self) -> list[Side]:
         """The sides that have to go on from step to step with the candidate."""
         return [side for side in self._started.values() if side.is_usable]
 
-    def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
+    def start(self, role: str, setup: Setup, of_reference: bool = False, **job_changes: Any) -> Side:
         """Once in a job."""
-        name = repr((role, setup, model))
+        name = repr((role, setup, of_reference and self.insides_may_differ))
         if name not in self._started:
-            self._started[name] = self.loaded(role, setup, model, **job_changes)
+            self._started[name] = self.loaded(role, setup, of_reference, **job_changes)
         return self._started[name]
 
     def start_followers(self, reference: Side) -> None:
@@ -52,14 +62,16 @@ class CrossChecks:
             self._eager()
 
     def arbiter_of(self, reference: Side) -> Side:
-        return self.start("arbiter", arbiter_for(reference.setup), self.reference_model)
+        return self.start("arbiter", arbiter_for(reference.setup), of_reference=True)
 
     def _eager(self) -> Side:
-        return self.start("eager", replace(setup_of(self.job), execution="eager"), self.job.model, repeats=1)
+        return self.start("eager", replace(setup_of(self.job), execution="eager"), repeats=1)
 
-    def loaded(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
+    def loaded(self, role: str, setup: Setup, of_reference: bool = False, **job_changes: Any) -> Side:
+        """With the candidate's model, or else with the reference's."""
+        model = self.reference_model if of_reference else self.job.model
         side = self.sides.start(role, setup, model, **job_changes)
-        if self.partners and model is self.job.reference.model:
+        if self.partners and of_reference:
             side.take_names(self.partners)
         side.start_loading(self.candidate.folder)()
         return side
@@ -68,9 +80,7 @@ class CrossChecks:
     def twin(self) -> Side:
         """The candidate's model in float64. A loaded trace's device and release may be elsewhere."""
         setup = setup_of(self.job if self.candidate.side else self.job.reference)
-        return self.start(
-            "arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches), self.job.model
-        )
+        return self.start("arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches))
 
     def yardstick(self, reference: Side) -> Side:
         """For how many calls and ops the candidate should need. A fused rewrite needs far fewer."""

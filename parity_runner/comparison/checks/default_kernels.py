@@ -31,7 +31,7 @@ def check_default_kernels(cross: CrossChecks, layers: Replay) -> Findings:
     opening = f"Deterministic algorithms replace the usual kernels in {names}"
     if not layers.recorded.side:
         return Findings(lead_note=f"{opening}, and a saved trace cannot check those.")
-    replay = cross.examine(cross.start("usual kernels", setup, cross.job.model), layers.reference)
+    replay = cross.examine(cross.start("usual kernels", setup), layers.reference)
     failing = [
         replace(item, role="default_kernel")
         for item in judge(replay, [seen for seen in replay.observations if seen.owner in swapped])

@@ -1,13 +1,11 @@
-"""The checks against finite differences: of backward formulas, and of dropout's masks."""
+"""Backward formulas against finite differences."""
 
 from dataclasses import replace
 
 from ...judge.combine import Judged
-from ...judge.derivatives import assess_derivative, assess_masks
+from ...judge.derivatives import assess_derivative
 from ...judge.policy import is_exempt
-from ...worker.protocol.keys import ROOT, CallId
 from ...worker.protocol.messages import CheckDerivatives
-from .findings import Findings
 from .replay import Replay
 
 
@@ -23,13 +21,3 @@ def check_derivatives(layers: Replay) -> list[Judged]:
         )
         judged.append(replace(item, formula=check.formula))
     return judged
-
-
-def check_masks(layers: Replay) -> Findings:
-    masks = layers.recorded.runs.masks
-    if masks is None:
-        return Findings()
-    finding = assess_masks(masks)
-    note = f"Whether the backward pass uses the forward pass's dropout masks is unknown. {finding.detail}"
-    judged = Judged.of_call(CallId(ROOT, 0), "masks", "dropout", "backward", finding)
-    return Findings([judged], [note] if finding.is_blind else [], replay=layers)

@@ -31,7 +31,7 @@ class FreeTraining:
         job, self._folder = cross.job, str(folder)
         setup = setup_of(job.reference)
         setups = {"free reference": setup, **{f"twin {n + 1}": arbiter_for(setup) for n in range(_TWINS)}}
-        sides = [cross.loaded(role, each, job.reference.model or job.model) for role, each in setups.items()]
+        sides = [cross.loaded(role, each, of_reference=True) for role, each in setups.items()]
         for side in sides:
             side.ask(reference_optimizer(job))
         self._reference: Side | None = sides[0]

@@ -33,7 +33,8 @@ class EndToEnd:
     def collect(self) -> None:
         """Once the candidate has finished. The reference need then keep no results through its replay."""
         stands, self._run_ahead = self._run_ahead, None
-        if stands and stands() and not self._candidate.runs.failures:
+        runs = self._candidate.runs
+        if stands and stands() and not (runs.failures or runs.unwatched):
             self._found = self._reference.ask(CompareEndToEnd(self._usual))
 
     def setting(self, replay: Replay, draws: str | None) -> FreeRunSetting:

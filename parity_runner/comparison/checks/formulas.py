@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from ...judge.combine import Judged
-from ...judge.formulas import OTHER_FORMULA, assess_other_draw, is_same
+from ...judge.formulas import OTHER_FORMULA, assess_kept_gradient, assess_other_draw, is_same
 from ...judge.gaps import gap
 from ...judge.policy import is_exempt
 from ...verdicts import PASSES
 from ...wording import counted, number
-from ...worker.protocol.keys import SIZE_OF
+from ...worker.protocol.keys import CallId
 from ...worker.protocol.messages import Pairing
 from ...worker.protocol.records import Runs
 from ..names import named_call
@@ -19,6 +19,7 @@ from .inquiry import judge_formulas
 from .insides import Insides
 from .pairing import PairedUp
 from .replay import Replay
+from .wiped_out import with_wiped_out
 
 _NO_FLOAT64 = (
     "The two formulas could not be compared in float64, so a difference between them shows only if it is "
@@ -33,34 +34,48 @@ def check_formulas(insides: Insides) -> Findings:
     pairing = insides.paired.reply
     if drawn := _other_draws(insides.direct, pairing):
         return Findings(drawn, replay=insides.layers)
-    distance = pairing.distance
+    distance, gradients = pairing.distance, _kept_gradients(insides.direct, pairing)
+    if is_same(distance) and gradients:
+        return Findings(gradients, replay=insides.layers)
     if is_same(distance):
         note = f"The formulas are the same: in float64 the results agree to {number(distance)}."
         if any(each.is_parameter for each in insides.direct.recorded.summary.loaded.unmatched):
             note += " That is with the present values of the weights that have no partner."
         return Findings(lead_note=note)
     replay = _replay_of_twin(insides.direct, insides.twin, insides.paired)
-    judged = [replace(item, role="formula") for item in judge_formulas(replay)]
+    judged = [replace(item, role="formula") for item in with_wiped_out(replay, judge_formulas(replay))]
     if replay.failure:
         detail = f"In float64 the results differ by {number(distance)}, and that could not be placed."
         judged.append(gap("forward", "unplaced", detail))
     passes = all(item.finding.verdict in PASSES for item in judged if item.counts)
     if passes:
-        return Findings(judged, lead_note=_on_small_differences(replay, judged), replay=replay)
-    if insides.layers is insides.direct:  # the candidate itself agrees, so it is the twin that is wrong
+        return Findings([*judged, *gradients], lead_note=_on_small_differences(replay, judged), replay=replay)
+    if insides.passes_directly:  # the candidate itself agrees, so it is the twin that is wrong
         return Findings(notes=[_NO_FLOAT64])
     is_random = any(item.finding.cause == "unshared_draw" for item in judged)
     return Findings(judged, lead_note=_TRY_EVAL if is_random else None, replay=replay)
 
 
 def _other_draws(direct: Replay, pairing: Pairing) -> list[Judged]:
-    """A tensor's size also differs behind any other difference, which is then the one to look for."""
     return [
         Judged.of_call(draw.key.call, "draw", draw.key.name, "forward", assess_other_draw(draw, pairing))
         for draw in pairing.other_draws
-        if (is_same(pairing.distance) or not draw.argument.startswith(SIZE_OF))
-        and not is_exempt(direct.tolerance, draw.key.call)
+        if not is_exempt(direct.tolerance, draw.key.call)
     ]
+
+
+def _kept_gradients(direct: Replay, pairing: Pairing) -> list[Judged]:
+    found = []
+    for name, error in pairing.kept_gradients.items():
+        module, _, own_name = name.rpartition(".")
+        call, finding = CallId(module, 0), assess_kept_gradient(error, pairing)
+        if finding:
+            found.append(
+                Judged.of_call(
+                    call, "state", own_name, "backward", finding, is_exempt(direct.tolerance, call)
+                )
+            )
+    return found
 
 
 def _replay_of_twin(direct: Replay, twin: Side, paired: PairedUp) -> Replay:
@@ -70,12 +85,12 @@ def _replay_of_twin(direct: Replay, twin: Side, paired: PairedUp) -> Replay:
     summary = candidate._replace(
         side=replace(twin.description, recipe=recipe), runs=Runs(candidate.runs.input_gradients)
     )
-    return replace(
-        direct,
-        recorded=RecordedSide(direct.recorded.folder, twin, summary),
-        recording=paired.aligned(as_units=False),
-        keep_in=None,
-        judged_as=candidate.side,
+    recorded = RecordedSide(direct.recorded.folder, twin, summary)
+    return paired.replayed(
+        lambda aligned: replace(
+            direct, recorded=recorded, recording=aligned, keep_in=None, judged_as=candidate.side
+        ),
+        as_units=False,
     )
 
 

@@ -6,13 +6,14 @@ float64, its *twin*, answers that. Are the two formulas the same? The twin and t
 
 from dataclasses import dataclass, replace
 
-from ...judge.combine import combine
+from ...judge.combine import Judged, combine
+from ...judge.wiped_out import is_wiped_out
 from ...launch.workers import WorkerLost
 from ...verdicts import PASSES
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.messages import RecordOwnStep
-from ..sides.sides import Side, implementations_differ
+from ..sides.sides import Side
 from .cross_checks import CrossChecks
 from .findings import Findings
 from .inquiry import judge
@@ -28,6 +29,7 @@ class Insides:
     paired: PairedUp | None = None
     twin: Side | None = None  # if it is the twin's step that was paired up
     lacks_float64: bool = False
+    passes_directly: bool = False
 
     @property
     def draws(self) -> str | None:
@@ -43,7 +45,7 @@ def look_inside(cross: CrossChecks, direct: Replay) -> Insides:
     if not direct.header.complete:
         return as_it_is
     differ, has_other_bits = (
-        implementations_differ(job),
+        cross.insides_may_differ,
         not all(s.has_equal_values for s in direct.observations),
     )
     if (
@@ -57,10 +59,10 @@ def look_inside(cross: CrossChecks, direct: Replay) -> Insides:
     if not (differ or _has_other_shapes(direct)) or _passes(direct):
         return as_it_is
     paired = PairedUp(direct, direct.recording.folder, job.micro_batches)
-    keeps_constants = cross.partners and cross.partners.constants  # which the direct replay compares
-    if paired.reply.failure or (paired.is_one_to_one and not (paired.draws or keeps_constants)):
+    keeps_own = cross.partners and cross.partners.kept  # buffers, which the direct replay compares
+    if paired.reply.failure or (paired.is_one_to_one and not (paired.draws or keeps_own)):
         return as_it_is
-    aligned = direct.of(paired.aligned(as_units=True))
+    aligned = paired.replayed(direct.of, as_units=True)
     # In one model, the first changed shape is the place to look.
     is_better = not aligned.failure if differ else _passes(aligned)
     return replace(as_it_is, layers=aligned, paired=paired) if is_better else as_it_is
@@ -90,8 +92,21 @@ def _by_twin(cross: CrossChecks, direct: Replay) -> Insides | None:
     paired = PairedUp(direct, folder, cross.job.micro_batches)
     if paired.reply.failure:
         return None
-    layers = direct if _passes(direct) else direct.by(twin)
-    return None if layers.failure else Insides(direct, layers, paired, twin)
+    # The reference has no gradient to hold against that of a weight which it does not share.
+    is_covered = not (
+        cross.job.backward and cross.partners and set(candidate.trained) - set(cross.partners.compared)
+    )
+    passes = _passes(direct)
+    layers = direct if passes and is_covered else direct.by(twin)
+    if layers.failure and not passes:
+        return None
+    # A pass in which a tensor was too coarse to judge says nothing against a difference in float64.
+    is_sharp = (
+        not any(is_wiped_out(i.observation, i.finding) for i in _judged(direct) if i.observation)
+        if passes
+        else False
+    )
+    return Insides(direct, direct if layers.failure else layers, paired, twin, passes_directly=is_sharp)
 
 
 def _has_other_shapes(replay: Replay) -> bool:
@@ -99,6 +114,10 @@ def _has_other_shapes(replay: Replay) -> bool:
 
 
 def _passes(replay: Replay) -> bool:
-    """The observations keep their experiments, so judging them again costs nothing."""
     is_whole = not (replay.failure or _has_other_shapes(replay))
-    return is_whole and combine(judge(replay, replay.observations)).verdict in PASSES
+    return is_whole and combine(_judged(replay)).verdict in PASSES
+
+
+def _judged(replay: Replay) -> list[Judged]:
+    """The observations keep their experiments, so judging them again costs nothing."""
+    return judge(replay, replay.observations)

@@ -2,6 +2,7 @@
 
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
+from ...judge.policy import is_exempt
 from ...wording import some_names
 from ...worker.protocol.keys import CallId, is_inside
 from ...worker.protocol.records import Loaded, Partners
@@ -22,18 +23,25 @@ def one_sided_state(candidate: Loaded, reference: Loaded, partners: Partners | N
         found.notes.append(
             f"Only one side has {some_names(names)}. reference.model.rename maps names that differ."
         )
-    if partners.constants:
-        found.notes.append(f"Each side kept its own values in the buffers {some_names(partners.constants)}.")
-    if partners.replaced:
-        found.lead_note = (
-            f"The candidate's buffers {some_names(partners.replaced)} got the reference's values. "
-            "If they are constants, build both models with the same weights to check them."
-        )
-    if partners.derived:
-        found.notes.append(
-            f"One side's {some_names(partners.derived)} seem computed from the other's, "
-            "so each side kept its own, and no weight was varied or calibrated."
-        )
+    return found
+
+
+def untracked_statistics(direct: Replay) -> Findings:
+    """Running statistics that the reference updates, where the candidate has nothing that could hold them."""
+    candidate = direct.recorded.summary
+    if any(each.here and not each.is_parameter for each in candidate.loaded.unmatched):
+        return Findings()
+    found = Findings(replay=direct)
+    for name in direct.reply.changed_statistics:
+        if candidate.side.state is not None and name not in candidate.side.state:
+            module, _, own_name = name.rpartition(".")
+            finding = Finding(
+                "mismatch", "missing", f"The reference updates `{name}`, and the candidate has none."
+            )
+            call = CallId(module, 0)
+            found.judged.append(
+                Judged.of_call(call, "state", own_name, "forward", finding, is_exempt(direct.tolerance, call))
+            )
     return found
 
 

@@ -2,12 +2,13 @@
 
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
-from ...judge.formulas import trusted
+from ...judge.formulas import behind_the_difference, doubted, trusted
 from ...wording import counted, some_names
 from ...worker.protocol.keys import LOSS, ROOT, CallId, is_inside
 from ...worker.protocol.measurements import Counterpart
@@ -47,14 +48,24 @@ class PairedUp:
         plain = [each for each in self._trusted if each.fits and each.parts == [each.key]]
         return not self.reply.unfit and len(plain) == len(self.reply.counterparts)
 
-    def aligned(self, as_units: bool) -> Recorded:
+    def replayed(self, replay_of: Callable[[Recorded], Replay], as_units: bool) -> Replay:
         """`as_units` is for rounded values, whose errors add up in a call in which nothing pairs up."""
-        into = self.direct.recording._replace(folder=str(self._folder / "aligned"))
-        opaque = self._paired_only_whole() if as_units else []
-        self.direct.reference.ask(
-            Align(self._request, [*self._trusted, *self.reply.draws], opaque, into.folder)
-        )
-        return into
+
+        def anchored_at(counterparts: list[Counterpart]) -> Replay:
+            into = self.direct.recording._replace(folder=str(self._folder / f"aligned-{len(counterparts)}"))
+            opaque = self._paired_only_whole() if as_units else []
+            self.direct.reference.ask(
+                Align(self._request, [*counterparts, *self.reply.draws], opaque, into.folder)
+            )
+            return replay_of(into)
+
+        cautious, in_doubt = anchored_at(self._trusted), doubted(self.reply)
+        bold = anchored_at([*self._trusted, *in_doubt]) if in_doubt and not cautious.failure else None
+        if bold is None or bold.failure:
+            return cautious
+        found = behind_the_difference(self.reply, cautious.observations, bold.observations)
+        self._trusted += found
+        return anchored_at(self._trusted) if found else cautious
 
     def _outputs(self) -> dict[str, list[Counterpart]]:
         """By module, of those that pair up."""

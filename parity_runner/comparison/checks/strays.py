@@ -22,27 +22,22 @@ def judge_strays(layers: Replay, rows: Sequence[TensorRow]) -> list[Judged]:
     return judge(layers, [of_stray(row, layers.unobserved_precision) for row in rows], are_strays=True)
 
 
-def check_strays(layers: Replay, earlier: Sequence[Judged]) -> Findings:
+def check_strays(layers: Replay, by_reference: Replay, earlier: Sequence[Judged]) -> Findings:
+    """The candidate's own model may have judged its `layers`, but cannot say which weights should train."""
     rows = layers.recorded.runs.strays or []
-    untrained = _untrained(layers, rows)
+    lacking = [
+        r for r in rows if r.problem == "in_some_runs" and r.dtype is None and r.key.role == "param_grad"
+    ]
+    given = by_reference.reference.ask(ListOwnGradients(by_reference.recording)) if lacking else None
+    untrained = [row for row in lacking if given is not None and row.key.name not in given]
     found = _located(layers, [row for row in rows if row not in untrained], earlier)
-    if untrained:
+    if untrained or (lacking and not by_reference.recorded.runs.distinct):
+        sides = "On both sides" if untrained == lacking else "In the candidate"
         found.lead_note = (
-            f"On both sides, {some_names([row.key.name for row in untrained])} get a gradient only if "
+            f"{sides}, {some_names([row.key.name for row in lacking])} get a gradient only if "
             "the inputs require one, as under a reentrant checkpoint."
         )
     return found
-
-
-def _untrained(layers: Replay, rows: Sequence[TensorRow]) -> list[TensorRow]:
-    """The gradients that the user's own program lacks on the reference too."""
-    lacking = [
-        row
-        for row in rows
-        if row.problem == "in_some_runs" and row.dtype is None and row.key.role == "param_grad"
-    ]
-    given = layers.reference.ask(ListOwnGradients(layers.recording)) if lacking else None
-    return [row for row in lacking if given is not None and row.key.name not in given]
 
 
 def _located(layers: Replay, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
@@ -55,7 +50,8 @@ def _located(layers: Replay, rows: Sequence[TensorRow], earlier: Sequence[Judged
     if compiled.judged:
         return compiled
     found = _as_results(layers, rows, earlier)
-    located = program.check_parts([ROOT]) if any(item.is_fault for item in found.judged) else Findings()
+    has_wrong_value = any(item.is_fault and item.finding.cause != "missing" for item in found.judged)
+    located = program.check_parts([ROOT]) if has_wrong_value else Findings()
     return located if located.judged else found
 
 

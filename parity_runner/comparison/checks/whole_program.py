@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import dataclass, replace
 
 from ...judge.combine import Judged, combine
+from ...worker.protocol.executions import Exported
 from ...worker.protocol.keys import ROOT, is_inside
 from ...worker.protocol.messages import Recorded
 from ...worker.protocol.records import Failure
@@ -33,7 +34,7 @@ class WholeProgram:
     def check_parts(self, modules: list[str]) -> Findings:
         """The faults of these modules, each run as one program, or else of the innermost part that fails."""
         found = Findings()
-        while parts := self.record(modules)[0]:
+        while parts := self.record(modules, with_constants=True)[0]:
             replay = self.layers.of(parts)
             own = [s for s in replay.observations if s.owner.module in modules and not s.key.is_result]
             faults = [item for item in judge(replay, own) if item.is_fault]
@@ -51,13 +52,16 @@ class WholeProgram:
                 return failure
             failure = replace(inner, error=failure.error)
 
-    def record(self, modules: list[str]) -> tuple[Recorded | None, Failure | None]:
+    def record(
+        self, modules: list[str], with_constants: bool = False
+    ) -> tuple[Recorded | None, Failure | None]:
         """A step in which each of these runs as a program of its own."""
         candidate = self.layers.recorded
         if not modules or not candidate.is_live:
             return None, None
         into = self.recording._replace(folder=tempfile.mkdtemp(prefix="parts-", dir=self.layers.scratch))
-        failure = candidate.record_step(into, modules)
+        is_exported = isinstance(candidate.description.execution, Exported)
+        failure = candidate.record_step(into, modules, with_constants=with_constants and is_exported)
         return (into if candidate.is_live and not failure else None), failure
 
     def _parts_of(self, module: str) -> list[str]:

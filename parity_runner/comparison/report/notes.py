@@ -101,6 +101,9 @@ def _on_what_was_left_out(
         yield f"execution={job.execution} was judged layer by layer, and as one whole program."
     elif not by_layer and (trace.WHOLE in runs.recordings or (runs.strays and not runs.distinct)):
         yield "Unobserved, the model gives other bits, so it was also judged whole."
+    if layers.reply.unwatched:
+        names = [module_name(name) for name in layers.reply.unwatched]
+        yield f"Watching {some_names(names)} from inside would upset it, so it was judged as a whole."
     if runs.unconverted:
         yield f"Not convertible alone, and so checked only in the whole: {some_names(runs.unconverted)}."
     if not runs.input_gradients and not runs.failures:

@@ -9,9 +9,10 @@ from ...judge.combine import Judged, Outcome, observations_in
 from ...judge.evidence import Finding, Observation
 from ...judge.formulas import OTHER_FORMULA
 from ...judge.updates import SWALLOWED, UPDATE
-from ...verdicts import FAULTS
+from ...verdicts import FAULTS, PASSES
 from ...wording import counted, joined, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
+from ...worker.protocol.keys import LOSS, ROOT
 from ..checks.culprits import Culprit
 from ..names import named_call, named_tensor
 from ..result import Crash, Result
@@ -87,9 +88,13 @@ def _round_off(result: Result, dtype: str) -> str:
         item.finding.statistic in ("max_abs", "assert_close", "derivative", None) for item in result.judged
     ):
         return "Every difference is within the tolerance that was set."
+    precisions = [seen.precision for seen in observations_in(result.judged)]
+    coarsest = max(precisions, key=lambda each: each.unit, default=None)
+    if coarsest and coarsest.allowed:  # the model may have turned autocast or TF32 on itself
+        dtype = coarsest.dtype if coarsest.unit == FORMATS[coarsest.dtype].unit else coarsest.allowed
     within = "the round-off of its own dtype" if dtype == AS_BUILT else f"{dtype} round-off"
     updates = " and update" if any(item.phase == UPDATE for item in result.judged) else ""
-    sentence = f"Every layer{updates} agrees with the reference to within {within}."
+    sentence = f"{_what_agrees(result.judged, updates)} with the reference to within {within}."
     drift = gradient_drift(result) or 0.0
     if drift < _NOTABLE_DRIFT:
         return sentence
@@ -103,6 +108,24 @@ def _round_off(result: Result, dtype: str) -> str:
     return f"{sentence} End to end the gradients still differ by {drift:.1%}, because {reason}."
 
 
+def _what_agrees(judged: Sequence[Judged], updates: str) -> str:
+    """It says "every layer" only if each was compared by itself, and none was too faint or exempt."""
+    calls = [item for item in judged if item.role == "call"]
+    if any(item.finding.is_blind for item in calls):
+        has_pairs = any(item.owner.module not in (ROOT, LOSS) and item.counts for item in judged)
+        return (
+            "The results and the layers that pair up agree"
+            if has_pairs
+            else "No layer pairs up, and the results agree"
+        )
+    if any(item.exempt and item.finding.verdict not in PASSES for item in judged):
+        return f"Every layer{updates} that is not exempt agrees"
+    layers = {(item.owner, item.phase) for item in judged if item.observation and not item.key.is_result}
+    if layers - {(item.owner, item.phase) for item in judged if item.counts}:
+        return f"Every layer{updates} that could be judged agrees"
+    return f"Every layer{updates} agrees"
+
+
 def _is_all_round_off(result: Result) -> bool:
     """Whether every tensor and every result was compared and passed, which leaves no other cause."""
     has_exempt_fault = any(item.finding.verdict in FAULTS for item in result.judged)
@@ -112,8 +135,7 @@ def _is_all_round_off(result: Result) -> bool:
 
 def _culprit(result: Result, item: Judged, dtype: str) -> str:
     seen, finding = item.observation, item.finding
-    if dtype == AS_BUILT:
-        dtype = seen.precision.dtype if seen else "Its own dtype"
+    dtype = seen.precision.dtype if seen else "Its own dtype" if dtype == AS_BUILT else dtype
     name, detail = named_call(result.calls, item.owner), finding.detail or ""
     if finding.verdict == "nondeterministic":
         return f"Results vary from run to run, within round-off, starting in the {item.phase} pass of {name}."
@@ -170,7 +192,8 @@ def _update(item: Judged) -> str:
 
 def _subject(item: Judged, name: str, tensor: str | None) -> str:
     if tensor is None:
-        return f"The {item.phase} pass of {'the model' if item.role == 'masks' else name}"
+        is_unplaced = item.role == "masks" and not item.owner.module
+        return f"The {item.phase} pass of {'the model' if is_unplaced else name}"
     if item.run:
         return f"In {item.run}, {tensor}"
     return (

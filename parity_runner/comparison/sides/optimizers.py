@@ -23,6 +23,11 @@ def reference_optimizer(job: Job) -> BuildOptimizer:
 def refuse_unshared_training(candidate: Description, reference: Description, partners: Partners) -> None:
     """After one update of a weight that only one side trains, the sides would be different functions."""
     ours, theirs = set(candidate.trained), {partners.names[own] for own in reference.trained}
+    if partners.derived:
+        raise SetupError(
+            f"With an optimizer, both models must start from the same weights, and they differ in "
+            f"{some_names(partners.derived)}. Leave the optimizer out to see how, or set share_weights=true."
+        )
     if unshared := sorted((ours | theirs) - (ours & theirs & set(partners.compared))):
         raise SetupError(
             f"With an optimizer, both models must train the same weights, and they do not share "

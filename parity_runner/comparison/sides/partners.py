@@ -1,18 +1,10 @@
-"""Which of the reference's modules and weights is which of the candidate's, in two implementations."""
+"""Which of the reference's modules and weights is which of the candidate's, by their names."""
 
 import re
-import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any
 
-from ...worker.protocol.codec import decoded
-from ...worker.protocol.formats import narrowest
 from ...worker.protocol.keys import ROOT
-from ...worker.protocol.messages import BuiltWeights, SampleWeights
-from ...worker.protocol.records import Partners
-from .recorded_side import RecordedSide
-from .sides import Side
+from ...worker.protocol.records import Description, Partners
 
 Rename = Mapping[str, str | list[str]]
 
@@ -20,34 +12,14 @@ Rename = Mapping[str, str | list[str]]
 _WRAPPERS = re.compile(
     r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|base_model\.model|base_layer)(\.|$)"
 )
-# Independent draws of this many values correlate this well a few times in a million.
-_FEWEST_VALUES, _ALIKE = 32, 0.7
-_BUILT = "built_weights"  # its label in a saved trace
-_HUGE = 1e30  # as in a mask
 
 
-def match_names(candidate: RecordedSide, reference: Side, rename: Rename) -> Partners:
-    """And has the reference take the candidate's."""
-    theirs, ours = (candidate.side or candidate).description, reference.description
-    own_state, their_state = ours.state or [], theirs.state or []
+def match_names(candidate: Description, reference: Description, rename: Rename) -> Partners:
+    own_state, their_state = reference.state or [], candidate.state or []
     state, joined = _matched(own_state, their_state, rename), _joined(own_state, their_state, rename)
     state.update({part: name for name, parts in joined.items() for part in parts})
-    names = {**_matched(ours.modules, theirs.modules, rename), **state}
-    partners = Partners(names, joined, compared=list(state.values()))
-    if theirs.state is not None:  # a trace of format 1 does not list its weights
-        request = SampleWeights(narrowest(theirs.dtype, ours.dtype))
-        if built := candidate.ask(request):
-            candidate.answers[_BUILT] = vars(built)
-        their_weights = decoded(BuiltWeights, candidate.answers.get(_BUILT, {}))
-        is_complete = set(state.values()) == set(their_state)
-        partners = _with_differences(partners, their_weights, reference.ask(request), is_complete)
-        shared = set(state.values()).intersection(their_state).difference(partners.kept)
-        trained = set(theirs.trained), {state[own] for own in ours.trained}
-        # A side that trains weights of its own, such as adapters, may freeze shared ones in their place.
-        frozen = [other - own for own, other in (trained, trained[::-1]) if own - shared]
-        partners.compared = sorted(shared.difference(*frozen))
-    reference.take_names(partners)
-    return partners
+    names = {**_matched(reference.modules, candidate.modules, rename), **state}
+    return Partners(names, joined, compared=list(state.values()))
 
 
 def unwrapped(name: str) -> str:
@@ -99,32 +71,3 @@ def _after(prefix: str, name: str) -> str | None:
         if name != ROOT and f"{spelling}.".startswith(f"{prefix}."):
             return spelling[len(prefix) :]
     return None
-
-
-def _with_differences(
-    partners: Partners, theirs: BuiltWeights, ours: BuiltWeights, is_complete: bool
-) -> Partners:
-    """Decide on the namesakes whose values differ as the models were built. Sharing would hide why."""
-
-    def unequal(their_values: Mapping[str, Any], own_values: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-        named = {partners.names[own]: values for own, values in own_values.items()}
-        paired = (name for name in named if name in their_values and name not in partners.joined)
-        return {
-            name: (their_values[name], named[name]) for name in paired if their_values[name] != named[name]
-        }
-
-    parameters, buffers = unequal(theirs.parameters, ours.parameters), unequal(theirs.buffers, ours.buffers)
-    # Folding a BatchNorm or an adapter into a layer leaves some weights with no partner, and others alike.
-    is_derived = not is_complete and any(_are_alike(*pair) for pair in parameters.values())
-    # Where the parameters come from another seed or checkpoint, so may a buffer that is saved with them.
-    replaced = [name for name in buffers if parameters and not is_derived and name in theirs.saved]
-    constants = [name for name in buffers if name not in replaced]
-    return replace(
-        partners, derived=list(parameters) if is_derived else [], constants=constants, replaced=replaced
-    )
-
-
-def _are_alike(first: list[float], second: list[float]) -> bool:
-    is_telling = len(first) == len(second) >= _FEWEST_VALUES and len(set(first)) > 1 < len(set(second))
-    is_finite = all(abs(value) < _HUGE for value in (*first, *second))
-    return is_telling and is_finite and statistics.correlation(first, second) > _ALIKE

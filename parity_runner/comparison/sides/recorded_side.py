@@ -109,8 +109,10 @@ class RecordedSide:
         self.stored = trace.load_summary(str(self.folder))
         self.runs.failures.update(failures)
 
-    def record_step(self, into: Recorded, units: list[str], keeps_branches: bool = False) -> Failure | None:
-        return self.ask(RecordStep(into, units, keeps_branches))
+    def record_step(
+        self, into: Recorded, units: list[str], keeps_branches: bool = False, with_constants: bool = False
+    ) -> Failure | None:
+        return self.ask(RecordStep(into, units, keeps_branches, with_constants))
 
     def ask(self, request: Request[Reply]) -> Reply | None:
         """None if the side is gone. Losing it in an experiment costs that experiment, and not the verdict."""

@@ -14,6 +14,7 @@ from collections import OrderedDict
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 RELEASE = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 # Dispatch modes exist from 1.12, but miss ops of the backward pass until 2.1.
@@ -27,10 +28,13 @@ OpHandler = Callable[..., Any]
 
 
 def _run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not _enters_a_device_without_views(args, kwargs):
-        return op(*args, **kwargs)
-    # A dispatch mode switches off the wrapper that gives a new tensor views. Writes to them would be lost.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+    """A dispatch mode switches off two things that kernels rely on.
+
+    One resolves the conjugates that a kernel takes. The other gives a lazy device's new tensor its views.
+    """
+    keys = torch._C.DispatchKey
+    key = keys.Functionalize if _enters_a_device_without_views(args, kwargs) else keys.Conjugate
+    with torch._C._SetExcludeDispatchKeyGuard(key, False):
         return op(*args, **kwargs)
 
 
@@ -40,7 +44,7 @@ def _enters_a_device_without_views(args: Sequence[Any], kwargs: dict[str, Any]) 
 
 
 @functools.lru_cache(maxsize=None)
-def _mode_class() -> Any:
+def _mode_class(leaves_compilers_alone: bool) -> Any:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
@@ -51,6 +55,10 @@ def _mode_class() -> Any:
         def _should_skip_dynamo(cls) -> bool:
             return False  # skipping it means importing it, which takes seconds
 
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return leaves_compilers_alone
+
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if not hasattr(op, "_schema") or op.namespace == "prim":
                 return _run_op(op, args, kwargs or {})
@@ -59,14 +67,14 @@ def _mode_class() -> Any:
     return Mode
 
 
-def handling_ops(handlers: Sequence[OpHandler]) -> Any:
+def handling_ops(handlers: Sequence[OpHandler], leaves_compilers_alone: bool = False) -> Any:
     """A context that sends each ATen op through the handlers, outermost first, if this release can."""
     if not handlers or not CAN_WATCH_OPS:
         return contextlib.nullcontext()
     handle: OpHandler = _run_op
     for handler in reversed(handlers):
         handle = functools.partial(handler, handle)
-    mode = _mode_class()()
+    mode = _mode_class(leaves_compilers_alone)()
     mode.handle = handle
     return mode
 
@@ -75,8 +83,35 @@ def handling_ops(handlers: Sequence[OpHandler]) -> Any:
 def unobserved() -> Iterator[None]:
     """Hide our own tensor work from autograd and from the op handlers."""
     hidden = torch._C._DisableTorchDispatch() if CAN_WATCH_OPS else contextlib.nullcontext()
-    with hidden, torch.no_grad():
+    with hidden, torch.no_grad(), contextlib.ExitStack() as stack:
+        while is_in_func_transform():
+            stack.enter_context(outside_innermost_transform())
         yield
+
+
+@contextlib.contextmanager
+def ops_unhandled() -> Iterator[None]:
+    """Leave the innermost `handling_ops` for a while, so that torch takes the paths that it usually does."""
+    mode = _our_innermost_mode()
+    if mode:
+        mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        if mode:
+            mode.__enter__()
+
+
+def unhandle_ops_of_node() -> None:
+    """From a hook before a node of the backward graph. Autograd puts the thread's state back after each."""
+    if _our_innermost_mode():
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def _our_innermost_mode() -> Any:
+    depth = torch._C._len_torch_dispatch_stack() if CAN_WATCH_OPS else 0
+    mode = torch._C._get_dispatch_stack_at(depth - 1) if depth else None
+    return mode if mode and isinstance(mode, _mode_class(False)) else None
 
 
 @functools.lru_cache(maxsize=None)
@@ -209,6 +244,13 @@ def storage_address(tensor: torch.Tensor) -> int:
         return 0
 
 
+def storage_key(value: Any) -> Any:
+    """The same for all tensors over one storage, and never used again. None for all but plain tensors."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(value):
+        return None
+    return StorageWeakRef(value.untyped_storage())
+
+
 def has_no_memory(tensor: torch.Tensor) -> bool:
     """The gradient of `sgn`, for one, is a tensor that only stands for zeros."""
     return RELEASE >= (1, 11) and tensor._is_zerotensor()
@@ -245,7 +287,31 @@ def register_first_step_post_hook(optimizer: Any, hook: Callable[..., Any]) -> A
 
 def is_in_func_transform() -> bool:
     """Such as vmap, whose tensors cannot leave it."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
+    return CAN_WATCH_OPS and torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def transform_depth() -> int:
+    return int(torch._C._functorch.current_level())
+
+
+def belongs_to_innermost_transform(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.maybe_get_level(tensor) == transform_depth()
+
+
+def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Under the innermost transform, if that is `jvp`."""
+    if torch._C._functorch.peek_interpreter_stack().key() != torch._C._functorch.TransformType.Jvp:
+        return None
+    with ops_unhandled():
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent
+
+
+def unwrapped_once(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._C._functorch.get_unwrapped(tensor) if belongs_to_innermost_transform(tensor) else tensor
+
+
+def outside_innermost_transform() -> Any:
+    return importlib.import_module("torch._functorch.pyfunctorch").temporarily_pop_interpreter_stack()
 
 
 def communication_hooks_of(module: torch.nn.Module) -> list[tuple[Callable[..., Any], Any]]:
@@ -310,6 +376,10 @@ def on_each_new_parameter(hook: Callable[..., None]) -> Any:
     """A context in which `hook(module, name, parameter)` hears of each. From torch 2.0."""
     register = getattr(torch.nn.modules.module, "register_module_parameter_registration_hook", None)
     return register(hook) if register else contextlib.nullcontext()
+
+
+def on_each_new_buffer(hook: Callable[..., None]) -> Any:
+    return torch.nn.modules.module.register_module_buffer_registration_hook(hook)
 
 
 def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:

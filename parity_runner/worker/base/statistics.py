@@ -18,6 +18,9 @@ _GAP = 1e3  # values this far above 1 and above all others are a population of t
 _UNSQUARABLE = 1e150
 _LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
 _FEWEST_TO_SHOW_CUTTING = 64  # values whose nearest neighbour lies away from zero
+_FEWEST_DRAWS, _MOST_DRAWS = 64, 1 << 16
+_BEYOND_CHANCE = 8.0  # standard errors
+_COARSE_DRAWS = 2.0**-7  # a draw in bfloat16 may be biased by a step of its grid
 _SPREAD_MANTISSAS = 0.08  # their mean distance from their median. Evenly spread ones give 0.125.
 
 
@@ -147,6 +150,22 @@ def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
     if np.abs(mantissas - np.median(mantissas)).mean() < _SPREAD_MANTISSAS:
         return None
     return float(is_cut[usable].mean())
+
+
+def are_drawn_otherwise(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether two independent draws of one size differ in their mean or their spread, beyond all chance."""
+    got, wanted = (
+        dense(side).reshape(-1)[:_MOST_DRAWS].cpu().double().numpy() for side in (actual, expected)
+    )
+    if len(wanted) < _FEWEST_DRAWS or not np.isfinite(wanted).all():
+        return False
+    middle = np.median(wanted)
+    for first, second in ((got, wanted), (np.abs(got - middle), np.abs(wanted - middle))):
+        spread = math.sqrt(first.var() + second.var())
+        allowed = _BEYOND_CHANCE * spread / math.sqrt(len(second)) + _COARSE_DRAWS * np.abs(wanted).mean()
+        if not abs(first.mean() - second.mean()) <= allowed:
+            return True
+    return False
 
 
 def differing_signs(actual: torch.Tensor, expected: torch.Tensor) -> int:

@@ -82,7 +82,9 @@ class Jitter:
 
     def at_boundary(self, values: torch.Tensor, is_addend: bool) -> torch.Tensor:
         """Where ops cannot be watched, the call's inputs are all that can be jittered."""
-        wanted = values.is_floating_point() and (is_addend or not compat.CAN_WATCH_OPS)
+        unwatched = self._observer.unwatched if self._observer else ()
+        is_hidden = self._call.module in unwatched if self._call else bool(unwatched)
+        wanted = values.is_floating_point() and (is_addend or is_hidden or not compat.CAN_WATCH_OPS)
         return self.jittered(values) if wanted else values
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -110,7 +112,7 @@ class Jitter:
                 args[position] = jittered if is_plain else torch.empty_like(arg).copy_(jittered)
         result = proceed(op, args, kwargs)
         for output in compat.op_results(result):
-            if is_real(output):
+            if is_real(output) and not compat.has_no_memory(output):
                 is_plain = output.is_contiguous() and output.dtype == torch.float64
                 if is_plain and family not in _CANCELS_IN_TAIL:
                     self._jitter(output.data)

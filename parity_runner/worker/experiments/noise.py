@@ -38,7 +38,7 @@ def noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
             found = [_noise_of_sum(scope, target, request) for target in request.targets]
     # A call that keeps state in objects of its own may repeat only as part of the whole model.
     whole = request.call if request.call.module == LOSS else CallId(ROOT, 0)
-    for outer in dict.fromkeys([request.call, whole]):
+    for outer in dict.fromkeys([scope.call_id, whole]):
         if None in found:
             with attempt():
                 samples = _sample_noise(replace(scope, call_id=outer), request)

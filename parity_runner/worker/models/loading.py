@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
+from ..protocol import builds
 from ..protocol.error_hints import unknown_choice
 from . import from_builtin, from_file, from_hf, from_op, from_target, from_timm, from_torchvision
 from .data import without_unused_labels
+from .drawn import DrawnTensors
 from .seeding import seed_everything, seed_of_step
 from .source import Batch, Source
 from .weights import load_weights, names_a_file
@@ -31,10 +34,11 @@ def load_source(model: dict[str, Any], job: dict[str, Any]) -> Source:
 
     seed_everything(job["seed"])
     job = dict(job)  # the loader's own, in which it finds the step whose batch is wanted
-    source = LOADERS[kind](model, job)
-    weights = model["weights"]
-    if weights and (kind != "torchvision" or names_a_file(weights)):
-        load_weights(source.model, weights)
+    weights, drawn = model["weights"], DrawnTensors()
+    with drawn.watching() if builds.may_differ(job) else contextlib.nullcontext():
+        source = LOADERS[kind](model, job)
+        if weights and (kind != "torchvision" or names_a_file(weights)):
+            load_weights(source.model, weights)
 
     def make_batch(step: int = 1) -> Batch:
         # The batch must not depend on how many numbers this release's initialisers drew.
@@ -47,4 +51,4 @@ def load_source(model: dict[str, Any], job: dict[str, Any]) -> Source:
             batch, net.function if isinstance(net, from_file.FunctionModule) else net.forward
         )
 
-    return replace(source, make_batch=make_batch)
+    return replace(source, make_batch=make_batch, drawn=drawn.in_model(source.model))

@@ -53,6 +53,11 @@ class Call:
     decides_in: str | None = None  # the dtype of the candidate's latest decision in this call
     hides_ops: bool = False  # it runs a kernel that may take decisions unseen
     hides_draws: bool = False  # it runs a kernel that draws random numbers unseen
+    is_unwatched: bool = False  # observing would upset it, so it runs as it does for its user
+    is_in_transform: bool = False  # such as `vmap`, so that it cannot be made again alone
+    ran_without_autocast: bool = False  # any of its forward pass's arithmetic
+    may_compute_narrow: bool = False  # any of its arithmetic, as against casts on the way in and out
+    has_cast_down: bool = False
     tf32_switches: tuple[bool, bool] | None = None  # as it found them, on a device that has TF32
     tf32_phases: set[str] = field(default_factory=set)  # in which its ops could use TF32
 
@@ -62,6 +67,10 @@ class Call:
     def autocast_under(self, of_setup: str | None) -> str | None:
         """The dtype to make the call again with: the one that it had, or before torch 2.4 the set-up's."""
         return self.autocast if compat.CAN_READ_AUTOCAST else of_setup
+
+    @property
+    def leaves_autocast(self) -> bool:
+        return self.ran_without_autocast and not self.may_compute_narrow
 
     @property
     def kind(self) -> str:
@@ -95,10 +104,20 @@ class CallLog:
         for position, call in enumerate(calls):
             self._positions_of[call.id.module].append(position)
 
+    def __contains__(self, call: CallId) -> bool:
+        return call in self._position
+
     def __getitem__(self, call: CallId) -> Call:
         if call not in self._position:
             raise NotRecorded(call)
         return self.calls[self._position[call]]
+
+    def repeatable(self, call: CallId) -> CallId:
+        """That call, or else the innermost around it that can be made again alone."""
+        found = self.calls[self._position[call]] if call in self._position else None
+        while found and found.is_in_transform and found.parent:
+            found = found.parent
+        return found.id if found else call
 
     def count_before(self, call: CallId, module: str) -> int:
         return bisect.bisect_left(self._positions_of[module], self._position[call])

@@ -8,10 +8,19 @@ import torch
 
 from ..base import compat, devices
 from ..base.tensors import is_real, is_strided, on_cpu, overwrite
-from ..protocol.keys import SIZE_OF
 
 # Called as share(name, draw). It records the draw, or overwrites it with the other side's.
 Sharer = Callable[[str, torch.Tensor], None]
+
+_NUMBERS = {float: torch.float64, int: torch.int64, bool: torch.int64} if compat.CAN_WATCH_OPS else {}
+_LEFT_OUT = {"randint": {"low": 0}, "randint_like": {"low": 0}, "random": {"from": 0}}  # by some overloads
+_FIRST_OPERAND = {
+    "bernoulli": "p",
+    "multinomial": "probabilities",
+    "poisson": "rate",
+    "_standard_gamma": "concentration",
+    "_sample_dirichlet": "concentration",
+}
 
 
 def may_draw(op: Any) -> bool:
@@ -23,18 +32,27 @@ def is_fused(op: Any) -> bool:
     return any("dropout" in name for name in compat.op_argument_names(op))
 
 
-def distribution_of(op: Any, args: Sequence[Any], kwargs: Any) -> dict[str, float]:
-    """Its numbers, and the size of each tensor that it reads. Taking another side's draw hides those."""
-    given = {**compat.op_defaults(op), **compat.op_arguments(op, args, kwargs)}
-    found = {name: value for name, value in given.items() if type(value) is float}
-    if compat.op_family(op) == "native_dropout":
-        return {"p": 1 - found["p"]}  # as `bernoulli_` has it
-    if _only_draws(op) and not compat.op_family(op).endswith("_like"):
-        written = {compat.op_argument_names(op)[position] for position in compat.op_writes(op)}
-        for name, value in given.items():
-            if is_real(value) and name not in written:
-                found[SIZE_OF + name] = float(on_cpu(value).double().norm())
-    return found
+def operands_of(op: Any, args: Sequence[Any], kwargs: Any) -> dict[str, torch.Tensor]:
+    """What it draws with, numbers too. Taking another side's draw would hide a difference in those."""
+    family = compat.op_family(op)
+    given = {**_LEFT_OUT.get(family, {}), **compat.op_defaults(op), **compat.op_arguments(op, args, kwargs)}
+    first = given.pop("self", None)  # which otherwise only gives the shape
+    if family == "native_dropout":
+        given = {"p": 1 - given["p"]}  # as `bernoulli_` has it
+    elif family == "rrelu_with_noise":
+        given = {name: given[name] for name in ("lower", "upper")}
+    elif family in _FIRST_OPERAND and _FIRST_OPERAND[family] not in given:
+        given[_FIRST_OPERAND[family]] = _as_shares(first) if family == "multinomial" else first
+    return {
+        name: value if is_real(value) else torch.tensor(value, dtype=_NUMBERS[type(value)], device="cpu")
+        for name, value in given.items()
+        if (is_real(value) or type(value) in _NUMBERS) and name not in ("out", "pin_memory")
+    }
+
+
+def _as_shares(weights: torch.Tensor) -> torch.Tensor:
+    values = on_cpu(weights).double()
+    return (values / values.sum(-1, True)).to(weights.dtype)
 
 
 def run_sharing_draws(

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Collection, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from ..base import compat, devices, nest
 from ..base.frames import home_of, source_line
 from ..base.micro_batches import in_micro_batches
 from ..base.tensors import dtype_name, is_readable, is_strided
+from ..base.transforms import plain_tensors
 from ..protocol.formats import FORMATS, narrowest
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId, Key
@@ -56,8 +57,11 @@ class Listener:
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         """An op drew these random numbers."""
 
-    def distribution(self, key: Key, describe: Callable[[], dict[str, float]]) -> None:
-        """`describe` gives what that draw was made with, such as a probability."""
+    def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        """The next draw is made with this, such as a probability."""
+
+    def drawn_again(self, key: Key, tensor: torch.Tensor, recomputer: CallId) -> None:
+        """The last draw was made while the backward pass computed part of that call's forward pass again."""
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         """An op is about to branch on these values, at the thresholds `cuts` if they are known."""
@@ -80,13 +84,16 @@ class Observer:
         names: Mapping[int, str],
         device: torch.device,
         journal: Journal,
-        units: Mapping[str, Callable[..., Any]],
+        units: Collection[str],
+        program_for: Callable[[CallId], Callable[..., Any]],
         earlier_calls: Callable[[str], int] = lambda module: 0,
         micro_batches: int = 1,
+        unwatched: Collection[str] = (),
     ) -> None:
-        """`names` are the modules' by id. `units` are run by the given function and not looked into."""
+        """`names` are the modules' by id. `units` are run as programs, and not looked into."""
         self.listener, self.device, self.journal = listener, devices.of(device), journal
-        self._names, self._units, self._micro_batches = names, units, micro_batches
+        self._names, self._units, self._micro_batches = names, set(units), micro_batches
+        self._program_for, self.unwatched = program_for, unwatched
         self.has_tf32 = self.device.has_tf32
         self._earlier_calls = earlier_calls
         self._counts: Counter[str] = Counter()
@@ -109,6 +116,15 @@ class Observer:
     @property
     def current(self) -> Call | None:
         return self._stack[-1] if self._stack else self._backward_owner
+
+    @property
+    def recomputer(self) -> CallId | None:
+        """While a checkpoint computes part of a forward pass again: the call that set it up."""
+        if self._backward_owner is None or not (self._stack or torch.is_grad_enabled()):
+            return None
+        outermost = self._stack[0] if self._stack else self._backward_owner
+        first = next(call for call in self.calls if call.module is outermost.module)
+        return (first.parent if self._stack and first.parent else first).id
 
     @contextlib.contextmanager
     def attached(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
@@ -165,6 +181,8 @@ class Observer:
         if not self._stack:
             self._move_to(owner, phase="backward", node=node_name)
             self._backward_owner = owner
+        if owner.is_unwatched and node_name:
+            compat.unhandle_ops_of_node()
 
     def _move_to(self, call: Call, phase: str, **position: Any) -> None:
         self.wait_for_device()
@@ -182,19 +200,34 @@ class Observer:
             return self._ordinary_call(module, *args, **kwargs)
         source = source_line() or home_of(module, function_of(module))
         call = Call(call_id, module, self.current, source, torch.is_grad_enabled())
+        call.is_unwatched = name in self.unwatched and name not in self._units
+        call.is_in_transform = compat.is_in_func_transform()
         inputs = self._enter(call, nest.packed(args, kwargs))
         self._stack.append(call)
         try:
-            run = self._units.get(name) or functools.partial(self._ordinary_call, module)
+            run = (
+                self._program_for(call_id)
+                if name in self._units
+                else functools.partial(self._ordinary_call, module)
+            )
             run = in_micro_batches(run, self._micro_batches) if name == ROOT else run
             if name in self._units:
                 with _module_call(self._ordinary_call), compat.compiling(True):
                     output = run(*args, **kwargs)
+            elif call.is_unwatched:
+                output = self._run_unwatched(call, functools.partial(run, *args, **kwargs))
             else:
                 output = run(*args, **kwargs)
         finally:
             self._stack.pop()
         self._leave(call, inputs, output)
+        return output
+
+    def _run_unwatched(self, call: Call, run: Callable[[], Any]) -> Any:
+        random_state = self.device.random_state()
+        with _module_call(self._ordinary_call), compat.compiling(True), compat.ops_unhandled():
+            output = run()
+        call.hides_ops, call.hides_draws = True, self.device.random_state() != random_state
         return output
 
     def _enter(self, call: Call, arguments: dict[Any, Any]) -> list[_Input]:
@@ -220,12 +253,14 @@ class Observer:
                 inputs.append(_Input(name, tensor, site))
             return tensor if isinstance(tensor, torch.nn.Parameter) else slots[id(tensor)]
 
-        call.arguments, call.slots = nest.mapped(arguments, take), list(slots.values())
+        call.arguments = nest.mapped(_plain(arguments) if call.is_in_transform else arguments, take)
+        call.slots = list(slots.values())
         self._move_to(call, phase="forward", node=None)
         return inputs
 
     def _leave(self, call: Call, inputs: list[_Input], output: Any) -> None:
-        results = [(name, tensor) for name, tensor in nest.tensors_in(output) if is_readable(tensor)]
+        made = nest.tensors_in(_plain(output) if call.is_in_transform else output)
+        results = [(name, tensor) for name, tensor in made if is_readable(tensor)]
         call.gives_gradient = any(tensor.requires_grad for _, tensor in results)
         if not isinstance(output, torch.Tensor):
             for _, value in nest.leaves_in(output, (np.ndarray, np.generic, float, int)):
@@ -243,7 +278,7 @@ class Observer:
             self._cross(call.key("output", name), tensor, call, call)
         buffers = call.module.named_buffers() if call.is_leaf else compat.own_buffers(call.module)
         with compat.unobserved():
-            for name, buffer in buffers:
+            for name, buffer in () if call.is_in_transform else buffers:
                 if is_readable(buffer):
                     self.listener.value(call.key("buffer", name), buffer, call, call, None)
         self.listener.finished(call)
@@ -277,6 +312,10 @@ class _Input:
     def __init__(self, name: str, tensor: torch.Tensor, site: Site | None) -> None:
         self.name, self.tensor, self.site = name, tensor, site
         self.version, self.hooks = compat.version(tensor), len(compat.hooks_of(tensor))
+
+
+def _plain(value: Any) -> dict[str, torch.Tensor]:
+    return dict(part for name, tensor in nest.tensors_in(value) for part in plain_tensors(name, tensor))
 
 
 @contextlib.contextmanager

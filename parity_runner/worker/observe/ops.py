@@ -72,7 +72,8 @@ class OpWatch:
             self._last_clone = (args[0], result)
         call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
         _note_precision(call, op, args, result)
-        self._observer.note_autocast(call, in_op=True)
+        is_autocast = bool(self._observer.note_autocast(call, in_op=True))
+        _note_width(call, op, args, result, is_autocast, self._observer.in_backward)
         if self._observer.has_tf32 and tf32.reaches(op, args):
             call.tf32_phases.add("backward" if self._observer.in_backward else "forward")
         return result
@@ -80,8 +81,12 @@ class OpWatch:
     def _run(self, run: Callable[[], Any], call: Call, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         def share(name: str, draw: torch.Tensor) -> None:
             key = self._next_key(call, name)._replace(role="draw")
+            for argument, operand in draws.operands_of(op, args, kwargs).items():
+                self._listener.operand(key.operand(argument), operand, call)
             self._listener.draw(key, draw, call)
-            self._listener.distribution(key, lambda: draws.distribution_of(op, args, kwargs))
+            recomputer = self._observer.recomputer
+            if recomputer:
+                self._listener.drawn_again(key, draw, recomputer)
 
         device = self._observer.device
         if draws.may_draw(op):
@@ -115,6 +120,24 @@ class OpWatch:
             if is_real(operand) and not smooth:
                 named = key._replace(name=f"{key.name}.{position}")
                 self._listener.decision(named, operand, call, self._observer.seen_as(operand), cuts)
+
+
+def _note_width(
+    call: Call, op: Any, args: Sequence[Any], result: Any, is_autocast: bool, in_backward: bool
+) -> None:
+    """Whether the call's code keeps its arithmetic out of autocast's reach."""
+    made, given = (
+        [t.element_size() < 4 for t in side if is_real(t)] for side in (compat.op_results(result), args)
+    )
+    if not made:
+        return
+    if compat.op_family(op) not in ("_to_copy", "copy", "clone"):
+        is_reached = is_autocast and not compat.op_has_tag(op, "pointwise")
+        call.may_compute_narrow |= is_reached or any(made) or any(given)
+        call.ran_without_autocast |= not (is_autocast or in_backward)
+    elif not in_backward:
+        call.may_compute_narrow |= call.has_cast_down and any(given) and not any(made)
+        call.has_cast_down |= any(made) and not all(given)
 
 
 def _note_precision(call: Call, op: Any, args: Sequence[Any], result: Any) -> None:

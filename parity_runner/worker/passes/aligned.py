@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Sequence
 
 from ..base.recording import Recording, Writer
-from ..protocol.keys import GRADIENT_ROLES, STEP, CallId, Key, is_inside
+from ..protocol.keys import GRADIENT_ROLES, OPERAND, STEP, CallId, Key, is_inside
 from ..protocol.measurements import Counterpart
 from ..protocol.records import CallRecord
 from .counterparts import place_of, values_of
@@ -46,6 +46,7 @@ class Alignment:
             units=[*header.units, *opaque],
             overwritten_views=[],
             drops_branch=False,
+            redrawn=[],
             has_results=self._theirs.header.has_results,
             is_aligned=True,
         )
@@ -86,7 +87,7 @@ class Alignment:
                 return {"shares": shares, "hooked_by": own["hooked_by"]}
             # The whole gradient is then charged to one call, as if that had put a hook on it.
             return {"shares": [], "hooked_by": own["hooked_by"] or self._around(shares, users)}
-        if counterpart.key.role in (*GRADIENT_ROLES, "draw"):
+        if counterpart.key.role in (*GRADIENT_ROLES, "draw", OPERAND):
             return {}
         # A gradient that is not written here would otherwise count as one that never came.
         is_left_out = counterpart.key.total_gradient not in self._kept and any(

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
+from dataclasses import replace
 from typing import Callable, Dict, Sequence
 
 from ..base import compat
 from ..base.recording import Recording, Writer
 from ..base.statistics import measure
 from ..base.tensors import digest, dtype_name, on_cpu
-from ..observe.calls import CallLog
+from ..observe.calls import Call, CallLog
 from ..observe.graph import graph_rows
 from ..observe.observer import Listener
 from ..protocol.formats import FORMATS, STATISTICS
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import ROOT, CallId, Key
 from ..protocol.measurements import Variation
 from ..step.cpu_ops import CpuFallbacks
 from ..step.failure import failure_of, leave_inputs_on_cpu
@@ -43,9 +44,13 @@ def record(
             dtype=placed.dtype,
             device=placed.device.type,
             units=list(units),
+            with_constants=stepper.with_constants,
+            unwatched=sorted(observer.unwatched),
             quantized=placed.quantized,
             saw_ops=observer.sees_ops and compat.CAN_WATCH_OPS,
         )
+        if placed.first_batch and set(units) - {ROOT, *placed.layer_units()}:
+            failure_of(stepper, lambda: _convert_as_in_first_step(stepper, units))
         for _ in range(placed.execution.warm_up_runs(placed.setup)):
             # If this raises, so will the recorded run, having stored what came before.
             failure_of(stepper, lambda: stepper.run_step(stepper.observer(Listener(), units)))
@@ -65,8 +70,27 @@ def record(
             logs[folder] = CallLog(observer.calls)
         for call in observer.calls:
             recorder.note_ops(call)
+        digests = results.digests()
+        if placed.setup["autocast"] and not placed.execution.sees_ops and ROOT not in units:
+            for call in _eager_calls(stepper):
+                if call.is_leaf and call.id in logs[folder]:
+                    writer.note(call=call.id, leaves_autocast=call.leaves_autocast)
         writer.note(complete=True)
-    return results.digests()
+    return digests
+
+
+def _eager_calls(stepper: Stepper) -> list[Call]:
+    """A program's ops go unseen, but its source says which precision it asks for."""
+    eager = replace(stepper, watches_ops=True)
+    observer = eager.observer(Listener(), ())
+    return [] if failure_of(eager, lambda: eager.run_step(observer)) else observer.calls
+
+
+def _convert_as_in_first_step(stepper: Stepper, units: Sequence[str]) -> None:
+    """The whole program was traced then, and its parts must take the same things for fixed."""
+    batch = stepper.placed.fresh_batch(stepper.placed.first_batch)
+    stepper.placed.reset(stepper.placed.model)
+    stepper.step(batch, stepper.observer(Listener(), units), None, (), with_state=False)
 
 
 def retrace(stepper: Stepper, units: Sequence[str]) -> CallLog:

@@ -17,7 +17,7 @@ import torch
 
 from ..base.recording import Recording
 from ..protocol.formats import FORMATS
-from ..protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, STEP, Key
+from ..protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, STEP, Key
 from ..protocol.measurements import Counterpart
 from .pair import Pair, statistics_of
 
@@ -65,6 +65,24 @@ class Counterparts:
             return []
         joined = (self._joined(theirs[index::period], ours[index::period]) for index in range(period))
         return [each for group in joined for each in group if each.key.op_family == each.parts[0].op_family]
+
+    def of_operands(self, draws: list[Counterpart]) -> tuple[list[Counterpart], list[Counterpart]]:
+        """What those draws were made with: the tensors, and the single numbers."""
+        tensors, numbers, by_draw = [], [], {(each.key.call, each.key.name): each for each in draws}
+        for key in (key for key in self._ours.entries if key.role == OPERAND):
+            draw = by_draw.get((key.call, key.name.partition(".")[0]))
+            parts = [part.operand(key.argument) for part in draw.parts] if draw else []
+            if not draw or not all(part in self._theirs.entries for part in parts):
+                continue
+            shapes = self._theirs.entries[parts[0]]["shape"], self._ours.entries[key]["shape"]
+            is_split = draw.dimension is not None and draw.dimension < min(map(len, shapes))
+            if shapes == ([], []):
+                numbers.append(Counterpart(key, parts[:1]))
+            elif shapes[0] == shapes[1]:
+                tensors.append(self._measured(Counterpart(key, parts[:1])))
+            elif is_split and shapes[1][draw.dimension] == draw.length:
+                tensors.append(self._measured(replace(draw, key=key, parts=parts)))
+        return tensors, numbers
 
     def _is_drawn_alike(self, source: Key, key: Key) -> bool:
         """One side may have merged dimensions, such as the batch and the heads, but not swapped any."""
@@ -120,7 +138,7 @@ class Counterparts:
             self._errors[place] = _distance(
                 counterpart.key, values_of(self._theirs, counterpart), self._ours[counterpart.key]
             )
-        return replace(counterpart, error=self._errors[place])
+        return replace(counterpart, error=self._errors[place], position=own["offset"])
 
 
 def place_of(theirs: Recording, counterpart: Counterpart) -> tuple[object, ...]:

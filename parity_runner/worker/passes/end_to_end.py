@@ -16,7 +16,7 @@ from ..base.tensors import dense, dtype_name, on_cpu
 from ..observe.calls import Call
 from ..observe.observer import Listener
 from ..protocol import trace
-from ..protocol.keys import GRADIENT_ROLES, ROOT, CallId, Key
+from ..protocol.keys import GRADIENT_ROLES, ROOT, STEP, CallId, Key
 from ..protocol.measurements import EndToEndRow
 from ..protocol.messages import Differences, FreeRunSetting
 from ..step.failure import failure_of
@@ -105,8 +105,8 @@ class FreeRun:
             return Differences(failure=self.failure)
         plain, pager = self._plain, self._placed.pager
         # A gradient that only the recorded run has is a stray, and says nothing of drift.
-        recorded = Recording(os.path.join(self.setting.trace, trace.LAYERS)).entries
-        strays = {key._replace(module=ROOT) for key in recorded if key.is_result} - set(plain.entries)
+        layers = Recording(os.path.join(self.setting.trace, trace.LAYERS))
+        strays = {key._replace(module=ROOT) for key in layers.entries if key.is_result} - set(plain.entries)
         results = {key: tensor for key, tensor in self._results.items() if key not in strays}
         tokens = top_tokens(self._placed, plain, self._results)
         compared = set(self._placed.partners.compared)
@@ -114,6 +114,11 @@ class FreeRun:
             key: row for key, row in self._dropped.items() if key in results and pager.is_away(results[key])
         }
         rows = _end_to_end(plain, results, known)
+        # The plain run may have asked for fewer inputs' gradients, and then the recorded run's stand in.
+        whole = os.path.join(self.setting.trace, trace.WHOLE)
+        recorded = Recording(whole) if os.path.isdir(whole) else layers
+        for key in sorted(key for key in strays if key.role == "grad_input" and key in self._results):
+            rows.append(_row(key, recorded.get(key._replace(module=STEP)), dense(self._results[key])))
         rows = [row for row in rows if row.key.role != "param_grad" or row.key.name in compared]
         for row in (row for row in rows if row.key.role in GRADIENT_ROLES):
             row.max_abs /= self._placed.job["loss_scale"] or 1

@@ -7,19 +7,22 @@ import math
 import random
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from ..base.recording import Recording, Writer
+from ..base.tensors import dense, on_cpu
 from ..observe.calls import Call
 from ..protocol.formats import STATISTICS
-from ..protocol.keys import GRADIENT_ROLES, SIZE_OF, STEP, CallId, Key
+from ..protocol.keys import GRADIENT_ROLES, STEP, Key
 from ..protocol.measurements import Counterpart, Measurement
 from ..protocol.messages import OtherDraw, Pairing, PairUp
 from ..protocol.records import Failure
+from ..step import workload
 from ..step.failure import failure_of
+from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
 from .aligned import Alignment
 from .capture import record
@@ -40,7 +43,6 @@ class _Follower(Recorder):
         super().__init__(writer)
         self._candidate, self._draws = candidate, draws
         self._outside_state: object = None
-        self._distributions: dict[CallId, dict[str, dict[str, float]]] = {}
 
     def started(self, call: Call) -> None:
         self._note_outside_draws(call.parent)
@@ -65,10 +67,6 @@ class _Follower(Recorder):
         if self._draws:
             take_draw(self._draws, key, tensor)
         super().draw(key, tensor, owner)
-
-    def distribution(self, key: Key, describe: Callable[[], dict[str, float]]) -> None:
-        self._distributions.setdefault(key.call, {})[key.name] = describe()
-        self._writer.note(call=key.call, distributions=self._distributions[key.call])
 
 
 def record_own_step(stepper: Stepper, folder: str, draws: Recording | None) -> Failure | None:
@@ -95,34 +93,55 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
             return Pairing(failure)
         ours = Recording(request.own)
     found, unfit = Counterparts(theirs, ours).at_boundaries()
+    operands, numbers = Counterparts(theirs, ours).of_operands(draws)
     modules = {name.rpartition(".")[0] for name in placed.partners.derived}
     made = {e["offset"] for key, e in ours.entries.items() if key.role == "output" and key.module in modules}
     found = [replace(each, is_derived=ours.entries[each.key]["offset"] in made) for each in found]
     results = dict(_results_in(theirs, ours, set(placed.partners.compared)))
     forward = {key: each for key, each in results.items() if key.role not in GRADIENT_ROLES}
+    in_operands = max((each.error for each in operands), default=0.0)  # results too, as the draws hide them
     return Pairing(
         None,
-        distance=_distance(results, STATISTICS),
-        forward_distance=_distance(forward, ["rms"]),
+        distance=max(_distance(results, STATISTICS), in_operands),
+        forward_distance=max(_distance(forward, ["rms"]), in_operands),
         shapes_differ=any(key.role == "output" and each is None for key, each in results.items()),
-        counterparts=found,
+        counterparts=[*found, *operands],
         has_draws=has_draws,
         draws=draws,
-        other_draws=list(_other_draws(theirs, ours, draws)),
+        other_draws=list(_other_draws(theirs, ours, numbers)),
+        kept_gradients=dict(_kept_gradients(theirs, placed)),
         unfit=unfit,
         calls=list(ours.calls.values()),
     )
 
 
-def _other_draws(theirs: Recording, ours: Recording, draws: list[Counterpart]) -> Iterator[OtherDraw]:
-    for draw in draws:
-        source = draw.parts[0]
-        first = theirs.call(source.call).distributions.get(source.name, {})
-        second = ours.call(draw.key.call).distributions.get(draw.key.name, {})
-        for name in (name for name in first if name in second):
-            is_of_a_part = draw.dimension is not None and name.startswith(SIZE_OF)
-            if not is_of_a_part and not math.isclose(first[name], second[name], rel_tol=_SAME_DISTRIBUTION):
-                yield OtherDraw(source, name, first[name], second[name])
+def _other_draws(theirs: Recording, ours: Recording, numbers: list[Counterpart]) -> Iterator[OtherDraw]:
+    for each in numbers:
+        source = each.parts[0]
+        first, second = float(theirs[source]), float(ours[each.key])
+        if not math.isclose(first, second, rel_tol=_SAME_DISTRIBUTION):
+            yield OtherDraw(source, first, second)
+
+
+def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[str, float]]:
+    """A reordered weight's gradient has the same values in another order. Any other must at least exist."""
+    partners = placed.partners
+    groups = workload.grouped(dict(placed.model.named_parameters()), partners)
+    sides = {
+        name: (theirs.get(Key(STEP, 0, "param_grad", name)), workload.gradient_of(name, groups[name], theirs))
+        for name in partners.uncompared
+        if name in groups
+    }
+    sizes = {
+        name: [0.0 if g is None else float(dense(g).norm()) for g in pair] for name, pair in sides.items()
+    }
+    least = _LEAST_SIZE * max((max(pair) for pair in sizes.values()), default=0.0)
+    for name, (first, second) in sides.items():
+        if name in partners.reordered and first is not None and second is not None:
+            first, second = (on_cpu(side).double().reshape(-1).sort()[0] for side in (first, second))
+            yield name, float((first - second).norm()) / (max(*sizes[name], least) or 1.0)
+        elif not min(sizes[name]) and max(sizes[name]) > least:
+            yield name, 1.0
 
 
 def _results_in(

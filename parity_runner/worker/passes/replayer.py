@@ -12,6 +12,7 @@ from typing import Any, Callable
 import torch
 
 from ..base.recording import Recording
+from ..base.statistics import are_drawn_otherwise
 from ..base.tensors import dense, is_complex, is_readable, on_cpu, overwrite
 from ..observe.calls import Call
 from ..observe.gradients import Share, Site
@@ -32,6 +33,7 @@ class Replayer(Listener):
         on_pair: Callable[[Pair], None],
         disturb: Callable[[torch.Tensor, bool], torch.Tensor] | None = None,
         is_reference: bool = True,
+        checks_draws: bool = False,
     ) -> None:
         """`disturb(values, is_addend)` may alter recorded values before they are used.
 
@@ -39,7 +41,7 @@ class Replayer(Listener):
         """
         self._recording, self._on_pair, self._is_reference = recording, on_pair, is_reference
         self._disturb = disturb or (lambda values, is_addend: values)
-        self._complete = recording.header.complete
+        self._complete, self._checks_draws = recording.header.complete, checks_draws
         self.wants_results = self.wants_inner_gradients = recording.header.has_results
         self._overwritten_views = recording.header.overwritten_views
         self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
@@ -116,7 +118,7 @@ class Replayer(Listener):
         running, last_taken = total, None
         for key, share in shares.items():
             if same_users or self._stands_alone(site, share.owner):
-                running, last_taken = self._take_share(key, share, total, running), key
+                running, last_taken = self._take_share(site, key, share, total, running), key
         if "shares" in entry:
             taken = entries.get(last_taken, {}) if last_taken and len(shares) == 1 else {}
             if taken.get("offset") != entry["offset"]:
@@ -139,7 +141,9 @@ class Replayer(Listener):
         passed = slot in owner.passed_through or slot in theirs.passed_through
         return slot is not None and owner.is_leaf and bool(theirs.is_leaf) and not passed
 
-    def _take_share(self, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor) -> torch.Tensor:
+    def _take_share(
+        self, site: Site, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor
+    ) -> torch.Tensor:
         """Compare one share, and swap it for the recorded one in the running total."""
         is_total = share.parts[0] is total
         read = dense if self._is_reference else on_cpu
@@ -147,7 +151,7 @@ class Replayer(Listener):
         if key in self._recording.entries:
             recorded = self._compare(key, share.owner.id, "backward", computed)
         elif self._complete and share.owner.id not in self._adrift:
-            self._on_pair(Pair(key, share.owner.id, "backward", None, computed, "missing"))
+            self._on_pair(Pair(key, self._cutter(site, share.owner), "backward", None, computed, "missing"))
             recorded = torch.zeros_like(dense(computed))
         else:
             recorded = None
@@ -188,9 +192,20 @@ class Replayer(Listener):
                 return None
         for key, share in shares.items():
             problem = self._adrift.get(share.owner.id, "missing")
-            self._on_pair(Pair(key, share.owner.id, "backward", None, total, problem))
+            self._on_pair(Pair(key, self._cutter(site, share.owner), "backward", None, total, problem))
         # No gradient is a gradient of zero, and so the layers before it are not blamed too.
         return torch.zeros_like(total)
+
+    def _cutter(self, site: Site, user: Call) -> CallId:
+        """Of a gradient that never came. If a call was given a detached tensor, its caller cut it."""
+        cutter, call = user, user
+        while call.parent and call in site.slots:
+            if not self._recording.entries.get(call.key("input", site.slots[call]), {}).get(
+                "requires_grad", True
+            ):
+                cutter = call.parent
+            call = call.parent
+        return cutter.id
 
     def results(self, results: Results) -> None:
         self.unread = results.unread
@@ -201,10 +216,33 @@ class Replayer(Listener):
         return recorded_epsilon_dtype(self._recording, call)
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        recorded = self._recording.get(key) if self._checks_draws else None
+        if (
+            recorded is not None
+            and recorded.numel() == dense(tensor).numel()
+            and are_drawn_otherwise(recorded, tensor)
+        ):
+            self._on_pair(Pair(key, owner.id, "forward", recorded, tensor, "distribution"))
         call = None if take_draw(self._recording, key, tensor) else owner
         while call is not None:
             self._adrift.setdefault(call.id, "unshared_draw")
             call = call.parent if self._recording.header.is_aligned else None  # its output may have no anchor
+
+    def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        recorded = self._recording.get(key)
+        if recorded is None or not self._is_reference:
+            return
+        if recorded.numel() == tensor.numel():
+            recorded = recorded.view(tensor.shape)
+        elif 1 in (recorded.numel(), tensor.numel()):  # one side gives a number for all elements
+            recorded, tensor = (
+                side.contiguous() for side in torch.broadcast_tensors(recorded, on_cpu(tensor))
+            )
+        else:  # and so the draw is of no use either
+            return
+        if tensor.dim() or recorded.item() != tensor.item():
+            problem = self._adrift.get(owner.id, problem_between(recorded, tensor))
+            self._on_pair(Pair(key, owner.id, "forward", recorded, tensor, problem))
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         entry = self._recording.entries.get(key)

@@ -10,15 +10,17 @@ import time
 from dataclasses import replace
 from typing import Any, Callable, Sequence
 
-from ..base import devices
+from ..base import compat, devices
 from ..base.recording import Recording, Writer
 from ..base.tensors import on_cpu
 from ..observe.observer import Listener
 from ..observe.results import Results
+from ..protocol import builds
 from ..protocol.keys import ROOT
 from ..protocol.measurements import MaskCheck
 from ..protocol.records import Distinct, TraceSummary
 from ..protocol.trace import (
+    DROPOUTS,
     GOING_ON,
     LAYERS,
     LOST,
@@ -34,6 +36,8 @@ from ..protocol.trace import (
 from ..step.failure import failure_of, leave_inputs_on_cpu
 from ..step.step import Stepper
 from .capture import CallLogs, Digests, locate_variation, record
+from .dropouts import list_dropouts
+from .interference import is_upset, leave_changed_modules_alone, leave_raising_modules_alone
 from .ledger import Strays
 from .masks import check_masks
 
@@ -72,13 +76,39 @@ class TraceStages:
         self._has_own_program = stepper.adds_input_gradients
 
     def run(self) -> None:
-        if self._record_all() and self._run_unobserved() and self._train():
+        runs_through = self._record_all() and self._run_unobserved()
+        if runs_through and self._leave_upset_modules_alone():
+            runs_through = self._record_all() and self._run_unobserved()
+        self._runs.unwatched = sorted(self._placed.unwatched)
+        if runs_through and self._train():
             self._runs.strays = list(self._strays.rows.values()) if self._strays else None
             if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._may_vary():
                 self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
             self._find_declined()
         else:
             self._go_on()
+
+    def _leave_upset_modules_alone(self) -> bool:
+        """Returns whether there are any. All that was recorded is then void."""
+        runs, stepper, folder = self._runs, self._stepper, os.path.join(self._folder, LAYERS)
+        if not (self._placed.execution.sees_ops and compat.CAN_WATCH_OPS) or runs.distinct:
+            return False
+        before, strays = self._placed.unwatched, self._strays.rows.values() if self._strays else ()
+
+        def search() -> None:
+            if LAYERS in runs.failures:
+                leave_raising_modules_alone(stepper, lambda: record(stepper, folder + "-probe", (), {}))
+                shutil.rmtree(folder + "-probe")
+            else:
+                leave_changed_modules_alone(stepper, Recording(folder))
+
+        if LAYERS in runs.failures or any(is_upset(self._placed, row.statistics) for row in strays):
+            self._stage(PROBE, "finding the modules that observing upsets", search)
+        if self._placed.unwatched == before:
+            return False
+        shutil.rmtree(os.path.join(self._folder, WHOLE), ignore_errors=True)
+        runs.failures, runs.recordings, self._recorded, self._plain = {}, [], {}, []
+        return True
 
     def _may_vary(self) -> bool:
         """A device that defers its work fuses other ops once it is observed, so only its plain runs tell."""
@@ -141,6 +171,7 @@ class TraceStages:
         if not self._repeat(stepper, self._baseline(stepper)):
             return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
         self._check_masks(stepper)
+        self._list_dropouts()
         self._repeated = stepper
         if self._placed.source.seen and not self._stage(PLAIN, "running plainly", self._account_for_the_loop):
             return False
@@ -195,6 +226,7 @@ class TraceStages:
         failures = self._runs.failures
         if LOST in failures:
             return False
+        self._runs.stages += [] if name in self._runs.stages else [name]
         save_summary(self._folder, self._summary)
         self._stepper.journal.begin(activity)
         self._stepper.journal.write(stage=name)
@@ -259,6 +291,17 @@ class TraceStages:
 
     def _locate_variation(self) -> None:
         self._runs.variation = locate_variation(self._stepper, Recording(os.path.join(self._folder, LAYERS)))
+
+    def _list_dropouts(self) -> None:
+        def run() -> None:
+            self._runs.dropouts = list_dropouts(self._stepper)
+
+        if (
+            self._placed.draws != "replayed"
+            and builds.may_differ(self._placed.job)
+            and LAYERS in self._recorded
+        ):
+            self._stage(DROPOUTS, "listing its dropout", run)
 
     def _check_masks(self, stepper: Stepper) -> None:
         def run() -> None:

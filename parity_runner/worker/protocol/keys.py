@@ -11,7 +11,7 @@ LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 INNER_GRADIENT = "inner_gradient"  # the role of one that the model takes within its forward pass
-SIZE_OF = "the size of "  # before the name of a random op's argument that is a tensor
+OPERAND = "operand"  # the role of what a random op draws with
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
@@ -77,9 +77,18 @@ class Key(NamedTuple):
         role, _, name = self.name.partition(".")
         return name if (self.role, role) == ("output", "input") and name else None
 
+    def operand(self, argument: str) -> "Key":
+        """Of a draw."""
+        return self._replace(role=OPERAND, name=f"{self.name}.{argument}")
+
+    @property
+    def argument(self) -> str:
+        """Of a draw's operand."""
+        return self.name.partition(".")[2]
+
     @property
     def op_family(self) -> str:
-        """Of a draw, a decision or picks."""
+        """Of a draw, its operand, a decision or picks."""
         return self.name.partition("#")[0]
 
 

@@ -92,6 +92,7 @@ class Counterpart:
     fits: bool = True  # or else it is only a namesake, of another shape or dtype
     is_derived: bool = False  # a module made it whose weights were computed from the other side's
     error: float = 0.0  # relative, with nothing anchored
+    position: int = 0  # grows in the order of computing, and is the same for all names of one tensor
 
 
 @dataclass
@@ -122,6 +123,15 @@ class MaskCheck:
     errors: List[float] = field(default_factory=list)
     controls: List[float] = field(default_factory=list)
     error: Optional[str] = None  # that the model raised
+
+
+@dataclass
+class Dropout:
+    """All of one module's own dropout at one rate, in a forward pass."""
+
+    module: str
+    rate: float
+    elements: int  # that it could drop. 1 where only the rate is known, as of stochastic depth.
 
 
 @dataclass

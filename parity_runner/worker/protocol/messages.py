@@ -12,8 +12,18 @@ from .codec import decoded
 from .draw_sharing import draw_sharing
 from .formats import Precision
 from .keys import STEP, CallId, Key
-from .measurements import Counterpart, DerivativeAnswer, EndToEndRow, Figures, SharedNan, TensorRow, UpdateRow
+from .measurements import (
+    Counterpart,
+    DerivativeAnswer,
+    Dropout,
+    EndToEndRow,
+    Figures,
+    SharedNan,
+    TensorRow,
+    UpdateRow,
+)
 from .records import (
+    BuiltWeights,
     CallRecord,
     Config,
     Description,
@@ -123,21 +133,17 @@ class Rehearse(Request[Optional[Size]]):
 
 
 @dataclass
-class BuiltWeights:
-    parameters: Dict[str, List[float]] = field(default_factory=dict)  # a few values of each
-    buffers: Dict[str, str] = field(default_factory=dict)  # a digest of each, but for running statistics
-    saved: List[str] = field(default_factory=list)  # the buffers that its state dict has
+class DescribeWeights(Request[BuiltWeights]):
+    """Before the side prepares or loads a workload. The fields are as in `Prepare`."""
 
-
-@dataclass
-class SampleWeights(Request[BuiltWeights]):
     activity = "listing its weights"
-    dtype: str  # to round them to
+    dtypes: List[str]
+    built_dtypes: Dict[str, str]
 
 
 @dataclass
 class TakeNames(Request[None]):
-    """Of another implementation than the candidate's, before it prepares or loads a workload."""
+    """Of another build than the candidate's, before it prepares or loads a workload."""
 
     activity = "taking the candidate's names"
     partners: Partners
@@ -194,6 +200,7 @@ class RecordStep(Request[Optional[Failure]]):
     into: Recorded
     units: List[str]  # the modules to run as one program each
     keeps_branches: bool  # from being dropped by stochastic depth
+    with_constants: bool  # as in `RecordingHeader`
 
 
 @dataclass
@@ -303,6 +310,8 @@ class Replayed:
     only_replayed: List[CallId]
     own_autocast: List[OwnAutocast] = field(default_factory=list)
     in_float32: List[str] = field(default_factory=list)  # the ops that have no float64 form
+    unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
+    changed_statistics: List[str] = field(default_factory=list)  # if any of the reference's state is its own
 
 
 @dataclass
@@ -339,8 +348,7 @@ class RecordOwnStep(Request[OwnStep]):
 class OtherDraw(NamedTuple):
     """A draw that pairs up, but is made with another argument on each side."""
 
-    key: Key
-    argument: str
+    key: Key  # of the operand
     theirs: float
     ours: float
 
@@ -355,6 +363,8 @@ class Pairing:
     has_draws: bool = False
     draws: List[Counterpart] = field(default_factory=list)
     other_draws: List[OtherDraw] = field(default_factory=list)
+    # By weight that each side keeps: how far apart its gradients are, as far as they can be compared.
+    kept_gradients: Dict[str, float] = field(default_factory=dict)
     unfit: List[Key] = field(default_factory=list)  # tensors with namesakes that no joining makes them fit
     calls: List[CallRecord] = field(default_factory=list)
 
@@ -387,6 +397,21 @@ class ListOwnGradients(Request[Optional[List[str]]]):
     """The parameters that get one where only the user's own inputs ask for theirs. None if that raises."""
 
     activity = "running with the user's own input gradients"
+    recording: Recorded
+
+
+@dataclass
+class MeasureEffects(Request[List[float]]):
+    """The reply is empty if the model raises."""
+
+    activity = "measuring how much a tensor matters"
+    recording: Recorded
+    keys: List[Key]
+
+
+@dataclass
+class ListDropouts(Request[Optional[List[Dropout]]]):
+    activity = "listing its dropout"
     recording: Recorded
 
 

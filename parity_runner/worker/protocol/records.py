@@ -6,10 +6,15 @@ from typing import Any, Dict, List, NamedTuple, Optional
 from .executions import EXECUTIONS, Execution
 from .formats import nominal
 from .keys import ROOT, CallId, Key
-from .measurements import MaskCheck, TensorRow, Variation
+from .measurements import Dropout, MaskCheck, TensorRow, Variation
 
 # A section of the user's config, as `config/schema.py` describes it.
 Config = Dict[str, Any]
+
+
+def releases_differ(ours: Dict[str, Any], theirs: Dict[str, Any]) -> bool:
+    """Of two sides' environments."""
+    return any(ours[name] != theirs[name] for name in {"torch", "torchvision"} & ours.keys() & theirs.keys())
 
 
 @dataclass
@@ -57,13 +62,20 @@ class CallRecord:
     epsilons: List[str] = field(default_factory=list)
     hides_ops: bool = False
     hides_draws: bool = False
-    # Only in a step that is to be paired up: whether it drew from Python or numpy, and each draw's arguments.
+    # Only in a step that is to be paired up: whether it drew from Python or numpy.
     draws_outside: bool = False
-    distributions: Dict[str, Dict[str, float]] = field(default_factory=dict)
     tf32_phases: Optional[List[str]] = None  # None in format 1
     boundary_dtypes: List[str] = field(default_factory=list)
     autocast: Optional[str] = None
     used_autocast: Optional[str] = None
+    leaves_autocast: bool = False
+
+
+class Redrawn(NamedTuple):
+    """A draw that came out otherwise when the backward pass made it again."""
+
+    key: Key
+    recomputer: CallId
 
 
 @dataclass
@@ -71,12 +83,15 @@ class RecordingHeader:
     dtype: Optional[str] = None
     device: Optional[str] = None
     units: List[str] = field(default_factory=list)  # the modules that each ran as one program
+    with_constants: bool = False  # exported layers held their weights, which no trial can then vary
+    unwatched: List[str] = field(default_factory=list)  # the modules that observing would upset
     saw_ops: bool = False
     # By module with quantised weights: their relative distance from the workload's.
     quantized: Dict[str, float] = field(default_factory=dict)
     graph: List[Dict[str, Any]] = field(default_factory=list)  # rows of graph.parquet
     overwritten_views: List[Key] = field(default_factory=list)
     drops_branch: bool = False  # a random mask was all zeros
+    redrawn: List[Redrawn] = field(default_factory=list)
     has_results: bool = False  # False in format 1
     unread: Dict[str, str] = field(default_factory=dict)  # the type of each output that cannot be read
     lacks_gradient: bool = False
@@ -97,6 +112,8 @@ class WorkloadHeader:
     input_gradients: List[str] = field(default_factory=list)  # the inputs that came requiring one
     dtypes: List[str] = field(default_factory=list)  # of the sides: values are rounded to the narrowest
     step: int = 1
+    varied: List[str] = field(default_factory=list)  # the constants that are stored with other values
+    varied_alone: List[str] = field(default_factory=list)  # and those that their one side varies as it loads
 
 
 @dataclass
@@ -138,6 +155,32 @@ class Size:
 
 
 @dataclass
+class BuiltWeight:
+    """A parameter or buffer, before anything of ours has touched it."""
+
+    kind: str  # parameter, statistic or buffer
+    dtype: str
+    shape: List[int]
+    is_saved: bool  # in the state dict
+    is_drawn: Optional[bool]  # see `models/drawn.py`. None if its release cannot tell.
+    constant: Optional[float]  # the value of all its elements
+    digest: str
+    rounded_digest: str  # once it is rounded for the job
+    unordered_digest: str
+    total: float
+    sample: List[float]
+    transposed_sample: List[float]
+
+
+@dataclass
+class BuiltWeights:
+    dtypes: List[str]  # of the sides, for the rounding
+    tensors: Dict[str, BuiltWeight] = field(default_factory=dict)
+    variable: List[str] = field(default_factory=list)  # the constants that may be given other values
+    attributes: List[str] = field(default_factory=list)  # plain tensors, which no optimizer would find
+
+
+@dataclass
 class Description:
     """A side, once it has found its device and built its model."""
 
@@ -153,6 +196,7 @@ class Description:
     built_dtypes: Dict[str, str] = field(default_factory=dict)  # of its state, under dtype=as_built
     self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
     size: Size = field(default_factory=Size)
+    weights: Optional[BuiltWeights] = None  # if they were asked for. None before format 3.
 
     @property
     def dtype(self) -> str:
@@ -161,6 +205,9 @@ class Description:
     @property
     def execution(self) -> Execution:
         return EXECUTIONS[self.setup["execution"]]
+
+    def is_another_release_than(self, other: "Description") -> bool:
+        return releases_differ(self.environment, other.environment)
 
     @property
     def is_arbiter(self) -> bool:
@@ -175,18 +222,19 @@ class Description:
 
 @dataclass
 class Partners:
-    """How another implementation's modules and weights answer to the candidate's."""
+    """How another build's modules and weights answer to the candidate's, by the candidate's names."""
 
     names: Dict[str, str]  # the candidate's name for each of its own
     joined: Dict[str, List[str]]  # its own weights that one of the candidate's is made of, in order
     compared: List[str]  # the weights whose gradients mean the same on both sides
-    derived: List[str] = field(default_factory=list)  # namesakes of which each side keeps its own values
-    constants: List[str] = field(default_factory=list)  # buffers that differ, and are part of each formula
-    replaced: List[str] = field(default_factory=list)  # buffers that differ, and are shared as weights are
-
-    @property
-    def kept(self) -> List[str]:
-        return self.derived + self.constants
+    kept: List[str] = field(default_factory=list)  # namesakes of which each side keeps its own values
+    derived: List[str] = field(default_factory=list)  # the parameters among those
+    reordered: List[str] = field(default_factory=list)  # those with the same values in other places
+    wide: List[str] = field(default_factory=list)  # those that are not rounded to the candidate's dtype
+    # Namesakes that may mean something else on each side, as may their gradients and new values.
+    uncompared: List[str] = field(default_factory=list)
+    varied_alike: Optional[List[str]] = None  # the shared constants to vary. None is all.
+    varied_alone: List[str] = field(default_factory=list)  # constants with no partner, on either side
 
     @property
     def one_to_one(self) -> List[str]:
@@ -212,6 +260,7 @@ class Loaded:
     workload_notes: List[str]
     trains_rnns: bool = False
     refuses_train: bool = False
+    varied: List[str] = field(default_factory=list)  # as in the workload's header
 
 
 class Distinct(NamedTuple):
@@ -231,8 +280,11 @@ class Runs:
     variation: List[Variation] = field(default_factory=list)
     strays: Optional[List[TensorRow]] = None  # None if the other runs were not held against the recorded one
     masks: Optional[MaskCheck] = None
+    dropouts: Optional[List[Dropout]] = None  # that it asks for, if those were switched off
+    stages: List[str] = field(default_factory=list)  # that were begun
     warnings: List[str] = field(default_factory=list)
     unconverted: List[str] = field(default_factory=list)  # the layers that ran eagerly, for want of a program
+    unwatched: List[str] = field(default_factory=list)  # as in `RecordingHeader`
     declined: List[str] = field(default_factory=list)  # the units whose programs ran only torch's own ops
     adaptations: List[str] = field(default_factory=list)  # what was changed to make the model run
     loss: Optional[float] = None  # of the run that the next step goes on from

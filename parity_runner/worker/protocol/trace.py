@@ -12,12 +12,12 @@ from .codec import decoded, encoded
 from .errors import SetupError
 from .records import Description, Loaded, Origin, Runs, TraceSummary
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 WORKLOAD, LAYERS, WHOLE, OWN, PLAIN = "workload", "layers", "whole", "own", "plain"
 UPDATE = "update"  # the optimizer's step, and the state that the next step starts from
 STEPS = "steps"  # holds a trace for each step after the first
-VARIATION, MASKS, PROBE = "variation", "masks", "probe"  # stages that leave no recording
+VARIATION, MASKS, PROBE, DROPOUTS = "variation", "masks", "probe", "dropouts"  # stages with no recording
 GOING_ON = "going_on"  # the stage that records the layers again, past the ops that fail
 LOST = "lost"  # among a trace's failures, the one that ended its worker or broke its device
 CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"

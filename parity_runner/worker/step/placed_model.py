@@ -10,7 +10,16 @@ import torch
 from ..base import compat, devices, nest
 from ..base.paging import Pager
 from ..base.recording import Recording
-from ..base.tensors import dtype_name, is_complex, is_quantized, is_strided, is_wrapper, laid_out, on_cpu
+from ..base.tensors import (
+    dtype_name,
+    is_complex,
+    is_quantized,
+    is_real,
+    is_strided,
+    is_wrapper,
+    laid_out,
+    on_cpu,
+)
 from ..models import Source
 from ..models.seeding import seed_everything, seed_of_step
 from ..protocol.errors import SetupError
@@ -20,6 +29,7 @@ from ..protocol.keys import LOSS
 from ..protocol.records import Loaded, Partners, Unmatched
 from . import placement, subclasses, workload
 from .batches import load_batch
+from .constants import is_statistic, vary_alone
 from .layouts import layout_of
 from .loss import Loss
 from .paged_weights import page_weights
@@ -47,7 +57,11 @@ class PlacedModel:
         self.draws = "replayed"
         self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
         self.batch: Any = None
+        self.first_batch: Any = (
+            None  # once there is a later one, if programs keep the shapes that they first got
+        )
         self.inputs_on_cpu: set[str] = set()
+        self.unwatched: set[str] = set()  # as in `RecordingHeader`
         self.notes: list[str] = []  # on what was changed to make the model run
         self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
         self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
@@ -71,6 +85,7 @@ class PlacedModel:
         self.modules[LOSS] = self.loss
         self.names = {id(module): name for name, module in self.modules.items()}
         self.programs = Programs(self.modules, self.setup, self.device)
+        self.programs_with_constants = Programs(self.modules, self.setup, self.device, with_constants=True)
         self._programs_with_dropout = Programs(self.modules, self.setup, self.device)
 
     def shared_name(self, own_name: str) -> str:
@@ -119,7 +134,13 @@ class PlacedModel:
         self._parameter_names = {key: name for key, name in parameters.items() if name in watched}
         dropouts_off = len(self.dropout_rates)
         return Loaded(
-            unmatched, dropouts_off, header.batch_size, header.notes, header.trains_rnns, refuses_train
+            unmatched,
+            dropouts_off,
+            header.batch_size,
+            header.notes,
+            header.trains_rnns,
+            refuses_train,
+            header.varied,
         )
 
     def begin_step(self, stored: Recording) -> None:
@@ -128,6 +149,8 @@ class PlacedModel:
         self._workload, self.own_input_gradients = stored, header.input_gradients
         self._set_by_mode = {}
         self.seed, self.is_first_pass = seed_of_step(self.job["seed"], header.step), True
+        if self.execution.keeps_shapes and self.first_batch is None:
+            self.first_batch = self.batch
         self.batch = load_batch(stored, self.source, as_given=self._cast_to is None)
         self._snapshots = {id(module): Snapshot(module) for module in self.model.modules()}
 
@@ -160,11 +183,14 @@ class PlacedModel:
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
         own = workload.state_of(self.model)
         state = workload.grouped(own, self.partners)
-        paged = page_weights(self.pager, state, stored) if may_page else []
+        for name in {*stored.workload_header.varied_alone, *self.partners.varied_alone} & set(state):
+            vary_alone(state[name][0], self.job["seed"])
+        shared = {name: parts for name, parts in state.items() if name not in self.partners.kept}
+        paged = page_weights(self.pager, shared, stored) if may_page else []
         state = {name: parts for name, parts in state.items() if name not in paged}
         for tensor in own.values():
             tensor.data = tensor.data if self.pager.is_paged(tensor) else self._converted(tensor.data)
-        return workload.load_state(state, stored, kept={*wrapped, *paged})
+        return workload.load_state(state, stored, self.partners, taken={*wrapped, *paged})
 
     def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_complex(tensor):
@@ -179,7 +205,7 @@ class PlacedModel:
             memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
         )
 
-    def fresh_batch(self) -> Any:
+    def fresh_batch(self, batch: Any = None) -> Any:
         """(args, kwargs, targets) on the device. A pass may overwrite them."""
 
         def placed(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -192,7 +218,7 @@ class PlacedModel:
             stride, offset = layout_of(given, "as_given" if is_target else self.job["input_layout"])
             return laid_out(converted, stride, converted.dtype, device, offset)
 
-        return nest.mapped(self.batch, placed)
+        return nest.mapped(batch or self.batch, placed)
 
     def reset(self, within: torch.nn.Module) -> None:
         """Undo what earlier passes did to a module and all inside it, and to the random state."""
@@ -232,7 +258,7 @@ class PlacedModel:
     def initial_parameter(self, name: str) -> torch.Tensor | None:
         if name in self._set_by_mode:
             return self._set_by_mode[name]
-        return self._workload.get(workload.state_key(name))
+        return None if name in self.partners.kept else self._workload.get(workload.state_key(name))
 
     def changed_parameters(self) -> dict[str, torch.Tensor]:
         changed: dict[str, torch.Tensor] = {}
@@ -244,6 +270,14 @@ class PlacedModel:
             if initial is not None and not torch.equal(now.reshape(-1), initial.to(now.dtype).view(-1)):
                 changed[name] = parameter
         return changed
+
+    def changed_statistics(self) -> list[str]:
+        return [
+            self.shared_name(f"{path}.{name}".lstrip("."))
+            for path, module in self.model.named_modules()
+            for name, buffer in compat.own_buffers(module)
+            if is_statistic(name) and is_real(buffer) and self._snapshots[id(module)].has_changed(buffer)
+        ]
 
     def restore_after_each_pass(self, changed: Mapping[str, torch.Tensor]) -> None:
         """Few models change a parameter, so `reset` keeps no copy of one until a pass has."""

@@ -13,7 +13,7 @@ from ..base import nest
 from ..base.tensors import copy_on, digest, is_complex, is_strided
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS, Exported
-from ..protocol.keys import ROOT
+from ..protocol.keys import ROOT, CallId
 from .exported_layers import ExportedLayers
 from .outside_backend import OutsideBackend
 
@@ -24,12 +24,19 @@ class Programs:
     """Converts each module when it is first called. Only the whole model has to be convertible."""
 
     def __init__(
-        self, modules: Mapping[str, torch.nn.Module], setup: dict[str, Any], device: torch.device
+        self,
+        modules: Mapping[str, torch.nn.Module],
+        setup: dict[str, Any],
+        device: torch.device,
+        with_constants: bool = False,
     ) -> None:
+        """`with_constants`, an exported layer holds its weights and buffers as the whole program does."""
+        self._with_constants = with_constants
         self._modules, self._setup, self._device = modules, setup, device
         self._execution = execution = EXECUTIONS[setup["execution"]]
         self._layers = ExportedLayers(execution, device) if isinstance(execution, Exported) else None
         self._converted: dict[Any, Callable[..., Any]] = {}
+        self._first_forms: dict[CallId, Any] = {}
         self.unconverted: dict[str, None] = {}  # the parts that run eagerly, for want of a program
         name = execution.outside_backend(setup)
         self.outside_backend = OutsideBackend(name) if name else None
@@ -52,15 +59,15 @@ class Programs:
             self._own_work = None
         declined += [name for name, graphs in own_work.items() if graphs and not any(graphs)]
 
-    def __getitem__(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self._run(name, args, kwargs)
+    def for_call(self, call: CallId) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._run(call, args, kwargs)
 
-    def _run(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        form = None
+    def _run(self, call: CallId, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, form = call.module, None
         if self._execution.keeps_shapes:
             bound = inspect.signature(self._modules[name].forward).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
-            form = tuple(map(_form_of, nest.leaves_in((args, kwargs), (torch.Tensor, int, float, str))))
+            form = self._form_for(call, nest.leaves_in((args, kwargs), (torch.Tensor, int, float, str)))
         if (name, form) not in self._converted:
             self._converted[name, form] = self._convert(name, args, kwargs)
         if self.outside_backend and self._own_work is not None:
@@ -69,13 +76,24 @@ class Programs:
         with _overwrites_noted((args, kwargs) if self._layers else ()):
             return self._converted[name, form](*args, **kwargs)
 
+    def _form_for(self, call: CallId, arguments: list[tuple[str, Any]]) -> Any:
+        """That of its first arguments: the user converts once, and the program then gets every batch."""
+        form = tuple(map(_form_of, arguments))
+        if self._layers and call.module != ROOT:  # the whole program will refuse other shapes
+            return form
+        first = self._first_forms.setdefault(call, form)
+        if self._layers and [each[:2] for each in first] != [each[:2] for each in form]:
+            made, given = ([each[1] for each in side] for side in (first, form))
+            raise SetupError(f"The program was exported for inputs of {made}, and cannot take {given}.")
+        return first
+
     def _convert(self, name: str, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         def example() -> Any:
             return nest.mapped((args, kwargs), lambda name, tensor: _copy_of(tensor))
 
         module = self._modules[name]
         try:
-            if self._layers and name != ROOT and not list(module.children()):
+            if self._layers and name != ROOT and not (self._with_constants or list(module.children())):
                 return self._layers.convert(module, *example())
             return self._execution.convert(module, self._setup, example)
         except SetupError:

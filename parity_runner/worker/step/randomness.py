@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections import Counter
-from typing import Any, Callable, Iterator, Tuple
+from typing import Any, Callable, Iterator, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -44,11 +44,35 @@ def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> list[Rate]:
     return rates
 
 
+def dropout_functions() -> list[str]:
+    return [name for name in _DROPOUTS if hasattr(functional, name)]
+
+
+def rate_of(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """`args` are those of one of the dropout functions, after its input."""
+    return args[0] if args else kwargs.get("p", 0.5)
+
+
+def is_active(dropout: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return args[1] if len(args) > 1 else kwargs.get("training", "alpha" not in dropout.__name__)
+
+
+def _switched_off(rates_are_off: bool, dropout: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """An idle dropout returns its very input, and an active one a new tensor. A later write shows which."""
+
+    def without(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not is_active(dropout, args, kwargs) or not (rate_of(args, kwargs) or rates_are_off):
+            return dropout(input, *args, **kwargs)
+        return input if (args[2] if len(args) > 2 else kwargs.get("inplace")) else input.clone()
+
+    return without
+
+
 @contextlib.contextmanager
-def portable_draws(seed: int, samplers_too: bool) -> Iterator[None]:
+def portable_draws(seed: int, samplers_too: bool, rates_are_off: bool) -> Iterator[None]:
     """Switch functional dropout off, and have numpy draw for `torch.rand` and its like.
 
-    The values lie on a grid that every dtype holds exactly.
+    The values lie on a grid that every dtype holds exactly. With `rates_are_off`, a rate of 0 may be ours.
     """
     counts: Counter[tuple[str, int]] = Counter()
 
@@ -73,7 +97,7 @@ def portable_draws(seed: int, samplers_too: bool) -> Iterator[None]:
                 setattr(owner, name, make(getattr(owner, name)))
 
         for name in _DROPOUTS:
-            replace(functional, name, lambda original: lambda input, *args, **kwargs: input)
+            replace(functional, name, functools.partial(_switched_off, rates_are_off))
         for name in ("rand", "rand_like", "randn", "randn_like", "randperm") if samplers_too else ():
             family = name.replace("_like", "")
             replace(

@@ -29,6 +29,9 @@ class Snapshot:
         if is_new and initial.numel() == dense(parameter).numel():
             self._tensors.append((parameter, initial.view(dense(parameter).shape)))
 
+    def has_changed(self, tensor: torch.Tensor) -> bool:
+        return not any(own is tensor and torch.equal(dense(own), initial) for own, initial in self._tensors)
+
     def restore(self) -> None:
         attributes = vars(self._module)
         attributes.clear()

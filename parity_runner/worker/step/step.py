@@ -62,6 +62,8 @@ class Stepper:
     widens: bool = False  # it keeps the model's own casts from narrowing float64
     followed: Recording | None = None  # on a side that replays another
     goes_on: bool = False  # past an op that raises, by running it on the CPU
+    watches_ops: bool | None = None  # by default, if the model runs as it is written
+    with_constants: bool = False  # in each exported layer
     most_moves: float = math.inf  # in one pass
 
     @property
@@ -99,9 +101,11 @@ class Stepper:
             placed.names,
             placed.device,
             self.journal,
-            {name: placed.programs[name] for name in units},
+            units,
+            (placed.programs_with_constants if self.with_constants else placed.programs).for_call,
             earlier_calls,
             placed.micro_batches,
+            placed.unwatched.union(self.followed.header.unwatched if self.followed else ()),
         )
 
     @contextlib.contextmanager
@@ -110,7 +114,7 @@ class Stepper:
     ) -> Iterator[None]:
         """All the patches and op handlers that a pass over `module` runs under."""
         placed, handlers = self.placed, list(handlers)
-        is_eager = placed.execution.sees_ops
+        is_eager = placed.execution.sees_ops if self.watches_ops is None else self.watches_ops
         with contextlib.ExitStack() as stack:
             if devices.of(placed.device).has_tf32:  # the model may set the switches, for this pass alone
                 stack.enter_context(tf32.switched())
@@ -126,7 +130,9 @@ class Stepper:
                 rest = functools.partial(as_recorded, placed.pager, self.followed)
                 stack.enter_context(replacing_gradients(placed.pager, placed.parameters_in(module), rest))
             if placed.draws in ("off", "no_dropout"):
-                stack.enter_context(portable_draws(placed.seed, placed.draws == "off"))
+                stack.enter_context(
+                    portable_draws(placed.seed, placed.draws == "off", bool(placed.dropout_rates))
+                )
             elif placed.draws == "unfused":
                 note = "Dropout was switched off in scaled_dot_product_attention: its draws cannot be shared."
                 stack.enter_context(attention.without_dropout(lambda: placed.note(note)))
@@ -176,7 +182,11 @@ class Stepper:
         arguments = nest.mapped(nest.packed(args, kwargs), differentiable)
         args, kwargs = nest.unpacked(arguments)
         given = [name for name, _ in nest.tensors_in(arguments)]
-        model = placed.model if observer else in_micro_batches(placed.programs[ROOT], placed.micro_batches)
+        model = (
+            placed.model
+            if observer
+            else in_micro_batches(placed.programs.for_call(CallId(ROOT, 0)), placed.micro_batches)
+        )
         began = self.journal.moves
         with self.conditions(placed.model, observer, handlers), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")
@@ -224,7 +234,7 @@ class Stepper:
             {
                 name: workload.joined(name, parts)
                 for name, parts in buffers.items()
-                if name not in placed.partners.kept
+                if name not in placed.partners.uncompared
             },
         )
         results.add("parameter", changed)

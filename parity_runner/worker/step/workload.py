@@ -10,8 +10,6 @@ import torch
 from ..base import nest
 from ..base.recording import Recording, Writer
 from ..base.tensors import (
-    dense,
-    digest,
     dtype_name,
     is_complex,
     is_inexact,
@@ -22,17 +20,15 @@ from ..base.tensors import (
 from ..models import Batch, Source
 from ..protocol.errors import SetupError
 from ..protocol.keys import ROOT, Key
-from ..protocol.messages import BuiltWeights, Prepare
+from ..protocol.messages import Prepare
 from ..protocol.records import Partners, Unmatched
 from .batches import scaled_batch, store_batch
+from .constants import calibrate_batch_norm, variable_constants, vary_alike
 from .rounding import dtype_for, rounded
 from .subclasses import refuse_sharded
-from .telling_weights import calibrate_batch_norm, vary_uniform_weights
 
 # Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
 _LOW_DIGITS = 1 + 2.0**-30 * np.pi
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_SAMPLED = 128  # values of a weight, roughly
 
 
 def state_key(name: str) -> Key:
@@ -69,42 +65,34 @@ def gradient_of(name: str, parts: list[torch.Tensor], workload: Recording) -> to
     return gradient.reshape(stored["shape"]) if stored and has_other_rank else gradient
 
 
-def sample_weights(model: torch.nn.Module, dtype: str) -> BuiltWeights:
-    found, saved = BuiltWeights(), set(model.state_dict())
-    for name, tensor in state_of(model).items():
-        if isinstance(tensor, torch.nn.Parameter):
-            values = dense(tensor).reshape(-1)[:: tensor.numel() // _SAMPLED | 1]
-            found.parameters[name] = rounded(values, dtype).double().tolist()
-        elif name.rpartition(".")[2] not in _STATISTICS:
-            found.buffers[name] = f"{tuple(tensor.shape)} {digest(rounded(tensor, dtype))}"
-            found.saved += [name] if name in saved else []
-    return found
-
-
 def prepare(
     source: Source, partners: Partners, job: dict[str, Any], request: Prepare, writer: Writer
 ) -> Batch:
     """Store the state and a batch, both rounded so that either side can hold them."""
     batch, state = scaled_batch(source, 1, job["input_scale"]), state_of(source.model)
     refuse_sharded(source.model, (batch.args, batch.kwargs))
-    # What we change must reach the other side. It cannot reach weights that were computed from these.
-    shared = set() if partners.derived or source.seen else set(request.shared)
-    changeable = {own: tensor for own, tensor in state.items() if partners.names.get(own, own) in shared}
-    parameters = {own: p for own, p in changeable.items() if isinstance(p, torch.nn.Parameter)}
-    notes = vary_uniform_weights(parameters, job["seed"])
+    # What we change must reach the other side, which may have computed weights of its own from these.
+    shared = set() if source.seen else set(request.shared).difference(partners.kept)
+    allowed = shared if partners.varied_alike is None else shared.intersection(partners.varied_alike)
+    changeable = {own: tensor for own, tensor in state.items() if partners.names.get(own, own) in allowed}
+    varied, notes = _vary(source, changeable, batch, job)
+    names = [*varied, *partners.varied_alone]
+    if names:
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        notes.insert(0, f"Constants hide faults, so `{names[0]}`{others} got random values.")
+    writer.note(varied=[partners.names.get(own, own) for own in varied], varied_alone=partners.varied_alone)
     if job["input_scale"] != 1 and not any(
         is_inexact(t) for _, t in nest.tensors_in((batch.args, batch.kwargs))
     ):
         notes.append("input_scale has no effect: the model has no float input.")
-    if job["mode"] == "eval":
-        notes += calibrate_batch_norm(source.model, changeable.values(), batch.args, batch.kwargs)
     for name, parts in grouped(state, partners).items():
-        if name in partners.kept:
+        if name in partners.kept or name in partners.varied_alone:
             continue
         tensor, is_parameter = joined(name, parts), isinstance(parts[0], torch.nn.Parameter)
         dtype = dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)
         values = rounded(tensor, dtype)
-        if dtype == "float64" and is_parameter and name in shared and dtype_name(tensor) == "float32":
+        is_free = is_parameter and name in shared and not partners.derived
+        if dtype == "float64" and is_free and dtype_name(tensor) == "float32":
             values = torch.where(values == values.round(), values, values * _LOW_DIGITS)
         writer.add(state_key(name), values, is_parameter=is_parameter)
 
@@ -113,25 +101,37 @@ def prepare(
     return batch
 
 
+def _vary(
+    source: Source, changeable: Mapping[str, torch.Tensor], batch: Batch, job: dict[str, Any]
+) -> tuple[list[str], list[str]]:
+    """Returns the names of the constants that it changed, and notes."""
+    constants = {name: changeable[name] for name in variable_constants(source, changeable)}
+    parameters = {name: each for name, each in constants.items() if isinstance(each, torch.nn.Parameter)}
+    vary_alike(parameters, job["seed"])
+    notes = calibrate_batch_norm(source.model, changeable.values(), batch) if job["mode"] == "eval" else []
+    vary_alike({name: each for name, each in constants.items() if name not in parameters}, job["seed"] + 1)
+    return list(constants), notes
+
+
 def load_state(
-    state: Mapping[str, list[torch.Tensor]], workload: Recording, kept: Collection[str]
+    state: Mapping[str, list[torch.Tensor]], workload: Recording, partners: Partners, taken: Collection[str]
 ) -> list[Unmatched]:
     """Copy the stored state in, and list the tensors that only this side, or only the other, has.
 
-    `kept` names those that this side has, but does not take.
+    `taken` names those that this side has, and has got in another way.
     """
-    unmatched = []
+    unmatched, of_sides = [], workload.workload_header.dtypes
     for name, parts in state.items():
-        values = workload.get(state_key(name))
+        values = None if name in partners.kept else workload.get(state_key(name))
         if values is None:
             unmatched.append(
                 Unmatched(name, here=True, is_parameter=isinstance(parts[0], torch.nn.Parameter))
             )
-            _round_in_place(parts, workload.workload_header.dtypes)
+            _round_in_place(parts, () if name in partners.wide else of_sides)
         else:
             load_into(name, parts, values)
     for key, entry in workload.entries.items():
-        if key.role == "state" and key.name not in state and key.name not in kept:
+        if key.role == "state" and key.name not in state and key.name not in taken:
             unmatched.append(Unmatched(key.name, here=False, is_parameter=entry["is_parameter"]))
     return unmatched
 

@@ -1,0 +1,53 @@
+"""Faults of dropout that no replay shows: another rate where it is switched off, and redrawn masks."""
+
+from ...judge.combine import Judged
+from ...judge.derivatives import assess_masks
+from ...judge.dropouts import assess_dropouts
+from ...judge.evidence import Finding
+from ...judge.gaps import gap
+from ...judge.policy import is_exempt
+from ...worker.protocol import trace
+from ...worker.protocol.keys import ROOT, CallId
+from ...worker.protocol.messages import ListDropouts
+from .findings import Findings
+from .replay import Replay
+
+_UNLISTED = "Dropout was switched off, and the {} raises with it on, so its rates could not be compared."
+_REDRAWN = (
+    "It computes part of its forward pass again, and `{}` then draws other random numbers. "
+    "A checkpoint must keep the random state."
+)
+
+
+def check_dropout_rates(direct: Replay) -> Findings:
+    runs = direct.recorded.runs
+    if runs.dropouts is None:
+        has_failed = trace.DROPOUTS in runs.stages
+        return Findings(
+            [gap("forward", "unshared_draw", _UNLISTED.format("candidate"))] if has_failed else []
+        )
+    ours = direct.reference.ask(ListDropouts(direct.recording))
+    if ours is None:
+        return Findings([gap("forward", "unshared_draw", _UNLISTED.format("reference"))])
+    found = assess_dropouts(runs.dropouts, ours)
+    if found is None:
+        return Findings()
+    call, finding = found
+    judged = Judged.of_call(call, "draw", "dropout", "forward", finding, is_exempt(direct.tolerance, call))
+    return Findings([judged], replay=direct)
+
+
+def check_masks(layers: Replay) -> Findings:
+    found, masks = Findings(replay=layers), layers.recorded.runs.masks
+    for key, caller in layers.header.redrawn[:1]:
+        finding = Finding("mismatch", "redrawn", _REDRAWN.format(key.module or key.op_family))
+        exempt = is_exempt(layers.tolerance, key.call)
+        found.judged.append(Judged.of_call(caller, "masks", key.name, "backward", finding, exempt))
+    if masks is not None:
+        finding = assess_masks(masks)
+        found.judged.append(Judged.of_call(CallId(ROOT, 0), "masks", "dropout", "backward", finding))
+        unknown = (
+            f"Whether the backward pass uses the forward pass's dropout masks is unknown. {finding.detail}"
+        )
+        found.notes += [unknown] if finding.is_blind else []
+    return found

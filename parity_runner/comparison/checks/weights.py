@@ -1,0 +1,76 @@
+"""What the sides' weights, as they were built, have to say about a comparison."""
+
+from collections.abc import Sequence
+
+from ...judge.combine import Judged
+from ...judge.evidence import Finding
+from ...judge.policy import is_exempt
+from ...judge.weights import Relation
+from ...wording import first_few, number, some_names
+from ...worker.protocol.keys import CallId, is_inside
+from ..sides.sharing import Sharing, module_of
+from .cross_checks import CrossChecks
+from .findings import Findings
+from .replay import Replay
+
+_MOST_DESCRIBED = 3
+_HOW = {
+    Relation.LAST_DIGITS: "differs in its last digits",
+    Relation.ROUNDED: "is rounded on one side",
+    Relation.SCALED: "is the reference's scaled by {}",
+    Relation.SHIFTED: "is the reference's shifted by {}",
+    Relation.TRANSPOSED: "is the reference's transposed",
+    Relation.REORDERED: "has the reference's values in another order",
+    Relation.EDITED: "differs in some of its elements",
+    Relation.CLOSE: "differs by {} of its size",
+    Relation.CORRELATED: "differs by {} of its size",
+    Relation.OTHER_CONSTANT: "has other values",
+}
+
+
+def check_weights(cross: CrossChecks, layers: Replay) -> Findings:
+    match, found = cross.match, Findings(replay=layers)
+    if match is None:
+        return found
+    if kept := match.partners.kept:
+        found.notes.append(f"Each side kept its own values in {some_names(kept)}, as they differ.")
+    if match.replaced:
+        found.notes.append(f"The candidate took the reference's values for {some_names(match.replaced)}.")
+    for name, side in match.untrained.items() if cross.job.backward else ():
+        call, other = CallId(module_of(name), 0), "reference" if side == "candidate" else "candidate"
+        finding = Finding("mismatch", "missing", f"The {other} trains `{name}`, and the {side} does not.")
+        exempt = is_exempt(cross.job.tolerance, call)
+        found.judged.append(
+            Judged.of_call(call, "state", name.rpartition(".")[2], "backward", finding, exempt)
+        )
+    return found
+
+
+def how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: CallId) -> str:
+    """In a sentence or two, the culprit's own first."""
+
+    def is_elsewhere(name: str) -> bool:
+        return module_of(name) != culprit.module and not is_inside(module_of(name), culprit.module)
+
+    clauses = [f"`{name}` {_how(sharing, name)}" for name in sorted(sharing.kept, key=is_elsewhere)]
+    sentences = [f"The weights differ: {'; '.join(first_few(clauses, _MOST_DESCRIBED))}."] if clauses else []
+    if lone := [name for name in varied_alone if not is_elsewhere(name)]:
+        sentences.append(
+            f"Only one side has {some_names(lone)}, which was varied to see whether the other follows."
+        )
+    return " ".join(sentences)
+
+
+def _how(sharing: Sharing, name: str) -> str:
+    (theirs, ours), (relation, figure) = sharing.pairs[name], sharing.differences[name]
+    if relation == Relation.CLOSE and ours.kind == "parameter":
+        return f"differs by {number(figure)} of its size, as after a few updates"
+    if relation != Relation.UNRELATED:
+        return _HOW[relation].format(number(figure))
+    for other, each in sharing.reference.tensors.items():
+        if each.digest == theirs.digest and theirs.constant is None:
+            return f"has the values of the reference's `{other}`"
+    for side, weight in (("candidate", theirs), ("reference", ours)):
+        if weight.is_drawn or weight.constant is not None:
+            return f"still has its initial values in the {side}, as if it was never loaded"
+    return "is unrelated to the reference's, as if it was never loaded"

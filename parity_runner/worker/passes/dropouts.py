@@ -1,0 +1,93 @@
+"""The dropout that a model asks for. Where it has to be switched off, this is what can still be compared."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from typing import Any, Callable, Iterator
+from unittest.mock import patch
+
+import torch
+from torch.nn import functional
+
+from ..base import devices
+from ..observe.calls import Call
+from ..observe.observer import Listener, Observer
+from ..protocol.measurements import Dropout
+from ..step.failure import failure_of
+from ..step.randomness import dropout_functions, is_active, rate_of
+from ..step.step import Stepper
+
+
+def list_dropouts(stepper: Stepper) -> list[Dropout] | None:
+    """Of one forward pass of the model's own code, with its rates as built. None if that raises."""
+    log = _Log(stepper)
+    observer = stepper.observer(log, ())
+    with stepper.placed.dropout_on(), log.noting(observer):
+        failure = failure_of(stepper, lambda: stepper.run_step(observer, log.end_forward, with_state=False))
+    return None if failure else log.found
+
+
+class _Log(Listener):
+    """Nothing is dropped meanwhile, so that each side takes every branch."""
+
+    wants_gradients = False
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._placed, self._device = stepper.placed, devices.of(stepper.placed.device)
+        self._elements: Counter[tuple[str, float]] = Counter()
+        self._drawing: set[str] = set()  # the modules that draw by other means, as stochastic depth does
+        self._random_state = b""
+        self.found: list[Dropout] = []
+
+    def started(self, call: Call) -> None:
+        self._note_draws(call.parent)
+
+    def finished(self, call: Call) -> None:
+        self._note_draws(call)
+
+    def _note_draws(self, running: Call | None) -> None:
+        state = self._device.random_state()
+        if running and state != self._random_state:
+            self._drawing.add(running.id.module)
+        self._random_state = state
+
+    def end_forward(self) -> None:
+        for module, _, rate in self._placed.dropout_rates:
+            name = self._placed.names[id(module)]
+            if name in self._drawing and (name, rate) not in self._elements:
+                self._elements[name, rate] = 1
+        self.found = [Dropout(module, rate, count) for (module, rate), count in self._elements.items()]
+
+    @contextlib.contextmanager
+    def noting(self, observer: Observer) -> Iterator[None]:
+        def note(rate: float, elements: int) -> None:
+            if rate and observer.current:
+                self._elements[observer.current.id.module, rate] += elements
+
+        def dropout(original: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            note(rate_of(args, kwargs) if is_active(original, args, kwargs) else 0, input.numel())
+            return input.clone()
+
+        def attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            given = {**dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args)), **kwargs}
+            note(given.pop("dropout_p", 0), given["query"].shape[:-1].numel() * given["key"].size(-2))
+            return (
+                original(*args[5:], **given)
+                if len(args) < 6
+                else original(*args[:4], 0.0, *args[5:], **kwargs)
+            )
+
+        def rand(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs).fill_(1 - 2.0**-8)  # above any chance to skip a layer
+
+        with contextlib.ExitStack() as undo:
+            replacements = [(functional, name, dropout) for name in dropout_functions()]
+            replacements += [(functional, "scaled_dot_product_attention", attention), (torch, "rand", rand)]
+            for owner, name, replacement in replacements:
+                if hasattr(owner, name):
+                    undo.enter_context(
+                        patch.object(owner, name, functools.partial(replacement, getattr(owner, name)))
+                    )
+            yield

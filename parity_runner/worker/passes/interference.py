@@ -1,0 +1,81 @@
+"""Modules that observing upsets. That is not their fault, so they are left alone and judged whole."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Callable, Iterable
+
+from ..base.recording import Recording
+from ..base.tensors import on_cpu
+from ..observe.observer import Listener
+from ..protocol.formats import FORMATS
+from ..protocol.keys import ROOT
+from ..protocol.measurements import Measurement
+from ..step.failure import failure_of
+from ..step.placed_model import PlacedModel
+from ..step.step import Stepper
+from .pair import Pair, statistics_of
+from .replayer import Replayer
+
+_UNITS = 64  # observing may pick another kernel, which changes no more than the last digits
+
+
+def is_upset(placed: PlacedModel, found: Measurement | None) -> bool:
+    """Whether two runs of one side are further apart than two kernels would be."""
+    if found is None or found.non_finite or found.differing:
+        return True
+    return found.rms > min(_UNITS * FORMATS[placed.setup["autocast"] or placed.dtype].unit, 0.05)
+
+
+def leave_raising_modules_alone(stepper: Stepper, observed_run: Callable[[], Any]) -> bool:
+    """For a model that runs when nothing is attached. Returns whether that made the observed run work."""
+    placed, before = stepper.placed, set(stepper.placed.unwatched)
+    failure = failure_of(stepper, observed_run)
+    while failure and ROOT not in placed.unwatched:
+        module = failure.call.module
+        while module in placed.unwatched:  # it may be the tensors at its boundary that cannot be read
+            module = module.rpartition(".")[0]
+        _leave_alone(placed, [module])
+        failure = failure_of(stepper, observed_run)
+    if failure:
+        placed.unwatched = before
+    return placed.unwatched != before
+
+
+def leave_alone_as_reference(stepper: Stepper) -> bool:
+    """After a replay has raised, which the values that it was given may have caused as well."""
+
+    def observed_run() -> None:
+        stepper.run_step(stepper.observer(Listener(), ()))
+
+    if not (stepper.placed.execution.sees_ops and failure_of(stepper, observed_run)):
+        return False
+    unwatching = replace(stepper, watches_ops=False)
+    runs_plainly = not failure_of(unwatching, lambda: unwatching.run_step(None))
+    return runs_plainly and leave_raising_modules_alone(stepper, observed_run)
+
+
+def leave_changed_modules_alone(stepper: Stepper, recording: Recording) -> None:
+    """Those that give other values from the same inputs once their ops go unwatched."""
+    changed: dict[str, None] = {}
+
+    def compare(pair: Pair) -> None:
+        is_comparable = not (
+            pair.problem or pair.key.is_result or pair.owner.module in stepper.placed.unwatched
+        )
+        if is_comparable and is_upset(
+            stepper.placed, statistics_of(pair._replace(computed=on_cpu(pair.computed)))
+        ):
+            changed[pair.owner.module] = None
+
+    unwatching = replace(stepper, watches_ops=False)
+    observer = unwatching.observer(Replayer(recording, compare, is_reference=False), ())
+    if not failure_of(unwatching, lambda: unwatching.run_step(observer)):
+        _leave_alone(stepper.placed, changed)
+
+
+def _leave_alone(placed: PlacedModel, names: Iterable[str]) -> None:
+    """Others of their class would be upset alike, and finding each would cost a run."""
+    kinds = {type(placed.modules[name]) for name in names if name in placed.modules and name != ROOT}
+    alike = (name for name, module in placed.modules.items() if type(module) in kinds and name != ROOT)
+    placed.unwatched = placed.unwatched.union(names, alike)

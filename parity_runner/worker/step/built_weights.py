@@ -1,0 +1,71 @@
+"""A model's weights as it was built, in few enough numbers for the driver and for a trace."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+
+from ..base.tensors import as_array, dense, digest, dtype_name, is_strided
+from ..models import Source
+from ..protocol.messages import DescribeWeights
+from ..protocol.records import BuiltWeight, BuiltWeights, Partners
+from . import workload
+from .constants import is_statistic, only_value, variable_constants
+from .rounding import dtype_for, rounded
+
+_SAMPLED = 64  # values of a weight, roughly
+
+
+def describe_weights(source: Source, partners: Partners, request: DescribeWeights) -> BuiltWeights:
+    """Under the candidate's names."""
+    model, found = source.model, BuiltWeights(request.dtypes)
+    state, saved = workload.state_of(model), {id(t) for t in model.state_dict(keep_vars=True).values()}
+    for name, parts in workload.grouped(state, partners).items():
+        tensor, drawn = workload.joined(name, parts), {source.drawn.get(id(part), False) for part in parts}
+        is_parameter = isinstance(parts[0], torch.nn.Parameter)
+        dtype = dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)
+        found.tensors[name] = BuiltWeight(
+            kind="parameter" if is_parameter else "statistic" if is_statistic(name) else "buffer",
+            dtype=dtype_name(tensor),
+            is_saved=id(parts[0]) in saved,
+            is_drawn=drawn.pop() if len(drawn) == 1 else False,
+            constant=only_value(tensor),
+            **_of_values(_exact(tensor)),
+            rounded_digest=digest(_exact(rounded(tensor, dtype))),
+        )
+    found.variable = [partners.names.get(own, own) for own in variable_constants(source, state)]
+    found.attributes = [
+        f"{partners.names.get(path, path)}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor) and is_strided(value) and not value.requires_grad
+    ]
+    return found
+
+
+def _exact(tensor: torch.Tensor) -> torch.Tensor:
+    """In float32 wherever that holds the values, so that equal ones have equal bytes in any dtype."""
+    values = dense(tensor).cpu()
+    narrow = values.float()
+    is_held = values.element_size() < 8 or torch.equal(narrow.to(values.dtype), values)
+    return narrow if is_held else values.double()
+
+
+def _of_values(values: torch.Tensor) -> Mapping[str, Any]:
+    array = as_array(values)
+    bits = array.reshape(-1).view(np.uint32)
+    step = array.size // _SAMPLED | 1
+    while array.size > _SAMPLED and math.gcd(step, array.size) > 1:  # or the sample would follow one column
+        step += 2
+    swapped = array.swapaxes(0, 1) if array.ndim > 1 else array
+    return {
+        "shape": list(array.shape),
+        "digest": digest(values),
+        "unordered_digest": f"{int(bits.sum(dtype=np.uint64)):x} {int(np.bitwise_xor.reduce(bits)):x}",
+        "total": float(array.sum(dtype=np.float64)),
+        "sample": array.flat[::step].tolist(),
+        "transposed_sample": swapped.flat[::step].tolist(),
+    }

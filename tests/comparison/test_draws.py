@@ -1,0 +1,133 @@
+"""What a random op draws with is compared before its draw is handed over, or its dropout switched off."""
+
+import pytest
+import torch
+from nets import Lambda, around, chain, culprit, randn
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torchvision.ops import StochasticDepth
+
+from parity_runner import compare
+
+
+def against(ours, theirs, **keys):
+    return compare(around(ours), randn(64, 8), reference_model=around(theirs), share_weights=True, **keys)
+
+
+def is_narrow(x):
+    return x.dtype != torch.float64
+
+
+SAMPLERS = {  # each takes a flag, which makes it wrong
+    "probabilities": lambda x, bad: x + torch.multinomial((x.flip(-1) if bad else x).softmax(-1), 1),
+    "range": lambda x, bad: x + torch.randint(101 if bad else 100, (len(x), 1)),
+    "lower_end": lambda x, bad: x + (torch.randint(1, 9, (4,)) if bad else torch.randint(9, (4,))).sum(),
+    "rate": lambda x, bad: x * torch.empty_like(x).bernoulli_(0.88 if bad else 0.9),
+    "deviation": lambda x, bad: x + torch.normal(0.0, x.detach().abs() * (1.01 if bad else 1)),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_wrong_operand_of_a_draw_is_found(name):
+    sample = SAMPLERS[name]
+    right, rewrite = Lambda(lambda x: sample(x, False)), Lambda(lambda x: sample(x, True))
+    assert against(right, right).passed
+    assert culprit(against(rewrite, right)) == ("mismatch", "middle", "forward")
+    kernel = Lambda(lambda x: sample(x, is_narrow(x)))
+    assert culprit(compare(around(kernel), randn(64, 8))) == ("mismatch", "middle", "forward")
+
+
+def test_weights_of_another_total_are_the_same_distribution():
+    ours, theirs = (
+        Lambda(lambda x, f=f: x + torch.multinomial(f(x), 1)) for f in (torch.exp, nn.Softmax(-1))
+    )
+    assert against(ours, theirs).passed
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_sampler_that_ignores_its_rate_is_found(dtype):
+    net, library = around(nn.Dropout(0.1)), torch.library.Library("aten", "IMPL")
+    assert compare(net, randn(64, 8), dtype=dtype).passed
+
+    def kernel(mask, p=0.5, *, generator=None):
+        return mask.copy_(torch.rand(mask.shape) < (0.5 if is_narrow(mask) else p))
+
+    library.impl("bernoulli_.float", kernel, "CPU")
+    try:
+        report = compare(net, randn(64, 8), dtype=dtype)
+    finally:
+        library._destroy()
+    assert (*culprit(report), report.runs.cause[0]) == ("mismatch", "middle", "forward", "distribution"), (
+        report
+    )
+
+
+class Attends(nn.Module):
+    def __init__(self, rate, fused):
+        super().__init__()
+        self.drop, self.fused = nn.Dropout(rate), fused
+
+    def forward(self, x):
+        if self.fused:
+            return F.scaled_dot_product_attention(x, x, x, dropout_p=self.drop.p)
+        return self.drop((x @ x.mT / 4).softmax(-1)) @ x
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "mode", "passes"),
+    [
+        (nn.Dropout(0.5), nn.Dropout(0.1), "train", False),
+        (nn.Identity(), nn.Dropout(0.1), "train", False),
+        (Lambda(lambda x: F.dropout(x, 0.1)), nn.Dropout(0.1), "eval", False),
+        (StochasticDepth(0.3, "row"), StochasticDepth(0.1, "row"), "train", False),
+        (Attends(0.2, fused=True), Attends(0.1, fused=False), "train", False),
+        (Lambda(lambda x: F.dropout(x, 0.1)), nn.Dropout(0.1), "train", True),
+        (nn.Dropout(0.5), nn.Dropout(0.1), "eval", True),
+        (Attends(0.1, fused=True), Attends(0.1, fused=False), "train", True),
+    ],
+)
+def test_dropout_that_is_switched_off_is_compared_by_its_rate_and_mode(ours, theirs, mode, passes):
+    report = against(ours, theirs, mode=mode, backward=False, execution="trace")
+    assert report.verdict == ("round_off" if passes else "mismatch"), report
+    assert passes or report.culprit_module.startswith("middle")
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_write_after_dropout_reaches_its_input_only_while_it_is_idle(mode):
+    class Skip(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + x
+
+    ours = Skip(nn.Dropout(0.1), nn.ReLU(inplace=True))
+    report = against(ours, Skip(nn.Dropout(0.1), nn.ReLU()), mode=mode, backward=False, execution="trace")
+    assert report.passed == (mode == "train"), report
+
+
+class Saving(nn.Module):
+    def __init__(self, inner, **options):
+        super().__init__()
+        self.inner, self.options = inner, options
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, **self.options)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_module", [False, True])
+def test_a_checkpoint_that_draws_its_masks_afresh_is_found(is_module, reentrant):
+    inner = chain(drop=nn.Dropout(0.02), act=nn.GELU()) if is_module else lambda x: F.dropout(x, 0.02).sin()
+    right, wrong = (
+        around(Saving(inner, use_reentrant=reentrant, preserve_rng_state=keeps)) for keeps in (True, False)
+    )
+    assert compare(right, randn(64, 8)).passed
+    assert culprit(compare(wrong, randn(64, 8))) == ("mismatch", "middle", "backward")
+
+
+def test_noise_that_a_backward_pass_adds_is_no_redrawn_mask():
+    def noisy(x):
+        y = x + torch.randn_like(x)
+        y.register_hook(lambda gradient: gradient + torch.randn_like(gradient) / 8)
+        return y
+
+    assert compare(around(Lambda(noisy)), randn(64, 8)).runs.cause[0] != "redrawn"
