@@ -1,4 +1,4 @@
-"""A digest of all that decides a job's result: its config, code, input files and environment."""
+"""A digest of all that is known to decide a job's result before it runs. What it imports is known later."""
 
 import dataclasses
 import functools
@@ -32,7 +32,6 @@ def fingerprint(job: Job) -> str | None:
             [_model_files(model) for model in models],
             [versions_in(interpreter) for interpreter in interpreters_of(job)],
             [_environment(side) for side in sides],
-            [_package_stamps(each._target_) for each in (job.optimizer, job.reference.optimizer)],
             _stamps(job.data.path),
             _stamps(job.load_trace),
         ]
@@ -47,31 +46,32 @@ def _own_code() -> str:
 
 
 def _model_files(model: Model) -> list[Any]:
-    # A model file may import the files beside it.
-    code = _contents({Path(model.path), *Path(model.path).parent.glob("*.py")}) if model.path else None
+    code = _contents([Path(model.path)]) if model.path else None
     lists_shards = model.weights and model.weights.lower().endswith(".json")
     weights = os.path.dirname(model.weights or "") if lists_shards else model.weights
-    return [code, _stamps(weights), _stamps(model.name), _package_stamps(model._target_)]
+    return [code, _stamps(weights), _stamps(model.name)]
 
 
 def _environment(side: Setup) -> list[Any]:
-    # A backend under development is rebuilt without a change of version.
+    # A backend under development may read kernels that it never imports.
     backends = [_package_stamps(name) for name in side.imports]
-    return [_installed(side.python), backends]
+    search_path = [side.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")), os.getcwd()]
+    return [_installed(side.python), search_path, backends]
 
 
-def _installed(python: str | None) -> list[str]:
-    """Every package's name and version, as the names of their metadata folders give them."""
+def _installed(python: str | None) -> list[Any]:
+    """Each package's version, from the name of its metadata folder, and where the editable ones lie."""
     if python is None:
         folders = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
     else:
         folders = list(Path(python).parent.parent.glob("lib/python*/site-packages"))
-    return sorted({record.name for folder in folders for record in folder.glob("*.dist-info")})
+    versions = sorted({record.name for folder in folders for record in folder.glob("*.dist-info")})
+    return [versions, _contents(file for folder in folders for file in folder.glob("*.pth"))]
 
 
-def _package_stamps(dotted_name: str | None) -> list[Any]:
+def _package_stamps(dotted_name: str) -> list[Any]:
     """The files of a top-level package, found without importing it."""
-    top = (dotted_name or "").partition(".")[0]
+    top = dotted_name.partition(".")[0]
     if not top or top in ("torch", "torchvision"):  # thousands of files, and their versions are recorded
         return []
     spec = importlib.util.find_spec(top)

@@ -4,12 +4,19 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..config.validate import ConfigError
 from ..tables.store import TableError, read_tables
 from ..tables.tables import Tables
+from . import imported_files
 
 SWEEP_MARK = "multirun.yaml"  # Hydra's name for a sweep's config
+
+
+class Finished(NamedTuple):
+    folder: Path
+    imported: bytes  # its list of imported files
 
 
 def earlier_sweep(resume: str | None, folder: Path) -> Path | None:
@@ -29,14 +36,16 @@ def earlier_sweep(resume: str | None, folder: Path) -> Path | None:
     return folder if folder.exists() and path.samefile(folder) else path
 
 
-def finished_jobs(sweep: Path) -> dict[str, Path]:
+def finished_jobs(sweep: Path) -> dict[str, Finished]:
     """By fingerprint. An `error` is tried again: its cause, such as a lack of memory, may have passed."""
-    return {
-        run["fingerprint"]: folder
-        for folder, tables in stored_jobs(sweep)
-        for run in tables.runs.select(["fingerprint", "verdict"]).to_pylist()
-        if run["fingerprint"] and run["verdict"] != "error"
-    }
+    finished = {}
+    lists: dict[bytes, bytes] = {}  # most are equal, and a launcher then pickles only one
+    for folder, tables in stored_jobs(sweep):
+        (run,) = tables.runs.select(["run_id", "fingerprint", "verdict"]).to_pylist()
+        imported = imported_files.stored(folder, run["run_id"])
+        if run["fingerprint"] and run["verdict"] != "error" and imported:
+            finished[run["fingerprint"]] = Finished(folder, lists.setdefault(imported, imported))
+    return finished
 
 
 def stored_jobs(sweep: Path) -> Iterator[tuple[Path, Tables]]:

@@ -14,6 +14,7 @@ from ..worker.protocol.errors import SetupError
 from ..worker.protocol.journal import read_journal
 from ..worker.protocol.messages import Reply, Request
 from ..worker.protocol.records import Failure
+from .imported import gatherer
 from .server import Process, signal_name
 
 Progress = Callable[[str], None]
@@ -69,6 +70,9 @@ class ProcessWorker(Worker):
     ) -> None:
         self._role, self._timeout, self._progress = role, timeout, progress
         self._journal, self._log = folder / f"{role}.journal", folder / f"{role}.log"
+        self._imported, self._import_log = gatherer(), folder / f"{role}.imports"
+        if self._imported:
+            self._imported.expect(self._import_log)
         self._process = process
         self._open = True
         self._loop_check: LoopCheck | None = None
@@ -79,6 +83,7 @@ class ProcessWorker(Worker):
                 "environment": {**os.environ, **process.env},
                 "journal": str(self._journal),
                 "log": str(self._log),
+                "import_log": str(self._import_log) if self._imported else None,
             }
         )
 
@@ -188,6 +193,8 @@ class ProcessWorker(Worker):
         was_open, self._open = self._open, False
         status = self._process.stop() if was_open else None
         self._process.channel.close()
+        if was_open and self._imported:
+            self._imported.read(self._import_log)
         return status
 
     def close(self) -> None:

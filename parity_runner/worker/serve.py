@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
@@ -35,6 +36,11 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"{_PACKAGE}.{name}")
 
 
+@functools.lru_cache(maxsize=None)
+def _import_log() -> Any:
+    return _module("base.import_log").ImportLog()
+
+
 def _exit_with_parent() -> None:
     def watch(parent: int) -> None:
         while os.getppid() == parent:
@@ -49,6 +55,7 @@ def answer_requests(channel: socket.socket) -> None:
     _exit_with_parent()
     stream = channel.makefile("rwb")
     place = json.loads(stream.readline())
+    _import_log().write_to(place["import_log"])
     os.chdir(place["cwd"])
     os.environ.clear()
     os.environ.update(place["environment"])
@@ -68,6 +75,7 @@ def answer_requests(channel: socket.socket) -> None:
         except Exception:
             reply = {"internal_error": traceback.format_exc()}
         reply["is_broken"] = session is not None and session.is_broken
+        _import_log().catch_up()
         sys.stdout.flush()
         stream.write(_module("protocol.codec").encoded(reply).encode() + b"\n")
         stream.flush()
@@ -88,6 +96,7 @@ def fork_workers(control: socket.socket) -> None:
     Where an import has started CUDA, as torchao's does, each worker replaces itself with a new interpreter.
     """
     gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
+    imports = _import_log()
     with contextlib.suppress(Exception):  # each worker will meet the same failure, and report it
         _module("requests")
     workers: set[int] = set()
@@ -102,6 +111,7 @@ def fork_workers(control: socket.socket) -> None:
             if command == "fork":
                 descriptors.frombytes(extras[0][2])
                 _preload(value["preloads"] + (_FOR_LATER_JOBS if stopped > 1 else []))
+                imports.catch_up()
                 reply = _fork(control, descriptors[0], value["uses_accelerator"])
                 workers.add(reply)
             elif command == "poll":

@@ -105,17 +105,19 @@ def test_resuming_in_place_under_another_name_mixes_no_jobs_up(tmp_path, folder,
 
 def test_the_fingerprint_follows_the_config_the_model_and_the_backend(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "site")
-    files = [tmp_path / name for name in ("net.py", "layers.py", "site/backend/kernels.so", "weights.pt")]
+    files = [tmp_path / name for name in ("net.py", "site/backend/kernels.so", "weights.pt")]
     (tmp_path / "site/backend").mkdir(parents=True)
     for file in files:
         file.write_text("")
-    job = checked(Job(model=Model(path=files[0], weights=str(files[3])), imports=["backend"]))
+    job = checked(Job(model=Model(path=files[0], weights=str(files[2])), imports=["backend"]))
     seen = [fingerprint(job)]
     assert fingerprint(job) == seen[0]
     for file in files:
         file.write_text("# changed")
         seen.append(fingerprint(job))
     seen.append(fingerprint(dataclasses.replace(job, seed=1)))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "another_checkout"))
+    seen.append(fingerprint(job))
     assert None not in seen
     assert len(set(seen)) == len(seen)
 

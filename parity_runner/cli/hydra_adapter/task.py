@@ -17,10 +17,12 @@ from omegaconf import DictConfig
 from ...config.schema import Job
 from ...config.validate import ConfigError, checked
 from ...job import error_tables, run_job
+from ...launch.imported import gathering_imports
 from ...tables.tables import Tables
+from .. import imported_files
 from ..fingerprint import fingerprint
 from ..output import save
-from ..resume import SWEEP_MARK
+from ..resume import SWEEP_MARK, Finished
 from .compose import job_of
 from .overrides import as_typed
 
@@ -40,7 +42,7 @@ class Task:
     """It is pickled for the launcher, and never raises: in Hydra a job that raises ends the sweep."""
 
     in_sweep: bool = False
-    finished: Mapping[str, Path] = field(default_factory=dict)  # by fingerprint
+    finished: Mapping[str, Finished] = field(default_factory=dict)  # by fingerprint
     progress: Callable[[str], None] | None = None
     cwd: str = field(default_factory=os.getcwd)
     driver: int = field(default_factory=os.getpid)
@@ -65,10 +67,11 @@ class Task:
             digest = fingerprint(job)
             earlier = self.finished.get(digest or "")
             if earlier and _can_reuse(earlier, job, folder, Path(hydra.sweep.dir)):
-                return JobOutcome(folder, earlier=earlier)
-            tables = run_job(
-                job, folder, self._progress_of(hydra.job.num) if self.in_sweep else self.progress
-            )
+                return JobOutcome(folder, earlier=earlier.folder)
+            if self.in_sweep:
+                tables = _run_resumably(job, folder, self._progress_of(hydra.job.num))
+            else:
+                tables = run_job(job, folder, self.progress)
         outcome = _saved(tables.with_run_columns(overrides=as_typed(overrides), fingerprint=digest), folder)
         is_elsewhere = self.in_sweep and not Path(hydra.sweep.dir, SWEEP_MARK).exists()
         return dataclasses.replace(outcome, files=_attachments(folder)) if is_elsewhere else outcome
@@ -86,12 +89,20 @@ def failed(job: Job, message: str, folder: Path, overrides: Sequence[str]) -> Jo
     return _saved(error_tables(job, message, folder).with_run_columns(overrides=as_typed(overrides)), folder)
 
 
+def _run_resumably(job: Job, folder: Path, progress: Callable[[str], None] | None) -> Tables:
+    with gathering_imports() as imported:
+        tables = run_job(job, folder, progress)
+    imported_files.store(imported.stamps(), folder, tables.runs["run_id"][0].as_py())
+    return tables
+
+
 def _saved(tables: Tables, folder: Path) -> JobOutcome:
     return JobOutcome(folder, tables, write_error=save(tables, folder))
 
 
 def _attachments(folder: Path) -> dict[str, bytes]:
-    paths = (path for part in ("reproducers", "kept") for path in (folder / part).rglob("*"))
+    parts = ("reproducers", "kept", imported_files.FOLDER)
+    paths = (path for part in parts for path in (folder / part).rglob("*"))
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
 
 
@@ -109,10 +120,11 @@ def _is_one_trace(path: Path) -> bool:
     return path.is_file() or any(path.glob("*.json"))
 
 
-def _can_reuse(earlier: Path, job: Job, folder: Path, sweep_folder: Path) -> bool:
-    if earlier != folder and earlier.is_relative_to(sweep_folder):
+def _can_reuse(earlier: Finished, job: Job, folder: Path, sweep_folder: Path) -> bool:
+    if earlier.folder != folder and earlier.folder.is_relative_to(sweep_folder):
         return False  # the jobs were renumbered, and another is about to write there
-    return job.save_trace is None or os.path.exists(job.save_trace)
+    has_its_trace = job.save_trace is None or os.path.exists(job.save_trace)
+    return has_its_trace and imported_files.are_unchanged(earlier.imported)
 
 
 @functools.cache
