@@ -1,6 +1,7 @@
 """From the words on the command line to a run, a sweep or a printed config."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from ..comparison.sides.sides import interpreters_of
@@ -61,6 +62,7 @@ def _warm_up(plan: Plan) -> None:
 
 def _show(options: argparse.Namespace) -> None:
     """Of a sweep, this shows the first job."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     overrides = mended(options.overrides)
     composer = Composer(options.file, options.folders)
     overrides = next(Grid.of(overrides, composer).sample())

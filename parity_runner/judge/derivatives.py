@@ -17,12 +17,11 @@ def assess_derivative(check: DerivativeCheck, dtype: str) -> Finding:
         return Finding("inconclusive", "unseen", "It is not differentiable here.")
     figures = ("derivative", found.error, found.allowance, found.allowance)
     if found.answer == "wrong":
-        return Finding(
-            "mismatch",
-            "wrong_formula",
-            "The formula is wrong: it disagrees with finite differences.",
-            *figures,
+        detail = (
+            "The formula is wrong: it disagrees with finite differences. If that is on purpose, as in a "
+            "straight-through estimator, name the function or its module in derivatives_exempt."
         )
+        return Finding("mismatch", "wrong_formula", detail, *figures)
     # Only for a custom formula. In a whole module, a cast is seen directly, and torch's own float32
     # constants would be taken for one.
     if check.formula.op and FORMATS[found.precision].unit > FORMATS[dtype].unit:

@@ -63,7 +63,7 @@ def refuse_what_cannot_finish(job: Job, size: Size, room: Room) -> None:
     if room.holds(need):
         return
     lacking = [
-        f"at least {_gigabytes(needed)} of {name}, where {_gigabytes(free)} is free"
+        f"at least {_in_bytes(needed)} of {name}, where {_in_bytes(free)} is free"
         for name, needed, free in zip(("memory", "disk for its trace"), need, room, strict=True)
         if needed > free
     ]
@@ -133,8 +133,11 @@ def _what_would_fit(job: Job, size: Size, room: Room) -> Iterator[str]:
         yield f"fewer layers, with up to {_amount(with_share(share).weights)} weights"
 
 
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+def _in_bytes(size: float) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if size >= unit / 10:
+            return f"{size / unit:,.1f} {name}"
+    return f"{size:.0f} B"
 
 
 def _amount(count: int) -> str:
