@@ -1,17 +1,19 @@
 """The jobs that a sweep's axes make between them."""
 
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 Value = TypeVar("Value")
 
 
-def combinations(
-    axes: Mapping[str, Sequence[Value]], one_at_a_time: Collection[str]
-) -> Iterator[list[Value]]:
+def combinations(axes: Mapping[str, Sequence[Value]], one_at_a_time: Collection[str]) -> list[list[Value]]:
     """Of the axes in `one_at_a_time`, at most one leaves its first value."""
-    is_single = [name in one_at_a_time for name in axes]
-    for choice in itertools.product(*map(enumerate, axes.values())):
-        if sum(single and index > 0 for single, (index, _) in zip(is_single, choice, strict=True)) <= 1:
-            yield [value for _, value in choice]
+    jobs: list[tuple[list[Value], bool]] = [([], False)]  # with whether one has left it
+    for name, values in axes.items():
+        is_single = name in one_at_a_time
+        jobs = [
+            ([*job, value], has_left or (is_single and index > 0))
+            for job, has_left in jobs
+            for index, value in enumerate(values[:1] if is_single and has_left else values)
+        ]
+    return [job for job, _ in jobs]

@@ -116,7 +116,10 @@ class Job(Setup):
     batch_size: int | None = None  # null: 4, or whatever a model file's inputs() gives
     image_size: int | None = None
     input_scale: float = 1.0  # multiplies the float inputs
-    input_layout: str = "as_given"  # or transposed, sliced or offset: the same values, placed otherwise
+    input_layout: str = "as_given"  # or transposed, sliced, padded or offset; sliced@1 moves only input 1
+    gradient_layout: str = "as_given"  # the same for the outputs' gradients, or expanded
+    check_overwrites: bool = False  # call the model twice, and watch what it was handed and gave back
+    check_nans: bool = False  # a NaN from finite inputs is a fault, even if float64 has it too
     seed: int = 0
     mode: str = "train"
     backward: bool = True

@@ -13,13 +13,13 @@ from typing import Any
 from ..verdicts import VERDICTS
 from ..worker.protocol.executions import EXECUTIONS
 from ..worker.protocol.formats import AS_BUILT
+from ..worker.protocol.layout_names import GRADIENT_LAYOUTS, INPUT_LAYOUTS, OF_INPUT
 from .catalog import BUILTIN_MODELS, torchvision_models
 from .schema import Data, Job, Model, Optimizer, Override, Setup, Tolerance
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 POLICIES = ("calibrated", "bitwise", "assert_close", "absolute")
 MODEL_SOURCES = ("torchvision", "builtin", "file", "timm", "hf", "target", "op")
-LAYOUTS = ("as_given", "transposed", "sliced", "offset")
 OPTIMIZERS = ("none", "sgd", "adam", "adamw", "file", "target")
 
 # Far above real use: they turn a slip of the finger into a message, not a full disk or a week's wait.
@@ -81,7 +81,9 @@ def checked(job: Job) -> Job:
     if job.image_size is not None:
         job.image_size = _whole("image_size", job.image_size, 1, MAX_IMAGE_SIZE)
     job.input_scale = _positive("input_scale", job.input_scale, math.inf)
-    job.input_layout = _choice("input_layout", job.input_layout, LAYOUTS)
+    layout, of, name = job.input_layout.partition(OF_INPUT)
+    job.input_layout = _choice("input_layout", layout, INPUT_LAYOUTS) + (of + name if name else "")
+    job.gradient_layout = _choice("gradient_layout", job.gradient_layout, GRADIENT_LAYOUTS)
     job.seed = _whole("seed", job.seed, 0, MAX_SEED)
     job.repeats = _whole("repeats", job.repeats, 1, MAX_REPEATS)
     job.timeout = _positive("timeout", job.timeout, MAX_TIMEOUT_S)

@@ -4,10 +4,19 @@ from collections import defaultdict
 
 from ..verdicts import FAULTS, PASSES
 from ..wording import joined
+from .run import Run
 from .sweep import Sweep
 
-_OF_INPUTS = ("input_scale", "input_layout", "batch_size")
+_OF_INPUTS = ("input_scale", "input_layout", "gradient_layout", "batch_size", "check_overwrites")
 _BROKEN, _UNDECIDED, _BLIND = "it is broken by {}", "{} could not be judged", "{} left nothing to see"
+_REFUSED = "both sides refuse {}"
+# By cause. The setting that found them would not say which it is.
+_OVERWRITES = {
+    "overwritten_gradient": "it overwrites its incoming gradient",
+    "overwritten_result": "it overwrites an earlier result",
+    "overwritten_saved": "a second call overwrites what the first kept for its backward pass",
+}
+_MAKES_NANS = "it makes NaNs from finite values with {}"
 
 
 def what_breaks_it(sweep: Sweep) -> str:
@@ -29,24 +38,42 @@ def what_breaks_it(sweep: Sweep) -> str:
 def _clause(sweep: Sweep, jobs: list[int], keys: list[str]) -> str:
     """The first job has the ordinary inputs."""
     first = sweep.runs[jobs[0]]
+    if first.row["cause"] in _OVERWRITES:
+        return "; ".join(_overwrites(first))
     if first.status:
-        return f"it {'fails' if first.verdict in FAULTS else 'cannot be judged'} even on ordinary inputs"
-    labels = defaultdict(list)
+        state = "fails" if first.verdict in FAULTS else "cannot be judged"
+        return f"it {'makes NaNs' if first.row['cause'] == 'made_nan' else state} even on ordinary inputs"
+    labels, overwrites = defaultdict(list), []
     for job in (job for job in jobs if sweep.runs[job].verdict not in PASSES):
         run = sweep.runs[job]
         changed = [key for key in keys if sweep.values[key][job] != sweep.values[key][jobs[0]]]
-        clause = _BROKEN if run.verdict in FAULTS else _UNDECIDED if run.status else _BLIND
-        labels[clause].append(sweep.label(job, changed) or "the ordinary inputs")
-    clauses = [
-        each.format(joined(_simplest(labels[each])))
-        for each in (_BROKEN, _UNDECIDED, _BLIND)
-        if each in labels
-    ]
-    return "; ".join(clauses if _BROKEN in labels else ["no input breaks it", *clauses])
+        if run.row["cause"] in _OVERWRITES:
+            overwrites += _overwrites(run)
+        else:
+            labels[_kind(run)].append(sweep.label(job, changed) or "the ordinary inputs")
+
+    def clauses(*kinds: str) -> list[str]:
+        return [kind.format(joined(_simplest(labels[kind]))) for kind in kinds if kind in labels]
+
+    faults = [*clauses(_BROKEN, _MAKES_NANS), *dict.fromkeys(overwrites)]
+    return "; ".join([*(faults or ["no input breaks it"]), *clauses(_UNDECIDED, _REFUSED, _BLIND)])
+
+
+def _kind(run: Run) -> str:
+    if run.verdict in FAULTS:
+        return _MAKES_NANS if run.row["cause"] == "made_nan" else _BROKEN
+    return _UNDECIDED if run.status else _REFUSED if run.row["cause"] == "refused" else _BLIND
+
+
+def _overwrites(run: Run) -> list[str]:
+    causes = {run.row["cause"], *(row["cause"] for row in run.tensors())}
+    return [clause for cause, clause in _OVERWRITES.items() if cause in causes]
 
 
 def _simplest(labels: list[str]) -> list[str]:
-    """Without the combinations that include another."""
+    """Without the combinations that include another, or a layout of all inputs where one's is enough."""
+    of_one = {label.partition("@")[0] for label in labels if "@" in label}
+    labels = [label for label in labels if label not in of_one]
     settings = [set(label.split()) for label in labels]
     return [
         label

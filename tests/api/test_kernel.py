@@ -32,6 +32,7 @@ def rows(count):
         ("as_given", (12, 4, 1), 0),
         ("transposed", (12, 1, 3), 0),
         ("sliced", (27, 9, 2), 0),
+        ("padded", (60, 20, 1), 0),
         ("offset", (12, 4, 1), 1),
     ],
 )
@@ -56,7 +57,7 @@ def test_a_scale_with_no_float_input_gets_a_note():
 @pytest.mark.parametrize(
     ("kernel", "broken_by"),
     [
-        (ignores_strides, "input_layout=transposed and input_layout=sliced"),
+        (ignores_strides, "input_layout=transposed, input_layout=sliced and input_layout=padded"),
         (below_float64(lambda x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-8)), "input_scale=0.001"),
         (
             below_float64(lambda x: x.exp() / x.exp().sum(-1, True), lambda x: x.softmax(-1)),
@@ -75,7 +76,7 @@ def test_the_sentence_says_what_breaks_it(kernel, broken_by):
 
 def test_a_right_kernel_passes_and_its_report_opens(tmp_path):
     report = assert_kernel(normalise, rows(8), dtype=["float32", "bfloat16"], output_dir=tmp_path)
-    assert len(report.runs) == 12 and load_report(tmp_path).passed
+    assert len(report.runs) == 2 * 13 and load_report(tmp_path).passed
     sentences = "In float32 and bfloat16, no input breaks it. Only one batch size was tried."
     assert sentences in (tmp_path / "summary.md").read_text()
 
@@ -85,6 +86,7 @@ def test_a_sample_with_nothing_to_see_fails_the_set_only_if_none_shows_more():
         return tuple(torch.randn(2, count, 8) for _ in "qkv")
 
     keys = {"dtype": "float32", "input_scale": 1, "input_layout": "as_given"}
+    keys |= {"gradient_layout": "as_given", "check_overwrites": False}
     report = assert_kernel(functional.scaled_dot_product_attention, tokens, batch_size=[5, 1], **keys)
     assert list(report.runs.verdict) == ["round_off", "inconclusive"]
     with pytest.raises(AssertionError, match="inconclusive"):
@@ -105,6 +107,14 @@ square.register_autograd(
     lambda ctx, gradient: 2.1 * gradient * ctx.saved_tensors[0],
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
+
+
+def test_a_straight_through_estimator_is_told_of_its_exemption():
+    class Round(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, x: x.round()), staticmethod(lambda ctx, g: g)
+
+    assert "derivatives_exempt" in compare(Round, randn(4, 5)).runs.summary[0]
+    assert compare(Round, randn(4, 5), derivatives_exempt=["Round"]).passed
 
 
 @pytest.mark.parametrize("op", [square, torch.ops.kernels.square, torch.ops.kernels.square.default], ids=repr)

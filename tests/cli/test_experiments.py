@@ -1,5 +1,6 @@
 """`experiment=kernel` and `experiment=operators`: their jobs, and their reports."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,24 @@ def build():
 def inputs({arguments}):
     return torch.randn(6, 8)
 """
+WIDE = """
+import torch
+
+def build(wrong=False):
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, g: g.mul_(2) if wrong else 2 * g)
+
+    def kernel(x, scale, others):
+        assert scale.max() <= 1
+        y = others["y"].as_strided(x.shape, (8, 1)) if wrong else others["y"]
+        return Twice.apply(x * scale + y)
+
+    return kernel
+
+def inputs():
+    return torch.randn(6, 8), torch.rand(8), {"y": torch.randn(6, 8)}
+"""
 TOY = ["device=toy", "imports=[toy_backend]", f"env.PYTHONPATH={Path(__file__).parents[1] / 'backends'}"]
 
 
@@ -34,11 +53,56 @@ def kernel_file(folder, arguments=""):
     return f"model.path={folder / 'kernel.py'}"
 
 
-@pytest.mark.parametrize(("arguments", "jobs"), [("batch_size", 3 * 12), ("", 3 * 6)])
+@pytest.mark.parametrize(("arguments", "jobs"), [("batch_size", 3 * 19), ("", 3 * 13)])
 def test_a_kernel_gets_one_odd_input_at_a_time_and_only_batch_sizes_that_it_takes(tmp_path, arguments, jobs):
     plan = Plan.of(["experiment=kernel", kernel_file(tmp_path, arguments)])
     usual = {"input_scale=1", "input_layout=as_given", "batch_size=null"}
+    usual |= {"gradient_layout=as_given", "check_overwrites=False"}
     assert len(plan.jobs) == jobs and all(len(usual - set(job)) <= 1 for job in plan.jobs)
+
+
+def test_each_model_gets_a_job_for_each_of_its_own_inputs_and_none_for_idle_gradients(tmp_path):
+    (tmp_path / "wide.py").write_text(WIDE)
+    paths = f"{kernel_file(tmp_path)},{tmp_path / 'wide.py'}"
+    plan = Plan.of(["experiment=kernel", paths, "dtype=float32", "backward=false"])
+    layouts = [rehearse(plan.composer.compose(job)).input_layout for job in plan.jobs if "@" in str(job)]
+    assert layouts == ["transposed@0", "transposed@2.y", "sliced@0", "sliced@1", "sliced@2.y"]
+    assert len(plan.jobs) == 2 * 8 + 5
+
+
+def test_the_limit_on_jobs_counts_only_those_that_run(tmp_path):
+    words = ["experiment=kernel", kernel_file(tmp_path), "input_layout=as_given,sliced", "seed=range(10)"]
+    assert len(Plan.of(words).jobs) == 3 * 10 * 10
+
+
+@pytest.mark.slow
+def test_the_sentence_names_an_input_an_overwritten_gradient_and_a_refusal(tmp_path):
+    (tmp_path / "wide.py").write_text(WIDE)
+    words = ["experiment=kernel", f"model.path={tmp_path / 'wide.py'}", "dtype=float32", "input_scale=1,100"]
+    words += ["gradient_layout=as_given"]
+    done = sweep(tmp_path / "wrong", *words, "input_layout=as_given,transposed@*", "model.args.wrong=true")
+    sentence = (
+        "In float32, it is broken by input_layout=transposed@2.y; it overwrites its incoming gradient; "
+        "both sides refuse input_scale=100."
+    )
+    assert done.returncode == 1 and sentence in " ".join(done.stdout.split()), done.stdout + done.stderr
+    done = sweep(tmp_path / "right", *words, "input_layout=as_given")
+    assert done.returncode == 0 and "no input breaks it; both sides refuse" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_checks_for_kernels_run_in_an_old_release(run, old_python):
+    wrong = WIDE.replace("wrong=False", "wrong=True")
+    assert run(WIDE, python=old_python, check_overwrites=True, gradient_layout="expanded").passed
+    assert run(WIDE, python=old_python, input_layout="padded", gradient_layout="sliced").passed
+    assert run(wrong, python=old_python, check_overwrites=True).row.cause == "overwritten_gradient"
+
+
+def test_a_config_is_printed_in_an_ascii_locale(tmp_path):
+    (tmp_path / "job.yaml").write_text("keep: [caf\u00e9]\n", encoding="utf-8")
+    command = [sys.executable, "-m", "parity_runner", str(tmp_path / "job.yaml"), "--cfg", "job"]
+    done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and b"caf\\xe9" in done.stdout, done.stderr
 
 
 @pytest.mark.slow
@@ -46,8 +110,10 @@ def test_the_kernel_sweep_ends_in_a_sentence(tmp_path):
     done = sweep(
         tmp_path / "out", "experiment=kernel", kernel_file(tmp_path), "dtype=float32", "input_scale=1"
     )
-    sentence = "In float32, it is broken by input_layout=transposed and input_layout=sliced."
-    assert done.returncode == 1 and sentence in done.stdout
+    sentence = (
+        "In float32, it is broken by input_layout=transposed, input_layout=sliced and input_layout=padded."
+    )
+    assert done.returncode == 1 and sentence in " ".join(done.stdout.split())
     assert sentence in (tmp_path / "out" / "report.html").read_text()
 
 
@@ -129,6 +195,8 @@ def test_a_variable_is_set_before_torch_is_imported_and_on_its_own_side_alone(ru
         (["compile.mode=default", "compile.options.x=1"], "not both"),
         (["input_scale=0"], "above 0"),
         (["input_layout=transpose"], "Did you mean transposed"),
+        (["input_layout=slice@1"], "Did you mean sliced"),
+        (["gradient_layout=expand"], "Did you mean expanded"),
     ],
 )
 def test_bad_values_are_refused(words, message):

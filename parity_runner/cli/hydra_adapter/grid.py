@@ -31,7 +31,7 @@ class Grid:
             implied = _implied_presets([axis[0] for axis in axes], composer)
         return cls([[override] for override in implied] + axes)
 
-    def __post_init__(self) -> None:
+    def refuse_too_many(self) -> None:
         if self.size > MAX_JOBS:
             raise ConfigError(f"This sweep has {self.size:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
 
@@ -45,9 +45,12 @@ class Grid:
 
     @property
     def size(self) -> int:
-        return math.prod(len(axis) for axis in self.axes)
+        single = [len(axis) for axis in self.axes if key_of(axis[0]) in self.one_at_a_time]
+        others = [len(axis) for axis in self.axes if key_of(axis[0]) not in self.one_at_a_time]
+        return (1 + sum(length - 1 for length in single)) * math.prod(others)
 
     def jobs(self) -> list[list[str]]:
+        self.refuse_too_many()
         single = [axis[0] for axis in self.axes if key_of(axis[0]) in self.one_at_a_time]
         return list(map(_composable, combinations({axis[0]: axis for axis in self.axes}, single)))
 

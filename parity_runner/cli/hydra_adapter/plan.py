@@ -12,7 +12,7 @@ from ...config.validate import ConfigError
 from ..keys import KEYS, lookup
 from .compose import Composer, plain_errors, rehearse
 from .grid import Grid
-from .model_axes import with_ops_named, without_unusable_batch_sizes
+from .model_axes import with_each_input, with_ops_named, without_unusable_samples
 from .overrides import as_typed, key_of, mended
 
 _BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
@@ -44,6 +44,10 @@ class Plan:
             if config.hydra.sweeper.params:
                 grid = Grid.of(_axes_of(config, composer) + typed, composer)
                 config = composer.compose(next(grid.sample()))
+            for key in config.one_at_a_time:
+                lookup(key)
+            grid = replace(grid, one_at_a_time=list(config.one_at_a_time))
+            grid.refuse_too_many()
         elif grid.size > 1:
             name = as_typed(next(axis for axis in grid.axes if len(axis) > 1))[0].partition("=")[0]
             raise ConfigError(f"{name} has several values. Add -m to run a job for each.{_or_as_one(name)}")
@@ -56,11 +60,10 @@ class Plan:
         if config.devices and any(len(axis) > 1 and key_of(axis[0]) == "device" for axis in grid.axes):
             raise ConfigError("devices= deals the jobs out to devices, so device= cannot be swept as well.")
         if is_sweep:
-            for key in config.one_at_a_time:
-                lookup(key)
-            grid, first = replace(grid, one_at_a_time=list(config.one_at_a_time)), rehearse(config)
-            grid = without_unusable_batch_sizes(with_ops_named(grid, first), first)
-        jobs = [[override for override in job if not _is_hydras(override)] for job in grid.jobs()]
+            first = rehearse(config)
+            grid = without_unusable_samples(with_ops_named(grid, first), first)
+        jobs = with_each_input(grid.jobs(), composer) if is_sweep else grid.jobs()
+        jobs = [[override for override in job if not _is_hydras(override)] for job in jobs]
         return cls(composer, config, jobs, is_sweep)
 
     @property

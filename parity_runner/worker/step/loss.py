@@ -14,17 +14,24 @@ from ..base.tensors import dtype_name, is_complex, is_strided, on_cpu, random_li
 from ..models.from_file import FunctionModule
 from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
+from ..protocol.layout_names import EXPANDED, UNIFORM
+from .layouts import with_gradients_laid_out
+
+_UNIFORM_WEIGHT = -0.75  # not 1, which a kernel may take for granted
 
 
 class Loss(FunctionModule):
     def __init__(
-        self, function: Callable[[Any, Any], torch.Tensor] | None, seed: int, scale: float | None
+        self, function: Callable[[Any, Any], torch.Tensor] | None, seed: int, scale: float | None, layout: str
     ) -> None:
-        super().__init__(function or _Projections(seed, is_scaled=bool(scale)).total)
-        self._is_ours, self._scale = function is None, scale
+        """`layout` is the job's `gradient_layout`."""
+        is_uniform = layout in (EXPANDED, UNIFORM)
+        function = None if is_uniform else function  # only a sum has such a gradient
+        super().__init__(function or _Projections(seed, bool(scale), is_uniform).total)
+        self._is_ours, self._scale, self._layout = function is None, scale, layout
 
     def forward(self, output: Any, targets: Any) -> torch.Tensor | None:
-        loss = self.function(output, targets)
+        loss = self.function(with_gradients_laid_out(output, self._layout), targets)
         if self._is_ours:
             return loss
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -48,6 +55,7 @@ class _Projections(NamedTuple):
 
     seed: int
     is_scaled: bool
+    is_uniform: bool
 
     def total(self, output: Any, targets: Any) -> torch.Tensor | None:
         terms = [self._projection(name, t) for name, t in nest.tensors_in(output) if _has_gradient(t)]
@@ -64,6 +72,8 @@ class _Projections(NamedTuple):
         scale = 2.0 ** -min(10, round(math.log2(max(output.numel(), 1)) / 2))
         with compat.unobserved():  # a jitter would break the ties of this rounding
             weights = (random_like(output, generator) * 128).round() * (scale / 128)
+            if self.is_uniform:
+                weights.fill_(_UNIFORM_WEIGHT * scale)
         return (output * weights.to(output.dtype).to(output.device)).sum()
 
 

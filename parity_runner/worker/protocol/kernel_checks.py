@@ -1,0 +1,21 @@
+"""What a worker finds under `check_overwrites` and `check_nans`."""
+
+from typing import NamedTuple
+
+STAGE = "overwrites"  # of a trace
+
+# The causes of `check_overwrites`.
+GRADIENT, RESULT, SAVED = "overwritten_gradient", "overwritten_result", "overwritten_saved"
+# Where the NaNs of a step come from.
+GIVEN, OUTSIDE_DOMAIN, MADE = "given", "outside_domain", "made"
+
+
+class Overwrite(NamedTuple):
+    cause: str
+    phase: str  # the pass that overwrites
+    detail: str
+
+
+class NanSource(NamedTuple):
+    kind: str
+    op: str = ""  # that gives the first, if one was seen to
