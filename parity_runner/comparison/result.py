@@ -30,6 +30,7 @@ class Result:
     culprits: Culprits = field(default_factory=lambda: Culprits(None))
     crash: Crash | None = None
     error: str | None = None
+    is_refused: bool = False  # the error is that both sides raise on the inputs
     runs: Runs | None = None
     end_to_end: Differences = field(default_factory=Differences)
     loss: float | None = None  # the candidate's
@@ -61,4 +62,6 @@ class Result:
     def outcome(self) -> Outcome:
         if self.crash:
             return Outcome("crash", self.crash.culprit.cause)
+        if self.is_refused:
+            return Outcome("error", "refused")
         return Outcome("error") if self.error and not self.has_fault else combine(self.judged)

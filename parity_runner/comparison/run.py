@@ -24,6 +24,7 @@ from .checks.findings import Findings
 from .checks.formulas import check_formulas
 from .checks.inquiry import judge
 from .checks.insides import Insides, look_inside
+from .checks.kernel_checks import KERNEL_ROLES, check_kernel
 from .checks.one_sided import one_sided_state, untracked_statistics
 from .checks.outside_backend import check_declined_layers, check_declined_program, name_changed_weights
 from .checks.overflows import list_overflows
@@ -61,6 +62,7 @@ class Comparison:
             raise
         result.error = failures.error_message(direct.failure, self._crash, self._job.reference.dtype)
         if failures.is_bad_input(direct.failure, self._crash):
+            result.is_refused = self._crash is not None and self._crash.cause == "raised"
             return
         by_reference = self._with_arbiter(direct)
         insides = (
@@ -78,6 +80,8 @@ class Comparison:
             self._add(check_dropout_rates(by_reference))
             self._add(untracked_statistics(by_reference))
         self._report_crash(self._crash, layers)
+        if not (result.crash or result.error or result.has_fault):
+            self._add(check_kernel(self._job, [layers, decisive], self._reference))
         if self._job.end_to_end and not (result.crash or result.error):
             self._measure_end_to_end(direct, insides.draws)
         if not (result.crash or result.error or result.has_fault):
@@ -266,6 +270,8 @@ class Comparison:
     def _ask_who_departs(self, replay: Replay, of_formulas: Replay | None, is_by_twin: bool) -> None:
         result, culprit = self.result, self.result.outcome.culprit
         if not (culprit and culprit.is_fault) or result.departs or self._job.tolerance.policy != "calibrated":
+            return
+        if culprit.role in KERNEL_ROLES:
             return
         if culprit.role in _OF_FORMULAS and of_formulas:
             result.departs = self._cross.whose_formula_is_wrong(of_formulas, culprit)

@@ -13,7 +13,7 @@ _USUAL = {
     "mkldnn": "true",
     "micro_batches": "1",
 }
-_USUAL_INPUT = {"input_scale": "1.0", "input_layout": "as_given"}
+_USUAL_INPUT = {"input_scale": "1.0", "input_layout": "as_given", "gradient_layout": "as_given"}
 _VERSION_KEYS = ("torch", "python", "torchvision", "timm", "transformers", "numpy", "cuda", "cudnn")
 _NAMES_OF_A_MODEL = ("model.path", "model.name", "model._target_")
 

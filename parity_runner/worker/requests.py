@@ -13,19 +13,21 @@ from .base.recording import Recording, Writer
 from .derivatives import targets
 from .diagnosis import blame, isolate
 from .experiments import registry, trials
-from .models import from_file, from_op
+from .models import from_file, from_op, load_source
 from .passes import capture, endless, own_step
 from .passes.aligned import Alignment
 from .passes.dropouts import list_dropouts
 from .passes.effect import effects_on_outputs
 from .passes.end_to_end import FreeRun
 from .passes.ledger import results_apart
+from .passes.nan_source import source_of_nans
 from .passes.overflows import calls_that_overflow
 from .passes.recorder import Recorder
 from .passes.trace_stages import TraceStages
 from .protocol import messages as m
 from .protocol import trace
 from .protocol.formats import narrowest
+from .protocol.kernel_checks import NanSource
 from .protocol.keys import ROOT, CallId
 from .protocol.measurements import Dropout, Figures, TensorRow
 from .protocol.records import BuiltWeights, Description, Failure, Loaded, Runs, Size, TraceSummary
@@ -34,6 +36,7 @@ from .setup import environment, switches
 from .step import weighing, workload
 from .step.built_weights import describe_weights
 from .step.failure import attempt, failure_of
+from .step.layouts import ranks_of_inputs
 from .training import carry_over
 from .training.free_training import train_freely
 from .training.trainer import Trainer
@@ -107,6 +110,13 @@ def _rehearse(session: Session, request: m.Rehearse) -> Size | None:
 def _describe_weights(session: Session, request: m.DescribeWeights) -> BuiltWeights:
     session.description.weights = describe_weights(session.placed.source, session.placed.partners, request)
     return session.description.weights
+
+
+@_answers(m.ListInputs)
+def _list_inputs(session: Session, request: m.ListInputs) -> dict[str, int]:
+    environment.import_all(request.job["imports"])
+    batch = load_source(request.job["model"], request.job).make_batch(1)
+    return ranks_of_inputs(batch.args, batch.kwargs)
 
 
 @_answers(m.TakeNames)
@@ -242,6 +252,11 @@ def _measure_effects(session: Session, request: m.MeasureEffects) -> list[float]
 @_answers(m.ListDropouts)
 def _list_dropouts(session: Session, request: m.ListDropouts) -> list[Dropout] | None:
     return list_dropouts(session.finished_replay(request.recording).stepper)
+
+
+@_answers(m.FindNanSource)
+def _find_nan_source(session: Session, request: m.FindNanSource) -> NanSource:
+    return source_of_nans(session.stepper(request.recording.input_gradients))
 
 
 @_answers(m.CompareResults)

@@ -14,12 +14,13 @@ from ...wording import counted, joined, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
 from ...worker.protocol.keys import LOSS, ROOT
 from ..checks.culprits import Culprit
+from ..checks.kernel_checks import KERNEL_ROLES
 from ..names import named_call, named_tensor
 from ..result import Crash, Result
 from ..sides.sides import implementations_differ
 
 _NOTABLE_DRIFT = 1e-3
-_NO_TENSOR = ("derivative", "masks", "state", "call", "draw")
+_NO_TENSOR = ("derivative", "masks", "state", "call", "draw", *KERNEL_ROLES)
 _STATES = {"crash": "failing", "mismatch": "wrong", "precision_loss": "losing digits"}
 _DEPARTS = {
     "reference": "It is the reference that departs from float64 or from finite differences.",

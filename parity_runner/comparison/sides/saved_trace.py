@@ -22,6 +22,8 @@ _ADDED_LATER: dict[str, Any] = {
     "loss_scale": None,
     "input_scale": 1.0,
     "input_layout": "as_given",
+    "gradient_layout": "as_given",
+    "check_overwrites": False,
 }
 
 

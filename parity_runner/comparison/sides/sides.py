@@ -13,6 +13,7 @@ from ...config.schema import Job, Model, Setup
 from ...launch.server import Interpreter, start_worker, warm_up
 from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
 from ...worker.protocol.footprint import IS_LARGE
+from ...worker.protocol.layout_names import of_reference
 from ...worker.protocol.messages import (
     OP_TABLE,
     GoOn,
@@ -184,8 +185,8 @@ class Sides:
             self._workers.append(worker)
             return worker
 
-        if role in _REFERENCES:  # or a kernel that ignores strides would be wrong alike on both
-            job_changes["input_layout"] = "as_given"
+        if role in _REFERENCES:
+            job_changes |= of_reference(self._job.gradient_layout)
         opening = Open(asdict(replace(self._job, **job_changes)), asdict(setup), asdict(model))
         return Side(
             role,

@@ -128,7 +128,8 @@ def _script(scope: SingleCall, data: ReproducerData, phase: str, dtype: str) -> 
             else None
         )
         if seed is not None:
-            seeds[key.name] = data.tensor(f"gradient.{key.name}", seed, None, dtype_of(seed))
+            stride = recording.entries.get(key.total_gradient, {}).get("stride")
+            seeds[key.name] = data.tensor(f"gradient.{key.name}", seed, stride, dtype_of(seed))
     return CallScript(call.grad_enabled, recording.call(call.id).autocast, inputs, arguments, seeds)
 
 

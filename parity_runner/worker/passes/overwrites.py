@@ -17,7 +17,7 @@ from ..base import compat, devices, nest
 from ..base.tensors import dtype_name, is_inexact, is_readable, is_strided, on_cpu, overwrite, random_like
 from ..protocol.formats import FORMATS
 from ..protocol.kernel_checks import GRADIENT, RESULT, SAVED, Overwrite
-from ..protocol.keys import ROOT
+from ..protocol.keys import ROOT, CallId
 from ..step.failure import failure_of
 from ..step.step import Stepper, attached
 
@@ -108,7 +108,7 @@ class _Call:
         args, kwargs = nest.unpacked(arguments)
         with self._running("forward"), torch.set_grad_enabled(wants_backward):  # noqa: SIM117
             with compat.autocast(placed.device, placed.setup["autocast"]):
-                output = placed.programs[ROOT](*args, **kwargs)
+                output = placed.programs.for_call(CallId(ROOT, 0))(*args, **kwargs)
         self.inputs, self.outputs = _named("input", arguments), _named("output", output)
         # Other ones for other values, or a gradient that ignores the inputs would be overwritten with itself.
         generator = np.random.RandomState(int(change is not None))

@@ -18,6 +18,7 @@ from ..observe.calls import Call, CallLog, Slot
 from ..observe.observer import Listener, Observer
 from ..protocol.journal import FAR_MORE
 from ..protocol.keys import ROOT, CallId
+from ..protocol.layout_names import ORDINARY
 from ..setup import tf32
 from ..step.step import Stepper, attached
 
@@ -81,7 +82,7 @@ class SingleCall:
                 output = call.module(*args, **kwargs)
             with compat.unobserved():
                 outputs = _made_with_gradient(output, given) if backward else {}
-                seeds = _seeds_for(outputs, call, recording, change)
+                seeds = _seeds_for(outputs, call, recording, change, placed.job["gradient_layout"])
                 copies = [seed.clone() for seed in seeds.values()]
             if seeds:
                 observer.begin_backward()
@@ -107,14 +108,14 @@ def _made_with_gradient(output: Any, given: dict[int, int]) -> dict[str, torch.T
 
 
 def _seeds_for(
-    outputs: dict[str, torch.Tensor], call: Call, recording: Recording, change: Change
+    outputs: dict[str, torch.Tensor], call: Call, recording: Recording, change: Change, layout: str
 ) -> dict[str, torch.Tensor]:
     seeds = {}
     for name, tensor in outputs.items():
         values = seed_of(call, name, recording)
         if values is not None:
             stride = recording.entries.get(call.key("output", name).total_gradient, {}).get("stride")
-            dense_stride = stride if stride and 0 not in stride else None
+            dense_stride = stride if stride and 0 not in stride and layout not in ORDINARY else None
             seeds[name] = laid_out(change("gradient", values), dense_stride, tensor.dtype, tensor.device)
     return seeds
 

@@ -15,7 +15,7 @@ from ..base.recording import Recording, Writer
 from ..base.tensors import on_cpu
 from ..observe.observer import Listener
 from ..observe.results import Results
-from ..protocol import builds
+from ..protocol import builds, kernel_checks
 from ..protocol.keys import ROOT
 from ..protocol.measurements import MaskCheck
 from ..protocol.records import Distinct, TraceSummary
@@ -40,6 +40,7 @@ from .dropouts import list_dropouts
 from .interference import is_upset, leave_changed_modules_alone, leave_raising_modules_alone
 from .ledger import Strays
 from .masks import check_masks
+from .overwrites import find_overwrites
 
 _ASKS_FOR_A_GRADIENT = re.compile(r"requires?.grad")
 _RECORDING = {
@@ -172,6 +173,8 @@ class TraceStages:
             return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
         self._check_masks(stepper)
         self._list_dropouts()
+        if self._placed.job["check_overwrites"]:
+            self._stage(kernel_checks.STAGE, "calling the model twice", self._find_overwrites)
         self._repeated = stepper
         if self._placed.source.seen and not self._stage(PLAIN, "running plainly", self._account_for_the_loop):
             return False
@@ -302,6 +305,9 @@ class TraceStages:
             and LAYERS in self._recorded
         ):
             self._stage(DROPOUTS, "listing its dropout", run)
+
+    def _find_overwrites(self) -> None:
+        self._runs.overwrites = find_overwrites(self._stepper)
 
     def _check_masks(self, stepper: Stepper) -> None:
         def run() -> None:

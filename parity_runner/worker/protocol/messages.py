@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Dict, Generic, List, NamedTuple, Optional, Typ
 from .codec import decoded
 from .draw_sharing import draw_sharing
 from .formats import Precision
+from .kernel_checks import NanSource
 from .keys import STEP, CallId, Key
 from .measurements import (
     Counterpart,
@@ -130,6 +131,14 @@ class Rehearse(Request[Optional[Size]]):
     job: Config
     imports: List[str]
     model: Config
+
+
+@dataclass
+class ListInputs(Request[Dict[str, int]]):
+    """Of a new worker: how many dimensions each input tensor has."""
+
+    activity = "listing the model's inputs"
+    job: Config
 
 
 @dataclass
@@ -412,6 +421,12 @@ class MeasureEffects(Request[List[float]]):
 @dataclass
 class ListDropouts(Request[Optional[List[Dropout]]]):
     activity = "listing its dropout"
+    recording: Recorded
+
+
+@dataclass
+class FindNanSource(Request[NanSource]):
+    activity = "finding where the NaNs come from"
     recording: Recorded
 
 

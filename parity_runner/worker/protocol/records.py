@@ -5,6 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional
 
 from .executions import EXECUTIONS, Execution
 from .formats import nominal
+from .kernel_checks import Overwrite
 from .keys import ROOT, CallId, Key
 from .measurements import Dropout, MaskCheck, TensorRow, Variation
 
@@ -282,6 +283,7 @@ class Runs:
     masks: Optional[MaskCheck] = None
     dropouts: Optional[List[Dropout]] = None  # that it asks for, if those were switched off
     stages: List[str] = field(default_factory=list)  # that were begun
+    overwrites: List[Overwrite] = field(default_factory=list)
     warnings: List[str] = field(default_factory=list)
     unconverted: List[str] = field(default_factory=list)  # the layers that ran eagerly, for want of a program
     unwatched: List[str] = field(default_factory=list)  # as in `RecordingHeader`

@@ -30,7 +30,7 @@ from ..protocol.records import Loaded, Partners, Unmatched
 from . import placement, subclasses, workload
 from .batches import load_batch
 from .constants import is_statistic, vary_alone
-from .layouts import layout_of
+from .layouts import InputLayouts
 from .loss import Loss
 from .paged_weights import page_weights
 from .program import Programs
@@ -50,7 +50,7 @@ class PlacedModel:
             subclasses.convert_wrapped(self.model, self._cast_to)
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
-        self.loss = Loss(source.loss, job["seed"], job["loss_scale"])
+        self.loss = Loss(source.loss, job["seed"], job["loss_scale"], job["gradient_layout"])
         self.built_dtypes = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
         self.dtype = nominal(setup["dtype"], self.built_dtypes.values())
         self.take_names(Partners({}, {}, compared=[name for name, _ in self.model.named_parameters()]))
@@ -207,6 +207,7 @@ class PlacedModel:
 
     def fresh_batch(self, batch: Any = None) -> Any:
         """(args, kwargs, targets) on the device. A pass may overwrite them."""
+        layouts = InputLayouts(self.batch, self.job["input_layout"])
 
         def placed(name: str, tensor: torch.Tensor) -> torch.Tensor:
             converted = self._converted(tensor)
@@ -214,8 +215,7 @@ class PlacedModel:
             if not is_strided(tensor) or is_complex(tensor):
                 return converted.clone().to(device)
             given = tensor if self.setup["memory_format"] == "contiguous" else converted
-            is_target = name.startswith("2")
-            stride, offset = layout_of(given, "as_given" if is_target else self.job["input_layout"])
+            stride, offset = layouts.of(name, given)
             return laid_out(converted, stride, converted.dtype, device, offset)
 
         return nest.mapped(batch or self.batch, placed)
