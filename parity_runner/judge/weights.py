@@ -47,6 +47,9 @@ def difference_between(candidate: BuiltWeight, reference: BuiltWeight) -> Differ
             Relation.UNRELATED if _is_rich(theirs) and _is_rich(ours) else Relation.OTHER_CONSTANT
         )
     fits = candidate.shape == reference.shape or len(candidate.shape) != len(reference.shape)
+    dtypes = {candidate.dtype, reference.dtype}
+    if len(dtypes) > 1 and not all("float" in each or "complex" in each for each in dtypes):
+        return Difference(Relation.OTHER_CONSTANT)  # as a mask of booleans is from one of floats
     if fits and (
         candidate.digest == reference.digest
         or (reference.kind != "buffer" and candidate.rounded_digest == reference.rounded_digest)

@@ -478,8 +478,7 @@ def test_a_fault_that_observation_hides_still_counts():
         return x.tanh() * (1 if is_watched else 1.01)
 
     report = compare(around(Lambda(shy)), randn(6, 8))
-    assert report.verdict == "mismatch"
-    assert set(report.tensors.query("verdict == 'mismatch'").role) == {"end_to_end"}
+    assert culprit(report) == ("mismatch", "middle", "forward")
 
 
 @seeded

@@ -21,14 +21,18 @@ def test_a_norm_that_ignores_a_weight_of_ones_or_a_bias_of_zeros(ignored):
             )
 
     report = compare(
-        around(Forgetful(16)), randn(6, 8), reference_model=around(nn.LayerNorm(16)), backward=False
+        around(Forgetful(16)),
+        randn(6, 8),
+        reference_model=around(nn.LayerNorm(16)),
+        share_weights=True,
+        backward=False,
     )
     assert culprit(report) == ("mismatch", "middle", "forward")
-    assert says(report, "Weights that are all equal")
+    assert says(report, "Constants hide faults")
 
 
-def test_frozen_and_single_weights_keep_their_values():
-    net = chain(norm=nn.LayerNorm(8).requires_grad_(False), act=nn.PReLU())
+def test_a_single_number_that_was_learnt_keeps_its_value():
+    net = chain(first=nn.Linear(8, 1), act=nn.PReLU(init=0.2317))
     assert not says(compare(net, randn(6, 8)), "random values")
 
 

@@ -117,7 +117,7 @@ def double(parameter):
 @pytest.mark.parametrize("side", ["candidate", "reference"])
 def test_a_grad_that_one_side_changes_afterwards_is_charged_to_its_module(side):
     nets = [with_hook(double), around(nn.Tanh())][:: 1 if side == "candidate" else -1]
-    report = compare(nets[0], randn(6, 8), reference_model=nets[1])
+    report = compare(nets[0], randn(6, 8), reference_model=nets[1], share_weights=True)
     assert culprit(report) == ("mismatch", "last", "backward")
     assert "After the step, `weight.grad` of `last` (Linear) is wrong" in report.runs.summary[0]
 
@@ -184,7 +184,7 @@ def test_batch_norm_that_checkpointing_runs_twice():
             return checkpoint(super().forward, x, use_reentrant=False)
 
     ours, theirs = (around(kind(nn.BatchNorm1d(16), nn.Tanh())) for kind in (Recomputed, nn.Sequential))
-    report = compare(ours, randn(6, 8), reference_model=theirs)
+    report = compare(ours, randn(6, 8), reference_model=theirs, share_weights=True)
     assert (report.verdict, report.culprit_module) == ("mismatch", "middle.0")
     assert "the buffer `running_mean`" in report.runs.summary[0]
     assert compare(ours, randn(6, 8)).passed
@@ -310,10 +310,10 @@ def test_a_large_difference_is_put_down_to_round_off_only_if_nothing_was_exempt(
     assert "because" in compare(around(nn.Tanh()), randn(6, 8), dtype="bfloat16").runs.summary[0]
 
 
-def test_a_parameter_with_no_partner_is_named_and_left_as_it_is():
+def test_a_parameter_with_no_partner_is_named_and_varied():
     report = compare(around(nn.LayerNorm(16, elementwise_affine=False)), randn(6, 8), backward=False,
-                     reference_model=around(nn.LayerNorm(16)))  # fmt: skip
-    assert report.passed and says(report, "Only one side has `middle.weight`"), report
+                     reference_model=around(nn.LayerNorm(16)), share_weights=True)  # fmt: skip
+    assert report.verdict == "mismatch" and says(report, "Only one side has `middle.weight`"), report
 
 
 class Checkpointed(nn.Linear):

@@ -1,6 +1,7 @@
 """Which weights of two implementations belong together."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 from parity_runner import compare
+
+shared = functools.partial(compare, share_weights=True)
 
 WRAPPERS = {
     "data_parallel": nn.DataParallel,
@@ -23,12 +26,12 @@ WRAPPERS = {
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_wrappers_prefix_needs_no_rename(wrapper, is_reference):
     ours, theirs = [WRAPPERS[wrapper](around(nn.Tanh())), around(nn.Tanh())][:: -1 if is_reference else 1]
-    report = compare(ours, randn(6, 8), reference_model=theirs)
+    report = shared(ours, randn(6, 8), reference_model=theirs)
     assert report.verdict == "round_off" and not says(report, "Only one side has"), report
 
 
 def test_a_fault_inside_a_wrapper_has_the_candidates_name():
-    report = compare(nn.DataParallel(around(nn.Tanh())), randn(6, 8), reference_model=around(nn.Softsign()))
+    report = shared(nn.DataParallel(around(nn.Tanh())), randn(6, 8), reference_model=around(nn.Softsign()))
     assert culprit(report) == ("mismatch", "module.middle", "forward")
 
 
@@ -37,15 +40,16 @@ def with_lora(net, **options):
     return peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=["first"], **options))
 
 
-def test_an_adapter_that_adds_nothing_yet_matches_any_base_model():
-    report = compare(with_lora(around(nn.Tanh())), randn(6, 8), reference_model=around(nn.Tanh()))
-    assert report.verdict == "round_off" and says(report, "lora_A"), report
+def test_an_adapter_that_adds_nothing_yet_tests_nothing():
+    adapted = with_lora(around(nn.Tanh()))
+    report = compare(copy.deepcopy(adapted).merge_and_unload(), randn(6, 8), reference_model=adapted)
+    assert report.verdict == "inconclusive" and "lora_B" in report.runs.summary[0], report
 
 
 def test_a_weight_that_is_frozen_by_mistake_is_a_missing_gradient():
     ours = around(nn.Tanh())
     ours.last.weight.requires_grad_(False)
-    report = compare(ours, randn(6, 8), reference_model=around(nn.Tanh()))
+    report = shared(ours, randn(6, 8), reference_model=around(nn.Tanh()))
     assert (*culprit(report), report.runs.cause[0]) == ("mismatch", "last", "backward", "missing")
 
 
@@ -54,7 +58,7 @@ def test_a_merged_adapter_keeps_its_own_weights(dtype):
     adapted = with_lora(around(nn.Tanh()), init_lora_weights=False, lora_alpha=1)
     merged = copy.deepcopy(adapted).merge_and_unload()
     report = compare(merged, randn(6, 8), reference_model=adapted, dtype=dtype)
-    assert report.verdict == "round_off" and says(report, "`first.weight` seem"), report
+    assert report.verdict == "round_off" and says(report, "kept its own values in `first.weight`"), report
 
 
 @pytest.mark.parametrize("is_trained", [False, True])
@@ -83,17 +87,17 @@ def test_a_folded_net_passes_in_bfloat16_though_rounding_its_weights_flips_decis
 def test_batch_norm_is_calibrated_only_where_both_sides_get_it():
     theirs = around(nn.BatchNorm1d(16, affine=False)).eval()
     ours = around(Lambda(lambda x: x / (1 + 1e-5) ** 0.5)).eval()
-    report = compare(ours, randn(6, 8), reference_model=theirs)
-    assert report.verdict == "round_off" and not says(report, "were calibrated"), report
+    report = shared(ours, randn(6, 8), reference_model=theirs)
+    assert not report.passed and not says(report, "were calibrated"), report
     assert says(compare(copy.deepcopy(theirs), randn(6, 8), reference_model=theirs), "were calibrated")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_weights_with_no_partner_are_never_a_missing_gradient(dtype):
+def test_equal_weights_pair_up_under_other_names(dtype):
     theirs = around(nn.Tanh())
     ours = chain(a=theirs.first, middle=nn.Tanh(), last=theirs.last)
     report = compare(ours, randn(6, 8), reference_model=theirs, dtype=dtype)
-    assert report.verdict == "round_off" and says(report, "Only one side has `a.weight`"), report
+    assert report.verdict == "round_off" and not says(report, "Only one side has"), report
     assert report.runs.max_abs_diff[0] < 0.05
 
 
@@ -116,14 +120,14 @@ def test_a_constant_in_a_buffer_is_part_of_the_formula(mask, verdict, persistent
     theirs = around(Masked(torch.ones(6, 16).tril(), persistent))
     ours = copy.deepcopy(theirs) if same_weights else around(None)
     ours.middle = Masked(mask, persistent)
-    report = compare(ours, randn(6, 8), reference_model=theirs)
-    assert report.verdict == verdict and says(report, "kept its own values in the buffers `middle.mask`")
+    report = shared(ours, randn(6, 8), reference_model=theirs)
+    assert report.verdict == verdict and says(report, "kept its own values in `middle.mask`"), report
 
 
-def test_a_saved_buffer_of_another_seed_is_shared_with_a_note():
-    ours, theirs = (around(Masked(torch.rand(6, 16).round())) for _ in range(2))
-    report = compare(ours, randn(6, 8), reference_model=theirs)
-    assert report.passed and says(report, "`middle.mask` got the reference's values"), report
+def test_live_models_with_unrelated_random_buffers_get_no_verdict():
+    ours, theirs = (around(nn.utils.spectral_norm(nn.Linear(16, 16))) for _ in range(2))
+    report = shared(ours, randn(6, 8), reference_model=theirs)
+    assert report.verdict == "inconclusive" and says(report, "`middle.weight_u`"), report
 
 
 def test_a_pointwise_convolution_takes_the_weight_of_a_linear():
@@ -131,15 +135,13 @@ def test_a_pointwise_convolution_takes_the_weight_of_a_linear():
         def forward(self, x):
             return super().forward(x[..., None])[..., 0]
 
-    assert compare(
-        around(Pointwise(16, 16, 1)), randn(6, 8), reference_model=around(nn.Linear(16, 16))
-    ).passed
+    assert shared(around(Pointwise(16, 16, 1)), randn(6, 8), reference_model=around(nn.Linear(16, 16))).passed
 
 
 def test_a_fused_weights_gradient_is_compared():
     ours = Decoder(fused=True)
     ours.blocks[2].attention.qkv.weight.register_hook(lambda gradient: gradient.roll(32, 0))
-    report = compare(ours, tokens(), reference_model=Decoder(), reference={"model": {"rename": FUSED}})
+    report = shared(ours, tokens(), reference_model=Decoder(), reference={"model": {"rename": FUSED}})
     assert culprit(report) == ("mismatch", "blocks.2.attention.qkv", "backward")
 
 
@@ -147,7 +149,7 @@ def test_parts_that_cannot_make_the_fused_weight_are_an_error():
     def summary(parts):
         rename = {**FUSED, "blocks.0.attention.qkv": parts}
         keys = {"reference_model": Decoder(), "reference": {"model": {"rename": rename}}}
-        return compare(Decoder(fused=True), tokens(), **keys).runs.summary[0]
+        return shared(Decoder(fused=True), tokens(), **keys).runs.summary[0]
 
     assert "(96, 32) on one side and (64, 32)" in summary(FUSED["blocks.0.attention.qkv"][:2])
     assert "cannot be joined along their first dimension" in summary(["blocks.0.up", "blocks.0.down"])

@@ -17,7 +17,7 @@ def test_bitwise_sees_one_bit():
     keys = {"tolerance": "bitwise", "reference": {"dtype": "float32"}}
     assert compare(around(nn.Tanh()), randn(6, 8), **keys).verdict == "identical"
     net, other = around(nn.Tanh()), around(Spoilt(lambda y: y.nextafter(y + 1)))
-    assert culprit(compare(net, randn(6, 8), reference_model=other, **keys)) == FAULT
+    assert culprit(compare(net, randn(6, 8), reference_model=other, share_weights=True, **keys)) == FAULT
 
 
 def test_assert_close_uses_torchs_tolerances_or_those_given():
@@ -60,14 +60,17 @@ def test_two_implementations_are_matched_by_a_map_of_names():
     same = chain(a=nn.Linear(8, 16), b=nn.SiLU(), c=nn.Linear(16, 4))
     other = chain(a=nn.Linear(8, 16), b=nn.GELU(), c=nn.Linear(16, 4))
     names = {"model": {"rename": {"first": "a", "middle": "b", "last": "c"}}}
-    assert compare(ours, randn(6, 8), reference_model=same, reference=names).verdict == "round_off"
-    changed = compare(ours, randn(6, 8), reference_model=other, reference=names)
+    assert (
+        compare(ours, randn(6, 8), reference_model=same, reference=names, share_weights=True).verdict
+        == "round_off"
+    )
+    changed = compare(ours, randn(6, 8), reference_model=other, reference=names, share_weights=True)
     assert (*culprit(changed), changed.runs.departs[0]) == (*FAULT, "neither")
 
 
 def test_a_parameter_on_one_side_only_is_reported():
     ours = around(nn.Tanh())
     ours.spare = nn.Parameter(torch.ones(2))
-    report = compare(ours, randn(6, 8), reference_model=around(nn.Tanh()))
+    report = compare(ours, randn(6, 8), reference_model=around(nn.Tanh()), share_weights=True)
     assert report.verdict == "round_off" and says(report, "Only one side has `spare`")
     assert "Only the candidate has the parameter `spare`." in set(report.tensors.detail)

@@ -192,7 +192,13 @@ def test_two_implementations_train_together_if_they_share_their_weights(names, v
 
     fused, reference = chain(both=nn.Linear(8, 8), act=nn.Tanh()), {"model": {"rename": names}}
     report = compare(
-        fused, randn(6, 8), reference_model=Apart(), reference=reference, optimizer="adam", steps=3
+        fused,
+        randn(6, 8),
+        reference_model=Apart(),
+        reference=reference,
+        share_weights=True,
+        optimizer="adam",
+        steps=3,
     )
     assert report.verdict == verdict and (report.passed or "must train the same weights" in summary(report))
 

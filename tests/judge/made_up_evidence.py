@@ -10,6 +10,7 @@ from parity_runner.judge.formulas import trusted
 from parity_runner.judge.gaps import gaps_of_nans
 from parity_runner.judge.policy import Rule, assess
 from parity_runner.judge.updates import swallowing
+from parity_runner.judge.wiped_out import assess_effect, is_wiped_out
 from parity_runner.worker.protocol.formats import FLOAT32_UNIT, Precision
 from parity_runner.worker.protocol.keys import CallId, Key
 from parity_runner.worker.protocol.measurements import (
@@ -67,6 +68,12 @@ def judged(error, dtype="float32", role="output", elements=1000, lasts=None, cut
     return answer(
         observation, {n: [in_units(r, precision.unit) for r in each] for n, each in results.items()}
     )
+
+
+def wiped_out(signal, effect):
+    measured, blind = Measurement(False, 1.0, rms=1.0, signal=signal), Finding("inconclusive", "unseen")
+    seen = Observation(OUTPUT, CALL, "forward", Precision.of("float32"), measured)
+    return (assess_effect(seen, blind, effect) if is_wiped_out(seen, blind) else blind).verdict
 
 
 def integers(differing, **near_ties):
@@ -257,6 +264,14 @@ LIMITS = [
     Limit("one that is undone", lambda x: places_a_difference(1, x), {0.009: False, 0.011: True}),
     Limit("atomic adds", racing, {0: ("nondeterministic", "summation_order"), 1: ("mismatch", "race")}),
     Limit("blind tensors", with_blind_tensors, {50: ROUNDING, 51: ("inconclusive", "unseen")}),
+    Limit(
+        "true values to wipe out",
+        lambda x: wiped_out(x, 1),
+        {0.9e-4: "inconclusive", 1.1e-4: "precision_loss"},
+    ),
+    Limit(
+        "a tensor that matters", lambda x: wiped_out(1, x), {0.9e-3: "inconclusive", 1.1e-3: "precision_loss"}
+    ),
     Limit("swallowed updates", swallows, {50: False, 51: True}),
     Limit("shared NaNs", with_nans, {0.5: [], 0.51: ["shared_nan"]}),
     Limit(

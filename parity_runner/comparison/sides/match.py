@@ -14,7 +14,7 @@ from .sides import Side
 
 _UNRELATED = (
     "The results differ, but nearly all of the two sides' weights are unrelated, so that says nothing. "
-    "Load the same checkpoint into both, or set share_weights=true."
+    "Load the same checkpoint into both{}."
 )
 _ONLY_VARIED = (
     "The results differ once the constants {} are varied, but the sides' weights are not the same ones, so "
@@ -87,7 +87,8 @@ def _keep(match: Match, sharing: Sharing) -> None:
     partners = match.partners
     partners.kept, partners.derived, partners.wide = sharing.kept, sharing.kept_of("parameter"), sharing.wide
     partners.reordered = sharing.kept_as(Relation.TRANSPOSED, Relation.REORDERED)
-    match.doubt = _UNRELATED if sharing.are_unrelated else None
+    if sharing.are_unrelated:
+        match.doubt = _UNRELATED.format("" if sharing.wanted else ", or set share_weights=true")
 
 
 def _vary(match: Match, sharing: Sharing, varies_all: bool, in_trace: list[str] | None) -> None:
