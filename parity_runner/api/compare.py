@@ -14,11 +14,13 @@ from ..tables.store import write_tables
 from ..views.files import write_views
 from ..worker.base import compat
 from ..worker.models import as_module
+from ..worker.models.functions import FunctionModule
 from ..worker.protocol.errors import SetupError
-from .live import arguments_of, callers_state_kept, own_setup, source_of
+from .live import arguments_of, callers_state_kept, own_setup, run_eagerly_once, source_of
 from .local_worker import LocalWorker
 from .options import job_from
 from .report import Report
+from .two_models import names_between
 
 
 def compare(
@@ -38,20 +40,23 @@ def compare(
     With `output_dir`, the tables, pages and reproducers are written there.
     Raises ValueError for a bad argument; all that goes wrong later is in the verdict.
     """
-    if isinstance(getattr(model, "__self__", None), torch.nn.Module) and model.__name__ == "forward":
-        model = model.__self__  # type: ignore[attr-defined]
+    model = _owner_of_forward(model)
     try:
         module = as_module(model)
-        other = None if reference_model is None else as_module(reference_model)
+        other = None if reference_model is None else as_module(_owner_of_forward(reference_model))
     except SetupError as error:
         raise ConfigError(str(error)) from None
     job = job_from(
         {**own_setup(module, arguments_of(inputs)), **keys}, compat.name_of(model), other is not None
     )
     folder = None if output_dir is None else Path(output_dir)
+    if other is not None and job.reference.model:
+        job.reference.model.rename = names_between(module, other, loss, job.reference.model.rename)
 
     def live(wanted: Model) -> LocalWorker:
         chosen = other if other is not None and wanted is job.reference.model else module
+        if isinstance(chosen, FunctionModule) and {job.execution, job.reference.execution} != {"eager"}:
+            run_eagerly_once(chosen, inputs)
         return LocalWorker(source_of(chosen, arguments_of(inputs), loss))
 
     with callers_state_kept():
@@ -60,6 +65,11 @@ def compare(
         write_tables(tables, folder)
         write_views(tables, folder)
     return Report(tables, folder)
+
+
+def _owner_of_forward(model: Any) -> Any:
+    owner = getattr(model, "__self__", None)
+    return owner if isinstance(owner, torch.nn.Module) and model.__name__ == "forward" else model
 
 
 def assert_parity(model: Callable[..., Any], inputs: Any, **arguments: Any) -> Report:

@@ -1,7 +1,6 @@
 """Working on a caller's own objects without leaving a mark on them."""
 
 import contextlib
-import copy
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..worker.base import compat, nest
+from ..worker.base import nest
 from ..worker.models import Batch, Source
+from ..worker.models.closure import with_weights_of
+from ..worker.models.functions import FunctionModule, guarded_loss
 from ..worker.models.source import ignoring_targets
 from ..worker.protocol.errors import SetupError
 from ..worker.protocol.formats import AS_BUILT
 from ..worker.step.subclasses import refuse_sharded
+from .copying import copies_with_closures
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -31,30 +33,23 @@ def source_of(
 ) -> Source:
     refuse_sharded(model, arguments)
     args, kwargs = nest.mapped(arguments, lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad))
-    with_targets = None if loss is None else ignoring_targets(loss)
-    return Source(model_copy(model), lambda step: Batch(args, kwargs), with_targets)
+    model, loss = copies_with_closures(model, loss)
+    if loss is None:
+        return Source(model, lambda step: Batch(args, kwargs))
+    model, own_loss = with_weights_of(loss, model)
+    return Source(model, lambda step: Batch(args, kwargs), guarded_loss(ignoring_targets(own_loss), model))
 
 
-def model_copy(model: torch.nn.Module) -> torch.nn.Module:
-    # deepcopy refuses tensors that are in a graph, as weight_norm and cached activations leave behind.
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    memo: dict[int, Any] = {id(t): t.detach().clone() for _, t in nest.tensors_in(attributes) if t.grad_fn}
-    memo |= {id(value): value for value in attributes if compat.is_op(value)}
-    # torch.func.functional_call puts such tensors in the parameters' places.
-    memo |= {id(p): torch.nn.Parameter(memo[id(p)]) for p in model.parameters() if p.grad_fn}
+def run_eagerly_once(module: torch.nn.Module, inputs: Any) -> None:
+    """A compiled function is not stopped from using a module that was not copied, and an eager one is."""
+    duplicate = source_of(module, ((), {}), None).model
+    args, kwargs = nest.mapped(arguments_of(inputs), lambda name, tensor: tensor.detach().cpu().clone())
     try:
-        duplicate = copy.deepcopy(model, memo).cpu()
-    except Exception as error:
-        raise SetupError(
-            f"Each side needs a copy of the model, and copy.deepcopy fails on it: {error}"
-        ) from None
-    for original, copied in zip(model.parameters(), duplicate.parameters(), strict=True):
-        compat.copy_gradient_hooks(original, copied)
-    for original_module, copied_module in zip(model.modules(), duplicate.modules(), strict=True):
-        compat.copy_compilation(original_module, copied_module)
-        for hook, state in compat.communication_hooks_of(original_module):
-            copied_module.register_comm_hook(state, hook)  # type: ignore[operator]
-    return duplicate
+        duplicate(*args, **kwargs)
+    except SetupError:
+        raise
+    except Exception:  # the comparison itself will meet and report it
+        return
 
 
 @contextlib.contextmanager
@@ -80,6 +75,8 @@ def own_setup(module: torch.nn.Module, arguments: Arguments) -> dict[str, Any]:
     if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
         setup["dtype"] = floats[0].dtype
     weights, buffers = float_dtypes(module.parameters()), float_dtypes(module.buffers())
+    if isinstance(module, FunctionModule):  # its constants are as its author wants them beside these inputs
+        weights = weights or (float_dtypes(given) if buffers else set())
     # Buffers of another dtype count too, unless the inputs have to be cast to the weights' dtype anyway.
     if len(weights) > 1 or (weights and buffers - weights and float_dtypes(given) <= weights):
         setup["dtype"] = AS_BUILT

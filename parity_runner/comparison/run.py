@@ -77,7 +77,7 @@ class Comparison:
         formulas = check_formulas(insides)
         self._add_formulas(formulas, layers, is_by_twin=layers.reference is insides.twin)
         if not (self._crash or result.error):
-            self._add(check_dropout_rates(by_reference))
+            self._add(check_dropout_rates(by_reference, result.judged))
             self._add(untracked_statistics(by_reference))
         self._report_crash(self._crash, layers)
         if not (result.crash or result.error or result.has_fault):

@@ -9,6 +9,7 @@ from ..worker.protocol.messages import FollowStep, PrepareNext
 from .checks.cross_checks import CrossChecks
 from .checks.culprits import Culprits
 from .checks.drift import FreeTraining
+from .checks.micro_batches import share_batch_layout
 from .history import History
 from .opening import Opening
 from .result import Result
@@ -36,7 +37,8 @@ class Steps:
             if self._job.load_trace:
                 take_code_from(self._job, self._reference.description, self._cross.candidate.description)
             result, is_explained = history.latest, not history.has_failed
-            result.notes = list(self._opening_notes)
+            result.notes = [*self._opening_notes, *self._of_batch.notes]
+            result.judged += self._of_batch.judged
             result.culprits = Culprits(self._output_dir if is_explained else None, is_explained)
             comparison = Comparison(self._cross, self._reference, self._reference_loaded, result)
             try:
@@ -61,6 +63,7 @@ class Steps:
         opening = Opening(self._cross, result)
         self._reference, self._reference_loaded = opening.reference, opening.load()
         self._opening_notes = result.notes
+        self._of_batch = share_batch_layout(self._cross, self._reference)
         self._prepare_training()
 
     def _prepare_training(self) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..worker.protocol.keys import CallId
+from ..worker.protocol.keys import CallId, is_inside
 from ..worker.protocol.measurements import Dropout
 from .evidence import Finding
 from .formulas import OTHER_FORMULA
@@ -25,6 +25,11 @@ def assess_dropouts(
     unbalanced = [module for module, rate in places if surplus[rate]]
     for module in (m for m in [*swapped, *unbalanced] if rates[0][m] != rates[1][m]):
         detail = f"It has {_rates(rates[0][module])}, and the reference {_rates(rates[1][module])}."
+        lacking = [side for side, own in zip((candidate, reference), rates, strict=True) if not own[module]]
+        if any(not each.rate and _is_near(each.module, module) for side in lacking for each in side):
+            return CallId(module, 0), Finding(
+                "inconclusive", "unshared_draw", f"{detail} That side draws by other means."
+            )
         return CallId(module, 0), Finding("mismatch", OTHER_FORMULA, detail)
     for module in unbalanced:
         detail = (
@@ -34,9 +39,13 @@ def assess_dropouts(
     return None
 
 
+def _is_near(first: str, second: str) -> bool:
+    return first == second or is_inside(first, second) or is_inside(second, first)
+
+
 def _by_place(dropouts: Sequence[Dropout]) -> Counter[tuple[str, float]]:
     found: Counter[tuple[str, float]] = Counter()
-    for each in dropouts:
+    for each in (each for each in dropouts if each.rate):
         found[each.module, round(each.rate, 6)] += each.elements  # a rate may have been through float32
     return found
 

@@ -1,9 +1,10 @@
 """Whether two implementations are the same function, from how far apart they are in float64."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, is_inside
+from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, CallId, is_inside
 from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
 from . import thresholds as t
@@ -26,7 +27,8 @@ def trusted(pairing: Pairing) -> list[Counterpart]:
 def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
     key = counterpart.key
     if not counterpart.fits:
-        return key.role == "output" and (key.module == ROOT or pairing.shapes_differ)
+        is_made = key.role == "output" or (key.role == "input" and _gives_another_shape(key.call, pairing))
+        return is_made and (key.module == ROOT or pairing.shapes_differ)
     # What the caller gives and gets is never in doubt, though a gradient of zero may be all round-off.
     if key.role in ("param_grad", OPERAND) or (key.module == ROOT and key.role != "grad_input"):
         return True
@@ -38,6 +40,10 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
         return counterpart.error <= in_results
     # A later call undoes such a difference, as when a scale has moved from one layer to the next.
     return counterpart.error <= max(t.GROSS, t.UNDONE * in_results)
+
+
+def _gives_another_shape(call: CallId, pairing: Pairing) -> bool:
+    return any(each.key[:3] == (*call, "output") and not each.fits for each in pairing.counterparts)
 
 
 def doubted(pairing: Pairing) -> list[Counterpart]:
@@ -83,6 +89,29 @@ def behind_the_difference(
     return found
 
 
+def first_other_shape(pairing: Pairing, observations: Sequence[Observation]) -> list[Counterpart]:
+    """A call that differs grossly, and got inputs of another shape, may only have inherited that."""
+    gross = (s for s in observations if s.phase == "forward" and s.measured and s.measured.rms > t.GROSS)
+    first = next(gross, None)
+    inputs = [
+        e for e in pairing.counterparts if first and e.key.call == first.owner and e.key.role == "input"
+    ]
+    if all(each.fits for each in inputs):
+        return []
+    start = min(each.position for each in inputs if not each.fits)
+    outputs = sorted(
+        (e for e in pairing.counterparts if e.key.role == "output" and e.position <= start),
+        key=lambda e: e.position,
+    )
+    earliest = list(itertools.takewhile(lambda each: not each.fits, reversed(outputs)))[-1:]
+    calls = [each.key.call for each in earliest]
+    return [
+        e
+        for e in pairing.counterparts
+        if e.key.call in calls and e.key.role in ("input", "output") and not e.fits
+    ]
+
+
 def assess_kept_gradient(error: float, pairing: Pairing) -> Finding | None:
     """Of a weight that each side keeps, where all else agrees."""
     if error <= t.UNDONE * max(pairing.distance, t.SAME_FORMULA):
@@ -112,9 +141,19 @@ def assess_other_draw(draw: OtherDraw, pairing: Pairing) -> Finding:
         f"It calls `{draw.key.op_family}` with {draw.theirs:.6g} as {draw.key.argument}, "
         f"and the reference with {draw.ours:.6g}."
     )
-    if is_same(pairing.distance):
+    if is_same(pairing.distance) or _keeps_another_share(pairing):
         return Finding("mismatch", OTHER_FORMULA, detail)
     return Finding("inconclusive", "unshared_draw", detail)
+
+
+def _keeps_another_share(pairing: Pairing) -> bool:
+    """Scaling can make up for a sampler's range, but not for a mask's rate. One side may invert its mask."""
+    masks = [each for each in pairing.other_draws if each.key.op_family == "bernoulli"]
+    theirs, ours = (
+        [round(abs(p - 0.5), 6) for p in rates]
+        for rates in ([m.theirs for m in masks], [m.ours for m in masks])
+    )
+    return sorted(theirs) != sorted(ours)
 
 
 def weigh_formulas(seen: Observation, scale: float) -> Finding:

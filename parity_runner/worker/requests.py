@@ -16,6 +16,7 @@ from .experiments import registry, trials
 from .models import from_file, from_op, load_source
 from .passes import capture, endless, own_step
 from .passes.aligned import Alignment
+from .passes.batch_search.search import find_batch
 from .passes.dropouts import list_dropouts
 from .passes.effect import effects_on_outputs
 from .passes.end_to_end import FreeRun
@@ -26,6 +27,7 @@ from .passes.recorder import Recorder
 from .passes.trace_stages import TraceStages
 from .protocol import messages as m
 from .protocol import trace
+from .protocol.batch_layout import BatchLayout
 from .protocol.formats import narrowest
 from .protocol.kernel_checks import NanSource
 from .protocol.keys import ROOT, CallId
@@ -136,6 +138,18 @@ def _prepare(session: Session, request: m.Prepare) -> bool:
 @_answers(m.Load)
 def _load(session: Session, request: m.Load) -> Loaded:
     return session.load(request.trace, request.is_reference)
+
+
+@_answers(m.FindBatch)
+def _find_batch(session: Session, request: m.FindBatch) -> BatchLayout:
+    return find_batch(session.stepper(), request.parts, session.loaded.batch_size)
+
+
+@_answers(m.TakeBatchLayout)
+def _take_batch_layout(session: Session, request: m.TakeBatchLayout) -> None:
+    session.placed.batch_layout = session.loaded.batch_layout = request.layout
+    if request.layout.problem:
+        session.placed.micro_batches = 1
 
 
 @_answers(m.RecordTrace)
@@ -251,7 +265,9 @@ def _measure_effects(session: Session, request: m.MeasureEffects) -> list[float]
 
 @_answers(m.ListDropouts)
 def _list_dropouts(session: Session, request: m.ListDropouts) -> list[Dropout] | None:
-    return list_dropouts(session.finished_replay(request.recording).stepper)
+    return list_dropouts(
+        session.finished_replay(request.followed).stepper if request.followed else session.stepper()
+    )
 
 
 @_answers(m.FindNanSource)

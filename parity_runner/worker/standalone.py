@@ -16,12 +16,14 @@ from .protocol.journal import Journal
 from .protocol.messages import (
     BuildOptimizer,
     DescribeWeights,
+    FindBatch,
     GoOn,
     Load,
     Open,
     Prepare,
     PrepareNext,
     RecordTrace,
+    TakeBatchLayout,
 )
 from .protocol.records import Origin
 from .requests import answer
@@ -56,6 +58,8 @@ def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
     answer(session, DescribeWeights(prepare.dtypes, prepare.built_dtypes))
     answer(session, prepare)
     answer(session, Load(folder))
+    if order["setup"]["micro_batches"] > 1:
+        answer(session, TakeBatchLayout(answer(session, FindBatch(order["setup"]["micro_batches"]))))
     if origin.job["optimizer"]["name"] != "none":
         answer(session, BuildOptimizer(origin.job["optimizer"], is_plain=False))
     answer(session, RecordTrace(folder, True, origin))

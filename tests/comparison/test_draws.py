@@ -38,6 +38,21 @@ def test_a_wrong_operand_of_a_draw_is_found(name):
     assert culprit(compare(around(kernel), randn(64, 8))) == ("mismatch", "middle", "forward")
 
 
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        (nn.Dropout(0.4), "mismatch"),
+        (nn.Identity(), "mismatch"),
+        (Lambda(lambda x: x * (torch.rand_like(x) > 0.2) / 0.8), "inconclusive"),
+        (Lambda(lambda x: x * (1 - torch.empty_like(x).bernoulli_(0.2)) / 0.8), "inconclusive"),
+    ],
+    ids=["other_rate", "none", "by_hand", "inverted"],
+)
+def test_another_dropout_is_a_mismatch_unless_it_may_be_the_same_in_another_form(ours, verdict):
+    report = against(ours, nn.Dropout(0.2))
+    assert (report.verdict, report.culprit_module) == (verdict, "middle"), report
+
+
 def test_weights_of_another_total_are_the_same_distribution():
     ours, theirs = (
         Lambda(lambda x, f=f: x + torch.multinomial(f(x), 1)) for f in (torch.exp, nn.Softmax(-1))

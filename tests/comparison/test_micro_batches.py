@@ -109,7 +109,7 @@ def test_an_rnns_state_is_joined_along_its_batch():
 
 def test_more_parts_than_samples_is_an_error():
     report = compare(around(nn.Tanh()), randn(3, 8), micro_batches=4)
-    assert report.verdict == "error" and "the first input has 3" in report.runs.summary[0]
+    assert report.verdict == "error" and "the batch has 3" in report.runs.summary[0]
 
 
 def test_an_old_release_takes_micro_batches(run, old_python):

@@ -103,6 +103,23 @@ def test_a_gradient_that_a_block_cuts_is_the_blocks_fault(cut, side):
     assert culprit(report) == ("mismatch", "middle", "backward"), report
 
 
+class Stem(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.act = step, nn.Tanh()
+
+    def forward(self, x):
+        return self.act(x[:: self.step])
+
+
+@pytest.mark.parametrize("pools", [False, True])
+def test_another_shape_is_the_fault_of_the_code_that_made_it(pools):
+    ours, theirs = (
+        chain(stem=Stem(step), head=Lambda(lambda x: x.sum(0) if pools else x * 2)) for step in (1, 2)
+    )
+    assert culprit(compare(ours, randn(6, 8), reference_model=theirs)) == ("mismatch", "stem", "forward")
+
+
 class Angles(nn.Module):
     def __init__(self, is_product, weight=1.0):
         super().__init__()

@@ -34,7 +34,8 @@ from ...worker.training.optimizers import weights_of
 from ...worker.training.trainer import Trainer
 from ...worker.training.update_record import write_end, write_start
 from ...worker.training.update_replay import UpdateReplay
-from ..live import callers_state_kept, float_dtypes, model_copy, own_setup, source_of
+from ..copying import model_copy
+from ..live import callers_state_kept, float_dtypes, own_setup, source_of
 from ..local_worker import LocalWorker
 from ..options import job_from
 from ..report import Report

@@ -7,7 +7,7 @@ from typing import Any
 from ...config.schema import Job, Model, Setup
 from ...judge.combine import Judged
 from ...worker.protocol import trace
-from ...worker.protocol.messages import CheckDerivativeOf
+from ...worker.protocol.messages import CheckDerivativeOf, TakeBatchLayout
 from ...worker.protocol.records import Partners
 from ..sides.loops import watching_for_loops
 from ..sides.match import Match
@@ -27,6 +27,7 @@ class CrossChecks:
     scratch: Path
     varies_all: bool = False  # also the constants that the other side may rightly be unable to follow
     match: Match | None = None  # if the sides may have built other models
+    batch_layout: TakeBatchLayout | None = None  # if any side runs in micro-batches
 
     _started: dict[str, Side] = field(default_factory=dict)
 
@@ -74,6 +75,8 @@ class CrossChecks:
         if self.partners and of_reference:
             side.take_names(self.partners)
         side.start_loading(self.candidate.folder)()
+        if self.batch_layout:
+            side.keep(self.batch_layout)
         return side
 
     @property

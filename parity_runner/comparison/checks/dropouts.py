@@ -1,5 +1,7 @@
 """Faults of dropout that no replay shows: another rate where it is switched off, and redrawn masks."""
 
+from collections.abc import Sequence
+
 from ...judge.combine import Judged
 from ...judge.derivatives import assess_masks
 from ...judge.dropouts import assess_dropouts
@@ -19,20 +21,25 @@ _REDRAWN = (
 )
 
 
-def check_dropout_rates(direct: Replay) -> Findings:
-    runs = direct.recorded.runs
-    if runs.dropouts is None:
-        has_failed = trace.DROPOUTS in runs.stages
-        return Findings(
-            [gap("forward", "unshared_draw", _UNLISTED.format("candidate"))] if has_failed else []
-        )
+def check_dropout_rates(direct: Replay, earlier: Sequence[Judged]) -> Findings:
+    """Where dropout was on, a draw that could not be shared may be one that a side lacks."""
+    runs, theirs = direct.recorded.runs, direct.recorded.runs.dropouts
+    if trace.DROPOUTS in runs.stages and theirs is None:
+        return Findings([gap("forward", "unshared_draw", _UNLISTED.format("candidate"))])
+    if theirs is None and any(item.finding.cause == "unshared_draw" for item in earlier):
+        theirs = direct.recorded.ask(ListDropouts(None))
+    if theirs is None:
+        return Findings()
     ours = direct.reference.ask(ListDropouts(direct.recording))
     if ours is None:
         return Findings([gap("forward", "unshared_draw", _UNLISTED.format("reference"))])
-    found = assess_dropouts(runs.dropouts, ours)
+    found = assess_dropouts(theirs, ours)
     if found is None:
         return Findings()
     call, finding = found
+    made_by_both = set(direct.calls).difference(direct.reply.only_recorded)
+    while call.module and call not in made_by_both:  # its caller decides whether it runs
+        call = CallId(call.module.rpartition(".")[0], 0)
     judged = Judged.of_call(call, "draw", "dropout", "forward", finding, is_exempt(direct.tolerance, call))
     return Findings([judged], replay=direct)
 

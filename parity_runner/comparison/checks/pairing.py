@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
-from ...judge.formulas import behind_the_difference, doubted, trusted
+from ...judge.formulas import behind_the_difference, doubted, first_other_shape, trusted
 from ...wording import counted, some_names
 from ...worker.protocol.keys import LOSS, ROOT, CallId, is_inside
 from ...worker.protocol.measurements import Counterpart
@@ -61,9 +61,9 @@ class PairedUp:
 
         cautious, in_doubt = anchored_at(self._trusted), doubted(self.reply)
         bold = anchored_at([*self._trusted, *in_doubt]) if in_doubt and not cautious.failure else None
-        if bold is None or bold.failure:
-            return cautious
-        found = behind_the_difference(self.reply, cautious.observations, bold.observations)
+        found = first_other_shape(self.reply, cautious.observations)
+        if bold and not bold.failure:
+            found += behind_the_difference(self.reply, cautious.observations, bold.observations)
         self._trusted += found
         return anchored_at(self._trusted) if found else cautious
 

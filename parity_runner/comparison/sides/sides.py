@@ -128,8 +128,12 @@ class Side:
 
     def take_names(self, partners: Partners) -> None:
         self.partners = partners
-        self._catch_up.append(TakeNames(partners))
-        self.ask(self._catch_up[-1])
+        self.keep(TakeNames(partners))
+
+    def keep(self, request: Request[None]) -> None:
+        """Ask it now, and of any worker that replaces this one."""
+        self._catch_up.append(request)
+        self.ask(request)
 
     def start_loading(self, trace: Path) -> Callable[[], Loaded]:
         request = Load(str(trace), self.role in _REFERENCES)

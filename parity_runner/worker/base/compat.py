@@ -382,6 +382,19 @@ def on_each_new_buffer(hook: Callable[..., None]) -> Any:
     return torch.nn.modules.module.register_module_buffer_registration_hook(hook)
 
 
+def before_each_module_call(hook: Callable[..., None]) -> Any:
+    """A context in which `hook(module, inputs)` hears of each. From torch 1.7."""
+    register = getattr(torch.nn.modules.module, "register_module_forward_pre_hook", None)
+    return register(hook) if register else contextlib.nullcontext()
+
+
+def is_being_converted() -> bool:
+    """Whether the running code is being compiled, exported or traced."""
+    if RELEASE >= (2, 3) and torch.compiler.is_compiling():
+        return True
+    return bool(torch._C._get_tracing_state())
+
+
 def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
 

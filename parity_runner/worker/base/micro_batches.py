@@ -1,62 +1,164 @@
-"""Running a model on its batch a few samples at a time."""
+"""Running a model on its batch a few samples at a time, by a layout that was found beforehand."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Sequence
+import numbers
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 
+from ..protocol.batch_layout import ALONG, MEAN, SUM, BatchLayout, Join
 from ..protocol.errors import SetupError
-from . import nest
+from . import compat, nest
+from .tensors import is_inexact, is_strided, on_cpu, overwrite
+
+ARRAYS = (torch.Tensor, np.ndarray)
+VALUES = (*ARRAYS, numbers.Number, np.generic)
 
 
-def in_micro_batches(model: Callable[..., Any], count: int) -> Callable[..., Any]:
+def in_micro_batches(model: Callable[..., Any], count: int, layout: BatchLayout | None) -> Callable[..., Any]:
     """One backward pass from its outputs adds the parts' gradients up, as accumulating them does."""
-    return model if count == 1 else functools.partial(_run_in_parts, model, count)
+    if count == 1:
+        return model
+    assert layout is not None
+    return functools.partial(_run_in_parts, model, count, layout)
 
 
 def _run_in_parts(*given: Any, **kwargs: Any) -> Any:
-    model, count, *args = given  # the model may have keywords of these names
+    model, count, layout, *args = given  # the model may have keywords of these names
     arguments = nest.packed(tuple(args), kwargs)
-    samples = next((tensor.size(0) for _, tensor in nest.tensors_in(arguments) if tensor.dim()), 0)
+    items = dict(nest.items_in(arguments))
+    for name, dim in layout.inputs.items():
+        if len(shape_of(items.get(name))) <= dim:
+            raise SetupError(
+                f"micro_batches splits the input `{name}` of the first batch, and this one lacks it."
+            )
+    samples = shape_of(items[layout.lead])[layout.inputs[layout.lead]]
     if samples < count:
-        raise SetupError(
-            f"micro_batches={count} needs as many samples, and the first input has {samples} along its "
-            "first dimension."
-        )
-    sizes = [samples // count + (index < samples % count) for index in range(count)]
-    outputs = []
-    for index, size in enumerate(sizes):
-        part = nest.mapped(arguments, functools.partial(_part_of, samples, sum(sizes[:index]), size))
-        part_args, part_kwargs = nest.unpacked(part)
+        raise SetupError(too_few_samples(count, samples))
+    sizes, outputs = sizes_of(samples, count), []
+    for index in range(count):
+        views = shares_of(items, layout.inputs, sizes, index)
+        shares = {name: laid_out_like(items[name], view) for name, view in views.items()}
+        copies = {n: compat.version(share) for n, share in shares.items() if share is not views[n]}
+        part_args, part_kwargs = nest.unpacked(nest.replaced(arguments, shares))
         outputs.append(model(*part_args, **part_kwargs))
-    return nest.merged(outputs, functools.partial(_joined, sizes))
+        for name, version in copies.items():
+            if compat.version(shares[name]) != version:  # the model wrote to its input
+                views[name].copy_(shares[name])
+    return nest.merged(outputs, functools.partial(_joined_by, layout, sizes), layout.outputs)
 
 
-def _part_of(samples: int, start: int, size: int, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """An input of another length, such as a mask that all samples share, goes to each part whole."""
-    return tensor.narrow(0, start, size) if tensor.dim() and tensor.size(0) == samples else tensor
+def too_few_samples(count: int, samples: int) -> str:
+    return f"micro_batches={count} needs as many samples, and the batch has {samples}."
 
 
-def _joined(sizes: Sequence[int], parts: Sequence[Any]) -> Any:
+def shape_of(value: Any) -> tuple[int, ...]:
+    """A list has one dimension, and what cannot be split has none."""
+    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and is_strided(value)):
+        return tuple(value.shape)
+    return (len(value),) if type(value) in (list, tuple) else ()
+
+
+def sizes_of(samples: int, count: int) -> list[int]:
+    return [samples // count + (index < samples % count) for index in range(count)]
+
+
+def shares_of(
+    items: Mapping[str, Any], dims: Mapping[str, int], sizes: Sequence[int], index: int
+) -> dict[str, Any]:
+    """One part's share of each input that is split. A sample may have several rows, as flat labels do."""
+    shares = {}
+    for name, dim in dims.items():
+        value = items[name]
+        rows = shape_of(value)[dim] // sum(sizes)
+        start, length = rows * sum(sizes[:index]), rows * sizes[index]
+        if isinstance(value, torch.Tensor):
+            shares[name] = value.narrow(dim, start, length)
+        else:
+            span = slice(start, start + length)
+            shares[name] = value[(*[slice(None)] * dim, span)] if dim else value[span]
+    return shares
+
+
+def laid_out_like(whole: Any, share: Any) -> Any:
+    """A slice along a later dimension has gaps, which a model that calls `view` would refuse."""
+    return share.contiguous() if isinstance(whole, torch.Tensor) and whole.is_contiguous() else share
+
+
+def _joined_by(layout: BatchLayout, sizes: Sequence[int], name: str, parts: Sequence[Any]) -> Any:
+    join = layout.outputs.get(name)
+    if join is None and _are_equal(parts):
+        return parts[0]
+    if join is None or not can_join(join, parts):
+        shapes = ", ".join(map(str, dict.fromkeys(map(shape_of, parts))))
+        raise SetupError(
+            f"micro_batches cannot join the output `{name or 0}` as it did where the batch was looked for. "
+            f"Its parts have the shapes {shapes}."
+        )
+    return joined(join, sizes, parts)
+
+
+def can_join(join: Join, parts: Sequence[Any]) -> bool:
+    shapes = [shape_of(part) for part in parts]
+    if join.how != ALONG:
+        return len(set(shapes)) == 1
+    others = {shape[: join.dim] + shape[join.dim + 1 :] for shape in shapes}
+    return len(others) == 1 and all(len(shape) > join.dim for shape in shapes)
+
+
+def joined(join: Join, sizes: Sequence[int], parts: Sequence[Any]) -> Any:
+    if join.how == ALONG:
+        return _concatenated(join, sizes, parts)
+    if join.how == SUM:
+        return sum(parts[1:], parts[0])
+    if join.how == MEAN:
+        return _mean(sizes, parts)
+    return _shared(sizes, parts)
+
+
+def _concatenated(join: Join, sizes: Sequence[int], parts: Sequence[Any]) -> Any:
+    first, dim = parts[0], join.dim
+    if not isinstance(first, ARRAYS):
+        return type(first)(item for part in parts for item in part)
+    concatenate: Any = torch.cat if isinstance(first, torch.Tensor) else np.concatenate
+    if not join.turn:
+        return concatenate(list(parts), dim)
+    before, after = tuple(first.shape[:dim]), tuple(first.shape[dim + 1 :])
+    turns = [part.reshape((*before, -1, size * join.turn, *after)) for part, size in zip(parts, sizes)]
+    return concatenate(turns, dim + 1).reshape((*before, -1, *after))
+
+
+def _mean(sizes: Sequence[int], parts: Sequence[Any]) -> Any:
+    terms = [part * (size / sum(sizes)) for part, size in zip(parts, sizes)]
+    return sum(terms[1:], terms[0])
+
+
+def _shared(sizes: Sequence[int], parts: Sequence[Any]) -> Any:
+    """No part is thrown away: one that differs after all must show, in the value and in the gradients."""
+    first, are_equal = parts[0], _are_equal(parts)
+    if isinstance(first, torch.Tensor) and is_strided(first) and is_inexact(first):
+        mean = _mean(sizes, parts)
+        if are_equal:  # averaging would round it
+            with compat.unobserved():
+                overwrite(mean, on_cpu(first))
+        return mean
+    if are_equal:
+        return first
+    is_float = isinstance(first, (float, np.floating, np.ndarray)) and np.asarray(first).dtype.kind == "f"
+    return _mean(sizes, parts) if is_float else list(parts)
+
+
+def _are_equal(parts: Sequence[Any]) -> bool:
+    """An object that cannot be read counts as equal. It is reported as unread later."""
     first = parts[0]
-    if isinstance(first, (torch.Tensor, np.ndarray)) and len(first.shape):
-        dim = _batch_dimension(sizes, [tuple(part.shape) for part in parts])
-        return torch.cat(list(parts), dim) if isinstance(first, torch.Tensor) else np.concatenate(parts, dim)
-    if isinstance(first, (float, np.floating)) or (torch.is_tensor(first) and first.is_floating_point()):
-        terms = [part * (size / sum(sizes)) for part, size in zip(parts, sizes)]
-        return sum(terms[1:], terms[0])
-    return first
-
-
-def _batch_dimension(sizes: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> int:
-    """The first, unless that cannot hold whole samples and a later one does, as in an RNN's state."""
-    lengths = list(zip(*shapes))
-    holds_samples = all(length % size == 0 for length, size in zip(lengths[0], sizes))
-    dim = lengths.index(tuple(sizes)) if tuple(sizes) in lengths and not holds_samples else 0
-    if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
-        listed = ", ".join(map(str, dict.fromkeys(shapes)))
-        raise SetupError(f"micro_batches cannot join outputs of the shapes {listed}.")
-    return dim
+    if isinstance(first, torch.Tensor):
+        with compat.unobserved():
+            return not is_strided(first) or all(torch.equal(on_cpu(first), on_cpu(p)) for p in parts[1:])
+    if isinstance(first, (*VALUES, str, bytes)):
+        return all(np.array_equal(parts[0], part) for part in parts[1:])
+    if isinstance(first, Mapping):
+        return all(isinstance(part, Mapping) and part.keys() == first.keys() for part in parts)
+    return len({(type(part), shape_of(part)) for part in parts}) == 1

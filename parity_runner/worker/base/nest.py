@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import types
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
@@ -70,22 +70,52 @@ def _mapped(item: Any, change: Callable[[str, Any], Any], leaf: Any, name: str, 
     return item if unchanged else _rebuilt(item, after)
 
 
+def items_in(value: Any, name: str = "", open_objects: bool = True) -> Iterator[tuple[str, Any]]:
+    """All that `mapped` walks through, containers too, each before what it holds."""
+    still_open = open_objects and isinstance(value, (*_MAPPINGS, tuple, list))
+    for position, (label, child) in enumerate(_children(value, open_objects)):
+        own = child_name(name, label, position)
+        yield own, child
+        yield from items_in(child, own, still_open)
+
+
+def replaced(value: Any, by_name: Mapping[str, Any], name: str = "") -> Any:
+    """A copy of `value` with these in place of the items that `items_in` names so."""
+    if name in by_name:
+        return by_name[name]
+    if name and not any(other.startswith(f"{name}.") for other in by_name):
+        return value
+    children = enumerate(_children(value, open_objects=True))
+    after = [(label, replaced(each, by_name, child_name(name, label, at))) for at, (label, each) in children]
+    return _rebuilt(value, after) if after else value
+
+
 def merged(
-    values: Sequence[Any], merge: Callable[[Sequence[Any]], Any], enclosing: tuple[int, ...] = ()
+    values: Sequence[Any],
+    merge: Callable[[str, Sequence[Any]], Any],
+    stop_at: Collection[str] = (),
+    name: str = "",
+    enclosing: tuple[int, ...] = (),
 ) -> Any:
-    """One value of the same nesting as all of these, with `merge(leaves)` in place of each leaf."""
+    """One value of the same nesting as all of these, with `merge(name, leaves)` in place of each leaf.
+
+    Containers that differ in their keys are leaves too, as are those in `stop_at`. The root is named "".
+    """
     first = values[0]
-    if all(value is first for value in values) and not isinstance(first, torch.Tensor):
-        return first
     children = [dict(_children(value, open_objects=True)) for value in values]
-    if (
-        not children[0]
-        or id(first) in enclosing
-        or any(each.keys() != children[0].keys() for each in children)
-    ):
-        return merge(values)
+    if name in stop_at or not children[0] or any(each.keys() != children[0].keys() for each in children):
+        return merge(name, values)
+    if id(first) in enclosing or (all(value is first for value in values) and not tensors_in(first)):
+        return first
     inside = (*enclosing, id(first))
-    return _rebuilt(first, [(k, merged([each[k] for each in children], merge, inside)) for k in children[0]])
+    after = [
+        (
+            label,
+            merged([each[label] for each in children], merge, stop_at, child_name(name, label, at), inside),
+        )
+        for at, label in enumerate(children[0])
+    ]
+    return first if all(new is children[0][label] for label, new in after) else _rebuilt(first, after)
 
 
 def leaves_in(value: Any, leaf: Any) -> list[tuple[str, Any]]:

@@ -1,6 +1,6 @@
 """Builds the model that a job names, with its inputs and its loss."""
 
-from .from_file import as_module
+from .functions import as_module
 from .loading import load_source
 from .source import Batch, Source
 

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import inspect
 import sys
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -15,9 +16,11 @@ import torch
 
 from ..protocol.error_hints import as_setup_error, did_you_mean
 from ..protocol.errors import SetupError
+from . import closure
 from .data import DEFAULT_BATCH_SIZE, Sample, sample_batch, sample_shape, tensors_batch
+from .functions import as_module, guarded_loss
 from .seeding import seed_everything
-from .source import Batch, Source, ignoring_targets
+from .source import Batch, Source, copied_source, ignoring_targets
 from .tensor_files import existing_path
 from .text import tokenized_prompts
 
@@ -35,30 +38,6 @@ model = model_file.build(**{args!r})"""
 _model_folders: set[Path] = set()
 
 
-class FunctionModule(torch.nn.Module):
-    """A bare function, in the form that the rest of the worker handles."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
-def as_module(function: Any) -> torch.nn.Module:
-    """A module as it is; a function, or an autograd Function's class, wrapped in one."""
-    if isinstance(function, torch.nn.Module):
-        return function
-    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
-        return FunctionModule(function.apply)
-    if isinstance(function, type):
-        raise SetupError(f"The model is the class {function.__name__}. Give an instance of it.")
-    if not callable(function):
-        raise SetupError(f"The model must be a torch.nn.Module or a function, not {type(function).__name__}.")
-    return FunctionModule(function)
-
-
 def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     path = existing_path(model["path"], "model.path")
     file = _import_file(path)
@@ -70,13 +49,35 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
 
     loss = _function(file, "loss") if hasattr(file, "loss") else None
     takes_labels = loss is not None and _required_arguments(loss) > 1
+    module = as_module(built)
     return Source(
-        model=as_module(built),
+        model=module,
         make_batch=lambda: _batch(file, model, job, takes_labels),
         loss=loss if loss is None or takes_labels else ignoring_targets(loss),
-        recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model["args"]),
-        make_optimizer=lambda **args: _own_optimizer(file, built, args),
+        recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model["args"])
+        + _closure_recipe(module, built),
+        make_optimizer=lambda **args: _own_optimizer(file, module, args),
     )
+
+
+def with_weights_of_loss(source: Source) -> Source:
+    """Of a model file, once its checkpoint is loaded, since this may change the names of the weights."""
+    if source.loss is None:
+        return source
+    model, loss = closure.with_weights_of(source.loss, source.model)
+    recipe = source.recipe
+    if model is not source.model:
+        recipe = f"""{recipe}
+{copied_source(closure)}
+model = model if isinstance(model, torch.nn.Module) else Closure(getattr(model, "apply", model))
+model = with_weights_of(model_file.loss, model)[0]"""
+    return replace(source, model=model, loss=guarded_loss(loss, model), recipe=recipe)
+
+
+def _closure_recipe(module: torch.nn.Module, built: Any) -> str:
+    if module is built or not [*module.children(), *closure.state_in(module)]:
+        return ""
+    return f"\n{copied_source(closure)}\nmodel = Closure(model).adopting()"
 
 
 def takes_batch_size(path: str) -> bool:

@@ -9,7 +9,7 @@ from ..base import compat
 from ..protocol.error_hints import as_setup_error, require, unknown_choice
 from ..protocol.errors import SetupError
 from .data import Sample, sample_batch, sample_shape
-from .from_file import as_module
+from .functions import as_module
 from .source import Batch, Source
 
 

@@ -11,6 +11,7 @@ from ..protocol.error_hints import unknown_choice
 from . import from_builtin, from_file, from_hf, from_op, from_target, from_timm, from_torchvision
 from .data import without_unused_labels
 from .drawn import DrawnTensors
+from .functions import FunctionModule
 from .seeding import seed_everything, seed_of_step
 from .source import Batch, Source
 from .weights import load_weights, names_a_file
@@ -47,8 +48,8 @@ def load_source(model: dict[str, Any], job: dict[str, Any]) -> Source:
         batch, net = source.make_batch(), source.model
         if job["data"]["source"] != "tensors":
             return batch
-        return without_unused_labels(
-            batch, net.function if isinstance(net, from_file.FunctionModule) else net.forward
-        )
+        return without_unused_labels(batch, net.function if isinstance(net, FunctionModule) else net.forward)
 
-    return replace(source, make_batch=make_batch, drawn=drawn.in_model(source.model))
+    loaded = replace(source, make_batch=make_batch)
+    loaded = from_file.with_weights_of_loss(loaded) if kind == "file" else loaded
+    return replace(loaded, drawn=drawn.in_model(loaded.model))

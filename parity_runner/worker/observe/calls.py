@@ -12,7 +12,7 @@ import torch
 
 from ..base import compat
 from ..base.tensors import is_strided, offset_of
-from ..models.from_file import FunctionModule
+from ..models.functions import FunctionModule
 from ..protocol.errors import NotRecorded
 from ..protocol.keys import CallId, Key
 from ..protocol.records import Cast

@@ -13,7 +13,6 @@ import torch
 
 from ..base import compat, devices, nest
 from ..base.frames import home_of, source_line
-from ..base.micro_batches import in_micro_batches
 from ..base.tensors import dtype_name, is_readable, is_strided
 from ..base.transforms import plain_tensors
 from ..protocol.formats import FORMATS, narrowest
@@ -87,13 +86,13 @@ class Observer:
         units: Collection[str],
         program_for: Callable[[CallId], Callable[..., Any]],
         earlier_calls: Callable[[str], int] = lambda module: 0,
-        micro_batches: int = 1,
         unwatched: Collection[str] = (),
+        in_parts: Callable[[Any], Callable[..., Any]] = lambda model: model,
     ) -> None:
         """`names` are the modules' by id. `units` are run as programs, and not looked into."""
         self.listener, self.device, self.journal = listener, devices.of(device), journal
-        self._names, self._units, self._micro_batches = names, set(units), micro_batches
         self._program_for, self.unwatched = program_for, unwatched
+        self._names, self._units, self._in_parts = names, set(units), in_parts
         self.has_tf32 = self.device.has_tf32
         self._earlier_calls = earlier_calls
         self._counts: Counter[str] = Counter()
@@ -210,7 +209,7 @@ class Observer:
                 if name in self._units
                 else functools.partial(self._ordinary_call, module)
             )
-            run = in_micro_batches(run, self._micro_batches) if name == ROOT else run
+            run = self._in_parts(run) if name == ROOT else run
             if name in self._units:
                 with _module_call(self._ordinary_call), compat.compiling(True):
                     output = run(*args, **kwargs)

@@ -130,9 +130,9 @@ class Counterparts:
         ]
 
     def _measured(self, counterpart: Counterpart) -> Counterpart:
-        if not counterpart.fits:
-            return replace(counterpart, error=math.inf)
         own = self._ours.entries[counterpart.key]
+        if not counterpart.fits:
+            return replace(counterpart, error=math.inf, position=own["offset"])
         place = (own["offset"], *own["shape"], *place_of(self._theirs, counterpart))
         if place not in self._errors:
             self._errors[place] = _distance(

@@ -59,6 +59,7 @@ class _Log(Listener):
             if name in self._drawing and (name, rate) not in self._elements:
                 self._elements[name, rate] = 1
         self.found = [Dropout(module, rate, count) for (module, rate), count in self._elements.items()]
+        self.found += [Dropout(module, 0.0, 0) for module in sorted(self._drawing)]
 
     @contextlib.contextmanager
     def noting(self, observer: Observer) -> Iterator[None]:

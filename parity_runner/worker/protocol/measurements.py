@@ -130,7 +130,7 @@ class Dropout:
     """All of one module's own dropout at one rate, in a forward pass."""
 
     module: str
-    rate: float
+    rate: float  # 0 says that it draws by other means, which may be a dropout of its own
     elements: int  # that it could drop. 1 where only the rate is known, as of stochastic depth.
 
 

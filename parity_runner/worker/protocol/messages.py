@@ -8,6 +8,7 @@ take a side from one step to the next.
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Dict, Generic, List, NamedTuple, Optional, TypeVar
 
+from .batch_layout import BatchLayout
 from .codec import decoded
 from .draw_sharing import draw_sharing
 from .formats import Precision
@@ -148,6 +149,18 @@ class DescribeWeights(Request[BuiltWeights]):
     activity = "listing its weights"
     dtypes: List[str]
     built_dtypes: Dict[str, str]
+
+
+@dataclass
+class FindBatch(Request[BatchLayout]):
+    activity = "finding where the batch lies"
+    parts: int
+
+
+@dataclass
+class TakeBatchLayout(Request[None]):
+    activity = "taking the batch's layout"
+    layout: BatchLayout
 
 
 @dataclass
@@ -421,7 +434,7 @@ class MeasureEffects(Request[List[float]]):
 @dataclass
 class ListDropouts(Request[Optional[List[Dropout]]]):
     activity = "listing its dropout"
-    recording: Recorded
+    followed: Optional[Recorded]  # the candidate's, if this side is a reference
 
 
 @dataclass

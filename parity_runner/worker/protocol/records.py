@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, NamedTuple, Optional
 
+from .batch_layout import BatchLayout
 from .executions import EXECUTIONS, Execution
 from .formats import nominal
 from .kernel_checks import Overwrite
@@ -262,6 +263,7 @@ class Loaded:
     trains_rnns: bool = False
     refuses_train: bool = False
     varied: List[str] = field(default_factory=list)  # as in the workload's header
+    batch_layout: Optional[BatchLayout] = None  # if any side runs in micro-batches
 
 
 class Distinct(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 
 from ..base import compat, nest
 from ..base.tensors import dtype_name, is_complex, is_strided, on_cpu, random_like
-from ..models.from_file import FunctionModule
+from ..models.functions import FunctionModule
 from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
 from ..protocol.layout_names import EXPANDED, UNIFORM

@@ -22,6 +22,7 @@ from ..base.tensors import (
 )
 from ..models import Source
 from ..models.seeding import seed_everything, seed_of_step
+from ..protocol.batch_layout import BatchLayout
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, FORMATS, nominal
@@ -57,9 +58,8 @@ class PlacedModel:
         self.draws = "replayed"
         self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
         self.batch: Any = None
-        self.first_batch: Any = (
-            None  # once there is a later one, if programs keep the shapes that they first got
-        )
+        self.first_batch: Any = None  # from the second step on, if programs keep their first shapes
+        self.batch_layout: BatchLayout | None = None
         self.inputs_on_cpu: set[str] = set()
         self.unwatched: set[str] = set()  # as in `RecordingHeader`
         self.notes: list[str] = []  # on what was changed to make the model run

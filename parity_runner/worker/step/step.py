@@ -104,9 +104,12 @@ class Stepper:
             units,
             (placed.programs_with_constants if self.with_constants else placed.programs).for_call,
             earlier_calls,
-            placed.micro_batches,
             placed.unwatched.union(self.followed.header.unwatched if self.followed else ()),
+            self._in_parts,
         )
+
+    def _in_parts(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        return in_micro_batches(model, self.placed.micro_batches, self.placed.batch_layout)
 
     @contextlib.contextmanager
     def conditions(
@@ -182,11 +185,7 @@ class Stepper:
         arguments = nest.mapped(nest.packed(args, kwargs), differentiable)
         args, kwargs = nest.unpacked(arguments)
         given = [name for name, _ in nest.tensors_in(arguments)]
-        model = (
-            placed.model
-            if observer
-            else in_micro_batches(placed.programs.for_call(CallId(ROOT, 0)), placed.micro_batches)
-        )
+        model = placed.model if observer else self._in_parts(placed.programs.for_call(CallId(ROOT, 0)))
         began = self.journal.moves
         with self.conditions(placed.model, observer, handlers), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")

@@ -1,0 +1,170 @@
+"""A user's function as a model or a loss, and the refusal of weights that it uses behind our back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+
+from ..base import compat, nest
+from ..protocol.errors import SetupError
+from .closure import Closure, Reach, adopt, state_in
+
+_OUT_OF_REACH = (
+    "The {who} uses {what} that it gets in a way that cannot be followed, such as through a class attribute, "
+    "a weak reference or the globals of a method. Each side needs its own, so name it in a variable of the "
+    "function, or make it part of a module and pass that."
+)
+
+
+class FunctionModule(Closure):
+    """A bare function, in the form that the rest of the worker handles."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._guard = _Guard("function")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if compat.is_being_converted():
+            return self.function(*args, **kwargs)
+        return self._guard.run([self], self.function, args, kwargs)
+
+
+def as_module(function: Any) -> torch.nn.Module:
+    """A module as it is; a function, or an autograd Function's class, wrapped in one."""
+    if isinstance(function, torch.nn.Module):
+        return function
+    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        return FunctionModule(function.apply)
+    if isinstance(function, type):
+        raise SetupError(f"The model is the class {function.__name__}. Give an instance of it.")
+    if not callable(function):
+        raise SetupError(f"The model must be a torch.nn.Module or a function, not {type(function).__name__}.")
+    return FunctionModule(function) if compat.is_op(function) else FunctionModule(function).adopting()
+
+
+def functions_in(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, Any]]:
+    """Those that its modules keep as attributes, each with its module and name."""
+    for module in list(model.modules()):
+        compiled = compat.compiled_entries(module)
+        for name, value in list(vars(module).items()):
+            if (
+                callable(value)
+                and not isinstance(value, type)
+                and name not in compiled
+                and not compat.is_op(value)
+            ):
+                yield module, name, value
+
+
+def adopt_closures(model: torch.nn.Module) -> None:
+    """A layer that keeps a function gets the outside weights that this closes over."""
+    for module, name, function in functions_in(model):
+        own = set(map(id, model.parameters()))
+        reached = [each for _, each in Reach(function).found]
+        weights = [
+            w
+            for each in reached
+            for w in (each.parameters() if isinstance(each, torch.nn.Module) else [each])
+        ]
+        # A container would run a new child as one more layer.
+        if not hasattr(module, "__iter__") and any(w.requires_grad and id(w) not in own for w in weights):
+            vars(module)[name] = adopt(module, function, constants_too=False)
+
+
+def guarded_loss(loss: Callable[..., Any], model: torch.nn.Module) -> Callable[..., Any]:
+    owners = [model, *(each for _, each in Reach(loss).found if isinstance(each, torch.nn.Module))]
+    guard = _Guard("loss")
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return guard.run(owners, loss, args, kwargs)
+
+    return functools.update_wrapper(guarded, loss, assigned=(), updated=())  # for its source line
+
+
+class _Guard:
+    """Stops a stranger's module before it runs, and a stranger's weight before it gets a gradient.
+
+    It watches one call in each mode. Its hook would have a compiled part compile again on every call.
+    """
+
+    def __init__(self, who: str) -> None:
+        self._who = who
+        self._passed: set[tuple[bool, bool]] = set()
+
+    def run(self, owners: list[torch.nn.Module], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        mode = owners[0].training, torch.is_grad_enabled()
+        if mode in self._passed:
+            return function(*args, **kwargs)
+        given = [tensor for _, tensor in nest.tensors_in((args, kwargs))]
+        owners = [*owners, *(each for _, each in nest.leaves_in((args, kwargs), torch.nn.Module))]
+        known = set(map(id, given))
+
+        def refuse_unknown(value: Any, what: str) -> None:
+            if id(value) not in known:  # the function may have made it since
+                known.update(map(id, _belongings_of(owners)))
+            if id(value) not in known:
+                raise SetupError(_OUT_OF_REACH.format(who=self._who, what=what))
+
+        def check(module: torch.nn.Module, inputs: Any) -> None:
+            if not compat.is_being_converted() and id(module) not in known and state_in(module):
+                refuse_unknown(module, f"a {type(module).__name__}")
+
+        with _noting_new_modules(owners), compat.before_each_module_call(check):
+            output = function(*args, **kwargs)
+        for weight in _weights_behind([tensor for _, tensor in nest.tensors_in(output)], given):
+            refuse_unknown(weight, f"a parameter of shape {tuple(weight.shape)}")
+        self._passed.add(mode)
+        return output
+
+
+def _belongings_of(roots: Iterable[torch.nn.Module]) -> Iterator[Any]:
+    """Modules and tensors, also in plain lists and attributes, which are copied with their holder."""
+    seen: set[int] = set()
+    queue: list[Any] = list(roots)
+    while queue:
+        value = queue.pop()
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            attributes = list(vars(value).values()) if isinstance(value, torch.nn.Module) else []
+            queue += [each for _, each in nest.leaves_in(attributes, (torch.nn.Module, torch.Tensor))]
+            if isinstance(value, torch.jit.ScriptModule):  # it keeps these in C++
+                queue += [*value.children(), *value.parameters()]
+
+
+@contextlib.contextmanager
+def _noting_new_modules(made: list[Any]) -> Iterator[None]:
+    """Those that are built, and those that are copied."""
+
+    def noting(method: Any) -> Any:
+        def noted(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            made.append(module)
+            return method(module, *args, **kwargs)
+
+        return noted
+
+    originals = {name: getattr(torch.nn.Module, name) for name in ("__init__", "__setstate__")}
+    try:
+        for name, method in originals.items():
+            setattr(torch.nn.Module, name, noting(method))
+        yield
+    finally:
+        for name, method in originals.items():
+            setattr(torch.nn.Module, name, method)
+
+
+def _weights_behind(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The parameters that a backward pass would reach before it reaches the inputs."""
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in inputs)}
+    queue: list[Any] = [tensor.grad_fn for tensor in outputs]
+    yield from (tensor for tensor in outputs if isinstance(tensor, torch.nn.Parameter))
+    while queue:
+        node = queue.pop()
+        if node not in seen:
+            seen.add(node)
+            queue += [earlier for earlier, _ in node.next_functions]
+            if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
+                yield node.variable
