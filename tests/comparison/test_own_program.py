@@ -103,6 +103,22 @@ def test_a_gradient_that_a_block_cuts_is_the_blocks_fault(cut, side):
     assert culprit(report) == ("mismatch", "middle", "backward"), report
 
 
+def test_a_block_that_returns_a_detached_output_is_at_fault_and_not_its_user():
+    class Head(nn.Sequential):
+        cuts = False
+
+        def forward(self, x):
+            y = super().forward(x)
+            return (y.detach() if self.cuts else y), x.tanh()
+
+    theirs = chain(first=nn.Linear(8, 8), head=Head(nn.Linear(8, 4)))
+    ours = copy.deepcopy(theirs)
+    ours.head.cuts = True
+    assert culprit(
+        compare(ours, randn(6, 8), reference_model=theirs, loss=lambda y: y[0].sum() + y[1].sum())
+    ) == ("mismatch", "head", "backward")
+
+
 class Stem(nn.Module):
     def __init__(self, step):
         super().__init__()

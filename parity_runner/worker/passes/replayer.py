@@ -197,13 +197,17 @@ class Replayer(Listener):
         return torch.zeros_like(total)
 
     def _cutter(self, site: Site, user: Call) -> CallId:
-        """Of a gradient that never came. If a call was given a detached tensor, its caller cut it."""
+        """Of a gradient that never came: the call that returned or handed on the tensor detached."""
+
+        def is_detached(key: Key) -> bool:
+            return not self._recording.entries.get(key, {}).get("requires_grad", True)
+
+        for key in site.keys:
+            if key.role == "output" and is_detached(key):
+                return key.call
         cutter, call = user, user
         while call.parent and call in site.slots:
-            if not self._recording.entries.get(call.key("input", site.slots[call]), {}).get(
-                "requires_grad", True
-            ):
-                cutter = call.parent
+            cutter = call.parent if is_detached(call.key("input", site.slots[call])) else cutter
             call = call.parent
         return cutter.id
 
