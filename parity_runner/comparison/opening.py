@@ -37,8 +37,12 @@ class Opening:
         self._result.batch_size = loaded.batch_size
         self._result.notes += loaded.workload_notes
         if job.load_trace and not job.reference.model:
-            kept = self._cross.partners.kept if self._cross.partners else []
-            refuse_other_parameters([each for each in loaded.unmatched if each.name not in kept])
+            kept = (
+                self._recorded.description.state or []
+            )  # and so left out of the trace, if they are unmatched
+            refuse_other_parameters(
+                [each for each in loaded.unmatched if not (each.here and each.name in kept)]
+            )
         return loaded
 
     def _load_together(self) -> Loaded:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from . import thresholds as t
 from .bounds import screen
 from .evidence import Finding, Observation
+from .experiments import FLIPS
 
 
 def is_wiped_out(seen: Observation, finding: Finding) -> bool:
-    """As against one whose true values are zero, or which happens to be right."""
-    found = seen.measured
-    if not (finding.is_blind and found and seen.phase == "forward") or seen.key.is_result:
+    """As against one whose true values are zero, or whose error comes from a flipped decision."""
+    found, is_rounding = seen.measured, finding.is_blind or finding.cause == "rounding"
+    if not (is_rounding and found and seen.phase == "forward") or seen.key.is_result or seen.tries(FLIPS):
         return False
     return found.signal > t.HAS_TRUE_VALUES and found.rms > t.BLIND / t.MARGIN
 

@@ -18,7 +18,11 @@ def with_wiped_out(replay: Replay, judged: Sequence[Judged]) -> list[Judged]:
         if item.observation and not item.exempt and is_wiped_out(item.observation, item.finding):
             first_of_module.setdefault(item.owner.module, item)
     tried = list(first_of_module.values())[:_MOST_TRIED]
-    if not tried or not replay.reference.description.takes_experiments:
+    if (
+        not tried
+        or replay.tolerance.policy != "calibrated"
+        or not replay.reference.description.takes_experiments
+    ):
         return list(judged)
     effects = replay.reference.ask(MeasureEffects(replay.recording, [item.key for item in tried]))
     revised = {

@@ -115,19 +115,16 @@ class Sharing:
     def _folded_into(self) -> set[str]:
         """The modules whose weights took on the work of a module that only the other side has."""
         holders = {module_of(name) for name in self.pairs}
-        if all(module_of(name) in holders for name in self.one_sided):
+        if all(module_of(name) in holders for name, each in self.one_sided.items() if each.is_saved):
             return set()
-        return {module_of(name) for name in self.kept_as(*_OF_FOLDING) if name in self.kept_of("parameter")}
+        return {module_of(name) for name in set(self.kept_as(*_OF_FOLDING)) & set(self.kept_of("parameter"))}
 
     @property
     def shared_constants(self) -> list[str]:
         """Those that can be varied alike. One that the candidate takes from the reference counts too."""
-        folded, allowed = self._folded_into, {*self.candidate.variable, *self.differences} - set(self.kept)
-        return [
-            name
-            for name in self.reference.variable
-            if name in allowed & self.pairs.keys() and module_of(name) not in folded
-        ]
+        allowed = {*self.candidate.variable, *self.differences}.intersection(self.pairs).difference(self.kept)
+        folded = self._folded_into
+        return [name for name in self.reference.variable if name in allowed and module_of(name) not in folded]
 
     @property
     def lone_constants(self) -> list[str]:
@@ -152,6 +149,5 @@ class Sharing:
         )
         if has_other_weights or (theirs - ours and ours - theirs):
             return list(lone)
-        return [
-            name for name, each in lone.items() if each.kind == "buffer"
-        ]  # it may be a mere table of ones
+        # A buffer may be a mere table of ones.
+        return [name for name, each in lone.items() if each.kind == "buffer"]

@@ -13,7 +13,7 @@ from ..models import Source
 from ..protocol.messages import DescribeWeights
 from ..protocol.records import BuiltWeight, BuiltWeights, Partners
 from . import workload
-from .constants import is_statistic, only_value, variable_constants
+from .constants import is_statistic, only_value, saved_ids, variable_constants
 from .rounding import dtype_for, rounded
 
 _SAMPLED = 64  # values of a weight, roughly
@@ -22,7 +22,7 @@ _SAMPLED = 64  # values of a weight, roughly
 def describe_weights(source: Source, partners: Partners, request: DescribeWeights) -> BuiltWeights:
     """Under the candidate's names."""
     model, found = source.model, BuiltWeights(request.dtypes)
-    state, saved = workload.state_of(model), {id(t) for t in model.state_dict(keep_vars=True).values()}
+    state, saved = workload.state_of(model), saved_ids(model)
     for name, parts in workload.grouped(state, partners).items():
         tensor, drawn = workload.joined(name, parts), {source.drawn.get(id(part), False) for part in parts}
         is_parameter = isinstance(parts[0], torch.nn.Parameter)

@@ -38,9 +38,14 @@ def only_value(tensor: torch.Tensor) -> float | None:
     return value if len(values) > 1 or abs(value) < _TINY or (value * _ROUND).is_integer() else None
 
 
+def saved_ids(model: torch.nn.Module) -> set[int]:
+    """Of the tensors that a checkpoint would hold."""
+    return {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+
+
 def variable_constants(source: Source, state: Mapping[str, torch.Tensor]) -> list[str]:
     """Parameters, and the buffers that a checkpoint would fill. Any other buffer is part of the formula."""
-    saved = {id(tensor) for tensor in source.model.state_dict(keep_vars=True).values()}
+    saved = saved_ids(source.model) if state else set()
     found, uncertain = [], {}
     for name, tensor in state.items():
         value = only_value(tensor)
