@@ -1,6 +1,7 @@
 """Comparing a live module with its own float64 copy, or with another implementation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,10 @@ def compare(
         chosen = other if other is not None and wanted is job.reference.model else module
         if isinstance(chosen, FunctionModule) and {job.execution, job.reference.execution} != {"eager"}:
             run_eagerly_once(chosen, inputs)
-        return LocalWorker(source_of(chosen, arguments_of(inputs), loss))
+        has_own_mode = "mode" not in keys and not (
+            isinstance(chosen, FunctionModule) or isinstance(module, FunctionModule)
+        )
+        return LocalWorker(replace(source_of(chosen, arguments_of(inputs), loss), keeps_mode=has_own_mode))
 
     with callers_state_kept():
         tables = run_job(job, folder, live=live)

@@ -51,6 +51,8 @@ def _copied(model: torch.nn.Module, memo: Memo, name: str = "") -> torch.nn.Modu
     memo |= {id(value): value for value in attributes if compat.is_op(value)}
     # torch.func.functional_call puts such tensors in the parameters' places.
     memo |= {id(p): torch.nn.Parameter(memo[id(p)]) for p in model.parameters() if p.grad_fn}
+    # A model on the meta device may serve `functional_call`. NaNs show if its own weights are read after all.
+    memo |= {id(t): _unusable_like(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
     prepared = dict(memo)
     try:
         duplicate = copy.deepcopy(model, memo)
@@ -66,6 +68,11 @@ def _copied(model: torch.nn.Module, memo: Memo, name: str = "") -> torch.nn.Modu
         for hook, state in compat.communication_hooks_of(original_module):
             copied_module.register_comm_hook(state, hook)  # type: ignore[operator]
     return duplicate
+
+
+def _unusable_like(tensor: torch.Tensor) -> torch.Tensor:
+    values = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device="cpu")
+    return torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
 
 
 def _why_not(model: torch.nn.Module, name: str, memo: Memo, error: Exception) -> str:

@@ -32,7 +32,7 @@ from .checks.parts_alone import check_parts_alone
 from .checks.replay import Replay
 from .checks.strays import check_strays
 from .checks.updates import Update, update_request
-from .checks.weights import check_weights, how_weights_differ
+from .checks.weights import check_idle_weights, check_weights, how_weights_differ
 from .checks.whole_program import WholeProgram
 from .checks.wiped_out import with_wiped_out
 from .report import notes
@@ -43,7 +43,7 @@ from .sides.loops import watching_for_loops
 from .sides.saved_trace import origin_of
 from .sides.sides import Side, implementations_differ
 
-_OF_FORMULAS = ("formula", "draw")  # the roles of findings that no way of running the candidate would change
+_OF_FORMULAS = ("formula", "draw", "state")  # roles that no way of running the candidate would change
 
 
 class Comparison:
@@ -75,10 +75,7 @@ class Comparison:
         result.ops_on_cpu = failures.fallbacks_in(self._candidate.runs, layers.header)
         decisive = self._judge(layers, by_reference)
         formulas = check_formulas(insides)
-        self._add_formulas(formulas, layers, is_by_twin=layers.reference is insides.twin)
-        if not (self._crash or result.error):
-            self._add(check_dropout_rates(by_reference, result.judged))
-            self._add(untracked_statistics(by_reference))
+        self._add_differences(formulas, insides)
         self._report_crash(self._crash, layers)
         if not (result.crash or result.error or result.has_fault):
             self._add(check_kernel(self._job, [layers, decisive], self._reference))
@@ -102,17 +99,28 @@ class Comparison:
                 self._end_to_end.setting(direct, insides.draws), layers.coarsest_precision
             )
 
-    def _add_formulas(self, formulas: Findings, layers: Replay, is_by_twin: bool) -> None:
-        """Unless the weights leave it in doubt what a difference between the two models means."""
-        result, match = self.result, self._cross.match
-        by_reference = [] if is_by_twin else result.judged
-        if match and match.doubt and any(item.is_fault for item in [*by_reference, *formulas.judged]):
-            result.judged = [item for item in result.judged if is_by_twin or not item.is_fault]
-            result.judged.insert(0, gap("forward", "other_weights", match.doubt))
+    def _add_differences(self, formulas: Findings, insides: Insides) -> None:
+        """Between the two models, unless their weights or dropout leave it in doubt what those mean."""
+        result, match, direct = self.result, self._cross.match, insides.direct
+        ran_through, is_by_twin = not (self._crash or result.error), insides.layers.reference is insides.twin
+        dropouts = (
+            check_dropout_rates(direct, [*result.judged, *formulas.judged]) if ran_through else Findings()
+        )
+        doubts = [gap("forward", "other_weights", match.doubt)] if match and match.doubt else []
+        if direct.recorded.runs.dropouts is not None:  # one side's may have stayed on
+            doubts += [item for item in dropouts.judged if item.finding.verdict == "inconclusive"]
+        if doubts and any(
+            item.is_fault for item in [*([] if is_by_twin else result.judged), *formulas.judged]
+        ):
+            result.judged = [doubts[0], *(item for item in result.judged if is_by_twin or not item.is_fault)]
             result.culprits.keep_only(result.judged)
         else:
             self._add(formulas)
-        self._add(check_weights(self._cross, layers))
+        self._add(check_weights(self._cross, insides.layers))
+        if ran_through:
+            self._add(dropouts)
+            self._add(untracked_statistics(direct))
+            self._add(check_idle_weights(self._cross, direct))
 
     def _add(self, found: Findings) -> None:
         self.result.judged += found.judged
@@ -273,7 +281,9 @@ class Comparison:
             return
         if culprit.role in KERNEL_ROLES:
             return
-        if culprit.role in _OF_FORMULAS and of_formulas:
+        if culprit.role == "state":
+            result.departs = "neither"
+        elif culprit.role in _OF_FORMULAS and of_formulas:
             result.departs = self._cross.whose_formula_is_wrong(of_formulas, culprit)
         elif is_by_twin:
             is_shared = culprit.role == "derivative" and not self._job.reference.model

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, CallId, is_inside
+from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, CallId, Key, is_inside
 from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
 from . import thresholds as t
@@ -36,10 +36,16 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
     in_results = (
         pairing.distance if key.role in (*GRADIENT_ROLES, INNER_GRADIENT) else pairing.forward_distance
     )
-    if counterpart.is_derived:  # it may have taken on part of a later layer's work, however little
-        return counterpart.error <= in_results
+    if counterpart.is_derived and counterpart.error > in_results:
+        return False  # it may have taken on part of a later layer's work, however little
+    if pairing.has_other_weights and key.role in ("input", "output"):  # it may be permuted or scaled
+        return counterpart.error <= t.GROSS
     # A later call undoes such a difference, as when a scale has moved from one layer to the next.
     return counterpart.error <= max(t.GROSS, t.UNDONE * in_results)
+
+
+def has_faded(counterpart: Counterpart, pairing: Pairing) -> bool:
+    return counterpart.error > t.UNDONE * pairing.forward_distance
 
 
 def _gives_another_shape(call: CallId, pairing: Pairing) -> bool:
@@ -56,6 +62,17 @@ def doubted(pairing: Pairing) -> list[Counterpart]:
     ]
 
 
+def spoilt_by_anchoring(pairing: Pairing, observations: Sequence[Observation]) -> list[int]:
+    """The positions of the tensors that agree far worse in this replay than when both sides run freely."""
+    errors = _errors_in(observations)
+    forward = (each for each in pairing.counterparts if each.key.role in ("input", "output"))
+    return [e.position for e in forward if errors.get(e.key, 0) > t.SPOILT * max(e.error, t.SAME_FORMULA)]
+
+
+def _errors_in(observations: Sequence[Observation]) -> dict[Key, float]:
+    return {seen.key: seen.measured.rms if seen.measured else math.inf for seen in observations}
+
+
 def behind_the_difference(
     pairing: Pairing, without: Sequence[Observation], with_all: Sequence[Observation]
 ) -> list[Counterpart]:
@@ -64,14 +81,9 @@ def behind_the_difference(
     Anchoring at a fault takes the error out of what follows. Anchoring at a tensor that means something else
     puts an error into the call that would have undone the difference.
     """
-    errors = {seen.key: seen.measured.rms if seen.measured else math.inf for seen in with_all}
-    spoilt = [
-        each.position
-        for each in pairing.counterparts
-        if each.key.role in ("input", "output")
-        and errors.get(each.key, 0) > t.UNDONE * max(each.error, t.SAME_FORMULA)
-    ]
-    left = [each for each in doubted(pairing) if each.position > max(spoilt, default=-1)]
+    errors = _errors_in(with_all)
+    last = max(spoilt_by_anchoring(pairing, with_all), default=-1)
+    left = [each for each in doubted(pairing) if each.position > last]
     modules = {
         seen.owner.module
         for seen in without

@@ -76,6 +76,7 @@ ILL_CONDITIONED = 8.0  # units of noise: above this, the formula itself magnifie
 SAME_FORMULA = 2.0**-36  # far above float64's round-off in a deep net, and far below float32's
 GROSS = 0.01  # tensors that mean different things differ by more
 UNDONE = 100.0  # times the results' difference: a gross difference that is larger still does not reach them
+SPOILT = 4.0  # times a tensor's free error: anchoring at real faults only ever takes error away
 
 # Updates
 SWALLOWED = 0.5  # of the elements that should move: a narrow dtype that holds more still is hardly training

@@ -249,9 +249,9 @@ def _align(session: Session, request: m.Align) -> None:
 def _list_own_gradients(session: Session, request: m.ListOwnGradients) -> list[str] | None:
     with attempt():
         stepper = replace(session.finished_replay(request.recording).stepper, input_gradients=False)
-        return [
-            key.name for key in stepper.run_step(None, with_state=False).tensors if key.role == "param_grad"
-        ]
+        stepper.run_step(None, with_state=False)
+        weights = session.placed.model.named_parameters()
+        return [session.placed.shared_name(name) for name, weight in weights if weight.grad is not None]
     return None
 
 

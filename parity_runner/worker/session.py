@@ -217,6 +217,9 @@ class Session:
             only_replayed=replayer.unrecorded_calls,
             own_autocast=[] if self.placed.setup["autocast"] else autocast,
             in_float32=sorted(self.placed.ops_in_float32),
+            recorded_gradients=[
+                key.name for key in recording.entries if key.is_result and key.role == "param_grad"
+            ],
             unwatched=sorted(observer.unwatched),
             changed_statistics=self.placed.changed_statistics() if self.loaded.unmatched else [],
         )

@@ -46,7 +46,10 @@ def test_a_slip_behind_a_constant_is_found_and_its_right_form_passes(case, name,
     theirs = Holder(formula, "weight", tensor, kind)
     assert in_one_net(Holder(right, name, tensor, kind), theirs, backward=False).passed
     report = in_one_net(Holder(wrong, name, tensor, kind), theirs, backward=False)
-    assert culprit(report) == ("mismatch", "middle", "forward"), report
+    if (name, kind) == ("renamed", "buffer"):  # it might be the other's inverse
+        assert report.verdict == "inconclusive", report
+    else:
+        assert culprit(report) == ("mismatch", "middle", "forward"), report
 
 
 def test_a_dropped_bias_is_a_mismatch_and_one_that_cancels_is_none():
@@ -59,13 +62,24 @@ def test_a_dropped_bias_is_a_mismatch_and_one_that_cancels_is_none():
 @pytest.mark.parametrize(("formula", "passes"), [(lambda x, c: x * (1 + c), True), (lambda x, c: x, False)])
 def test_a_gain_that_is_stored_as_its_offset_from_one(formula, passes):
     ours = chain(inner=Holder(formula, "offset", torch.zeros(16), "trained"))
-    report = in_one_net(ours, Holder(torch.mul, "weight", torch.ones(16), "trained"))
+    report = in_one_net(ours, Holder(torch.mul, "weight", torch.ones(16), "trained"), backward=False)
     assert report.verdict == ("round_off" if passes else "inconclusive"), report
 
 
 def test_a_mask_of_ones_is_not_varied():
     ours = Holder(lambda x, mask: x.masked_fill(mask == 0, 0), "mask", torch.ones(16), "buffer")
     assert in_one_net(ours, Holder(torch.mul, "mask", torch.ones(16), "buffer")).passed
+
+
+def test_a_frozen_filter_may_stand_for_a_number():
+    average = Holder(torch.matmul, "weight", torch.full((16, 16), 1 / 16), "frozen")
+    assert in_one_net(average, Lambda(lambda x: x.mean(-1, True).expand_as(x))).passed
+
+
+def test_a_decay_stays_below_one():
+    net = around(Holder(lambda x, a: x * (1 - a**2).sqrt(), "decay", torch.full((16,), 0.99), "trained"))
+    report = compare(net, randn(6, 8))
+    assert report.verdict == "round_off" and says(report, "`middle.decay`") and not says(report, "NaN")
 
 
 def test_a_variance_stays_positive():

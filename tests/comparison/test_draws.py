@@ -94,6 +94,7 @@ class Attends(nn.Module):
     [
         (nn.Dropout(0.5), nn.Dropout(0.1), "train", False),
         (nn.Identity(), nn.Dropout(0.1), "train", False),
+        (nn.Dropout1d(0.1), nn.Dropout(0.1), "train", False),
         (Lambda(lambda x: F.dropout(x, 0.1)), nn.Dropout(0.1), "eval", False),
         (StochasticDepth(0.3, "row"), StochasticDepth(0.1, "row"), "train", False),
         (Attends(0.2, fused=True), Attends(0.1, fused=False), "train", False),
@@ -137,6 +138,31 @@ def test_a_checkpoint_that_draws_its_masks_afresh_is_found(is_module, reentrant)
     )
     assert compare(right, randn(64, 8)).passed
     assert culprit(compare(wrong, randn(64, 8))) == ("mismatch", "middle", "backward")
+
+
+class Looping(nn.ModuleList):
+    """A lambda looks its variable up when it runs, which for a checkpoint is after the loop has ended."""
+
+    binds_late = False
+
+    def forward(self, x):
+        for block in self:
+            run = (lambda y: block(y).tanh()) if self.binds_late else lambda y, own=block: own(y).tanh()  # noqa: B023
+            x = checkpoint(run, x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_checkpoint_that_computes_something_else_is_found(dtype):
+    net = around(Looping(nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)) for _ in range(3)))
+    assert compare(net, randn(64, 8), dtype=dtype).passed
+    net.middle.binds_late = True
+    assert culprit(compare(net, randn(64, 8), dtype=dtype)) == ("mismatch", "middle", "backward")
+
+
+def test_a_mask_by_hand_is_no_mismatch_where_only_the_references_dropout_is_off():
+    by_hand = Lambda(lambda x: x * torch.empty_like(x).bernoulli_(0.9) / 0.9)
+    assert against(by_hand, nn.Dropout(0.1), execution="trace").verdict == "inconclusive"
 
 
 def test_noise_that_a_backward_pass_adds_is_no_redrawn_mask():

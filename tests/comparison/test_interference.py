@@ -79,6 +79,17 @@ def test_modules_inside_a_transform_are_judged_one_by_one(name):
     assert culprit(report) == ("mismatch", "net.middle", "forward"), report
 
 
+def test_an_ensemble_over_a_model_on_the_meta_device():
+    weights, _ = torch.func.stack_module_state([nn.Linear(8, 4), nn.Linear(8, 4)])
+    base = nn.Linear(8, 4, device="meta")
+
+    def ensemble(x):
+        return torch.vmap(lambda own: torch.func.functional_call(base, own, (x,)))(weights)
+
+    assert compare(ensemble, randn(6, 8)).verdict == "round_off"
+    assert not compare(base, randn(6, 8), device="cpu").passed
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.01, "mismatch")])
 def test_a_cond_over_modules_gets_an_answer(factor, verdict):

@@ -90,12 +90,13 @@ class Block(nn.Module):
         self.cut, self.up, self.down = cut, nn.Linear(16, 16), chain(act=nn.GELU(), out=nn.Linear(16, 16))
 
     def forward(self, x):
-        hidden = self.up(x.detach() if self.cut == "before" else x)
+        with torch.set_grad_enabled(self.cut != "no_grad"):
+            hidden = self.up(x.detach() if self.cut == "before" else x)
         result = self.down(hidden.detach() if self.cut == "between" else hidden)
         return x + (result.detach() if self.cut == "after" else result)
 
 
-@pytest.mark.parametrize("cut", ["before", "between", "after"])
+@pytest.mark.parametrize("cut", ["before", "between", "after", "no_grad"])
 @pytest.mark.parametrize("side", ["candidate", "reference"])
 def test_a_gradient_that_a_block_cuts_is_the_blocks_fault(cut, side):
     ours, theirs = [around(Block(cut)), around(Block())][:: 1 if side == "candidate" else -1]

@@ -84,6 +84,61 @@ def test_the_gradient_of_a_weight_that_differs_is_still_checked(fault):
     assert culprit(compare(port, randn(6, 8), reference_model=original)) == ("mismatch", "last", "backward")
 
 
+def test_a_fault_behind_a_right_permutation_is_blamed_alone():
+    original = chain(net=around(nn.Tanh()), act=nn.GELU(), head=nn.Linear(4, 2))
+    port = chain(net=with_permuted_units(original.net), act=nn.ReLU(), head=original.head)
+    report = compare(port, randn(6, 8), reference_model=original)
+    assert culprit(report) == ("mismatch", "act", "forward") and len(report.culprits) == 1, report
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_norm_that_is_folded_into_the_next_layer(dtype):
+    original = chain(norm=nn.LayerNorm(8), net=around(nn.GELU()))
+    original.norm.weight.data, original.norm.bias.data = 1 + randn(8) / 10, randn(8, seed=1) / 10
+    port = copy.deepcopy(original)
+    port.net.first.bias.data += port.net.first.weight.data @ port.norm.bias.data
+    port.net.first.weight.data *= port.norm.weight.data
+    port.norm = nn.LayerNorm(8, elementwise_affine=False)
+    assert compare(port, randn(24, 8), reference_model=original, dtype=dtype).passed
+
+
+@pytest.mark.parametrize(("is_trained", "dtype"), [(True, "float32"), (False, "bfloat16")])
+def test_a_folded_batch_norm_may_leave_its_container(is_trained, dtype):
+    original = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 3))
+    if is_trained:
+        original(3 * randn(4, 3, 8, 8) + 1)
+    port = nn.Sequential(nn.utils.fuse_conv_bn_eval(*original.eval()[:2]), *original[2:]).eval()
+    assert compare(port, randn(4, 3, 8, 8), reference_model=original, dtype=dtype).passed
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_weight_with_no_partner_must_train_if_the_references_does(trains):
+    class Dense(nn.Module):
+        def __init__(self, linear):
+            super().__init__()
+            self.kernel, self.bias = nn.Parameter(linear.weight.T.clone(), trains), linear.bias
+
+        def forward(self, x):
+            return x @ self.kernel + self.bias
+
+    original = around(nn.Tanh())
+    port = chain(first=original.first, middle=original.middle, last=Dense(original.last))
+    report = compare(port, randn(6, 8), reference_model=original)
+    assert culprit(report) == (("round_off", None, None) if trains else ("mismatch", "last", "backward")), (
+        report
+    )
+
+
+def test_each_live_model_keeps_its_own_mode_unless_one_is_given():
+    ours = around(nn.Dropout(0.5))
+    theirs = copy.deepcopy(ours).eval()
+    report = compare(ours, randn(6, 8), reference_model=theirs)
+    assert culprit(report) == ("mismatch", "middle", "forward") and says(report, "the reference is not"), (
+        report
+    )
+    assert compare(ours, randn(6, 8), reference_model=theirs, mode="eval").passed
+
+
 class Gain(nn.Module):
     def __init__(self, gain):
         super().__init__()
@@ -149,8 +204,11 @@ class Wave(nn.Module):
         super().__init__()
         self.register_buffer("rates", float(os.environ.get("BASE", 2)) ** -torch.arange(8.0))
         self.register_buffer("features", torch.randn(8))
+        self.register_buffer("order", torch.randperm(8))
+        seeded = torch.Generator().manual_seed(int(os.environ.get("SEED", 0)))
+        self.register_buffer("table", torch.rand(8, generator=seeded), persistent=False)
     def forward(self, x):
-        return (x * self.rates + self.features).cos()
+        return (x * self.rates + self.features).cos()[:, self.order] + self.table
 def build():
     torch.randn(int(os.environ.get("EXTRA_DRAWS", 0)))
     net = nn.Sequential(nn.Linear(8, 8), Wave(), nn.Linear(8, 4))
@@ -167,8 +225,9 @@ def test_weights_that_both_sides_drew_are_shared_unless_that_is_refused(run):
     assert run(BUILT, env={"EXTRA_DRAWS": "3"}, share_weights=False).verdict == "inconclusive"
 
 
-def test_a_computed_buffer_is_never_shared(run):
-    assert culprit(run(BUILT, env={"BASE": "3"}, share_weights=True)) == ("mismatch", "1", "forward")
+@pytest.mark.parametrize("variable", ["BASE", "SEED"])
+def test_a_computed_buffer_is_never_shared(run, variable):
+    assert culprit(run(BUILT, env={variable: "3"}, share_weights=True)) == ("mismatch", "1", "forward")
 
 
 def test_a_drawn_weight_that_was_scaled_is_kept(run):

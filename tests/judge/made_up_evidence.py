@@ -6,7 +6,7 @@ from typing import NamedTuple
 from parity_runner.judge.combine import Judged, combine
 from parity_runner.judge.derivatives import assess_masks
 from parity_runner.judge.evidence import Finding, Observation
-from parity_runner.judge.formulas import trusted
+from parity_runner.judge.formulas import spoilt_by_anchoring, trusted
 from parity_runner.judge.gaps import gaps_of_nans
 from parity_runner.judge.policy import Rule, assess
 from parity_runner.judge.updates import swallowing
@@ -67,6 +67,14 @@ def judged(error, dtype="float32", role="output", elements=1000, lasts=None, cut
     )
     return answer(
         observation, {n: [in_units(r, precision.unit) for r in each] for n, each in results.items()}
+    )
+
+
+def is_spoilt(times_free_error):
+    measured = Measurement(False, 1.0, rms=1e-3 * times_free_error)
+    seen = Observation(OUTPUT, CALL, "forward", Precision.of("float32"), measured)
+    return bool(
+        spoilt_by_anchoring(Pairing(None, counterparts=[Counterpart(OUTPUT, [OUTPUT], error=1e-3)]), [seen])
     )
 
 
@@ -262,6 +270,7 @@ LIMITS = [
     Limit("a slip that flips decisions", lambda x: formulas(x, flips=1e3), {4900: SMALL_SLIP, 5100: SLIP}),
     Limit("a gross difference inside", lambda x: places_a_difference(x, 1e-9), {0.009: True, 0.011: False}),
     Limit("one that is undone", lambda x: places_a_difference(1, x), {0.009: False, 0.011: True}),
+    Limit("an anchor that does harm", is_spoilt, {3.9: False, 4.1: True}),
     Limit("atomic adds", racing, {0: ("nondeterministic", "summation_order"), 1: ("mismatch", "race")}),
     Limit("blind tensors", with_blind_tensors, {50: ROUNDING, 51: ("inconclusive", "unseen")}),
     Limit(

@@ -15,10 +15,8 @@ from .findings import Findings
 from .replay import Replay
 
 _UNLISTED = "Dropout was switched off, and the {} raises with it on, so its rates could not be compared."
-_REDRAWN = (
-    "It computes part of its forward pass again, and `{}` then draws other random numbers. "
-    "A checkpoint must keep the random state."
-)
+_REDRAWN = "then draws other random numbers. A checkpoint must keep the random state."
+_RECOMPUTED = "then gives other values. A checkpointed function must compute the same each time."
 
 
 def check_dropout_rates(direct: Replay, earlier: Sequence[Judged]) -> Findings:
@@ -46,10 +44,13 @@ def check_dropout_rates(direct: Replay, earlier: Sequence[Judged]) -> Findings:
 
 def check_masks(layers: Replay) -> Findings:
     found, masks = Findings(replay=layers), layers.recorded.runs.masks
-    for key, caller in layers.header.redrawn[:1]:
-        finding = Finding("mismatch", "redrawn", _REDRAWN.format(key.module or key.op_family))
-        exempt = is_exempt(layers.tolerance, key.call)
-        found.judged.append(Judged.of_call(caller, "masks", key.name, "backward", finding, exempt))
+    if layers.recorded.runs.recomputed:
+        call, op, is_draw = layers.recorded.runs.recomputed
+        detail = (
+            f"It computes part of its forward pass again, and {op} {_REDRAWN if is_draw else _RECOMPUTED}"
+        )
+        finding, exempt = Finding("mismatch", "redrawn", detail), is_exempt(layers.tolerance, call)
+        found.judged.append(Judged.of_call(call, "masks", op, "backward", finding, exempt))
     if masks is not None:
         finding = assess_masks(masks)
         found.judged.append(Judged.of_call(CallId(ROOT, 0), "masks", "dropout", "backward", finding))

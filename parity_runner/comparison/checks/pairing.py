@@ -1,5 +1,6 @@
 """Pairing the calls of two sides whose insides differ, and saying which paired."""
 
+import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +9,14 @@ from pathlib import Path
 
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
-from ...judge.formulas import behind_the_difference, doubted, first_other_shape, trusted
+from ...judge.formulas import (
+    behind_the_difference,
+    doubted,
+    first_other_shape,
+    has_faded,
+    spoilt_by_anchoring,
+    trusted,
+)
 from ...wording import counted, some_names
 from ...worker.protocol.keys import LOSS, ROOT, CallId, is_inside
 from ...worker.protocol.measurements import Counterpart
@@ -51,8 +59,10 @@ class PairedUp:
     def replayed(self, replay_of: Callable[[Recorded], Replay], as_units: bool) -> Replay:
         """`as_units` is for rounded values, whose errors add up in a call in which nothing pairs up."""
 
+        numbers = itertools.count()
+
         def anchored_at(counterparts: list[Counterpart]) -> Replay:
-            into = self.direct.recording._replace(folder=str(self._folder / f"aligned-{len(counterparts)}"))
+            into = self.direct.recording._replace(folder=str(self._folder / f"aligned-{next(numbers)}"))
             opaque = self._paired_only_whole() if as_units else []
             self.direct.reference.ask(
                 Align(self._request, [*counterparts, *self.reply.draws], opaque, into.folder)
@@ -61,11 +71,35 @@ class PairedUp:
 
         cautious, in_doubt = anchored_at(self._trusted), doubted(self.reply)
         bold = anchored_at([*self._trusted, *in_doubt]) if in_doubt and not cautious.failure else None
-        found = first_other_shape(self.reply, cautious.observations)
-        if bold and not bold.failure:
-            found += behind_the_difference(self.reply, cautious.observations, bold.observations)
+        found = (
+            behind_the_difference(self.reply, cautious.observations, bold.observations)
+            if bold and not bold.failure
+            else []
+        )
+        # Later anchors may hide that the first of them means something else, and so may a ReLU.
+        first = [each for each in found if each.position == min(e.position for e in found)]
+        if self._are_other_layers(first) or (
+            first != found
+            and spoilt_by_anchoring(self.reply, anchored_at([*self._trusted, *first]).observations)
+        ):
+            found = []
+        found += first_other_shape(self.reply, cautious.observations)
         self._trusted += found
         return anchored_at(self._trusted) if found else cautious
+
+    def _are_other_layers(self, names_of_a_tensor: list[Counterpart]) -> bool:
+        """Namesakes of which only one has weights, as when a layer has left a Sequential."""
+        reference = self.direct.reference
+        names = reference.partners.names if reference.partners else {}
+        sides = (
+            self.direct.recorded.description.state or [],
+            [names.get(n, n) for n in reference.description.state or []],
+        )
+        theirs, ours = ({name.rpartition(".")[0] for name in side} for side in sides)
+        return any(
+            e.key.role == "output" and e.key.module in theirs ^ ours and has_faded(e, self.reply)
+            for e in names_of_a_tensor
+        )
 
     def _outputs(self) -> dict[str, list[Counterpart]]:
         """By module, of those that pair up."""

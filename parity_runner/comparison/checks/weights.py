@@ -1,5 +1,6 @@
 """What the sides' weights, as they were built, have to say about a comparison."""
 
+import math
 from collections.abc import Sequence
 
 from ...judge.combine import Judged
@@ -8,6 +9,7 @@ from ...judge.policy import is_exempt
 from ...judge.weights import Relation
 from ...wording import first_few, number, some_names
 from ...worker.protocol.keys import CallId, is_inside
+from ...worker.protocol.messages import ListOwnGradients
 from ..sides.sharing import Sharing, module_of
 from .cross_checks import CrossChecks
 from .findings import Findings
@@ -46,6 +48,35 @@ def check_weights(cross: CrossChecks, layers: Replay) -> Findings:
     return found
 
 
+def check_idle_weights(cross: CrossChecks, direct: Replay) -> Findings:
+    """Weights with no partner that get no gradient, where the reference trains just that many values more."""
+    sharing = cross.match and cross.match.sharing
+    if not (sharing and cross.job.backward):
+        return Findings()
+    sizes = {n: math.prod(each.shape) for n, each in sharing.one_sided.items() if each.kind == "parameter"}
+    theirs, ours = (
+        [name for name in sizes if name in side.tensors] for side in (sharing.candidate, sharing.reference)
+    )
+    idle = [name for name in theirs if name not in direct.reply.recorded_gradients]
+    trained = direct.reference.ask(ListOwnGradients(direct.recording)) if idle and ours else None
+    if trained is None:
+        return Findings()
+    lacking = sum(sizes[n] for n in ours if n in trained) - sum(sizes[n] for n in theirs if n not in idle)
+    if lacking <= 0 or sum(sizes[n] for n in theirs) != sum(sizes[n] for n in ours):
+        return Findings()
+    call = CallId(module_of(idle[0]), 0)
+    finding = Finding(
+        "mismatch",
+        "missing",
+        f"No gradient reaches {some_names(idle)}, and the reference trains as many values.",
+    )
+    exempt = is_exempt(cross.job.tolerance, call)
+    return Findings(
+        [Judged.of_call(call, "state", idle[0].rpartition(".")[2], "backward", finding, exempt)],
+        replay=direct,
+    )
+
+
 def how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: CallId) -> str:
     """In a sentence or two, the culprit's own first."""
 
@@ -53,7 +84,10 @@ def how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: C
         return module_of(name) != culprit.module and not is_inside(module_of(name), culprit.module)
 
     clauses = [f"`{name}` {_how(sharing, name)}" for name in sorted(sharing.kept, key=is_elsewhere)]
-    sentences = [f"The weights differ: {'; '.join(first_few(clauses, _MOST_DESCRIBED))}."] if clauses else []
+    opening = (
+        "Elsewhere, the weights differ" if all(map(is_elsewhere, sharing.kept)) else "The weights differ"
+    )
+    sentences = [f"{opening}: {'; '.join(first_few(clauses, _MOST_DESCRIBED))}."] if clauses else []
     if lone := [name for name in varied_alone if not is_elsewhere(name)]:
         sentences.append(
             f"Only one side has {some_names(lone)}, which was varied to see whether the other follows."

@@ -29,7 +29,7 @@ def renamed_by_value(
 ) -> dict[str, str]:
     """The candidate's name for each of the reference's weights that is its equal under another name.
 
-    Many constants are equal, so those pair up only within a module.
+    Many constants are equal, so those pair up only within a module. Two constant buffers may mean anything.
     """
 
     def by_value(own: Mapping[str, BuiltWeight], other: Collection[str]) -> dict[Hashable, str]:
@@ -41,7 +41,12 @@ def renamed_by_value(
         return {value: alike[0] for value, alike in names.items() if len(alike) == 1}
 
     theirs, ours = by_value(candidate, reference), by_value(reference, candidate)
-    return {name: theirs[value] for value, name in ours.items() if value in theirs}
+    pairs = {name: theirs[value] for value, name in ours.items() if value in theirs}
+    return {
+        own: other
+        for own, other in pairs.items()
+        if reference[own].constant is None or {reference[own].kind, candidate[other].kind} != {"buffer"}
+    }
 
 
 @dataclass
@@ -71,7 +76,9 @@ class Sharing:
         pair = self.pairs[name]
         if self.wanted is False or (self.wanted and "buffer" not in {each.kind for each in pair}):
             return bool(self.wanted)
-        if self.differences[name].relation not in _OF_MERE_DRAWS:
+        relation = self.differences[name].relation
+        is_permutation = relation == Relation.REORDERED and "int" in pair[0].dtype  # as `randperm` draws
+        if relation not in _OF_MERE_DRAWS and not is_permutation:
             return False
         # An old release cannot tell. The other side's word counts then, or else all parameters do.
         known = {each.is_drawn for each in pair if each.constant is None} - {None}
@@ -117,7 +124,14 @@ class Sharing:
         holders = {module_of(name) for name in self.pairs}
         if all(module_of(name) in holders for name, each in self.one_sided.items() if each.is_saved):
             return set()
-        return {module_of(name) for name in set(self.kept_as(*_OF_FOLDING)) & set(self.kept_of("parameter"))}
+        # Rounding to a narrow dtype may hide the little that a new BatchNorm does.
+        unequal = {
+            name
+            for name, (theirs, ours) in self.pairs.items()
+            if theirs.digest != ours.digest and theirs.dtype == ours.dtype
+        }
+        changed = unequal.difference(self.differences).union(self.kept_as(*_OF_FOLDING))
+        return {module_of(name) for name in changed if self.pairs[name][1].kind == "parameter"}
 
     @property
     def shared_constants(self) -> list[str]:
@@ -130,7 +144,12 @@ class Sharing:
     def lone_constants(self) -> list[str]:
         """Those that only one side has, unless the other side was computed from them."""
         variable = [*self.candidate.variable, *self.reference.variable]
-        return [] if self._folded_into else [name for name in variable if name in self.one_sided]
+        lone = {name: self.one_sided[name] for name in variable if name in self.one_sided}
+        # A frozen 1/4 hides nothing, and may stand for a number in the other side's code.
+        hiding = [
+            name for name, each in lone.items() if each.is_trained or round(each.constant or 0, 3) in (0, 1)
+        ]
+        return [] if self._folded_into else hiding
 
     @property
     def doubtful_constants(self) -> list[str]:
@@ -149,5 +168,6 @@ class Sharing:
         )
         if has_other_weights or (theirs - ours and ours - theirs):
             return list(lone)
-        # A buffer may be a mere table of ones.
-        return [name for name, each in lone.items() if each.kind == "buffer"]
+        # These may be mere tables of ones, which no checkpoint would change.
+        helpers = {name for name, each in self.candidate.tensors.items() if not each.is_trained}
+        return [name for name, each in lone.items() if each.kind == "buffer" or name in helpers]

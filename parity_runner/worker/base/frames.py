@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import traceback
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, Iterator
 
 import numpy as np
@@ -57,6 +57,14 @@ def _is_ours(path: str) -> bool:
 def is_called_by_us() -> bool:
     """Whether the function that asks was called by our code, and not by the model's."""
     return _is_ours(sys._getframe(2).f_code.co_filename)
+
+
+def is_called_by(module: ModuleType) -> bool:
+    """Whether any of that module's code is on the stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename != module.__file__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _is_library(path: str) -> bool:

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import sys
-from types import FrameType, ModuleType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 from unittest.mock import patch
 
 import torch
 
 from ..base import compat, nest
+from ..base.frames import is_called_by
 from ..base.tensors import is_strided
 
 Slot = Tuple[int, str]  # a module's id, and the name under which it holds a tensor
@@ -26,6 +25,7 @@ _SHAPING = ("mul", "div", "add", "sub", "neg", "clamp", "erfinv", "fill", "zero"
 class _Draw(NamedTuple):
     is_held: bool  # by a module. Until then, any arithmetic on it is part of the initialiser.
     slot: Slot | None = None  # unknown in a deep copy
+    has_own_seed: bool = False
 
 
 class DrawnTensors:
@@ -53,18 +53,20 @@ class DrawnTensors:
         for module in model.modules():
             for name, tensor in compat.own_parameters(module) + compat.own_buffers(module):
                 if is_strided(tensor):  # a tied weight need be drawn for only one of its holders
-                    found[id(tensor)] = found.get(id(tensor)) or self._is_drawn(tensor, (id(module), name))
+                    found[id(tensor)] = found.get(id(tensor)) or self._is_drawn(tensor, module, name)
         return found
 
-    def _is_drawn(self, tensor: torch.Tensor, slot: Slot) -> bool | None:
+    def _is_drawn(self, tensor: torch.Tensor, module: torch.nn.Module, name: str) -> bool | None:
         if not compat.CAN_WATCH_OPS:
             return False if tensor.data_ptr() in self._copied_into else None
         draw = self._draws.get(compat.storage_key(tensor))
-        return draw is not None and draw.slot in (None, slot)
+        if draw is None or (draw.has_own_seed and name in module._non_persistent_buffers_set):
+            return False  # the latter is a table that every build and checkpoint must agree on
+        return draw.slot in (None, (id(module), name))
 
     def _noting(self, copy_into: Callable[..., Any]) -> Callable[..., Any]:
         def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not _is_called_by(torch.nn.init):
+            if not is_called_by(torch.nn.init):
                 self._copied_into.add(tensor.data_ptr())
             return copy_into(tensor, *args, **kwargs)
 
@@ -75,7 +77,7 @@ class DrawnTensors:
         if storage is not None:
             slot = self._slots.setdefault(storage, (id(module), name))
             if storage in self._draws and not self._draws[storage].is_held:
-                self._draws[storage] = _Draw(True, slot)
+                self._draws[storage] = self._draws[storage]._replace(is_held=True, slot=slot)
 
     def _on_op(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         result = proceed(op, args, kwargs)
@@ -83,30 +85,32 @@ class DrawnTensors:
             storage = compat.storage_key(made)
             if storage is None:
                 continue
-            draw = self._draw_in(made, op, [tensor for _, tensor in nest.tensors_in((args, kwargs))])
+            draw = self._draw_in(made, op, args, kwargs)
             if draw is None:
                 self._draws.pop(storage, None)
             else:
                 is_now_held = not draw.is_held and storage in self._slots
-                self._draws[storage] = _Draw(True, self._slots[storage]) if is_now_held else draw
+                self._draws[storage] = (
+                    draw._replace(is_held=True, slot=self._slots[storage]) if is_now_held else draw
+                )
         return result
 
-    def _draw_in(self, made: torch.Tensor, op: Any, given: list[torch.Tensor]) -> _Draw | None:
-        family = compat.op_family(op)
+    def _draw_in(self, made: torch.Tensor, op: Any, args: Sequence[Any], kwargs: Any) -> _Draw | None:
+        family, given = compat.op_family(op), [tensor for _, tensor in nest.tensors_in((args, kwargs))]
         # Some initialisers work their values out elsewhere, and then copy them in.
         if compat.op_has_tag(op, "nondeterministic_seeded") or (
-            family == "copy" and _is_called_by(torch.nn.init)
+            family == "copy" and is_called_by(torch.nn.init)
         ):
-            return _Draw(False)
-        if family in ("copy", "clone") and _is_called_by(copy):  # as TransformerEncoder makes its layers
+            return _Draw(False, has_own_seed=kwargs.get("generator") is not None)
+        if family in ("copy", "clone") and is_called_by(copy):  # as TransformerEncoder makes its layers
             draw = self._draws.get(compat.storage_key(given[-1]))
-            return draw and _Draw(draw.is_held)
+            return draw and draw._replace(slot=None)
         if family == "copy":
             return self._copied(made, given[1])
         read = [tensor for tensor in given if tensor.dim() or tensor is made or not made.dim()]
         draws = [self._draws.get(compat.storage_key(tensor)) for tensor in read]
         if draws and all(draw and not draw.is_held for draw in draws):
-            return _Draw(False)
+            return draws[0]
         is_alone = len(read) == 1 and (read[0] is made or read[0].is_contiguous())
         return draws[0] if is_alone and family in _SHAPING and made.is_floating_point() else None
 
@@ -115,10 +119,3 @@ class DrawnTensors:
         if not source.dim() and made.dim():  # as in `weight[0] = 0`
             return self._draws.get(compat.storage_key(made))
         return draw if draw and not draw.is_held else None
-
-
-def _is_called_by(module: ModuleType) -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename != module.__file__:
-        frame = frame.f_back
-    return frame is not None

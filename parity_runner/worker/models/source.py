@@ -43,6 +43,7 @@ class Source:
     make_optimizer: Callable[..., Any] | None = None  # a model file's own, from `optimizer.args`
     seen: SeenStep | None = None
     has_backward: bool = True  # or else it is known to have no gradient, and none is missed
+    keeps_mode: bool = False  # a live reference does, unless the job names one
     drawn: dict[int, bool | None] = field(default_factory=dict)  # by each tensor's id: see `drawn.py`
 
 

@@ -54,6 +54,7 @@ class Call:
     hides_ops: bool = False  # it runs a kernel that may take decisions unseen
     hides_draws: bool = False  # it runs a kernel that draws random numbers unseen
     is_unwatched: bool = False  # observing would upset it, so it runs as it does for its user
+    is_recomputed: bool = False  # some of its ops ran as part of a checkpoint's backward pass
     is_in_transform: bool = False  # such as `vmap`, so that it cannot be made again alone
     ran_without_autocast: bool = False  # any of its forward pass's arithmetic
     may_compute_narrow: bool = False  # any of its arithmetic, as against casts on the way in and out

@@ -59,9 +59,6 @@ class Listener:
     def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         """The next draw is made with this, such as a probability."""
 
-    def drawn_again(self, key: Key, tensor: torch.Tensor, recomputer: CallId) -> None:
-        """The last draw was made while the backward pass computed part of that call's forward pass again."""
-
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         """An op is about to branch on these values, at the thresholds `cuts` if they are known."""
 
@@ -117,10 +114,18 @@ class Observer:
         return self._stack[-1] if self._stack else self._backward_owner
 
     @property
-    def recomputer(self) -> CallId | None:
-        """While a checkpoint computes part of a forward pass again: the call that set it up."""
-        if self._backward_owner is None or not (self._stack or torch.is_grad_enabled()):
-            return None
+    def has_begun_backward(self) -> bool:
+        return self._backward_owner is not None
+
+    @property
+    def is_recomputing(self) -> bool:
+        """Whether the backward pass is computing part of a forward pass again, as a checkpoint does."""
+        return self.has_begun_backward and (bool(self._stack) or torch.is_grad_enabled())
+
+    @property
+    def recomputer(self) -> CallId:
+        """Meanwhile, the call that set that up."""
+        assert self._backward_owner is not None
         outermost = self._stack[0] if self._stack else self._backward_owner
         first = next(call for call in self.calls if call.module is outermost.module)
         return (first.parent if self._stack and first.parent else first).id

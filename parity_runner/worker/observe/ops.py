@@ -70,6 +70,7 @@ class OpWatch:
             picks.share_signs(self._sharer(self._next_key(call, family), call), family, result)
         elif family == "clone":
             self._last_clone = (args[0], result)
+        call.is_recomputed |= self._observer.is_recomputing
         call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
         _note_precision(call, op, args, result)
         is_autocast = bool(self._observer.note_autocast(call, in_op=True))
@@ -84,9 +85,6 @@ class OpWatch:
             for argument, operand in draws.operands_of(op, args, kwargs).items():
                 self._listener.operand(key.operand(argument), operand, call)
             self._listener.draw(key, draw, call)
-            recomputer = self._observer.recomputer
-            if recomputer:
-                self._listener.drawn_again(key, draw, recomputer)
 
         device = self._observer.device
         if draws.may_draw(op):

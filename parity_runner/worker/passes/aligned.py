@@ -46,7 +46,6 @@ class Alignment:
             units=[*header.units, *opaque],
             overwritten_views=[],
             drops_branch=False,
-            redrawn=[],
             has_results=self._theirs.header.has_results,
             is_aligned=True,
         )

@@ -36,7 +36,7 @@ class _Log(Listener):
 
     def __init__(self, stepper: Stepper) -> None:
         self._placed, self._device = stepper.placed, devices.of(stepper.placed.device)
-        self._elements: Counter[tuple[str, float]] = Counter()
+        self._elements: Counter[tuple[str, float, str]] = Counter()  # by module, rate and function
         self._drawing: set[str] = set()  # the modules that draw by other means, as stochastic depth does
         self._random_state = b""
         self.found: list[Dropout] = []
@@ -56,19 +56,25 @@ class _Log(Listener):
     def end_forward(self) -> None:
         for module, _, rate in self._placed.dropout_rates:
             name = self._placed.names[id(module)]
-            if name in self._drawing and (name, rate) not in self._elements:
-                self._elements[name, rate] = 1
-        self.found = [Dropout(module, rate, count) for (module, rate), count in self._elements.items()]
+            if name in self._drawing and all(each[:2] != (name, rate) for each in self._elements):
+                self._elements[name, rate, "dropout"] = 1
+        self.found = [
+            Dropout(module, rate, count, kind) for (module, rate, kind), count in self._elements.items()
+        ]
         self.found += [Dropout(module, 0.0, 0) for module in sorted(self._drawing)]
 
     @contextlib.contextmanager
     def noting(self, observer: Observer) -> Iterator[None]:
-        def note(rate: float, elements: int) -> None:
+        def note(rate: float, elements: int, function: str = "dropout") -> None:
             if rate and observer.current:
-                self._elements[observer.current.id.module, rate] += elements
+                self._elements[observer.current.id.module, rate, function] += elements
 
         def dropout(original: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            note(rate_of(args, kwargs) if is_active(original, args, kwargs) else 0, input.numel())
+            note(
+                rate_of(args, kwargs) if is_active(original, args, kwargs) else 0,
+                input.numel(),
+                original.__name__,
+            )
             return input.clone()
 
         def attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

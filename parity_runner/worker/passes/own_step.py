@@ -107,6 +107,7 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
         shapes_differ=any(key.role == "output" and each is None for key, each in results.items()),
         counterparts=[*found, *operands],
         has_draws=has_draws,
+        has_other_weights=bool(placed.partners.derived),
         draws=draws,
         other_draws=list(_other_draws(theirs, ours, numbers)),
         kept_gradients=dict(_kept_gradients(theirs, placed)),

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from ..base.recording import Writer
-from ..base.tensors import digest, dtype_name, is_readable, offset_of, on_cpu, overwrite
+from ..base.tensors import dtype_name, is_readable, offset_of, on_cpu, overwrite
 from ..observe.calls import Call
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results, chain_end
-from ..protocol.keys import CallId, Key
-from ..protocol.records import Failure, Redrawn
+from ..protocol.keys import Key
+from ..protocol.records import Failure
 
 
 class Recorder(Listener):
@@ -23,8 +23,6 @@ class Recorder(Listener):
         """`keeps_branches` turns each random mask that drops everything into one that drops nothing."""
         self._writer, self._keeps_branches = writer, keeps_branches
         self._failed_ops: dict[tuple[str | None, str], Failure] = {}  # by op and module
-        self._drawn: list[tuple[Key, tuple[int, ...], str]] = []  # with their shapes and digests
-        self._is_redrawn = False
 
     def started(self, call: Call) -> None:
         parent = call.parent.id if call.parent else None
@@ -39,6 +37,7 @@ class Recorder(Listener):
             call=call.id,
             is_leaf=call.is_leaf,
             takes_unreadable=call.takes_unreadable,
+            grad_enabled=call.grad_enabled,
             argument_names=call.argument_names,
             passed_through=call.passed_through,
             fewest_channels=min(channels, default=None),
@@ -94,18 +93,9 @@ class Recorder(Listener):
             if self._keeps_branches:
                 overwrite(tensor, torch.ones_like(mask))
         self._writer.add(key, tensor)
-        self._drawn.append((key, tuple(tensor.shape), digest(tensor)))
 
     def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         self._writer.add(key, tensor)
-
-    def drawn_again(self, key: Key, tensor: torch.Tensor, recomputer: CallId) -> None:
-        _, shape, now = self._drawn.pop()
-        alike = [each for each in self._drawn if (each[0].op_family, each[1]) == (key.op_family, shape)]
-        earlier = {each[2] for each in alike}
-        if earlier and now not in earlier and not self._is_redrawn:
-            self._is_redrawn = True
-            self._writer.note(redrawn=[Redrawn(key, recomputer)])
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         self.value(key, tensor, owner, owner, seen_as)

@@ -197,11 +197,16 @@ class Replayer(Listener):
         return torch.zeros_like(total)
 
     def _cutter(self, site: Site, user: Call) -> CallId:
-        """Of a gradient that never came: the call that returned or handed on the tensor detached."""
+        """Of a gradient that never came: the call that switched gradients off, or detached the tensor."""
 
         def is_detached(key: Key) -> bool:
             return not self._recording.entries.get(key, {}).get("requires_grad", True)
 
+        without_gradients = user
+        while without_gradients.parent and not self._recording.call(without_gradients.id).grad_enabled:
+            without_gradients = without_gradients.parent
+        if without_gradients is not user:
+            return without_gradients.id
         for key in site.keys:
             if key.role == "output" and is_detached(key):
                 return key.call

@@ -41,6 +41,7 @@ from .interference import is_upset, leave_changed_modules_alone, leave_raising_m
 from .ledger import Strays
 from .masks import check_masks
 from .overwrites import find_overwrites
+from .recomputation import first_other_result
 
 _ASKS_FOR_A_GRADIENT = re.compile(r"requires?.grad")
 _RECORDING = {
@@ -172,6 +173,7 @@ class TraceStages:
         if not self._repeat(stepper, self._baseline(stepper)):
             return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
         self._check_masks(stepper)
+        self._check_recomputation()
         self._list_dropouts()
         if self._placed.job["check_overwrites"]:
             self._stage(kernel_checks.STAGE, "calling the model twice", self._find_overwrites)
@@ -294,6 +296,14 @@ class TraceStages:
 
     def _locate_variation(self) -> None:
         self._runs.variation = locate_variation(self._stepper, Recording(os.path.join(self._folder, LAYERS)))
+
+    def _check_recomputation(self) -> None:
+        def run() -> None:
+            self._runs.recomputed = first_other_result(self._stepper)
+
+        recorded = self._logs.get(os.path.join(self._folder, LAYERS))
+        if LAYERS in self._recorded and recorded and any(call.is_recomputed for call in recorded.calls):
+            self._stage(PROBE, "checking what its checkpoints compute", run)
 
     def _list_dropouts(self) -> None:
         def run() -> None:

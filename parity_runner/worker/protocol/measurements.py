@@ -132,6 +132,7 @@ class Dropout:
     module: str
     rate: float  # 0 says that it draws by other means, which may be a dropout of its own
     elements: int  # that it could drop. 1 where only the rate is known, as of stochastic depth.
+    function: str = "dropout"
 
 
 @dataclass

@@ -332,6 +332,7 @@ class Replayed:
     only_replayed: List[CallId]
     own_autocast: List[OwnAutocast] = field(default_factory=list)
     in_float32: List[str] = field(default_factory=list)  # the ops that have no float64 form
+    recorded_gradients: List[str] = field(default_factory=list)  # the candidate's parameters that got one
     unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
     changed_statistics: List[str] = field(default_factory=list)  # if any of the reference's state is its own
 
@@ -383,6 +384,7 @@ class Pairing:
     shapes_differ: bool = False  # of the outputs
     counterparts: List[Counterpart] = field(default_factory=list)
     has_draws: bool = False
+    has_other_weights: bool = False
     draws: List[Counterpart] = field(default_factory=list)
     other_draws: List[OtherDraw] = field(default_factory=list)
     # By weight that each side keeps: how far apart its gradients are, as far as they can be compared.

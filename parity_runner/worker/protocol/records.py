@@ -53,6 +53,7 @@ class CallRecord:
     source: Optional[str] = None
     is_leaf: Optional[bool] = None  # None if it never returned
     takes_unreadable: bool = False
+    grad_enabled: bool = True
     argument_names: List[str] = field(default_factory=list)
     passed_through: List[str] = field(default_factory=list)
     fewest_channels: Optional[int] = None  # the shortest first dimension among its parameters
@@ -73,13 +74,6 @@ class CallRecord:
     leaves_autocast: bool = False
 
 
-class Redrawn(NamedTuple):
-    """A draw that came out otherwise when the backward pass made it again."""
-
-    key: Key
-    recomputer: CallId
-
-
 @dataclass
 class RecordingHeader:
     dtype: Optional[str] = None
@@ -93,7 +87,6 @@ class RecordingHeader:
     graph: List[Dict[str, Any]] = field(default_factory=list)  # rows of graph.parquet
     overwritten_views: List[Key] = field(default_factory=list)
     drops_branch: bool = False  # a random mask was all zeros
-    redrawn: List[Redrawn] = field(default_factory=list)
     has_results: bool = False  # False in format 1
     unread: Dict[str, str] = field(default_factory=dict)  # the type of each output that cannot be read
     lacks_gradient: bool = False
@@ -164,6 +157,7 @@ class BuiltWeight:
     dtype: str
     shape: List[int]
     is_saved: bool  # in the state dict
+    is_trained: bool
     is_drawn: Optional[bool]  # see `models/drawn.py`. None if its release cannot tell.
     constant: Optional[float]  # the value of all its elements
     digest: str
@@ -266,6 +260,14 @@ class Loaded:
     batch_layout: Optional[BatchLayout] = None  # if any side runs in micro-batches
 
 
+class Recomputed(NamedTuple):
+    """An op that gave another result when the backward pass ran it again."""
+
+    recomputer: CallId
+    op: str
+    is_draw: bool
+
+
 class Distinct(NamedTuple):
     key: Key
     values: int
@@ -283,6 +285,7 @@ class Runs:
     variation: List[Variation] = field(default_factory=list)
     strays: Optional[List[TensorRow]] = None  # None if the other runs were not held against the recorded one
     masks: Optional[MaskCheck] = None
+    recomputed: Optional[Recomputed] = None
     dropouts: Optional[List[Dropout]] = None  # that it asks for, if those were switched off
     stages: List[str] = field(default_factory=list)  # that were begun
     overwrites: List[Overwrite] = field(default_factory=list)

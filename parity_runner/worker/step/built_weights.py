@@ -31,6 +31,7 @@ def describe_weights(source: Source, partners: Partners, request: DescribeWeight
             kind="parameter" if is_parameter else "statistic" if is_statistic(name) else "buffer",
             dtype=dtype_name(tensor),
             is_saved=id(parts[0]) in saved,
+            is_trained=parts[0].requires_grad,
             is_drawn=drawn.pop() if len(drawn) == 1 else False,
             constant=only_value(tensor),
             **_of_values(_exact(tensor)),

@@ -95,7 +95,7 @@ def _varied(name: str, tensor: torch.Tensor, value: float, noise: torch.Tensor) 
     may_block = (is_parameter or value) and "bias" not in name.rpartition(".")[2]
     if is_zero and may_block:  # behind it, every gradient is next to nothing
         return noise / tensor[0].numel() ** 0.5 if tensor.dim() > 1 and not value else 0.5 + noise / 4
-    if is_parameter and tensor.numel() > 1:
+    if is_parameter and tensor.numel() > 1 and (is_zero or abs(value) >= 1):
         return noise * _SMALL_BIAS if is_zero else value * (1 + noise / 4)
     # It may be a variance, a rate or a share, so it stays positive, and no larger than 1 if it was not.
     return (1 + noise / 2) * _SMALL_BIAS if is_zero else value * (0.75 + noise / 8)

@@ -119,6 +119,7 @@ class PlacedModel:
                 "Your own code must do the same."
             )
         is_in_mode = self.model.training == (self.job["mode"] == "train")  # a frozen BatchNorm then stays so
+        is_in_mode |= self.source.keeps_mode
         with self.pager.active():  # eval() may cache something that it computes from a weight
             refuses_train = not is_in_mode and not placement.set_mode(self.model, not self.model.training)
         if refuses_train:

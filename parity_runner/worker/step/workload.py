@@ -108,7 +108,11 @@ def _vary(
     constants = {name: changeable[name] for name in variable_constants(source, changeable)}
     parameters = {name: each for name, each in constants.items() if isinstance(each, torch.nn.Parameter)}
     vary_alike(parameters, job["seed"])
-    notes = calibrate_batch_norm(source.model, changeable.values(), batch) if job["mode"] == "eval" else []
+    notes = []
+    if source.keeps_mode and source.model.training != (job["mode"] == "train"):
+        notes = [f"The candidate is in {job['mode']} mode, and the reference is not. `mode` would set both."]
+    elif job["mode"] == "eval":
+        notes = calibrate_batch_norm(source.model, changeable.values(), batch)
     vary_alike({name: each for name, each in constants.items() if name not in parameters}, job["seed"] + 1)
     return list(constants), notes
 
