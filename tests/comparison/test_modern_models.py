@@ -98,12 +98,15 @@ def test_grouped_mm_has_a_reference():
     assert culprit(compare(around(Experts(1.0001)), randn(8, 8))) == ("mismatch", "middle", "forward")
 
 
-def test_an_op_with_no_other_way_runs_in_float32_and_the_report_says_so():
+def test_an_op_with_no_other_way_runs_in_float32_and_cannot_vouch_for_itself():
     def quantised(x):
         scales = torch.ones(4, dtype=x.dtype)
         return torch._weight_int8pack_mm(x, (randn(4, 16) * 40).to(torch.int8), scales)
 
-    report = compare(chain(first=nn.Linear(8, 16), last=Lambda(quantised)), randn(6, 8), backward=False)
+    net = chain(first=nn.Linear(8, 16), last=Lambda(quantised))
+    report = compare(net, randn(6, 8), backward=False)
+    assert (report.verdict, report.runs.cause[0]) == ("inconclusive", "same_kernel"), report
+    report = compare(net, randn(6, 8), backward=False, dtype="bfloat16")
     assert report.passed and says(report, "ran `aten._weight_int8pack_mm` in float32"), report
 
 

@@ -15,7 +15,7 @@ from parity_runner.export import export_recorder
 from parity_runner.launch import server
 from parity_runner.worker.protocol import trace
 
-FORMAT_1, FORMAT_2 = (Path(__file__).parents[1] / "formats" / version for version in "12")
+FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parents[1] / "formats" / version for version in "123")
 
 NET = """
     class Layer(nn.Module):
@@ -155,13 +155,30 @@ def test_format_1_still_opens(run):
     assert culprit(run(FAULTY, load_trace=str(FORMAT_1 / "trace"))) == ("mismatch", "2", "forward")
 
 
-@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2, FORMAT_3], ids=["1", "2", "3"])
 def test_a_stored_trace_says_whether_it_lacks_the_results(run, stored):
     folder = str(stored / "trace")
     assert culprit(run(FAULTY, load_trace=folder)) == ("mismatch", "2", "forward")
     as_faulty = run(NET.format(body="x.tanh() * 1.001"), load_trace=folder)
     assert as_faulty.verdict == "round_off", as_faulty
     assert says(as_faulty, "This trace has format 1") == (stored == FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    ("stored", "verdict"), [(FORMAT_2, "round_off"), (FORMAT_3, "mismatch")], ids=["2", "3"]
+)
+def test_only_format_3_compares_its_weights_with_the_references(run, stored, verdict):
+    halved = (
+        NET.format(body="x.tanh() * 1.001")
+        + """
+    plain = build
+    def build():
+        net = plain()
+        net[3].weight.data /= 2
+        return net
+"""
+    )
+    assert run(halved, load_trace=str(stored / "trace")).verdict == verdict
 
 
 def test_files_that_a_file_manager_left_are_no_alteration(run, tmp_path):

@@ -212,7 +212,8 @@ def adopt(owner: torch.nn.Module, function: Any, constants_too: bool = True) -> 
         elif constants_too:
             name = _free_name(owner, name)
             owner.register_buffer(name, tensor)
-            getattr(owner, "_non_persistent_buffers_set", set()).add(name)  # it is part of the formula
+            if hasattr(owner, "_non_persistent_buffers_set"):  # it is part of the formula
+                owner._non_persistent_buffers_set.add(name)
     return reach.rebound(replacements)
 
 

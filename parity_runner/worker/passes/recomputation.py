@@ -33,8 +33,9 @@ def first_other_result(stepper: Stepper) -> Recomputed | None:
     def on_op(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         result = proceed(op, args, kwargs)
         made, is_draw = next(iter(compat.op_results(result)), None), draws.may_draw(op)
-        is_drawn = is_draw and isinstance(made, torch.Tensor) and is_strided(made)
-        if found or compat.op_moves_no_data(op) or not (is_drawn or is_real(made)):
+        if found or compat.op_moves_no_data(op) or not isinstance(made, torch.Tensor):
+            return result
+        if not (is_real(made) or (is_draw and is_strided(made))):
             return result
         kind = compat.op_family(op), tuple(made.shape)
         if not observer.has_begun_backward:
