@@ -127,7 +127,8 @@ _SUMMATION_ORDER = (
     _order(
         "a sum that could not be tried",
         lambda s: s.bounds.order,
-        lambda s: not s.shows_alone() and "bias" not in s.failing,
+        # A bias may be a wrong factor, unless the sum's own rounding can swamp the true values.
+        lambda s: not s.shows_alone() and ("bias" not in s.failing or s.errors["bias"] > t.BLIND),
     ),
     _order(
         "another algorithm", lambda s: s.bounds.reshuffled, lambda s: _has_all_digits(s) and not s.persists()

@@ -236,4 +236,8 @@ class Suspect:
 
     def _has_the_same_factor(self, trial: Figures | None) -> bool:
         bias, is_factor = self.errors["bias"], self.seen.is_off_by_a_factor
-        return trial is not None and is_factor and 1 / t.SAME_FACTOR < trial["bias"] / bias < t.SAME_FACTOR
+        if trial is None or not is_factor:
+            return False
+        # Among few elements, any noise has a large part along the true values.
+        may_be_noise = self.seen.size <= t.MANY and trial["bias"] <= t.MOSTLY_BIAS * trial["rms"]
+        return not may_be_noise and 1 / t.SAME_FACTOR < trial["bias"] / bias < t.SAME_FACTOR

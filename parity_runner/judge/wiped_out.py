@@ -17,8 +17,8 @@ def is_wiped_out(seen: Observation, finding: Finding) -> bool:
 
 
 def assess_effect(seen: Observation, finding: Finding, effect: float) -> Finding:
-    """`effect` is how far that tensor alone moves the model's outputs."""
-    if effect <= max(screen(seen)["rms"], t.MATTERS):
+    """`effect` is how far that tensor moves the model's outputs, with the round-off that it inherited."""
+    if effect <= max(t.MARGIN * screen(seen)["rms"], t.MATTERS):
         return finding
     detail = (
         f"Rounding wipes out its true values, and that moves the model's outputs by {min(effect, 1):.1%}."

@@ -192,7 +192,8 @@ def test_passing_on_the_wrong_tensor():
 
 
 def test_a_draw_that_cannot_be_shared_is_no_pass():
-    report = compare(around(Lambda(lambda x: x * 1)), randn(6, 8), reference_model=around(nn.Dropout()))
+    noisy = around(Lambda(lambda x: x + torch.randn_like(x)))
+    report = compare(around(Lambda(lambda x: x * 1)), randn(6, 8), reference_model=noisy, share_weights=True)
     assert culprit(report) == ("inconclusive", "middle", "forward")
 
 

@@ -9,6 +9,7 @@ from parity_runner.judge.evidence import Finding, Observation
 from parity_runner.judge.formulas import spoilt_by_anchoring, trusted
 from parity_runner.judge.gaps import gaps_of_nans
 from parity_runner.judge.policy import Rule, assess
+from parity_runner.judge.suspect import Suspect
 from parity_runner.judge.updates import swallowing
 from parity_runner.judge.wiped_out import assess_effect, is_wiped_out
 from parity_runner.worker.protocol.formats import FLOAT32_UNIT, Precision
@@ -76,6 +77,12 @@ def is_spoilt(times_free_error):
     return bool(
         spoilt_by_anchoring(Pairing(None, counterparts=[Counterpart(OUTPUT, [OUTPUT], error=1e-3)]), [seen])
     )
+
+
+def has_the_same_factor(trials_rms):
+    measured = Measurement(False, 1.0, rms=1.0, bias=1.0)
+    seen = Observation(OUTPUT, CALL, "backward", Precision.of("bfloat16"), measured, shape=[8])
+    return Suspect(seen, 1.0)._has_the_same_factor({"rms": trials_rms, "bias": 1.0})
 
 
 def wiped_out(signal, effect):
@@ -270,6 +277,18 @@ LIMITS = [
     Limit("a slip that flips decisions", lambda x: formulas(x, flips=1e3), {4900: SMALL_SLIP, 5100: SLIP}),
     Limit("a gross difference inside", lambda x: places_a_difference(x, 1e-9), {0.009: True, 0.011: False}),
     Limit("one that is undone", lambda x: places_a_difference(1, x), {0.009: False, 0.011: True}),
+    Limit(
+        "a swamped sum that could not be tried",
+        lambda x: judged(
+            size(x, bias=x),
+            role="param_grad",
+            elements=1,
+            noise=[size(1.4e6, bias=1.4e6)],
+            seen={"terms": 2048, "reduction": 2048},
+        ),
+        {4e6: UNTRIED, 4.4e6: ("inconclusive", "unseen")},
+    ),
+    Limit("one factor in few elements, amid a trial's noise", has_the_same_factor, {1.4: True, 1.5: False}),
     Limit("an anchor that does harm", is_spoilt, {3.9: False, 4.1: True}),
     Limit("atomic adds", racing, {0: ("nondeterministic", "summation_order"), 1: ("mismatch", "race")}),
     Limit("blind tensors", with_blind_tensors, {50: ROUNDING, 51: ("inconclusive", "unseen")}),
