@@ -51,7 +51,8 @@ def job_for(name: str, way: str) -> tuple[torch.nn.Module, Any, dict[str, Any]] 
         return model, inputs, {"micro_batches": 2, "reference_model": copy.deepcopy(model)}
     if way == "sdpa":
         uses_sdpa = model.config._attn_implementation == "sdpa"
-        return (model, inputs, {"reference_model": build("eager")[0]}) if uses_sdpa else None
+        keys = {"reference_model": build("eager")[0], "share_weights": True} if uses_sdpa else None
+        return keys and (model, inputs, keys)
     if not name.startswith("decoder/") or name in RECURRENT:
         return None
     keys = {"reference_model": Logits(copy.deepcopy(model), False), "backward": False, "mode": "eval"}

@@ -35,7 +35,10 @@ def called(model: nn.Module, inputs: Any, seed: int = 0) -> Any:
 
 def results_of(model: nn.Module, inputs: Any, dtype: torch.dtype) -> Results:
     """Of a copy: its outputs, the gradients of their random projection, and the buffers that it wrote."""
-    model = nn.Module.to(copy.deepcopy(model), dtype)  # diffusers' own `to` warns
+    try:
+        model = nn.Module.to(copy.deepcopy(model), dtype)  # diffusers' own `to` warns
+    except Exception as error:  # a slip in `__getattr__` can do that
+        raise Broken from error
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     inputs = tree_map_only(
         torch.Tensor, lambda t: t.detach().to(dtype).requires_grad_() if t.is_floating_point() else t, inputs

@@ -1,5 +1,6 @@
 """Two implementations whose insides differ."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -9,9 +10,13 @@ from rewrites import FUSED, Decoder, tokens
 from torch import nn
 from torch.nn import functional
 
-from parity_runner import Report, compare
+import parity_runner
+from parity_runner import Report
 from parity_runner.config.schema import Job, Model, Reference
 from parity_runner.job import run_job
+
+# Each model here is built with random weights of its own.
+compare = functools.partial(parity_runner.compare, share_weights=True)
 
 pytestmark = pytest.mark.slow
 
