@@ -230,6 +230,24 @@ def test_a_computed_buffer_is_never_shared(run, variable):
     assert culprit(run(BUILT, env={variable: "3"}, share_weights=True)) == ("mismatch", "1", "forward")
 
 
+def test_a_fused_draw_is_shared_though_its_first_part_is_the_references(run, tmp_path):
+    fused = """
+    class Both(nn.Module):
+        def __init__(self, sizes):
+            super().__init__()
+            self.parts = nn.ModuleList(nn.Linear(8, size) for size in sizes)
+        def forward(self, x):
+            return torch.cat([part(x) for part in self.parts], 1).tanh()
+    def build(sizes=(16,)):
+        return Both(sizes)
+    def inputs():
+        return torch.randn(6, 8)
+    """
+    names = {"parts.0": ["parts.0", "parts.1"]}
+    apart = Model(source="file", path=str(tmp_path / "net.py"), args={"sizes": [12, 4]}, rename=names)
+    assert run(fused, reference={"model": apart}).verdict == "round_off"
+
+
 def test_a_drawn_weight_that_was_scaled_is_kept(run):
     assert culprit(run(BUILT, env={"FACTOR": "0.5"})) == ("mismatch", "2", "forward")
 

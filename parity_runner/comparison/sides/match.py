@@ -51,7 +51,9 @@ def match_builds(job: Job, candidate: RecordedSide, reference: Side, varies_all:
         reference.take_names(match.partners)
         own = reference.ask(DescribeWeights(built.dtypes, theirs.built_dtypes))
         own = _renamed(own, renamed_by_value(built.tensors, own.tensors), match.partners)
-        match.sharing = Sharing(built, own, _wanted(job, candidate), theirs.is_another_release_than(ours))
+        match.sharing = Sharing(
+            built, own, _wanted(job, candidate), theirs.is_another_release_than(ours), match.partners.joined
+        )
         _keep(match, match.sharing)
         _vary(match, match.sharing, varies_all, None if candidate.side else candidate.summary.loaded.varied)
         match.partners.uncompared = _uncompared(match.sharing, match.partners.varied_alike or [])

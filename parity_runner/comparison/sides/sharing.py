@@ -57,6 +57,7 @@ class Sharing:
     reference: BuiltWeights
     wanted: bool | None  # the key `share_weights`
     releases_differ: bool
+    fused: Collection[str]  # the candidate's weights that are several of the reference's
     differences: dict[str, Difference] = field(init=False)  # of all that pair up and are not equal
     kept: list[str] = field(init=False)
 
@@ -78,7 +79,10 @@ class Sharing:
             return bool(self.wanted)
         relation = self.differences[name].relation
         is_permutation = relation == Relation.REORDERED and "int" in pair[0].dtype  # as `randperm` draws
-        if relation not in _OF_MERE_DRAWS and not is_permutation:
+        starts_alike = (
+            relation == Relation.EDITED and name in self.fused
+        )  # one seed draws the same first part
+        if relation not in _OF_MERE_DRAWS and not (is_permutation or starts_alike):
             return False
         # An old release cannot tell. The other side's word counts then, or else all parameters do.
         known = {each.is_drawn for each in pair if each.constant is None} - {None}
