@@ -27,6 +27,13 @@ def test_a_module_that_observing_upsets_is_judged_from_outside(function):
     assert culprit(compare(wrong, randn(6, 8))) == ("mismatch", "middle", "forward")
 
 
+def test_a_fault_in_the_recorded_run_alone_is_not_put_down_to_observing():
+    factors = iter([2.0])
+    once = Lambda(lambda x: x.tanh() * (next(factors, 1.0) if x.dtype == torch.float32 else 1.0))
+    report = compare(around(once), randn(6, 8))
+    assert report.verdict == "mismatch" and not says(report, "Watching"), report
+
+
 def test_a_reference_that_observing_upsets_is_left_alone_too():
     report = compare(
         around(nn.Tanh()),

@@ -56,22 +56,31 @@ def leave_alone_as_reference(stepper: Stepper) -> bool:
 
 
 def leave_changed_modules_alone(stepper: Stepper, recording: Recording) -> None:
-    """Those that give other values from the same inputs once their ops go unwatched."""
+    """Those that give the recorded values every time that their ops are watched, and never otherwise.
+
+    A fault that strikes in some runs, watched or not, is the model's own.
+    """
+    unwatching = replace(stepper, watches_ops=False)
+    changed = _changed_modules(unwatching, recording)
+    if (
+        changed
+        and _changed_modules(stepper, recording) == []
+        and _changed_modules(unwatching, recording) == changed
+    ):
+        _leave_alone(stepper.placed, changed)
+
+
+def _changed_modules(stepper: Stepper, recording: Recording) -> list[str] | None:
+    """In one more run, on the recorded inputs. None if it raises."""
     changed: dict[str, None] = {}
 
     def compare(pair: Pair) -> None:
-        is_comparable = not (
-            pair.problem or pair.key.is_result or pair.owner.module in stepper.placed.unwatched
-        )
-        if is_comparable and is_upset(
-            stepper.placed, statistics_of(pair._replace(computed=on_cpu(pair.computed)))
-        ):
-            changed[pair.owner.module] = None
+        if not (pair.problem or pair.key.is_result or pair.owner.module in stepper.placed.unwatched):
+            found = statistics_of(pair._replace(computed=on_cpu(pair.computed)))
+            changed.update({pair.owner.module: None} if is_upset(stepper.placed, found) else {})
 
-    unwatching = replace(stepper, watches_ops=False)
-    observer = unwatching.observer(Replayer(recording, compare, is_reference=False), ())
-    if not failure_of(unwatching, lambda: unwatching.run_step(observer)):
-        _leave_alone(stepper.placed, changed)
+    observer = stepper.observer(Replayer(recording, compare, is_reference=False), ())
+    return None if failure_of(stepper, lambda: stepper.run_step(observer)) else list(changed)
 
 
 def _leave_alone(placed: PlacedModel, names: Iterable[str]) -> None:
