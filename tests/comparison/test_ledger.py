@@ -158,7 +158,7 @@ for divisor in (2, 1):
     ddp.register_comm_hook(divisor, reduce)
     holder = nn.Sequential()
     holder.module = plain
-    report = compare(ddp, torch.randn(4, 8), reference_model=holder)
+    report = compare(ddp, torch.randn(4, 8), reference_model=holder, share_weights=True)
     print(report.verdict, report.culprit_phase, list(report.culprits.pattern))
 """
 

@@ -256,7 +256,8 @@ def test_autocast_may_narrow_the_inside_of_a_kernel_when_nothing_observes_it():
 
     class WrongUnobserved(nn.Bilinear):
         def forward(self, x, y):
-            return super().forward(x, y) * (1 if torch._C._len_torch_dispatch_stack() else 1.2)
+            is_right = torch._C._len_torch_dispatch_stack() or x.dtype == torch.float64
+            return super().forward(x, y) * (1 if is_right else 1.2)
 
     assert compare(WrongUnobserved(16, 16, 8), given, autocast="bfloat16").verdict == "mismatch"
 

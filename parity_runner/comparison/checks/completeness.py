@@ -50,7 +50,7 @@ def _compared_with_themselves(replay: Replay) -> list[str]:
     callers = [
         c
         for c in replay.calls.values()
-        if "float32" in (c.dtypes or ()) and not is_exempt(replay.tolerance, c.call)
+        if c.narrowest and c.narrowest.dtype == "float32" and not is_exempt(replay.tolerance, c.call)
     ]
     used = {op for call in callers for op in call.ops} if is_same_place else set()
     return [op for op in replay.reply.in_float32 if op.rpartition(".")[2].rstrip("_") in used]
