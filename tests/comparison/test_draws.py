@@ -160,6 +160,12 @@ def test_a_checkpoint_that_computes_something_else_is_found(dtype):
     assert culprit(compare(net, randn(64, 8), dtype=dtype)) == ("mismatch", "middle", "backward")
 
 
+def test_a_model_with_no_checkpoint_is_not_run_again_to_check_one():
+    dtypes = []
+    compare(around(Lambda(lambda x: dtypes.append(x.dtype) or x.tanh())), randn(6, 8), repeats=1)
+    assert dtypes.count(torch.float32) == 2  # once recorded, and once with nothing attached
+
+
 def test_a_mask_by_hand_is_no_mismatch_where_only_the_references_dropout_is_off():
     by_hand = Lambda(lambda x: x * torch.empty_like(x).bernoulli_(0.9) / 0.9)
     assert against(by_hand, nn.Dropout(0.1), execution="trace").verdict == "inconclusive"

@@ -120,7 +120,8 @@ class Observer:
     @property
     def is_recomputing(self) -> bool:
         """Whether the backward pass is computing part of a forward pass again, as a checkpoint does."""
-        return self.has_begun_backward and (bool(self._stack) or torch.is_grad_enabled())
+        may_be = self.has_begun_backward and (bool(self._stack) or torch.is_grad_enabled())
+        return may_be and compat.running_node_number() is not None  # `backward` first makes its own seed
 
     @property
     def recomputer(self) -> CallId:
