@@ -17,7 +17,7 @@ from .checks.culprits import Culprit
 from .checks.default_kernels import check_default_kernels
 from .checks.derivatives import check_derivatives
 from .checks.drift import Drift, FreeTraining
-from .checks.dropouts import check_dropout_rates, check_masks
+from .checks.dropouts import check_draws, check_dropout_rates, check_masks
 from .checks.dropped_branches import check_dropped_branches
 from .checks.end_to_end import EndToEnd
 from .checks.findings import Findings
@@ -34,7 +34,7 @@ from .checks.strays import check_strays
 from .checks.updates import Update, update_request
 from .checks.weights import check_idle_weights, check_weights, how_weights_differ
 from .checks.whole_program import WholeProgram
-from .checks.wiped_out import with_wiped_out
+from .checks.wiped_out import check_inherited_errors, with_wiped_out
 from .report import notes
 from .report.patterns import on_unused_patterns
 from .result import Crash, Result
@@ -82,6 +82,7 @@ class Comparison:
         if self._job.end_to_end and not (result.crash or result.error):
             self._measure_end_to_end(direct, insides.draws)
         if not (result.crash or result.error or result.has_fault):
+            self._revise(check_inherited_errors(layers, result.judged, result.end_to_end.rows))
             self._check_default_kernels(layers)
         if by_reference is not direct:
             self._check_reference(by_reference)
@@ -119,6 +120,7 @@ class Comparison:
         self._add(check_weights(self._cross, insides.layers))
         if ran_through:
             self._add(dropouts)
+            self._add(check_draws(direct, is_same_model=match is None))
             self._add(untracked_statistics(direct))
             self._add(check_idle_weights(self._cross, direct))
 

@@ -1,14 +1,16 @@
-"""Whether two models ask for the same dropout, where their masks cannot be compared."""
+"""Whether two programs are random in the same way, beyond what one step's shared draws can show."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from ..worker.protocol.keys import CallId, is_inside
-from ..worker.protocol.measurements import Dropout
+from ..worker.protocol.keys import CallId, Key, is_inside
+from ..worker.protocol.measurements import Draws, Dropout, Scatter
 from .evidence import Finding
 from .formulas import OTHER_FORMULA
 
 _OTHER_COUNT = "Its dropout covers more values on one side. To compare the masks, run both eagerly on a CPU."
+_STUCK = "It draws the same random numbers in every call, and the reference draws new ones."
+_NOT_STUCK = "It draws new random numbers in every call, and the reference always the same."
 
 
 def assess_dropouts(
@@ -36,6 +38,26 @@ def assess_dropouts(
         if unbalanced
         else None
     )
+
+
+def assess_draws(candidate: Draws, reference: Draws) -> tuple[Key, Finding] | None:
+    """A side that draws the same numbers in each call, where the other draws new ones. Names may differ."""
+    for own, other, detail in ((candidate, reference, _STUCK), (reference, candidate, _NOT_STUCK)):
+        only_fresh = {key.module for key in other.fresh} - {key.module for key in other.stuck}
+        for key in own.stuck:
+            if key.module in only_fresh or (other.fresh and not other.stuck):
+                is_candidates = own is candidate or key.module in only_fresh
+                return key if is_candidates else other.fresh[0], Finding("mismatch", "distribution", detail)
+    return None
+
+
+def assess_scatter(found: Scatter) -> Finding:
+    what = "Dropout" if found.kind == "strength" else "Another seed"
+    detail = (
+        f"{what} moves the converted program's outputs by {found.of_program:.1%}, "
+        f"and those of the model's own code by {found.of_code:.1%}."
+    )
+    return Finding("mismatch", "distribution", detail)
 
 
 def _is_near(first: str, second: str) -> bool:

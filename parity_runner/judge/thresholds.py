@@ -86,6 +86,7 @@ SWALLOWED = 0.5  # of the elements that should move: a narrow dtype that holds m
 BLIND = 0.25  # a tensor in which a fault of this size would pass has not really been checked
 HAS_TRUE_VALUES = 1e-4  # of a tensor's size: what is left of a true zero in float64 is far smaller
 MATTERS = 1e-3  # of the outputs: a tensor that moves them less is too faint to matter
+SUDDEN = 10.0  # times all earlier errors. A deep net's grow far more slowly than that from layer to layer.
 ENOUGH_SEEN = 0.5  # of a pass's tensors
 MOSTLY_NAN = 0.5  # of the outputs or the gradients
 STEADY = 0.25  # finite differences at two steps that differ by less than this share show one error

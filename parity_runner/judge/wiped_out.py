@@ -1,7 +1,9 @@
 """A tensor in which honest rounding leaves nothing of the true values. Its formula is unfit for its dtype."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..worker.protocol.measurements import InheritedError
 from . import thresholds as t
 from .bounds import screen
 from .evidence import Finding, Observation
@@ -14,6 +16,30 @@ def is_wiped_out(seen: Observation, finding: Finding) -> bool:
     if not (is_rounding and found and seen.phase == "forward") or seen.key.is_result or seen.tries(FLIPS):
         return False
     return found.signal > t.HAS_TRUE_VALUES and found.rms > t.BLIND / t.MARGIN
+
+
+def suddenly_lost(errors: Sequence[InheritedError]) -> Iterator[InheritedError]:
+    """Tensors whose own call is exact enough, and which the rounding of what it was given wipes out."""
+    earlier = 0.0
+    for each in (each for each in errors if each.signal > t.HAS_TRUE_VALUES):
+        if each.rms > max(t.BLIND, t.SUDDEN * earlier):
+            yield each
+        else:
+            earlier = max(earlier, each.rms)
+
+
+def moves_outputs_grossly(effect: float) -> bool:
+    return effect > t.BLIND / t.MARGIN
+
+
+def assess_inherited(lost: InheritedError, effect: float) -> Finding | None:
+    if not moves_outputs_grossly(effect):
+        return None
+    detail = (
+        "It computes well, but the rounding of its inputs or buffers wipes out its true values, and that "
+        f"moves the model's outputs by {min(effect, 1):.1%}. Keep those in a wider dtype."
+    )
+    return Finding("precision_loss", "unstable", detail, "rms", lost.rms, t.BLIND)
 
 
 def assess_effect(seen: Observation, finding: Finding, effect: float) -> Finding:

@@ -18,8 +18,9 @@ from .passes import capture, endless, own_step
 from .passes.aligned import Alignment
 from .passes.batch_search.search import find_batch
 from .passes.dropouts import list_dropouts
-from .passes.effect import effects_on_outputs
+from .passes.effect import effects_on_outputs, inherited_errors
 from .passes.end_to_end import FreeRun
+from .passes.fresh_draws import list_draws
 from .passes.ledger import results_apart
 from .passes.nan_source import source_of_nans
 from .passes.overflows import calls_that_overflow
@@ -31,7 +32,7 @@ from .protocol.batch_layout import BatchLayout
 from .protocol.formats import narrowest
 from .protocol.kernel_checks import NanSource
 from .protocol.keys import ROOT, CallId
-from .protocol.measurements import Dropout, Figures, TensorRow
+from .protocol.measurements import Draws, Dropout, Figures, InheritedError, TensorRow
 from .protocol.records import BuiltWeights, Description, Failure, Loaded, Runs, Size, TraceSummary
 from .session import Session
 from .setup import environment, switches
@@ -261,6 +262,22 @@ def _measure_effects(session: Session, request: m.MeasureEffects) -> list[float]
         replay = session.finished_replay(request.recording)
         return effects_on_outputs(replay.stepper, replay.recording, request.keys)
     return []
+
+
+@_answers(m.ListInheritedErrors)
+def _list_inherited_errors(session: Session, request: m.ListInheritedErrors) -> list[InheritedError]:
+    with attempt():
+        if request.outputs_differ or session.placed.unrounded_buffers:
+            replay = session.finished_replay(request.recording)
+            return inherited_errors(replay.stepper, replay.recording)
+    return []
+
+
+@_answers(m.ListDraws)
+def _list_draws(session: Session, request: m.ListDraws) -> Draws | None:
+    with attempt():
+        return list_draws(session.finished_replay(request.followed).stepper)
+    return None
 
 
 @_answers(m.ListDropouts)

@@ -178,3 +178,63 @@ def test_noise_that_a_backward_pass_adds_is_no_redrawn_mask():
         return y
 
     assert compare(around(Lambda(noisy)), randn(64, 8)).runs.cause[0] != "redrawn"
+
+
+def with_noise(generator):
+    return Lambda(lambda x: x + torch.randn(x.shape, generator=generator()).to(x))
+
+
+def test_noise_that_is_the_same_in_every_call_is_another_formula():
+    fresh, stuck = with_noise(lambda: None), with_noise(lambda: torch.Generator().manual_seed(0))
+    assert culprit(against(stuck, fresh)) == ("mismatch", "middle", "forward")
+    assert culprit(against(fresh, stuck)) == ("mismatch", "middle", "forward")
+    assert against(stuck, stuck).passed
+
+
+def backend_with(dropout):
+    def backend(graph, inputs):
+        for node in graph.graph.nodes:
+            if node.target is F.dropout:
+                node.target = dropout
+        graph.recompile()
+        return graph
+
+    name = f"with_{dropout.__name__}"
+    if name not in torch.compiler.list_backends(()):
+        torch._dynamo.register_backend(backend, name)
+    return name
+
+
+def honest(x, p, *flags):
+    return x * (torch.rand_like(x) >= p) / (1 - p) if p else x.clone()
+
+
+def doubled(x, p, *flags):
+    return honest(x, 2 * p)
+
+
+def left_out(x, p, *flags):
+    return x.clone()
+
+
+def one_mask(x, p, *flags):
+    return x * (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) >= p) / (1 - p)
+
+
+@pytest.mark.parametrize("dropout", [honest, doubled, left_out, one_mask])
+def test_the_dropout_that_a_compiler_makes_is_held_against_the_models_own(dropout):
+    torch.compiler.reset()
+    keys = {"execution": "compile", "compile": {"backend": backend_with(dropout)}}
+    report = compare(around(nn.Dropout(0.2)), randn(64, 8), **keys)
+    # This backend has no kernels of its own, so at best it is inconclusive.
+    assert report.runs.cause[0] == ("not_compiled" if dropout is honest else "distribution"), report
+
+
+def test_a_check_of_ours_that_cannot_be_made_is_no_pass(monkeypatch):
+    def raising(stepper):
+        stepper.placed.model(torch.zeros(1))
+
+    monkeypatch.setattr("parity_runner.worker.passes.trace_stages.first_other_result", raising)
+    model = around(Lambda(lambda x: checkpoint(torch.tanh, x, use_reentrant=False)))
+    report = compare(model, randn(6, 8))
+    assert report.verdict == "inconclusive" and "checkpoints" in report.runs.summary[0], report

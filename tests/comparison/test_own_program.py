@@ -220,3 +220,33 @@ def test_an_exported_layer_whose_fault_needs_its_constants_is_named(rows):
     assert culprit(report) == (
         ("mismatch", "middle", "forward") if rows == 5 else ("round_off", None, None)
     ), report
+
+
+class Rotary(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first = first
+        self.register_buffer("frequencies", 1e4 ** -(torch.arange(16) / 16))
+
+    def forward(self, x):
+        positions = torch.arange(self.first, self.first + len(x))[:, None]
+        return x * (positions * self.frequencies.float()).cos().to(x.dtype)
+
+
+@pytest.mark.parametrize(("first", "verdict"), [(0, "round_off"), (4000, "precision_loss")])
+def test_a_buffer_that_the_dtype_rounds_may_not_wipe_a_layer_out(first, verdict):
+    report = compare(around(Rotary(first)), randn(6, 8), dtype="bfloat16")
+    assert culprit(report)[:2] == (verdict, "middle" if first else None), report
+    assert compare(around(Rotary(first)), randn(6, 8)).passed
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(3, "round_off"), (300, "precision_loss")])
+def test_a_signal_may_not_drown_in_an_offset_on_its_way_to_the_next_layer(offset, verdict):
+    model = around(chain(shift=Lambda(lambda x: x + offset), norm=nn.LayerNorm(16)))
+    report = compare(model, randn(6, 8), dtype="bfloat16")
+    assert culprit(report)[:2] == (verdict, "middle.norm" if offset > 3 else None), report
+
+
+def test_a_flipped_decision_is_not_taken_for_a_wiped_out_layer():
+    model = around(chain(shift=Lambda(lambda x: x + 100), odd=Lambda(lambda x: x.floor() % 2 + x * 0)))
+    assert compare(model, randn(32, 8), dtype="bfloat16", backward=False).passed

@@ -262,3 +262,23 @@ def test_a_trace_keeps_its_own_build_and_gives_the_reference_its_checkpoint(run,
     trained = Model(source="file", path=str(tmp_path / "net.py"), weights=str(tmp_path / "trained.pt"))
     run(trained, save_trace=str(tmp_path / "trained"))
     assert run(plain, load_trace=str(tmp_path / "trained")).verdict == "round_off"
+
+
+class Rescaled(nn.Linear):
+    def __init__(self, factor, share_of_gradient=1.0):
+        super().__init__(16, 16)
+        self.factor, self.share = factor, share_of_gradient
+
+    def forward(self, x):
+        weight = self.weight * self.share + self.weight.detach() * (1 - self.share)
+        return nn.functional.linear(x, weight / self.factor, self.bias)
+
+
+@pytest.mark.parametrize("factor", [4, 3])
+@pytest.mark.parametrize(("share", "verdict"), [(1.0, "round_off"), (0.5, "mismatch")])
+def test_the_gradient_of_a_scaled_weight_is_divided_by_its_factor(factor, share, verdict):
+    original = around(Rescaled(1))
+    port = copy.deepcopy(original)
+    port.middle.factor, port.middle.share = factor, share
+    port.middle.weight.data *= factor
+    assert compare(port, randn(6, 8), reference_model=original).verdict == verdict

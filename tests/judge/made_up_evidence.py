@@ -11,11 +11,12 @@ from parity_runner.judge.gaps import gaps_of_nans
 from parity_runner.judge.policy import Rule, assess
 from parity_runner.judge.suspect import Suspect
 from parity_runner.judge.updates import swallowing
-from parity_runner.judge.wiped_out import assess_effect, is_wiped_out
+from parity_runner.judge.wiped_out import assess_effect, is_wiped_out, suddenly_lost
 from parity_runner.worker.protocol.formats import FLOAT32_UNIT, Precision
 from parity_runner.worker.protocol.keys import CallId, Key
 from parity_runner.worker.protocol.measurements import (
     Counterpart,
+    InheritedError,
     MaskCheck,
     Measurement,
     SharedNan,
@@ -89,6 +90,10 @@ def wiped_out(signal, effect):
     measured, blind = Measurement(False, 1.0, rms=1.0, signal=signal), Finding("inconclusive", "unseen")
     seen = Observation(OUTPUT, CALL, "forward", Precision.of("float32"), measured)
     return (assess_effect(seen, blind, effect) if is_wiped_out(seen, blind) else blind).verdict
+
+
+def is_lost_after(earlier):
+    return any(suddenly_lost([InheritedError(OUTPUT, error, signal=1) for error in (earlier, 0.4)]))
 
 
 def integers(differing, **near_ties):
@@ -300,6 +305,7 @@ LIMITS = [
     Limit(
         "a tensor that matters", lambda x: wiped_out(1, x), {0.9e-3: "inconclusive", 1.1e-3: "precision_loss"}
     ),
+    Limit("a sudden loss", is_lost_after, {0.039: True, 0.041: False}),
     Limit("swallowed updates", swallows, {50: False, 51: True}),
     Limit("shared NaNs", with_nans, {0.5: [], 0.51: ["shared_nan"]}),
     Limit(

@@ -1,20 +1,25 @@
-"""Faults of dropout that no replay shows: another rate where it is switched off, and redrawn masks."""
+"""Faults of randomness that no replay shows: another rate of dropout, stuck draws and redrawn masks."""
 
 from collections.abc import Sequence
 
 from ...judge.combine import Judged
 from ...judge.derivatives import assess_masks
-from ...judge.dropouts import assess_dropouts
+from ...judge.dropouts import assess_draws, assess_dropouts, assess_scatter
 from ...judge.evidence import Finding
 from ...judge.gaps import gap
 from ...judge.policy import is_exempt
 from ...worker.protocol import trace
 from ...worker.protocol.keys import ROOT, CallId
-from ...worker.protocol.messages import ListDropouts
+from ...worker.protocol.messages import ListDraws, ListDropouts
 from .findings import Findings
 from .replay import Replay
 
 _UNLISTED = "Dropout was switched off, and the {} raises with it on, so its rates could not be compared."
+_UNTRIED = {
+    trace.RECOMPUTATION: "what its checkpoints compute",
+    trace.DRAWS: "whether its random numbers change from call to call",
+    trace.SCATTER: "the strength of its dropout",
+}
 _REDRAWN = "then draws other random numbers. A checkpoint must keep the random state."
 _RECOMPUTED = "then gives other values. A checkpointed function must compute the same each time."
 
@@ -42,10 +47,37 @@ def check_dropout_rates(direct: Replay, earlier: Sequence[Judged]) -> Findings:
     return Findings([judged], replay=direct)
 
 
+def check_draws(direct: Replay, is_same_model: bool) -> Findings:
+    """With one model on both sides, only the candidate's device could make a draw stick."""
+    theirs = direct.recorded.runs.draws
+    if theirs is None or (is_same_model and not theirs.stuck):
+        return Findings()
+    ours = direct.reference.ask(ListDraws(direct.recording))
+    if ours is None:
+        detail = "The reference raises when it is called twice, so its random numbers could not be compared."
+        return Findings([gap("forward", "untried", detail)])
+    found = assess_draws(theirs, ours)
+    if found is None:
+        return Findings()
+    key, finding = found
+    exempt = is_exempt(direct.tolerance, key.call)
+    return Findings([Judged.of_call(key.call, "draw", key.name, "forward", finding, exempt)], replay=direct)
+
+
 def check_masks(layers: Replay) -> Findings:
-    found, masks = Findings(replay=layers), layers.recorded.runs.masks
-    if layers.recorded.runs.recomputed:
-        call, op, is_draw = layers.recorded.runs.recomputed
+    runs = layers.recorded.runs
+    found, masks = Findings(replay=layers), runs.masks
+    for stage in _UNTRIED.keys() & runs.failures.keys():
+        error = runs.failures[stage].error.splitlines()[-1]
+        found.judged.append(
+            gap("forward", "untried", f"The model raised in a check of {_UNTRIED[stage]}: {error}")
+        )
+    if runs.scatter:
+        found.judged.append(
+            Judged.of_call(CallId(ROOT, 0), "draw", "dropout", "forward", assess_scatter(runs.scatter))
+        )
+    if runs.recomputed:
+        call, op, is_draw = runs.recomputed
         detail = (
             f"It computes part of its forward pass again, and {op} {_REDRAWN if is_draw else _RECOMPUTED}"
         )

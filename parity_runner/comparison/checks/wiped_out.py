@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...judge.combine import Judged
-from ...judge.wiped_out import assess_effect, is_wiped_out
-from ...worker.protocol.messages import MeasureEffects
+from ...judge.wiped_out import (
+    assess_effect,
+    assess_inherited,
+    is_wiped_out,
+    moves_outputs_grossly,
+    suddenly_lost,
+)
+from ...worker.protocol.measurements import EndToEndRow
+from ...worker.protocol.messages import ListInheritedErrors, MeasureEffects
+from .findings import Findings
 from .replay import Replay
 
 _MOST_TRIED = 8  # modules. Each costs a step.
@@ -18,11 +26,7 @@ def with_wiped_out(replay: Replay, judged: Sequence[Judged]) -> list[Judged]:
         if item.observation and not item.exempt and is_wiped_out(item.observation, item.finding):
             first_of_module.setdefault(item.owner.module, item)
     tried = list(first_of_module.values())[:_MOST_TRIED]
-    if (
-        not tried
-        or replay.tolerance.policy != "calibrated"
-        or not replay.reference.description.takes_experiments
-    ):
+    if not (tried and _can_tell(replay)):
         return list(judged)
     effects = replay.reference.ask(MeasureEffects(replay.recording, [item.key for item in tried]))
     revised = {
@@ -31,3 +35,31 @@ def with_wiped_out(replay: Replay, judged: Sequence[Judged]) -> list[Judged]:
         if item.observation
     }
     return [revised.get(item.place, item) for item in judged]
+
+
+def check_inherited_errors(
+    replay: Replay, judged: Sequence[Judged], end_to_end: Sequence[EndToEndRow]
+) -> Findings:
+    """Anchoring hides a loss that takes two layers: one rounds off digits that the next needs."""
+    if not _can_tell(replay):
+        return Findings()
+    apart = [
+        (row.error_energy / row.energy) ** 0.5
+        for row in end_to_end
+        if row.key.role == "output" and row.energy
+    ]
+    request = ListInheritedErrors(replay.recording, not end_to_end or any(map(moves_outputs_grossly, apart)))
+    by_key = {item.key: item for item in judged if item.observation and item.role is None and not item.exempt}
+    tried = list(suddenly_lost(replay.reference.ask(request)))[:_MOST_TRIED]
+    effects = (
+        replay.reference.ask(MeasureEffects(replay.recording, [each.key for each in tried])) if tried else []
+    )
+    for lost, effect in zip(tried, effects, strict=False):
+        if finding := assess_inherited(lost, effect):
+            item = by_key.get(lost.key)
+            return Findings([replace(item, finding=finding)] if item else [], replay=replay)
+    return Findings()
+
+
+def _can_tell(replay: Replay) -> bool:
+    return replay.tolerance.policy == "calibrated" and replay.reference.description.takes_experiments

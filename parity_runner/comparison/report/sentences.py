@@ -203,7 +203,11 @@ def _subject(item: Judged, name: str, tensor: str | None) -> str:
 
 
 def _delivery(seen: Observation, finding: Finding, dtype: str, tensor: str) -> str:
-    delivered = seen.statistics.rms
+    delivered = (
+        max(seen.statistics.rms, finding.error or 0.0)
+        if finding.cause == "unstable" and finding.statistic == "rms"
+        else seen.statistics.rms
+    )
     cast = seen.cast if finding.cause == "narrowing" else None
     alike = [
         name for name, form in FORMATS.items() if form.unit / 8 < delivered < 2 * form.unit and name != dtype

@@ -89,6 +89,7 @@ def _keep(match: Match, sharing: Sharing) -> None:
     partners = match.partners
     partners.kept, partners.derived, partners.wide = sharing.kept, sharing.kept_of("parameter"), sharing.wide
     partners.reordered = sharing.kept_as(Relation.TRANSPOSED, Relation.REORDERED)
+    partners.scaled = {name: sharing.differences[name].figure for name in sharing.kept_as(Relation.SCALED)}
     if sharing.are_unrelated:
         match.doubt = _UNRELATED.format("" if sharing.wanted else ", or set share_weights=true")
 

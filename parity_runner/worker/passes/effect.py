@@ -1,4 +1,4 @@
-"""How much one of the candidate's tensors matters: how far it alone moves the reference's outputs."""
+"""Runs of the reference that are not anchored: what error each tensor inherits, and how much one matters."""
 
 from __future__ import annotations
 
@@ -9,16 +9,67 @@ import torch
 
 from ..base.recording import Recording
 from ..base.statistics import measure
-from ..base.tensors import dense, is_real, overwrite
+from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
 from ..observe.calls import Call
 from ..protocol.keys import Key
+from ..protocol.measurements import InheritedError
+from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
 from .end_to_end import SharedDraws
 
 
-class _TakingOne(SharedDraws):
-    def __init__(self, recording: Recording, key: Key | None) -> None:
+class _AsBuilt(SharedDraws):
+    """The buffers get back the digits that the job's dtype took from them, until the next pass."""
+
+    def __init__(self, recording: Recording, placed: PlacedModel) -> None:
         super().__init__(recording)
+        self._placed = placed
+
+    def started(self, call: Call) -> None:
+        buffers = {} if call.parent else dict(self._placed.model.named_buffers())
+        for name, (built, rounded) in self._placed.unrounded_buffers.items():
+            if name in buffers and torch.equal(on_cpu(buffers[name]).double(), rounded):
+                overwrite(buffers[name], built)
+
+
+class _Inheriting(_AsBuilt):
+    """It follows the candidate's decisions, and stops at one that it cannot: a flip changes any amount."""
+
+    def __init__(self, recording: Recording, placed: PlacedModel) -> None:
+        super().__init__(recording, placed)
+        self.errors: list[InheritedError] = []
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        self.found_all &= not (owner.hides_ops or owner.hides_draws)
+        theirs = self._theirs(key, tensor) if self.found_all and seen_as is None else None
+        if theirs is not None:
+            found = measure(theirs, tensor, dtype_name(theirs))
+            self.errors.append(InheritedError(key, found.rms, found.signal))
+
+    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
+        self.value(key, tensor, owner, owner, seen_as)
+        theirs = self._theirs(key, tensor)
+        if theirs is not None:
+            overwrite(tensor, theirs)
+        self.found_all &= theirs is not None or bool(cuts)  # an activation's value does not jump
+
+    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:  # type: ignore[override]
+        return self._recording.get(key)
+
+    def _theirs(self, key: Key, tensor: torch.Tensor) -> torch.Tensor | None:
+        theirs = self._recording.get(key) if is_real(tensor) else None
+        return theirs if theirs is not None and is_real(theirs) and theirs.shape == tensor.shape else None
+
+
+def inherited_errors(stepper: Stepper, recording: Recording) -> list[InheritedError]:
+    listener = _Inheriting(recording, stepper.placed)
+    stepper.run_forward(stepper.observer(listener, ()))
+    return listener.errors
+
+
+class _TakingOne(_AsBuilt):
+    def __init__(self, recording: Recording, placed: PlacedModel, key: Key | None) -> None:
+        super().__init__(recording, placed)
         self._key = key
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
@@ -33,7 +84,8 @@ def effects_on_outputs(stepper: Stepper, recording: Recording, keys: Sequence[Ke
     """For each, the largest relative change in an output."""
 
     def outputs_with(key: Key | None) -> dict[Key, torch.Tensor]:
-        results = stepper.run_step(stepper.observer(_TakingOne(recording, key), ()), with_state=False)
+        listener = _TakingOne(recording, stepper.placed, key)
+        results = stepper.run_step(stepper.observer(listener, ()), with_state=False)
         return {k: dense(t).clone() for k, t in results.tensors.items() if k.role == "output" and is_real(t)}
 
     def distance(moved: torch.Tensor | None, own: torch.Tensor) -> float:

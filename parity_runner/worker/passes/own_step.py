@@ -32,6 +32,7 @@ from .recorder import Recorder
 from .replayer import recorded_epsilon_dtype, take_draw
 
 # Next to the largest result of its kind. A gradient whose true value is zero is all error, on its own scale.
+_ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if it was scaled in a narrow dtype
 _LEAST_SIZE = 1e-3
 _SAME_DISTRIBUTION = 1e-6  # a probability may have been through float32
 
@@ -125,7 +126,7 @@ def _other_draws(theirs: Recording, ours: Recording, numbers: list[Counterpart])
 
 
 def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[str, float]]:
-    """A reordered weight's gradient has the same values in another order. Any other must at least exist."""
+    """A reordered weight's gradient is reordered too, and a scaled one's is divided. Any other must exist."""
     partners = placed.partners
     groups = workload.grouped(dict(placed.model.named_parameters()), partners)
     sides = {
@@ -141,6 +142,12 @@ def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[st
         if name in partners.reordered and first is not None and second is not None:
             first, second = (on_cpu(side).double().reshape(-1).sort()[0] for side in (first, second))
             yield name, float((first - second).norm()) / (max(*sizes[name], least) or 1.0)
+        elif partners.scaled.get(name) and first is not None and second is not None:
+            first, second = (on_cpu(side).double().reshape(-1) for side in (first, second))
+            error = float((first * partners.scaled[name] - second).norm()) / (
+                max(sizes[name][1], least) or 1.0
+            )
+            yield name, error if error > _ROUNDED_FACTOR else 0.0
         elif not min(sizes[name]) and max(sizes[name]) > least:
             yield name, 1.0
 

@@ -20,6 +20,7 @@ from ..protocol.keys import ROOT
 from ..protocol.measurements import MaskCheck
 from ..protocol.records import Distinct, TraceSummary
 from ..protocol.trace import (
+    DRAWS,
     DROPOUTS,
     GOING_ON,
     LAYERS,
@@ -28,6 +29,8 @@ from ..protocol.trace import (
     OWN,
     PLAIN,
     PROBE,
+    RECOMPUTATION,
+    SCATTER,
     UPDATE,
     VARIATION,
     WHOLE,
@@ -37,10 +40,12 @@ from ..step.failure import failure_of, leave_inputs_on_cpu
 from ..step.step import Stepper
 from .capture import CallLogs, Digests, locate_variation, record
 from .dropouts import list_dropouts
+from .fresh_draws import list_draws
 from .interference import is_upset, leave_changed_modules_alone, leave_raising_modules_alone
 from .ledger import Strays
 from .masks import check_masks
 from .overwrites import find_overwrites
+from .program_noise import other_scatter
 from .recomputation import first_other_result
 
 _ASKS_FOR_A_GRADIENT = re.compile(r"requires?.grad")
@@ -175,6 +180,8 @@ class TraceStages:
         self._check_masks(stepper)
         self._check_recomputation()
         self._list_dropouts()
+        self._list_draws()
+        self._check_scatter(stepper)
         if self._placed.job["check_overwrites"]:
             self._stage(kernel_checks.STAGE, "calling the model twice", self._find_overwrites)
         self._repeated = stepper
@@ -303,7 +310,7 @@ class TraceStages:
 
         recorded = self._logs.get(os.path.join(self._folder, LAYERS))
         if LAYERS in self._recorded and recorded and any(call.is_recomputed for call in recorded.calls):
-            self._stage(PROBE, "checking what its checkpoints compute", run)
+            self._stage(RECOMPUTATION, "checking what its checkpoints compute", run)
 
     def _list_dropouts(self) -> None:
         def run() -> None:
@@ -315,6 +322,23 @@ class TraceStages:
             and LAYERS in self._recorded
         ):
             self._stage(DROPOUTS, "listing its dropout", run)
+
+    def _list_draws(self) -> None:
+        def run() -> None:
+            self._runs.draws = list_draws(self._stepper)
+
+        may_draw_otherwise = builds.may_differ(self._placed.job) or self._placed.device.type != "cpu"
+        is_wanted = may_draw_otherwise and self._placed.execution.sees_ops and LAYERS in self._recorded
+        recorded = Recording(os.path.join(self._folder, LAYERS)).entries if is_wanted else ()
+        if any(key.role == "draw" for key in recorded):
+            self._stage(DRAWS, "checking that its random numbers change", run)
+
+    def _check_scatter(self, stepper: Stepper) -> None:
+        def run() -> None:
+            self._runs.scatter = other_scatter(stepper)
+
+        if not self._placed.execution.sees_ops and self._placed.job["mode"] == "train":
+            self._stage(SCATTER, "checking the strength of its dropout", run)
 
     def _find_overwrites(self) -> None:
         self._runs.overwrites = find_overwrites(self._stepper)

@@ -126,6 +126,32 @@ class MaskCheck:
 
 
 @dataclass
+class Scatter:
+    """How far dropout moves the outputs of a converted program, and of the model's own code."""
+
+    kind: str  # strength: from a run without dropout. change: from a run with another seed.
+    of_program: float
+    of_code: float
+
+
+@dataclass
+class Draws:
+    """A model's random draws, by whether they come again in each call."""
+
+    stuck: List[Key]
+    fresh: List[Key]
+
+
+@dataclass
+class InheritedError:
+    """Of one of the candidate's tensors, against a reference that was not anchored."""
+
+    key: Key
+    rms: float
+    signal: float
+
+
+@dataclass
 class Dropout:
     """All of one module's own dropout at one rate, in a forward pass."""
 

@@ -17,9 +17,11 @@ from .keys import STEP, CallId, Key
 from .measurements import (
     Counterpart,
     DerivativeAnswer,
+    Draws,
     Dropout,
     EndToEndRow,
     Figures,
+    InheritedError,
     SharedNan,
     TensorRow,
     UpdateRow,
@@ -431,6 +433,21 @@ class MeasureEffects(Request[List[float]]):
     activity = "measuring how much a tensor matters"
     recording: Recorded
     keys: List[Key]
+
+
+@dataclass
+class ListInheritedErrors(Request[List[InheritedError]]):
+    """In the order of computing. Unless `outputs_differ`, it is only worth a run if a buffer was rounded."""
+
+    activity = "following round-off from layer to layer"
+    recording: Recorded
+    outputs_differ: bool
+
+
+@dataclass
+class ListDraws(Request[Optional[Draws]]):
+    activity = "listing its random draws"
+    followed: Recorded
 
 
 @dataclass

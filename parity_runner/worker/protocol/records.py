@@ -8,7 +8,7 @@ from .executions import EXECUTIONS, Execution
 from .formats import nominal
 from .kernel_checks import Overwrite
 from .keys import ROOT, CallId, Key
-from .measurements import Dropout, MaskCheck, TensorRow, Variation
+from .measurements import Draws, Dropout, MaskCheck, Scatter, TensorRow, Variation
 
 # A section of the user's config, as `config/schema.py` describes it.
 Config = Dict[str, Any]
@@ -226,6 +226,7 @@ class Partners:
     kept: List[str] = field(default_factory=list)  # namesakes of which each side keeps its own values
     derived: List[str] = field(default_factory=list)  # the parameters among those
     reordered: List[str] = field(default_factory=list)  # those with the same values in other places
+    scaled: Dict[str, float] = field(default_factory=dict)  # the factor on the candidate's values
     wide: List[str] = field(default_factory=list)  # those that are not rounded to the candidate's dtype
     # Namesakes that may mean something else on each side, as may their gradients and new values.
     uncompared: List[str] = field(default_factory=list)
@@ -287,6 +288,8 @@ class Runs:
     masks: Optional[MaskCheck] = None
     recomputed: Optional[Recomputed] = None
     dropouts: Optional[List[Dropout]] = None  # that it asks for, if those were switched off
+    draws: Optional[Draws] = None  # listed if the reference may draw otherwise
+    scatter: Optional[Scatter] = None  # only if the two differ
     stages: List[str] = field(default_factory=list)  # that were begun
     overwrites: List[Overwrite] = field(default_factory=list)
     warnings: List[str] = field(default_factory=list)

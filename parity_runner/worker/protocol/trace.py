@@ -18,6 +18,7 @@ WORKLOAD, LAYERS, WHOLE, OWN, PLAIN = "workload", "layers", "whole", "own", "pla
 UPDATE = "update"  # the optimizer's step, and the state that the next step starts from
 STEPS = "steps"  # holds a trace for each step after the first
 VARIATION, MASKS, PROBE, DROPOUTS = "variation", "masks", "probe", "dropouts"  # stages with no recording
+RECOMPUTATION, DRAWS, SCATTER = "recomputation", "draws", "scatter"  # nor have these
 GOING_ON = "going_on"  # the stage that records the layers again, past the ops that fail
 LOST = "lost"  # among a trace's failures, the one that ended its worker or broke its device
 CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"

@@ -66,6 +66,7 @@ class PlacedModel:
         self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
         self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
         self.dropout_rates: list[Rate] = []  # that were switched off
+        self.unrounded_buffers: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # as built, and as rounded
         self.pager = Pager()
         self._snapshots: dict[int, Snapshot] = {}
         self._left_by_step: list[Snapshot] = []
@@ -189,6 +190,8 @@ class PlacedModel:
         shared = {name: parts for name, parts in state.items() if name not in self.partners.kept}
         paged = page_weights(self.pager, shared, stored) if may_page else []
         state = {name: parts for name, parts in state.items() if name not in paged}
+        if self.setup["dtype"] == "float64":
+            self.unrounded_buffers = workload.rounded_buffers(self.model, stored.workload_header.dtypes)
         for tensor in own.values():
             tensor.data = tensor.data if self.pager.is_paged(tensor) else self._converted(tensor.data)
         return workload.load_state(state, stored, self.partners, taken={*wrapped, *paged})

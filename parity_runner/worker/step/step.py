@@ -33,6 +33,10 @@ from .randomness import portable_draws
 from .widen import Widening
 
 
+class _ForwardIsOver(Exception):
+    pass
+
+
 class _Attach(torch.autograd.Function):
     """Makes a tensor an inner one of the graph, so it may be overwritten, without copying it."""
 
@@ -163,6 +167,17 @@ class Stepper:
         batch = self.placed.fresh_batch()
         self.placed.reset(self.placed.model)
         return self.step(batch, observer, before_backward, handlers, with_state)
+
+    def run_forward(self, observer: Observer, resets: bool = True) -> None:
+        """For a listener that needs no backward pass."""
+
+        def stop() -> None:
+            raise _ForwardIsOver
+
+        if resets:
+            self.placed.reset(self.placed.model)
+        with contextlib.suppress(_ForwardIsOver):
+            self.step(self.placed.fresh_batch(), observer, stop, (), with_state=False)
 
     def step(
         self,

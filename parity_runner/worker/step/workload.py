@@ -23,7 +23,7 @@ from ..protocol.keys import ROOT, Key
 from ..protocol.messages import Prepare
 from ..protocol.records import Partners, Unmatched
 from .batches import scaled_batch, store_batch
-from .constants import calibrate_batch_norm, variable_constants, vary_alike
+from .constants import calibrate_batch_norm, is_statistic, variable_constants, vary_alike
 from .rounding import dtype_for, rounded
 from .subclasses import refuse_sharded
 
@@ -138,6 +138,20 @@ def load_state(
         if key.role == "state" and key.name not in state and key.name not in taken:
             unmatched.append(Unmatched(key.name, here=False, is_parameter=entry["is_parameter"]))
     return unmatched
+
+
+def rounded_buffers(
+    model: torch.nn.Module, of_sides: Sequence[str]
+) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """Those that the job's dtype changes, as they are now and as they will be. Statistics are no formula."""
+    found = {}
+    for name, buffer in model.named_buffers() if of_sides else ():
+        if is_real(buffer) and not is_statistic(name):
+            built = buffer.detach().cpu().double().clone()
+            narrow = rounded(built, dtype_for(dtype_name(buffer), of_sides)).double()
+            if not torch.equal(built, narrow):
+                found[name] = built, narrow
+    return found
 
 
 def _round_in_place(tensors: list[torch.Tensor], of_sides: Sequence[str]) -> None:

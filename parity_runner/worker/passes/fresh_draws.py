@@ -1,0 +1,42 @@
+"""Whether random numbers are new in each call. Sharing one step's draws hides a generator that is stuck."""
+
+from __future__ import annotations
+
+import torch
+
+from ..base.tensors import dense, digest
+from ..observe.calls import Call
+from ..observe.observer import Listener
+from ..protocol.keys import Key
+from ..protocol.measurements import Draws
+from ..step.step import Stepper
+
+_CALLS = 3  # a sparse mask may come twice by chance
+_FEWEST_VALUES = 16  # and so may a few values
+
+
+class _Digests(Listener):
+    wants_gradients = False
+
+    def __init__(self) -> None:
+        self.found: dict[Key, str] = {}
+
+    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        values = dense(tensor).cpu().reshape(-1)
+        if len(values) >= _FEWEST_VALUES and bool((values != values[0]).any()):
+            self.found[key] = digest(values)
+
+
+def list_draws(stepper: Stepper) -> Draws:
+    """Over forward passes in a row, with nothing put back between them."""
+
+    def forward(resets: bool) -> dict[Key, str]:
+        listener = _Digests()
+        stepper.run_forward(stepper.observer(listener, ()), resets)
+        return listener.found
+
+    first = stuck = forward(resets=True)
+    for _ in range(_CALLS - 1):
+        again = forward(resets=False) if stuck else {}
+        stuck = {key: each for key, each in stuck.items() if again.get(key) == each}
+    return Draws(stuck=list(stuck), fresh=[key for key in first if key not in stuck])
