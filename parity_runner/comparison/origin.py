@@ -49,8 +49,7 @@ def explain_unrepeated(result: Result, spoilt_gradient: str | None, is_distribut
 
 
 _IN_THE_LOSS = (
-    "A NaN or an infinity starts in the loss, from finite outputs. The loss lies outside the model, "
-    "so it could not be tried in float64."
+    "A NaN or an infinity starts in the loss, from finite outputs, in code that could not be made again."
 )
 
 

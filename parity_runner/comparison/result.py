@@ -1,6 +1,6 @@
 """All that the comparison of one step found, before it is put into words and tables."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..config.schema import Job
@@ -49,6 +49,16 @@ class Result:
         self.judged += update.judged
         self.notes[:0] = update.notes
         self.culprits.add_update(update, self.calls, update.reproducer(side, job, run_script))
+
+    def followed_by(self, later: "Result") -> "Result":
+        """With what was found in the rest of its step."""
+        return replace(
+            self,
+            judged=[*self.judged, *later.judged],
+            culprits=self.culprits.followed_by(later.culprits),
+            notes=[*later.notes, *self.notes],
+            conclusion=self.conclusion or later.conclusion,
+        )
 
     @property
     def has_fault(self) -> bool:

@@ -118,7 +118,7 @@ def unwatched(*arguments):
 
 
 def bits_of(model):
-    return {name: value.numpy().tobytes() for name, value in model.state_dict().items()}
+    return {name: value.reshape(-1).view(torch.uint8).tolist() for name, value in model.state_dict().items()}
 
 
 def watched_reports(loop, build, folder=None, **arguments):

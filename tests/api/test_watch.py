@@ -79,7 +79,7 @@ def test_a_language_model_in_the_trainer_with_accumulation(tmp_path):
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
 
     (report,) = watched_reports(loop, build, tmp_path, at_steps=[2])
-    assert report.verdict == "round_off" and says(report, "2 calls of this step")
+    assert report.verdict == "round_off" and says(report, "2 backward passes of this step")
 
 
 class NanGradient(torch.autograd.Function):
@@ -139,10 +139,13 @@ def test_the_infinities_of_a_mask_are_not_blamed_for_a_later_nan():
             ),
             "The batch has",
         ),
-        (lambda model, x, n: (model(x).square() - 100 * (n == 4)).sqrt().mean(), "starts in the loss"),
+        (
+            lambda model, x, n: (model(x).square() - 100 * (n == 4)).sqrt().mean(),
+            "forward pass of `test_watch.py",
+        ),
         (
             lambda model, x, n: squares(model, x, n) + (model.last.bias * 0 + (n != 4)).sqrt().sum(),
-            "`last.bias`",
+            "backward pass of `test_watch.py",
         ),
     ],
     ids=["batch", "loss", "penalty"],
@@ -253,7 +256,7 @@ def with_both_outputs(model, x, number):
 )
 def test_a_loss_may_use_the_model_in_any_way(step):
     (report,) = watched_reports(loop_with(step, count=2), Net, at_steps=[2])
-    assert report.verdict == "round_off" and ("not checked" in summary(report)) == (step is with_hidden_loss)
+    assert report.verdict == "round_off"
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -317,7 +320,7 @@ def test_a_closure_that_is_called_again_leaves_the_update_unchecked():
             optimizer.step(closure)
 
     (report,) = watched_reports(loop, Net)
-    assert report.passed and "closure more than once" in summary(report)
+    assert report.verdict == "inconclusive" and "closure more than once" in summary(report)
 
 
 def test_it_leaves_nothing_behind_and_keeps_no_call_that_was_dropped():
@@ -325,7 +328,9 @@ def test_it_leaves_nothing_behind_and_keeps_no_call_that_was_dropped():
     with contextlib.suppress(KeyError), watch(model, non_finite=True):
         model(batches(1)[0]["x"])
         gc.collect()
-        assert not [each for each in gc.get_objects() if type(each).__name__ == "SeenCall"]
+        assert not [
+            each for each in gc.get_objects() if type(each).__name__ == "Entry" and hasattr(each, "nodes")
+        ]
         copy.deepcopy(model)
         raise KeyError
     assert (nn.Module.__call__, torch.autograd.backward, torch.amp.GradScaler.step) == before

@@ -64,33 +64,36 @@ def test_a_call_is_checked_though_its_backward_pass_follows_another_optimizers_u
     (first,) = watched_reports(gan, build, at_steps=[1])
     assert culprit(first) == ("mismatch", "maker.middle", "backward")
     (second,) = watched_reports(gan, build, at_steps=[2])
-    assert "`maker.first.weight`" in summary(second) and "were not checked" in summary(second)
+    assert culprit(second) == culprit(first)
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_layers_that_a_checkpoint_hides_are_named(is_reentrant):
+def test_layers_inside_a_checkpoint_are_checked(is_reentrant):
     def step(model, x, number):
         return checkpoint_sequential(model, 2, x.requires_grad_(), use_reentrant=is_reentrant).square().mean()
 
     (report,) = watched_reports(loop_with(step, count=1), small)
-    assert report.passed and ("`first.weight`" in summary(report)) == is_reentrant
+    (wrong,) = watched_reports(loop_with(step, count=1), lambda: small(wrong_gradient))
+    assert report.passed and culprit(wrong) == ("mismatch", "middle", "backward")
 
 
 def with_jacobians(model, x, number):
     return squares(model, x, number) + torch.func.vmap(torch.func.jacrev(model))(x).square().mean()
 
 
-def with_adapted_weights(model, x, number):
-    weights = dict(model.named_parameters())
-    gradients = torch.autograd.grad(squares(model, x, number), list(weights.values()), create_graph=True)
-    adapted = {name: weights[name] - 0.1 * each for name, each in zip(weights, gradients, strict=True)}
-    return torch.func.functional_call(model, adapted, (x,)).square().mean()
+def test_a_transform_of_the_model_is_checked_only_inside_a_module():
+    (report,) = watched_reports(loop_with(with_jacobians, count=2), small)
+    assert report.verdict == "inconclusive" and "torch.func" in summary(report)
 
+    class Inside(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = small()
 
-@pytest.mark.parametrize("step", [with_jacobians, with_adapted_weights])
-def test_torch_func_may_call_the_model(step):
-    (report,) = watched_reports(loop_with(step, count=2), small)
-    assert report.verdict == "round_off"
+        def forward(self, x):
+            return with_jacobians(self.net, x, 1)
+
+    assert watched_reports(loop_with(squares, count=2), Inside)[0].verdict == "round_off"
 
 
 @pytest.mark.parametrize("is_given", [False, True])
@@ -142,7 +145,7 @@ def test_an_optimizer_that_steps_inside_the_backward_pass():
                 squares(model, batch["x"], 0).backward()
 
     (report,) = watched_reports(loop, small, at_steps=[2])
-    assert report.verdict == "round_off" and "update" not in set(report.tensors.phase)
+    assert report.verdict == "inconclusive" and "inside the backward pass" in summary(report)
 
 
 def with_hooks(parameters):
@@ -190,7 +193,7 @@ def test_quantised_state_leaves_the_update_unchecked():
     loop = loop_with(squares, pytest.importorskip("torchao.optim").AdamW8bit, 2)
     with torch.compiler.set_stance("force_eager"):
         (report,) = watched_reports(loop, lambda: nn.Linear(8, 512), at_steps=[2])
-    assert report.passed and "update was not checked. It holds tensor subclasses" in summary(report)
+    assert not report.passed and "update was not checked. It holds tensor subclasses" in summary(report)
 
 
 def test_a_check_that_fails_is_a_warning_and_training_goes_on(tmp_path):

@@ -1,4 +1,4 @@
-"""One backward pass of the loop: which calls it reaches, and the gradients that go into and out of each."""
+"""One backward pass of the loop: the program behind its loss, and the gradients that go in and come out."""
 
 import contextlib
 import functools
@@ -9,31 +9,37 @@ from typing import Any
 import torch
 
 from ...worker.base import compat
-from .seen_call import SeenCall
+from .excerpt import Excerpt, takes_gradients
+from .tape import UNSEEN, Tape, Use
+
+Edge = tuple[
+    Any, int, Any, int
+]  # a node and which of its results; the node that gets it, and as which gradient
+
+# These hand gradients on as they are, or to code that was recorded in their place.
+_GO_BETWEENS = ("AccumulateGrad", "CheckpointFunctionBackward", "_DDPSinkBackward")
 
 
 class BackwardPass:
     """A context around it. It only reads: each hook leaves the gradients as they are."""
 
-    def __init__(self, watch: object, tensors: Any, seeds: Any, oldest: int) -> None:
-        """To save time, it may be told the `oldest` node to look behind. Parameters then go unwatched."""
-        self._mark, self._undo = id(watch), contextlib.ExitStack()
+    def __init__(self, tape: Tape, model: torch.nn.Module, tensors: Any, seeds: Any, only: Any) -> None:
+        """`only` are the leaves that it is confined to, if any."""
+        self._tape, self._undo, self._only = tape, contextlib.ExitStack(), _as_list(only)
         self.losses = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
-        edges = list(_edges_behind(self.losses, oldest))
-        targets = {root.grad_fn for root in self.losses if root.grad_fn} | {
-            target for _, _, target, _ in edges
-        }
-        calls = {call for target in targets for call, _ in self._outputs_at(target).values()}
-        self.calls: list[SeenCall] = sorted(calls, key=lambda call: call.nodes.start)
-        for call in self.calls:
-            call.seeds, call.gradients = {}, {}
-        for root, seed in zip(self.losses, _as_list(seeds) or [None] * len(self.losses), strict=False):
-            if output := self._outputs_at(root.grad_fn).get(root.output_nr):
-                _add(output[0].seeds, output[1], torch.ones_like(root) if seed is None else seed)
-        self.bypassed: list[SeenCall] = []  # calls whose outputs are not all that the loss takes from them
-        self._watch_outputs(edges)
-        if not oldest:
-            self._watch_parameters(edges)
+        self.excerpt = Excerpt(model)
+        self.seeds: dict[str, torch.Tensor] = {}
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # all that it sent to each leaf
+        self.leaves: list[torch.Tensor] = []  # if they are watched
+        for number, (root, seed) in enumerate(
+            zip(self.losses, _as_list(seeds) or [None] * len(self.losses), strict=False)
+        ):
+            name = f"loss {number + 1}" if number else "loss"
+            self.excerpt.add(name, tape.use_of(root), root.detach().clone())
+            _add(self.seeds, name, torch.ones_like(root) if seed is None else seed)
+        self.obstacles = self.excerpt.obstacles
+        if self.obstacles or tape.is_thorough:
+            self._account_for(list(_edges_behind(self.losses)))
 
     def __enter__(self) -> "BackwardPass":
         return self
@@ -41,61 +47,69 @@ class BackwardPass:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
-    def _outputs_at(self, node: Any) -> dict[int, tuple[SeenCall, str]]:
-        return {} if node is None else node.metadata.get(self._mark, {})
+    @property
+    def is_scaled(self) -> bool:
+        return any(entry.is_scaled for entry in self.excerpt.entries)
 
-    def _maker_of(self, node: Any) -> SeenCall | None:
-        return next((call for call in self.calls if compat.node_number(node) in call.nodes), None)
-
-    def _watch_outputs(self, edges: list[tuple[Any, int, Any, int]]) -> None:
-        """Only the shares from outside the call count: a model's own loss also sends one to its logits."""
-
-        def take(call: SeenCall, name: str, position: int, produced: Any, received: Any) -> None:
-            _add(call.seeds, name, produced[position])
-
-        for node, position, target, number in edges:
-            output = self._outputs_at(target).get(number)
-            if output and compat.node_number(node) not in output[0].nodes:
-                self._undo.callback(node.register_hook(functools.partial(take, *output, position)).remove)
-
-    def _watch_parameters(self, edges: list[tuple[Any, int, Any, int]]) -> None:
-        """Those whose whole gradient comes through one call's outputs, which a call made again can match."""
-        users: dict[torch.Tensor, set[SeenCall | None]] = defaultdict(set)
-        entered_sideways = {
-            self._maker_of(root.grad_fn)
-            for root in self.losses
-            if root.grad_fn and not self._outputs_at(root.grad_fn)
+    def expected_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Those that the program must give too. Where the loop gave none, that is zeros."""
+        wanted = [leaf for leaf in self.leaves if not self._only or any(leaf is each for each in self._only)]
+        known = {
+            leaf: self.gradients[leaf] if leaf in self.gradients else torch.zeros_like(leaf)
+            for leaf in wanted
         }
-        by_the_loss = set(entered_sideways)
-        for node, _, target, number in edges:
-            if hasattr(target, "variable"):
-                users[target.variable].add(self._maker_of(node))
-            elif self._maker_of(node) is not self._maker_of(target) and number not in self._outputs_at(
-                target
-            ):
-                entered_sideways.add(self._maker_of(target))
-                if not self._maker_of(node):  # and not by another call, which shares autocast's weights
-                    by_the_loss.add(self._maker_of(target))
-        self.bypassed = [call for call in self.calls if call in by_the_loss]
-        for parameter, (call, *others) in users.items():
-            if call and not others and call not in entered_sideways:
-                keep = functools.partial(_add, call.gradients, id(parameter))
-                self._undo.callback(parameter.register_hook(keep).remove)
+        return {} if self.obstacles else known
+
+    def _account_for(self, edges: list[Edge]) -> None:
+        """Every node of the graph must be some entry's, and calls behind any other are still checked."""
+        if not self.obstacles and not any(map(takes_gradients, self.excerpt.entries)):
+            owned = self._owned()
+            stranger = next((node for node, *_ in edges if not _is_accounted_for(node, owned)), None)
+            if stranger is not None:
+                self.obstacles.append(f"Part of the backward pass, at {compat.node_name(stranger)}, {UNSEEN}")
+        if self.obstacles:
+            self._add_calls_behind_strangers(edges)
+        in_graph = [target.variable for _, _, target, _ in edges if hasattr(target, "variable")]
+        self.leaves = list(dict.fromkeys([*self.excerpt.leaves, *in_graph])) if self._tape.is_thorough else []
+        for leaf in self.leaves:
+            self._undo.callback(leaf.register_hook(functools.partial(_add, self.gradients, leaf)).remove)
+
+    def _owned(self) -> set[int]:
+        return {number for entry in self.excerpt.included for number in entry.nodes}
+
+    def _add_calls_behind_strangers(self, edges: list[Edge]) -> None:
+        def take(name: str, position: int, produced: Any, received: Any) -> None:
+            _add(self.seeds, name, produced[position])
+
+        users: dict[Use, list[tuple[Any, int]]] = defaultdict(list)
+        for node, position, target, number in edges:
+            if output := self._tape.outputs_at(target).get(number):
+                users[output].append((node, position))
+        for output in sorted(users, key=lambda use: -use.entry.number):
+            owned, name = self._owned().union(output.entry.nodes), f"unseen use {len(self.excerpt.roots)}"
+            for node, position in users[output]:
+                if compat.node_number(node) not in owned:
+                    self.excerpt.add(name, output)
+                    self._undo.callback(node.register_hook(functools.partial(take, name, position)).remove)
+
+
+def _is_accounted_for(node: Any, owned: set[int]) -> bool:
+    name = compat.node_name(node)
+    # Autocast keeps a weight's cast from one call to the next.
+    is_cached = name == "ToCopyBackward0" and hasattr(node.next_functions[0][0], "variable")
+    return compat.node_number(node) in owned or name in _GO_BETWEENS or is_cached
 
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]
 
 
-def _edges_behind(roots: list[torch.Tensor], oldest: int) -> Iterator[tuple[Any, int, Any, int]]:
-    """Each as a node and which of its results, and the node that gets this and as which of its gradients."""
+def _edges_behind(roots: list[torch.Tensor]) -> Iterator[Edge]:
     found = {root.grad_fn for root in roots if root.grad_fn}
     pending = list(found)
     while pending:
         node = pending.pop()
-        for position, (target, number) in enumerate(
-            node.next_functions if compat.node_number(node) >= oldest else ()
-        ):
+        for position, (target, number) in enumerate(node.next_functions):
             if target is not None:
                 yield node, position, target, number
                 if target not in found:

@@ -1,8 +1,10 @@
 """Pickles for reproducers, in place of a model file. The script's own classes go in whole."""
 
+import contextlib
 import os
 import pickle
 import sys
+import types
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -10,11 +12,31 @@ from unittest.mock import patch
 import cloudpickle
 import torch
 
-from ...worker.base import compat
+from ...worker.base import compat, nest
+from ...worker.protocol.errors import SetupError
+from ..copying import model_copy
+from . import holders, random_state
+from . import program as programs
 
 _RECIPE = """sys.path += {folders!r}
 pickled = os.path.join(os.path.dirname(os.path.abspath(__file__)), {file!r})
 {name} = torch.load(pickled, weights_only=False)"""
+
+
+def recipe_of_program(program: torch.nn.Module, output_dir: Path) -> str | None:
+    """With the code that runs it, so that the reproducer needs nothing of ours."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(SetupError):  # the job will say why not
+        duplicate = model_copy(program)
+        for (
+            layer
+        ) in duplicate.children():  # trainers wrap a model for autocast, in ways that refuse to be pickled
+            if isinstance(vars(layer).get("forward"), types.MethodType):
+                del layer.forward
+        for module in (holders, nest, programs, random_state):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return recipe_for("model", duplicate, output_dir)
+    return None
 
 
 def recipe_for(name: str, value: Any, output_dir: Path) -> str | None:
@@ -25,7 +47,7 @@ def recipe_for(name: str, value: Any, output_dir: Path) -> str | None:
         # torch wraps an optimizer's `step` in a function that names these, and one of them is the watch.
         with patch.dict(compat.global_step_pre_hooks(), clear=True):
             torch.save(value, path, pickle_module=cloudpickle)
-    except (pickle.PicklingError, TypeError, RuntimeError):
+    except (pickle.PicklingError, TypeError, RuntimeError, AttributeError):
         return None
     folders = [
         os.path.abspath(entry) for entry in sys.path if not entry.startswith((sys.prefix, sys.base_prefix))

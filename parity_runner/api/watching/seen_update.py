@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...worker.base import nest
-from ...worker.base.tensors import dtype_name, is_real, is_wrapper
+from ...worker.base.tensors import dense, dtype_name, is_inexact, is_wrapper
 from ...worker.protocol.formats import FORMATS
 from ...worker.training.optimizers import copy_of, make_plain, parts_of, weights_of
 
@@ -22,7 +22,9 @@ class SeenUpdate:
         held = [(part.param_groups, list(part.state.values())) for part in parts_of(optimizer)]
         self._originals = list(dict.fromkeys(tensor for _, tensor in nest.tensors_in(held)))
         if any(map(is_wrapper, self._originals)):
-            self.obstacle = "It holds tensor subclasses, such as quantised state."
+            self.obstacle = (
+                "It holds tensor subclasses, such as quantised state. Watch a step of its plain form."
+            )
             return
         same = {id(tensor): tensor for tensor in self._originals}
         self._start, self.obstacle = copy_of(optimizer, same, shares_attributes=True), None
@@ -41,18 +43,23 @@ class SeenUpdate:
     def is_skipped(self) -> bool:
         return self._overflowed is not None and bool(self._overflowed)
 
+    @property
+    def unscales_by(self) -> float | None:
+        return None if self.obstacle or self._scale is None else float(self._scale)
+
     def as_it_was(self) -> Any:
         return self._copy(lambda tensor: tensor)
 
     def in_float64(self) -> Any:
         """In its plain form. State that is narrower than every weight is so by design, and stays so."""
-        units = (FORMATS[dtype_name(w)].unit for w in weights_of(self._start) if is_real(w))
+        units = (FORMATS[dtype_name(dense(w))].unit for w in weights_of(self._start) if is_inexact(w))
         coarsest, has_scalars = max(units, default=0.0), any(not w.dim() for w in weights_of(self._start))
 
         def widened(tensor: torch.Tensor) -> torch.Tensor:
-            form = FORMATS.get(dtype_name(tensor))
+            form = FORMATS.get(dtype_name(dense(tensor) if tensor.is_complex() else tensor))
+            wide = torch.complex128 if tensor.is_complex() else torch.float64
             is_widened = form and form.unit <= coarsest and (tensor.dim() or has_scalars)
-            return tensor.to("cpu", torch.float64 if is_widened else tensor.dtype, copy=True)
+            return tensor.to("cpu", wide if is_widened else tensor.dtype, copy=True)
 
         optimizer = self._copy(widened)
         make_plain(optimizer)

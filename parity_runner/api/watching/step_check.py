@@ -1,12 +1,15 @@
-"""Checking one step of the loop, on copies: each call after its backward pass, and then the update."""
+"""Checking one step of the loop, on copies: the program behind each backward pass, and then the update."""
 
 import contextlib
+import functools
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -18,15 +21,16 @@ from ...comparison.result import Result
 from ...comparison.sides.sides import script_runner, setup_of
 from ...config.schema import Job, Model
 from ...job import compared, finished_tables
+from ...judge.updates import UPDATE
 from ...tables.store import write_tables
 from ...verdicts import VERDICTS
 from ...views.files import write_views
-from ...wording import first_few
-from ...worker.base import nest
 from ...worker.base.frames import describe_error
 from ...worker.base.recording import Writer
+from ...worker.models.source import SeenStep
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import AS_BUILT
+from ...worker.protocol.keys import STEP, Key
 from ...worker.protocol.records import Description
 from ...worker.setup import environment
 from ...worker.step.loss import seeded_loss
@@ -34,192 +38,318 @@ from ...worker.training.optimizers import weights_of
 from ...worker.training.trainer import Trainer
 from ...worker.training.update_record import write_end, write_start
 from ...worker.training.update_replay import UpdateReplay
-from ..copying import model_copy
-from ..live import callers_state_kept, float_dtypes, own_setup, source_of
+from ..live import Arguments, callers_state_kept, float_dtypes, own_setup, source_of
 from ..local_worker import LocalWorker
 from ..options import job_from
 from ..report import Report
 from .backward_pass import BackwardPass
+from .excerpt import Assembly, Excerpt
+from .findings import StepFindings
 from .finite import are_finite
+from .gradient_path import GradientPath
+from .optimizer_state import check_skipped_update
 from .random_state import RandomState
-from .recipes import drop_unused_pickles, recipe_for
-from .seen_call import SeenCall
+from .recipes import drop_unused_pickles, recipe_for, recipe_of_program
 from .seen_update import SeenUpdate
+from .tape import Entry, Tape
 
 _SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and high enough for most to survive
-_BYPASSED = (
-    "But the loss also takes values that `forward` does not return, "
-    "and the backward pass from those was not checked."
+_MOST_FORWARD_ONLY = 4  # calls of one module. A rollout or a generation makes hundreds.
+_COLLECTIVES = (
+    "all",
+    "_all",
+    "reduce",
+    "_reduce",
+    "broadcast",
+    "gather",
+    "scatter",
+    "send",
+    "recv",
+    "barrier",
 )
-_UNSEEN = (
-    "But the layers of {} were not checked: no call that was seen led to their gradients by `backward`. "
-    "A reentrant checkpoint, torch.func, a compiled function or `autograd.grad` can hide one."
+_SAMPLED = "Of the calls of {} that no gradient passes through, {} were checked."
+_DREW_OTHERWISE = (
+    "The loop drew other random numbers than its copy, so its own results could not be compared. "
+    "Draw from torch's global generator, or from one that `forward` is given."
 )
 
 
 class StepCheck:
     def __init__(
-        self, model: torch.nn.Module, step: int, output_dir: Path | None, keys: dict[str, Any]
+        self, model: torch.nn.Module, step: int, tape: Tape, output_dir: Path | None, keys: dict[str, Any]
     ) -> None:
         self._model, self.step, self._keys, self._started = model, step, keys, time.time()
-        rank = f"rank_{torch.distributed.get_rank()}" if _is_distributed() else ""
+        rank = f"rank_{torch.distributed.get_rank()}" if is_distributed() else ""
         self._folder = output_dir and (output_dir / rank / f"step_{step}").absolute()
         self._job = self._job_with({})
-        self._result: Result | None = None  # of the call that fared worst
-        self._calls = 0
+        self.findings = StepFindings(model, step, self._job.tolerance)
+        self.path = GradientPath(tape, model, self.findings, self._of_edits)
+        self._worst: Result | None = None  # of the programs
+        self._batches = 0
+        self._forward_only: Counter[torch.nn.Module] = Counter()
         self._notes: list[str] = []
-        self._covered: set[int] = set()  # the ids of the weights of the calls that were checked
-        self._gaps: dict[str, None] = {}  # sentences on what was not
+        self._deferred: list[Callable[[], None]] | None = None
         self.has_non_finite = False  # but for an overflow that a scaler is there to catch
+        self.is_chosen = self.has_moved_weights = False
 
     @property
     def has_fault(self) -> bool:
-        return self._result is not None and self._result.has_fault
+        return self.findings.result.has_fault or (self._worst is not None and self._worst.has_fault)
+
+    @property
+    def is_empty(self) -> bool:
+        return self._worst is None and not self.findings.result.judged
+
+    @property
+    def is_deferred(self) -> bool:
+        return self._deferred is not None
+
+    def defer(self) -> None:
+        """Its programs wait until its update shows that they are worth their time."""
+        self._deferred = []
+
+    def catch_up(self) -> None:
+        waiting, self._deferred = self._deferred, None
+        for check in waiting or ():
+            check()
+
+    def _in_time(self, check: Callable[..., None], *args: Any) -> None:
+        if self._deferred is None:
+            check(*args)
+        else:
+            self._deferred.append(functools.partial(check, *args))
 
     def _job_with(self, setup: dict[str, Any]) -> Job:
         """With torch's switches as the loop has them."""
-        options = {**setup, "determinism": "stock", **self._keys}
+        options = {**self._keys, "determinism": "stock", **setup}
         return job_from(options, type(self._model).__name__, has_reference_model=False)
 
-    def of_backward(self, seen: BackwardPass, calls: list[SeenCall], is_finite: bool, scale: float) -> None:
-        if set(calls).intersection(seen.bypassed):
-            self._gaps[_BYPASSED] = None
+    def of_backward(
+        self, seen: BackwardPass, taken_out: Sequence[Entry], is_finite: bool, scale: float
+    ) -> None:
+        """`taken_out` are calls whose results the loop made numbers or arrays of."""
+        spoilt = (
+            None
+            if is_finite
+            else next((n for n, p in self._model.named_parameters() if not are_finite([p.grad])), None)
+        )
+        self._in_time(self._of_backward, seen, taken_out, is_finite, scale, spoilt)
+
+    def _of_backward(
+        self,
+        seen: BackwardPass,
+        taken_out: Sequence[Entry],
+        is_finite: bool,
+        scale: float,
+        spoilt: str | None,
+    ) -> None:
+        for obstacle in seen.obstacles:
+            self.findings.gap(obstacle)
+        self._of_forward_only([*seen.excerpt.left_out, *taken_out], is_finite)
+        if self.has_non_finite or (is_finite and self.has_fault):
+            return
         loss_is_finite = are_finite(seen.losses)
         is_scalers = not is_finite and loss_is_finite and scale > 1
         lowered = min(_SAFE_SCALE, scale / 16) if is_scalers else scale
-        for call in calls:
-            if self.has_non_finite or (is_finite and self.has_fault):
-                return
-            job, result = self._of_call(call, lowered / scale)
-            result.loss = float(seen.losses[0].detach().sum()) / scale
+        seeds = {name: seed * (lowered / scale) for name, seed in seen.seeds.items()}
+        gradients = {} if is_scalers else seen.expected_gradients()
+        if any(entry.op for entry in seen.excerpt.included):
+            job, result = self._compare(seen.excerpt, seeds, gradients, seen.leaves)
+            result.loss, self._batches = float(seen.losses[0].sum().real) / scale, self._batches + 1
             self.has_non_finite = not is_finite and explain_non_finite(result, self._spoilt_weight())
-            if self.has_non_finite or self._result is None or _rank(result) <= _rank(self._result):
-                self._job, self._result = job, result
+            self._take(job, result, wins_ties=True)
         if is_scalers and not self.has_non_finite:
             self._notes.append(
                 f"The gradients overflowed at the scaler's {scale:g}, so it skips this step. "
-                f"They were checked at {lowered:g}, if the loss's own gradient was finite."
+                f"They were checked at {lowered:g}."
             )
-        elif not (is_finite or self.has_non_finite) and self._result:
-            spoilt = next((n for n, p in self._model.named_parameters() if not are_finite([p.grad])), None)
-            explain_unrepeated(self._result, spoilt if loss_is_finite else None, _is_distributed())
+        elif not (is_finite or self.has_non_finite):
+            explain_unrepeated(
+                self._worst or self.findings.result, spoilt if loss_is_finite else None, is_distributed()
+            )
             self.has_non_finite = True
 
-    def of_dropped(self, call: SeenCall) -> None:
+    def _of_forward_only(self, calls: Sequence[Entry], is_finite: bool = True) -> None:
+        """Those that no gradient passes through, such as a teacher's or a target net's."""
+        for call in calls:
+            module, is_spoilt = call.states[0].module, not is_finite and has_spoilt_outputs(call)
+            is_due = (
+                call.is_thorough and self._forward_only[module] < _MOST_FORWARD_ONLY and not self.has_fault
+            )
+            if call.is_checked or self.has_non_finite:
+                continue
+            if not (is_due or is_spoilt):
+                if call.is_thorough and not self.has_fault:
+                    self._notes.append(_SAMPLED.format(type(module).__name__, _MOST_FORWARD_ONLY))
+                continue
+            self._forward_only[module] += 1
+            excerpt = Excerpt.of_call(self._model, call)
+            self._of_forward_pass(excerpt, is_finite=not is_spoilt)
+
+    def _of_forward_pass(self, excerpt: Excerpt, is_finite: bool = True) -> None:
+        for entry in excerpt.included:
+            entry.is_checked |= not entry.nodes or not (entry.op and entry.op.grad_enabled)
+        for obstacle in excerpt.obstacles:
+            self.findings.gap(obstacle, "forward")
+        self._of_forward_only(excerpt.left_out, is_finite)
+        if not (self.has_non_finite or (is_finite and self.has_fault)):
+            job, result = self._compare(excerpt, None, {}, ())
+            self.has_non_finite = not is_finite and explain_non_finite(result, self._spoilt_weight())
+            self._take(job, result, wins_ties=False)
+
+    def _of_edits(self, excerpt: Excerpt) -> None:
+        self._in_time(self._of_forward_pass, excerpt)
+
+    def of_dropped(self, call: Entry) -> None:
         """One with a NaN or an infinity, which the loop noticed, and ran no backward pass for."""
-        self._job, self._result = self._of_call(call, None)
-        explain_non_finite(self._result, self._spoilt_weight())
+        self._of_forward_pass(Excerpt.of_call(self._model, call), is_finite=False)
         self.has_non_finite = True
 
     def _spoilt_weight(self) -> str | None:
         return next((name for name, p in self._model.named_parameters() if not are_finite([p])), None)
 
-    def _of_call(self, call: SeenCall, factor: float | None) -> tuple[Job, Result]:
-        """`factor` is on the gradients that the loss gave, if it gave any."""
-        seeds = {name: seed * factor for name, seed in call.seeds.items()} if factor else {}
-        self._calls += 1
-        self._covered.update(map(id, call.module.parameters()))
-        with self._leaving_no_mark(), call.as_it_began():
-            model = call.as_model()
-            setup = own_setup(model, call.inputs)
-            given = [tensor for _, tensor in nest.tensors_in(call.inputs)]
-            if len(float_dtypes([*model.parameters(), *given])) > 1:
+    def _take(self, job: Job, result: Result, wins_ties: bool) -> None:
+        """The loop ran this program. If its copy does not, that is no fault of the loop's."""
+        if result.crash or (result.error and not result.has_fault):
+            error = result.crash.error if result.crash else result.error
+            self.findings.gap(
+                f"A copy of this step could not be run, so it was not checked.\n{error}", "forward"
+            )
+        elif self.has_non_finite or self._worst is None or _rank(result) < _rank(self._worst) + wins_ties:
+            self._job, self._worst = job, result
+
+    def _compare(
+        self,
+        excerpt: Excerpt,
+        seeds: Mapping[str, torch.Tensor] | None,
+        gradients: Mapping[torch.Tensor, torch.Tensor],
+        leaves: Sequence[torch.Tensor],
+    ) -> tuple[Job, Result]:
+        """`seeds` start its backward pass, and `gradients` are what that gave in the loop."""
+        with self._leaving_no_mark(), excerpt.as_it_began(leaves) as assembly:
+            program = assembly.program
+            inputs: Arguments = tuple(assembly.inputs), {}
+            setup = own_setup(program, inputs)
+            if len(float_dtypes([*program.parameters(), *assembly.inputs])) > 1:
                 setup["dtype"] = AS_BUILT
-            backward = factor is not None and (factor == 1 or are_finite(seeds.values()))
-            job = self._job_with({**setup, "autocast": call.autocast, "backward": backward})
-            own: dict[str, Any] = {
-                "loss": seeded_loss(seeds),
-                "seen": call.as_step(model, with_gradients=factor == 1),
-            }
-            recipe = self._recipe_of(model, is_whole=not call.name)
+            setup |= {"autocast": excerpt.autocast, "backward": bool(seeds)} | ({} if seeds else {"keep": []})
+            job, seen = self._job_with(setup), _as_seen(assembly, gradients)
+            recipe = recipe_of_program(program, self._folder) if self._folder else None
+            own: dict[str, Any] = {"loss": seeded_loss(seeds or {}), "seen": seen, "recipe": recipe}
 
             def side(wanted: Model) -> LocalWorker:
-                return LocalWorker(replace(source_of(model, call.inputs, None), recipe=recipe, **own))
+                return LocalWorker(replace(source_of(program, inputs, None), **own))
 
             _, history = compared(job, self._folder, None, side)
+        if seen.is_unmatched:
+            self.findings.gap(_DREW_OTHERWISE, "forward")
         history.latest.step, history.latest.drift = self.step, Drift()
         return job, history.latest
 
-    def _recipe_of(self, model: torch.nn.Module, is_whole: bool) -> str | None:
-        with contextlib.suppress(SetupError):  # the job will say that it cannot be copied
-            if self._folder:
-                duplicate = model_copy(model)
-                if is_whole:  # trainers wrap it for autocast, in ways that refuse to be pickled
-                    vars(duplicate).pop("forward", None)
-                return recipe_for("model", duplicate, self._folder)
-        return None
-
     def of_update(self, seen: SeenUpdate, optimizer: Any) -> None:
-        if self.has_non_finite or (not seen.obstacle and seen.is_skipped):
+        if self.has_non_finite:
             return
-        result = self._result = self._result or Result(self.step)
-        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
-        trained = [id(w) for w in weights_of(optimizer) if w.grad is not None]
-        if unseen := [f"`{names[each]}`" for each in trained if each in names and each not in self._covered]:
-            self._gaps[_UNSEEN.format(", ".join(first_few(unseen, 2)))] = None
         if seen.obstacle:
-            self._gaps[f"But the optimizer's update was not checked. {seen.obstacle}"] = None
+            self.findings.gap(f"The optimizer's update was not checked. {seen.obstacle}", UPDATE)
+            self.has_moved_weights = True
             return
-        labels = [names.get(id(w), f"outside_the_model_{n}") for n, w in enumerate(weights_of(optimizer))]
+        with self._leaving_no_mark():
+            try:
+                if seen.is_skipped:
+                    check_skipped_update(seen, optimizer, self.findings)
+                else:
+                    self._replay_update(seen, optimizer)
+            except SetupError:
+                raise
+            except Exception as error:
+                detail = (
+                    f"The update was not checked: the optimizer raises in float64.\n{describe_error(error)}"
+                )
+                self.findings.gap(detail, UPDATE)
+                self.has_moved_weights = True
+        is_spoilt = not are_finite(weights_of(optimizer))
+        self.has_non_finite = is_spoilt and explain_non_finite(self.findings.result, None)
+
+    def _replay_update(self, seen: SeenUpdate, optimizer: Any) -> None:
+        labels = [self.findings.name_of(weight) for weight in weights_of(optimizer)]
 
         def trainer(of: Any) -> Trainer:
             return Trainer({name: [w] for name, w in zip(labels, weights_of(of), strict=True)}, of)
 
-        with self._leaving_no_mark(), tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch:
             with Writer(scratch) as writer:
                 write_start(trainer(seen.as_it_was()), writer)
                 write_end(trainer(optimizer), writer, is_skipped=False)
             modules = [name for name, _ in self._model.named_modules()]
             request = update_request(Path(scratch), self._job.tolerance, modules, self._folder)
-            try:
-                replay = UpdateReplay(trainer(seen.in_float64()), request)
-                replay.run()
-            except Exception as error:
-                result.error = f"The optimizer raises in float64.\n{describe_error(error)}"
-                return
-            self._add_update(
-                result, Update(request, replay.reply, self._job.tolerance), optimizer, Path(scratch)
-            )
-        self.has_non_finite = not are_finite(weights_of(optimizer)) and explain_non_finite(result, None)
+            replay = UpdateReplay(trainer(seen.in_float64()), request)
+            replay.run()
+            self.has_moved_weights = any(row.moving for row in replay.reply.rows)
+            self._add_update(Update(request, replay.reply, self._job.tolerance), optimizer, Path(scratch))
 
-    def _add_update(self, result: Result, update: Update, optimizer: Any, scratch: Path) -> None:
-        job = self._job_with(own_setup(self._model, ((), {})))
-        self._job, setup = self._job if self._calls else job, asdict(setup_of(job))
+    def _add_update(self, update: Update, optimizer: Any, scratch: Path) -> None:
+        job, result = self._job_with(own_setup(self._model, ((), {}))), self.findings.result
+        self._job, setup = self._job if self._worst else job, asdict(setup_of(job))
         recipe = recipe_for("optimizer_class", type(optimizer), self._folder) if self._folder else None
         side = Description(setup, environment.describe(setup), {}, True, [], recipe, [])
+        result.calls = self._worst.calls if self._worst else {}
         result.add_update(
             update, side, job, script_runner("candidate", job, setup_of(job), job.model, scratch)
         )
 
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
+        """Nor on the other ranks, which would never join a copy's collective, or take it for their own."""
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise RuntimeError("It talks to other ranks, and each rank checks for itself.")
+
         random_state = RandomState(next(self._model.parameters(), torch.empty(0)).device)
-        try:
-            with callers_state_kept():
-                yield
-        finally:
-            random_state.restore()
+        group = torch.distributed.ProcessGroup if is_distributed() else None
+        with contextlib.ExitStack() as stack:
+            stack.callback(random_state.restore)
+            stack.enter_context(callers_state_kept())
+            for name in (name for name in (vars(group) if group else ()) if name.startswith(_COLLECTIVES)):
+                stack.enter_context(patch.object(group, name, refuse))
+            yield
 
     def tidy_up(self) -> None:
         if self._folder:
             drop_unused_pickles(self._folder)
 
     def report(self) -> Report:
-        assert self._result
-        gaps = () if self.has_fault or self.has_non_finite else self._gaps
-        result = replace(self._result, conclusion=" ".join(gaps)) if gaps else self._result
+        rest = self.findings.result
+        result = rest if self._worst is None else self._worst.followed_by(rest)
         history = History(self._job.tolerance.fail_on, result)
         history.notes = list(self._notes)
-        if self._calls > 1:
-            history.notes.append(f"{self._calls:,} calls of this step were checked, and the worst is shown.")
-        tables = finished_tables(self._job, history, self._started, self._folder)
+        if self._batches > 1:
+            history.notes.append(
+                f"{self._batches:,} backward passes of this step were checked, and the worst is shown."
+            )
+        return Report(finished_tables(self._job, history, self._started, self._folder), self._folder)
+
+    def write(self, report: Report) -> None:
         if self._folder:
-            write_tables(tables, self._folder)
-            write_views(tables, self._folder)
-        return Report(tables, self._folder)
+            write_tables(report._tables, self._folder)
+            write_views(report._tables, self._folder)
 
 
-def _is_distributed() -> bool:
+def _as_seen(assembly: Assembly, gradients: Mapping[torch.Tensor, torch.Tensor]) -> SeenStep:
+    results = {Key(STEP, 0, "output", name): values for name, values in assembly.results.items()}
+    for name, weight in assembly.program.named_parameters():
+        results |= {Key(STEP, 0, "param_grad", name): gradients[weight]} if weight in gradients else {}
+    return SeenStep(results, drew_alike=lambda program: program.drew_alike)
+
+
+def has_spoilt_outputs(call: Entry) -> bool:
+    """By a NaN or an infinity, other than a mask's."""
+    outputs = (tensor for tensor, _ in call.outputs.values())
+    return not all(
+        t.max() < torch.inf for t in outputs if t.is_floating_point() and not t.is_sparse and t.numel()
+    )
+
+
+def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 

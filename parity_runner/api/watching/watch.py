@@ -29,8 +29,9 @@ def watch(
 ) -> Watch:
     """A context in which some steps of your own training loop are checked. Its `reports` has one for each.
 
-    `at_steps` are counted from 1, and default to the first. `non_finite` also checks the first step with
-    a NaN or an infinity. The optimizer is found when it first steps, so name it only to leave others out.
+    `at_steps` are counted from 1 within the block. By default, each optimizer's first step that moves its
+    weights is checked. `non_finite` also checks the first step with a NaN or an infinity.
+    The optimizer is found when it first steps, so name it only to leave others out.
     `keys` are those of the config that say how to judge, such as `tolerance`.
     """
     if not isinstance(model, torch.nn.Module):
@@ -67,9 +68,9 @@ def _made(output_dir: str | PathLike[str]) -> Path:
     return Path(output_dir).absolute()
 
 
-def _steps_from(at_steps: Any, non_finite: bool) -> set[int]:
+def _steps_from(at_steps: Any, non_finite: bool) -> set[int] | None:
     if at_steps is None:
-        return set() if non_finite else {1}
+        return set() if non_finite else None
     steps = list(at_steps) if isinstance(at_steps, Iterable) else [at_steps]
     if not all(isinstance(step, numbers.Integral) and int(step) >= 1 for step in steps):
         raise ConfigError(f"at_steps={at_steps!r} is not valid: it must list whole numbers, counted from 1.")

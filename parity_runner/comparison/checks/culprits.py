@@ -96,6 +96,18 @@ class Culprits:
             else:
                 self.rows.append(row)
 
+    def add_row(self, item: Judged, row: Culprit) -> None:
+        """For a fault that no replay shows."""
+        same = self._by_place[item.place] = self._same_as(row) or row
+        same.modules = list(dict.fromkeys([*same.modules, *row.modules]))
+        self.rows += [row] if same is row else []
+
+    def followed_by(self, later: "Culprits") -> "Culprits":
+        both = Culprits(self.output_dir)
+        both.rows = sorted([*self.rows, *later.rows], key=lambda row: VERDICTS.index(row.verdict))
+        both._by_place = {**later._by_place, **self._by_place}
+        return both
+
     def _same_as(self, row: Culprit) -> Culprit | None:
         return next((each for each in self.rows if each.way == row.way), None)
 

@@ -366,6 +366,37 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def metadata_of(node: Any) -> dict[Any, Any]:
+    return node.metadata
+
+
+def set_function_mode(mode: Any, is_on: bool) -> None:
+    """Below the user's modes, which may end at any time. torch wants the default device's lowest of all."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    stack = [each for each in reversed(stack) if each is not mode]
+    if is_on:
+        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        stack.insert(sum(each is default_device for each in stack[:1]), mode)
+    for each in stack:
+        torch._C._push_on_torch_function_stack(each)
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(getattr(module, name) for name in kinds) or module._compiled_call_impl is not None
+
+
+def materialise(module: Any, args: Any, kwargs: Any) -> None:
+    """Give a lazy layer its weights, as the hook before its first call would."""
+    if hasattr(module, "_initialize_hook"):
+        module._infer_parameters(module, args, kwargs)
+
+
+def functional_call_site() -> tuple[Any, str]:
+    """The module and the name under which `torch.func.functional_call` looks its work up."""
+    return importlib.import_module("torch.nn.utils.stateless"), "_functional_call"
+
+
 def compiled_module_in(module: torch.nn.Module) -> torch.nn.Module:
     """The one that `torch.compile` wrapped, or else this one."""
     inner = module._modules.get("_orig_mod")

@@ -17,6 +17,7 @@ import torch
 from ..protocol.errors import without_the_middle
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_OUR_API = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "api", "watching") + os.sep
 _OUR_MODELS = os.path.join(_OURS, "models", "small_nets")
 _TORCH = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
 _MODEL_ENTRIES = ("run_step", "_call_again", "load_source")  # the frames above these are our caller's
@@ -51,7 +52,7 @@ _built_at: dict[int, str | None] = {}
 
 
 def _is_ours(path: str) -> bool:
-    return path.startswith(_OURS) and not path.startswith(_OUR_MODELS)
+    return path.startswith((_OURS, _OUR_API)) and not path.startswith(_OUR_MODELS)
 
 
 def is_called_by_us() -> bool:
@@ -81,7 +82,9 @@ def _only_passes_on(code: CodeType) -> bool:
 def source_line() -> str | None:
     """The innermost line of the model's own code that is running."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name not in _MODEL_ENTRIES:
+    while frame is not None:
+        if frame.f_code.co_name in _MODEL_ENTRIES and _is_ours(frame.f_code.co_filename):
+            break
         if not _is_library(frame.f_code.co_filename) and not _only_passes_on(frame.f_code):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back

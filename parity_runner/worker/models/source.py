@@ -25,11 +25,11 @@ class Batch:
 
 @dataclass
 class SeenStep:
-    """What a call did in the user's own loop. Its model is checked as it is, with no weight varied."""
+    """What a program did in the user's own loop. It is checked as it is, with no weight varied."""
 
-    restore_random_state: Callable[[], None]  # to what the call found
-    random_state_after: bytes
     results: dict[Key, torch.Tensor]
+    drew_alike: Callable[[Any], bool]  # whether a copy's last pass drew the loop's random numbers
+    is_unmatched: bool = False  # it did not, though nothing of ours had switched them off
 
 
 @dataclass

@@ -14,14 +14,18 @@ Around = Callable[[type, str, Callable[[], Any], Any], Any]
 _NOT_THE_USERS = ("torch.", "torchvision.", f"{__name__.rsplit('.', 2)[0]}.")
 
 
-def _function_classes() -> set[type]:
+def subclasses_of(base: type) -> set[type]:
     found: set[type] = set()
-    pending: list[type] = [torch.autograd.Function]
+    pending = [base]
     while pending:
         subclasses: list[type] = type.__subclasses__(pending.pop())
         found.update(subclasses)
         pending.extend(subclasses)
-    return {cls for cls in found if not str(cls.__module__).startswith(_NOT_THE_USERS)}
+    return found
+
+
+def is_the_users(cls: type) -> bool:
+    return not str(cls.__module__).startswith(_NOT_THE_USERS)
 
 
 def _wrapped(cls: type, phase: str, original: Callable[..., Any], around: Around) -> Any:
@@ -36,7 +40,7 @@ def _wrapped(cls: type, phase: str, original: Callable[..., Any], around: Around
 def around_custom_functions(around: Around) -> Iterator[None]:
     # `apply` is often bound to a name at import, but it looks these two up on every call.
     with contextlib.ExitStack() as undo:
-        for cls in _function_classes():
+        for cls in filter(is_the_users, subclasses_of(torch.autograd.Function)):
             for phase in ("forward", "backward"):
                 method = vars(cls).get(phase)
                 if isinstance(method, staticmethod):

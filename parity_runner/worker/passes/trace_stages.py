@@ -194,13 +194,15 @@ class TraceStages:
 
     def _account_for_the_loop(self) -> None:
         """Its own results count as one more run's, if it drew the same random numbers as ours do."""
-        seen, device, states = self._placed.source.seen, devices.of(self._placed.device), []
-        results = self._repeated.run_step(None, before_backward=lambda: states.append(device.random_state()))
-        if seen and states == [seen.random_state_after]:
+        seen, results = self._placed.source.seen, self._repeated.run_step(None)
+        assert seen
+        if seen.drew_alike(self._placed.model):
             results.tensors.update(
                 {key: theirs for key, theirs in seen.results.items() if key in results.tensors}
             )
             self._account_for("the loop itself", results, self._repeated)
+        elif self._placed.draws == "replayed":
+            seen.is_unmatched = True
         else:
             self._placed.note(
                 "The loop drew other random numbers than its copy, so only the copy was checked."
@@ -337,7 +339,8 @@ class TraceStages:
         def run() -> None:
             self._runs.scatter = other_scatter(stepper)
 
-        if not self._placed.execution.sees_ops and self._placed.job["mode"] == "train":
+        is_converted = not self._placed.execution.sees_ops or self._summary.side.self_compiled
+        if is_converted and self._placed.job["mode"] == "train" and not self._placed.source.seen:
             self._stage(SCATTER, "checking the strength of its dropout", run)
 
     def _find_overwrites(self) -> None:

@@ -17,7 +17,7 @@ _WAYS = (
 
 
 def draw_sharing(setups: Sequence[Mapping[str, Any]], can_watch_ops: bool) -> str:
-    """The best way that every side allows."""
+    """The best way that every side allows. The ops of a model that compiles itself cannot be watched."""
     limits = [EXECUTIONS[setup["execution"]].draws for setup in setups]
     limits += ["unfused" for setup in setups if setup["device"] != "cpu"]
     limits += [] if can_watch_ops else ["off"]

@@ -193,7 +193,9 @@ class Prepare(Request[bool]):
             trace,
             dtypes=[setup["dtype"] for setup in setups],
             built_dtypes=candidate.built_dtypes,
-            draws=draw_sharing(setups, candidate.can_watch_ops and can_watch_ops),
+            draws=draw_sharing(
+                setups, candidate.can_watch_ops and can_watch_ops and not candidate.self_compiled
+            ),
             leaves_cpu=any(setup["device"] != "cpu" for setup in setups),
             shared=candidate.state or [],
         )

@@ -253,11 +253,8 @@ class PlacedModel:
             self._programs_with_dropout.forget()
 
     def reseed(self) -> None:
-        if self.source.seen:
-            self.source.seen.restore_random_state()
-        else:
-            seed_everything(self.seed)
-            devices.of(self.device).seed(self.seed)
+        seed_everything(self.seed)
+        devices.of(self.device).seed(self.seed)
 
     def initial_parameter(self, name: str) -> torch.Tensor | None:
         if name in self._set_by_mode:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..base import compat
-from ..base.tensors import dense, is_strided, overwrite
+from ..base.tensors import dense, is_complex, is_strided, overwrite
 
 
 class Snapshot:
@@ -32,6 +32,14 @@ class Snapshot:
     def has_changed(self, tensor: torch.Tensor) -> bool:
         return not any(own is tensor and torch.equal(dense(own), initial) for own, initial in self._tensors)
 
+    def settings(self) -> list[tuple[str, Any]]:
+        """Its flags, numbers and buffers, which a loop may change between two calls."""
+        plain = [(n, v) for n, v in self._attributes.items() if isinstance(v, (bool, int, float, str))]
+        values = {id(tensor): initial for tensor, initial in self._tensors if not is_complex(tensor)}
+        buffers = next((items for each, items in self._contents if each is self._attributes["_buffers"]), [])
+        changing = [(name, b) for name, b in buffers if id(b) in values and self.has_changed(b)]
+        return [*plain, *((name, values[id(buffer)]) for name, buffer in changing)]
+
     def restore(self) -> None:
         attributes = vars(self._module)
         attributes.clear()
@@ -54,6 +62,10 @@ def _is_container(value: Any) -> bool:
 
 def _items(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items()) if isinstance(container, dict) else [(None, each) for each in container]
+
+
+def refill(container: Any, copy: Any) -> None:
+    _refill(container, _items(copy))
 
 
 def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:

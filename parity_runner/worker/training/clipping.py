@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Iterator
+from typing import Callable, Iterable, Iterator
 
 import numpy as np
+import torch
 
 from ..base.tensors import dtype_name
 from ..protocol.formats import Precision, narrowest
@@ -21,21 +22,32 @@ _ORDER_MARGIN = 1.5  # over the error of the plainest norm
 
 def clipped_gradients(recorded: RecordedUpdate, trainer: Trainer) -> Iterator[tuple[Key, Change]]:
     """Once the trainer has prepared the same gradients."""
-    of_norm = _error_of_plainest_norm(recorded, trainer) if trainer.clip_grad_norm else 0.0
+    in_norm = (recorded[key] for key in recorded.keys_by_role[GRADIENT]) if trainer.clip_grad_norm else ()
+    roundings = roundings_of_clipping(in_norm, trainer.loss_scale or 1, trainer.dtype)
     for key in (key for key in recorded.keys_by_role[CLIPPED] if 0 not in recorded.entries[key]["shape"]):
         stored = recorded[key]
-        precision = Precision.of(narrowest(dtype_name(stored), trainer.dtype))
-        roundings = Roundings(precision, 2, _ROUNDINGS * precision.unit + _ORDER_MARGIN * of_norm)
-        yield key, Change(stored, recorded.counterpart(trainer, key), None, roundings)
+        yield key, Change(stored, recorded.counterpart(trainer, key), None, roundings(dtype_name(stored)))
 
 
-def _error_of_plainest_norm(recorded: RecordedUpdate, trainer: Trainer) -> float:
+def roundings_of_clipping(
+    in_norm: Iterable[torch.Tensor], scale: float = 1, own_dtype: str = "float64"
+) -> Callable[[str], Roundings]:
+    """By a gradient's dtype. `in_norm` are those whose norm was taken, and `own_dtype` is the judge's."""
+    of_norm = _error_of_plainest_norm(in_norm, scale, own_dtype)
+
+    def roundings(dtype: str) -> Roundings:
+        precision = Precision.of(narrowest(dtype, own_dtype))
+        return Roundings(precision, 2, _ROUNDINGS * precision.unit + _ORDER_MARGIN * of_norm)
+
+    return roundings
+
+
+def _error_of_plainest_norm(gradients: Iterable[torch.Tensor], scale: float, own_dtype: str) -> float:
     """Adding the squares one by one loses the smallest. torch's CPU kernels come near that."""
     lost = total = 0.0
-    for key in recorded.keys_by_role[GRADIENT]:
-        stored = recorded[key]
-        squares = (stored.double() / (trainer.loss_scale or 1)).reshape(-1).numpy() ** 2
-        accumulator = "float64" if dtype_name(stored) == trainer.dtype == "float64" else "float32"
+    for stored in gradients:
+        squares = (stored.double() / scale).reshape(-1).numpy() ** 2
+        accumulator = "float64" if dtype_name(stored) == own_dtype == "float64" else "float32"
         with np.errstate(all="ignore"):
             plain = float(np.cumsum(squares, dtype=accumulator)[-1:].sum())
             lost, total = lost + abs(plain - squares.sum()), total + squares.sum()

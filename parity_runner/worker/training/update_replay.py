@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any, Callable, Iterator, Sequence
 
+import torch
+
 from ..base import compat, devices
 from ..base.statistics import measure
 from ..base.tensors import dense, dtype_name, is_real
@@ -110,24 +112,26 @@ class UpdateReplay:
         return Roundings(precision, sides_that_round * stores, precision.accumulator_unit * memory)
 
     def _row(self, key: Key, change: Change) -> UpdateRow:
-        stored, (error, allowance) = self._recorded[key], change.worst()
-        row = UpdateRow(
-            weight=key.module,
-            role=key.role,
-            slot=key.name,
-            shape=list(stored.shape),
-            dtype=dtype_name(stored),
-            statistics=measure(stored, change.true, dtype_name(stored), self._request.closeness),
-            error=error,
-            allowance=allowance,
-            visible=change.smallest_visible_fault(),
-        )
-        if key.role == AFTER:
-            row.moving, row.lost = (
-                int((change.change != 0).sum()),
-                0 if change.is_kept else int(change.lost().sum()),
-            )
-        return replace(row, pattern=change.pattern()) if _is_wrong(row) else row
+        return row_of(key, self._recorded[key], change, self._request.closeness)
+
+
+def row_of(key: Key, stored: torch.Tensor, change: Change, closeness: Sequence[Sequence[float]]) -> UpdateRow:
+    error, allowance = change.worst()
+    row = UpdateRow(
+        weight=key.module,
+        role=key.role,
+        slot=key.name,
+        shape=list(stored.shape),
+        dtype=dtype_name(stored),
+        statistics=measure(stored, change.true, dtype_name(stored), closeness),
+        error=error,
+        allowance=allowance,
+        visible=change.smallest_visible_fault(),
+    )
+    if key.role == AFTER:
+        row.moving = int((change.change != 0).sum())
+        row.lost = 0 if change.is_kept else int(change.lost().sum())
+    return replace(row, pattern=change.pattern()) if _is_wrong(row) else row
 
 
 def _is_wrong(row: UpdateRow) -> bool:

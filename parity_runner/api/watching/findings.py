@@ -1,0 +1,68 @@
+"""What a step's checks find beside its programs: about its gradients, its optimizer's state and its gaps."""
+
+import torch
+
+from ...comparison.checks.culprits import Culprit
+from ...comparison.result import Result
+from ...config.schema import Tolerance
+from ...judge.combine import Judged
+from ...judge.evidence import Finding
+from ...judge.gaps import gap
+from ...judge.policy import is_exempt, rule_for
+from ...judge.updates import UPDATE, assess_update, observation_of
+from ...worker.base.tensors import on_cpu
+from ...worker.protocol.keys import CallId
+from ...worker.training.allowance import Change, Roundings
+from ...worker.training.update_record import CLIPPED, update_key
+from ...worker.training.update_replay import row_of
+
+
+class StepFindings:
+    def __init__(self, model: torch.nn.Module, step: int, tolerance: Tolerance) -> None:
+        self.result, self._tolerance = Result(step), tolerance
+        self._names: dict[torch.Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+
+    def name_of(self, weight: torch.Tensor) -> str:
+        return self._names.setdefault(weight, f"outside_the_model_{len(self._names)}")
+
+    def note(self, text: str) -> None:
+        self.result.notes.append(text)
+
+    def gap(self, detail: str, phase: str = "backward") -> None:
+        if all(item.finding.detail != detail for item in self.result.judged):
+            self.result.judged.append(gap(phase, "unchecked", detail))
+
+    def fault(
+        self, weight: torch.Tensor, role: str, slot: str, finding: Finding, op: str, source: str | None
+    ) -> None:
+        module, _, name = self.name_of(weight).rpartition(".")
+        call, label = CallId(module, 0), f"{name}.{slot}" if slot else name
+        self._add(
+            Judged.of_call(call, role, label, UPDATE, finding, is_exempt(self._tolerance, call)), op, source
+        )
+
+    def gradient(
+        self, weight: torch.Tensor, true: torch.Tensor, roundings: Roundings, op: str, source: str | None
+    ) -> Judged:
+        """Judge `weight.grad`, which `op` has just left. Only a fault gets a row."""
+        assert weight.grad is not None
+        stored = on_cpu(weight.grad)
+        row = row_of(
+            update_key(self.name_of(weight), CLIPPED), stored, Change(stored, true, None, roundings), ()
+        )
+        seen = observation_of(row)
+        # There is no reference's run to give a fixed tolerance its meaning.
+        rule = rule_for(self._tolerance, seen.owner.module)._replace(policy="calibrated")
+        finding, exempt = assess_update(row, rule, (), draws=False), is_exempt(self._tolerance, seen.owner)
+        item = Judged(seen.key, seen.owner, UPDATE, finding, seen, exempt, CLIPPED)
+        if item.is_fault:
+            self._add(item, op, source)
+        return item
+
+    def _add(self, item: Judged, op: str, source: str | None) -> None:
+        self.result.judged.append(item)
+        if item.is_fault:
+            found = item.finding
+            row = Culprit(found.verdict, found.cause, [item.owner.module], None, UPDATE, source, op)
+            row.error, row.allowance = found.error, found.allowance
+            self.result.culprits.add_row(item, row)

@@ -1,0 +1,295 @@
+"""The way from a backward pass to the update: accumulation, unscaling, clipping, and the loop's own edits."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...judge import thresholds
+from ...judge.evidence import Finding
+from ...wording import number, some_names
+from ...worker.base import compat
+from ...worker.base.frames import source_line
+from ...worker.base.tensors import dense, dtype_name, is_readable, on_cpu
+from ...worker.protocol.formats import Precision
+from ...worker.training.allowance import Roundings
+from ...worker.training.clipping import roundings_of_clipping
+from ...worker.training.update_record import CLIPPED
+from .backward_pass import BackwardPass
+from .excerpt import Excerpt
+from .findings import StepFindings
+from .finite import are_finite
+from .tape import GIVEN, Tape, Use
+
+_LEAST_SCALED_LIMIT = 1e-3  # of the scale. A limit that is lower still was not multiplied by it.
+_UNSCALE_FIRST = "Call the scaler's `unscale_` first."
+_UNSEEN_EDIT = (
+    "{} changed in a way that could not be followed, such as in a hook, a compiled function or an array. "
+    "Use torch's own ops for that in the loop, or a torch.optim.Optimizer that is not compiled."
+)
+_STILL_SCALED = "It is {:g} times the loss's gradient. Use the scaler for both `backward` and `step`."
+_EDITED = "It was changed while it was still scaled by {:g}, and is off by {} of its size. " + _UNSCALE_FIRST
+_BY_NUMBERS = "The loop changes scaled gradients by numbers that it took from them. " + _UNSCALE_FIRST
+_STALLED = "Its sum over the batches is {:.0%} off in {}. Add them up in float32."
+_CARRIED = "{} still held a gradient from before this step, and the update took the sum."
+_RANKS = "The sum of the gradients over the ranks was taken as given."
+
+
+@dataclass
+class _Gradient:
+    start: Use | None = None  # as it was when it was last accounted for
+    tensor: torch.Tensor | None = None  # the tape knows it only while it is held
+    scale: float | None = None  # that it still carries. None if it is empty, or from before this step.
+    total: torch.Tensor | None = None  # of what was added, if its own dtype is narrow
+    # These count only if an optimizer takes it. A GAN leaves gradients in its critic that it then drops.
+    faults: list[tuple[Finding, str, str | None]] = field(default_factory=list)
+    is_unseen: bool = False
+    is_carried: bool = False
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        return self.start and self.start.entry.values
+
+
+class GradientPath:
+    def __init__(
+        self,
+        tape: Tape,
+        model: torch.nn.Module,
+        findings: StepFindings,
+        check_edits: Callable[[Excerpt], None],
+    ) -> None:
+        self._tape, self._model, self._findings, self._check_edits = tape, model, findings, check_edits
+        self._gradients: dict[torch.Tensor, _Gradient] = {}
+        self._weights: dict[torch.Tensor, Use] = {}  # that the loop may update by hand
+        self.knows_scale = False  # the loop has asked for it, and so may allow for it itself
+
+    def before_backward(self, seen: BackwardPass) -> None:
+        self._settle()
+        for leaf in filter(is_readable, seen.leaves):
+            if leaf not in self._gradients:
+                self._follow(leaf).is_carried = _has_values(leaf.grad)
+
+    def after_backward(self, seen: BackwardPass, scale: float, is_summed_over_ranks: bool) -> None:
+        for leaf, added in seen.gradients.items():
+            if leaf not in self._gradients:
+                continue
+            own = self._gradients[leaf]
+            if own.scale not in (None, scale) and not self.knows_scale:
+                detail = f"It adds up gradients that were scaled by {own.scale:g} and by {scale:g}."
+                own.faults.append((Finding("mismatch", "scaled", detail), "backward", source_line()))
+            own.scale = scale
+            if not is_summed_over_ranks and leaf.grad is not None and are_finite([own.values, added]):
+                self._check_sum(leaf, own, added)
+            self._follow(leaf)
+        if is_summed_over_ranks:
+            self._findings.note(_RANKS)
+
+    def _check_sum(self, leaf: torch.Tensor, own: _Gradient, added: torch.Tensor) -> None:
+        assert leaf.grad is not None
+        true = _wide(added) + (0 if own.values is None else _wide(own.values))
+        if compat.accumulation_hooks_of(leaf):
+            own.is_unseen |= not torch.equal(on_cpu(leaf.grad), true.to(on_cpu(leaf.grad).dtype))
+            return
+        if not torch.equal(_wide(leaf.grad), true) and are_finite([true.to(dense(added).dtype)]):
+            self._findings.gradient(leaf, true, _roundings(added), "AccumulateGrad", source_line())
+        if _roundings(added).precision.is_narrow:
+            own.total = true.float() if own.total is None else own.total + on_cpu(added)
+
+    def clip(
+        self, run: Callable[[], Any], weights: list[torch.Tensor], limit: float, norm: float | None
+    ) -> None:
+        """By value, if there is no `norm`. It is held against the formula, and not against torch's code."""
+        weights, op = (
+            [w for w in weights if w.grad is not None],
+            "clip_grad_value_" if norm is None else "clip_grad_norm_",
+        )
+        self._settle(weights)
+        before = [self._gradients[weight].values for weight in weights]
+        if not run():
+            return
+        given = [each for each in before if each is not None]
+        if given and len(given) == len(weights) and are_finite(given) and limit < math.inf:
+            sizes = torch.stack([_size_of(each, norm or math.inf) for each in given])
+            size = float(torch.linalg.vector_norm(sizes, norm or math.inf))
+            roundings = roundings_of_clipping(map(on_cpu, given) if norm else ())
+            for weight, values in zip(weights, map(_wide, given), strict=True):
+                true = (
+                    values.clamp(-limit, limit) if norm is None else values * min(1.0, limit / (size + 1e-6))
+                )
+                if true.numel():
+                    self._findings.gradient(
+                        weight, true, roundings(dtype_name(dense(weight))), op, source_line()
+                    )
+                self._note_scaled_clip(self._gradients[weight], limit, size, op)
+        for weight in weights:
+            self._follow(weight).total = None
+
+    def _note_scaled_clip(self, own: _Gradient, limit: float, size: float, op: str) -> None:
+        scale = own.scale or 1.0
+        allows_for_it = self.knows_scale and limit >= _LEAST_SCALED_LIMIT * scale
+        if scale != 1 and size > limit * min(1.0, scale) and not allows_for_it:
+            detail = f"It was clipped while it was still scaled by {scale:g}. {_UNSCALE_FIRST}"
+            own.faults.append((Finding("mismatch", "scaled", detail), op, source_line()))
+
+    def unscale(self, run: Callable[[], Any], weights: list[torch.Tensor], scale: float) -> None:
+        weights = [weight for weight in weights if weight.grad is not None]
+        self._settle(weights)
+        if not run():
+            return
+        for weight in weights:
+            own = self._gradients[weight]
+            if own.values is not None and own.values.numel() and are_finite([own.values]):
+                self._findings.gradient(
+                    weight, _wide(own.values) / scale, _roundings(own.values), "unscale_", source_line()
+                )
+            self._divide(own, scale)
+            self._follow(weight)
+
+    def _divide(self, own: _Gradient, scale: float) -> None:
+        own.scale = own.scale and own.scale / scale
+        own.total = None if own.total is None else own.total / scale
+
+    def before_update(self, weights: list[torch.Tensor], unscales_by: float | None) -> None:
+        """A fused optimizer may do the unscaling itself."""
+        weights = [weight for weight in weights if weight.grad is not None]
+        self._settle(weights)
+        self._stop_following_weights()
+        for weight, own in ((weight, self._gradients[weight]) for weight in weights):
+            self._check_total(weight, own)
+            self._divide(own, unscales_by or 1.0)
+            if not math.isclose(own.scale or 1.0, 1) and not self.knows_scale:
+                detail = _STILL_SCALED.format(own.scale)
+                own.faults.append((Finding("mismatch", "scaled", detail), "step", source_line()))
+            for finding, op, source in own.faults[:1]:
+                self._findings.fault(weight, CLIPPED, "", finding, op, source)
+        if unseen := [self._findings.name_of(w) for w in weights if self._gradients[w].is_unseen]:
+            self._findings.gap(_UNSEEN_EDIT.format(f"The gradient of {some_names(unseen)}"))
+        if carried := [self._findings.name_of(w) for w in weights if self._gradients[w].is_carried]:
+            self._findings.note(_CARRIED.format(some_names(carried)))
+        self._tape.forget(own.tensor for own in map(self._gradients.pop, weights) if own.tensor is not None)
+
+    def _check_total(self, weight: torch.Tensor, own: _Gradient) -> None:
+        """Each addition may be right, and many of them in a narrow dtype still stall."""
+        if own.total is not None and own.values is not None and bool(own.total.any()):
+            error = float((_wide(own.values) - own.total).norm() / own.total.norm())
+            if math.inf > error > thresholds.STALLED_RMS:
+                detail = _STALLED.format(error, dtype_name(own.values))
+                own.faults.append((Finding("precision_loss", "accumulator", detail), "AccumulateGrad", None))
+
+    # What the loop does by hand
+
+    def follow_weights(self) -> None:
+        """While no optimizer has shown itself."""
+        trained = [weight for weight in self._gradients if is_readable(weight)]
+        self._weights = {weight: self._tape.follow(weight) for weight in trained}
+
+    def _stop_following_weights(self) -> None:
+        self._tape.forget(self._weights)
+        self._weights = {}
+
+    def after_update_by_hand(self) -> None:
+        excerpt, unseen = Excerpt(self._model), []
+        for weight, start in self._weights.items():
+            if not _are_equal(weight, start.entry.values):
+                name, use = self._findings.name_of(weight), self._tape.use_of(weight, as_values=True)
+                if _is_computed(use):
+                    excerpt.add(name, use, weight.detach().clone())
+                else:
+                    unseen.append(name)
+        self._stop_following_weights()
+        if unseen:
+            self._findings.gap(_UNSEEN_EDIT.format(some_names(unseen)), "update")
+        if excerpt.roots:
+            self._check_edits(excerpt)
+
+    def _settle(self, wanted: Sequence[torch.Tensor] = ()) -> None:
+        """Account for all that has happened to the gradients since the last look. `wanted` are needed now."""
+        excerpt, edited = Excerpt(self._model), []
+        for weight in dict.fromkeys([*self._gradients, *wanted]):
+            own, now = self._gradients.setdefault(weight, _Gradient()), weight.grad
+            if now is not None and now is own.tensor and _are_equal(now, own.values):
+                continue
+            if now is None or not _has_values(now):
+                self._gradients[weight] = _Gradient()
+            elif _is_computed(use := self._tape.use_of(now)):
+                excerpt.add(
+                    f"{self._findings.name_of(weight)}.grad",
+                    use._replace(has_graph=False),
+                    now.detach().clone(),
+                )
+                edited.append(weight)
+            elif not _are_equal(now, own.values):
+                own.is_unseen = True
+        if edited and are_finite(excerpt.results.values()):
+            self._check_scaled_edits(excerpt, edited)
+            self._check_edits(excerpt)
+        for weight, own in self._gradients.items():
+            own.total = None if weight in set(edited) else own.total
+            if weight.grad is not own.tensor or not _are_equal(weight.grad, own.values):
+                self._follow(weight)
+
+    def _check_scaled_edits(self, excerpt: Excerpt, edited: list[torch.Tensor]) -> None:
+        """An edit may come before the unscaling only if the order makes no difference, as for a mean."""
+        scales = {
+            own.start.entry: own.scale
+            for own in self._gradients.values()
+            if own.start and own.scale not in (None, 1)
+        }
+        scaled = [weight for weight in edited if self._gradients[weight].scale not in (None, 1)]
+        if not scaled or self.knows_scale or excerpt.states:
+            return
+        if any(self._tape.has_left_torch(entry) for entry in scales):
+            self._findings.gap(_BY_NUMBERS)
+        with excerpt.as_it_began() as assembly:
+            factors = {position: scales.get(entry) for entry, position in assembly.input_of.items()}
+            unscaled = assembly.program(
+                *(
+                    each / scale if (scale := factors[n]) else each.clone()
+                    for n, each in enumerate(assembly.inputs)
+                )
+            )
+        for weight in scaled:
+            own, name = self._gradients[weight], f"{self._findings.name_of(weight)}.grad"
+            actual, wanted = _wide(excerpt.results[name]), _wide(unscaled[name]) * (own.scale or 1.0)
+            error = float((actual - wanted).norm() / wanted.norm())
+            if error > thresholds.GROSS:
+                entry = excerpt.roots[name].writer or excerpt.roots[name].entry
+                detail = _EDITED.format(own.scale, number(error))
+                own.faults.append((Finding("mismatch", "scaled", detail), "an edit by hand", entry.source))
+
+    def _follow(self, weight: torch.Tensor) -> _Gradient:
+        own = self._gradients.setdefault(weight, _Gradient())
+        own.tensor = weight.grad
+        own.start = None if own.tensor is None else self._tape.follow(own.tensor)
+        return own
+
+
+def _is_computed(use: Use) -> bool:
+    return use.entry.kind != GIVEN or use.writer is not None
+
+
+def _has_values(gradient: torch.Tensor | None) -> bool:
+    return gradient is not None and bool(dense(gradient).any())
+
+
+def _are_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    if first is None or second is None or first.shape != second.shape:
+        return first is second
+    ours, theirs = dense(first), dense(second).to(first.device)
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return on_cpu(tensor).double()
+
+
+def _size_of(gradient: torch.Tensor, norm: float) -> torch.Tensor:
+    values = _wide(gradient.abs() if gradient.is_complex() else gradient)
+    return torch.linalg.vector_norm(values, norm) if values.numel() else values.sum()
+
+
+def _roundings(like: torch.Tensor) -> Roundings:
+    return Roundings(Precision.of(dtype_name(dense(like))), stores=2)

@@ -1,0 +1,95 @@
+"""Where a call can leave a tensor without returning it, as an auxiliary loss or a hook's feature is left."""
+
+import contextlib
+import functools
+import inspect
+import os
+import types
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...worker.base import nest
+
+Place = tuple[str, int]  # a holder and the path within it, and which of the new tensors there
+
+_CONTAINERS = (list, dict, deque)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LONGEST = 1000  # items. A longer container is a data set or a vocabulary.
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
+
+
+def named_by(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """What the code of a module's layers, and of their hooks, takes from its closure or its globals."""
+    for path, layer in module.named_modules():
+        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+        kept = [
+            each for each in vars(layer).values() if isinstance(each, types.FunctionType | functools.partial)
+        ]
+        for number, function in enumerate([inspect.getattr_static(type(layer), "forward"), *hooks, *kept]):
+            for name, value in _variables_of(function):
+                yield f"{path} {number} {name}", value
+
+
+def _variables_of(function: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(function, functools.partial):
+        yield from (
+            (str(name), value) for name, value in nest.packed(function.args, function.keywords).items()
+        )
+        function = function.func
+    if not isinstance(function, types.FunctionType):
+        yield "self", getattr(function, "__self__", function)
+        return
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_filename.startswith(_TORCH):
+        return
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the name is not yet bound
+            yield name, cell.cell_contents
+    yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
+
+
+def holders_outside(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Containers, and objects' attributes, that a copy of the module may share with it."""
+    for label, value in named_by(module):
+        attributes = {} if isinstance(value, types.ModuleType) else getattr(value, "__dict__", {})
+        inner = [
+            (f"{label}.{name}", each) for name, each in attributes.items() if name not in _OF_EVERY_MODULE
+        ]
+        for name, each in [(label, value), (f"{label}.", attributes), *inner]:
+            if isinstance(each, _CONTAINERS) and len(each) < _LONGEST:
+                yield name, each
+
+
+def _held_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for label, holder in [
+        *((path, vars(each)) for path, each in module.named_modules()),
+        *holders_outside(module),
+    ]:
+        for name, value in list(holder.items()) if isinstance(holder, dict) else [("", list(holder))]:
+            if name not in _OF_EVERY_MODULE and not (
+                isinstance(value, _CONTAINERS) and len(value) > _LONGEST
+            ):
+                # A list may have grown since, so a place in it is told by the order of arrival.
+                yield from (
+                    (f"{label} {name} {path}".rstrip("0123456789"), t) for path, t in nest.tensors_in(value)
+                )
+
+
+class LeftBehind:
+    """Made before a call, it lists the tensors that have appeared in the holders since."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module, self._before = module, {id(tensor): tensor for _, tensor in _held_tensors(module)}
+
+    def found(self) -> dict[Place, torch.Tensor]:
+        counts: Counter[str] = Counter()
+        found = {}
+        for label, tensor in _held_tensors(self._module):
+            if id(tensor) not in self._before:
+                found[label, counts[label]] = tensor
+                counts[label] += 1
+        return found

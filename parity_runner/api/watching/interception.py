@@ -1,0 +1,283 @@
+"""Getting between the loop and torch, for as long as a tape is wanted."""
+
+import contextlib
+import functools
+import inspect
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...worker.base import compat, nest
+from ...worker.base.frames import describe_error
+from ...worker.observe.custom_functions import is_the_users, subclasses_of
+from .holders import named_by
+from .program import ByName
+from .tape import CALL, FUNCTION, OP, Entry, Recording, Tape
+
+_TAKES_VALUES_OUT = re.compile(r"item|tolist|numpy|__(array|float|int|index|bool|dlpack)__")
+_IS_NO_ARITHMETIC = re.compile(
+    r"backward|retain_grad|size|dim|numel|is_\w+|stride|data_ptr|untyped_storage|element_size|_has_compatible\w+"
+    r"|__(deepcopy|reduce_ex|setstate|repr|format|len|hash|dir)__"
+)
+_WRITES = re.compile(
+    r"[a-z]\w*_|_[a-z]\w*_|register_hook|__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))__"
+)
+_VIEWS = ("T", "mT", "H", "mH", "data", "real", "imag")  # the attributes of a tensor that are its values
+_PASSED_THROUGH = ("CheckpointFunction", "_DDPSink")  # torch's own, whose inner ops stand for them
+_ABSENT = object()
+
+
+class Interception(TorchFunctionMode):
+    """A module's call is one entry, and inside it the loop runs with nothing of ours in the way."""
+
+    def __init__(self, model: torch.nn.Module, on_forward: Callable[..., Any]) -> None:
+        """`on_forward(module, run, args, kwargs)` hears of a `forward` that is called directly."""
+        super().__init__()
+        self.tape, self._model, self._on_forward = Tape(), model, on_forward
+        self.is_busy = False  # inside an entry or a backward pass, or in a check
+        self.is_engaged = False
+        self.failure: str | None = None  # of our own, while recording
+        self._running: Entry | None = None  # a function, if it has called no module just now
+        self._is_on = self._is_handling = False
+        self._patches: list[tuple[type, Any, Any]] = []  # a class, and what it had and now has as `forward`
+        self._thread = threading.get_ident()
+
+    # Switching
+
+    def engage(self, step: int, is_thorough: bool) -> None:
+        if not self.is_engaged or is_thorough or self.tape.is_thorough:
+            self._set_patches(False)
+            self._patches, self._thread = self._new_patches(is_thorough), threading.get_ident()
+            self._set_patches(True)
+            self.tape.generators = [v for _, v in named_by(self._model) if isinstance(v, torch.Generator)]
+        self.tape.step, self.tape.is_thorough, self.is_engaged = step, is_thorough, True
+        self.listen(True)
+
+    def disengage(self) -> None:
+        self.listen(False)
+        if self.is_engaged:
+            self._set_patches(False)
+            self._patches, self.is_engaged = [], False
+            self.tape.clear()
+
+    def listen(self, is_on: bool) -> None:
+        """While one of the mode's own ops runs, torch has taken it off the stack, and will put it back."""
+        if is_on != self._is_on and not self._is_handling and threading.get_ident() == self._thread:
+            self._is_on = is_on
+            compat.set_function_mode(self, is_on)
+
+    @property
+    def records(self) -> bool:
+        return self.is_engaged and threading.get_ident() == self._thread and not compat.is_in_func_transform()
+
+    @contextlib.contextmanager
+    def paused(self, unpatches: bool = False) -> Iterator[None]:
+        """A compiler would see our patches, and compile again once they are gone."""
+        was_busy, was_on, self.is_busy = self.is_busy, self._is_on, True
+        self.listen(False)
+        patches, self._patches = self._patches, [] if unpatches else self._patches
+        _apply(patches if unpatches else [], False)
+        try:
+            yield
+        finally:
+            _apply(patches if unpatches else [], True)
+            self.is_busy, self._patches = was_busy, patches
+            self.listen(was_on)
+
+    def _set_patches(self, are_on: bool) -> None:
+        _apply(self._patches, are_on)
+
+    def _new_patches(self, is_thorough: bool) -> list[tuple[type, Any, Any]]:
+        """`apply` is often bound to a name at import, but it looks `forward` up on every call."""
+        functions = subclasses_of(torch.autograd.Function)
+        patches = [
+            self._patch_of(each)
+            for each in functions
+            if is_the_users(each) or each.__name__ in _PASSED_THROUGH
+        ]
+        for kind in {type(module) for module in self._model.modules()} if is_thorough else ():
+            forward = vars(kind).get("forward")
+            if inspect.isfunction(forward) and not kind.__module__.startswith("torch."):
+                patches.append((kind, forward, self._wrapped(forward, kind)))
+        return patches
+
+    def _patch_of(self, kind: Any) -> tuple[type, Any, Any]:
+        own = getattr(kind.forward, "before_watch", kind.forward)  # it may inherit one that is patched
+        wrapper = self._wrapped(own, kind)
+        return kind, vars(kind).get("forward", _ABSENT), staticmethod(wrapper)
+
+    def noting_new_functions(self) -> Any:
+        """A context in which one that is defined or imported in the midst of a step is patched too."""
+
+        def on_subclass(kind: type, **kwargs: Any) -> None:
+            super(torch.autograd.Function, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
+            if self._patches and is_the_users(kind):
+                self._patches.append(self._patch_of(kind))
+                _apply(self._patches[-1:], True)
+
+        return patch.object(torch.autograd.Function, "__init_subclass__", classmethod(on_subclass))
+
+    def _wrapped(self, original: Callable[..., Any], kind: type) -> Callable[..., Any]:
+        """A trainer may keep the wrapper as the model's own `forward`, so it holds us weakly."""
+        owner = weakref.ref(self)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            own = None if torch.compiler.is_compiling() else owner()
+            if own is None or own.is_busy or not own.records:
+                return original(*args, **kwargs)
+            around = own._forward if issubclass(kind, torch.nn.Module) else own._function
+            return around(kind, original, args, kwargs)
+
+        wrapper.before_watch = original  # type: ignore[attr-defined]
+        return wrapper
+
+    # Recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        if self.is_busy or not self.records:
+            return self._handled(func, args, kwargs or {})
+        name, kwargs = getattr(func, "__name__", "").split(".")[0], kwargs or {}
+        function, arguments = func, (args, kwargs)
+        if name in ("__get__", "__set__"):
+            attribute = getattr(func.__self__, "__name__", "")
+            if (name, attribute) == ("__set__", "requires_grad"):
+                name, function = "requires_grad_", torch.Tensor.requires_grad_
+            elif name == "__get__" and attribute in _VIEWS:
+                function, arguments = getattr, ((args[0], attribute), {})
+            else:
+                if attribute == "data" and args[0].data_ptr() != args[1].data_ptr():
+                    self.tape.replace_memory(args[0], args[1])
+                return func(*args, **kwargs)
+        if _IS_NO_ARITHMETIC.fullmatch(name):
+            return self._handled(func, args, kwargs)
+        tensors = nest.tensors_in(arguments)
+        operands = [tensor for _, tensor in tensors]
+        is_custom = compat.is_op(func) and not str(func).startswith(("aten.", "profiler."))
+        if not (self.tape.takes_part(operands) or is_custom):
+            return self._handled(func, args, kwargs)
+        is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+        if is_collective or _TAKES_VALUES_OUT.fullmatch(name):
+            self.tape.note_taken_out(operands)
+            self.tape.forget(operands if is_collective else ())
+            return self._handled(func, args, kwargs)
+        writes = operands and (_WRITES.fullmatch(name) or kwargs.get("inplace"))
+        written = (
+            kwargs.get("out")
+            if isinstance(kwargs.get("out"), torch.Tensor)
+            else operands[0]
+            if writes
+            else None
+        )
+        function = function if function is torch.autograd.grad else ByName.of(function)
+        self._is_handling = self.is_busy = True
+        try:
+            recording = self._guarded(self.tape.begin, OP, function, arguments, tensors, written)
+            result = func(*args, **kwargs)
+            if recording:
+                self._guarded(self.tape.finish, recording, result, written, "empty" in name)
+        finally:
+            self._is_handling = self.is_busy = False
+        return result
+
+    def _handled(self, func: Any, args: Any, kwargs: Any) -> Any:
+        was_handling, self._is_handling = self._is_handling, True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._is_handling = was_handling
+
+    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Whatever goes wrong in it must not end the training."""
+        try:
+            return action(*args)
+        except Exception as error:
+            self.failure = describe_error(error)
+            return None
+
+    def call(
+        self, module: torch.nn.Module, run: Callable[[], Any], function: Any, arguments: Any
+    ) -> tuple[Any, Entry | None]:
+        """Record `run()`, which is `function` of the `arguments`, and runs the module."""
+
+        def begin() -> Recording | None:
+            recording = self.tape.begin(CALL, function, arguments, nest.tensors_in(arguments))
+            if recording:
+                self.tape.add_module(recording.entry, module)
+            return recording
+
+        with self.paused(unpatches=any(map(compat.compiled_entries, module.modules()))):
+            recording = self._guarded(begin)
+            result = run()
+            if recording:
+                self._guarded(self.tape.finish, recording, result)
+        return result, recording and recording.entry
+
+    @contextlib.contextmanager
+    def inner_call(self, module: torch.nn.Module) -> Iterator[None]:
+        """A function may run modules, as a checkpoint of the user's own does."""
+        running, self._running = self._running, None
+        if running:
+            self._guarded(self.tape.add_module, running, module)
+        try:
+            yield
+        finally:
+            self._running = running
+
+    @property
+    def is_in_function(self) -> bool:
+        return self._running is not None
+
+    def _forward(self, kind: type, original: Any, args: Any, kwargs: Any) -> Any:
+        run = functools.partial(original, *args, **kwargs)
+        module: Any = args[0]
+        is_plain = "forward" not in vars(module) and not compat.has_call_hooks(module)
+        is_as_its_call = is_plain and type(module) is kind
+        return self._on_forward(module, run, args[1:], kwargs) if is_as_its_call else run()
+
+    def _function(self, kind: Any, original: Any, args: Any, kwargs: Any) -> Any:
+        if not is_the_users(kind):
+            node, was_inside, self.tape.in_checkpoint = (
+                compat.newest_node_number(),
+                self.tape.in_checkpoint,
+                True,
+            )
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                self.tape.in_checkpoint = was_inside
+            with self.paused():
+                self._guarded(self.tape.note_passed_through, node, result)
+            return result
+        has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
+        arguments = (args[has_context:], kwargs)
+        with self.paused():
+            recording = self._guarded(
+                self.tape.begin, FUNCTION, kind.apply, arguments, nest.tensors_in(arguments)
+            )
+            self._running = recording and recording.entry
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                self._running = None
+            if recording:
+                self._guarded(self.tape.finish, recording, result)
+        return result
+
+
+def _apply(patches: list[tuple[type, Any, Any]], are_on: bool) -> None:
+    for kind, original, replacement in patches:
+        if vars(kind).get("forward", _ABSENT) is not (original if are_on else replacement):
+            continue  # the user has patched it since
+        if are_on or original is not _ABSENT:
+            kind.forward = replacement if are_on else original  # type: ignore[attr-defined]
+        else:
+            del kind.forward  # type: ignore[attr-defined]

@@ -1,0 +1,122 @@
+"""The optimizer's state where no update accounts for it: through a skipped one, and from one to the next."""
+
+from typing import Any
+
+import torch
+
+from ...judge import thresholds
+from ...judge.evidence import Finding
+from ...wording import some_names
+from ...worker.base import nest
+from ...worker.base.tensors import dtype_name, is_strided, on_cpu
+from ...worker.protocol.formats import FORMATS
+from ...worker.training.optimizers import weights_of
+from ...worker.training.update_record import AFTER, STATE_AFTER, class_of
+from .findings import StepFindings
+from .seen_update import SeenUpdate
+
+State = dict[str, torch.Tensor]  # of one weight, by slot
+
+_SAME = 1e-9  # relative, between two float64 steps from states that mean the same
+_ROUNDED = 0.05  # relative. State that is further off is other state.
+
+
+def state_of(optimizer: Any, weight: torch.Tensor) -> State:
+    found = nest.tensors_in(optimizer.state.get(weight, {}))
+    return {slot: on_cpu(tensor).clone() for slot, tensor in found if is_strided(tensor)}
+
+
+def check_skipped_update(before: SeenUpdate, optimizer: Any, findings: StepFindings) -> None:
+    """It may set its state up, if the next update then goes as it would have gone without that."""
+    after, kind = SeenUpdate(), class_of(optimizer)
+    after.keep_start(optimizer, with_gradients=True)
+    unstepped, skipped = before.in_float64(), after.in_float64()
+    pairs = list(zip(weights_of(optimizer), weights_of(unstepped), weights_of(skipped), strict=True))
+    for weight, old, new in pairs:
+        if _distance(on_cpu(new), on_cpu(old)):
+            finding = Finding("mismatch", "skipped", "The scaler skipped this update, and the weight moved.")
+            findings.fault(weight, AFTER, "", finding, f"{kind.name}.step", kind.source)
+            return
+        if old.grad is not None:
+            probe = torch.randn(old.shape, dtype=old.dtype, generator=torch.Generator().manual_seed(0))
+            old.grad, new.grad = (
+                probe.to_sparse(old.grad.sparse_dim()) if old.grad.is_sparse else probe.clone() for _ in "ab"
+            )
+    for each in (unstepped, skipped):
+        torch.manual_seed(0)
+        each.step()
+    for weight, old, new in pairs:
+        wanted, found = state_of(unstepped, old), state_of(skipped, new)
+        slot = next((s for s in wanted if s in found and _distance(found[s], wanted[s]) > _SAME), None)
+        if slot or _distance(on_cpu(new), on_cpu(old)) > _SAME:
+            detail = "The scaler skipped this update, and what it left changes the next one."
+            role = STATE_AFTER if slot else AFTER
+            findings.fault(
+                weight,
+                role,
+                slot or "",
+                Finding("mismatch", "skipped", detail),
+                f"{kind.name}.step",
+                kind.source,
+            )
+
+
+class KeptState:
+    """What the checked updates have left, by weight, so a new optimizer that loads it is followed too."""
+
+    def __init__(self) -> None:
+        self._states: dict[torch.Tensor, State] = {}
+
+    def keep(self, optimizer: Any) -> None:
+        self._states |= {weight: state_of(optimizer, weight) for weight in weights_of(optimizer)}
+
+    def clear(self) -> None:
+        self._states = {}
+
+    def check(self, optimizer: Any, findings: StepFindings) -> None:
+        """Before its next update."""
+        replaced = []
+        for weight in weights_of(optimizer):
+            now = state_of(optimizer, weight)
+            for slot, old in self._states.pop(weight, {}).items():
+                new = now.get(slot)
+                if new is not None and new.shape == old.shape and not _distance(new, old):
+                    continue
+                if new is not None and new.shape == old.shape and _has_fewer_digits(new, old):
+                    detail = (
+                        f"Since the last update it has come back with fewer digits, from {dtype_name(old)}. "
+                        "`load_state_dict` does that where it casts the state to its weight's dtype."
+                    )
+                    findings.fault(
+                        weight,
+                        STATE_AFTER,
+                        slot,
+                        Finding("precision_loss", "narrowing", detail),
+                        "between updates",
+                        None,
+                    )
+                else:
+                    replaced.append(f"{findings.name_of(weight)}.{slot}")
+        if replaced:
+            findings.note(f"Since the last update, the optimizer's {some_names(replaced)} got other values.")
+
+
+def _has_fewer_digits(new: torch.Tensor, old: torch.Tensor) -> bool:
+    if not (new.is_floating_point() and old.is_floating_point()):
+        return False
+    narrower = [
+        getattr(torch, name) for name, form in FORMATS.items() if form.unit > FORMATS[dtype_name(old)].unit
+    ]
+    if any(torch.equal(new.double(), old.to(dtype).double()) for dtype in narrower):
+        return True
+    is_coarser = any(torch.equal(new, new.to(dtype).to(new.dtype)) for dtype in narrower) and new.numel() > 1
+    is_quantised = len(old.unique()) >= thresholds.MANY and len(new.unique()) <= len(old.unique()) / 2
+    return (is_coarser or is_quantised) and _distance(new, old) < _ROUNDED
+
+
+def _distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Relative. A NaN is near nothing but another."""
+    found, wanted = found.double(), wanted.double()
+    apart = (found - wanted)[(found != wanted) & ~(found.isnan() & wanted.isnan())]
+    size = float(wanted.nan_to_num(0, 0, 0).norm()) or 1.0
+    return float(apart.nan_to_num(torch.inf).norm()) / size

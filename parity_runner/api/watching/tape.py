@@ -1,0 +1,354 @@
+"""What a loop does with tensors outside its modules: each op, function and module call, and what it took.
+
+An entry is held only by the tensors that came from it, so all that the loop drops is freed.
+"""
+
+import copy
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...worker.base import compat, nest
+from ...worker.base.frames import source_line
+from ...worker.base.tensors import is_inexact, is_strided
+from .holders import LeftBehind, Place
+from .module_state import KeptWeights, ModuleState, Weights
+from .program import Op, holds_objects
+from .random_state import RandomState
+
+GIVEN, OP, FUNCTION, CALL = "given", "op", "function", "call"  # the kinds of entry
+Name = str | Place  # of an entry's output
+
+# A value with an older origin counts as data. A running total would otherwise keep the whole run alive.
+STEPS_KEPT, _CALLS_KEPT = 3, 64
+_LARGEST_COPY = 2**24  # elements of a table, such as a replay buffer, that no gradient reaches
+_STAND_IN = torch.empty(0)
+UNSEEN = (
+    "comes from code that could not be followed, such as a compiled or scripted function, a torch.func "
+    "transform, or an earlier step. Make that code part of the watched module's `forward`."
+)
+_UNFILLED = "was filled by a kernel that torch does not see. Call that in a module or an autograd.Function."
+
+
+class Use(NamedTuple):
+    """A tensor, as an entry took it."""
+
+    entry: "Entry"
+    name: Name
+    has_graph: bool = False
+    writer: "Entry | None" = None  # the last to have overwritten its memory
+
+
+@dataclass(eq=False)
+class Entry:
+    kind: str
+    number: int
+    step: int
+    is_thorough: bool  # its weights were kept, and so it can be made again after an update
+    source: str | None = None
+    op: Op | None = None
+    inputs: dict[str, Use] = field(default_factory=dict)
+    states: list[ModuleState] = field(default_factory=list)  # of the modules that it ran
+    weights: Weights = field(default_factory=dict)
+    outputs: dict[Name, tuple[torch.Tensor, int]] = field(default_factory=dict)  # a call's, with versions
+    nodes: range = range(0)  # the numbers of those that it added to the backward graph
+    writes: bool = False
+    origin: tuple[int, int] | None = (
+        None  # the earliest step, and count of calls, among all that it came from
+    )
+    forward_only: "Entry | None" = None  # the latest call behind it that no gradient can reach
+    is_of_followed: bool = False  # it came from a gradient or a weight that is followed
+    is_checked: bool = False
+    is_scaled: bool = False  # by a GradScaler
+    # Of a given tensor
+    values: torch.Tensor | None = None
+    original: torch.Tensor | None = None  # if it is a weight, or needs a gradient
+    obstacle: str | None = None  # why it should not have been taken as given
+
+    def intact(self, name: Name) -> torch.Tensor | None:
+        tensor, version = self.outputs.get(name, (None, 0))
+        return tensor if tensor is not None and compat.version(tensor) == version else None
+
+
+class _Memory:
+    """Shared by a tensor and its views."""
+
+    writer: Entry | None = None
+    is_blank = False
+
+
+@dataclass
+class _Known:
+    entry: Entry
+    name: Name
+    memory: _Memory
+    version: int
+    writer: Entry | None  # when that version was read
+
+
+class Recording(NamedTuple):
+    """An entry whose code is about to run."""
+
+    entry: Entry
+    operands: list[tuple[torch.Tensor, int]]
+    random: RandomState
+    generators: list[torch.Generator]
+    left_behind: LeftBehind | None
+    first_node: int
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.step, self.is_thorough = 1, False
+        self.generators: list[torch.Generator] = []  # that the model's code names
+        self.in_checkpoint = False  # a reentrant one, whose forward pass builds no graph until later
+        self._numbers, self._calls, self._weights = itertools.count(), 0, KeptWeights()
+        self.clear()
+
+    def clear(self) -> None:
+        self._known, self._last_taken_from_followed = WeakIdKeyDictionary(), 0
+        self._returned: deque[tuple[int, list[_Known | None]]] = deque(maxlen=16)  # by each function's node
+        self._taken_out: dict[Any, deque[Entry]] = defaultdict(lambda: deque(maxlen=2))
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._known
+
+    def takes_part(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether an op on these is more than the preparation of a batch."""
+        counts_weights = self.is_thorough or torch.is_grad_enabled()
+        return any(tensor in self._known or (tensor.requires_grad and counts_weights) for tensor in tensors)
+
+    def follow(self, tensor: torch.Tensor) -> Use:
+        """From here on, ops on this gradient or weight are recorded."""
+        entry = self._entry(GIVEN)
+        entry.values, entry.is_of_followed = tensor.detach().clone(), True
+        self._know(tensor, entry, "0", _Memory())
+        return Use(entry, "0")
+
+    def forget(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self._known.pop(tensor, None)
+
+    def replace_memory(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
+        """For `tensor.data = other`."""
+        self.forget([tensor])
+        if other in self._known and not tensor.grad_fn:
+            self._known[tensor] = replace(self._known[other], version=compat.version(tensor))
+
+    def note_taken_out(self, tensors: Iterable[torch.Tensor]) -> None:
+        """As numbers or arrays, their values may come back as data. The calls behind them are checked too."""
+        for known in filter(None, map(self._known.get, tensors)) if self.is_thorough else ():
+            for entry in filter(None, (known.entry, known.memory.writer)):
+                if entry.is_of_followed:
+                    self._last_taken_from_followed = next(self._numbers)
+                call = entry if _is_forward_only(entry) else entry.forward_only
+                if call and call not in self._taken_out[call.states[0].module]:
+                    self._taken_out[call.states[0].module].append(call)
+
+    def has_left_torch(self, followed: Entry) -> bool:
+        """Whether numbers or arrays may have been made from it."""
+        return followed.number < self._last_taken_from_followed
+
+    def note_scaled(self, tensors: Iterable[torch.Tensor]) -> None:
+        for known in filter(None, map(self._known.get, tensors)):
+            known.entry.is_scaled = True
+
+    def calls_taken_out(self) -> list[Entry]:
+        calls = [call for each in self._taken_out.values() for call in each]
+        self._taken_out.clear()
+        return calls
+
+    def use_of(self, tensor: torch.Tensor, may_be_written: bool = False, as_values: bool = False) -> Use:
+        """A weight that is followed, since the loop may update it by hand, is still a weight to a graph."""
+        has_graph = tensor.requires_grad or (self.in_checkpoint and is_inexact(tensor) and self.knows(tensor))
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        known = None if is_weight and torch.is_grad_enabled() and not as_values else self._recognised(tensor)
+        has_graph &= not (is_weight and known)
+        if known and self._is_current(known, tensor, has_graph):
+            if not known.memory.is_blank or known.memory.writer or may_be_written:
+                return Use(known.entry, known.name, has_graph, known.memory.writer)
+        elif known:
+            self.note_taken_out([tensor])
+        entry = self._entry(GIVEN)
+        if is_weight:
+            entry.original, entry.weights = tensor, self._weights.of([tensor] if self.is_thorough else [])
+        else:
+            entry.values, entry.original = tensor.detach().clone(), tensor if tensor.requires_grad else None
+            is_blank = known and known.memory.is_blank and not known.memory.writer
+            entry.obstacle = UNSEEN if tensor.grad_fn else _UNFILLED if is_blank else None
+            entry.source = source_line() if entry.obstacle else None
+        return Use(entry, "0", tensor.requires_grad)
+
+    def _recognised(self, tensor: torch.Tensor) -> _Known | None:
+        """Where a function returns its very input, autograd hands out a new view of it."""
+        known, node = self._known.get(tensor), tensor.grad_fn
+        is_bare = known is None or not (known.entry.op and known.entry.op.grad_enabled)
+        if is_bare and isinstance(node, torch.autograd.function.BackwardCFunction):
+            outputs = dict(self._returned).get(compat.node_number(node), [])
+            if returned := outputs[tensor.output_nr] if tensor.output_nr < len(outputs) else None:
+                known = self._known[tensor] = returned
+        return known
+
+    def _is_current(self, known: _Known, tensor: torch.Tensor, has_graph: bool) -> bool:
+        entry, writer = known.entry, known.memory.writer
+        if compat.version(tensor) != known.version and writer is known.writer:
+            return False  # something unseen has overwritten it
+        known.version, known.writer = compat.version(tensor), writer
+        if tensor.grad_fn and not writer and not (entry.op and entry.op.grad_enabled):
+            return False  # it left a function that is not ours to follow
+        step, calls = min(
+            filter(None, (entry.origin, writer.origin if writer else None)), default=(self.step, self._calls)
+        )
+        is_replayable = entry.is_thorough or entry.step == self.step
+        return step >= self.step - STEPS_KEPT and (
+            has_graph or (is_replayable and calls >= self._calls - _CALLS_KEPT)
+        )
+
+    def _entry(self, kind: str) -> Entry:
+        return Entry(kind, next(self._numbers), self.step, self.is_thorough)
+
+    def begin(
+        self,
+        kind: str,
+        function: Any,
+        arguments: Any,
+        tensors: list[tuple[str, torch.Tensor]],
+        written: Any = None,
+    ) -> Recording | None:
+        """`tensors` are those of the arguments, and `written` is the one that an op is about to overwrite."""
+        operands, first_node = [tensor for _, tensor in tensors], compat.newest_node_number() + 1
+        if kind == OP and not any(t.requires_grad for t in operands) and self._has_large_table(operands):
+            self.note_taken_out(operands)
+            return None
+        if written is not None and not self.knows(written):
+            self._follow_memory_of(written)
+        entry = self._entry(kind)
+        entry.source, uses = source_line(), {id(t): t for t in operands}
+        taken = {
+            key: self.use_of(
+                t, kind != OP or t is written, function is getattr and "data" in arguments[0][1:]
+            )
+            for key, t in uses.items()
+        }
+        entry.inputs = {name: taken[id(tensor)] for name, tensor in tensors}
+        earlier = [each for use in taken.values() for each in (use.entry, use.writer) if each]
+        entry.origin = min(filter(None, (each.origin for each in earlier)), default=(self.step, self._calls))
+        entry.is_of_followed = kind != CALL and any(each.is_of_followed for each in earlier)
+        behind = (each if _is_forward_only(each) else each.forward_only for each in earlier)
+        entry.forward_only = max(filter(None, behind), key=lambda call: call.number, default=None)
+        weights = function.parameters() if isinstance(function, torch.nn.Module) else ()
+        device = next(itertools.chain(weights, operands), _STAND_IN).device
+        generators = [each for _, each in nest.leaves_in(arguments, torch.Generator)]
+        template = nest.mapped(arguments, lambda name, tensor: _STAND_IN)
+        entry.op = Op(function, template, entry.source, device, compat.autocast_dtype(device))
+        entry.op.grad_enabled = torch.is_grad_enabled() or self.in_checkpoint or kind == FUNCTION
+        if kind == CALL and self.is_thorough and holds_objects(template):  # the call may add to a cache
+            entry.op.arguments = copy.deepcopy(template, {id(each): each for each in generators})
+            entry.op.copies_arguments = True
+        generators += [] if kind == OP else self.generators
+        random = RandomState(device, generators, only_torch=kind == OP)
+        left_behind = (
+            LeftBehind(function) if isinstance(function, torch.nn.Module) and self.is_thorough else None
+        )
+        versions = [(tensor, compat.version(tensor)) for tensor in uses.values()]
+        return Recording(entry, versions, random, generators, left_behind, first_node - (kind == FUNCTION))
+
+    def _has_large_table(self, operands: list[torch.Tensor]) -> bool:
+        bases = (t if compat.view_base(t) is None else compat.view_base(t) for t in operands[:1])
+        return any(
+            t is not None and t.numel() > _LARGEST_COPY and not self.knows(t) for t in (*bases, *operands)
+        )
+
+    def _follow_memory_of(self, written: torch.Tensor) -> None:
+        """Data is about to take a computed value. Through a view, as in `sums[0] += x`, its base does."""
+        base = compat.view_base(written)
+        whole = written if base is None else base
+        if whole.requires_grad or not is_strided(whole) or (base is not None and not base.is_contiguous()):
+            return
+        if not self.knows(whole):
+            self.follow(whole).entry.is_of_followed = False
+        if base is not None:
+            layout = written.shape, written.stride(), written.storage_offset() - base.storage_offset()
+            view = self.begin(OP, torch.as_strided, ((base, *layout), {}), [("0.0", base)], base)
+            if view:
+                self.finish(view, written)
+
+    def add_module(self, entry: Entry, module: torch.nn.Module) -> None:
+        """One that the entry is about to run."""
+        self._calls += 1
+        entry.states.append(ModuleState(module))
+        entry.weights = {**self._weights.of(module.parameters() if self.is_thorough else ()), **entry.weights}
+
+    def finish(self, recording: Recording, result: Any, written: Any = None, is_blank: bool = False) -> None:
+        entry, op = recording.entry, recording.entry.op
+        assert op
+        after = RandomState(op.device, only_torch=True)
+        if entry.kind != OP or recording.generators or not after.is_alike_in_torch(recording.random):
+            op.random, op.random_after = recording.random, after
+        memories = {}
+        for tensor, version in recording.operands:
+            is_written = tensor is written or compat.version(tensor) != version
+            known = self._known.get(tensor)
+            if known:
+                memories[compat.storage_key(tensor)] = known.memory
+            if known and is_written:
+                known.memory.writer, entry.writes = entry, True
+        outputs: dict[Name, torch.Tensor] = dict(nest.tensors_in(result))
+        returned = set(map(id, outputs.values()))
+        for place, tensor in recording.left_behind.found().items() if recording.left_behind else ():
+            if id(tensor) not in returned and not self.knows(tensor):
+                outputs[place] = tensor
+        named: dict[int, list[Name]] = defaultdict(list)
+        for name, tensor in outputs.items():
+            named[id(tensor)].append(name)
+        given = {id(tensor) for tensor, _ in recording.operands}
+        for name, *others in named.values():
+            tensor, storage = outputs[name], compat.storage_key(outputs[name])
+            if isinstance(tensor, torch.nn.Parameter) or (id(tensor) in given and not self.knows(tensor)):
+                continue
+            memory = _Memory() if storage is None else memories.setdefault(storage, _Memory())
+            memory.is_blank |= is_blank
+            if entry.kind != FUNCTION or id(tensor) not in given or entry.writes:
+                self._know(tensor, entry, name, memory)
+            if entry.kind == CALL:
+                entry.outputs[name] = tensor.detach(), compat.version(tensor)
+                op.other_places[name] = others
+                if tensor.grad_fn is not None and compat.node_number(tensor.grad_fn) >= recording.first_node:
+                    compat.metadata_of(tensor.grad_fn).setdefault(id(self), {})[tensor.output_nr] = Use(
+                        entry, name, True
+                    )
+        entry.nodes = range(recording.first_node, compat.newest_node_number() + 1)
+        if entry.kind == FUNCTION:
+            self._note_returned(recording.first_node, result, entry)
+
+    def note_passed_through(self, node: int, result: Any) -> None:
+        """By a function whose inner ops were recorded in its place."""
+        self._note_returned(node, result, None)
+
+    def _note_returned(self, node: int, result: Any, entry: Entry | None) -> None:
+        outputs: list[_Known | None] = []
+        for position, each in enumerate(result if isinstance(result, tuple) else (result,)):
+            known = self._known.get(each) if isinstance(each, torch.Tensor) else None
+            if entry and isinstance(each, torch.Tensor):
+                memory = known.memory if known else _Memory()
+                known = _Known(entry, str(position), memory, compat.version(each), memory.writer)
+            outputs.append(known)
+        self._returned.append((node, outputs))
+
+    def _know(self, tensor: torch.Tensor, entry: Entry, name: Name, memory: _Memory) -> None:
+        self._known[tensor] = _Known(entry, name, memory, compat.version(tensor), memory.writer)
+
+    def outputs_at(self, node: Any) -> dict[int, Use]:
+        """Those of a module's call that this node of the backward graph made."""
+        return node.metadata.get(id(self), {})
+
+
+def _is_forward_only(entry: Entry) -> bool:
+    if entry.kind != CALL or entry.op is None or not entry.weights:
+        return False
+    return not (entry.op.grad_enabled and any(any(state.trained.values()) for state in entry.states))

@@ -1,0 +1,286 @@
+"""`watch` checks the code between and around the modules, or says that it did not."""
+
+import copy
+
+import pytest
+import torch
+from loops import batches, loop_with, squares, summary, watched_reports
+from nets import Lambda, chain, culprit, says
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from whole_loops import kernel, mlp, off, spoiling
+
+from parity_runner import watch
+
+LEFT = []
+
+
+class Leaving(nn.Module):
+    """It leaves an auxiliary loss somewhere, as a mixture of experts does."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.listed = mlp(), []
+
+    def forward(self, x, where=None):
+        made = self.body(x)
+        extra = kernel(made.softmax(1), "loss").square().mean()
+        if where == "attribute":
+            self.extra = extra
+        elif where:
+            (LEFT if where == "global" else self.listed).append(extra)
+        return made
+
+
+class Direct(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        return off(self.body(x))
+
+
+class Reversible(torch.autograd.Function):
+    """A checkpoint of the user's own."""
+
+    @staticmethod
+    def forward(ctx, run, x):
+        ctx.run, ctx.x = run, x.detach()
+        return run(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            x = ctx.x.detach().requires_grad_()
+            ctx.run(x).backward(gradient)
+        return None, x.grad
+
+
+class AsItIs(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return off(gradient)
+
+
+def in_a_table(model, x, number):
+    table = torch.zeros(2, 16, 4)
+    table[0] += kernel(model(x), "loss")
+    table[1].copy_(model(x.flip(0)))
+    return table.square().mean()
+
+
+def through_a_view(model, x, number):
+    made = model(x) * 1
+    made[:, :2].mul_(kernel(made[:, 2:].clone(), "loss"))
+    return made.square().mean()
+
+
+def as_numbers(model, x, number):
+    with torch.no_grad():
+        target = model.target(x).numpy()
+    return (model.body(x) - torch.tensor(target)).square().mean()
+
+
+def in_inference_mode(model, x, number):
+    with torch.inference_mode():
+        target = model.target(x)
+    return (model.body(x) - target.clone()).square().mean()
+
+
+def with_target():
+    return nn.ModuleDict({"body": mlp(), "target": mlp(8, 4, Lambda(off)).requires_grad_(False)})
+
+
+def with_hook(model, x, number):
+    made = model(x)
+    made.register_hook(lambda gradient: off(gradient))
+    return made.square().mean()
+
+
+def frozen_for_a_while(model, x, number):
+    model.requires_grad_(False).eval()
+    judged = model(x.requires_grad_())
+    model.requires_grad_(True).train()
+    return (kernel(model(x), "loss") * judged).mean()
+
+
+def adversarial(model, x, number):
+    (slope,) = torch.autograd.grad(kernel(model(x.requires_grad_()), "loss").square().sum(), x)
+    return squares(model, x.detach() + slope, number)
+
+
+def adapted(model, x, number):
+    weights = dict(model.named_parameters())
+    slopes = torch.autograd.grad(squares(model, x, number), list(weights.values()), create_graph=True)
+    moved = {
+        name: weights[name] - 0.1 * kernel(each, "loss") for name, each in zip(weights, slopes, strict=True)
+    }
+    return torch.func.functional_call(model, moved, (x,)).square().mean()
+
+
+def defined_in_the_step(model, x, number):
+    class Late(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: off(x))
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    return Late.apply(model(x)).square().mean()
+
+
+STEPS = {
+    "attribute": (Leaving, lambda m, x, n: m(x, "attribute").square().mean() + m.extra),
+    "list": (Leaving, lambda m, x, n: m(x, "list").square().mean() + m.listed.pop()),
+    "global": (Leaving, lambda m, x, n: m(x, "global").square().mean() + sum(LEFT[-1:])),
+    "forward": (Direct, lambda m, x, n: m.forward(x).square().mean()),
+    "criterion": (mlp, lambda m, x, n: Lambda(off)(m(x)).square().mean()),
+    "penalty": (mlp, lambda m, x, n: squares(m, x, n) + kernel(m.last.weight, "loss").square().sum()),
+    "no_module": (mlp, lambda m, x, n: F.linear(x, kernel(m.first.weight, "loss")).square().mean()),
+    "before": (mlp, lambda m, x, n: squares(m, kernel(x.requires_grad_(), "loss"), n)),
+    "identity": (mlp, lambda m, x, n: AsItIs.apply(m(x)).square().mean()),
+    "checkpoint": (
+        mlp,
+        lambda m, x, n: checkpoint(
+            lambda h: kernel(m.last(h), "loss").square(), m.first(x), use_reentrant=True
+        ).mean(),
+    ),
+    "own_checkpoint": (
+        mlp,
+        lambda m, x, n: Reversible.apply(lambda h: off(m.last(h)), m.first(x)).square().mean(),
+    ),
+    "table": (mlp, in_a_table),
+    "view": (mlp, through_a_view),
+    "numbers": (with_target, as_numbers),
+    "inference": (with_target, in_inference_mode),
+    "hook": (mlp, with_hook),
+    "frozen": (lambda: mlp(8, 4, nn.BatchNorm1d(16), nn.Dropout(0.1)), frozen_for_a_while),
+    "adversarial": (mlp, adversarial),
+    "adapted": (mlp, adapted),
+    "late": (mlp, defined_in_the_step),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_fault_anywhere_between_the_batch_and_the_loss_is_found(name):
+    build, step = STEPS[name]
+    (right,) = watched_reports(loop_with(step, count=2), build)
+    with spoiling("loss"):
+        (wrong,) = watched_reports(loop_with(step, count=1), build)
+    assert (right.verdict, wrong.verdict) == ("round_off", "mismatch")
+
+
+def test_a_culprit_outside_any_module_is_named_by_its_line():
+    def step(model, x, number):
+        return kernel(model(x), "loss").square().mean()
+
+    with spoiling("loss"):
+        (report,) = watched_reports(loop_with(step, count=1), mlp)
+    line = f"test_watch_whole_step.py:{step.__code__.co_firstlineno + 1}"
+    assert culprit(report) == ("mismatch", line, "backward") and "whole_loops.py" in report.culprits.source[0]
+
+
+def test_a_cast_in_the_loop_that_loses_digits_is_found():
+    step = loop_with(lambda model, x, number: model(x).bfloat16().float().square().mean(), count=1)
+    assert watched_reports(step, mlp)[0].verdict == "precision_loss"
+
+
+def filled_unseen(model, x, number):
+    made = model(x)
+    weights = torch.empty_like(made)
+    weights.numpy()[:] = made.detach().numpy()
+    return (made * weights).mean()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, n: torch.compile(lambda y: y.square().mean(), backend="aot_eager")(m(x)),
+        lambda m, x, n: torch.vmap(torch.square)(m(x)).mean(),
+        filled_unseen,
+    ],
+    ids=["compiled", "transform", "unseen_kernel"],
+)
+def test_code_that_cannot_be_followed_is_no_pass_and_hides_no_fault_behind_it(step):
+    (report,) = watched_reports(loop_with(step, count=1), mlp)
+    assert report.verdict == "inconclusive" and "A tensor that is used at" in summary(report)
+    with spoiling("model"):
+        (report,) = watched_reports(loop_with(step, count=1), mlp)
+    assert culprit(report) == ("mismatch", "middle.0", "backward")
+
+
+def test_a_value_that_enters_a_module_by_an_attribute_is_no_pass():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.factor
+
+    def step(model, x, number):
+        model.factor = model.bias.exp()
+        return squares(model, x, number)
+
+    (report,) = watched_reports(loop_with(step, count=1), lambda: Scaled(8, 4))
+    assert report.verdict == "inconclusive"
+
+
+def test_a_check_leaves_the_containers_that_hooks_fill_as_they_were():
+    seen, model = [], mlp()
+    model.first.register_forward_hook(lambda module, given, made: seen.append(made))
+    with watch(model) as watched:
+        squares(model, batches(1)[0]["x"], 1).backward()
+    assert watched.reports[0].passed and len(seen) == 1
+
+
+@pytest.mark.parametrize("fault", [None, "model"])
+def test_lazy_layers(fault):
+    def build():
+        return chain(first=nn.LazyLinear(8), norm=nn.LazyBatchNorm1d(), drop=nn.Dropout(0.2), rest=mlp())
+
+    with spoiling(fault):
+        (report,) = watched_reports(loop_with(squares, count=2), build)
+    assert culprit(report)[:2] == (("mismatch", "rest.middle.0") if fault else ("round_off", None))
+
+
+def test_a_model_that_cannot_be_copied_is_no_pass():
+    def build():
+        model = mlp()
+        model.last.rows = (n for n in range(3))
+        return model
+
+    (report,) = watched_reports(loop_with(squares, count=1), build)
+    assert report.verdict == "inconclusive" and "last.rows" in summary(report)
+
+
+def test_a_generation_that_the_loss_uses_is_sampled_and_its_cache_rewound():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+    def step(model, x, number):
+        tokens = model.generate(
+            x[:2, :3].abs().long(), max_new_tokens=6, min_new_tokens=6, do_sample=True, pad_token_id=0
+        )
+        return model(tokens, labels=tokens).loss
+
+    config = transformers.LlamaConfig(vocab_size=32, **sizes)
+    (report,) = watched_reports(
+        loop_with(step, count=1), lambda: transformers.LlamaForCausalLM(copy.deepcopy(config))
+    )
+    assert report.verdict == "round_off" and says(report, "4 were checked")
+
+
+def test_the_users_own_function_modes_are_left_as_they_were():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, at_steps=[2]) as watched:
+        for batch in batches(3):
+            with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode():
+                squares(model, batch["x"], 1).backward()
+                optimizer.step()
+    assert watched.reports[0].passed and not torch.overrides._get_current_function_mode_stack()
