@@ -71,6 +71,13 @@ def halved(model, optimizer, scaler):
         weight.grad = weight.grad / 2
 
 
+def unscaled_by_hand(model, optimizer, scaler):
+    for weight in model.parameters():
+        weight.grad /= scaler.get_scale()
+    optimizer.step()
+    return "stepped"
+
+
 @pytest.mark.parametrize(
     ("between", "verdict"),
     [
@@ -79,13 +86,38 @@ def halved(model, optimizer, scaler):
         (halved, "round_off"),
         (lambda model, optimizer, scaler: (scaler.get_scale(), by_norm(model)), "mismatch"),
         (lambda model, optimizer, scaler: by_hand(model), "inconclusive"),
-        (lambda model, optimizer, scaler: optimizer.step() or "stepped", "mismatch"),
+        (lambda model, optimizer, scaler: (scaler.get_scale(), CLIPS["by_hand"](model)), "inconclusive"),
+        (lambda model, optimizer, scaler: (scaler.get_scale(), optimizer.step(), "stepped")[-1], "mismatch"),
+        (unscaled_by_hand, "round_off"),
         (lambda model, optimizer, scaler: squares(model, torch.ones(2, 8), 1).backward(), "mismatch"),
     ],
-    ids=["scaled_limit", "only_measured", "linear", "logged", "by_a_number", "never_unscaled", "two_scales"],
+    ids=[
+        "scaled_limit",
+        "only_measured",
+        "linear",
+        "logged",
+        "by_a_number",
+        "logged_and_by_hand",
+        "never_unscaled",
+        "unscaled_by_hand",
+        "two_scales",
+    ],
 )
 def test_what_a_loop_may_do_with_scaled_gradients(between, verdict):
     assert watched_reports(training(between, init_scale=1024.0), mlp)[0].verdict == verdict
+
+
+@pytest.mark.parametrize("is_scaled", [True, False])
+def test_every_term_of_the_loss_goes_through_the_scaler(is_scaled):
+    def loop(model, watching, folder):
+        optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+        with watching(model):
+            penalty = model.last.weight.square().sum()
+            loss = scaler.scale(squares(model, batches(1)[0]["x"], 1))
+            (loss + (scaler.scale(penalty) if is_scaled else penalty)).backward()
+            scaler.step(optimizer)
+
+    assert watched_reports(loop, mlp)[0].passed == is_scaled
 
 
 def test_a_wrong_unscaling_is_found(monkeypatch):

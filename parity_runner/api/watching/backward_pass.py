@@ -10,7 +10,7 @@ import torch
 
 from ...worker.base import compat
 from .excerpt import Excerpt, takes_gradients
-from .tape import UNSEEN, Tape, Use
+from .tape import CALL, GIVEN, UNSEEN, Tape, Use
 
 Edge = tuple[
     Any, int, Any, int
@@ -47,9 +47,19 @@ class BackwardPass:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
-    @property
-    def is_scaled(self) -> bool:
-        return any(entry.is_scaled for entry in self.excerpt.entries)
+    def scaled_parts(self) -> set[bool]:
+        """For each way from the loss to a call or a weight, whether a scaler lies on it."""
+        found, seen = set(), set()
+        pending = [use for name, use in self.excerpt.roots.items() if name.startswith("loss")]
+        while pending:
+            use = pending.pop()
+            entry = use.writer or use.entry
+            if use.has_graph and entry not in seen:
+                seen.add(entry)
+                is_end = entry.is_scaled or entry.kind in (CALL, GIVEN)
+                found |= {entry.is_scaled} if is_end else set()
+                pending += () if is_end else entry.inputs.values()
+        return found
 
     def expected_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """Those that the program must give too. Where the loop gave none, that is zeros."""

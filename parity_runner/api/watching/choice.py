@@ -13,7 +13,7 @@ class Choice:
     """By default, it looks for the first update of each optimizer that moves its weights."""
 
     def __init__(self, model: torch.nn.Module, steps: set[int] | None, has_named_optimizer: bool) -> None:
-        self._model, self.steps, self._has_named_optimizer = model, steps or set(), has_named_optimizer
+        self._model, self.steps, self.has_named_optimizer = model, steps or set(), has_named_optimizer
         self.is_default = self.is_searching = steps is None
         self._moved: set[torch.Tensor] = set()  # the weights of the optimizers whose update has been checked
         self._patience = _PATIENCE
@@ -33,7 +33,7 @@ class Choice:
         self._moved.update(weights_of(optimizer) if has_shown_something else ())
         self._patience -= _has_a_rate(optimizer)
         remaining = (w for w in self._model.parameters() if w.requires_grad and w not in self._moved)
-        has_all = self._moved and (self._has_named_optimizer or next(remaining, None) is None)
+        has_all = self._moved and (self.has_named_optimizer or next(remaining, None) is None)
         if has_all or self._patience <= 0:
             self.is_searching = False
 

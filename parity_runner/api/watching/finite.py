@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
+from ...worker.base.tensors import is_real
+from .tape import Entry
+
 
 def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
     with torch.no_grad():
@@ -13,3 +16,8 @@ def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
         if not sums or torch.stack([each.to(sums[-1].device) for each in sums]).isfinite().all():
             return True
         return all(t.isfinite().all() for t in values)
+
+
+def has_spoilt_outputs(call: Entry) -> bool:
+    """By a NaN or an infinity, other than a mask's."""
+    return not all(t.max() < torch.inf for t, _ in call.outputs.values() if is_real(t) and t.numel())

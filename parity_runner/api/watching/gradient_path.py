@@ -31,7 +31,9 @@ _UNSEEN_EDIT = (
 )
 _STILL_SCALED = "It is {:g} times the loss's gradient. Use the scaler for both `backward` and `step`."
 _EDITED = "It was changed while it was still scaled by {:g}, and is off by {} of its size. " + _UNSCALE_FIRST
+_PARTLY_SCALED = "Only part of the loss went through the scaler. Scale the sum of all its terms."
 _BY_NUMBERS = "The loop changes scaled gradients by numbers that it took from them. " + _UNSCALE_FIRST
+_MAY_ALLOW = "The loop edits scaled gradients, and may or may not allow for the scale. " + _UNSCALE_FIRST
 _STALLED = "Its sum over the batches is {:.0%} off in {}. Add them up in float32."
 _CARRIED = "{} still held a gradient from before this step, and the update took the sum."
 _RANKS = "The sum of the gradients over the ranks was taken as given."
@@ -45,6 +47,7 @@ class _Gradient:
     total: torch.Tensor | None = None  # of what was added, if its own dtype is narrow
     # These count only if an optimizer takes it. A GAN leaves gradients in its critic that it then drops.
     faults: list[tuple[Finding, str, str | None]] = field(default_factory=list)
+    is_edited: bool = False  # by the loop's own code, which may have unscaled it
     is_unseen: bool = False
     is_carried: bool = False
 
@@ -73,6 +76,9 @@ class GradientPath:
                 self._follow(leaf).is_carried = _has_values(leaf.grad)
 
     def after_backward(self, seen: BackwardPass, scale: float, is_summed_over_ranks: bool) -> None:
+        """`scale` is that of the loop's scaler, which this loss may not have been through."""
+        parts = seen.scaled_parts()
+        scale = scale if True in parts else 1.0
         for leaf, added in seen.gradients.items():
             if leaf not in self._gradients:
                 continue
@@ -80,6 +86,8 @@ class GradientPath:
             if own.scale not in (None, scale) and not self.knows_scale:
                 detail = f"It adds up gradients that were scaled by {own.scale:g} and by {scale:g}."
                 own.faults.append((Finding("mismatch", "scaled", detail), "backward", source_line()))
+            if len(parts) > 1 and scale != 1 and not self.knows_scale:
+                own.faults.append((Finding("mismatch", "scaled", _PARTLY_SCALED), "backward", source_line()))
             own.scale = scale
             if not is_summed_over_ranks and leaf.grad is not None and are_finite([own.values, added]):
                 self._check_sum(leaf, own, added)
@@ -160,7 +168,7 @@ class GradientPath:
         for weight, own in ((weight, self._gradients[weight]) for weight in weights):
             self._check_total(weight, own)
             self._divide(own, unscales_by or 1.0)
-            if not math.isclose(own.scale or 1.0, 1) and not self.knows_scale:
+            if not math.isclose(own.scale or 1.0, 1) and not (self.knows_scale and own.is_edited):
                 detail = _STILL_SCALED.format(own.scale)
                 own.faults.append((Finding("mismatch", "scaled", detail), "step", source_line()))
             for finding, op, source in own.faults[:1]:
@@ -226,8 +234,9 @@ class GradientPath:
         if edited and are_finite(excerpt.results.values()):
             self._check_scaled_edits(excerpt, edited)
             self._check_edits(excerpt)
+        for own in map(self._gradients.__getitem__, edited):
+            own.total, own.is_edited = None, True
         for weight, own in self._gradients.items():
-            own.total = None if weight in set(edited) else own.total
             if weight.grad is not own.tensor or not _are_equal(weight.grad, own.values):
                 self._follow(weight)
 
@@ -239,7 +248,7 @@ class GradientPath:
             if own.start and own.scale not in (None, 1)
         }
         scaled = [weight for weight in edited if self._gradients[weight].scale not in (None, 1)]
-        if not scaled or self.knows_scale or excerpt.states:
+        if not scaled or excerpt.states:
             return
         if any(self._tape.has_left_torch(entry) for entry in scales):
             self._findings.gap(_BY_NUMBERS)
@@ -255,7 +264,9 @@ class GradientPath:
             own, name = self._gradients[weight], f"{self._findings.name_of(weight)}.grad"
             actual, wanted = _wide(excerpt.results[name]), _wide(unscaled[name]) * (own.scale or 1.0)
             error = float((actual - wanted).norm() / wanted.norm())
-            if error > thresholds.GROSS:
+            if error > thresholds.GROSS and self.knows_scale:
+                self._findings.gap(_MAY_ALLOW)
+            elif error > thresholds.GROSS:
                 entry = excerpt.roots[name].writer or excerpt.roots[name].entry
                 detail = _EDITED.format(own.scale, number(error))
                 own.faults.append((Finding("mismatch", "scaled", detail), "an edit by hand", entry.source))

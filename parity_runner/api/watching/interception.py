@@ -36,14 +36,15 @@ _ABSENT = object()
 class Interception(TorchFunctionMode):
     """A module's call is one entry, and inside it the loop runs with nothing of ours in the way."""
 
-    def __init__(self, model: torch.nn.Module, on_forward: Callable[..., Any]) -> None:
-        """`on_forward(module, run, args, kwargs)` hears of a `forward` that is called directly."""
+    on_forward: Callable[..., Any]  # as (module, run, args, kwargs), for a `forward` that is called directly
+
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.tape, self._model, self._on_forward = Tape(), model, on_forward
+        self.tape, self._model = Tape(), model
         self.is_busy = False  # inside an entry or a backward pass, or in a check
         self.is_engaged = False
         self.failure: str | None = None  # of our own, while recording
-        self._running: Entry | None = None  # a function, if it has called no module just now
+        self.running: Entry | None = None  # a function, if it has called no module just now
         self._is_on = self._is_handling = False
         self._patches: list[tuple[type, Any, Any]] = []  # a class, and what it had and now has as `forward`
         self._thread = threading.get_ident()
@@ -224,24 +225,20 @@ class Interception(TorchFunctionMode):
     @contextlib.contextmanager
     def inner_call(self, module: torch.nn.Module) -> Iterator[None]:
         """A function may run modules, as a checkpoint of the user's own does."""
-        running, self._running = self._running, None
+        running, self.running = self.running, None
         if running:
             self._guarded(self.tape.add_module, running, module)
         try:
             yield
         finally:
-            self._running = running
-
-    @property
-    def is_in_function(self) -> bool:
-        return self._running is not None
+            self.running = running
 
     def _forward(self, kind: type, original: Any, args: Any, kwargs: Any) -> Any:
         run = functools.partial(original, *args, **kwargs)
         module: Any = args[0]
         is_plain = "forward" not in vars(module) and not compat.has_call_hooks(module)
         is_as_its_call = is_plain and type(module) is kind
-        return self._on_forward(module, run, args[1:], kwargs) if is_as_its_call else run()
+        return self.on_forward(module, run, args[1:], kwargs) if is_as_its_call else run()
 
     def _function(self, kind: Any, original: Any, args: Any, kwargs: Any) -> Any:
         if not is_the_users(kind):
@@ -263,11 +260,11 @@ class Interception(TorchFunctionMode):
             recording = self._guarded(
                 self.tape.begin, FUNCTION, kind.apply, arguments, nest.tensors_in(arguments)
             )
-            self._running = recording and recording.entry
+            self.running = recording and recording.entry
             try:
                 result = original(*args, **kwargs)
             finally:
-                self._running = None
+                self.running = None
             if recording:
                 self._guarded(self.tape.finish, recording, result)
         return result

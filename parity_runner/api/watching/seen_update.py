@@ -41,7 +41,7 @@ class SeenUpdate:
 
     @property
     def is_skipped(self) -> bool:
-        return self._overflowed is not None and bool(self._overflowed)
+        return not self.obstacle and self._overflowed is not None and bool(self._overflowed)
 
     @property
     def unscales_by(self) -> float | None:

@@ -45,7 +45,7 @@ from ..report import Report
 from .backward_pass import BackwardPass
 from .excerpt import Assembly, Excerpt
 from .findings import StepFindings
-from .finite import are_finite
+from .finite import are_finite, has_spoilt_outputs
 from .gradient_path import GradientPath
 from .optimizer_state import check_skipped_update
 from .random_state import RandomState
@@ -339,14 +339,6 @@ def _as_seen(assembly: Assembly, gradients: Mapping[torch.Tensor, torch.Tensor])
     for name, weight in assembly.program.named_parameters():
         results |= {Key(STEP, 0, "param_grad", name): gradients[weight]} if weight in gradients else {}
     return SeenStep(results, drew_alike=lambda program: program.drew_alike)
-
-
-def has_spoilt_outputs(call: Entry) -> bool:
-    """By a NaN or an infinity, other than a mask's."""
-    outputs = (tensor for tensor, _ in call.outputs.values())
-    return not all(
-        t.max() < torch.inf for t in outputs if t.is_floating_point() and not t.is_sparse and t.numel()
-    )
 
 
 def is_distributed() -> bool:

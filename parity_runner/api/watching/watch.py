@@ -13,7 +13,9 @@ from ...worker.protocol.errors import SetupError
 from ...worker.step.subclasses import refuse_sharded
 from ...worker.training.optimizers import weights_of
 from ..options import job_from
+from .choice import Choice
 from .loop import Watch
+from .steps import Steps
 
 _KEYS = ("tolerance", "reference", "repeats", "derivatives", "derivatives_exempt", "keep", "max_trace_gb")
 
@@ -56,8 +58,9 @@ def watch(
             f"watch has no argument {unknown[0]}. Of the config's keys it takes {', '.join(_KEYS)}."
         )
     job_from(keys, "", has_reference_model=False)  # a bad value is refused now, and not hours into the loop
-    steps = _steps_from(at_steps, non_finite)
-    return Watch(model, optimizer, steps, non_finite, None if output_dir is None else _made(output_dir), keys)
+    choice = Choice(model, _steps_from(at_steps, non_finite), has_named_optimizer=optimizer is not None)
+    folder = None if output_dir is None else _made(output_dir)
+    return Watch(Steps(model, choice, non_finite, folder, keys), optimizer)
 
 
 def _made(output_dir: str | PathLike[str]) -> Path:

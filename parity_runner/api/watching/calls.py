@@ -1,0 +1,93 @@
+"""The loop's calls of modules: which begin a step, and which go on the tape as one entry."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ...worker.base import compat, nest
+from .finite import has_spoilt_outputs
+from .steps import Steps
+from .tape import Entry
+
+
+class Calls:
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._interception = steps, steps.interception
+        self._own = set(map(id, steps.model.modules()))
+        self.are_seen = False  # or else the loop uses only `forward`, or the weights themselves
+        self.spoilt: Entry | None = None  # by a NaN, and awaiting its backward pass
+
+    def is_own(self, module: torch.nn.Module) -> bool:
+        return id(module) in self._own or id(compat.compiled_module_in(module)) in self._own
+
+    def call(self, original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_own, interception = self.is_own(module), self._interception
+        if is_own and torch.is_grad_enabled() and not compat.is_in_func_transform():
+            self.are_seen = True
+            self._steps.note_work()
+        if interception.records:
+            interception.listen(True)
+            return self._record(
+                module, functools.partial(original, module, *args, **kwargs), module, (args, kwargs)
+            )
+        interception.is_busy = is_own  # its layers' calls are part of this one
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            interception.is_busy = False
+
+    def forward(self, module: torch.nn.Module, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        if self.is_own(module) and torch.is_grad_enabled():
+            self._steps.note_work()
+        return self._record(module, run, module, (args, kwargs))
+
+    def functional_call(self, original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, module, *args, **kwargs)
+        if not self._interception.records:
+            return run()
+        if self.is_own(module) and torch.is_grad_enabled():
+            self.are_seen = True
+            self._steps.note_work()
+        return self._record(module, run, original, ((module, *args), kwargs))
+
+    def _record(self, module: torch.nn.Module, run: Callable[[], Any], function: Any, arguments: Any) -> Any:
+        steps = self._steps
+        with self._interception.paused():
+            compat.materialise(module, *arguments)
+            is_one_entry = self._interception.records and self._is_one_entry(module, arguments)
+        if not is_one_entry:
+            return run()
+        output, entry = self._interception.call(module, run, function, arguments)
+        if entry and self.is_own(module) and entry.op and entry.op.grad_enabled:
+            with steps.own_work():
+                if steps.number in steps.choice.steps:
+                    steps.awaited[entry] = steps.any_check()
+                if steps.seeks_non_finite and not self.spoilt and has_spoilt_outputs(entry):
+                    self.spoilt = entry
+        return output
+
+    def _is_one_entry(self, module: torch.nn.Module, arguments: Any) -> bool:
+        """Or else its own code is recorded as the loop's is, and the modules that it calls one by one."""
+        state = [*module.parameters(), *module.buffers()]
+        # A copy of DDP's wrapper would wait for the other ranks, and a lazy layer has nothing to copy yet.
+        if isinstance(compat.compiled_module_in(module), DistributedDataParallel):
+            return False
+        if any(map(torch.nn.parameter.is_lazy, state)):
+            return False
+        if self.is_own(module):
+            return True
+        if any(id(each) in self._own for each in module.modules()):  # a trainer's wrapper
+            return False
+        is_model = any(isinstance(each, torch.nn.Parameter) for each in state)  # and no transform of the data
+        return is_model or self._interception.tape.takes_part(t for _, t in nest.tensors_in(arguments))
+
+    def check_dropped(self) -> None:
+        """A loop that guards against NaNs skips the backward pass. The weights have not moved since."""
+        call, self.spoilt, steps = self.spoilt, None, self._steps
+        if call and steps.seeks_non_finite:
+            with steps.own_work():
+                steps.any_check().of_dropped(call)
+                steps.publish(steps.any_check())
