@@ -49,7 +49,8 @@ def explain_unrepeated(result: Result, spoilt_gradient: str | None, is_distribut
 
 
 _IN_THE_LOSS = (
-    "A NaN or an infinity starts in the loss, from finite outputs, in code that could not be made again."
+    "A NaN or an infinity starts in the loss, from finite outputs. To have the loss tried in float64, "
+    "name this step in at_steps."
 )
 
 

@@ -141,11 +141,11 @@ def test_the_infinities_of_a_mask_are_not_blamed_for_a_later_nan():
         ),
         (
             lambda model, x, n: (model(x).square() - 100 * (n == 4)).sqrt().mean(),
-            "forward pass of `test_watch.py",
+            "starts in the loss",
         ),
         (
             lambda model, x, n: squares(model, x, n) + (model.last.bias * 0 + (n != 4)).sqrt().sum(),
-            "backward pass of `test_watch.py",
+            "`last.bias`",
         ),
     ],
     ids=["batch", "loss", "penalty"],
@@ -153,6 +153,20 @@ def test_the_infinities_of_a_mask_are_not_blamed_for_a_later_nan():
 def test_a_nan_from_outside_the_model_is_not_blamed_on_a_layer(step, words):
     (report,) = watched_reports(loop_with(step), Net, non_finite=True)
     assert (report.verdict, report.culprit_step) == ("inconclusive", 4) and words in summary(report)
+
+
+def test_in_a_chosen_step_a_nan_in_the_loss_is_traced_to_its_line():
+    loop = loop_with(lambda model, x, number: (model(x).square() - 100).sqrt().mean(), count=1)
+    (report,) = watched_reports(loop, Net, at_steps=[1], non_finite=True)
+    assert report.culprit_module.startswith("test_watch.py:") and "float64 has it too" in summary(report)
+
+
+def test_a_nan_is_traced_to_the_first_of_two_calls():
+    def step(model, x, number):
+        return model.last(model.middle(model.first(x) * 2) * 2).square().mean()
+
+    (report,) = watched_reports(loop_with(step, count=3), lambda: Net(kernels_nan, 2), non_finite=True)
+    assert (*culprit(report), report.culprit_step) == ("mismatch", "middle", "forward", 2)
 
 
 class LateAdam(torch.optim.Adam):

@@ -210,7 +210,7 @@ def filled_unseen(model, x, number):
 )
 def test_code_that_cannot_be_followed_is_no_pass_and_hides_no_fault_behind_it(step):
     (report,) = watched_reports(loop_with(step, count=1), mlp)
-    assert report.verdict == "inconclusive" and "A tensor that is used at" in summary(report)
+    assert report.verdict == "inconclusive" and report.runs.cause[0] == "unchecked"
     with spoiling("model"):
         (report,) = watched_reports(loop_with(step, count=1), mlp)
     assert culprit(report) == ("mismatch", "middle.0", "backward")

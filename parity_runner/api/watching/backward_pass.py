@@ -27,19 +27,24 @@ class BackwardPass:
         """`only` are the leaves that it is confined to, if any."""
         self._tape, self._undo, self._only = tape, contextlib.ExitStack(), _as_list(only)
         self.losses = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
-        self.excerpt = Excerpt(model)
+        self.excerpt, self.is_thorough = Excerpt(model), tape.is_thorough
         self.seeds: dict[str, torch.Tensor] = {}
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # all that it sent to each leaf
+        self.obstacles: list[str] = []  # sentences on what the excerpt lacks
         self.leaves: list[torch.Tensor] = []  # if they are watched
         for number, (root, seed) in enumerate(
             zip(self.losses, _as_list(seeds) or [None] * len(self.losses), strict=False)
         ):
             name = f"loss {number + 1}" if number else "loss"
-            self.excerpt.add(name, tape.use_of(root), root.detach().clone())
-            _add(self.seeds, name, torch.ones_like(root) if seed is None else seed)
-        self.obstacles = self.excerpt.obstacles
+            if (use := tape.use_of(root)).entry.obstacle:
+                self.obstacles.append(f"The loss {use.entry.obstacle}")
+            else:
+                self.excerpt.add(name, use, root.detach().clone())
+                _add(self.seeds, name, torch.ones_like(root) if seed is None else seed)
+        self.obstacles += self.excerpt.obstacles
+        oldest, tape.after_first_call = 0 if tape.is_thorough else tape.after_first_call, 0
         if self.obstacles or tape.is_thorough:
-            self._account_for(list(_edges_behind(self.losses)))
+            self._account_for(list(_edges_behind(self.losses, oldest)))
 
     def __enter__(self) -> "BackwardPass":
         return self
@@ -114,12 +119,15 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]
 
 
-def _edges_behind(roots: list[torch.Tensor]) -> Iterator[Edge]:
+def _edges_behind(roots: list[torch.Tensor], oldest: int) -> Iterator[Edge]:
+    """To save time, it does not look behind a node that is older than the `oldest`."""
     found = {root.grad_fn for root in roots if root.grad_fn}
     pending = list(found)
     while pending:
         node = pending.pop()
-        for position, (target, number) in enumerate(node.next_functions):
+        for position, (target, number) in enumerate(
+            node.next_functions if compat.node_number(node) >= oldest else ()
+        ):
             if target is not None:
                 yield node, position, target, number
                 if target not in found:

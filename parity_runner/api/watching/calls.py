@@ -28,8 +28,8 @@ class Calls:
         if is_own and torch.is_grad_enabled() and not compat.is_in_func_transform():
             self.are_seen = True
             self._steps.note_work()
-        if interception.records:
-            interception.listen(True)
+        if interception.records and (interception.tape.is_thorough or (is_own and torch.is_grad_enabled())):
+            interception.listen(interception.tape.is_thorough)
             return self._record(
                 module, functools.partial(original, module, *args, **kwargs), module, (args, kwargs)
             )
@@ -46,7 +46,7 @@ class Calls:
 
     def functional_call(self, original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, module, *args, **kwargs)
-        if not self._interception.records:
+        if not (self._interception.records and self._interception.tape.is_thorough):
             return run()
         if self.is_own(module) and torch.is_grad_enabled():
             self.are_seen = True
@@ -71,17 +71,17 @@ class Calls:
 
     def _is_one_entry(self, module: torch.nn.Module, arguments: Any) -> bool:
         """Or else its own code is recorded as the loop's is, and the modules that it calls one by one."""
-        state = [*module.parameters(), *module.buffers()]
+        layers = list(module.modules())
         # A copy of DDP's wrapper would wait for the other ranks, and a lazy layer has nothing to copy yet.
-        if isinstance(compat.compiled_module_in(module), DistributedDataParallel):
-            return False
-        if any(map(torch.nn.parameter.is_lazy, state)):
+        if isinstance(compat.compiled_module_in(module), DistributedDataParallel) or any(
+            map(_lacks_weights, layers)
+        ):
             return False
         if self.is_own(module):
             return True
-        if any(id(each) in self._own for each in module.modules()):  # a trainer's wrapper
+        if any(id(each) in self._own for each in layers):  # a trainer's wrapper
             return False
-        is_model = any(isinstance(each, torch.nn.Parameter) for each in state)  # and no transform of the data
+        is_model = any(map(compat.own_parameters, layers))  # and no transform of the data
         return is_model or self._interception.tape.takes_part(t for _, t in nest.tensors_in(arguments))
 
     def check_dropped(self) -> None:
@@ -91,3 +91,7 @@ class Calls:
             with steps.own_work():
                 steps.any_check().of_dropped(call)
                 steps.publish(steps.any_check())
+
+
+def _lacks_weights(layer: Any) -> bool:
+    return compat.is_lazy(layer) and layer.has_uninitialized_params()

@@ -52,18 +52,19 @@ class Interception(TorchFunctionMode):
     # Switching
 
     def engage(self, step: int, is_thorough: bool) -> None:
-        if not self.is_engaged or is_thorough or self.tape.is_thorough:
-            self._set_patches(False)
-            self._patches, self._thread = self._new_patches(is_thorough), threading.get_ident()
-            self._set_patches(True)
+        """To be ready for a NaN at any step, it is enough to record the model's calls, and far cheaper."""
+        if not self.is_engaged or is_thorough:
             self.tape.generators = [v for _, v in named_by(self._model) if isinstance(v, torch.Generator)]
+        _apply(self._patches, False)
+        self._patches, self._thread = self._new_patches() if is_thorough else [], threading.get_ident()
+        _apply(self._patches, True)
         self.tape.step, self.tape.is_thorough, self.is_engaged = step, is_thorough, True
-        self.listen(True)
+        self.listen(is_thorough)
 
     def disengage(self) -> None:
         self.listen(False)
         if self.is_engaged:
-            self._set_patches(False)
+            _apply(self._patches, False)
             self._patches, self.is_engaged = [], False
             self.tape.clear()
 
@@ -91,10 +92,7 @@ class Interception(TorchFunctionMode):
             self.is_busy, self._patches = was_busy, patches
             self.listen(was_on)
 
-    def _set_patches(self, are_on: bool) -> None:
-        _apply(self._patches, are_on)
-
-    def _new_patches(self, is_thorough: bool) -> list[tuple[type, Any, Any]]:
+    def _new_patches(self) -> list[tuple[type, Any, Any]]:
         """`apply` is often bound to a name at import, but it looks `forward` up on every call."""
         functions = subclasses_of(torch.autograd.Function)
         patches = [
@@ -102,7 +100,7 @@ class Interception(TorchFunctionMode):
             for each in functions
             if is_the_users(each) or each.__name__ in _PASSED_THROUGH
         ]
-        for kind in {type(module) for module in self._model.modules()} if is_thorough else ():
+        for kind in {type(module) for module in self._model.modules()}:
             forward = vars(kind).get("forward")
             if inspect.isfunction(forward) and not kind.__module__.startswith("torch."):
                 patches.append((kind, forward, self._wrapped(forward, kind)))
@@ -215,7 +213,9 @@ class Interception(TorchFunctionMode):
                 self.tape.add_module(recording.entry, module)
             return recording
 
-        with self.paused(unpatches=any(map(compat.compiled_entries, module.modules()))):
+        with self.paused(
+            unpatches=bool(self._patches) and any(map(compat.may_be_compiled, module.modules()))
+        ):
             recording = self._guarded(begin)
             result = run()
             if recording:

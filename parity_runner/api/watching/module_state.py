@@ -40,7 +40,11 @@ class ModuleState:
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
         self.snapshots = {each: Snapshot(each) for each in module.modules()}
-        self.trained = {weight: weight.requires_grad for weight in module.parameters()}
+        self.trained = {
+            weight: weight.requires_grad
+            for each in self.snapshots
+            for _, weight in compat.own_parameters(each)
+        }
 
 
 @contextlib.contextmanager

@@ -143,15 +143,21 @@ class StepCheck:
         scale: float,
         spoilt: str | None,
     ) -> None:
-        for obstacle in seen.obstacles:
+        for obstacle in seen.obstacles if seen.is_thorough else ():
             self.findings.gap(obstacle)
         self._of_forward_only([*seen.excerpt.left_out, *taken_out], is_finite)
+        # Where code between two calls is missing, the second would take the first one's NaN for the batch's.
+        for call in (
+            filter(has_spoilt_outputs, seen.excerpt.included) if seen.obstacles and not is_finite else ()
+        ):
+            self._of_forward_pass(Excerpt.of_call(self._model, call), is_finite=False)
         if self.has_non_finite or (is_finite and self.has_fault):
             return
         loss_is_finite = are_finite(seen.losses)
         is_scalers = not is_finite and loss_is_finite and scale > 1
         lowered = min(_SAFE_SCALE, scale / 16) if is_scalers else scale
         seeds = {name: seed * (lowered / scale) for name, seed in seen.seeds.items()}
+        seeds = {} if is_scalers and not are_finite(seeds.values()) else seeds
         gradients = {} if is_scalers else seen.expected_gradients()
         if any(entry.op for entry in seen.excerpt.included):
             job, result = self._compare(seen.excerpt, seeds, gradients, seen.leaves)
@@ -189,7 +195,7 @@ class StepCheck:
     def _of_forward_pass(self, excerpt: Excerpt, is_finite: bool = True) -> None:
         for entry in excerpt.included:
             entry.is_checked |= not entry.nodes or not (entry.op and entry.op.grad_enabled)
-        for obstacle in excerpt.obstacles:
+        for obstacle in excerpt.obstacles if self.is_chosen else ():
             self.findings.gap(obstacle, "forward")
         self._of_forward_only(excerpt.left_out, is_finite)
         if not (self.has_non_finite or (is_finite and self.has_fault)):

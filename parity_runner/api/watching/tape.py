@@ -106,6 +106,7 @@ class Tape:
     def __init__(self) -> None:
         self.step, self.is_thorough = 1, False
         self.generators: list[torch.Generator] = []  # that the model's code names
+        self.after_first_call = 0  # the number of the next node, since the last backward pass
         self.in_checkpoint = False  # a reentrant one, whose forward pass builds no graph until later
         self._numbers, self._calls, self._weights = itertools.count(), 0, KeptWeights()
         self.clear()
@@ -120,8 +121,7 @@ class Tape:
 
     def takes_part(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Whether an op on these is more than the preparation of a batch."""
-        counts_weights = self.is_thorough or torch.is_grad_enabled()
-        return any(tensor in self._known or (tensor.requires_grad and counts_weights) for tensor in tensors)
+        return any(tensor in self._known or tensor.requires_grad for tensor in tensors)
 
     def follow(self, tensor: torch.Tensor) -> Use:
         """From here on, ops on this gradient or weight are recorded."""
@@ -323,6 +323,7 @@ class Tape:
                         entry, name, True
                     )
         entry.nodes = range(recording.first_node, compat.newest_node_number() + 1)
+        self.after_first_call = self.after_first_call or entry.nodes.stop
         if entry.kind == FUNCTION:
             self._note_returned(recording.first_node, result, entry)
 

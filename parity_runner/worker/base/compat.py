@@ -386,9 +386,18 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, name) for name in kinds) or module._compiled_call_impl is not None
 
 
+def is_lazy(module: torch.nn.Module) -> bool:
+    """Whether it is a lazy layer that has yet to be called."""
+    return "_initialize_hook" in vars(module)
+
+
+def may_be_compiled(module: torch.nn.Module) -> bool:
+    return "forward" in vars(module) or "_compiled_call_impl" in vars(module)
+
+
 def materialise(module: Any, args: Any, kwargs: Any) -> None:
     """Give a lazy layer its weights, as the hook before its first call would."""
-    if hasattr(module, "_initialize_hook"):
+    if is_lazy(module):
         module._infer_parameters(module, args, kwargs)
 
 

@@ -10,6 +10,8 @@ from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
 import torch
 
 _MAPPINGS = (dict, types.MappingProxyType)
+_CONTAINERS = (*_MAPPINGS, tuple, list)
+PLAIN = frozenset((type(None), bool, int, float, str))
 _NOT_CONTAINERS = (torch.nn.Module, torch.Tensor, type, types.ModuleType, enum.Enum)
 
 
@@ -45,6 +47,8 @@ def _rebuilt(value: Any, children: list[tuple[Any, Any]]) -> Any:
 
 def child_name(parent: str, label: Any, position: int) -> str:
     """A cache may be keyed by modules or other objects, whose text is not unique, or varies."""
+    if type(label) in PLAIN:
+        return f"{parent}.{label}" if parent else f"{label}"
     is_object = isinstance(label, (torch.nn.Module, torch.Tensor)) or type(label).__repr__ is object.__repr__
     own = f"<{position}>" if is_object else f"{label}"
     return f"{parent}.{own}" if parent else own
@@ -60,8 +64,10 @@ def _mapped(item: Any, change: Callable[[str, Any], Any], leaf: Any, name: str, 
     if isinstance(item, leaf):
         return change(name or "0", item)
     before = _children(item, open_objects)
+    if not before:
+        return item
     # Objects are opened one level deep: further down lie configs and whole caches.
-    still_open = open_objects and isinstance(item, (*_MAPPINGS, tuple, list))
+    still_open = open_objects and isinstance(item, _CONTAINERS)
     after = [
         (label, _mapped(child, change, leaf, child_name(name, label, position), still_open))
         for position, (label, child) in enumerate(before)
@@ -72,7 +78,7 @@ def _mapped(item: Any, change: Callable[[str, Any], Any], leaf: Any, name: str, 
 
 def items_in(value: Any, name: str = "", open_objects: bool = True) -> Iterator[tuple[str, Any]]:
     """All that `mapped` walks through, containers too, each before what it holds."""
-    still_open = open_objects and isinstance(value, (*_MAPPINGS, tuple, list))
+    still_open = open_objects and isinstance(value, _CONTAINERS)
     for position, (label, child) in enumerate(_children(value, open_objects)):
         own = child_name(name, label, position)
         yield own, child
@@ -119,14 +125,19 @@ def merged(
 
 
 def leaves_in(value: Any, leaf: Any) -> list[tuple[str, Any]]:
+    """Those that `mapped` would change."""
     found: list[tuple[str, Any]] = []
-
-    def collect(name: str, item: Any) -> Any:
-        found.append((name, item))
-        return item
-
-    mapped(value, collect, leaf)
+    _collect(value, leaf, "", True, found)
     return found
+
+
+def _collect(item: Any, leaf: Any, name: str, open_objects: bool, found: list[tuple[str, Any]]) -> None:
+    if isinstance(item, leaf):
+        found.append((name or "0", item))
+    elif type(item) not in PLAIN:
+        still_open = open_objects and isinstance(item, _CONTAINERS)
+        for position, (label, child) in enumerate(_children(item, open_objects)):
+            _collect(child, leaf, child_name(name, label, position), still_open, found)
 
 
 def tensors_in(value: Any) -> list[tuple[str, torch.Tensor]]:

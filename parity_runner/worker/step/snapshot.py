@@ -7,16 +7,22 @@ from typing import Any
 
 import torch
 
-from ..base import compat
+from ..base import compat, nest
 from ..base.tensors import dense, is_complex, is_strided, overwrite
+
+# Asking whether each of these is a tensor or a generator would take most of a snapshot's time.
+_NO_STATE = {*nest.PLAIN, dict, collections.OrderedDict, set, tuple}
 
 
 class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._attributes = dict(vars(module))
-        self._contents = [(each, _items(each)) for each in self._attributes.values() if _is_container(each)]
+        self._contents = [
+            (each, _items(each) if each else []) for each in self._attributes.values() if _is_container(each)
+        ]
         values = [*self._attributes.values(), *(buffer for _, buffer in compat.own_buffers(module))]
+        values = [each for each in values if type(each) not in _NO_STATE]
         self._tensors = [
             (t, dense(t).clone()) for t in values if isinstance(t, torch.Tensor) and is_strided(t)
         ]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from typing import Any, Mapping
 
 import torch
 
+from ..base import nest
 from ..models import Source
 from ..models.from_target import locate
 from ..protocol.error_hints import as_setup_error
@@ -78,6 +80,19 @@ def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_attributes: 
                 value = memo.get(id(value), value)
             else:
                 with as_setup_error(f"Cannot copy the optimizer's `{name}`"):
-                    value = copy.deepcopy(value, memo)
+                    value = _deep_copy(value, memo)
             vars(memo[id(part)])[name] = value
     return memo[id(optimizer)]
+
+
+def _deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+    """As `copy.deepcopy`, which is too slow for every step of a loop, on an optimizer's usual containers."""
+    if type(value) in nest.PLAIN or id(value) in memo:
+        return memo.get(id(value), value)
+    if type(value) is list:
+        memo[id(value)] = items = []
+        items += [_deep_copy(item, memo) for item in value]
+    elif type(value) in (dict, defaultdict):
+        memo[id(value)] = entries = {} if type(value) is dict else defaultdict(value.default_factory)
+        entries.update({_deep_copy(key, memo): _deep_copy(item, memo) for key, item in value.items()})
+    return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)
