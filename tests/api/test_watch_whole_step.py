@@ -264,7 +264,7 @@ def test_a_generation_that_the_loss_uses_is_sampled_and_its_cache_rewound():
 
     def step(model, x, number):
         tokens = model.generate(
-            x[:2, :3].abs().long(), max_new_tokens=6, min_new_tokens=6, do_sample=True, pad_token_id=0
+            x[:2, :3].abs().long(), max_new_tokens=10, min_new_tokens=10, do_sample=True, pad_token_id=0
         )
         return model(tokens, labels=tokens).loss
 
@@ -272,7 +272,7 @@ def test_a_generation_that_the_loss_uses_is_sampled_and_its_cache_rewound():
     (report,) = watched_reports(
         loop_with(step, count=1), lambda: transformers.LlamaForCausalLM(copy.deepcopy(config))
     )
-    assert report.verdict == "round_off" and says(report, "4 were checked")
+    assert report.verdict == "round_off" and says(report, "8 were checked")
 
 
 def test_the_users_own_function_modes_are_left_as_they_were():

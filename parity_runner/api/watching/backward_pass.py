@@ -28,6 +28,7 @@ class BackwardPass:
         self._tape, self._undo, self._only = tape, contextlib.ExitStack(), _as_list(only)
         self.losses = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
         self.excerpt, self.is_thorough = Excerpt(model), tape.is_thorough
+        self.seeding = Excerpt(model)  # the code that made the gradients which it starts from
         self.seeds: dict[str, torch.Tensor] = {}
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # all that it sent to each leaf
         self.obstacles: list[str] = []  # sentences on what the excerpt lacks
@@ -41,6 +42,12 @@ class BackwardPass:
             else:
                 self.excerpt.add(name, use, root.detach().clone())
                 _add(self.seeds, name, torch.ones_like(root) if seed is None else seed)
+            if seed is not None and tape.knows(seed):
+                self.seeding.add(
+                    f"the gradient of the {name}",
+                    tape.use_of(seed)._replace(has_graph=False),
+                    seed.detach().clone(),
+                )
         self.obstacles += self.excerpt.obstacles
         oldest, tape.after_first_call = 0 if tape.is_thorough else tape.after_first_call, 0
         if self.obstacles or tape.is_thorough:
@@ -52,19 +59,24 @@ class BackwardPass:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
-    def scaled_parts(self) -> set[bool]:
-        """For each way from the loss to a call or a weight, whether a scaler lies on it."""
+    def scales(self) -> set[float]:
+        """For each way from the loss to a call or a weight, the factor that scalers have put on it."""
         found, seen = set(), set()
-        pending = [use for name, use in self.excerpt.roots.items() if name.startswith("loss")]
+        pending = [(use, 1.0) for name, use in self.excerpt.roots.items() if name.startswith("loss")]
         while pending:
-            use = pending.pop()
+            use, factor = pending.pop()
             entry = use.writer or use.entry
-            if use.has_graph and entry not in seen:
-                seen.add(entry)
-                is_end = entry.is_scaled or entry.kind in (CALL, GIVEN)
-                found |= {entry.is_scaled} if is_end else set()
-                pending += () if is_end else entry.inputs.values()
-        return found
+            if use.has_graph and (entry, factor) not in seen:
+                seen.add((entry, factor))
+                if (
+                    entry.kind in (CALL, GIVEN)
+                    or takes_gradients(entry)
+                    or not any(each.has_graph for each in entry.inputs.values())
+                ):
+                    found.add(factor)
+                else:
+                    pending += [(each, factor * (entry.scale or 1.0)) for each in entry.inputs.values()]
+        return found or {1.0}
 
     def expected_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """Those that the program must give too. Where the loop gave none, that is zeros."""

@@ -57,6 +57,8 @@ class Calls:
         steps = self._steps
         with self._interception.paused():
             compat.materialise(module, *arguments)
+        is_one_entry = False
+        with steps.own_work():
             is_one_entry = self._interception.records and self._is_one_entry(module, arguments)
         if not is_one_entry:
             return run()

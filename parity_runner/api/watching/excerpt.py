@@ -14,7 +14,10 @@ import torch
 
 from ...wording import source_line
 from ...worker.base import compat, nest
+from ...worker.base.tensors import dense
+from .holders import named_by
 from .module_state import ModuleState, Weights, as_they_began
+from .outside_state import OutsideState, variables_kept
 from .program import Attribute, Line, Op, Part, Program, Script
 from .random_state import RandomState
 from .tape import CALL, GIVEN, Entry, Name, Use
@@ -58,6 +61,8 @@ class Excerpt:
             self._left_out.pop(entry, None)
             if not needs_graph and self._leave_out(entry):
                 continue
+            if entry.behind and entry.behind not in self.roots.values():
+                self.add(f"leaf {len(self.roots)}", entry.behind, entry.values)
             needs_graph |= takes_gradients(entry)
             for use in entry.inputs.values():
                 pending += [(each, needs_graph and use.has_graph) for each in (use.entry, use.writer) if each]
@@ -112,8 +117,23 @@ class Excerpt:
         return found
 
     @property
+    def scale_of_inner_gradients(self) -> float:
+        """Of those that the loop took itself, from a loss that it had scaled."""
+        taken = (use for entry in self.included if takes_gradients(entry) for use in entry.inputs.values())
+        return next((use.entry.scale for use in taken if use.entry.scale), 1.0)
+
+    @property
+    def has_work(self) -> bool:
+        return any(entry.op for entry in self.entries)
+
+    @property
     def autocast(self) -> str | None:
         return next((entry.op.autocast for entry in self.included if entry.op and entry.op.autocast), None)
+
+    def rewind(self) -> None:
+        for entry in reversed(self.included):
+            if entry.outside:
+                entry.outside.rewind()
 
     @contextlib.contextmanager
     def as_it_began(self, leaves: Iterable[torch.Tensor] = ()) -> Iterator["Assembly"]:
@@ -124,7 +144,11 @@ class Excerpt:
         present = [RandomState(device, generators) for device in {op.device for op in ops}]
         try:
             with as_they_began(self.states, weights, [*self.leaves, *leaves]):
-                yield Assembly(self._model, self, self._left_out)
+                functions = [each for entry in self.included for each in entry.functions()]
+                outside = OutsideState(named_by(functions), lambda tensor: dense(tensor).clone())
+                with variables_kept(function for _, function in functions), contextlib.ExitStack() as stack:
+                    stack.callback(outside.restore)
+                    yield Assembly(self._model, self, self._left_out)
         finally:
             for state in present:
                 state.restore()
@@ -178,8 +202,12 @@ class Assembly:
         """Those that the loop has not overwritten can be held against the copy's."""
         names = {id(module): name for name, module in self._modules.items()}
         counts: Counter[str] = Counter()
-        for entry in (entry for entry in self._entries if entry.kind == CALL):
-            module = names.get(id(entry.states[0].module), "")
+        for entry in (entry for entry in self._entries if entry.outputs):
+            module = (
+                names.get(id(entry.states[0].module), "")
+                if entry.states
+                else os.path.basename(entry.source or "")
+            )
             counts[module] += 1
             for name in (name for name in entry.outputs if isinstance(name, str)):
                 label = f"{name} of {module}" + (f", call {counts[module]}" if counts[module] > 1 else "")
@@ -233,8 +261,8 @@ class Assembly:
             line = self._modules.setdefault(name, Line())
             assert isinstance(line, Line)
             part = Part(name, len(line.parts), [ops[position][1] for position in positions])
-            made = [number for op in part.ops for number in op.gives.values()]
-            taken = dict.fromkeys(number for op in part.ops for number, _ in op.takes.values())
+            made = [number for op in part.operations for number in op.gives.values()]
+            taken = dict.fromkeys(number for op in part.operations for number, _ in op.takes.values())
             part.takes = [number for number in taken if number not in made]
             part.gives = [number for number in made if last_use.get(number, -1) > positions[-1]]
             line.parts.append(part)

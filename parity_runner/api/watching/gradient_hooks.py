@@ -32,8 +32,10 @@ class GradientHooks:
 
     def _scale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler, scaled = scaler, original(scaler, *args, **kwargs)
-        if self._steps.interception.records and scaler.is_enabled():
-            self._steps.interception.tape.note_scaled(tensor for _, tensor in nest.tensors_in(scaled))
+        tape = self._steps.interception.tape
+        if self._steps.interception.records and tape.is_thorough and scaler.is_enabled():
+            with self._steps.own_work():
+                tape.note_scaled((tensor for _, tensor in nest.tensors_in(scaled)), scaler.get_scale())
         return scaled
 
     def _get_scale(self, original: Any, scaler: Any) -> Any:

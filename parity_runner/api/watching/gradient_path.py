@@ -10,9 +10,9 @@ import torch
 from ...judge import thresholds
 from ...judge.evidence import Finding
 from ...wording import number, some_names
-from ...worker.base import compat
+from ...worker.base import compat, nest
 from ...worker.base.frames import source_line
-from ...worker.base.tensors import dense, dtype_name, is_readable, on_cpu
+from ...worker.base.tensors import dense, dtype_name, is_readable, is_strided, on_cpu
 from ...worker.protocol.formats import Precision
 from ...worker.training.allowance import Roundings
 from ...worker.training.clipping import roundings_of_clipping
@@ -32,6 +32,8 @@ _UNSEEN_EDIT = (
 _STILL_SCALED = "It is {:g} times the loss's gradient. Use the scaler for both `backward` and `step`."
 _EDITED = "It was changed while it was still scaled by {:g}, and is off by {} of its size. " + _UNSCALE_FIRST
 _PARTLY_SCALED = "Only part of the loss went through the scaler. Scale the sum of all its terms."
+_SCALED_PENALTY = "The loss uses gradients of a scaled loss. Divide those by the scaler's `get_scale()`."
+_TWO_SCALES = "It adds up gradients that were scaled by {:g} and by {:g}."
 _BY_NUMBERS = "The loop changes scaled gradients by numbers that it took from them. " + _UNSCALE_FIRST
 _MAY_ALLOW = "The loop edits scaled gradients, and may or may not allow for the scale. " + _UNSCALE_FIRST
 _STALLED = "Its sum over the batches is {:.0%} off in {}. Add them up in float32."
@@ -67,27 +69,49 @@ class GradientPath:
         self._tape, self._model, self._findings, self._check_edits = tape, model, findings, check_edits
         self._gradients: dict[torch.Tensor, _Gradient] = {}
         self._weights: dict[torch.Tensor, Use] = {}  # that the loop may update by hand
+        self._seed_scale = 1.0
         self.knows_scale = False  # the loop has asked for it, and so may allow for it itself
 
+    @property
+    def has_gradients(self) -> bool:
+        """That no update has taken yet."""
+        return any(
+            isinstance(weight, torch.nn.Parameter) and weight.grad is not None for weight in self._gradients
+        )
+
+    def leads_to(self, weight: torch.Tensor) -> bool:
+        return weight.grad is not None and (weight in self._gradients or self._tape.knows(weight.grad))
+
     def before_backward(self, seen: BackwardPass) -> None:
+        self._seed_scale = self._scale_in(seen.seeding)
+        if seen.seeding.has_work:
+            self._check_edits(seen.seeding)
         self._settle()
         for leaf in filter(is_readable, seen.leaves):
             if leaf not in self._gradients:
                 self._follow(leaf).is_carried = _has_values(leaf.grad)
 
-    def after_backward(self, seen: BackwardPass, scale: float, is_summed_over_ranks: bool) -> None:
-        """`scale` is that of the loop's scaler, which this loss may not have been through."""
-        parts = seen.scaled_parts()
-        scale = scale if True in parts else 1.0
+    def _scale_in(self, excerpt: Excerpt) -> float:
+        """That a gradient has which was computed from others."""
+        origins = (
+            own.scale for own in self._gradients.values() if own.start and own.start.entry in excerpt.entries
+        )
+        return next(filter(None, origins), excerpt.scale_of_inner_gradients)
+
+    def after_backward(self, seen: BackwardPass, is_summed_over_ranks: bool) -> None:
+        scales = seen.scales()
+        scale, complaint = max(scales) * self._seed_scale, None
+        if len(scales) > 1:
+            complaint = _PARTLY_SCALED
+        elif seen.excerpt.scale_of_inner_gradients != 1:
+            complaint = _SCALED_PENALTY
         for leaf, added in seen.gradients.items():
             if leaf not in self._gradients:
                 continue
             own = self._gradients[leaf]
-            if own.scale not in (None, scale) and not self.knows_scale:
-                detail = f"It adds up gradients that were scaled by {own.scale:g} and by {scale:g}."
+            detail = complaint if own.scale in (None, scale) else _TWO_SCALES.format(own.scale, scale)
+            if detail and not self.knows_scale:
                 own.faults.append((Finding("mismatch", "scaled", detail), "backward", source_line()))
-            if len(parts) > 1 and scale != 1 and not self.knows_scale:
-                own.faults.append((Finding("mismatch", "scaled", _PARTLY_SCALED), "backward", source_line()))
             own.scale = scale
             if not is_summed_over_ranks and leaf.grad is not None and are_finite([own.values, added]):
                 self._check_sum(leaf, own, added)
@@ -164,7 +188,6 @@ class GradientPath:
         """A fused optimizer may do the unscaling itself."""
         weights = [weight for weight in weights if weight.grad is not None]
         self._settle(weights)
-        self._stop_following_weights()
         for weight, own in ((weight, self._gradients[weight]) for weight in weights):
             self._check_total(weight, own)
             self._divide(own, unscales_by or 1.0)
@@ -190,15 +213,20 @@ class GradientPath:
     # What the loop does by hand
 
     def follow_weights(self) -> None:
-        """While no optimizer has shown itself."""
-        trained = [weight for weight in self._gradients if is_readable(weight)]
+        """Once there are gradients to change them by."""
+        trained = [
+            weight
+            for weight in self._model.parameters()
+            if weight.requires_grad and is_strided(weight) and not torch.nn.parameter.is_lazy(weight)
+        ]
         self._weights = {weight: self._tape.follow(weight) for weight in trained}
 
     def _stop_following_weights(self) -> None:
         self._tape.forget(self._weights)
         self._weights = {}
 
-    def after_update_by_hand(self) -> None:
+    def check_weights(self, is_the_update: bool) -> None:
+        """Beside an optimizer, a weight may also be loaded or put back, which is no computation."""
         excerpt, unseen = Excerpt(self._model), []
         for weight, start in self._weights.items():
             if not _are_equal(weight, start.entry.values):
@@ -208,7 +236,7 @@ class GradientPath:
                 else:
                     unseen.append(name)
         self._stop_following_weights()
-        if unseen:
+        if unseen and is_the_update:
             self._findings.gap(_UNSEEN_EDIT.format(some_names(unseen)), "update")
         if excerpt.roots:
             self._check_edits(excerpt)
@@ -234,8 +262,9 @@ class GradientPath:
         if edited and are_finite(excerpt.results.values()):
             self._check_scaled_edits(excerpt, edited)
             self._check_edits(excerpt)
+        scale = self._scale_in(excerpt)
         for own in map(self._gradients.__getitem__, edited):
-            own.total, own.is_edited = None, True
+            own.total, own.is_edited, own.scale = None, True, own.scale or scale
         for weight, own in self._gradients.items():
             if weight.grad is not own.tensor or not _are_equal(weight.grad, own.values):
                 self._follow(weight)
@@ -250,7 +279,7 @@ class GradientPath:
         scaled = [weight for weight in edited if self._gradients[weight].scale not in (None, 1)]
         if not scaled or excerpt.states:
             return
-        if any(self._tape.has_left_torch(entry) for entry in scales):
+        if any(self._tape.has_left_torch(entry) for entry in scales) and _has_computed_numbers(excerpt):
             self._findings.gap(_BY_NUMBERS)
         with excerpt.as_it_began() as assembly:
             factors = {position: scales.get(entry) for entry, position in assembly.input_of.items()}
@@ -276,6 +305,14 @@ class GradientPath:
         own.tensor = weight.grad
         own.start = None if own.tensor is None else self._tape.follow(own.tensor)
         return own
+
+
+def _has_computed_numbers(excerpt: Excerpt) -> bool:
+    """A number that someone typed has few digits."""
+    numbers = (
+        n for entry in excerpt.included if entry.op for _, n in nest.leaves_in(entry.op.arguments, float)
+    )
+    return any(float(f"{each:.6g}") != each for each in numbers)
 
 
 def _is_computed(use: Use) -> bool:

@@ -6,7 +6,7 @@ import inspect
 import os
 import types
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,20 +17,31 @@ Place = tuple[str, int]  # a holder and the path within it, and which of the new
 
 _CONTAINERS = (list, dict, deque)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LONGEST = 1000  # items. A longer container is a data set or a vocabulary.
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
-def named_by(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """What the code of a module's layers, and of their hooks, takes from its closure or its globals."""
+def functions_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """The code of its layers, and all their hooks."""
     for path, layer in module.named_modules():
-        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
         kept = [
             each for each in vars(layer).values() if isinstance(each, types.FunctionType | functools.partial)
         ]
-        for number, function in enumerate([inspect.getattr_static(type(layer), "forward"), *hooks, *kept]):
-            for name, value in _variables_of(function):
-                yield f"{path} {number} {name}", value
+        hooks = [hook for kind in _HOOKS for hook in getattr(layer, kind).values()]
+        of_weights = [
+            hook for weight in layer.parameters(False) for hook in (weight._backward_hooks or {}).values()
+        ]
+        for number, function in enumerate(
+            [inspect.getattr_static(type(layer), "forward"), *kept, *hooks, *of_weights]
+        ):
+            yield f"{path} {number}", function
+
+
+def named_by(functions: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """What they take from their closures and their globals."""
+    for label, function in functions:
+        yield from ((f"{label} {name}", value) for name, value in _variables_of(function))
 
 
 def _variables_of(function: Any) -> Iterator[tuple[str, Any]]:
@@ -52,10 +63,12 @@ def _variables_of(function: Any) -> Iterator[tuple[str, Any]]:
     yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
 
 
-def holders_outside(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """Containers, and objects' attributes, that a copy of the module may share with it."""
-    for label, value in named_by(module):
-        attributes = {} if isinstance(value, types.ModuleType) else getattr(value, "__dict__", {})
+def holders_among(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Containers, and objects' attributes."""
+    for label, value in variables:
+        attributes = (
+            {} if isinstance(value, types.ModuleType | torch.Tensor) else getattr(value, "__dict__", {})
+        )
         inner = [
             (f"{label}.{name}", each) for name, each in attributes.items() if name not in _OF_EVERY_MODULE
         ]
@@ -67,7 +80,7 @@ def holders_outside(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 def _held_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     for label, holder in [
         *((path, vars(each)) for path, each in module.named_modules()),
-        *holders_outside(module),
+        *holders_among(named_by(functions_of(module))),
     ]:
         for name, value in list(holder.items()) if isinstance(holder, dict) else [("", list(holder))]:
             if name not in _OF_EVERY_MODULE and not (

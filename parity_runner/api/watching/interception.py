@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from ...worker.base import compat, nest
 from ...worker.base.frames import describe_error
 from ...worker.observe.custom_functions import is_the_users, subclasses_of
-from .holders import named_by
+from .holders import functions_of, named_by
 from .program import ByName
-from .tape import CALL, FUNCTION, OP, Entry, Recording, Tape
+from .tape import CALL, FUNCTION, OP, Entry, Recording, Tape, is_custom_op
 
 _TAKES_VALUES_OUT = re.compile(r"item|tolist|numpy|__(array|float|int|index|bool|dlpack)__")
 _IS_NO_ARITHMETIC = re.compile(
@@ -37,6 +37,7 @@ class Interception(TorchFunctionMode):
     """A module's call is one entry, and inside it the loop runs with nothing of ours in the way."""
 
     on_forward: Callable[..., Any]  # as (module, run, args, kwargs), for a `forward` that is called directly
+    on_gradients: Callable[[], None]  # that the loop has taken itself
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -54,7 +55,9 @@ class Interception(TorchFunctionMode):
     def engage(self, step: int, is_thorough: bool) -> None:
         """To be ready for a NaN at any step, it is enough to record the model's calls, and far cheaper."""
         if not self.is_engaged or is_thorough:
-            self.tape.generators = [v for _, v in named_by(self._model) if isinstance(v, torch.Generator)]
+            self.tape.generators = [
+                v for _, v in named_by(functions_of(self._model)) if isinstance(v, torch.Generator)
+            ]
         _apply(self._patches, False)
         self._patches, self._thread = self._new_patches() if is_thorough else [], threading.get_ident()
         _apply(self._patches, True)
@@ -98,7 +101,7 @@ class Interception(TorchFunctionMode):
         patches = [
             self._patch_of(each)
             for each in functions
-            if is_the_users(each) or each.__name__ in _PASSED_THROUGH
+            if _can_run_again(each) or each.__name__ in _PASSED_THROUGH
         ]
         for kind in {type(module) for module in self._model.modules()}:
             forward = vars(kind).get("forward")
@@ -160,13 +163,14 @@ class Interception(TorchFunctionMode):
             return self._handled(func, args, kwargs)
         tensors = nest.tensors_in(arguments)
         operands = [tensor for _, tensor in tensors]
-        is_custom = compat.is_op(func) and not str(func).startswith(("aten.", "profiler."))
-        if not (self.tape.takes_part(operands) or is_custom):
+        if not (self.tape.takes_part(operands) or is_custom_op(func)):
             return self._handled(func, args, kwargs)
         is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
         if is_collective or _TAKES_VALUES_OUT.fullmatch(name):
             self.tape.note_taken_out(operands)
             self.tape.forget(operands if is_collective else ())
+            if name in ("numpy", "__array__"):
+                self._guarded(self.tape.note_array, operands[0])
             return self._handled(func, args, kwargs)
         writes = operands and (_WRITES.fullmatch(name) or kwargs.get("inplace"))
         written = (
@@ -185,6 +189,8 @@ class Interception(TorchFunctionMode):
                 self._guarded(self.tape.finish, recording, result, written, "empty" in name)
         finally:
             self._is_handling = self.is_busy = False
+        if function is torch.autograd.grad and not kwargs.get("create_graph"):
+            self._handled(self.on_gradients, (), {})
         return result
 
     def _handled(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -241,7 +247,7 @@ class Interception(TorchFunctionMode):
         return self.on_forward(module, run, args[1:], kwargs) if is_as_its_call else run()
 
     def _function(self, kind: Any, original: Any, args: Any, kwargs: Any) -> Any:
-        if not is_the_users(kind):
+        if not _can_run_again(kind):
             node, was_inside, self.tape.in_checkpoint = (
                 compat.newest_node_number(),
                 self.tape.in_checkpoint,
@@ -268,6 +274,11 @@ class Interception(TorchFunctionMode):
             if recording:
                 self._guarded(self.tape.finish, recording, result)
         return result
+
+
+def _can_run_again(function: type) -> bool:
+    """Most of torch's own belong to its compilers and collectives."""
+    return is_the_users(function) or function.__module__.startswith(("torch.distributions.", "torchvision."))
 
 
 def _apply(patches: list[tuple[type, Any, Any]], are_on: bool) -> None:

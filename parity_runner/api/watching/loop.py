@@ -44,7 +44,8 @@ class Watch:
     def __enter__(self) -> "Watch":
         self._calls = Calls(self._steps)
         self._interception.on_forward = self._calls.forward
-        self._undo = UpdateHooks(self._trains_model, self._before_update, self._after_update)
+        self._interception.on_gradients = self._steps.note_backward
+        self._undo = UpdateHooks(self._is_wanted, self._before_update, self._after_update)
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (torch.nn.Module, "__call__", self._calls.call),
             (*compat.functional_call_site(), self._calls.functional_call),
@@ -102,7 +103,7 @@ class Watch:
         self, original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         steps, interception, seen = self._steps, self._interception, None
-        if not self._calls.are_seen:
+        if steps.has_ended or not self._calls.are_seen:
             steps.note_work()
         if interception.records and (steps.chosen or steps.awaited or steps.seeks_non_finite):
             with steps.own_work():
@@ -123,7 +124,9 @@ class Watch:
 
     def _before_backward(self, seen: BackwardPass) -> BackwardPass | None:
         """None for one that has nothing to do with the model."""
-        is_called = any(self._calls.is_own(state.module) for state in seen.excerpt.states)
+        is_called = any(
+            self._calls.is_own(state.module) for each in seen.excerpt.entries for state in each.states
+        )
         if not is_called and set(seen.leaves or seen.excerpt.leaves).isdisjoint(self._model.parameters()):
             seen.__exit__()
             return None
@@ -144,9 +147,7 @@ class Watch:
         check, scale = steps.any_check() if is_own else awaited[0], self._gradient_hooks.scale()
         if steps.chosen:
             is_summed = is_distributed() and torch.distributed.get_world_size() > 1
-            check.path.after_backward(seen, scale, is_summed)
-            if not steps.knows_optimizer:
-                check.path.follow_weights()
+            check.path.after_backward(seen, is_summed)
         if self._interception.failure:
             check.findings.gap(f"watch could not record all of this step.\n{self._interception.failure}")
             self._interception.failure = None
@@ -156,6 +157,14 @@ class Watch:
         steps.publish(check)
 
     # Updates
+
+    def _is_wanted(self, optimizer: Any) -> bool:
+        """Another's update ends no step, but is part of one if it takes that step's gradients."""
+        if self._trains_model(optimizer):
+            return True
+        check = None if self._interception.is_busy or self._optimizer is not None else self._steps.chosen
+        with self._interception.paused():
+            return check is not None and any(map(check.path.leads_to, weights_of(optimizer)))
 
     def _trains_model(self, optimizer: Any) -> bool:
         if self._interception.is_busy and not self._is_in_backward:
@@ -185,7 +194,8 @@ class Watch:
         steps = self._steps
         if not steps.number:  # the gradients come from code that we did not see
             steps.note_work()
-        steps.knows_optimizer = self._has_updated = True
+        is_own, self._has_updated = self._trains_model(optimizer), True
+        steps.knows_optimizer |= is_own
         self._interception.listen(False)
         self._calls.check_dropped()
         self._is_update_kept = bool(steps.chosen) or steps.seeks_non_finite
@@ -198,27 +208,36 @@ class Watch:
         with steps.own_work():
             update.keep_start(optimizer, with_gradients=bool(steps.chosen))
             if steps.chosen:
+                if is_own:
+                    steps.chosen.path.check_weights(is_the_update=False)
                 steps.chosen.path.before_update(weights_of(optimizer), update.unscales_by)
                 steps.kept_state.check(optimizer, steps.chosen.findings)
-                if steps.choice.would_show_something(optimizer) and not update.is_skipped:
+                if is_own and steps.choice.would_show_something(optimizer) and not update.is_skipped:
                     steps.chosen.catch_up()
 
     def _after_update(self, optimizer: Any) -> None:
         steps, is_kept, self._is_update_kept = self._steps, self._is_update_kept, False
+        is_own = self._trains_model(optimizer)
         if is_kept:
             with steps.own_work():
-                self._check_update(self._updates[optimizer], optimizer)
+                self._check_update(self._updates[optimizer], optimizer, is_own)
         if not steps.seeks_non_finite:
             self._updates.clear()
-        steps.end(optimizer)
+        if is_own:
+            steps.end(optimizer)
+        else:
+            steps.set_tape()
 
-    def _check_update(self, update: SeenUpdate, optimizer: Any) -> None:
+    def _check_update(self, update: SeenUpdate, optimizer: Any, is_own: bool) -> None:
         steps = self._steps
         if check := steps.chosen:
             check.has_moved_weights = False
             if update.is_skipped or not check.is_deferred:
                 check.of_update(update, optimizer)
-            steps.close_update(check, optimizer, update.is_skipped)
+            if is_own:
+                steps.close_update(check, optimizer, update.is_skipped)
+            else:
+                steps.publish(check)
         elif not are_finite(weights_of(optimizer)):
             steps.any_check().of_update(update, optimizer)
             steps.publish(steps.any_check())

@@ -1,9 +1,7 @@
 """A module as one of the loop's calls found it, so that a copy can be made of that later."""
 
 import contextlib
-import copy
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 from unittest.mock import patch
 from weakref import ref
 
@@ -12,8 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...worker.base import compat
 from ...worker.base.tensors import dense, holding, is_strided
-from ...worker.step.snapshot import Snapshot, refill
-from .holders import holders_outside
+from ...worker.step.snapshot import Snapshot
 
 Weights = dict[torch.Tensor, torch.Tensor]  # each one's values, by the parameter
 
@@ -25,9 +22,9 @@ class KeptWeights:
         self._copies = WeakIdKeyDictionary()
 
     def of(self, weights: Iterable[torch.Tensor]) -> Weights:
-        return {weight: self._copy(weight) for weight in weights if is_strided(weight)}
+        return {weight: self.copy(weight) for weight in weights if is_strided(weight)}
 
-    def _copy(self, weight: torch.Tensor) -> torch.Tensor:
+    def copy(self, weight: torch.Tensor) -> torch.Tensor:
         kept, values = self._copies[weight]() if weight in self._copies else None, dense(weight)
         is_alike = kept is not None and (kept.dtype, kept.device) == (values.dtype, values.device)
         if kept is None or not (is_alike and torch.equal(kept, values)):
@@ -51,22 +48,17 @@ class ModuleState:
 def as_they_began(
     states: Sequence[ModuleState], weights: Weights, leaves: Iterable[torch.Tensor]
 ) -> Iterator[None]:
-    """For a while, the user's modules have the state that their earliest call found, and no gradients.
-
-    What a copy's hooks put into the user's own containers meanwhile is taken out again.
-    """
+    """For a while, the user's modules have the state that their earliest call found, and no gradients."""
     trained = {w for state in states for w, is_trained in state.trained.items() if is_trained}
     own = {weight for state in states for weight in state.trained}
     gradients = {leaf: leaf.grad for leaf in (*own, *leaves) if leaf.is_leaf}
     flags = {weight: weight.requires_grad for weight in own}
     present = [Snapshot(each) for each in {each for state in states for each in state.module.modules()}]
     changed = {weight: old for weight, old in weights.items() if not torch.equal(dense(weight), old)}
-    held: list[tuple[Any, Any]] = []
     try:
         for state in reversed(states):
             for snapshot in state.snapshots.values():
                 snapshot.restore()
-        held = [(each, copy.copy(each)) for state in states for _, each in holders_outside(state.module)]
         for weight in own:
             weight.requires_grad_(weight in trained)
         with holding({weight: weight for weight in changed}, changed), contextlib.ExitStack() as stack:
@@ -76,8 +68,6 @@ def as_they_began(
                 stack.enter_context(patch.dict(compat.accumulation_hooks_of(leaf), clear=True))
             yield
     finally:
-        for holder, contents in held:
-            refill(holder, contents)
         for snapshot in present:
             snapshot.restore()
         for weight, flag in flags.items():

@@ -120,7 +120,7 @@ class Part:
 
     line: str
     number: int  # among that line's parts
-    ops: list[Op]
+    operations: list[Op]  # cloudpickle would take the name `ops` for `torch.ops`, and fail on that
     takes: list[int] = field(default_factory=list)
     gives: list[int] = field(default_factory=list)
 
@@ -136,7 +136,7 @@ class Line(torch.nn.Module):
         own = self.parts[part]
         values = dict(zip(own.takes, tensors, strict=True))
         device = next((each.device for each in tensors), torch.device("cpu"))
-        for op in own.ops:
+        for op in own.operations:
             op.run(values, self, device)
         results = tuple(values[number] for number in own.gives)
         return results[0] if len(results) == 1 else results
@@ -169,7 +169,9 @@ class Program(torch.nn.Module):
         device = next(iter(values.values()), next(iter(weights.values()), torch.empty(0))).device
         has_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
         for step in script.steps:
-            first, last = (step.ops[0], step.ops[-1]) if isinstance(step, Part) else (step, step)
+            first, last = (
+                (step.operations[0], step.operations[-1]) if isinstance(step, Part) else (step, step)
+            )
             if first.random:
                 first.random.restore()
             with _conditions_of(first, device, has_autocast, [weights[name] for name in first.frozen]):
@@ -185,7 +187,7 @@ class Program(torch.nn.Module):
 
     def _run_part(self, part: Part, values: dict[int, Any]) -> None:
         taken = [values[number] for number in part.takes]
-        made = at_line(part.ops[0].source)(self._modules[part.line], taken, {"part": part.number})
+        made = at_line(part.operations[0].source)(self._modules[part.line], taken, {"part": part.number})
         values.update(zip(part.gives, [made] if len(part.gives) == 1 else made, strict=True))
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -54,7 +54,7 @@ from .seen_update import SeenUpdate
 from .tape import Entry, Tape
 
 _SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and high enough for most to survive
-_MOST_FORWARD_ONLY = 4  # calls of one module. A rollout or a generation makes hundreds.
+_MOST_FORWARD_ONLY = 8  # calls of one module. A rollout or a generation makes hundreds.
 _COLLECTIVES = (
     "all",
     "_all",
@@ -86,7 +86,7 @@ class StepCheck:
         self.path = GradientPath(tape, model, self.findings, self._of_edits)
         self._worst: Result | None = None  # of the programs
         self._batches = 0
-        self._forward_only: Counter[torch.nn.Module] = Counter()
+        self._forward_only: Counter[Any] = Counter()
         self._notes: list[str] = []
         self._deferred: list[Callable[[], None]] | None = None
         self.has_non_finite = False  # but for an overflow that a scaler is there to catch
@@ -161,7 +161,7 @@ class StepCheck:
         gradients = {} if is_scalers else seen.expected_gradients()
         if any(entry.op for entry in seen.excerpt.included):
             job, result = self._compare(seen.excerpt, seeds, gradients, seen.leaves)
-            result.loss, self._batches = float(seen.losses[0].sum().real) / scale, self._batches + 1
+            result.loss, self._batches = float(seen.losses[0].detach().sum().real) / scale, self._batches + 1
             self.has_non_finite = not is_finite and explain_non_finite(result, self._spoilt_weight())
             self._take(job, result, wins_ties=True)
         if is_scalers and not self.has_non_finite:
@@ -177,20 +177,19 @@ class StepCheck:
 
     def _of_forward_only(self, calls: Sequence[Entry], is_finite: bool = True) -> None:
         """Those that no gradient passes through, such as a teacher's or a target net's."""
-        for call in calls:
-            module, is_spoilt = call.states[0].module, not is_finite and has_spoilt_outputs(call)
-            is_due = (
-                call.is_thorough and self._forward_only[module] < _MOST_FORWARD_ONLY and not self.has_fault
-            )
-            if call.is_checked or self.has_non_finite:
-                continue
-            if not (is_due or is_spoilt):
-                if call.is_thorough and not self.has_fault:
-                    self._notes.append(_SAMPLED.format(type(module).__name__, _MOST_FORWARD_ONLY))
-                continue
-            self._forward_only[module] += 1
-            excerpt = Excerpt.of_call(self._model, call)
-            self._of_forward_pass(excerpt, is_finite=not is_spoilt)
+        by_callee: dict[Any, list[Entry]] = defaultdict(list)
+        for call in dict.fromkeys(calls):
+            by_callee[call.callee] += [call] if call.is_thorough and not call.is_checked else []
+        chosen = set()
+        for callee, own in by_callee.items():
+            count = min(len(own), _MOST_FORWARD_ONLY - self._forward_only[callee])
+            chosen |= {own[round(n * (len(own) - 1) / max(count - 1, 1))] for n in range(count)}
+            self._forward_only[callee] += count
+            self._notes += [_SAMPLED.format(type(callee).__name__, _MOST_FORWARD_ONLY)] * (count < len(own))
+        for call in dict.fromkeys(calls):
+            is_spoilt = not is_finite and has_spoilt_outputs(call)
+            if not self.has_non_finite and (is_spoilt or (call in chosen and not self.has_fault)):
+                self._of_forward_pass(Excerpt.of_call(self._model, call), is_finite=not is_spoilt)
 
     def _of_forward_pass(self, excerpt: Excerpt, is_finite: bool = True) -> None:
         for entry in excerpt.included:
@@ -198,7 +197,8 @@ class StepCheck:
         for obstacle in excerpt.obstacles if self.is_chosen else ():
             self.findings.gap(obstacle, "forward")
         self._of_forward_only(excerpt.left_out, is_finite)
-        if not (self.has_non_finite or (is_finite and self.has_fault)):
+        has_work = any(entry.op for entry in excerpt.included)
+        if has_work and not (self.has_non_finite or (is_finite and self.has_fault)):
             job, result = self._compare(excerpt, None, {}, ())
             self.has_non_finite = not is_finite and explain_non_finite(result, self._spoilt_weight())
             self._take(job, result, wins_ties=False)
@@ -239,7 +239,7 @@ class StepCheck:
             if len(float_dtypes([*program.parameters(), *assembly.inputs])) > 1:
                 setup["dtype"] = AS_BUILT
             setup |= {"autocast": excerpt.autocast, "backward": bool(seeds)} | ({} if seeds else {"keep": []})
-            job, seen = self._job_with(setup), _as_seen(assembly, gradients)
+            job, seen = self._job_with(setup), _as_seen(assembly, gradients, excerpt.rewind)
             recipe = recipe_of_program(program, self._folder) if self._folder else None
             own: dict[str, Any] = {"loss": seeded_loss(seeds or {}), "seen": seen, "recipe": recipe}
 
@@ -340,11 +340,15 @@ class StepCheck:
             write_views(report._tables, self._folder)
 
 
-def _as_seen(assembly: Assembly, gradients: Mapping[torch.Tensor, torch.Tensor]) -> SeenStep:
+def _as_seen(
+    assembly: Assembly, gradients: Mapping[torch.Tensor, torch.Tensor], rewind: Callable[[], None]
+) -> SeenStep:
     results = {Key(STEP, 0, "output", name): values for name, values in assembly.results.items()}
     for name, weight in assembly.program.named_parameters():
         results |= {Key(STEP, 0, "param_grad", name): gradients[weight]} if weight in gradients else {}
-    return SeenStep(results, drew_alike=lambda program: program.drew_alike)
+    for leaf, position in assembly.input_of.items():
+        results |= {Key(STEP, 0, "grad_input", str(position)): gradients[leaf]} if leaf in gradients else {}
+    return SeenStep(results, drew_alike=lambda program: program.drew_alike, rewind=rewind)
 
 
 def is_distributed() -> bool:

@@ -40,7 +40,7 @@ class Steps:
         self.check: StepCheck | None = None
         # Calls of a chosen step whose backward pass is yet to come, perhaps after another optimizer's update.
         self.awaited: weakref.WeakKeyDictionary[Entry, StepCheck] = weakref.WeakKeyDictionary()
-        self._had_backward = False
+        self._had_backward = self._had_gradients = False
         self._has_one_optimizer: bool | None = None  # that trains all of the model
         self._weights_sample: list[torch.Tensor] = []
         self._idle: StepCheck | None = None  # the default's first, if its update moved nothing
@@ -61,7 +61,7 @@ class Steps:
     def own_work(self) -> Iterator[None]:
         """Whatever goes wrong in it must not end the training, nor let the step pass."""
         try:
-            with self.interception.paused():
+            with self.interception.paused(unpatches=True):  # a reproducer pickles the user's classes
                 yield
         except Exception as error:
             message = f"watch could not check all of step {self.number:,}.\n{describe_error(error)}"
@@ -80,8 +80,11 @@ class Steps:
 
     def note_backward(self) -> None:
         self._had_backward = True
+        if self.chosen:
+            with self.own_work():
+                self.chosen.path.follow_weights()
         if not self.knows_optimizer:
-            self._weights_sample = self._sample_weights()
+            self._weights_sample, self._had_gradients = self._sample_weights(), self._has_gradients()
 
     def end(self, optimizer: Any) -> None:
         if self._has_one_optimizer is None:
@@ -113,6 +116,7 @@ class Steps:
             is_awaited = any(entry.step > step - STEPS_KEPT for entry in self.awaited)
             is_near = not self.choice.steps.isdisjoint(range(step, step + STEPS_KEPT))
             is_thorough = is_awaited or is_near or bool(self.chosen)
+        is_thorough |= bool(self.chosen and self.chosen.path.has_gradients)  # for another optimizer
         if is_thorough or self.seeks_non_finite:
             self.interception.engage(step, is_thorough)
         else:
@@ -122,23 +126,26 @@ class Steps:
         """Where no optimizer tells: whether the weights moved, or the gradients were cleared."""
         sample = self._sample_weights()
         with self.interception.paused():
-            has_moved = len(sample) != len(self._weights_sample) or not all(
-                map(torch.equal, sample, self._weights_sample)
-            )
-            return has_moved or not any(
-                p.grad is not None and bool(p.grad.any()) for p in self.model.parameters()
-            )
+            has_moved = not all(map(torch.equal, sample, self._weights_sample))
+        return has_moved or (self._had_gradients and not self._has_gradients())
+
+    def _has_gradients(self) -> bool:
+        with self.interception.paused():
+            return any(p.grad is not None and bool(p.grad.any()) for p in self.model.parameters())
 
     def _sample_weights(self) -> list[torch.Tensor]:
         with self.interception.paused():
-            trained = [p for p in self.model.parameters() if p.grad is not None]
-            return [p.detach().reshape(-1)[:1024].clone() for p in trained[-_SAMPLED_WEIGHTS:]]
+            trained = [
+                p for p in self.model.parameters() if p.requires_grad and not torch.nn.parameter.is_lazy(p)
+            ]
+            spread = trained[:: len(trained) // _SAMPLED_WEIGHTS + 1] + trained[-_SAMPLED_WEIGHTS:]
+            return [p.detach().reshape(-1)[:1024].clone() for p in spread]
 
     def _end_by_hand(self) -> None:
         if self.chosen and self._had_backward and not self.knows_optimizer:
             self.choice.is_searching = False
             with self.own_work():
-                self.chosen.path.after_update_by_hand()
+                self.chosen.path.check_weights(is_the_update=True)
                 self.publish(self.chosen)
 
     def finish(self) -> None:

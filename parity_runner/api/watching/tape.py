@@ -4,7 +4,9 @@ An entry is held only by the tensors that came from it, so all that the loop dro
 """
 
 import copy
+import functools
 import itertools
+import types
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -16,8 +18,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...worker.base import compat, nest
 from ...worker.base.frames import source_line
 from ...worker.base.tensors import is_inexact, is_strided
-from .holders import LeftBehind, Place
+from .holders import LeftBehind, Place, functions_of, named_by
 from .module_state import KeptWeights, ModuleState, Weights
+from .outside_state import OutsideState
 from .program import Op, holds_objects
 from .random_state import RandomState
 
@@ -32,7 +35,7 @@ UNSEEN = (
     "comes from code that could not be followed, such as a compiled or scripted function, a torch.func "
     "transform, or an earlier step. Make that code part of the watched module's `forward`."
 )
-_UNFILLED = "was filled by a kernel that torch does not see. Call that in a module or an autograd.Function."
+_UNFILLED = "was written behind torch's back. Do that in a module or an autograd.Function."
 
 
 class Use(NamedTuple):
@@ -56,6 +59,7 @@ class Entry:
     states: list[ModuleState] = field(default_factory=list)  # of the modules that it ran
     weights: Weights = field(default_factory=dict)
     outputs: dict[Name, tuple[torch.Tensor, int]] = field(default_factory=dict)  # a call's, with versions
+    outside: OutsideState | None = None
     nodes: range = range(0)  # the numbers of those that it added to the backward graph
     writes: bool = False
     origin: tuple[int, int] | None = (
@@ -64,11 +68,28 @@ class Entry:
     forward_only: "Entry | None" = None  # the latest call behind it that no gradient can reach
     is_of_followed: bool = False  # it came from a gradient or a weight that is followed
     is_checked: bool = False
-    is_scaled: bool = False  # by a GradScaler
+    is_kernel: bool = False  # a function, or an op that is not torch's own
+    scale: float | None = None  # if a GradScaler made it
     # Of a given tensor
     values: torch.Tensor | None = None
     original: torch.Tensor | None = None  # if it is a weight, or needs a gradient
+    behind: Use | None = None  # what it was before the loop made it a leaf, whose gradient is then a result
     obstacle: str | None = None  # why it should not have been taken as given
+
+    @property
+    def callee(self) -> Any:
+        return self.states[0].module if self.states else self.op and self.op.function
+
+    def functions(self) -> list[tuple[str, Any]]:
+        """The user's code that runs again with it."""
+        given = (
+            nest.leaves_in(self.op.arguments, (types.FunctionType, types.MethodType, functools.partial))
+            if self.op
+            else []
+        )
+        kind = getattr(self.op.function, "__self__", None) if self.op and self.kind == FUNCTION else None
+        own = [(name, getattr(kind, name)) for name in ("forward", "backward") if kind]
+        return [*given, *own, *(each for state in self.states for each in functions_of(state.module))]
 
     def intact(self, name: Name) -> torch.Tensor | None:
         tensor, version = self.outputs.get(name, (None, 0))
@@ -80,6 +101,14 @@ class _Memory:
 
     writer: Entry | None = None
     is_blank = False
+    array: tuple[torch.Tensor, torch.Tensor] | None = None  # a part that numpy shares, and its values then
+
+    @property
+    def is_filled_unseen(self) -> bool:
+        has_changed = self.array is not None and not torch.allclose(
+            *self.array, rtol=0, atol=0, equal_nan=True
+        )
+        return has_changed or (self.is_blank and not self.writer)
 
 
 @dataclass
@@ -147,16 +176,21 @@ class Tape:
                 if entry.is_of_followed:
                     self._last_taken_from_followed = next(self._numbers)
                 call = entry if _is_forward_only(entry) else entry.forward_only
-                if call and call not in self._taken_out[call.states[0].module]:
-                    self._taken_out[call.states[0].module].append(call)
+                if call and call not in self._taken_out[call.callee]:
+                    self._taken_out[call.callee].append(call)
+
+    def note_array(self, tensor: torch.Tensor) -> None:
+        """It shares the tensor's memory, and torch would not see a write to it."""
+        if known := self._known.get(tensor):
+            known.memory.array = tensor.detach(), tensor.detach().clone()
 
     def has_left_torch(self, followed: Entry) -> bool:
         """Whether numbers or arrays may have been made from it."""
         return followed.number < self._last_taken_from_followed
 
-    def note_scaled(self, tensors: Iterable[torch.Tensor]) -> None:
+    def note_scaled(self, tensors: Iterable[torch.Tensor], scale: float) -> None:
         for known in filter(None, map(self._known.get, tensors)):
-            known.entry.is_scaled = True
+            known.entry.scale = scale
 
     def calls_taken_out(self) -> list[Entry]:
         calls = [call for each in self._taken_out.values() for call in each]
@@ -169,18 +203,22 @@ class Tape:
         is_weight = isinstance(tensor, torch.nn.Parameter)
         known = None if is_weight and torch.is_grad_enabled() and not as_values else self._recognised(tensor)
         has_graph &= not (is_weight and known)
+        behind = None
         if known and self._is_current(known, tensor, has_graph):
-            if not known.memory.is_blank or known.memory.writer or may_be_written:
-                return Use(known.entry, known.name, has_graph, known.memory.writer)
+            if not known.memory.is_filled_unseen or (may_be_written and not known.memory.array):
+                behind = Use(known.entry, known.name, has_graph, known.memory.writer)
+                if is_weight or not (tensor.requires_grad and tensor.is_leaf):
+                    return behind
         elif known:
             self.note_taken_out([tensor])
         entry = self._entry(GIVEN)
+        entry.behind = behind and behind._replace(has_graph=False)
         if is_weight:
             entry.original, entry.weights = tensor, self._weights.of([tensor] if self.is_thorough else [])
         else:
             entry.values, entry.original = tensor.detach().clone(), tensor if tensor.requires_grad else None
-            is_blank = known and known.memory.is_blank and not known.memory.writer
-            entry.obstacle = UNSEEN if tensor.grad_fn else _UNFILLED if is_blank else None
+            is_filled = known and known.memory.is_filled_unseen
+            entry.obstacle = _UNFILLED if is_filled else UNSEEN if tensor.grad_fn else None
             entry.source = source_line() if entry.obstacle else None
         return Use(entry, "0", tensor.requires_grad)
 
@@ -250,6 +288,8 @@ class Tape:
         if kind == CALL and self.is_thorough and holds_objects(template):  # the call may add to a cache
             entry.op.arguments = copy.deepcopy(template, {id(each): each for each in generators})
             entry.op.copies_arguments = True
+        entry.is_kernel = kind == FUNCTION or is_custom_op(function)
+        self._keep_outside(entry)
         generators += [] if kind == OP else self.generators
         random = RandomState(device, generators, only_torch=kind == OP)
         left_behind = (
@@ -278,10 +318,15 @@ class Tape:
             if view:
                 self.finish(view, written)
 
+    def _keep_outside(self, entry: Entry) -> None:
+        functions = entry.functions() if self.is_thorough else []
+        entry.outside = OutsideState(named_by(functions), self._weights.copy) if functions else None
+
     def add_module(self, entry: Entry, module: torch.nn.Module) -> None:
         """One that the entry is about to run."""
         self._calls += 1
         entry.states.append(ModuleState(module))
+        self._keep_outside(entry)
         entry.weights = {**self._weights.of(module.parameters() if self.is_thorough else ()), **entry.weights}
 
     def finish(self, recording: Recording, result: Any, written: Any = None, is_blank: bool = False) -> None:
@@ -297,7 +342,7 @@ class Tape:
             if known:
                 memories[compat.storage_key(tensor)] = known.memory
             if known and is_written:
-                known.memory.writer, entry.writes = entry, True
+                known.memory.writer, known.memory.array, entry.writes = entry, None, True
         outputs: dict[Name, torch.Tensor] = dict(nest.tensors_in(result))
         returned = set(map(id, outputs.values()))
         for place, tensor in recording.left_behind.found().items() if recording.left_behind else ():
@@ -313,9 +358,9 @@ class Tape:
                 continue
             memory = _Memory() if storage is None else memories.setdefault(storage, _Memory())
             memory.is_blank |= is_blank
-            if entry.kind != FUNCTION or id(tensor) not in given or entry.writes:
+            if id(tensor) not in given or entry.writes or (entry.kind == CALL and op.grad_enabled):
                 self._know(tensor, entry, name, memory)
-            if entry.kind == CALL:
+            if entry.kind == CALL or _is_forward_only(entry):
                 entry.outputs[name] = tensor.detach(), compat.version(tensor)
                 op.other_places[name] = others
                 if tensor.grad_fn is not None and compat.node_number(tensor.grad_fn) >= recording.first_node:
@@ -349,7 +394,13 @@ class Tape:
         return node.metadata.get(id(self), {})
 
 
+def is_custom_op(function: Any) -> bool:
+    return compat.is_op(function) and not str(function).startswith(("aten.", "profiler."))
+
+
 def _is_forward_only(entry: Entry) -> bool:
+    if entry.is_kernel:
+        return not any(use.has_graph for use in entry.inputs.values())
     if entry.kind != CALL or entry.op is None or not entry.weights:
         return False
     return not (entry.op.grad_enabled and any(any(state.trained.values()) for state in entry.states))

@@ -11,11 +11,13 @@ from ..base.recording import Recording
 from ..base.statistics import measure
 from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
 from ..observe.calls import Call
-from ..protocol.keys import Key
+from ..protocol.keys import ROOT, Key
 from ..protocol.measurements import InheritedError
 from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
 from .end_to_end import SharedDraws
+
+_GRADIENTS, _SAMPLED = Key(ROOT, 0, "param_grad", ""), 4096  # values of each
 
 
 class _AsBuilt(SharedDraws):
@@ -81,16 +83,34 @@ class _TakingOne(_AsBuilt):
 
 
 def effects_on_outputs(stepper: Stepper, recording: Recording, keys: Sequence[Key]) -> list[float]:
-    """For each, the largest relative change in an output."""
+    """For each, the largest relative change in an output.
 
-    def outputs_with(key: Key | None) -> dict[Key, torch.Tensor]:
+    A single number may be a loss whose terms cancel, as a policy's do. It matters only if the gradients do.
+    """
+
+    def results_with(key: Key | None) -> dict[Key, torch.Tensor]:
         listener = _TakingOne(recording, stepper.placed, key)
-        results = stepper.run_step(stepper.observer(listener, ()), with_state=False)
-        return {k: dense(t).clone() for k, t in results.tensors.items() if k.role == "output" and is_real(t)}
+        results = stepper.run_step(stepper.observer(listener, ()), with_state=False).tensors
+        outputs = {k: dense(t).clone() for k, t in results.items() if k.role == "output" and is_real(t)}
+        gradients = [t for k, t in results.items() if k.role == "param_grad"]
+        if gradients and any(each.numel() == 1 for each in outputs.values()):
+            outputs[_GRADIENTS] = torch.cat([_sample_of(each) for each in gradients])
+        return outputs
 
     def distance(moved: torch.Tensor | None, own: torch.Tensor) -> float:
         return math.inf if moved is None or moved.shape != own.shape else measure(moved, own, "float64").rms
 
-    free = outputs_with(None)
-    runs = (outputs_with(key) for key in keys)
-    return [max((distance(run.get(name), own) for name, own in free.items()), default=0.0) for run in runs]
+    def effect(run: dict[Key, torch.Tensor]) -> float:
+        moved = {name: distance(run.get(name), own) for name, own in free.items()}
+        at_most = moved.pop(_GRADIENTS, math.inf)
+        return max(
+            (each if free[n].numel() > 1 else min(each, at_most) for n, each in moved.items()), default=0.0
+        )
+
+    free = results_with(None)
+    return [effect(results_with(key)) for key in keys]
+
+
+def _sample_of(gradient: torch.Tensor) -> torch.Tensor:
+    values = on_cpu(gradient).reshape(-1)
+    return values[:: len(values) // _SAMPLED + 1].double()

@@ -7,7 +7,7 @@ import torch
 from ..base.tensors import dense, digest
 from ..observe.calls import Call
 from ..observe.observer import Listener
-from ..protocol.keys import Key
+from ..protocol.keys import CallId, Key
 from ..protocol.measurements import Draws
 from ..step.step import Stepper
 
@@ -20,23 +20,31 @@ class _Digests(Listener):
 
     def __init__(self) -> None:
         self.found: dict[Key, str] = {}
+        self.drew: dict[CallId, bool] = {}
+
+    def started(self, call: Call) -> None:
+        self.drew[call.id] = False
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
-        values = dense(tensor).cpu().reshape(-1)
+        values, self.drew[owner.id] = dense(tensor).cpu().reshape(-1), True
         if len(values) >= _FEWEST_VALUES and bool((values != values[0]).any()):
             self.found[key] = digest(values)
+
+    def repeats(self, key: Key, earlier: str) -> bool:
+        """A call that no longer draws at all has kept its first draw."""
+        return self.found.get(key) == earlier or self.drew.get(key.call) is False
 
 
 def list_draws(stepper: Stepper) -> Draws:
     """Over forward passes in a row, with nothing put back between them."""
 
-    def forward(resets: bool) -> dict[Key, str]:
+    def forward(resets: bool) -> _Digests:
         listener = _Digests()
         stepper.run_forward(stepper.observer(listener, ()), resets)
-        return listener.found
+        return listener
 
-    first = stuck = forward(resets=True)
+    first = stuck = forward(resets=True).found
     for _ in range(_CALLS - 1):
-        again = forward(resets=False) if stuck else {}
-        stuck = {key: each for key, each in stuck.items() if again.get(key) == each}
+        again = forward(resets=False) if stuck else _Digests()
+        stuck = {key: each for key, each in stuck.items() if again.repeats(key, each)}
     return Draws(stuck=list(stuck), fresh=[key for key in first if key not in stuck])

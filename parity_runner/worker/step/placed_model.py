@@ -253,6 +253,8 @@ class PlacedModel:
             self._programs_with_dropout.forget()
 
     def reseed(self) -> None:
+        if self.source.seen:
+            self.source.seen.rewind()
         seed_everything(self.seed)
         devices.of(self.device).seed(self.seed)
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import collections
-from typing import Any
+import functools
+import random
+from typing import Any, Callable
 
+import numpy as np
 import torch
 
 from ..base import compat, nest
@@ -26,9 +29,7 @@ class Snapshot:
         self._tensors = [
             (t, dense(t).clone()) for t in values if isinstance(t, torch.Tensor) and is_strided(t)
         ]
-        self._generators = [
-            (g, g.get_state()) for g in values if isinstance(g, type(torch.default_generator))
-        ]
+        self._rewinders = list(filter(None, map(rewinder_of, values)))
 
     def also_restore(self, parameter: torch.Tensor, initial: torch.Tensor) -> None:
         is_new = all(parameter is not tensor for tensor, _ in self._tensors)
@@ -56,10 +57,22 @@ class Snapshot:
         for tensor, initial in self._tensors:
             if dense(tensor).shape == initial.shape:
                 overwrite(tensor, initial)
-        for generator, state in self._generators:
-            generator.set_state(state)
+        for rewind in self._rewinders:
+            rewind()
         for parameter in self._module.parameters(recurse=False):
             parameter.grad = None
+
+
+def rewinder_of(value: Any) -> Callable[[], None] | None:
+    """For a generator of random numbers, a function that puts it back as it is now."""
+    own: Any = value
+    if isinstance(value, (type(torch.default_generator), np.random.RandomState)):
+        return functools.partial(own.set_state, own.get_state())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return functools.partial(own.setstate, own.getstate())
+    if isinstance(value, getattr(np.random, "Generator", ())):
+        return functools.partial(setattr, own.bit_generator, "state", own.bit_generator.state)
+    return None
 
 
 def _is_container(value: Any) -> bool:

@@ -93,6 +93,7 @@ def _deep_copy(value: Any, memo: dict[int, Any]) -> Any:
         memo[id(value)] = items = []
         items += [_deep_copy(item, memo) for item in value]
     elif type(value) in (dict, defaultdict):
-        memo[id(value)] = entries = {} if type(value) is dict else defaultdict(value.default_factory)
+        entries: Any = {} if type(value) is dict else defaultdict(value.default_factory)
+        memo[id(value)] = entries
         entries.update({_deep_copy(key, memo): _deep_copy(item, memo) for key, item in value.items()})
     return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)

@@ -1,0 +1,79 @@
+"""What a call's code and hooks can change outside their modules. A copy shares all that with the loop."""
+
+import contextlib
+import copy
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ...worker.base.tensors import dense, is_strided, overwrite
+from ...worker.step.snapshot import refill, rewinder_of
+from .holders import holders_among
+
+_LARGEST = 2**24  # elements. A larger tensor is data.
+
+
+class OutsideState:
+    """Made from variables as `holders.named_by` gives them."""
+
+    def __init__(
+        self, variables: Iterable[tuple[str, Any]], copy_of: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        variables = list(variables)
+        self._holders = [(each, copy.copy(each)) for _, each in holders_among(variables)]
+        inner = [
+            item for _, each in self._holders for item in (each.values() if isinstance(each, dict) else each)
+        ]
+        values = {id(each): each for each in [*(value for _, value in variables), *inner]}.values()
+        self._rewinders = list(filter(None, map(rewinder_of, values)))
+        self._tensors = [(each, copy_of(each)) for each in values if _is_state(each)]
+
+    def rewind(self) -> None:
+        """Its tensors and generators, so that each pass of a copy finds what the loop's call found."""
+        for rewind in self._rewinders:
+            rewind()
+        for tensor, values in self._tensors:
+            if dense(tensor).shape == values.shape and not torch.equal(dense(tensor), values):
+                overwrite(tensor, values)
+        for holder, contents in self._holders:
+            for name in [*holder] if isinstance(holder, dict) else ():
+                if _is_state(holder[name]) and name not in contents:
+                    del holder[name]
+                elif _is_state(holder[name]):
+                    holder[name] = contents[name]
+
+    def restore(self) -> None:
+        for holder, contents in self._holders:
+            refill(holder, contents)
+        self.rewind()
+
+
+@contextlib.contextmanager
+def variables_kept(functions: Iterable[Any]) -> Iterator[None]:
+    """Those that the functions may rebind with `nonlocal` or `global`, such as a counter."""
+    own = [each for each in functions if isinstance(each, types.FunctionType)]
+    cells = []
+    for cell in (cell for each in own for cell in each.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # the name is not yet bound
+            cells.append((cell, cell.cell_contents))
+    names = [
+        (each.__globals__, name)
+        for each in own
+        for name in each.__code__.co_names
+        if name in each.__globals__
+    ]
+    values = [scope[name] for scope, name in names]
+    try:
+        yield
+    finally:
+        for cell, value in cells:
+            cell.cell_contents = value
+        for (scope, name), value in zip(names, values, strict=True):
+            scope[name] = value
+
+
+def _is_state(value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor and is_strided(value) and not value.requires_grad
+    return is_plain and value.numel() <= _LARGEST
