@@ -51,6 +51,9 @@ class Suspect:
         may_be_chance = seen.is_within(times(self.bounds.rounding, t.BEYOND_CHANCE)) or seen.size < t.MANY
         if may_be_chance and not (seen.tries(INTEGER) and self.keeps_its_spots()):
             seen.need(NOISE, t.NOISE_SAMPLES)
+        is_near = seen.is_within(times(self.bounds.rounding, t.BEYOND_CHANCE))
+        if seen.size == 1 and is_near and self.bounds.noise["rms"] > t.ILL_CONDITIONED * self.unit:
+            seen.need(NOISE, t.SAMPLES_OF_ONE)
         return self.bounds.rounding
 
     def harm_of_flips(self) -> Limits:

@@ -17,6 +17,7 @@ LONGEST_WALK = 96.0  # kernels add in blocks, so a longer sum has to be explaine
 
 MARGIN = 2.5  # over the noise: our sample of it is one draw, and the candidate's error is another
 NOISE_SAMPLES = 3  # before a conviction that a larger draw could overturn
+SAMPLES_OF_ONE = 16  # for a single number whose terms cancel: three all fall short one time in twenty
 BEYOND_CHANCE = 30.0  # times the limit: no further draw would reach an error this large
 MANY = 16  # elements: fewer may share a trait, or miss the noise, by chance
 ROUNDED_CONSTANTS = 1.5  # times the noise: a rounded constant, such as a temperature, errs alike everywhere

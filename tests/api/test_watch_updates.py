@@ -288,3 +288,63 @@ def test_state_is_followed_from_one_checked_step_to_the_next(change, verdict, is
 
     _, report = watched_reports(training(between, torch.optim.Adam, 2), build, at_steps=[1, 2])
     assert (report.verdict, says(report, "got other values")) == (verdict, is_noted)
+
+
+@pytest.mark.parametrize("fault", [None, "optimizer"])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_an_optimizer_of_weights_outside_the_model_is_checked_too(fault, is_first):
+    def loop(model, watching, folder):
+        head = nn.Linear(4, 4)
+        optimizers = [Adam(head.parameters()), torch.optim.SGD(model.parameters())]
+        with watching(model):
+            head(model(batches(1)[0]["x"])).square().mean().backward()
+            for optimizer in optimizers[:: 1 if is_first else -1]:
+                optimizer.step()
+
+    with spoiling(fault):
+        (report,) = watched_reports(loop, mlp)
+    assert report.passed if not fault else report.culprit_op == "Adam.step"
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(torch.clone, "round_off"), (lambda w: w.half(), "precision_loss")]
+)
+def test_a_decay_by_hand_before_the_update_is_checked(factor, verdict):
+    def between(model, optimizer, scaler):
+        model.last.weight.data.copy_(factor(model.last.weight.data * 0.9))
+
+    assert watched_reports(training(between), mlp)[0].verdict == verdict
+
+
+def scaled_penalty(model, scaler, x, divides):
+    loss = squares(model, x, 1)
+    (slope,) = torch.autograd.grad(scaler.scale(loss), model.last.weight, create_graph=True)
+    scaler.scale(loss + (slope / (scaler.get_scale() if divides else 1)).norm()).backward()
+
+
+def in_two_passes(model, scaler, x):
+    made = model(x)
+    leaf = made.detach().requires_grad_()
+    scaler.scale(leaf.square().mean()).backward()
+    made.backward(leaf.grad)
+
+
+@pytest.mark.parametrize(
+    ("backward", "passes"),
+    [
+        (lambda *given: scaled_penalty(*given, divides=True), True),
+        (lambda *given: scaled_penalty(*given, divides=False), False),
+        (in_two_passes, True),
+        (lambda model, scaler, x: scaler.scale(scaler.scale(squares(model, x, 1))).backward(), False),
+    ],
+    ids=["penalty", "scaled_penalty", "two_passes", "twice"],
+)
+def test_the_scale_is_followed_through_the_loops_own_gradients(backward, passes):
+    def loop(model, watching, folder):
+        optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", 256.0)
+        with watching(model):
+            backward(model, scaler, batches(1)[0]["x"])
+            scaler.step(optimizer)
+
+    (report,) = watched_reports(loop, mlp)
+    assert report.passed if passes else report.runs.cause[0] == "scaled"

@@ -1,7 +1,9 @@
 """`watch` checks the code between and around the modules, or says that it did not."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from loops import batches, loop_with, squares, summary, watched_reports
@@ -128,6 +130,39 @@ def adapted(model, x, number):
     return torch.func.functional_call(model, moved, (x,)).square().mean()
 
 
+def split_in_two(model, x, number):
+    made = model(x)
+    leaf = made.detach().requires_grad_()
+    kernel(leaf, "loss").square().mean().backward()
+    return (made * leaf.grad).sum()
+
+
+def by_a_number(model, x, number):
+    class Size(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: off(x.norm()))
+
+    made = model(x)
+    return made.square().mean() / Size.apply(made.detach()).item()
+
+
+def twice_under_autocast(model, x, number):
+    with torch.autocast("cpu", torch.bfloat16):
+        return kernel(model(x[:8]), "loss").square().mean() + model(x[8:]).square().mean()
+
+
+def of_a_policy(model, x, number):
+    """The ratio is 1 and the advantages have a mean of 0, so the loss is all round-off."""
+    chances, advantage = kernel(model(x), "loss").log_softmax(1)[:, 0], x[:, 0] - x[:, 0].mean()
+    return -((chances - chances.detach()).exp() * advantage).mean()
+
+
+def with_a_metric(model, x, number):
+    loss = kernel(model(x), "loss").square().mean()
+    with torch.no_grad():
+        torch.as_tensor(loss).float()
+    return loss
+
+
 def defined_in_the_step(model, x, number):
     class Late(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: off(x))
@@ -164,6 +199,19 @@ STEPS = {
     "frozen": (lambda: mlp(8, 4, nn.BatchNorm1d(16), nn.Dropout(0.1)), frozen_for_a_while),
     "adversarial": (mlp, adversarial),
     "adapted": (mlp, adapted),
+    "split": (mlp, split_in_two),
+    "number": (mlp, by_a_number),
+    "autocast": (mlp, twice_under_autocast),
+    "policy": (mlp, of_a_policy),
+    "metric": (mlp, with_a_metric),
+    "sampled": (
+        mlp,
+        lambda m, x, n: torch.distributions.Beta(kernel(m(x), "loss").exp(), 1.0).rsample().mean(),
+    ),
+    "scripted": (
+        lambda: torch.jit.script(nn.Sequential(nn.Linear(8, 4))),
+        lambda m, x, n: kernel(m(x), "loss").square().mean(),
+    ),
     "late": (mlp, defined_in_the_step),
 }
 
@@ -192,6 +240,12 @@ def test_a_cast_in_the_loop_that_loses_digits_is_found():
     assert watched_reports(step, mlp)[0].verdict == "precision_loss"
 
 
+def edited_as_an_array(model, x, number):
+    made = model(x) * 1
+    made.detach().numpy()[:, 0] = 0
+    return (made - 1).square().mean()
+
+
 def filled_unseen(model, x, number):
     made = model(x)
     weights = torch.empty_like(made)
@@ -205,8 +259,9 @@ def filled_unseen(model, x, number):
         lambda m, x, n: torch.compile(lambda y: y.square().mean(), backend="aot_eager")(m(x)),
         lambda m, x, n: torch.vmap(torch.square)(m(x)).mean(),
         filled_unseen,
+        edited_as_an_array,
     ],
-    ids=["compiled", "transform", "unseen_kernel"],
+    ids=["compiled", "transform", "unseen_kernel", "array"],
 )
 def test_code_that_cannot_be_followed_is_no_pass_and_hides_no_fault_behind_it(step):
     (report,) = watched_reports(loop_with(step, count=1), mlp)
@@ -235,6 +290,39 @@ def test_a_check_leaves_the_containers_that_hooks_fill_as_they_were():
     with watch(model) as watched:
         squares(model, batches(1)[0]["x"], 1).backward()
     assert watched.reports[0].passed and len(seen) == 1
+
+
+@pytest.mark.parametrize("where", ["closure", "dict"])
+def test_a_hook_with_state_of_its_own_is_checked_and_left_as_it_was(where):
+    def build():
+        model, mean, means = mlp(), torch.zeros(16, 8), {}
+
+        def hook(gradient):
+            if where == "dict":
+                means["first"] = means.get("first", 0) * 0.9 + gradient
+            return gradient + (means["first"] if where == "dict" else mean.mul_(0.9).add_(gradient))
+
+        model.first.weight.register_hook(hook)
+        return model
+
+    assert all(each.passed for each in watched_reports(loop_with(squares, count=3), build, at_steps=[1, 2]))
+
+
+@pytest.mark.parametrize("is_attribute", [False, True])
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_generator_that_is_not_torchs_is_rewound(make, is_attribute):
+    def build():
+        generator = make(0)
+
+        class Mixing(nn.Module):
+            def forward(self, x):
+                return x * getattr(self, "own", generator).random()
+
+        model = mlp(8, 4, Mixing())
+        vars(model.middle[1]).update({"own": make(0)} if is_attribute else {})
+        return model
+
+    assert watched_reports(loop_with(squares, count=2), build)[0].passed
 
 
 @pytest.mark.parametrize("fault", [None, "model"])

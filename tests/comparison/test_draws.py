@@ -238,3 +238,22 @@ def test_a_check_of_ours_that_cannot_be_made_is_no_pass(monkeypatch):
     model = around(Lambda(lambda x: checkpoint(torch.tanh, x, use_reentrant=False)))
     report = compare(model, randn(6, 8))
     assert report.verdict == "inconclusive" and "checkpoints" in report.runs.summary[0], report
+
+
+def test_a_mask_that_is_drawn_once_and_kept_is_another_formula():
+    class Keeping(nn.Module):
+        noise = None
+
+        def forward(self, x):
+            self.noise = torch.randn(x.shape) if self.noise is None else self.noise
+            return x + self.noise.to(x)
+
+    assert culprit(against(Keeping(), with_noise(lambda: None))) == ("mismatch", "middle", "forward")
+
+
+def test_a_model_that_compiles_itself_may_have_dropout():
+    def backend(graph, inputs):  # it draws its masks in a way of its own, as Inductor does
+        return torch._dynamo.lookup_backend(backend_with(honest))(graph, inputs)
+
+    torch.compiler.reset()
+    assert compare(torch.compile(around(nn.Dropout(0.2)), backend=backend), randn(64, 8)).passed

@@ -198,6 +198,11 @@ LIMITS = [
         lambda x: judged(size(2000), elements=x, noise=[size(1), size(1000)]),
         {15: ROUNDING, 16: WRONG},
     ),
+    Limit(
+        "samples of a single number's noise",
+        lambda x: judged(size(500), elements=1, noise=[size(20)] * x + [size(1000)]),
+        {15: ROUNDING, 16: WRONG},
+    ),
     Limit("one factor from rounded constants", one_factor, {7.5: ROUNDING, 8.5: WRONG}),
     Limit("noise that is one factor itself", lambda x: one_factor(12, x), {2.6: ROUNDING, 2.4: WRONG}),
     Limit(

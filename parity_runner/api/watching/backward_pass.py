@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ...worker.base import compat
+from .entry import CALL, GIVEN, Use
 from .excerpt import Excerpt, takes_gradients
-from .tape import CALL, GIVEN, UNSEEN, Tape, Use
+from .tape import UNSEEN, Tape
 
-Edge = tuple[
-    Any, int, Any, int
-]  # a node and which of its results; the node that gets it, and as which gradient
+# A node and which of its results; the node that gets it, and as which of its gradients
+Edge = tuple[Any, int, Any, int]
 
 # These hand gradients on as they are, or to code that was recorded in their place.
 _GO_BETWEENS = ("AccumulateGrad", "CheckpointFunctionBackward", "_DDPSinkBackward")

@@ -8,9 +8,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...worker.base import compat, nest
+from .entry import Entry
 from .finite import has_spoilt_outputs
 from .steps import Steps
-from .tape import Entry
 
 
 class Calls:

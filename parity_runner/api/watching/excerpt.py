@@ -15,12 +15,13 @@ import torch
 from ...wording import source_line
 from ...worker.base import compat, nest
 from ...worker.base.tensors import dense
+from .entry import CALL, GIVEN, Entry, Name, Use
+from .finite import are_equal
 from .holders import named_by
 from .module_state import ModuleState, Weights, as_they_began
 from .outside_state import OutsideState, variables_kept
 from .program import Attribute, Line, Op, Part, Program, Script
 from .random_state import RandomState
-from .tape import CALL, GIVEN, Entry, Name, Use
 
 MODEL = "(root)"  # the model is one layer among the loop's lines, and has the name that tables give a root
 _MIXED_WEIGHTS = (
@@ -182,8 +183,15 @@ class Assembly:
         self.program = Program(self._script, self._modules, self._weights)
         vars(self.program).update(self._functions)
 
+    def _key_of(self, entry: Entry, name: Name) -> Any:
+        """Each use of a leaf has an entry of its own. They are one value, unless the loop changed it."""
+        if entry.original is None or entry.values is None:
+            return (entry, name) if entry.original is None else entry.original
+        uses = (each for each in self._entries if each.original is entry.original)
+        return next(each for each in uses if each is entry or are_equal(each.values, entry.values))
+
     def _number_of(self, entry: Entry, name: Name) -> int:
-        key = (entry, name) if entry.original is None else entry.original
+        key = self._key_of(entry, name)
         if key in self._numbers:
             return self._numbers[key]
         number = self._numbers[key] = len(self._numbers)
@@ -276,7 +284,9 @@ def _named_modules(model: torch.nn.Module, states: list[ModuleState]) -> dict[st
     named: dict[str, torch.nn.Module] = {}
     for module in (each for each in [*called, *map(compat.compiled_module_in, called)] if id(each) in own):
         name = own[id(module)]
-        named |= {name: module} if name else {**dict(model.named_children()), MODEL: model}
+        # A scripted module is copied whole, so its layers cannot stand beside it too.
+        layers = {} if name or isinstance(model, torch.jit.ScriptModule) else dict(model.named_children())
+        named |= {**layers, name or MODEL: module}
     for module in (each for each in called if id(each) not in own):
         kind = type(module).__name__
         names = (f"{kind}_{count}" if count > 1 else kind for count in itertools.count(1))

@@ -1,11 +1,11 @@
-"""Looking for NaNs and infinities at every step, in one pass over the values."""
+"""Quick questions about the values of the loop's tensors."""
 
 from collections.abc import Iterable
 
 import torch
 
-from ...worker.base.tensors import is_real
-from .tape import Entry
+from ...worker.base.tensors import dense, is_real
+from .entry import Entry
 
 
 def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
@@ -21,3 +21,10 @@ def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
 def has_spoilt_outputs(call: Entry) -> bool:
     """By a NaN or an infinity, other than a mask's."""
     return not all(t.max() < torch.inf for t, _ in call.outputs.values() if is_real(t) and t.numel())
+
+
+def are_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    if first is None or second is None or first.shape != second.shape:
+        return first is second
+    ours, theirs = dense(first), dense(second).to(first.device)
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

@@ -18,12 +18,12 @@ from ...worker.training.allowance import Roundings
 from ...worker.training.clipping import roundings_of_clipping
 from ...worker.training.update_record import CLIPPED
 from .backward_pass import BackwardPass
+from .entry import GIVEN, Use
 from .excerpt import Excerpt
 from .findings import StepFindings
-from .finite import are_finite
-from .tape import GIVEN, Tape, Use
+from .finite import are_equal, are_finite
+from .tape import Tape
 
-_LEAST_SCALED_LIMIT = 1e-3  # of the scale. A limit that is lower still was not multiplied by it.
 _UNSCALE_FIRST = "Call the scaler's `unscale_` first."
 _UNSEEN_EDIT = (
     "{} changed in a way that could not be followed, such as in a hook, a compiled function or an array. "
@@ -161,8 +161,11 @@ class GradientPath:
 
     def _note_scaled_clip(self, own: _Gradient, limit: float, size: float, op: str) -> None:
         scale = own.scale or 1.0
-        allows_for_it = self.knows_scale and limit >= _LEAST_SCALED_LIMIT * scale
-        if scale != 1 and size > limit * min(1.0, scale) and not allows_for_it:
+        if scale == 1 or size <= limit * min(1.0, scale) or (self.knows_scale and _is_typed(limit / scale)):
+            return
+        if self.knows_scale and not _is_typed(limit):
+            self._findings.gap(_MAY_ALLOW)
+        else:
             detail = f"It was clipped while it was still scaled by {scale:g}. {_UNSCALE_FIRST}"
             own.faults.append((Finding("mismatch", "scaled", detail), op, source_line()))
 
@@ -229,7 +232,7 @@ class GradientPath:
         """Beside an optimizer, a weight may also be loaded or put back, which is no computation."""
         excerpt, unseen = Excerpt(self._model), []
         for weight, start in self._weights.items():
-            if not _are_equal(weight, start.entry.values):
+            if not are_equal(weight, start.entry.values):
                 name, use = self._findings.name_of(weight), self._tape.use_of(weight, as_values=True)
                 if _is_computed(use):
                     excerpt.add(name, use, weight.detach().clone())
@@ -246,7 +249,7 @@ class GradientPath:
         excerpt, edited = Excerpt(self._model), []
         for weight in dict.fromkeys([*self._gradients, *wanted]):
             own, now = self._gradients.setdefault(weight, _Gradient()), weight.grad
-            if now is not None and now is own.tensor and _are_equal(now, own.values):
+            if now is not None and now is own.tensor and are_equal(now, own.values):
                 continue
             if now is None or not _has_values(now):
                 self._gradients[weight] = _Gradient()
@@ -257,7 +260,7 @@ class GradientPath:
                     now.detach().clone(),
                 )
                 edited.append(weight)
-            elif not _are_equal(now, own.values):
+            elif not are_equal(now, own.values):
                 own.is_unseen = True
         if edited and are_finite(excerpt.results.values()):
             self._check_scaled_edits(excerpt, edited)
@@ -266,7 +269,7 @@ class GradientPath:
         for own in map(self._gradients.__getitem__, edited):
             own.total, own.is_edited, own.scale = None, True, own.scale or scale
         for weight, own in self._gradients.items():
-            if weight.grad is not own.tensor or not _are_equal(weight.grad, own.values):
+            if weight.grad is not own.tensor or not are_equal(weight.grad, own.values):
                 self._follow(weight)
 
     def _check_scaled_edits(self, excerpt: Excerpt, edited: list[torch.Tensor]) -> None:
@@ -308,11 +311,15 @@ class GradientPath:
 
 
 def _has_computed_numbers(excerpt: Excerpt) -> bool:
-    """A number that someone typed has few digits."""
     numbers = (
         n for entry in excerpt.included if entry.op for _, n in nest.leaves_in(entry.op.arguments, float)
     )
-    return any(float(f"{each:.6g}") != each for each in numbers)
+    return not all(map(_is_typed, numbers))
+
+
+def _is_typed(number: float) -> bool:
+    """A number that someone typed has few digits."""
+    return math.isclose(float(f"{number:.3g}"), number, rel_tol=1e-12)
 
 
 def _is_computed(use: Use) -> bool:
@@ -321,13 +328,6 @@ def _is_computed(use: Use) -> bool:
 
 def _has_values(gradient: torch.Tensor | None) -> bool:
     return gradient is not None and bool(dense(gradient).any())
-
-
-def _are_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    if first is None or second is None or first.shape != second.shape:
-        return first is second
-    ours, theirs = dense(first), dense(second).to(first.device)
-    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 from ...worker.base import compat, nest
 from ...worker.base.frames import describe_error
 from ...worker.observe.custom_functions import is_the_users, subclasses_of
+from .entry import CALL, FUNCTION, OP, Entry
 from .holders import functions_of, named_by
 from .program import ByName
-from .tape import CALL, FUNCTION, OP, Entry, Recording, Tape, is_custom_op
+from .tape import Recording, Tape, is_custom_op
 
 _TAKES_VALUES_OUT = re.compile(r"item|tolist|numpy|__(array|float|int|index|bool|dlpack)__")
 _IS_NO_ARITHMETIC = re.compile(

@@ -43,6 +43,7 @@ from ..local_worker import LocalWorker
 from ..options import job_from
 from ..report import Report
 from .backward_pass import BackwardPass
+from .entry import Entry
 from .excerpt import Assembly, Excerpt
 from .findings import StepFindings
 from .finite import are_finite, has_spoilt_outputs
@@ -51,7 +52,7 @@ from .optimizer_state import check_skipped_update
 from .random_state import RandomState
 from .recipes import drop_unused_pickles, recipe_for, recipe_of_program
 from .seen_update import SeenUpdate
-from .tape import Entry, Tape
+from .tape import Tape
 
 _SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and high enough for most to survive
 _MOST_FORWARD_ONLY = 8  # calls of one module. A rollout or a generation makes hundreds.

@@ -14,10 +14,11 @@ from ...worker.base.frames import describe_error
 from ...worker.training.optimizers import weights_of
 from ..report import Report
 from .choice import Choice
+from .entry import Entry
 from .interception import Interception
 from .optimizer_state import KeptState
 from .step_check import StepCheck
-from .tape import STEPS_KEPT, Entry
+from .tape import STEPS_KEPT
 
 _SAMPLED_WEIGHTS = 8
 _NOTHING_MOVED = "No update moved the weights, so the optimizer was not put to the test. Watch more steps."

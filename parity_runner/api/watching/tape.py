@@ -4,12 +4,10 @@ An entry is held only by the tensors that came from it, so all that the loop dro
 """
 
 import copy
-import functools
 import itertools
-import types
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +16,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...worker.base import compat, nest
 from ...worker.base.frames import source_line
 from ...worker.base.tensors import is_inexact, is_strided
-from .holders import LeftBehind, Place, functions_of, named_by
-from .module_state import KeptWeights, ModuleState, Weights
+from .entry import CALL, FUNCTION, GIVEN, OP, Entry, Name, Use, is_forward_only
+from .holders import LeftBehind, named_by
+from .module_state import KeptWeights, ModuleState
 from .outside_state import OutsideState
 from .program import Op, holds_objects
 from .random_state import RandomState
-
-GIVEN, OP, FUNCTION, CALL = "given", "op", "function", "call"  # the kinds of entry
-Name = str | Place  # of an entry's output
 
 # A value with an older origin counts as data. A running total would otherwise keep the whole run alive.
 STEPS_KEPT, _CALLS_KEPT = 3, 64
@@ -36,64 +32,6 @@ UNSEEN = (
     "transform, or an earlier step. Make that code part of the watched module's `forward`."
 )
 _UNFILLED = "was written behind torch's back. Do that in a module or an autograd.Function."
-
-
-class Use(NamedTuple):
-    """A tensor, as an entry took it."""
-
-    entry: "Entry"
-    name: Name
-    has_graph: bool = False
-    writer: "Entry | None" = None  # the last to have overwritten its memory
-
-
-@dataclass(eq=False)
-class Entry:
-    kind: str
-    number: int
-    step: int
-    is_thorough: bool  # its weights were kept, and so it can be made again after an update
-    source: str | None = None
-    op: Op | None = None
-    inputs: dict[str, Use] = field(default_factory=dict)
-    states: list[ModuleState] = field(default_factory=list)  # of the modules that it ran
-    weights: Weights = field(default_factory=dict)
-    outputs: dict[Name, tuple[torch.Tensor, int]] = field(default_factory=dict)  # a call's, with versions
-    outside: OutsideState | None = None
-    nodes: range = range(0)  # the numbers of those that it added to the backward graph
-    writes: bool = False
-    origin: tuple[int, int] | None = (
-        None  # the earliest step, and count of calls, among all that it came from
-    )
-    forward_only: "Entry | None" = None  # the latest call behind it that no gradient can reach
-    is_of_followed: bool = False  # it came from a gradient or a weight that is followed
-    is_checked: bool = False
-    is_kernel: bool = False  # a function, or an op that is not torch's own
-    scale: float | None = None  # if a GradScaler made it
-    # Of a given tensor
-    values: torch.Tensor | None = None
-    original: torch.Tensor | None = None  # if it is a weight, or needs a gradient
-    behind: Use | None = None  # what it was before the loop made it a leaf, whose gradient is then a result
-    obstacle: str | None = None  # why it should not have been taken as given
-
-    @property
-    def callee(self) -> Any:
-        return self.states[0].module if self.states else self.op and self.op.function
-
-    def functions(self) -> list[tuple[str, Any]]:
-        """The user's code that runs again with it."""
-        given = (
-            nest.leaves_in(self.op.arguments, (types.FunctionType, types.MethodType, functools.partial))
-            if self.op
-            else []
-        )
-        kind = getattr(self.op.function, "__self__", None) if self.op and self.kind == FUNCTION else None
-        own = [(name, getattr(kind, name)) for name in ("forward", "backward") if kind]
-        return [*given, *own, *(each for state in self.states for each in functions_of(state.module))]
-
-    def intact(self, name: Name) -> torch.Tensor | None:
-        tensor, version = self.outputs.get(name, (None, 0))
-        return tensor if tensor is not None and compat.version(tensor) == version else None
 
 
 class _Memory:
@@ -175,7 +113,7 @@ class Tape:
             for entry in filter(None, (known.entry, known.memory.writer)):
                 if entry.is_of_followed:
                     self._last_taken_from_followed = next(self._numbers)
-                call = entry if _is_forward_only(entry) else entry.forward_only
+                call = entry if is_forward_only(entry) else entry.forward_only
                 if call and call not in self._taken_out[call.callee]:
                     self._taken_out[call.callee].append(call)
 
@@ -277,7 +215,7 @@ class Tape:
         earlier = [each for use in taken.values() for each in (use.entry, use.writer) if each]
         entry.origin = min(filter(None, (each.origin for each in earlier)), default=(self.step, self._calls))
         entry.is_of_followed = kind != CALL and any(each.is_of_followed for each in earlier)
-        behind = (each if _is_forward_only(each) else each.forward_only for each in earlier)
+        behind = (each if is_forward_only(each) else each.forward_only for each in earlier)
         entry.forward_only = max(filter(None, behind), key=lambda call: call.number, default=None)
         weights = function.parameters() if isinstance(function, torch.nn.Module) else ()
         device = next(itertools.chain(weights, operands), _STAND_IN).device
@@ -341,6 +279,8 @@ class Tape:
             known = self._known.get(tensor)
             if known:
                 memories[compat.storage_key(tensor)] = known.memory
+            if is_written and (isinstance(tensor, torch.nn.Parameter) or (known and known.entry.is_data)):
+                self.note_taken_out(each for each, _ in recording.operands)  # a later call takes it as given
             if known and is_written:
                 known.memory.writer, known.memory.array, entry.writes = entry, None, True
         outputs: dict[Name, torch.Tensor] = dict(nest.tensors_in(result))
@@ -360,7 +300,7 @@ class Tape:
             memory.is_blank |= is_blank
             if id(tensor) not in given or entry.writes or (entry.kind == CALL and op.grad_enabled):
                 self._know(tensor, entry, name, memory)
-            if entry.kind == CALL or _is_forward_only(entry):
+            if entry.kind == CALL or is_forward_only(entry):
                 entry.outputs[name] = tensor.detach(), compat.version(tensor)
                 op.other_places[name] = others
                 if tensor.grad_fn is not None and compat.node_number(tensor.grad_fn) >= recording.first_node:
@@ -396,11 +336,3 @@ class Tape:
 
 def is_custom_op(function: Any) -> bool:
     return compat.is_op(function) and not str(function).startswith(("aten.", "profiler."))
-
-
-def _is_forward_only(entry: Entry) -> bool:
-    if entry.is_kernel:
-        return not any(use.has_graph for use in entry.inputs.values())
-    if entry.kind != CALL or entry.op is None or not entry.weights:
-        return False
-    return not (entry.op.grad_enabled and any(any(state.trained.values()) for state in entry.states))

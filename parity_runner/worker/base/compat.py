@@ -407,8 +407,8 @@ def functional_call_site() -> tuple[Any, str]:
 
 
 def compiled_module_in(module: torch.nn.Module) -> torch.nn.Module:
-    """The one that `torch.compile` wrapped, or else this one."""
-    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (scripted: no `get`)
+    """The one that `torch.compile` wrapped, or else this one. A scripted module's table has no `get`."""
+    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
     return module if inner is None else inner
 
 
