@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..worker.base import nest
+from ..worker.base import compat, nest
 from ..worker.models import Batch, Source
 from ..worker.models.closure import with_weights_of
 from ..worker.models.functions import FunctionModule, guarded_loss
@@ -55,15 +55,25 @@ def run_eagerly_once(module: torch.nn.Module, inputs: Any) -> None:
 @contextlib.contextmanager
 def callers_state_kept() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
     try:
-        with torch.random.fork_rng(devices), torch.inference_mode(False), contextlib.ExitStack() as stack:
+        with torch.random.fork_rng(()), torch.inference_mode(False), contextlib.ExitStack() as stack:
+            for backend in _accelerators():
+                for index in range(backend.device_count()):
+                    stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+                if hasattr(backend, "set_device"):
+                    stack.callback(backend.set_device, backend.current_device())
             for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
                 stack.enter_context(torch.autocast(device, enabled=False))
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _accelerators() -> list[Any]:
+    """The modules of those that are there, such as `torch.cuda`. Seeding reaches them all."""
+    backends: list[Any] = [getattr(torch, name, None) for name in compat.seeded_device_types()]
+    return [each for each in backends if hasattr(each, "get_rng_state") and each.is_available()]
 
 
 def own_setup(module: torch.nn.Module, arguments: Arguments) -> dict[str, Any]:

@@ -4,11 +4,13 @@ import json
 import os
 import select
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..worker.protocol.builds import DRIVERS_PYTHON
 from ..worker.protocol.codec import decoded, encoded
 from ..worker.protocol.errors import SetupError
 from ..worker.protocol.journal import read_journal
@@ -80,7 +82,7 @@ class ProcessWorker(Worker):
         self._write(
             {
                 "cwd": os.getcwd(),
-                "environment": {**os.environ, **process.env},
+                "environment": {**os.environ, **process.env, DRIVERS_PYTHON: sys.executable},
                 "journal": str(self._journal),
                 "log": str(self._log),
                 "import_log": str(self._import_log) if self._imported else None,

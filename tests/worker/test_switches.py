@@ -14,6 +14,7 @@ from torch.nn import functional
 from parity_runner.config.schema import Determinism, Setup
 from parity_runner.worker.base import devices
 from parity_runner.worker.protocol.errors import SetupError
+from parity_runner.worker.protocol.runtimes import with_onnxruntime
 from parity_runner.worker.setup import tf32
 from parity_runner.worker.setup.environment import describe, resolve_device, versions
 from parity_runner.worker.setup.switches import applied, current_values, narrowed_by_switches
@@ -209,3 +210,42 @@ def test_a_real_gpu_narrows_no_more_than_is_reported(wanted):
             exact = operation(x.double())
             assert (operation(x) - exact).norm() < 20 * narrowed.get(family, 2**-24) * exact.norm()
     assert wanted or not narrowed
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_fixed"),
+    [({}, True), ({"mode": "max-autotune"}, False), ({"options": {"max_autotune_gemm": True}}, False)],
+)
+def test_strict_leaves_inductor_the_tuning_that_was_asked_for(asked, is_fixed):
+    from torch._inductor import config
+
+    given = setup(execution="compile")
+    with applied({**given, "compile": {**given["compile"], **asked}}):
+        assert config.deterministic == is_fixed
+
+
+def test_onnx_runtime_gets_the_device_and_the_tf32_switch_and_may_not_fall_back(monkeypatch):
+    onnxruntime, asked = pytest.importorskip("onnxruntime"), []
+    session = onnxruntime.InferenceSession
+
+    def failing_to_start(model, options, providers):
+        asked.extend(providers)
+        return session(model, options, providers=["CPUExecutionProvider"])
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", failing_to_start)
+    exported = torch.export.export(torch.nn.Tanh().eval(), (torch.ones(2),))
+    with applied(setup()), pytest.raises(RuntimeError, match="fell back to the CPU"):
+        with_onnxruntime(exported, torch.device("cuda:1"))
+    assert asked == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]
+
+
+def test_a_comparison_leaves_another_backends_generator_as_it_was():
+    script = """
+import json, torch, sim_gpu, parity_runner
+torch.manual_seed(5)
+before = torch.sim.get_rng_state()
+parity_runner.compare(torch.nn.Linear(2, 2), torch.ones(1, 2), device="sim")
+print(json.dumps(torch.equal(before, torch.sim.get_rng_state())))
+"""
+    assert in_new_process(script)

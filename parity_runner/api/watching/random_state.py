@@ -1,7 +1,9 @@
 """Every source of random numbers that a call may draw from, so that a check can rewind and restore them."""
 
+import functools
 import random
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +13,12 @@ class RandomState:
     def __init__(
         self, device: torch.device, generators: Iterable[torch.Generator] = (), only_torch: bool = False
     ) -> None:
-        owners = [
-            each for each in (torch, getattr(torch, device.type, None)) if hasattr(each, "get_rng_state")
-        ]
-        self._of_torch = [(owner.set_rng_state, owner.get_rng_state()) for owner in owners if owner]
+        self._of_torch: list[tuple[Any, torch.Tensor]] = [(torch.set_rng_state, torch.get_rng_state())]
+        backend: Any = getattr(torch, device.type, None)
+        if hasattr(backend, "get_rng_state"):  # of that device, which need not be the current one
+            self._of_torch.append(
+                (functools.partial(backend.set_rng_state, device=device), backend.get_rng_state(device))
+            )
         # A deep copy has a copy of each generator, and still the original's method. A call may use either.
         self._generators = [(each, each.set_state, each.get_state()) for each in generators]
         self._of_others = None if only_torch else (random.getstate(), np.random.get_state())

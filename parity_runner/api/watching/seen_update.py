@@ -59,7 +59,9 @@ class SeenUpdate:
             form = FORMATS.get(dtype_name(dense(tensor) if tensor.is_complex() else tensor))
             wide = torch.complex128 if tensor.is_complex() else torch.float64
             is_widened = form and form.unit <= coarsest and (tensor.dim() or has_scalars)
-            return tensor.to("cpu", wide if is_widened else tensor.dtype, copy=True)
+            return tensor.cpu().to(
+                wide if is_widened else tensor.dtype, copy=True
+            )  # MPS cannot do both at once
 
         optimizer = self._copy(widened)
         make_plain(optimizer)

@@ -25,6 +25,7 @@ from ...judge.updates import UPDATE
 from ...tables.store import write_tables
 from ...verdicts import VERDICTS
 from ...views.files import write_views
+from ...worker.base import compat
 from ...worker.base.frames import describe_error
 from ...worker.base.recording import Writer
 from ...worker.models.source import SeenStep
@@ -69,6 +70,10 @@ _COLLECTIVES = (
     "barrier",
 )
 _SAMPLED = "Of the calls of {} that no gradient passes through, {} were checked."
+_GRAPHS = (
+    "Under CUDA graphs no compiled copy may run, and with dropout the loop's own results cannot be compared. "
+    "Watch a step with dropout off, or in another compile mode."
+)
 _DREW_OTHERWISE = (
     "The loop drew other random numbers than its copy, so its own results could not be compared. "
     "Draw from torch's global generator, or from one that `forward` is given."
@@ -96,6 +101,10 @@ class StepCheck:
     @property
     def has_fault(self) -> bool:
         return self.findings.result.has_fault or (self._worst is not None and self._worst.has_fault)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self._model.parameters(), torch.empty(0)).device
 
     @property
     def is_empty(self) -> bool:
@@ -248,7 +257,9 @@ class StepCheck:
                 return LocalWorker(replace(source_of(program, inputs, None), **own))
 
             _, history = compared(job, self._folder, None, side)
-        if seen.is_unmatched:
+        if not seen.is_compared and compat.has_cuda_graphs(self._device):
+            self.findings.gap(_GRAPHS, "forward")
+        elif seen.is_unmatched:
             self.findings.gap(_DREW_OTHERWISE, "forward")
         history.latest.step, history.latest.drift = self.step, Drift()
         return job, history.latest
@@ -311,11 +322,13 @@ class StepCheck:
         def refuse(*args: Any, **kwargs: Any) -> None:
             raise RuntimeError("It talks to other ranks, and each rank checks for itself.")
 
-        random_state = RandomState(next(self._model.parameters(), torch.empty(0)).device)
+        random_state = RandomState(self._device)
         group = torch.distributed.ProcessGroup if is_distributed() else None
         with contextlib.ExitStack() as stack:
             stack.callback(random_state.restore)
             stack.enter_context(callers_state_kept())
+            if compat.has_cuda_graphs(self._device):
+                stack.enter_context(compat.never_compiling())
             for name in (name for name in (vars(group) if group else ()) if name.startswith(_COLLECTIVES)):
                 stack.enter_context(patch.object(group, name, refuse))
             yield

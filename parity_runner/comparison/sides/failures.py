@@ -1,9 +1,12 @@
 """Whose fault it is when a model raises, hangs or dies."""
 
+import re
 from dataclasses import replace
 
 from ...worker.protocol import trace
 from ...worker.protocol.records import Failure, RecordingHeader, Runs, TraceSummary
+
+_NAMES_A_DEVICE = re.compile("on the same device|must have its parameters and buffers on device")
 
 
 def crash_in(summary: TraceSummary | None) -> Failure | None:
@@ -49,6 +52,8 @@ def error_message(reference: Failure | None, candidate: Failure | None, dtype: s
     place = f"the {reference.phase} pass of {f'`{module}`' if module else 'the model'}"
     if candidate is None:
         hint = " If it cannot run in float64, set reference.dtype=float32." if dtype == "float64" else ""
+        if _NAMES_A_DEVICE.search(reference.error):
+            hint = " The model names a device of its own, so set reference.device to that."
         return f"The reference alone raises, in {place}.{hint}\n{reference.error}"
     if is_bad_input(reference, candidate):
         return f"Both sides raise in {place}, so the input may not suit it.\n{candidate.error}"

@@ -12,6 +12,7 @@ import sys
 import types
 from collections import OrderedDict
 from typing import Any, Callable, Iterator, Sequence
+from unittest.mock import patch
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -443,6 +444,11 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
 
 
+def seeded_device_types() -> list[str]:
+    """Those that `torch.manual_seed` reaches, beside the CPU."""
+    return ["cuda", "mps", "xpu", "mtia", torch._C._get_privateuse1_backend_name()]
+
+
 def autocast(device: torch.device, dtype: str | None) -> Any:
     if dtype is None:
         return contextlib.nullcontext()
@@ -508,6 +514,21 @@ def compiling(is_on: bool) -> Any:
     if RELEASE < (2, 6) or "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     return torch.compiler.set_stance("default" if is_on else "force_eager")
+
+
+def has_cuda_graphs(device: torch.device) -> bool:
+    """Whether Inductor replays any on that device. One more compiled call would overwrite their outputs."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and trees.get_manager(device.index or 0, create_if_none_exists=False) is not None
+
+
+@contextlib.contextmanager
+def never_compiling() -> Iterator[None]:
+    """As `compiling(False)`, and nothing inside can switch it back on."""
+    with compiling(False), patch.object(
+        torch.compiler, "set_stance", lambda stance: contextlib.nullcontext()
+    ):
+        yield
 
 
 def compile_backend(name: str) -> Callable[..., Any]:

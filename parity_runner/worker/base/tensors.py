@@ -107,7 +107,10 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if devices.of(values.device).defers_work:
         values = on_cpu(values)  # or both would share one buffer, which XLA gives away when either changes
     with compat.writable(target):
-        target.copy_(values if target.device.type == "cpu" else values.to(target.dtype).to(target.device))
+        # MPS cannot move and cast to float64 in one call.
+        target.copy_(
+            values.cpu() if target.device.type == "cpu" else values.to(target.dtype).to(target.device)
+        )
 
 
 @contextlib.contextmanager

@@ -30,7 +30,8 @@ class SeenStep:
     results: dict[Key, torch.Tensor]
     drew_alike: Callable[[Any], bool]  # whether a copy's last pass drew the loop's random numbers
     rewind: Callable[[], None]  # what the copies share with the loop, before each pass
-    is_unmatched: bool = False  # it did not, though nothing of ours had switched them off
+    is_compared: bool = False  # with a copy's
+    is_unmatched: bool = False  # that drew others, though nothing of ours had switched them off
 
 
 @dataclass

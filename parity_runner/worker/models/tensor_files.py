@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import inspect
 import json
+import os
 import pickle
 import re
+import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..base import compat
+from ..protocol.builds import DRIVERS_PYTHON
 from ..protocol.error_hints import as_setup_error, did_you_mean
 from ..protocol.errors import SetupError
 from . import plain_safetensors
 
+_FIRST_SAFE_RELEASE = (2, 6)  # before it, `weights_only=True` can run code too (CVE-2025-32434)
+_COPY = """import sys, torch
+contents = torch.load(sys.argv[1], map_location="cpu", weights_only=True)
+torch.save(contents, sys.argv[2], _use_new_zipfile_serialization=False)"""
 _SHARDS = ".index.json"  # the ending of a list of shards, as Hugging Face writes it
 
 
@@ -78,20 +86,37 @@ def _read_npy(path: Path) -> torch.Tensor:
 
 
 def _read_torch_file(path: Path) -> Any:
-    if "weights_only" not in inspect.signature(torch.load).parameters:
+    if compat.RELEASE < _FIRST_SAFE_RELEASE:
+        return _read_by_the_drivers_torch(path)
+    try:
+        return torch.load(str(path), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _refusal(path, str(error)) from error
+
+
+def _read_by_the_drivers_torch(path: Path) -> Any:
+    """That release reads it safely, and writes its contents again. Only that copy is unpickled here."""
+    python = os.environ.get(DRIVERS_PYTHON)
+    if not python:
         raise SetupError(
             f"torch {torch.__version__} cannot read {path} without running code from it. "
             "Save the tensors as .safetensors or .npz."
         )
-    try:
-        return torch.load(str(path), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        what = f"holds an object of {refused.group(1)}" if refused else "is not a file of plain tensors"
-        raise SetupError(
-            f"{path} {what}, and loading anything but tensors and plain values could run code. "
-            "Save model.state_dict() or a dict of tensors, or use .safetensors or .npz."
-        ) from error
+    with tempfile.TemporaryDirectory() as folder:
+        copy = os.path.join(folder, "copy.pt")
+        done = subprocess.run([python, "-E", "-c", _COPY, str(path), copy], capture_output=True, text=True)
+        if done.returncode:
+            raise _refusal(path, done.stderr)
+        return torch.load(copy, map_location="cpu")
+
+
+def _refusal(path: Path, error: str) -> SetupError:
+    refused = re.search(r"GLOBAL (\S+)", error)
+    what = f"holds an object of {refused.group(1)}" if refused else "is not a file of plain tensors"
+    return SetupError(
+        f"{path} {what}, and loading anything but tensors and plain values could run code. "
+        "Save model.state_dict() or a dict of tensors, or use .safetensors or .npz."
+    )
 
 
 def _to_tensor(array: np.ndarray) -> torch.Tensor:

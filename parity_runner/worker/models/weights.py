@@ -27,6 +27,8 @@ def load_weights(model: torch.nn.Module, weights: str) -> None:
     path = existing_path(weights, "model.weights")
     own = model.state_dict(keep_vars=True)
     saved = _models_part(_state_dict(read_tensors(path), path), own, path)
+    if _missing(saved, own) and (path / "config.json").is_file() and hasattr(model, "save_pretrained"):
+        saved = _as_transformers_reads(model, path) or saved
     missing, extra = _missing(saved, own), [name for name in saved if name not in own]
     faults = [f"it lacks {_some_of(missing)}"] if missing else []
     if extra:
@@ -38,6 +40,17 @@ def load_weights(model: torch.nn.Module, weights: str) -> None:
         raise SetupError(f"{path} does not fit the model: {'; '.join(faults)}.{hint}")
     with as_setup_error(f"{path} does not fit the model"):
         model.load_state_dict(saved, strict=False)
+
+
+def _as_transformers_reads(model: Any, folder: Path) -> Mapping[str, Any] | None:
+    """`save_pretrained` stores some models under other names than theirs, and splits fused weights."""
+    if not any(folder.glob("*.safetensors")):  # an old torch would unpickle any other file
+        return None
+    with as_setup_error(f"{folder} does not fit the model"):
+        loaded, report = type(model).from_pretrained(
+            str(folder), config=model.config, output_loading_info=True
+        )
+    return None if any(report.values()) else loaded.state_dict()
 
 
 def _state_dict(content: Any, path: Path) -> Mapping[str, Any]:

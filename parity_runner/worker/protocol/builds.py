@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+DRIVERS_PYTHON = "PARITY_RUNNER_PYTHON"  # a variable. A side with an old torch has that read its checkpoints.
+
 _OF_A_BUILD = ("python", "env", "imports")
 _OF_A_TRACE = ("save_trace", "load_trace", "export_recorder")  # whose other side is elsewhere, or later
 

@@ -30,9 +30,18 @@ def with_onnxruntime(exported: Any, device: Any) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     program: Any = torch.onnx.export(exported, verbose=False)
-    program.initialize_inference_session(
-        lambda model: onnxruntime.InferenceSession(model, options, providers=[provider])
-    )
+    # It has one switch for TF32, which is on by default.
+    allows_tf32 = torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
+    settings = {"device_id": device.index or 0, "use_tf32": int(allows_tf32)} if device.type == "cuda" else {}
+
+    def start(model: Any) -> Any:
+        session = onnxruntime.InferenceSession(model, options, providers=[(provider, settings)])
+        if provider not in session.get_providers():
+            raise RuntimeError(f"ONNX Runtime could not start its {provider}, and fell back to the CPU.")
+        session.disable_fallback()
+        return session
+
+    program.initialize_inference_session(start)
     outputs = [spec.arg for spec in exported.graph_signature.output_specs if spec.kind.name == "USER_OUTPUT"]
 
     def run(*args: Any, **kwargs: Any) -> Any:

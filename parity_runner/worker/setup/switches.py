@@ -43,9 +43,8 @@ def applied(setup: dict[str, Any]) -> Iterator[list[str]]:
             if not SETTERS[key](value, undo) and _absence_matters(key, value, setup):
                 notes.append(f"torch {torch.__version__} has no switch for {key}={value}; it was left out.")
         if EXECUTIONS[setup["execution"]].uses_inductor and "deterministic_algorithms" in wanted:
-            _set_attribute(
-                compat.inductor_config(), "deterministic", wanted["deterministic_algorithms"], undo
-            )
+            is_fixed = wanted["deterministic_algorithms"] and not _asks_for_tuning(setup["compile"])
+            _set_attribute(compat.inductor_config(), "deterministic", is_fixed, undo)
         if wanted.get("deterministic_algorithms") and _device_type(setup) != "cpu":
             undo.enter_context(attention.repeatable_backward())
         with compat.flags_unfrozen():  # or an import in here could freeze them before they are put back
@@ -89,6 +88,12 @@ def overruled(setup: dict[str, Any], before: dict[str, Any]) -> list[str]:
         for key, wanted in setup["determinism"].items()
         if wanted is not None and now[key] != before[key]
     ]
+
+
+def _asks_for_tuning(compile: dict[str, Any]) -> bool:
+    """A deterministic Inductor tunes nothing, and would take ATen's kernels in place of those asked about."""
+    options = [name for name, value in (compile.get("options") or {}).items() if value]
+    return any("autotune" in name or "tuning" in name for name in (compile.get("mode") or "", *options))
 
 
 def _device_type(setup: dict[str, Any]) -> str:

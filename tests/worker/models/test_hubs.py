@@ -1,13 +1,16 @@
 """timm and Hugging Face models, tiny and from local folders."""
 
 import json
+import os
 
 import pytest
 import torch
 from model_jobs import load, rebuilt, step
 from safetensors.torch import save_file
 
+from parity_runner.config.schema import Model
 from parity_runner.worker.models.tensor_files import read_tensors
+from parity_runner.worker.models.weights import load_weights
 from parity_runner.worker.protocol.errors import SetupError
 
 timm = pytest.importorskip("timm")
@@ -124,3 +127,45 @@ def test_timm_from_a_folder(tmp_path):
 def test_a_misspelt_timm_model():
     with pytest.raises(SetupError, match="Did you mean 'convnext_tiny'"):
         load(source="timm", name="convnext_tny")
+
+
+@pytest.mark.parametrize("kind", ["ViTModel", "MixtralForCausalLM"])
+def test_a_folder_that_save_pretrained_wrote_loads_under_the_models_own_names(kind, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    build = getattr(transformers, kind)
+    config = build.config_class(**sizes, num_key_value_heads=2, vocab_size=8, image_size=16)
+    saved, model = build(config), build(config)
+    saved.save_pretrained(tmp_path)
+    load_weights(model, str(tmp_path))
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    config.num_hidden_layers = 2
+    with pytest.raises(SetupError, match="does not fit"):
+        load_weights(build(config), str(tmp_path))
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_an_old_release_gets_a_checkpoint_without_unpickling_it(run, old_python, tmp_path):
+    (tmp_path / "old.py").write_text(
+        "import torch\ndef build(): return torch.nn.Linear(2, 2)\ndef inputs(): return torch.ones(3, 2)"
+    )
+    torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "right.pt")
+    torch.save({"weight": Payload(str(tmp_path / "ran"))}, tmp_path / "wrong.pt")
+    right, wrong = (
+        run(
+            Model(source="file", path=str(tmp_path / "old.py"), weights=str(tmp_path / name)),
+            {"python": old_python},
+            python=old_python,
+        )
+        for name in ("right.pt", "wrong.pt")
+    )
+    assert right.passed, right
+    assert "could run code" in wrong.row.summary and not (tmp_path / "ran").exists()
