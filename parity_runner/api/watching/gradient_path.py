@@ -17,6 +17,7 @@ from ...worker.protocol.formats import Precision
 from ...worker.training.allowance import Roundings
 from ...worker.training.clipping import roundings_of_clipping
 from ...worker.training.update_record import CLIPPED
+from .assembly import Assembly
 from .backward_pass import BackwardPass
 from .entry import GIVEN, Use
 from .excerpt import Excerpt
@@ -284,7 +285,8 @@ class GradientPath:
             return
         if any(self._tape.has_left_torch(entry) for entry in scales) and _has_computed_numbers(excerpt):
             self._findings.gap(_BY_NUMBERS)
-        with excerpt.as_it_began() as assembly:
+        with excerpt.as_it_began():
+            assembly = Assembly(excerpt)
             factors = {position: scales.get(entry) for entry, position in assembly.input_of.items()}
             unscaled = assembly.program(
                 *(

@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,11 +13,9 @@ from unittest.mock import patch
 import torch
 
 from ...comparison.checks.drift import Drift
-from ...comparison.checks.updates import Update, update_request
 from ...comparison.history import History
 from ...comparison.origin import explain_non_finite, explain_unrepeated
 from ...comparison.result import Result
-from ...comparison.sides.sides import script_runner, setup_of
 from ...config.schema import Job, Model
 from ...job import compared, finished_tables
 from ...judge.updates import UPDATE
@@ -27,33 +24,29 @@ from ...verdicts import VERDICTS
 from ...views.files import write_views
 from ...worker.base import compat
 from ...worker.base.frames import describe_error
-from ...worker.base.recording import Writer
 from ...worker.models.source import SeenStep
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import AS_BUILT
 from ...worker.protocol.keys import STEP, Key
-from ...worker.protocol.records import Description
-from ...worker.setup import environment
 from ...worker.step.loss import seeded_loss
 from ...worker.training.optimizers import weights_of
-from ...worker.training.trainer import Trainer
-from ...worker.training.update_record import write_end, write_start
-from ...worker.training.update_replay import UpdateReplay
 from ..live import Arguments, callers_state_kept, float_dtypes, own_setup, source_of
 from ..local_worker import LocalWorker
 from ..options import job_from
 from ..report import Report
+from .assembly import Assembly
 from .backward_pass import BackwardPass
 from .entry import Entry
-from .excerpt import Assembly, Excerpt
+from .excerpt import Excerpt
 from .findings import StepFindings
 from .finite import are_finite, has_spoilt_outputs
 from .gradient_path import GradientPath
 from .optimizer_state import check_skipped_update
 from .random_state import RandomState
-from .recipes import drop_unused_pickles, recipe_for, recipe_of_program
+from .recipes import drop_unused_pickles, recipe_of_program
 from .seen_update import SeenUpdate
 from .tape import Tape
+from .update_check import check_update
 
 _SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and high enough for most to survive
 _MOST_FORWARD_ONLY = 8  # calls of one module. A rollout or a generation makes hundreds.
@@ -242,7 +235,8 @@ class StepCheck:
         leaves: Sequence[torch.Tensor],
     ) -> tuple[Job, Result]:
         """`seeds` start its backward pass, and `gradients` are what that gave in the loop."""
-        with self._leaving_no_mark(), excerpt.as_it_began(leaves) as assembly:
+        with self._leaving_no_mark(), excerpt.as_it_began(leaves):
+            assembly = Assembly(excerpt)
             program = assembly.program
             inputs: Arguments = tuple(assembly.inputs), {}
             setup = own_setup(program, inputs)
@@ -289,31 +283,10 @@ class StepCheck:
         self.has_non_finite = is_spoilt and explain_non_finite(self.findings.result, None)
 
     def _replay_update(self, seen: SeenUpdate, optimizer: Any) -> None:
-        labels = [self.findings.name_of(weight) for weight in weights_of(optimizer)]
-
-        def trainer(of: Any) -> Trainer:
-            return Trainer({name: [w] for name, w in zip(labels, weights_of(of), strict=True)}, of)
-
-        with tempfile.TemporaryDirectory() as scratch:
-            with Writer(scratch) as writer:
-                write_start(trainer(seen.as_it_was()), writer)
-                write_end(trainer(optimizer), writer, is_skipped=False)
-            modules = [name for name, _ in self._model.named_modules()]
-            request = update_request(Path(scratch), self._job.tolerance, modules, self._folder)
-            replay = UpdateReplay(trainer(seen.in_float64()), request)
-            replay.run()
-            self.has_moved_weights = any(row.moving for row in replay.reply.rows)
-            self._add_update(Update(request, replay.reply, self._job.tolerance), optimizer, Path(scratch))
-
-    def _add_update(self, update: Update, optimizer: Any, scratch: Path) -> None:
-        job, result = self._job_with(own_setup(self._model, ((), {}))), self.findings.result
-        self._job, setup = self._job if self._worst else job, asdict(setup_of(job))
-        recipe = recipe_for("optimizer_class", type(optimizer), self._folder) if self._folder else None
-        side = Description(setup, environment.describe(setup), {}, True, [], recipe, [])
-        result.calls = self._worst.calls if self._worst else {}
-        result.add_update(
-            update, side, job, script_runner("candidate", job, setup_of(job), job.model, scratch)
-        )
+        job = self._job_with(own_setup(self._model, ((), {})))
+        self._job, self.findings.result.calls = (self._job, self._worst.calls) if self._worst else (job, {})
+        modules = [name for name, _ in self._model.named_modules()]
+        self.has_moved_weights = check_update(seen, optimizer, self.findings, job, modules, self._folder)
 
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
