@@ -31,7 +31,7 @@ def test_a_fault_in_any_part_is_found_there(loop, part, tmp_path):
     is_there = {
         "model": report.culprit_module.endswith("middle.0"),
         "loss": report.culprit_module.startswith("whole_loops.py:"),
-        "clipping": report.culprit_op == "clip_grad_norm_",
+        "clipping": report.culprit_op in ("clip_grad_norm_", "get_total_norm"),
         "optimizer": report.culprit_op == "Adam.step",
     }
     assert is_there[part]

@@ -49,6 +49,9 @@ CLIPS = {
     "norm": by_norm,
     "largest": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01, "inf"),
     "value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+    "in_two_calls": lambda model: nn.utils.clip_grads_with_norm_(
+        model.parameters(), 0.01, nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    ),
     "imported": lambda model, clip=nn.utils.clip_grad_norm_: clip(model.parameters(), 0.01),
     "by_hand": lambda model: by_hand(model, lambda size: size),
 }

@@ -1,7 +1,9 @@
 """`watch` checks the code between and around the modules, or says that it did not."""
 
 import copy
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -383,3 +385,14 @@ def test_beside_cuda_graphs_no_compiled_copy_runs(rate, verdict, monkeypatch):
     with watch(model) as watched:
         squares(compiled, batches(1)[0]["x"], 1).backward()
     assert (len(runs), watched.reports[0].verdict) == (1, verdict)
+
+
+def test_a_model_that_keeps_its_own_output_is_freed():
+    model = mlp()
+    model.last.register_forward_hook(lambda module, given, made: vars(module).update(kept=made))
+    with watch(model):
+        squares(model, batches(1)[0]["x"], 1).backward()
+    weight = weakref.ref(model.last.weight)
+    del model
+    gc.collect()
+    assert weight() is None

@@ -22,7 +22,11 @@ def spoiling(part):
     _spoilt.add(part)
     try:
         factor = 1.1 if part == "clipping" else 1
-        with patch.object(clip, "_get_total_norm", lambda *given: total_norm(*given) * factor):
+
+        def spoilt(*args, **kwargs):
+            return total_norm(*args, **kwargs) * factor
+
+        with patch.object(clip, "_get_total_norm", spoilt), patch.object(nn.utils, "get_total_norm", spoilt):
             yield
     finally:
         _spoilt.clear()

@@ -24,6 +24,8 @@ class GradientHooks:
             (torch.amp.GradScaler, "get_scale", self._get_scale),
             (torch.amp.GradScaler, "unscale_", self._unscale),
             (torch.nn.utils, "clip_grad_norm_", self._clip_norm),
+            (torch.nn.utils, "get_total_norm", self._total_norm),
+            (torch.nn.utils, "clip_grads_with_norm_", self._clip_with_norm),
             (torch.nn.utils, "clip_grad_value_", self._clip_value),
         ]
 
@@ -58,6 +60,26 @@ class GradientHooks:
         run = functools.partial(original, weights, max_norm, norm_type, *args, **kwargs)
         return self._checked(
             run, lambda path, run: path.clip(run, weights, float(max_norm), float(norm_type))
+        )
+
+    def _total_norm(
+        self, original: Any, tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any
+    ) -> Any:
+        """It stays on the tape, since the loop may go on to clip by hand."""
+        tensors, steps = _as_list(tensors), self._steps
+        total = original(tensors, norm_type, *args, **kwargs)
+        if steps.chosen and steps.interception.records:
+            with steps.own_work():
+                steps.chosen.path.check_norm(tensors, float(norm_type), float(total.detach()))
+        return total
+
+    def _clip_with_norm(
+        self, original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        weights = _as_list(parameters)
+        run = functools.partial(original, weights, max_norm, total_norm, *args, **kwargs)
+        return self._checked(
+            run, lambda path, run: path.clip(run, weights, float(max_norm), 2.0, float(total_norm))
         )
 
     def _clip_value(self, original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -131,27 +131,47 @@ class GradientPath:
         if _roundings(added).precision.is_narrow:
             own.total = true.float() if own.total is None else own.total + on_cpu(added)
 
-    def clip(
-        self, run: Callable[[], Any], weights: list[torch.Tensor], limit: float, norm: float | None
-    ) -> None:
-        """By value, if there is no `norm`. It is held against the formula, and not against torch's code."""
-        weights, op = (
-            [w for w in weights if w.grad is not None],
-            "clip_grad_value_" if norm is None else "clip_grad_norm_",
+    def check_norm(self, gradients: list[torch.Tensor], norm: float, found: float) -> None:
+        owners = (
+            weight for weight, own in self._gradients.items() if any(own.tensor is g for g in gradients)
         )
+        weight = next(owners, None)
+        if weight is None or not are_finite(gradients):
+            return
+        true = _total_size(gradients, norm)
+        allowed = max(
+            roundings_of_clipping(map(on_cpu, gradients))(dtype_name(dense(each))).factor
+            for each in gradients
+        )
+        if not abs(found - true) <= thresholds.MARGIN * allowed * true:
+            detail = f"The norm of the gradients is given as {number(found)}, and is {number(true)}."
+            self._findings.fault(
+                weight, CLIPPED, "", Finding("mismatch", "norm", detail), "get_total_norm", source_line()
+            )
+
+    def clip(
+        self,
+        run: Callable[[], Any],
+        weights: list[torch.Tensor],
+        limit: float,
+        norm: float | None,
+        size: float | None = None,
+    ) -> None:
+        """By value, if there is no `norm`. It is held against the formula, and not against torch's code.
+
+        `size` is the norm, where the loop has taken that itself.
+        """
+        weights = [weight for weight in weights if weight.grad is not None]
+        op = "clip_grad_value_" if norm is None else "clip_grad_norm_"
         self._settle(weights)
-        before = [self._gradients[weight].values for weight in weights]
+        given = [each for weight in weights if (each := self._gradients[weight].values) is not None]
         if not run():
             return
-        given = [each for each in before if each is not None]
-        if given and len(given) == len(weights) and are_finite(given) and limit < math.inf:
-            sizes = torch.stack([_size_of(each, norm or math.inf) for each in given])
-            size = float(torch.linalg.vector_norm(sizes, norm or math.inf))
-            roundings = roundings_of_clipping(map(on_cpu, given) if norm else ())
+        if given and len(given) == len(weights) and are_finite(given) and math.isfinite(limit + (size or 0)):
+            roundings = roundings_of_clipping(map(on_cpu, given) if norm and size is None else ())
+            size = _total_size(given, norm or math.inf) if size is None else size
             for weight, values in zip(weights, map(_wide, given), strict=True):
-                true = (
-                    values.clamp(-limit, limit) if norm is None else values * min(1.0, limit / (size + 1e-6))
-                )
+                true = values * min(1.0, limit / (size + 1e-6)) if norm else values.clamp(-limit, limit)
                 if true.numel():
                     self._findings.gradient(
                         weight, true, roundings(dtype_name(dense(weight))), op, source_line()
@@ -336,9 +356,10 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return on_cpu(tensor).double()
 
 
-def _size_of(gradient: torch.Tensor, norm: float) -> torch.Tensor:
-    values = _wide(gradient.abs() if gradient.is_complex() else gradient)
-    return torch.linalg.vector_norm(values, norm) if values.numel() else values.sum()
+def _total_size(gradients: list[torch.Tensor], norm: float) -> float:
+    values = (_wide(each.abs() if each.is_complex() else each) for each in gradients)
+    sizes = [torch.linalg.vector_norm(each, norm) if each.numel() else each.sum() for each in values]
+    return float(torch.linalg.vector_norm(torch.stack(sizes), norm))
 
 
 def _roundings(like: torch.Tensor) -> Roundings:

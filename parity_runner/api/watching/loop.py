@@ -34,6 +34,7 @@ class Watch:
         self._steps, self._model, self._optimizer = steps, steps.model, optimizer
         self._interception, self._gradient_hooks = steps.interception, GradientHooks(steps)
         self._updates: dict[Any, SeenUpdate] = {}  # by the optimizer
+        self._stepped_in_backward: Any = None
         self._is_open = self._is_in_backward = self._has_updated = self._is_update_kept = False
 
     @property
@@ -121,6 +122,14 @@ class Watch:
             with steps.own_work():
                 self._after_backward(seen)
         steps.note_backward()
+        optimizer, self._stepped_in_backward = self._stepped_in_backward, None
+        if optimizer is not None:
+            steps.choice.is_searching = False
+            if steps.chosen:
+                with steps.own_work():
+                    steps.chosen.findings.gap(_IN_BACKWARD, UPDATE)
+                    steps.publish(steps.chosen)
+            steps.end(optimizer)
 
     def _before_backward(self, seen: BackwardPass) -> BackwardPass | None:
         """None for one that has nothing to do with the model."""
@@ -173,8 +182,8 @@ class Watch:
             is_wanted = optimizer.param_groups is self._optimizer.param_groups
         else:
             is_wanted = not set(map(id, weights_of(optimizer))).isdisjoint(map(id, self._model.parameters()))
-        if is_wanted and self._is_in_backward and self._steps.chosen:
-            self._steps.chosen.findings.gap(_IN_BACKWARD, UPDATE)
+        if is_wanted and self._is_in_backward:
+            self._stepped_in_backward = optimizer
         return is_wanted and not self._is_in_backward
 
     def _scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

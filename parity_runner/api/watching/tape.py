@@ -5,9 +5,11 @@ An entry is held only by the tensors that came from it, so all that the loop dro
 
 import copy
 import itertools
+import math
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +51,14 @@ class _Memory:
         return has_changed or (self.is_blank and not self.writer)
 
 
+@dataclass(eq=False)
+class _Mark:
+    """On a node of the backward graph, which keeps a call's entry alive once its outputs are gone."""
+
+    step: int
+    outputs: dict[int, Use] = field(default_factory=dict)
+
+
 @dataclass
 class _Known:
     entry: Entry
@@ -76,9 +86,11 @@ class Tape:
         self.after_first_call = 0  # the number of the next node, since the last backward pass
         self.in_checkpoint = False  # a reentrant one, whose forward pass builds no graph until later
         self._numbers, self._calls, self._weights = itertools.count(), 0, KeptWeights()
+        self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
         self.clear()
 
     def clear(self) -> None:
+        self.unmark()
         self._known, self._last_taken_from_followed = WeakIdKeyDictionary(), 0
         self._returned: deque[tuple[int, list[_Known | None]]] = deque(maxlen=16)  # by each function's node
         self._taken_out: dict[Any, deque[Entry]] = defaultdict(lambda: deque(maxlen=2))
@@ -304,9 +316,7 @@ class Tape:
                 entry.outputs[name] = tensor.detach(), compat.version(tensor)
                 op.other_places[name] = others
                 if tensor.grad_fn is not None and compat.node_number(tensor.grad_fn) >= recording.first_node:
-                    compat.metadata_of(tensor.grad_fn).setdefault(id(self), {})[tensor.output_nr] = Use(
-                        entry, name, True
-                    )
+                    self._mark(tensor.grad_fn).outputs[tensor.output_nr] = Use(entry, name, True)
         entry.nodes = range(recording.first_node, compat.newest_node_number() + 1)
         self.after_first_call = self.after_first_call or entry.nodes.stop
         if entry.kind == FUNCTION:
@@ -329,9 +339,21 @@ class Tape:
     def _know(self, tensor: torch.Tensor, entry: Entry, name: Name, memory: _Memory) -> None:
         self._known[tensor] = _Known(entry, name, memory, compat.version(tensor), memory.writer)
 
+    def _mark(self, node: Any) -> _Mark:
+        mark = compat.metadata_of(node).setdefault(id(self), _Mark(self.step))
+        self._marks.add(mark)
+        return mark
+
     def outputs_at(self, node: Any) -> dict[int, Use]:
         """Those of a module's call that this node of the backward graph made."""
-        return node.metadata.get(id(self), {})
+        mark = compat.metadata_of(node).get(id(self))
+        return mark.outputs if mark else {}
+
+    def unmark(self, before: float = math.inf) -> None:
+        """A module may keep a tensor whose graph holds its call, and the collector cannot see that cycle."""
+        for mark in [each for each in self._marks if each.step < before]:
+            mark.outputs.clear()
+            self._marks.discard(mark)
 
 
 def is_custom_op(function: Any) -> bool:
