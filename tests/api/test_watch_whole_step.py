@@ -218,6 +218,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_a_fault_anywhere_between_the_batch_and_the_loss_is_found(name):
     build, step = STEPS[name]
@@ -347,6 +348,7 @@ def test_a_model_that_cannot_be_copied_is_no_pass():
     assert report.verdict == "inconclusive" and "last.rows" in summary(report)
 
 
+@pytest.mark.slow
 def test_a_generation_that_the_loss_uses_is_sampled_and_its_cache_rewound():
     import transformers
 

@@ -81,9 +81,15 @@ def test_a_candidate_that_dies_meanwhile_is_a_crash(overlapped):
 
 
 @pytest.mark.parametrize("size", [0, 1e-3])
-def test_without_end_to_end_the_reference_only_replays_and_each_verdict_stands(size):
+def test_without_end_to_end_the_reference_saves_a_backward_pass_and_each_verdict_stands(size):
     dtypes = []
-    net, x = around(Spoilt(scaled(size), function=lambda x: dtypes.append(x.dtype) or x.tanh())), randn(6, 8)
+
+    def counted(x):
+        made = x.tanh()
+        made.register_hook(lambda gradient: dtypes.append(gradient.dtype))
+        return made
+
+    net, x = around(Spoilt(scaled(size), function=counted)), randn(6, 8)
     whole, runs_in_whole = compare(net, x), dtypes.count(torch.float64)
     short = compare(net, x, end_to_end=False)
     assert dtypes.count(torch.float64) - runs_in_whole == runs_in_whole - 1

@@ -153,6 +153,7 @@ class Payload:
         return os.mkdir, (self.path,)
 
 
+@pytest.mark.slow
 def test_an_old_release_gets_a_checkpoint_without_unpickling_it(run, old_python, tmp_path):
     (tmp_path / "old.py").write_text(
         "import torch\ndef build(): return torch.nn.Linear(2, 2)\ndef inputs(): return torch.ones(3, 2)"
