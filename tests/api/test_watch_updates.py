@@ -193,12 +193,13 @@ def test_gradients_that_the_loop_takes_and_stores_itself(fault):
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [
+        (torch.enable_grad()(lambda weight: weight.detach().sub_(0.1 * weight.grad)), "round_off"),
         (lambda weight: weight.sub_(0.1 * weight.grad), "round_off"),
         (lambda weight: setattr(weight, "data", weight.data - 0.1 * weight.grad), "round_off"),
         (lambda weight: weight.copy_((weight - 0.1 * weight.grad).bfloat16()), "precision_loss"),
         (lambda weight: weight.detach().numpy().fill(1), "inconclusive"),
     ],
-    ids=["in_place", "data", "narrowed", "array"],
+    ids=["detached", "in_place", "data", "narrowed", "array"],
 )
 def test_an_update_by_hand_is_checked(change, verdict):
     def loop(model, watching, folder):
@@ -351,3 +352,13 @@ def test_the_scale_is_followed_through_the_loops_own_gradients(backward, passes)
 
     (report,) = watched_reports(loop, mlp)
     assert report.passed if passes else report.runs.cause[0] == "scaled"
+
+
+@pytest.mark.slow
+def test_a_compiled_optimizer_raises_no_false_alarm():
+    def between(model, optimizer, scaler):
+        torch.compile(lambda: optimizer.step(), backend="aot_eager")()
+        return "stepped"
+
+    (report,) = watched_reports(training(between, torch.optim.Adam, 2), mlp)
+    assert report.verdict in ("round_off", "inconclusive")

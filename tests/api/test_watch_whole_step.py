@@ -398,3 +398,26 @@ def test_a_model_that_keeps_its_own_output_is_freed():
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_a_line_can_be_exempt():
+    loop = loop_with(lambda model, x, number: kernel(model(x), "loss").square().mean(), count=1)
+    with spoiling("loss"):
+        (report,) = watched_reports(loop, mlp, tolerance={"exempt": ["test_watch_whole_step.py:*"]})
+    assert report.passed and "not exempt" in summary(report)
+
+
+def test_a_copy_never_talks_to_other_ranks(tmp_path, monkeypatch):
+    class Summed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (made := x.clone(), torch.distributed.all_reduce(made))[0])
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        (report,) = watched_reports(
+            loop_with(lambda m, x, n: Summed.apply(m(x)).square().mean(), count=2), mlp
+        )
+    finally:
+        torch.distributed.destroy_process_group()
+    assert report.verdict == "inconclusive" and "other ranks" in summary(report)

@@ -55,8 +55,7 @@ class Entry:
 
     @property
     def is_data(self) -> bool:
-        """Whether it took a tensor's `.data`."""
-        return self.op is not None and self.op.function is getattr and "data" in self.op.arguments[0][1:]
+        return self.op is not None and takes_values(self.op.function, self.op.arguments)
 
     @property
     def callee(self) -> Any:
@@ -76,6 +75,11 @@ class Entry:
     def intact(self, name: Name) -> torch.Tensor | None:
         tensor, version = self.outputs.get(name, (None, 0))
         return tensor if tensor is not None and compat.version(tensor) == version else None
+
+
+def takes_values(function: Any, arguments: Any) -> bool:
+    """Whether it is `.data` or `.detach()`, through which a weight may be overwritten."""
+    return (function is getattr and "data" in arguments[0][1:]) or getattr(function, "name", None) == "detach"
 
 
 def is_forward_only(entry: Entry) -> bool:

@@ -100,10 +100,10 @@ class ByName:
     """One of torch's functions, looked up when it is called. A comparison may have replaced it."""
 
     def __init__(self, owner: str, name: str) -> None:
-        self._owner, self._name = owner, name
+        self._owner, self.name = owner, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(_OWNERS[self._owner], self._name)(*args, **kwargs)
+        return getattr(_OWNERS[self._owner], self.name)(*args, **kwargs)
 
     @classmethod
     def of(cls, function: Any) -> Any:

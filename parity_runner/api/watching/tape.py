@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...worker.base import compat, nest
 from ...worker.base.frames import source_line
 from ...worker.base.tensors import is_inexact, is_strided
-from .entry import CALL, FUNCTION, GIVEN, OP, Entry, Name, Use, is_forward_only
+from .entry import CALL, FUNCTION, GIVEN, OP, Entry, Name, Use, is_forward_only, takes_values
 from .holders import LeftBehind, named_by
 from .module_state import KeptWeights, ModuleState
 from .outside_state import OutsideState
@@ -217,12 +217,8 @@ class Tape:
             self._follow_memory_of(written)
         entry = self._entry(kind)
         entry.source, uses = source_line(), {id(t): t for t in operands}
-        taken = {
-            key: self.use_of(
-                t, kind != OP or t is written, function is getattr and "data" in arguments[0][1:]
-            )
-            for key, t in uses.items()
-        }
+        as_values = takes_values(function, arguments)
+        taken = {key: self.use_of(t, kind != OP or t is written, as_values) for key, t in uses.items()}
         entry.inputs = {name: taken[id(tensor)] for name, tensor in tensors}
         earlier = [each for use in taken.values() for each in (use.entry, use.writer) if each]
         entry.origin = min(filter(None, (each.origin for each in earlier)), default=(self.step, self._calls))
@@ -289,6 +285,11 @@ class Tape:
         for tensor, version in recording.operands:
             is_written = tensor is written or compat.version(tensor) != version
             known = self._known.get(tensor)
+            if isinstance(tensor, torch.nn.Parameter) and any(
+                use.entry.original is tensor for use in entry.inputs.values()
+            ):
+                # It was taken as a weight, so in a program a write to it would miss the followed values.
+                known = None
             if known:
                 memories[compat.storage_key(tensor)] = known.memory
             if is_written and (isinstance(tensor, torch.nn.Parameter) or (known and known.entry.is_data)):
