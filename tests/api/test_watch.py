@@ -29,6 +29,7 @@ from nets import Lambda, chain, culprit, says
 from torch import nn
 
 from parity_runner import load_report, watch
+from parity_runner.api.watching.module_state import ModuleState
 
 LOOPS = pytest.mark.parametrize("loop", [plain_loop, loops.hugging_face, loops.lightning])
 
@@ -342,9 +343,7 @@ def test_it_leaves_nothing_behind_and_keeps_no_call_that_was_dropped():
     with contextlib.suppress(KeyError), watch(model, non_finite=True):
         model(batches(1)[0]["x"])
         gc.collect()
-        assert not [
-            each for each in gc.get_objects() if type(each).__name__ == "Entry" and hasattr(each, "nodes")
-        ]
+        assert not [each for each in gc.get_objects() if type(each) is ModuleState and each.module is model]
         copy.deepcopy(model)
         raise KeyError
     assert (nn.Module.__call__, torch.autograd.backward, torch.amp.GradScaler.step) == before
