@@ -1,5 +1,6 @@
 """Quick questions about the values of the loop's tensors."""
 
+import cmath
 from collections.abc import Iterable
 
 import torch
@@ -13,14 +14,14 @@ def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
         values = [t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None]
         # Any such value spoils a sum. A sum that merely overflows gets a second look.
         sums = [t.sum(dtype=None if t.element_size() > 2 else torch.float32) for t in values]
-        if not sums or torch.stack([each.to(sums[-1].device) for each in sums]).isfinite().all():
+        if not sums or cmath.isfinite(torch.stack([each.to(sums[-1].device) for each in sums]).sum().item()):
             return True
         return all(t.isfinite().all() for t in values)
 
 
 def has_spoilt_outputs(call: Entry) -> bool:
     """By a NaN or an infinity, other than a mask's."""
-    return not all(t.max() < torch.inf for t, _ in call.outputs.values() if is_real(t) and t.numel())
+    return not all(t.max().item() < torch.inf for t, _ in call.outputs.values() if is_real(t) and t.numel())
 
 
 def are_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:

@@ -70,7 +70,7 @@ class Interception(TorchFunctionMode):
         self.listen(False)
         if self.is_engaged:
             _apply(self._patches, False)
-            self._patches, self.is_engaged = [], False
+            self._patches, self.is_engaged, self.tape.is_thorough = [], False, False
             self.tape.clear()
 
     def listen(self, is_on: bool) -> None:
@@ -87,6 +87,12 @@ class Interception(TorchFunctionMode):
     def paused(self, unpatches: bool = False) -> Iterator[None]:
         """A compiler would see our patches, and compile again once they are gone."""
         was_busy, was_on, self.is_busy = self.is_busy, self._is_on, True
+        if not (was_on or self._patches or self.tape.is_thorough):  # as in every step that is not chosen
+            try:
+                yield
+            finally:
+                self.is_busy = was_busy
+            return
         self.listen(False)
         patches, self._patches = self._patches, [] if unpatches else self._patches
         _apply(patches if unpatches else [], False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -34,6 +35,7 @@ class Watch:
         self._steps, self._model, self._optimizer = steps, steps.model, optimizer
         self._interception, self._gradient_hooks = steps.interception, GradientHooks(steps)
         self._updates: dict[Any, SeenUpdate] = {}  # by the optimizer
+        self._own_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # this is asked often in each step
         self._stepped_in_backward: Any = None
         self._is_open = self._is_in_backward = self._has_updated = self._is_update_kept = False
 
@@ -180,8 +182,9 @@ class Watch:
             return False
         if self._optimizer is not None:  # it may be a trainer's wrapper
             is_wanted = optimizer.param_groups is self._optimizer.param_groups
-        else:
+        elif not (is_wanted := optimizer in self._own_optimizers):
             is_wanted = not set(map(id, weights_of(optimizer))).isdisjoint(map(id, self._model.parameters()))
+            self._own_optimizers.update([optimizer] if is_wanted else [])
         if is_wanted and self._is_in_backward:
             self._stepped_in_backward = optimizer
         return is_wanted and not self._is_in_backward

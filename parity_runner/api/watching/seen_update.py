@@ -1,6 +1,6 @@
 """An optimizer as it was before its step, so that the step can be made again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ class SeenUpdate:
 
     def keep_start(self, optimizer: Any, with_gradients: bool) -> None:
         """Without `with_gradients`, they are taken as the step leaves them."""
-        held = [(part.param_groups, list(part.state.values())) for part in parts_of(optimizer)]
-        self._originals = list(dict.fromkeys(tensor for _, tensor in nest.tensors_in(held)))
+        tables = (each for part in parts_of(optimizer) for each in (*part.param_groups, *part.state.values()))
+        self._originals = list(dict.fromkeys(tensor for table in tables for tensor in _tensors_in(table)))
         if any(map(is_wrapper, self._originals)):
             self.obstacle = (
                 "It holds tensor subclasses, such as quantised state. Watch a step of its plain form."
@@ -78,6 +78,17 @@ class SeenUpdate:
             if gradient is not None:
                 own.grad = convert(gradient / self._scale if is_scaled else gradient)
         return copy_of(self._start, copies)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """As `nest.tensors_in`, which is too slow for every step, since it names each."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif type(value) in (dict, list, tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from () if type(item) in nest.PLAIN else _tensors_in(item)
+    else:
+        yield from (tensor for _, tensor in nest.tensors_in(value))
 
 
 def _forms_of(tensors: list[torch.Tensor]) -> list[Any]:
