@@ -87,9 +87,8 @@ class ReplayEvidence:
             seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
         else:
             call = self._calls.get(row.owner) or CallRecord(row.owner)
-            if (
-                row.key.is_total_of_parameter
-            ):  # autocast casts a weight once, and its users' gradients meet there
+            # Autocast casts a weight once, and its users' gradients are added up in that dtype.
+            if row.key.is_total_of_parameter:
                 call = replace(call, dtypes=None)
             is_wide = call.leaves_autocast and row.dtype in ("float32", "float64")
             seen = _of_row(row, self._precision(call, row.phase, heeds_autocast=not is_wide))

@@ -355,10 +355,10 @@ def test_the_scale_is_followed_through_the_loops_own_gradients(backward, passes)
 
 
 @pytest.mark.slow
-def test_a_compiled_optimizer_raises_no_false_alarm():
+def test_a_compiled_optimizer_is_neither_passed_nor_blamed():
     def between(model, optimizer, scaler):
         torch.compile(lambda: optimizer.step(), backend="aot_eager")()
         return "stepped"
 
     (report,) = watched_reports(training(between, torch.optim.Adam, 2), mlp)
-    assert report.verdict in ("round_off", "inconclusive")
+    assert report.verdict == "inconclusive" and "compiled" in summary(report)

@@ -79,9 +79,8 @@ class Sharing:
             return bool(self.wanted)
         relation = self.differences[name].relation
         is_permutation = relation == Relation.REORDERED and "int" in pair[0].dtype  # as `randperm` draws
-        starts_alike = (
-            relation == Relation.EDITED and name in self.fused
-        )  # one seed draws the same first part
+        # One seed draws the same first part.
+        starts_alike = relation == Relation.EDITED and name in self.fused
         if relation not in _OF_MERE_DRAWS and not (is_permutation or starts_alike):
             return False
         # An old release cannot tell. The other side's word counts then, or else all parameters do.

@@ -146,9 +146,12 @@ def rounded_buffers(
     """Those that the job's dtype changes, as they are now and as they will be. Statistics are no formula."""
     found = {}
     for name, buffer in model.named_buffers() if of_sides else ():
-        if is_real(buffer) and not is_statistic(name):
+        if not is_real(buffer) or is_statistic(name):
+            continue
+        dtype = dtype_for(dtype_name(buffer), of_sides)
+        if dtype not in (dtype_name(buffer), "float64"):  # or else there is no need to copy it
             built = buffer.detach().cpu().double().clone()
-            narrow = rounded(built, dtype_for(dtype_name(buffer), of_sides)).double()
+            narrow = rounded(built, dtype).double()
             if not torch.equal(built, narrow):
                 found[name] = built, narrow
     return found
