@@ -94,6 +94,7 @@ def test_a_global_fp32_precision_does_not_leak_into_strict():
             assert tf32.families() == []
         assert tf32.families() == ["conv", "matmul", "rnn"]
     assert not tf32.allowed("matmul")
+    assert torch.backends.cudnn.allow_tf32  # torch.export reads this, and it raises while the APIs disagree
 
 
 @pytest.mark.parametrize(

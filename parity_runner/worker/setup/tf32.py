@@ -119,6 +119,8 @@ def _operator(family: str) -> Any:
 
 
 def _restore(operator: Any, precision: str) -> None:
+    if operator.fp32_precision == precision:  # the old flag has put it back, and the two APIs agree
+        return
     # What was read may have been inherited from the global setting. If so, let it inherit again.
     operator.fp32_precision = "none"
     if operator.fp32_precision != precision:
