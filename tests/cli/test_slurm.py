@@ -31,7 +31,11 @@ SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=70000
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 PartitionName=all Nodes=ALL Default=YES
+PartitionName=patient Nodes=ALL GraceTime=200
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
@@ -109,6 +113,17 @@ def test_a_cancelled_job_is_run_again_on_resume(slurm, held_home):
     assert (resumed.status, resumed.column("verdict")) == (1, ["round_off", "mismatch"]), resumed.output
     assert resumed.column("run_id")[1] == sweep.column("run_id")[1]
     assert list((resumed.folder / "1" / "reproducers").glob("*.py"))
+
+
+@pytest.mark.parametrize("partition", ["all", "patient"], ids=["at once", "with a grace time"])
+def test_a_preempted_job_is_queued_again(slurm, held_home, partition):
+    sweep = slurm.sweep(held_home, "model.args.fault=stalls", f"hydra.launcher.partition={partition}")
+    sweep.held()
+    slurm("srun", "--partition=urgent", "--exclusive", "rm", str(held_home / "hold"))
+    wait_until(lambda: slurm("squeue", "--noheader", "--format=%T").strip() in ("PENDING", ""))
+    for job in slurm.queue():  # or Slurm would keep it waiting for two minutes
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert sweep.finished().column("verdict") == ["round_off"], sweep.output
 
 
 def test_ctrl_c_empties_the_queue(slurm, held_home):

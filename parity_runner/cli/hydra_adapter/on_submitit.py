@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import signal
 import subprocess
 import time
@@ -58,13 +59,23 @@ class _Job(submitit.helpers.Checkpointable):
                 raise SetupError("The job ran out of time. Raise hydra.launcher.timeout_min.") from None
 
         def ended(*args: Any) -> None:
+            # Slurm ends our workers with the same signal, so there is no using the time that is left.
+            if _is_preempted(job_id) and not subprocess.run(["scontrol", "requeue", job_id]).returncode:
+                raise SystemExit(-signal.SIGTERM)
             raise SetupError("The scheduler ended the job, as it does one that is cancelled or out of time.")
 
+        job_id = submitit.JobEnvironment().job_id
         signal.signal(signal.SIGUSR2, out_of_time)
         signal.signal(signal.SIGTERM, ended)
         self.submission.arrive()
-        job_id = submitit.JobEnvironment().job_id
         return self.submission.run(self.submission.config_of(overrides, number, job_id))
+
+
+def _is_preempted(job_id: str) -> bool:
+    if submitit.JobEnvironment().cluster != "slurm":
+        return False
+    described = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True).stdout
+    return re.search(r"\sPreemptTime=(?!None)", described) is not None
 
 
 def _as_they_end(jobs: dict[int, Any], asks_slurm: bool) -> Iterator[int]:
