@@ -4,6 +4,6 @@ Put this folder's parent on PYTHONPATH, and run with `device=sim imports=[sim_gp
 which CUDA differs from the CPU and which matter to a comparison. It is no evidence about a real GPU.
 """
 
-from . import attention, autocast, cublas, cudnn, device, kernels
+from . import attention, autocast, cublas, cudnn, device, inductor, kernels
 
-__all__ = ["attention", "autocast", "cublas", "cudnn", "device", "kernels"]
+__all__ = ["attention", "autocast", "cublas", "cudnn", "device", "inductor", "kernels"]

@@ -6,10 +6,12 @@ import torch
 from host_memory import aten
 
 from .cublas import narrowed
-from .device import composite, kernel
+from .device import composite, drawing_from, generators, kernel, launched_on
 from .kernels import in_float32
 
 RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # in the order of cuDNN's numbers for them
+
+_dropout_streams = [torch.Generator() for _ in generators]
 
 
 @kernel("convolution")
@@ -42,8 +44,28 @@ def cudnn_batch_norm_backward(op, x, gradient, weight, mean, variance, saved_mea
     return aten.native_batch_norm_backward(gradient, x, weight, *statistics, True, eps, [True] * 3)
 
 
+def _run_without_cudnn(mode, x, state, weights, layers, dropout, train, bidirectional, batch_first):
+    """A layer at a time, with the device's ordinary dropout between them."""
+    count, width, states = len(weights) // layers, 1 + bidirectional, []
+    for layer in range(layers):
+        x = torch.dropout(x, dropout, train) if layer else x
+        own = [s if s is None else s[layer * width :][:width] for s in state]
+        options = (weights[layer * count :][:count], 1, 0.0, train, bidirectional, batch_first)
+        x, *after = _run_cudnn(mode, x, [], own, *options)
+        states.append(after)
+    return x, *map(torch.cat, zip(*states, strict=True))
+
+
 def _run_rnn(mode, x, batch_sizes, state, weights, layers, dropout, train, bidirectional, batch_first):
     state = state if mode == "lstm" else [state, None]
+    if not torch.backends.cudnn.enabled and not batch_sizes:
+        return _run_without_cudnn(mode, x, state, weights, layers, dropout, train, bidirectional, batch_first)
+    return _run_cudnn(
+        mode, x, batch_sizes, state, weights, layers, dropout, train, bidirectional, batch_first
+    )
+
+
+def _run_cudnn(mode, x, batch_sizes, state, weights, layers, dropout, train, bidirectional, batch_first):
     if torch.is_autocast_enabled("sim"):  # in float16, whichever dtype autocast was given
         x, state, weights = (
             x.half(),
@@ -82,8 +104,14 @@ def _rnn_on_cpu(x, weights, per_layer, h, c, mode, hidden, projection, layers, b
 @kernel("_cudnn_rnn")
 def cudnn_rnn(op, x, weights, per_layer, flat_weights, *rest):
     x, *weights = narrowed((x, *weights), torch.backends.cudnn.rnn)
-    reserve = torch.get_rng_state()  # from which the backward pass gets the same dropout masks
-    output, h, *c = _rnn_on_cpu(x, weights, per_layer, *rest)
+    generator, stream = generators[launched_on[0]], _dropout_streams[launched_on[0]]
+    dropout, train = rest[7:9]
+    if dropout and train and generator.was_set:  # its masks come from a stream of its own
+        generator.was_set = False
+        stream.manual_seed(int(torch.randint(2**31, ())))
+    reserve = stream.get_state()  # from which the backward pass gets the same masks
+    with drawing_from(stream):
+        output, h, *c = _rnn_on_cpu(x, weights, per_layer, *rest)
     return output, h, c[0] if c else x.new_empty(0), reserve, x.new_empty(0)
 
 

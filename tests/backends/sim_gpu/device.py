@@ -1,24 +1,58 @@
-"""The device itself: a random stream of its own, errors that come late and stay, and the CPU's kernels."""
+"""Two devices: a random stream for each, errors that come late and stay, and the CPU's kernels."""
 
 import contextlib
+import os
 
 import torch
 from host_memory import on_device, on_host, overload, register_memory_ops
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+VIEWS += ("set_.source_Storage_storage_offset",)
 TAKE_CPU_TENSORS = ("index", "_ctc_loss")  # as indices or lengths
 
-_stream = torch.Generator()
 _errors = []
 _kernels = {}
+
+
+class Generator:
+    """As CUDA's: several may share a state, and each knows whether it was set since an RNN last asked."""
+
+    def __init__(self, stream):
+        self.stream, self.was_set = stream, True
+
+    def set_state(self, state):
+        self.stream.set_state(state)
+        self.was_set = True
+
+    def graphsafe_get_state(self):
+        return Generator(self.stream)
+
+
+generators = (Generator(torch.Generator()), Generator(torch.Generator()))  # those that kernels use
+launched_on = [0]  # the device of the running kernel
 
 
 class Backend(_DummyBackendModule):
     """`torch.sim`, with as much of `torch.cuda` as torch and its users call."""
 
     _initialized = True  # or checkpointing would not restore the random stream
+    _current = 0
+    default_generators = generators
+
+    def device_count(self):
+        return len(generators)
+
+    def current_device(self):
+        return self._current
+
+    def set_device(self, device):
+        self._current = self.index_of(device)
+
+    def index_of(self, device):
+        index = device if device is None or isinstance(device, int) else torch.device(device).index
+        return self._current if index is None else index
 
     def synchronize(self, device=None):
         if _errors:
@@ -37,13 +71,14 @@ class Backend(_DummyBackendModule):
         return [torch.float16, torch.bfloat16]
 
     def manual_seed_all(self, seed):
-        _stream.manual_seed(seed + 1)  # a GPU draws other numbers than the CPU from one seed
+        for generator in self.default_generators:  # a GPU draws other numbers than the CPU from one seed
+            generator.set_state(torch.Generator().manual_seed(seed + 1).get_state())
 
     def get_rng_state(self, device=None):
-        return _stream.get_state()
+        return self.default_generators[self.index_of(device)].stream.get_state()
 
     def set_rng_state(self, state, device=None):
-        _stream.set_state(state)
+        self.default_generators[self.index_of(device)].set_state(state)
 
 
 backend = Backend()
@@ -78,11 +113,28 @@ def composite(name):
 
 
 @contextlib.contextmanager
-def _drawing_from_own_stream():
-    with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(_stream.get_state())
+def drawing_from(stream):
+    before = torch.get_rng_state()
+    torch.set_rng_state(stream.get_state())
+    try:
         yield
-        _stream.set_state(torch.get_rng_state())
+    finally:
+        stream.set_state(torch.get_rng_state())
+        torch.set_rng_state(before)
+
+
+def _before_copy(source, destination):
+    backend.synchronize()
+    widens_on_the_way = destination.is_cpu and destination.dtype == torch.float64 != source.dtype
+    if widens_on_the_way and os.environ.get("SIM_GPU_AS_MPS"):
+        raise TypeError("Cannot convert a tensor to float64 on this device.")
+
+
+def _index_for(args, kwargs):
+    indices = {t.device.index for t in tree_leaves(args) if torch.is_tensor(t) and not t.is_cpu}
+    if len(indices) > 1:
+        raise RuntimeError("Expected all tensors to be on the same device, but found sim:0 and sim:1")
+    return indices.pop() if indices else backend.index_of(kwargs.get("device"))
 
 
 def _taking_numbers(op, args):
@@ -96,6 +148,7 @@ def _taking_numbers(op, args):
 
 def _launch(op, *args, **kwargs):
     name = op._schema.name.partition("::")[2]
+    index = launched_on[0] = _index_for(args, kwargs)
     given = {}  # by the id of its twin on the host
 
     def down(value):
@@ -112,12 +165,13 @@ def _launch(op, *args, **kwargs):
     def up(result):
         own = given.get(id(result))
         if own is not None and (own.shape, own.stride()) != (result.shape, result.stride()):
-            own.data = on_device(result)  # an `out` argument that the kernel resized
-        return on_device(result) if own is None else own
+            own.data = on_device(result, index)  # an `out` argument that the kernel resized
+        return on_device(result, index) if own is None else own
 
     args, kwargs = tree_map(down, (args, kwargs))
     draws = torch.Tag.nondeterministic_seeded in op.tags
-    with torch._C._DisableTorchDispatch(), _drawing_from_own_stream() if draws else contextlib.nullcontext():
+    stream = drawing_from(generators[index].stream) if draws else contextlib.nullcontext()
+    with torch._C._DisableTorchDispatch(), stream:
         op = _taking_numbers(op, args)
         results = _kernels[name](op, *args, **kwargs) if name in _kernels else op(*args, **kwargs)
         return tree_map_only(torch.Tensor, up, results)
@@ -134,7 +188,15 @@ def _has_a_kernel_on_cuda(name):
     return is_own or name.partition(".")[0] in ("convolution", "convolution_backward", "arange", "ldexp")
 
 
-register_memory_ops(library, VIEWS, on_copy=backend.synchronize)
+def _scatter(tensor, devices, chunk_sizes, dim, streams):
+    """For DataParallel. torch's own knows only CUDA."""
+    parts = tensor.chunk(len(devices), dim)
+    return [part.to(f"sim:{index}") for part, index in zip(parts, devices, strict=False)]
+
+
+torch._C._scatter = _scatter
+torch._C._gather = lambda parts, dim, index: torch.cat([part.to(f"sim:{index}") for part in parts], dim)
+register_memory_ops(library, VIEWS, on_copy=_before_copy, index_of=backend.index_of)
 all_namespaces.fallback(_launch, "PrivateUse1")
 for namespace, _, op_name in (full.partition("::") for full in torch._C._dispatch_get_all_op_names()):
     if namespace == "aten" and _has_a_kernel_on_cuda(op_name):

@@ -51,3 +51,8 @@ def index_add(op, total, *args, **kwargs):
 def hardswish(op, x):
     """Its 1/6 is a float32 constant in every dtype."""
     return x * (x + 3).clamp(0, 6) * float(np.float32(1 / 6)) if x.dtype == torch.float64 else op(x)
+
+
+@kernel("hardsigmoid")
+def hardsigmoid(op, x):
+    return (x + 3).clamp(0, 6) * float(np.float32(1 / 6)) if x.dtype == torch.float64 else op(x)
