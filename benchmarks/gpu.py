@@ -1,6 +1,7 @@
-"""Whether parity_runner is right on a GPU: its tests, healthy models, planted faults and varying results.
+"""Whether parity_runner is right on a GPU: commands, tests, healthy nets, planted faults and variation.
 
     python benchmarks/gpu.py                # every part, the most telling first; then the tables
+    python benchmarks/gpu.py first          # only the first part, which is meant to take under five minutes
     python benchmarks/gpu.py strict faults  # only these
     PYTHONPATH=tests/backends python benchmarks/gpu.py --device sim --imports sim_gpu --small
 
@@ -154,21 +155,26 @@ def run_cell(cell: Cell, device: str, imports: list[str]) -> dict[str, Any]:
     return runs.select([*_KEPT, "candidate_environment"]).to_pylist()[0]
 
 
-def run_tests(device: str) -> dict[str, Any]:
-    chosen = "cuda or real_gpu" if device.startswith("cuda") else "not cuda"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "tests/gpu",
-        "tests/worker/test_switches.py",
-        "-k",
-        chosen,
-    ]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    print(done.stdout)
-    return {"verdict": done.stdout.strip().splitlines()[-1].partition(" in ")[0]}
+def first_commands(args: argparse.Namespace, folder: Path) -> dict[Cell, list[str]]:
+    """What a new user types, as whole commands, and the tests."""
+    imports = f"imports=[{','.join(args.imports)}]"
+    ours = [sys.executable, "-m", "parity_runner", "model=resnet18", f"device={args.device}", imports]
+    ours += _sized("dtype=float64", args.small).split()
+    sweep = ["--multirun", "batch_size=2,4,8", f"hydra.sweep.dir={folder / 'sweep'}"]
+    chosen = "cuda or real_gpu" if args.device.startswith("cuda") else "not cuda"
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "", "-k", chosen, "-n", str(args.jobs)]
+    commands = {
+        "The first example": [*ours, f"hydra.run.dir={folder / 'example'}"],
+        "A sweep over batch sizes": [*ours, *sweep],
+        "tests/gpu": [*tests, "tests/gpu", "tests/worker/test_switches.py"],
+    }
+    return {Cell("First", name, args.device, ""): command for name, command in commands.items()}
+
+
+def run_command(command: list[str]) -> dict[str, Any]:
+    started = time.monotonic()
+    status = subprocess.run(command).returncode
+    return {"verdict": f"{f'status {status}' if status else 'passes'}, {time.monotonic() - started:.0f} s"}
 
 
 class Log:
@@ -218,21 +224,22 @@ def as_markdown(results: list[dict[str, Any]], order: list[Cell]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"of: tests {' '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", help=f"of: first {' '.join(PARTS)}")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--imports", action="append", default=[], help="the module that adds the device")
     parser.add_argument("--small", action="store_true", help="fewer and smaller models")
     parser.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) // THREADS))
     parser.add_argument("--folder", type=Path, default=ROOT / "outputs" / "gpu")
     args = parser.parse_args()
-    if unknown := set(args.parts) - {"tests", *PARTS}:
+    if unknown := set(args.parts) - {"first", *PARTS}:
         parser.error(f"there is no part called {', '.join(sorted(unknown))}")
-    folder, parts = args.folder.absolute(), args.parts or ["tests", *PARTS]
+    folder, parts = args.folder.absolute(), args.parts or ["first", *PARTS]
     os.chdir(ROOT)
 
-    log, tests = Log(folder), Cell("Tests", "tests/gpu", args.device, "")
-    if "tests" in parts and tests not in log:
-        log.add(tests, run_tests(args.device))
+    log, commands = Log(folder), first_commands(args, folder)
+    for cell, command in commands.items():
+        if "first" in parts and cell not in log:
+            log.add(cell, run_command(command))
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         for part in (part for part in parts if part in PARTS):
             started = time.monotonic()
@@ -241,7 +248,7 @@ def main() -> None:
             for future in as_completed(running):
                 log.add(running[future], future.result())
             print(f"The part {part} took {time.monotonic() - started:.0f} s.", flush=True)
-    order = [tests, *(cell for cells in PARTS.values() for cell in cells(args.small))]
+    order = [*commands, *(cell for cells in PARTS.values() for cell in cells(args.small))]
     (folder / "tables.md").write_text(as_markdown(log.results, order))
     print(f"The tables are in {folder / 'tables.md'}.")
 

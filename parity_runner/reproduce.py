@@ -6,6 +6,7 @@ A set-up may come from someone else's trace, so each of its values is written as
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .worker.protocol.executions import avoids_cudnn_attention
 from .worker.protocol.formats import AS_BUILT, FORMATS
 from .worker.protocol.keys import Key
 from .worker.protocol.messages import CallScript, OpScript
@@ -231,6 +232,8 @@ def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
     chosen = setup["determinism"]["attention_backend"]
     for name, flag in _ATTENTION_FLAGS.items() if chosen and environment.get("attention_backend") else ():
         lines.append(f"torch.backends.cuda.enable_{flag}_sdp({name == chosen})")
+    if environment.get("cuda_capability") and avoids_cudnn_attention(setup):
+        lines.append("torch.backends.cuda.enable_cudnn_sdp(False)")
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -58,16 +59,26 @@ def callers_state_kept() -> Iterator[None]:
     try:
         with torch.random.fork_rng(()), torch.inference_mode(False), contextlib.ExitStack() as stack:
             for backend in _accelerators():
-                for index in range(backend.device_count()):
-                    stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
-                if hasattr(backend, "set_device"):
-                    stack.callback(backend.set_device, backend.current_device())
+                _keep_state_of(backend, stack)
             for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
                 stack.enter_context(torch.autocast(device, enabled=False))
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _keep_state_of(backend: Any, stack: contextlib.ExitStack) -> None:
+    states = [backend.get_rng_state(index) for index in range(backend.device_count())]
+    # Setting a GPU's generator, even to the state that it has, makes cuDNN's RNNs start other dropout masks.
+    # Setting a second generator over the same state does not. Some backends have no such thing.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        aliases = tuple(generator.graphsafe_get_state() for generator in backend.default_generators)
+        stack.enter_context(patch.object(backend, "default_generators", aliases))
+    for index, state in enumerate(states):
+        stack.callback(backend.set_rng_state, state, index)
+    if hasattr(backend, "set_device"):
+        stack.callback(backend.set_device, backend.current_device())
 
 
 def _accelerators() -> list[Any]:

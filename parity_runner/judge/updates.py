@@ -59,6 +59,9 @@ def _calibrated(row: UpdateRow, scale: float) -> Finding:
     if row.comes_of_rounding:
         detail = f"Rounding each op's result to {row.dtype} is enough to give this error."
         return replace(wrong, verdict="precision_loss", cause="unstable", detail=detail)
+    if row.suits_float32 and not found.non_finite:
+        detail = "A float32 constant inside the optimizer would do that."
+        return replace(wrong, verdict="precision_loss", cause="narrowing", detail=detail)
     return wrong
 
 

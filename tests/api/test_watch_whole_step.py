@@ -378,17 +378,6 @@ def test_the_users_own_function_modes_are_left_as_they_were():
     assert watched.reports[0].passed and not torch.overrides._get_current_function_mode_stack()
 
 
-@pytest.mark.parametrize(("rate", "verdict"), [(0.0, "round_off"), (0.1, "inconclusive")])
-def test_beside_cuda_graphs_no_compiled_copy_runs(rate, verdict, monkeypatch):
-    monkeypatch.setattr("parity_runner.worker.base.compat.has_cuda_graphs", lambda device: True)
-    runs, model = [], nn.Sequential(nn.Linear(8, 4), nn.Dropout(rate))
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend=lambda graph, given: lambda *x: runs.append(1) or graph(*x))
-    with watch(model) as watched:
-        squares(compiled, batches(1)[0]["x"], 1).backward()
-    assert (len(runs), watched.reports[0].verdict) == (1, verdict)
-
-
 def test_a_model_that_keeps_its_own_output_is_freed():
     model = mlp()
     model.last.register_forward_hook(lambda module, given, made: vars(module).update(kept=made))

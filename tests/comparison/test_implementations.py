@@ -293,3 +293,15 @@ def test_a_loaded_trace_is_compared_in_float64_only_with_the_arguments_that_it_h
     assert culprit(report) == ("mismatch", "1", "forward") and says(
         report, "could not be compared in float64"
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_hardsigmoids_float32_constant_does_not_count_against_its_exact_formula(dtype):
+    exact, kernel = Lambda(lambda x: (x + 3).clamp(0, 6) / 6), nn.Hardsigmoid()
+    report = compare(exact, randn(6, 8), reference_model=kernel, dtype=dtype)
+    assert report.passed and says(report, "The formulas are the same"), report
+
+
+@pytest.mark.parametrize("policy", ["calibrated", "bitwise"])
+def test_that_kernel_in_float64_is_identical_to_itself(policy):
+    assert compare(nn.Hardsigmoid(), randn(6, 8), dtype="float64", tolerance=policy).verdict == "identical"

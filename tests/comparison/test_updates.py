@@ -150,6 +150,26 @@ def test_a_rate_near_1_may_be_rounded_and_no_other_excuses_as_much(args, verdict
     assert trained(RoundedBeta, args).verdict == verdict
 
 
+class Descent(torch.optim.Optimizer):
+    """With a factor that only a fused form has, which the reference's plain form leaves out."""
+
+    def __init__(self, parameters, factor, fused=False):
+        super().__init__(parameters, {"factor": factor, "fused": fused})
+
+    @torch.no_grad()
+    def step(self):
+        group = self.param_groups[0]
+        for weight in group["params"]:
+            weight -= weight.grad * (group["factor"] if group["fused"] else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(float(torch.tensor(0.1)), "precision_loss"), (0.1 * (1 + 1e-6), "mismatch")]
+)
+def test_a_float32_constant_in_a_float64_update_is_lost_precision_and_no_larger_error_is(factor, verdict):
+    assert trained(Descent, {"factor": factor, "fused": True}, dtype="float64").verdict == verdict
+
+
 class Signs(torch.optim.Optimizer):
     """Steps by the sign of a difference that is all round-off, or with `margin`, that is not."""
 

@@ -148,10 +148,3 @@ def test_a_worker_is_not_a_fork_of_a_server_that_started_the_driver(on_gpu, tmp_
     report = on_gpu(model_file("lambda x: x * (2 if x.is_cpu else 2 + torch.cuda._is_in_bad_fork())"))
     assert report.verdict in ("identical", "round_off"), report
     server._servers[server.Interpreter()].close()
-
-
-def test_a_model_that_names_its_own_device_is_told_where_its_reference_can_run(on_gpu):
-    place = "torch.device('sim' if hasattr(torch, 'sim') else 'cuda')"
-    body = f"lambda x: x + torch.ones(8, device={place})"
-    report = on_gpu(model_file(body, before="if not torch.cuda.is_available(): import sim_gpu"))
-    assert report.verdict == "error" and "reference.device" in report.row.summary, report

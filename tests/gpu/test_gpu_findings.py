@@ -3,6 +3,8 @@
 import pytest
 from nets import STOCK, assert_reproduces, culprit, model_file
 
+from parity_runner.config.schema import Optimizer
+
 ATTEND = "lambda x: nn.functional.scaled_dot_product_attention(x, x.flip(-1), x.flip(-2), is_causal=True) + x"
 
 
@@ -70,9 +72,27 @@ def test_lost_updates_among_them_are_a_race(on_gpu):
     assert (report.verdict, report.row.cause) == ("mismatch", "race"), report
 
 
-def test_hardswish_has_a_float32_constant_in_float64(on_gpu):
-    report = on_gpu(model_file("nn.Hardswish()"), dtype="float64")
-    assert (report.verdict, report.culprit_op) == ("precision_loss", "aten.hardswish"), report
+@pytest.mark.parametrize(
+    ("layer", "op"),
+    [
+        ("nn.Hardswish()", "hardswish"),
+        ("nn.Hardsigmoid()", "hardsigmoid"),
+        ("lambda x: (y := nn.functional.hardsigmoid(x)) - y.detach() + x", "hardsigmoid_backward"),
+    ],
+)
+def test_these_kernels_have_a_float32_constant_in_float64(on_gpu, layer, op):
+    report = on_gpu(model_file(layer), dtype="float64")
+    assert report.verdict == "precision_loss" and f"aten.{op}".startswith(report.culprit_op), report
+
+
+def test_capturable_adam_takes_its_bias_corrections_in_float32(on_gpu):
+    optimizer = Optimizer("adamw", args={"capturable": True})
+    report = on_gpu(model_file("nn.Linear(8, 8)"), dtype="float64", optimizer=optimizer, steps=2)
+    assert (report.verdict, report.culprit_phase, report.row.cause) == (
+        "precision_loss",
+        "update",
+        "narrowing",
+    )
 
 
 def test_a_factor_beyond_float32s_rounding_is_a_mismatch_in_float64(on_gpu):

@@ -45,6 +45,38 @@ def test_a_device_that_unties_weights_gets_a_note_and_keeps_their_hooks(run):
     assert culprit(run(hooked, device="lazy")) == ("mismatch", "0", "backward")
 
 
+NAMES_ITS_DEVICE = """
+    {preamble}
+
+    class Placed(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.offsets = torch.arange(8, device=GPU)
+
+        def forward(self, x):
+            y = super().forward(x.to(GPU)) * torch.tensor([2.0], device=GPU) + self.offsets
+            return y * torch.ones(8, device=GPU) * (1 if x.dtype == torch.float64 else {factor})
+
+    def build():
+        return nn.DataParallel(nn.Sequential(Placed(), nn.Tanh()), device_ids=[0])
+
+    def inputs():
+        return torch.randn(4, 8)
+"""
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1, ("round_off", None)), (1.001, ("mismatch", "module.0"))])
+def test_the_reference_stays_on_the_cpu_though_the_model_names_a_gpu(on_gpu, factor, found):
+    report = on_gpu(NAMES_ITS_DEVICE.format(preamble=on_gpu.preamble, factor=factor))
+    assert culprit(report)[:2] == found, report
+
+
+def test_a_model_that_writes_to_a_tensor_there_is_told_which_key_helps(on_gpu):
+    text = NAMES_ITS_DEVICE.format(preamble=on_gpu.preamble, factor=1)
+    report = on_gpu(text.replace("+ self.offsets", "+ self.offsets.add_(x[0].long() * 0)"))
+    assert report.verdict == "error" and "set reference.device" in report.row.summary, report
+
+
 PACKED = """
     from torch.nn.utils import rnn
 

@@ -82,6 +82,20 @@ def test_strict_makes_fused_attention_repeat_beside_an_op_that_can_only_warn(on_
     assert (report.verdict, report.row.distinct_values) == ("round_off", 1), report
 
 
+def test_strict_leaves_out_cudnns_attention_which_cannot_repeat(on_gpu):
+    report = on_gpu(ATTENTION, dtype="float16", repeats=6)
+    assert (report.verdict, report.row.distinct_values) == ("round_off", 1), report
+
+
+@pytest.mark.parametrize("kind", ["cudnn", "efficient"])
+def test_a_fault_is_found_in_cudnns_attention_and_in_the_kernel_that_replaces_it(on_sim, kind):
+    op = f"_scaled_dot_product_{kind}_attention"
+    spoil = f"import spoilt_kernels; spoilt_kernels.spoil({op!r}, lambda y: y * 1.1)"
+    attend = "lambda x: nn.functional.scaled_dot_product_attention(x, x.flip(-1), x.flip(-2))"
+    report = on_sim(model_file(attend, "torch.randn(1, 2, 32, 32)", spoil), dtype="float16")
+    assert (report.verdict, report.culprit_op) == ("mismatch", f"aten.{op}"), report
+
+
 def test_without_strict_it_varies(on_sim):
     report = on_sim(ATTENTION, determinism=STOCK, repeats=4)
     assert report.verdict == "nondeterministic" and says(report, "strict removes the variation"), report

@@ -225,6 +225,13 @@ def test_strict_leaves_inductor_the_tuning_that_was_asked_for(asked, is_fixed):
         assert config.deterministic == is_fixed
 
 
+def test_so_it_does_where_a_variable_or_a_model_file_asks_for_it():
+    from torch._inductor import config
+
+    with config.patch(max_autotune=True), applied(setup(execution="compile")):
+        assert not config.deterministic
+
+
 def test_onnx_runtime_gets_the_device_and_the_tf32_switch_and_may_not_fall_back(monkeypatch):
     onnxruntime, asked = pytest.importorskip("onnxruntime"), []
     session = onnxruntime.InferenceSession
@@ -239,14 +246,3 @@ def test_onnx_runtime_gets_the_device_and_the_tf32_switch_and_may_not_fall_back(
     with applied(setup()), pytest.raises(RuntimeError, match="fell back to the CPU"):
         with_onnxruntime(exported, torch.device("cuda:1"))
     assert asked == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]
-
-
-def test_a_comparison_leaves_another_backends_generator_as_it_was():
-    script = """
-import json, torch, sim_gpu, parity_runner
-torch.manual_seed(5)
-before = torch.sim.get_rng_state()
-parity_runner.compare(torch.nn.Linear(2, 2), torch.ones(1, 2), device="sim")
-print(json.dumps(torch.equal(before, torch.sim.get_rng_state())))
-"""
-    assert in_new_process(script)

@@ -42,7 +42,6 @@ from .findings import StepFindings
 from .finite import are_finite, has_spoilt_outputs
 from .gradient_path import GradientPath
 from .optimizer_state import check_skipped_update
-from .random_state import RandomState
 from .recipes import drop_unused_pickles, recipe_of_program
 from .seen_update import SeenUpdate
 from .tape import Tape
@@ -295,10 +294,8 @@ class StepCheck:
         def refuse(*args: Any, **kwargs: Any) -> None:
             raise RuntimeError("It talks to other ranks, and each rank checks for itself.")
 
-        random_state = RandomState(self._device)
         group = torch.distributed.ProcessGroup if is_distributed() else None
         with contextlib.ExitStack() as stack:
-            stack.callback(random_state.restore)
             stack.enter_context(callers_state_kept())
             if compat.has_cuda_graphs(self._device):
                 stack.enter_context(compat.never_compiling())

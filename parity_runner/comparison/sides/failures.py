@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...worker.protocol import trace
 from ...worker.protocol.records import Failure, RecordingHeader, Runs, TraceSummary
 
-_NAMES_A_DEVICE = re.compile("on the same device|must have its parameters and buffers on device")
+_NAMES_A_DEVICE = re.compile("on the same device|Input type .* and weight type")
 
 
 def crash_in(summary: TraceSummary | None) -> Failure | None:

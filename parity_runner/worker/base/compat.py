@@ -519,7 +519,9 @@ def compiling(is_on: bool) -> Any:
 def has_cuda_graphs(device: torch.device) -> bool:
     """Whether Inductor replays any on that device. One more compiled call would overwrite their outputs."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    return trees is not None and trees.get_manager(device.index or 0, create_if_none_exists=False) is not None
+    if trees is None or device.type == "cpu" or not torch._C._is_key_in_tls("tree_manager_containers"):
+        return False
+    return trees.get_manager(device.index or 0, create_if_none_exists=False) is not None
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 import torch
 
 from ..base import compat
-from ..step.float64_ops import TWINS
+from ..step.float64_ops import TWINS, exact_form_of
 from ..step.rnn_cells import CELLS
 
 
@@ -19,7 +19,7 @@ def run_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     attention = re.fullmatch(r"_scaled_dot_product_\w+_attention(_backward)?", family)
     if attention:
         return _attention(given, backward=bool(attention[1]))
-    twin = {**TWINS, **CELLS}.get(compat.op_name(op))
+    twin = {**TWINS, **CELLS}.get(compat.op_name(op)) or exact_form_of(op, torch.device("cpu"))
     if twin:
         return compat.op_results(twin(*args, **kwargs))
     if family == "cudnn_grid_sampler":

@@ -183,6 +183,16 @@ EXECUTIONS: dict[str, Execution] = {
 }
 
 
+def avoids_cudnn_attention(setup: Setup) -> bool:
+    """Its backward pass cannot be made to repeat, and recent GPUs prefer it unless that is an error.
+
+    It is left out only of an eager model, where the check of the usual kernels then covers it.
+    """
+    switches = setup["determinism"]
+    is_asked = switches["deterministic_algorithms"] and switches["attention_backend"] is None
+    return bool(is_asked) and setup["device"] != "cpu" and EXECUTIONS[setup["execution"]].sees_ops
+
+
 def _entry_to(module: Any) -> Callable[..., Any]:
     """A function that calls the module, with a code object of its own.
 

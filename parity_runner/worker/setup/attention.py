@@ -43,6 +43,18 @@ def _strictly(run: Callable[[], Any]) -> Any:
 
 
 @contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Unless deterministic algorithms are off just now, or the user has left no other kernel."""
+    cuda: Any = torch.backends.cuda
+    is_on = getattr(cuda, "cudnn_sdp_enabled", bool)() and cuda.math_sdp_enabled()
+    with contextlib.ExitStack() as undo:
+        if is_on and torch.are_deterministic_algorithms_enabled():
+            cuda.enable_cudnn_sdp(False)
+            undo.callback(cuda.enable_cudnn_sdp, True)
+        yield
+
+
+@contextlib.contextmanager
 def without_dropout(on_use: Callable[[], None]) -> Iterator[None]:
     """For a rate that no module holds under a name that we know. `on_use` is told of each."""
     original: Any = functional.scaled_dot_product_attention

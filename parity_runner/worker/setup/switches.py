@@ -24,6 +24,8 @@ ATTENTION_BACKENDS = {"math": "math", "flash": "flash", "efficient": "mem_effici
 CPU_ATTENTION_BACKENDS = ("math", "flash")
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 REDUCTION_FLAGS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
+# A variable or a model file may set these too.
+_TUNING_OPTIONS = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
 
 
 @contextmanager
@@ -93,6 +95,7 @@ def overruled(setup: dict[str, Any], before: dict[str, Any]) -> list[str]:
 def _asks_for_tuning(compile: dict[str, Any]) -> bool:
     """A deterministic Inductor tunes nothing, and would take ATen's kernels in place of those asked about."""
     options = [name for name, value in (compile.get("options") or {}).items() if value]
+    options += [name for name in _TUNING_OPTIONS if tf32.flag(compat.inductor_config(), name)]
     return any("autotune" in name or "tuning" in name for name in (compile.get("mode") or "", *options))
 
 

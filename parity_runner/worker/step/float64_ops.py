@@ -1,4 +1,4 @@
-"""Computing the ATen ops that have no float64 kernel, for a reference."""
+"""Computing the ATen ops that have no float64 kernel, or an inexact one, for a reference."""
 
 from __future__ import annotations
 
@@ -9,8 +9,18 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..base import compat, nest
+from ..base.recording import Recording
 
 _REFUSES_FLOAT64 = re.compile(r"\b(double|float\d*|dtype)\b", re.IGNORECASE)
+# The kernels whose 1/6 is a float32 constant in every dtype. torch's decompositions of them are exact.
+_INEXACT_ON_CPU = ("hardsigmoid_backward",)
+_INEXACT_ELSEWHERE = (*_INEXACT_ON_CPU, "hardsigmoid", "hardswish")
+
+
+def exact_form_of(op: Any, device: torch.device) -> Callable[..., Any] | None:
+    """None if the op's own float64 kernel is exact."""
+    inexact = _INEXACT_ON_CPU if device.type == "cpu" else _INEXACT_ELSEWHERE
+    return compat.decomposition_of(op) if compat.op_family(op) in inexact else None
 
 
 def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> torch.Tensor:
@@ -41,14 +51,18 @@ class Float64Ops:
     A user's own op is left to raise: in float32 it would only be compared with itself.
     """
 
-    def __init__(self, in_float32: set[str]) -> None:
+    def __init__(self, in_float32: set[str], followed: Recording) -> None:
         """The ops that fall back to float32 are added to `in_float32`."""
-        self._in_float32 = in_float32
+        self._in_float32, self._followed = in_float32, followed
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name = compat.op_name(op)
         if name in TWINS:
             return TWINS[name](*args, **kwargs)
+        device = getattr(args[0], "device", None) if args else None
+        exact = exact_form_of(op, device) if device else None
+        if exact and not self._shares_kernel(op, args[0]):
+            return exact(*args, **kwargs)
         try:
             return proceed(op, args, kwargs)
         except (RuntimeError, NotImplementedError) as error:
@@ -63,6 +77,14 @@ class Float64Ops:
         result = proceed(op, *_cast((list(args), kwargs), torch.float32))
         self._in_float32.add(name)
         return _cast(result, torch.float64)
+
+    def _shares_kernel(self, op: Any, operand: torch.Tensor) -> bool:
+        """Two sides that run one kernel in float64 are the same program, and must give the same bits."""
+        header, family = self._followed.header, compat.op_family(op)
+        if header.dtype != "float64" or not str(header.device).startswith(operand.device.type):
+            return False
+        names = (name for call in self._followed.calls.values() for name in call.ops)
+        return not header.saw_ops or any(name.split(".")[-1].rstrip("_") == family for name in names)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

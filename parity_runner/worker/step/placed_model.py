@@ -119,6 +119,8 @@ class PlacedModel:
                 f"Module.to() unties shared weights on {self.device.type}, so `{untied[0]}` was tied again. "
                 "Your own code must do the same."
             )
+        if placement.leave_gpus_out(self.model, self.device):
+            self.note(f"DataParallel ran its module on the whole batch, on {self.device.type}.")
         is_in_mode = self.model.training == (self.job["mode"] == "train")  # a frozen BatchNorm then stays so
         is_in_mode |= self.source.keeps_mode
         with self.pager.active():  # eval() may cache something that it computes from a weight
@@ -297,12 +299,15 @@ class PlacedModel:
     @contextlib.contextmanager
     def dropout_on(self) -> Iterator[None]:
         """As the model was built, for passes that no reference has to follow."""
-        kept = self.draws, self.programs
+        kept = self.draws, self.programs, torch.backends.cudnn.enabled
         self.draws, self.programs = "own", self._programs_with_dropout
+        # cuDNN's RNNs draw from one state for the whole process, which cannot be saved and put back.
+        has_rnn = any(isinstance(module, torch.nn.RNNBase) for module, _, _ in self.dropout_rates)
+        torch.backends.cudnn.enabled &= not (has_rnn and self.job["model"]["source"] == "live")
         try:
             yield
         finally:
-            self.draws, self.programs = kept
+            self.draws, self.programs, torch.backends.cudnn.enabled = kept
 
     def layer_units(self) -> list[str]:
         """What is converted for a recording by layer: nothing, or each module that has no children."""

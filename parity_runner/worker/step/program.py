@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from ..base import nest
+from ..base import compat, nest
 from ..base.tensors import copy_on, digest, is_complex, is_strided
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS, Exported
@@ -60,7 +60,12 @@ class Programs:
         declined += [name for name, graphs in own_work.items() if graphs and not any(graphs)]
 
     def for_call(self, call: CallId) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self._run(call, args, kwargs)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            output = self._run(call, args, kwargs)
+            may_be_overwritten = not self._execution.sees_ops and compat.has_cuda_graphs(self._device)
+            return _out_of_the_pool(output, (args, kwargs)) if may_be_overwritten else output
+
+        return run
 
     def _run(self, call: CallId, args: Any, kwargs: dict[str, Any]) -> Any:
         name, form = call.module, None
@@ -130,6 +135,12 @@ def _overwrites_noted(arguments: Any) -> Iterator[None]:
     for tensor, earlier in before:
         if digest(tensor) != earlier:
             torch.autograd.graph.increment_version(tensor)
+
+
+def _out_of_the_pool(output: Any, arguments: Any) -> Any:
+    """A CUDA graph's outputs last only until the next compiled call, and we make more calls than the user."""
+    given = {compat.storage_address(tensor) for _, tensor in nest.tensors_in(arguments)}
+    return nest.mapped(output, lambda name, t: t if compat.storage_address(t) in given else t.clone())
 
 
 def _causes_of(error: BaseException) -> Iterator[BaseException]:

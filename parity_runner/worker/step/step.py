@@ -20,6 +20,7 @@ from ..observe.observer import Listener, Observer
 from ..observe.ops import OpWatch
 from ..observe.plain_path import without_fast_path
 from ..observe.results import Results
+from ..protocol.executions import avoids_cudnn_attention
 from ..protocol.formats import FORMATS
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
@@ -29,6 +30,7 @@ from .cpu_ops import CpuStandIn
 from .float64_ops import Float64Ops
 from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
+from .placement import kept_on_cpu
 from .randomness import portable_draws
 from .widen import Widening
 
@@ -125,6 +127,10 @@ class Stepper:
         with contextlib.ExitStack() as stack:
             if devices.of(placed.device).has_tf32:  # the model may set the switches, for this pass alone
                 stack.enter_context(tf32.switched())
+            if avoids_cudnn_attention(placed.setup):
+                stack.enter_context(attention.without_cudnn())
+            if placed.device.type == "cpu" and placed.job["device"] != "cpu":
+                handlers.append(kept_on_cpu)
             if self.widens:
                 widening = Widening(functools.partial(self._was_float32, observer))
                 stack.enter_context(widening.active())
@@ -132,7 +138,7 @@ class Stepper:
             if observer and self.followed and is_eager and placed.setup["dtype"] == "float64":
                 stack.enter_context(without_fast_path(observer, self.followed))
             if self.followed and placed.setup["dtype"] == "float64":
-                handlers.append(Float64Ops(placed.ops_in_float32))
+                handlers.append(Float64Ops(placed.ops_in_float32, self.followed))
             if self.followed and placed.pager.is_in_use:
                 rest = functools.partial(as_recorded, placed.pager, self.followed)
                 stack.enter_context(replacing_gradients(placed.pager, placed.parameters_in(module), rest))

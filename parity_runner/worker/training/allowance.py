@@ -57,6 +57,10 @@ class Change:
     def is_beyond(self) -> bool:
         return bool((self.errors > self.allowed).any())
 
+    def is_within(self, factor: float) -> bool:
+        """Whether an error of that relative size in the terms of its change would cover it."""
+        return bool((self.errors <= self.allowed + (self.change.abs() + self._typical) * factor).all())
+
     def allow_for(self, jittered_change: torch.Tensor) -> None:
         """The change that follows from operands which were moved by a few roundings."""
         spread = _finite(jittered_change - self.change).abs()

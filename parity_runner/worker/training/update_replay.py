@@ -11,7 +11,7 @@ import torch
 from ..base import compat, devices
 from ..base.statistics import measure
 from ..base.tensors import dense, dtype_name, is_real
-from ..protocol.formats import FORMATS, Precision, narrowest
+from ..protocol.formats import FLOAT32_UNIT, FORMATS, Precision, narrowest
 from ..protocol.keys import Key
 from ..protocol.measurements import UpdateRow
 from ..protocol.messages import ReplayUpdate, UpdateReplayed
@@ -20,7 +20,7 @@ from .clipping import clipped_gradients
 from .optimizers import weights_of
 from .recorded_update import RecordedUpdate
 from .trainer import Trainer
-from .update_record import AFTER, BEFORE, CLIPPED, GRADIENT, STATE_BEFORE
+from .update_record import AFTER, BEFORE, CLIPPED, GRADIENT, STATE_BEFORE, update_key
 from .update_script import save_update
 from .update_trials import UpdateTrials
 
@@ -71,6 +71,8 @@ class UpdateReplay:
         rounded = trials.repeated_by_rounding(suspects)
         for key, change in suspects.items():
             rows[key] = replace(self._row(key, change), comes_of_rounding=key in rounded)
+            if change.precision.dtype == "float64":
+                rows[key].suits_float32 = change.is_within(FLOAT32_UNIT * (1 + self._memory_of(key)))
         self.reply.rows += rows.values()
         wrong = next((key for key in suspects if _is_wrong(rows[key])), None)
         if wrong and self._request.data_path:
@@ -108,8 +110,11 @@ class UpdateReplay:
         sides_that_round = 2 if narrowest(own_dtype, dtype) == own_dtype else 1
         # Each write but the last is a product with a constant, which is rounded too.
         stores = 2 * max(self._ops.writes[weight.data_ptr()], _FEWEST_WRITES) - 1
-        memory = _longest_memory(self._recorded.entries[key._replace(role=BEFORE)]["settings"])
-        return Roundings(precision, sides_that_round * stores, precision.accumulator_unit * memory)
+        factor = precision.accumulator_unit * self._memory_of(key)
+        return Roundings(precision, sides_that_round * stores, factor)
+
+    def _memory_of(self, key: Key) -> float:
+        return _longest_memory(self._recorded.entries[update_key(key.module, BEFORE)]["settings"])
 
     def _row(self, key: Key, change: Change) -> UpdateRow:
         return row_of(key, self._recorded[key], change, self._request.closeness)
