@@ -21,6 +21,11 @@ from .copying import copies_with_closures
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_GRAPHS_IN_USE = (
+    "This comparison would replay a CUDA graph, and so overwrite outputs or gradients that your program "
+    "still holds. Delete those first, or compare in a process of its own."
+)
+
 
 def arguments_of(inputs: Any) -> Arguments:
     """A tuple is positional arguments and a mapping is keywords. Anything else is the one argument."""
@@ -58,8 +63,8 @@ def callers_state_kept() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(()), torch.inference_mode(False), contextlib.ExitStack() as stack:
-            for backend in _accelerators():
-                _keep_state_of(backend, stack)
+            for kind in compat.seeded_device_types():
+                _keep_state_of(kind, stack)
             for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
                 stack.enter_context(torch.autocast(device, enabled=False))
             yield
@@ -68,7 +73,10 @@ def callers_state_kept() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _keep_state_of(backend: Any, stack: contextlib.ExitStack) -> None:
+def _keep_state_of(kind: str, stack: contextlib.ExitStack) -> None:
+    backend: Any = getattr(torch, kind, None)
+    if not (hasattr(backend, "get_rng_state") and backend.is_available()):
+        return
     states = [backend.get_rng_state(index) for index in range(backend.device_count())]
     # Setting a GPU's generator, even to the state that it has, makes cuDNN's RNNs start other dropout masks.
     # Setting a second generator over the same state does not. Some backends have no such thing.
@@ -77,14 +85,10 @@ def _keep_state_of(backend: Any, stack: contextlib.ExitStack) -> None:
         stack.enter_context(patch.object(backend, "default_generators", aliases))
     for index, state in enumerate(states):
         stack.callback(backend.set_rng_state, state, index)
+        graphs = compat.cuda_graphs_on(torch.device(kind, index))
+        stack.enter_context(compat.guarding_outputs_of(graphs, SetupError(_GRAPHS_IN_USE)))
     if hasattr(backend, "set_device"):
         stack.callback(backend.set_device, backend.current_device())
-
-
-def _accelerators() -> list[Any]:
-    """The modules of those that are there, such as `torch.cuda`. Seeding reaches them all."""
-    backends: list[Any] = [getattr(torch, name, None) for name in compat.seeded_device_types()]
-    return [each for each in backends if hasattr(each, "get_rng_state") and each.is_available()]
 
 
 def own_setup(module: torch.nn.Module, arguments: Arguments) -> dict[str, Any]:

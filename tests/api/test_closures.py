@@ -247,3 +247,10 @@ def test_a_model_that_cannot_be_copied_names_the_attribute():
     net.middle.helpers = {"log": types.SimpleNamespace(owner=net, lock=threading.Lock())}
     summary = compare(net, X).runs.summary[0]
     assert "`middle.helpers['log'].lock`" in summary and "set it to None" in summary
+
+
+def test_a_compiled_forward_runs_the_copy_and_not_the_callers_model():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    model.forward = torch.compile(model.forward, backend="aot_eager")
+    assert compare(model, randn(6, 8)).verdict == "round_off"
+    assert model[1].num_batches_tracked == 0 and model[0].weight.grad is None

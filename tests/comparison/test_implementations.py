@@ -302,6 +302,10 @@ def test_hardsigmoids_float32_constant_does_not_count_against_its_exact_formula(
     assert report.passed and says(report, "The formulas are the same"), report
 
 
-@pytest.mark.parametrize("policy", ["calibrated", "bitwise"])
-def test_that_kernel_in_float64_is_identical_to_itself(policy):
-    assert compare(nn.Hardsigmoid(), randn(6, 8), dtype="float64", tolerance=policy).verdict == "identical"
+@pytest.mark.parametrize("keys", [{}, {"tolerance": "bitwise"}])
+def test_that_kernel_in_float64_is_identical_to_itself(keys):
+    assert compare(around(nn.Hardsigmoid()), randn(6, 8), dtype="float64", **keys).verdict == "identical"
+
+
+def test_torchscripts_exact_formula_for_it_passes_too():
+    assert compare(around(nn.Hardsigmoid()), randn(6, 8), dtype="float64", execution="trace").passed

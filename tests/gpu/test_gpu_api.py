@@ -7,19 +7,26 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from nets import Spoilt, around, randn, scaled
+from nets import Lambda, Spoilt, around, randn, scaled
 from torch import nn
 
 from parity_runner import compare, watch
 
 
 class Tagger(nn.Module):
-    def __init__(self):
+    def __init__(self, is_functional):
         super().__init__()
-        self.rnn, self.head = nn.GRU(8, 8, num_layers=2, dropout=0.4), nn.Linear(8, 2)
+        self.rnn, self.is_functional = (
+            nn.GRU(8, 8, num_layers=2, dropout=0 if is_functional else 0.4),
+            is_functional,
+        )
 
     def forward(self, x):
-        return self.head(self.rnn(x)[0])
+        if self.is_functional:
+            return torch.gru(
+                x, x.new_zeros(2, 3, 8), list(self.rnn.parameters()), True, 2, 0.4, True, False, False
+            )[0]
+        return self.rnn(x)[0]
 
 
 def trained(model, device, watching, program=None, between_steps=lambda: None):
@@ -38,18 +45,19 @@ def trained(model, device, watching, program=None, between_steps=lambda: None):
     return losses, weights, [report.verdict for report in watched.reports] if watching else []
 
 
-def with_rnn_dropout(device, check):
+def with_rnn_dropout(device, check, is_functional):
     torch.manual_seed(0)
-    model = Tagger()
+    model = Tagger(is_functional)
     compared = lambda: check == "compare" and compare(model, randn(5, 3, 8).to(device))  # noqa: E731
     return trained(model, device, check == "watch", between_steps=compared)
 
 
+@pytest.mark.parametrize("is_functional", [False, True])
 @pytest.mark.parametrize("check", ["watch", "compare"])
-def test_an_rnn_with_dropout_passes_and_goes_on_with_the_same_masks(beside_gpu, check):
-    *checked, verdicts = beside_gpu(with_rnn_dropout, check)
+def test_an_rnn_with_dropout_passes_and_goes_on_with_the_same_masks(beside_gpu, check, is_functional):
+    *checked, verdicts = beside_gpu(with_rnn_dropout, check, is_functional)
     assert verdicts == ["round_off"] * (check == "watch")
-    assert checked == list(beside_gpu(with_rnn_dropout, None)[:2])
+    assert checked == list(beside_gpu(with_rnn_dropout, None, is_functional)[:2])
 
 
 def under_cuda_graphs(device, watching, rate):
@@ -66,6 +74,24 @@ def test_watch_does_not_overwrite_what_a_cuda_graph_gave_the_loop(beside_gpu, ra
     assert verdicts == [verdict]
 
 
+def beside_a_held_output(device):
+    torch.compiler.reset()
+    model, x = around(nn.Tanh()).to(device), randn(6, 8).to(device)
+    keys = {"execution": "compile", "compile": {"mode": "reduce-overhead"}}
+    output = torch.compile(model, mode="reduce-overhead")(x)
+    output.sum().backward()
+    before, refused = output.detach().cpu(), compare(model, x, **keys)
+    assert torch.equal(output.detach().cpu(), before)
+    del output
+    model.zero_grad()
+    return refused.runs.summary[0], compare(model, x, **keys).verdict
+
+
+def test_compare_replays_no_cuda_graph_while_the_caller_holds_an_output_of_one(beside_gpu):
+    summary, later = beside_gpu(beside_a_held_output)
+    assert "Delete those first" in summary and later == "round_off"
+
+
 def on_the_second_device(device, check):
     """The first stays current. Returns None if there is no second."""
     backend = getattr(torch, device)
@@ -73,7 +99,11 @@ def on_the_second_device(device, check):
         return None
     torch.manual_seed(0)
     torch.rand(9, device=f"{device}:0")  # so that the two states differ
-    model, place = around(nn.Dropout()), f"{device}:1"
+    place, elsewhere = (
+        f"{device}:1",
+        Lambda(lambda x: nn.functional.dropout(x.to(f"{device}:0")).to(x.device)),
+    )
+    model = around(nn.Sequential(nn.Dropout(), elsewhere))
     compared = lambda: check == "compare" and compare(model, randn(5, 8).to(place))  # noqa: E731
     *results, verdicts = trained(model, place, check == "watch", between_steps=compared)
     states = [backend.get_rng_state(index).tolist() for index in (0, 1)]

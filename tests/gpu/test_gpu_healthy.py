@@ -152,6 +152,13 @@ def test_random_layers_share_their_draws(on_gpu):
     assert report.verdict == "round_off", report
 
 
+def test_the_reference_runs_though_the_model_asks_for_a_kernel_that_only_a_gpu_has(on_gpu):
+    only = "attention.sdpa_kernel(attention.SDPBackend.EFFICIENT_ATTENTION)"
+    attend = f"{only}(lambda x: nn.functional.scaled_dot_product_attention(x, x, x))"
+    report = on_gpu(model_file(attend, "torch.randn(2, 2, 16, 32)", "from torch.nn import attention"))
+    assert report.verdict == "round_off", report
+
+
 def test_dropout_inside_fused_attention_is_switched_off(on_gpu):
     attend = "lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.3)"
     report = on_gpu(model_file(attend, "torch.randn(2, 2, 16, 32)"))

@@ -5,7 +5,7 @@ import json
 import pytest
 from nets import STOCK, assert_reproduces, culprit, model_file, says
 
-from parity_runner.config.schema import Determinism
+from parity_runner.config.schema import Determinism, Tolerance
 
 TF32 = Determinism(conv_tf32=True, matmul_tf32=True)
 
@@ -111,6 +111,11 @@ def test_a_kernel_that_strict_replaces_is_checked_too(on_gpu):
     report = on_gpu(upsampling("lambda y: y"))
     assert (report.verdict, report.row.distinct_values) == ("round_off", 1), report
     assert says(report, "replace the usual kernels in `1`, so both were checked")
+
+
+def test_a_fixed_tolerance_says_that_it_leaves_that_kernel_out(on_gpu):
+    report = on_gpu(upsampling("lambda y: y * 2"), tolerance=Tolerance("absolute"))
+    assert report.passed and says(report, "To check those too, set determinism=stock"), report
 
 
 def test_a_fault_in_it_is_found(on_gpu):

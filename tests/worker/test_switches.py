@@ -23,7 +23,7 @@ STOCK = {field.name: None for field in fields(Determinism)}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-def setup(determinism=None, **keys):
+def setup_with(determinism=None, **keys):
     return asdict(Setup(determinism=Determinism(**determinism or {}), **keys))
 
 
@@ -46,7 +46,7 @@ def in_new_process(script):
 )  # fmt: skip
 def test_each_switch_is_set_alone_and_put_back(key, value):
     before = current_values()
-    with applied(setup({**STOCK, key: value})) as notes:
+    with applied(setup_with({**STOCK, key: value})) as notes:
         expected = {**before, key: value, **({"rnn_tf32": value} if key == "conv_tf32" else {})}
         assert (current_values(), notes) == (expected, [])
     assert current_values() == before
@@ -55,7 +55,7 @@ def test_each_switch_is_set_alone_and_put_back(key, value):
 def test_everything_is_put_back_after_an_error():
     before = current_values()
     threads = before["threads"] + 1
-    with pytest.raises(KeyError), applied(setup(threads=threads, mkldnn=False, legacy_executor=True)):
+    with pytest.raises(KeyError), applied(setup_with(threads=threads, mkldnn=False, legacy_executor=True)):
         inside = current_values()
         assert (inside["threads"], inside["mkldnn"], inside["legacy_executor"]) == (threads, False, True)
         raise KeyError
@@ -64,24 +64,24 @@ def test_everything_is_put_back_after_an_error():
 
 
 def test_an_op_without_a_deterministic_kernel_warns_and_runs():
-    with applied(setup()), pytest.warns(UserWarning, match="deterministic"):
+    with applied(setup_with()), pytest.warns(UserWarning, match="deterministic"):
         assert not torch.utils.deterministic.fill_uninitialized_memory
         assert torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("wanted", [True, False])
 def test_both_tf32_apis_stay_readable(wanted):
-    with applied(setup({"conv_tf32": wanted, "matmul_tf32": wanted})):
+    with applied(setup_with({"conv_tf32": wanted, "matmul_tf32": wanted})):
         assert torch.backends.cudnn.allow_tf32 is torch.backends.cuda.matmul.allow_tf32 is wanted
         assert torch.get_float32_matmul_precision() == ("high" if wanted else "highest")
     assert torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_a_callers_own_precision_is_overruled_and_put_back():
-    with applied(setup()):  # puts back what this test sets
+    with applied(setup_with()):  # puts back what this test sets
         torch.set_float32_matmul_precision("medium")
         torch.backends.cudnn.conv.fp32_precision = "tf32"
-        with applied(setup()):
+        with applied(setup_with()):
             assert tf32.families() == []
             assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
         assert torch.get_float32_matmul_precision() == "medium"
@@ -90,7 +90,7 @@ def test_a_callers_own_precision_is_overruled_and_put_back():
 
 def test_a_global_fp32_precision_does_not_leak_into_strict():
     with torch.backends.flags(fp32_precision="tf32"):
-        with applied(setup()):
+        with applied(setup_with()):
             assert tf32.families() == []
         assert tf32.families() == ["conv", "matmul", "rnn"]
     assert not tf32.allowed("matmul")
@@ -107,9 +107,9 @@ def test_a_global_fp32_precision_does_not_leak_into_strict():
     ],
 )
 def test_which_families_may_use_tf32(switches, families):
-    with applied(setup(switches)):
+    with applied(setup_with(switches)):
         assert tf32.families() == families
-        assert narrowed_by_switches(setup(switches)) == {}
+        assert narrowed_by_switches(setup_with(switches)) == {}
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_which_gpus_have_tf32(monkeypatch, capability, override, exists):
 
 @pytest.mark.parametrize(("name", "message"), [("flsh", "Did you mean 'flash'"), ("cudnn", "CPU has no")])
 def test_a_bad_attention_backend_is_refused(name, message):
-    with pytest.raises(SetupError, match=message), applied(setup({"attention_backend": name})):
+    with pytest.raises(SetupError, match=message), applied(setup_with({"attention_backend": name})):
         pass
 
 
@@ -145,18 +145,18 @@ def test_a_bad_attention_backend_is_refused(name, message):
 )
 def test_what_cannot_run_is_refused(keys, message):
     with pytest.raises(SetupError, match=message):
-        resolve_device(setup(**keys))
+        resolve_device(setup_with(**keys))
 
 
 def test_the_lazy_device_can_be_resolved_twice():
-    device = resolve_device(setup(device="lazy"))
-    assert resolve_device(setup(device="lazy")) == device
+    device = resolve_device(setup_with(device="lazy"))
+    assert resolve_device(setup_with(device="lazy")) == device
     assert (torch.ones(2).to(device) * 3).cpu().tolist() == [3, 3]
 
 
 def test_the_description_is_flat_json_with_the_real_values():
-    with applied(setup(mkldnn=False)):
-        description = describe(setup())
+    with applied(setup_with(mkldnn=False)):
+        description = describe(setup_with())
     assert json.loads(json.dumps(description)) == description
     assert all(isinstance(value, str | int | None) for value in description.values())
     assert description.keys() >= {*STOCK, *versions(), "device_name", "cpu_capability", "cuda", "cudnn"}
@@ -169,7 +169,7 @@ def test_a_backend_written_in_python():
 import json, sys
 from parity_runner.worker.protocol import errors
 from parity_runner.worker.setup import environment, switches
-setup = {setup(device="toy", imports=["toy_backend"])!r}
+setup = {setup_with(device="toy", imports=["toy_backend"])!r}
 found = {{"refused": []}}
 with switches.applied(setup):
     found["device"] = str(environment.resolve_device(setup))
@@ -191,7 +191,7 @@ print(json.dumps(found))
 def test_the_last_real_gpu_becomes_current():
     before, last = torch.cuda.current_device(), torch.cuda.device_count() - 1
     try:
-        assert resolve_device(setup(device=f"cuda:{last}")).index == torch.cuda.current_device() == last
+        assert resolve_device(setup_with(device=f"cuda:{last}")).index == torch.cuda.current_device() == last
     finally:
         torch.cuda.set_device(before)
 
@@ -199,7 +199,7 @@ def test_the_last_real_gpu_becomes_current():
 @needs_cuda
 @pytest.mark.parametrize("wanted", [True, False])
 def test_a_real_gpu_narrows_no_more_than_is_reported(wanted):
-    on_gpu = setup({"conv_tf32": wanted, "matmul_tf32": wanted}, device="cuda")
+    on_gpu = setup_with({"conv_tf32": wanted, "matmul_tf32": wanted}, device="cuda")
     x = torch.randn(64, 64, 3, 3, device="cuda")
     operations = {
         "conv": lambda x: functional.conv2d(x, x),
@@ -220,7 +220,7 @@ def test_a_real_gpu_narrows_no_more_than_is_reported(wanted):
 def test_strict_leaves_inductor_the_tuning_that_was_asked_for(asked, is_fixed):
     from torch._inductor import config
 
-    given = setup(execution="compile")
+    given = setup_with(execution="compile")
     with applied({**given, "compile": {**given["compile"], **asked}}):
         assert config.deterministic == is_fixed
 
@@ -228,7 +228,7 @@ def test_strict_leaves_inductor_the_tuning_that_was_asked_for(asked, is_fixed):
 def test_so_it_does_where_a_variable_or_a_model_file_asks_for_it():
     from torch._inductor import config
 
-    with config.patch(max_autotune=True), applied(setup(execution="compile")):
+    with config.patch(max_autotune=True), applied(setup_with(execution="compile")):
         assert not config.deterministic
 
 
@@ -243,6 +243,6 @@ def test_onnx_runtime_gets_the_device_and_the_tf32_switch_and_may_not_fall_back(
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "InferenceSession", failing_to_start)
     exported = torch.export.export(torch.nn.Tanh().eval(), (torch.ones(2),))
-    with applied(setup()), pytest.raises(RuntimeError, match="fell back to the CPU"):
+    with applied(setup_with()), pytest.raises(RuntimeError, match="fell back to the CPU"):
         with_onnxruntime(exported, torch.device("cuda:1"))
     assert asked == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]

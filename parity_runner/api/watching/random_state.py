@@ -12,9 +12,10 @@ class RandomState:
     def __init__(
         self, device: torch.device, generators: Iterable[torch.Generator] = (), only_torch: bool = False
     ) -> None:
-        self._device, self._of_cpu = device, torch.get_rng_state()
-        # Of that device, which need not be the current one.
-        self._of_device = self._backend.get_rng_state(device) if self._backend else None
+        self._kind, self._of_cpu = device.type, torch.get_rng_state()
+        # A call may draw on any device of that kind.
+        count = self._backend.device_count() if self._backend else 0
+        self._of_devices = [self._backend.get_rng_state(index) for index in range(count)]
         # A deep copy has a copy of each generator, and still the original's method. A call may use either.
         self._generators = [(each, each.set_state, each.get_state()) for each in generators]
         self._of_others = None if only_torch else (random.getstate(), np.random.get_state())
@@ -22,7 +23,7 @@ class RandomState:
     @property
     def _backend(self) -> Any:
         """Looked up each time, or a deep copy would have a copy of it."""
-        backend = getattr(torch, self._device.type, None)
+        backend = getattr(torch, self._kind, None)
         return backend if hasattr(backend, "get_rng_state") else None
 
     @property
@@ -31,8 +32,8 @@ class RandomState:
 
     def restore(self) -> None:
         torch.set_rng_state(self._of_cpu)
-        if self._backend:
-            self._backend.set_rng_state(self._of_device, self._device)
+        for index, state in enumerate(self._of_devices):
+            self._backend.set_rng_state(state, index)
         for generator, set_original, state in self._generators:
             generator.set_state(state)
             set_original(state)
@@ -41,6 +42,4 @@ class RandomState:
             np.random.set_state(self._of_others[1])
 
     def is_alike_in_torch(self, other: "RandomState") -> bool:
-        ours, theirs = self._of_device, other._of_device
-        is_alike_there = ours is None or theirs is None or torch.equal(ours, theirs)
-        return is_alike_there and torch.equal(self._of_cpu, other._of_cpu)
+        return all(map(torch.equal, [self._of_cpu, *self._of_devices], [other._of_cpu, *other._of_devices]))

@@ -250,7 +250,7 @@ class StepCheck:
                 return LocalWorker(replace(source_of(program, inputs, None), **own))
 
             _, history = compared(job, self._folder, None, side)
-        if not seen.is_compared and compat.has_cuda_graphs(self._device):
+        if not seen.is_compared and compat.cuda_graphs_on(self._device):
             self.findings.gap(_GRAPHS, "forward")
         elif seen.is_unmatched:
             self.findings.gap(_DREW_OTHERWISE, "forward")
@@ -297,7 +297,7 @@ class StepCheck:
         group = torch.distributed.ProcessGroup if is_distributed() else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(callers_state_kept())
-            if compat.has_cuda_graphs(self._device):
+            if compat.cuda_graphs_on(self._device):
                 stack.enter_context(compat.never_compiling())
             for name in (name for name in (vars(group) if group else ()) if name.startswith(_COLLECTIVES)):
                 stack.enter_context(patch.object(group, name, refuse))

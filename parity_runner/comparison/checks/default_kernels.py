@@ -29,6 +29,10 @@ def check_default_kernels(cross: CrossChecks, layers: Replay) -> Findings:
         return Findings()
     names = some_names(list(dict.fromkeys(module_name(call) or "the model" for call in swapped)))
     opening = f"Deterministic algorithms replace the usual kernels in {names}"
+    # Any other policy holds the job's own set-up to its limit, and not one that nobody asked for.
+    swapped = [c for c in swapped if rule_for(layers.tolerance, module_name(c)).policy == "calibrated"]
+    if not swapped:
+        return Findings(lead_note=f"{opening}. To check those too, set determinism=stock.")
     if not layers.recorded.side:
         return Findings(lead_note=f"{opening}, and a saved trace cannot check those.")
     replay = cross.examine(cross.start("usual kernels", setup), layers.reference)
@@ -55,6 +59,4 @@ def _swapped_calls(layers: Replay, relaxed: Setup) -> list[CallId]:
         found = candidate.ask(CallsWithOtherOps(layers.recording, asdict(relaxed.determinism)))
         # If one of those kernels killed the worker, only a recording can say which.
         candidate.answers[_SWAPPED] = list(layers.calls) if found is None else found
-    calls = [CallId(*call) for call in candidate.answers.get(_SWAPPED, ())]
-    # Any other policy holds the job's own set-up to its limit, and not one that nobody asked for.
-    return [call for call in calls if rule_for(layers.tolerance, module_name(call)).policy == "calibrated"]
+    return [CallId(*call) for call in candidate.answers.get(_SWAPPED, ())]

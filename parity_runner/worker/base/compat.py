@@ -503,7 +503,7 @@ def compiled_entries(module: torch.nn.Module) -> dict[str, Any]:
 def copy_compilation(original: torch.nn.Module, copy: torch.nn.Module) -> None:
     """Copying a module drops `module.compile()`, and leaves a compiled method bound to the original."""
     for name, entry in compiled_entries(original).items():
-        method = entry._torchdynamo_orig_callable
+        method = inspect.unwrap(entry, stop=inspect.ismethod)
         if name in vars(original) and getattr(method, "__self__", None) is original:
             compile_alike = inspect.getclosurevars(entry).nonlocals["self"]
             setattr(copy, name, compile_alike(types.MethodType(method.__func__, copy)))
@@ -516,12 +516,28 @@ def compiling(is_on: bool) -> Any:
     return torch.compiler.set_stance("default" if is_on else "force_eager")
 
 
-def has_cuda_graphs(device: torch.device) -> bool:
-    """Whether Inductor replays any on that device. One more compiled call would overwrite their outputs."""
+def cuda_graphs_on(device: torch.device) -> Any:
+    """Inductor's manager of them, or None. One more compiled call would overwrite their outputs."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or device.type == "cpu" or not torch._C._is_key_in_tls("tree_manager_containers"):
-        return False
-    return trees.get_manager(device.index or 0, create_if_none_exists=False) is not None
+        return None
+    return trees.get_manager(device.index or 0, create_if_none_exists=False)
+
+
+def guarding_outputs_of(graphs: Any, refusal: Exception) -> Any:
+    """A context in which a replay raises, if anything still holds an output of those CUDA graphs."""
+    is_held = graphs is not None and graphs.current_node and list(graphs.current_node.path_live_weakrefs())
+    return patch.object(graphs, "_run", side_effect=refusal) if is_held else contextlib.nullcontext()
+
+
+def keeping_math_attention() -> Any:
+    """A context in which `sdpa_kernel` cannot switch off the one kernel that takes every dtype and device."""
+    has_switch = hasattr(torch._C, "_set_sdp_use_math")
+    return (
+        patch.object(torch._C, "_set_sdp_use_math", lambda is_on: None)
+        if has_switch
+        else contextlib.nullcontext()
+    )
 
 
 @contextlib.contextmanager

@@ -49,8 +49,16 @@ def _checkpoint_in(folder: Path) -> Path:
     for ending in (f".safetensors{_SHARDS}", _SHARDS, ".safetensors"):
         found = [file for file in files if file.name.lower().endswith(ending)]
         if len(found) == 1:
-            return found[0]
+            return _without_leftovers(found[0]) if ending.endswith(_SHARDS) else found[0]
     raise SetupError(f"{folder} is a folder, with no single *{_SHARDS} or .safetensors file. Name the file.")
+
+
+def _without_leftovers(index: Path) -> Path:
+    """Saving into one folder twice, whole and in shards, leaves the older whole file or list behind."""
+    whole = index.with_name(index.name[: -len(_SHARDS)])
+    if whole.exists():
+        raise SetupError(f"{index.parent} holds both {whole.name} and {index.name}. Delete the older one.")
+    return index
 
 
 def _read_shards(index: Path) -> dict[str, torch.Tensor]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import torch
 
+from ..base.tensors import digest
 from ..protocol.error_hints import as_setup_error, did_you_mean
 from ..protocol.errors import SetupError
 from .tensor_files import existing_path, read_tensors
@@ -33,6 +35,7 @@ def load_weights(model: torch.nn.Module, weights: str) -> None:
     faults = [f"it lacks {_some_of(missing)}"] if missing else []
     if extra:
         faults.append(f"the model has no {_some_of(extra)}")
+    faults += [f"the model ties {a!r} to {b!r}, and their values differ" for a, b in _untied(saved, own)][:1]
     if faults:
         hint = did_you_mean(extra[0], missing) if extra else ""
         if re.search(r"-\d+-of-\d+$", path.stem):
@@ -47,8 +50,10 @@ def _as_transformers_reads(model: Any, folder: Path) -> Mapping[str, Any] | None
     if not any(folder.glob("*.safetensors")):  # an old torch would unpickle any other file
         return None
     with as_setup_error(f"{folder} does not fit the model"):
+        # It would round them to the config's dtype, which need not be the model's.
+        widest = max((weight.dtype for weight in model.parameters()), key=lambda dtype: dtype.itemsize)
         loaded, report = type(model).from_pretrained(
-            str(folder), config=model.config, output_loading_info=True
+            str(folder), config=copy.deepcopy(model.config), torch_dtype=widest, output_loading_info=True
         )
     return None if any(report.values()) else loaded.state_dict()
 
@@ -63,6 +68,15 @@ def _missing(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     """safetensors keeps one name of a tied weight, and old checkpoints have no BatchNorm counters."""
     covered = {id(own[name]) for name in saved if name in own}
     return [name for name in own if id(own[name]) not in covered and "num_batches_tracked" not in name]
+
+
+def _untied(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Loading would let one silently replace the other."""
+    first_names: dict[int, str] = {}
+    for name in (name for name in saved if torch.is_tensor(own.get(name))):
+        first = first_names.setdefault(id(own[name]), name)
+        if first != name and digest(saved[first]) != digest(saved[name]):
+            yield first, name
 
 
 def _models_part(saved: Mapping[str, Any], own: Mapping[str, Any], path: Path) -> Mapping[str, Any]:

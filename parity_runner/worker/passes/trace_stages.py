@@ -196,8 +196,9 @@ class TraceStages:
         """Its own results count as one more run's, if it drew the same random numbers as ours do."""
         seen, results = self._placed.source.seen, self._repeated.run_step(None)
         assert seen
+        is_off = self._placed.dropout_rates or self._placed.has_fused_dropout
         # A kernel may draw from a state of its own, as cuDNN's RNNs do, so equal states prove nothing then.
-        seen.is_compared = seen.drew_alike(self._placed.model) and not self._placed.dropout_rates
+        seen.is_compared = seen.drew_alike(self._placed.model) and not is_off
         if seen.is_compared:
             results.tensors.update(
                 {key: theirs for key, theirs in seen.results.items() if key in results.tensors}

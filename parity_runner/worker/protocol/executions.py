@@ -16,6 +16,7 @@ from .error_hints import require
 from .errors import SetupError
 
 _entries = itertools.count()
+_MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
 Setup = Mapping[str, Any]
 Example = Callable[[], Tuple[Any, Any]]  # gives copies of a call's args and kwargs
@@ -125,6 +126,20 @@ def _compile_arguments(setup: Setup) -> dict[str, Any]:
     if given["backend"] == "inductor" and "options" in given:
         given["options"] = _dotted(given["options"])
     return given
+
+
+def without_graphs(setup: Setup) -> Setup:
+    """The same kernels with no CUDA graph, for a layer, whose replay would overwrite earlier results."""
+    given = setup["compile"]
+    changed = {
+        "backend": "aot_eager" if given["backend"] == "cudagraphs" else given["backend"],
+        "mode": _MODES_WITHOUT_GRAPHS.get(given["mode"], given["mode"]),
+    }
+    if given["backend"] == "inductor":
+        changed["options"] = {
+            n: value for n, value in _dotted(given["options"]).items() if n != "triton.cudagraphs"
+        }
+    return {**setup, "compile": {**given, **changed}}
 
 
 def _dotted(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Fused attention off the CPU: a backward pass that repeats, and no dropout inside the kernel."""
+"""Fused attention off the CPU: a backward pass that repeats."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 from typing import Any, Callable, Iterator
 
 import torch
-from torch.nn import functional
 
 from ..base import compat
 
@@ -52,28 +51,3 @@ def without_cudnn() -> Iterator[None]:
             cuda.enable_cudnn_sdp(False)
             undo.callback(cuda.enable_cudnn_sdp, True)
         yield
-
-
-@contextlib.contextmanager
-def without_dropout(on_use: Callable[[], None]) -> Iterator[None]:
-    """For a rate that no module holds under a name that we know. `on_use` is told of each."""
-    original: Any = functional.scaled_dot_product_attention
-
-    def attention(
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: float = 0.0,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if dropout_p:
-            on_use()
-        return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
-
-    functional.scaled_dot_product_attention = attention  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        functional.scaled_dot_product_attention = original

@@ -51,9 +51,11 @@ class Float64Ops:
     A user's own op is left to raise: in float32 it would only be compared with itself.
     """
 
-    def __init__(self, in_float32: set[str], followed: Recording) -> None:
+    def __init__(self, in_float32: set[str], followed: Recording, job: dict[str, Any]) -> None:
         """The ops that fall back to float32 are added to `in_float32`."""
         self._in_float32, self._followed = in_float32, followed
+        is_traced_only = job["execution"] == "compile" and "eager" in job["compile"]["backend"]
+        self._keeps_kernels = job["execution"] == "eager" or is_traced_only
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name = compat.op_name(op)
@@ -84,7 +86,9 @@ class Float64Ops:
         if header.dtype != "float64" or not str(header.device).startswith(operand.device.type):
             return False
         names = (name for call in self._followed.calls.values() for name in call.ops)
-        return not header.saw_ops or any(name.split(".")[-1].rstrip("_") == family for name in names)
+        if header.units or not header.saw_ops:  # a converted program's ops go unseen
+            return self._keeps_kernels
+        return any(name.split(".")[-1].rstrip("_") == family for name in names)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

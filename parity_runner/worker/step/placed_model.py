@@ -66,6 +66,7 @@ class PlacedModel:
         self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
         self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
         self.dropout_rates: list[Rate] = []  # that were switched off
+        self.has_fused_dropout = False  # that was switched off in a call of a function
         self.unrounded_buffers: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # as built, and as rounded
         self.pager = Pager()
         self._snapshots: dict[int, Snapshot] = {}
@@ -78,6 +79,10 @@ class PlacedModel:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def note_fused_dropout(self, function: str) -> None:
+        self.has_fused_dropout = True
+        self.note(f"Dropout was switched off in {function}: its draws cannot be shared.")
 
     def take_names(self, partners: Partners) -> None:
         """From here on, everything is known by the candidate's names."""
@@ -303,7 +308,9 @@ class PlacedModel:
         self.draws, self.programs = "own", self._programs_with_dropout
         # cuDNN's RNNs draw from one state for the whole process, which cannot be saved and put back.
         has_rnn = any(isinstance(module, torch.nn.RNNBase) for module, _, _ in self.dropout_rates)
-        torch.backends.cudnn.enabled &= not (has_rnn and self.job["model"]["source"] == "live")
+        torch.backends.cudnn.enabled &= not (
+            (has_rnn or self.has_fused_dropout) and self.job["model"]["source"] == "live"
+        )
         try:
             yield
         finally:

@@ -12,7 +12,7 @@ import torch
 from ..base import compat, nest
 from ..base.tensors import copy_on, digest, is_complex, is_strided
 from ..protocol.errors import SetupError
-from ..protocol.executions import EXECUTIONS, Exported
+from ..protocol.executions import EXECUTIONS, Exported, without_graphs
 from ..protocol.keys import ROOT, CallId
 from .exported_layers import ExportedLayers
 from .outside_backend import OutsideBackend
@@ -60,12 +60,7 @@ class Programs:
         declined += [name for name, graphs in own_work.items() if graphs and not any(graphs)]
 
     def for_call(self, call: CallId) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            output = self._run(call, args, kwargs)
-            may_be_overwritten = not self._execution.sees_ops and compat.has_cuda_graphs(self._device)
-            return _out_of_the_pool(output, (args, kwargs)) if may_be_overwritten else output
-
-        return run
+        return lambda *args, **kwargs: self._run(call, args, kwargs)
 
     def _run(self, call: CallId, args: Any, kwargs: dict[str, Any]) -> Any:
         name, form = call.module, None
@@ -79,7 +74,9 @@ class Programs:
             with self.outside_backend.probed(self._own_work.setdefault(name, [])):
                 return self._converted[name, form](*args, **kwargs)
         with _overwrites_noted((args, kwargs) if self._layers else ()):
-            return self._converted[name, form](*args, **kwargs)
+            output = self._converted[name, form](*args, **kwargs)
+        is_replayed = name == ROOT and not self._execution.sees_ops and compat.cuda_graphs_on(self._device)
+        return _out_of_the_pool(output, (args, kwargs)) if is_replayed else output
 
     def _form_for(self, call: CallId, arguments: list[tuple[str, Any]]) -> Any:
         """That of its first arguments: the user converts once, and the program then gets every batch."""
@@ -100,7 +97,9 @@ class Programs:
         try:
             if self._layers and name != ROOT and not (self._with_constants or list(module.children())):
                 return self._layers.convert(module, *example())
-            return self._execution.convert(module, self._setup, example)
+            return self._execution.convert(
+                module, self._setup if name == ROOT else without_graphs(self._setup), example
+            )
         except SetupError:
             raise
         except Exception as error:

@@ -7,6 +7,7 @@ import functools
 import re
 from collections import Counter
 from typing import Any, Callable, Iterator, Sequence, Tuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ Rate = Tuple[torch.nn.Module, str, float]  # a module, its attribute and the val
 
 _RATE = re.compile(r"drop|stochastic_depth")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _SAMPLERS: dict[str, Callable[[np.random.RandomState, int], Any]] = {
     "rand": lambda generator, count: generator.randint(0, 256, count) / 256,
     "randn": lambda generator, count: np.round(generator.standard_normal(count) * 32) / 32,
@@ -42,6 +44,26 @@ def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> list[Rate]:
         for child in module.children() if only_fused else ():
             rates += switch_dropout_off(child, False) if isinstance(child, torch.nn.Dropout) else []
     return rates
+
+
+@contextlib.contextmanager
+def without_fused_dropout(on_use: Callable[[str], None]) -> Iterator[None]:
+    """For a rate that no module holds under a name that we know. `on_use` is told the function's name."""
+
+    def switched_off(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        # The rate is the only float that these functions take by position.
+        if kwargs.pop("dropout_p", 0) or any(isinstance(arg, float) and arg for arg in args):
+            on_use(name)
+        return original(*(0.0 if isinstance(arg, float) else arg for arg in args), **kwargs)
+
+    places: list[tuple[Any, str]] = [(functional, "scaled_dot_product_attention")]
+    places += [(owner, name) for owner in (torch, getattr(torch, "_VF", None)) for name in _RNNS]
+    with contextlib.ExitStack() as undo:
+        for owner, name in (place for place in places if hasattr(*place)):
+            undo.enter_context(
+                patch.object(owner, name, functools.partial(switched_off, name, getattr(owner, name)))
+            )
+        yield
 
 
 def dropout_functions() -> list[str]:

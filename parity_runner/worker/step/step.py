@@ -31,7 +31,7 @@ from .float64_ops import Float64Ops
 from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
 from .placement import kept_on_cpu
-from .randomness import portable_draws
+from .randomness import portable_draws, without_fused_dropout
 from .widen import Widening
 
 
@@ -132,13 +132,14 @@ class Stepper:
             if placed.device.type == "cpu" and placed.job["device"] != "cpu":
                 handlers.append(kept_on_cpu)
             if self.widens:
+                stack.enter_context(compat.keeping_math_attention())
                 widening = Widening(functools.partial(self._was_float32, observer))
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
             if observer and self.followed and is_eager and placed.setup["dtype"] == "float64":
                 stack.enter_context(without_fast_path(observer, self.followed))
             if self.followed and placed.setup["dtype"] == "float64":
-                handlers.append(Float64Ops(placed.ops_in_float32, self.followed))
+                handlers.append(Float64Ops(placed.ops_in_float32, self.followed, placed.job))
             if self.followed and placed.pager.is_in_use:
                 rest = functools.partial(as_recorded, placed.pager, self.followed)
                 stack.enter_context(replacing_gradients(placed.pager, placed.parameters_in(module), rest))
@@ -147,8 +148,7 @@ class Stepper:
                     portable_draws(placed.seed, placed.draws == "off", bool(placed.dropout_rates))
                 )
             elif placed.draws == "unfused":
-                note = "Dropout was switched off in scaled_dot_product_attention: its draws cannot be shared."
-                stack.enter_context(attention.without_dropout(lambda: placed.note(note)))
+                stack.enter_context(without_fused_dropout(placed.note_fused_dropout))
             if observer is not None:
                 stack.enter_context(observer.attached(placed.parameters_in(module)))
                 if observer.sees_ops:

@@ -13,7 +13,14 @@ class Graphs:
     def __init__(self):
         self._outputs, self._generation, self._awaits_backward = [], None, False
 
-    def replay(self, graph, inputs, phase):
+    @property
+    def current_node(self):
+        return self
+
+    def path_live_weakrefs(self):
+        return [output for output in self._outputs if output() is not None]
+
+    def _run(self, graph, inputs, phase):
         from torch._dynamo.mutation_guard import GenerationTracker
 
         if phase != "backward" and self._generation != GenerationTracker.generation:
@@ -57,7 +64,7 @@ def _compile(wrapper, module, inputs, **options):
         def compile_graph(graph, examples):
             if not wrapper.config.get("triton.cudagraphs"):
                 return make_boxed_func(graph.forward)
-            return make_boxed_func(lambda *given: _graphs_of(device).replay(graph, given, phase))
+            return make_boxed_func(lambda *given: _graphs_of(device)._run(graph, given, phase))
 
         return compile_graph
 

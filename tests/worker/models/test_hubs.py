@@ -138,11 +138,29 @@ def test_a_folder_that_save_pretrained_wrote_loads_under_the_models_own_names(ki
     config = build.config_class(**sizes, num_key_value_heads=2, vocab_size=8, image_size=16)
     saved, model = build(config), build(config)
     saved.save_pretrained(tmp_path)
+    config.dtype = torch.bfloat16  # as published configs have it, whatever the model is built in
     load_weights(model, str(tmp_path))
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
     config.num_hidden_layers = 2
     with pytest.raises(SetupError, match="does not fit"):
         load_weights(build(config), str(tmp_path))
+
+
+def test_two_weights_are_not_loaded_into_one_that_is_tied(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    torch.save(model.state_dict(), tmp_path / "untied.pt")
+    model[1].weight = model[0].weight
+    torch.save(model.state_dict(), tmp_path / "tied.pt")
+    load_weights(model, str(tmp_path / "tied.pt"))
+    with pytest.raises(SetupError, match=r"ties '0.weight' to '1.weight', and their values differ"):
+        load_weights(model, str(tmp_path / "untied.pt"))
+
+
+def test_a_folder_that_was_saved_whole_and_in_shards_is_refused(tmp_path):
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        (tmp_path / name).touch()
+    with pytest.raises(SetupError, match="Delete the older one"):
+        load_weights(torch.nn.Linear(2, 2), str(tmp_path))
 
 
 class Payload:
