@@ -15,8 +15,8 @@ from typing import Any
 
 from resumable import Case, finished, run_once
 
-from parity_runner.config.schema import Job, Model
 from parity_runner.job import run_job
+from parity_runner.worker.protocol.schema import Job, Model
 
 BUILTIN = ("mnist_mlp", "mnist_cnn", "mnist_bn")
 BRING_UP = (

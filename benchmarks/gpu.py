@@ -27,9 +27,9 @@ from detection import BRING_UP, BUILTIN, FAULT_SEED, FAULTY, SIZES, run_faults
 
 from parity_runner.cli.hydra_adapter.compose import rehearse
 from parity_runner.cli.hydra_adapter.plan import Plan
-from parity_runner.config.schema import Job
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
+from parity_runner.worker.protocol.schema import Job
 
 ROOT = Path(__file__).absolute().parent.parent
 PASSES = ("identical", "round_off", "nondeterministic")

@@ -8,16 +8,15 @@ It prints each op that is not passed when healthy, and each that is passed when 
 import sys
 import warnings
 from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from parity_runner import compare
-from parity_runner.config.schema import Job, Model
 from parity_runner.verdicts import PASSES
 from parity_runner.worker.models import Source, from_op
 from parity_runner.worker.protocol.errors import SetupError
+from parity_runner.worker.protocol.schema import Job, Model
 
 SIZES = {"float32": 1e-4, "bfloat16": 0.05}
 
@@ -46,7 +45,7 @@ def score(dtype: str) -> None:
         if not info.supports_dtype(getattr(torch, dtype), "cpu"):
             continue
         try:
-            source = from_op.load(asdict(Model(name=name)), asdict(Job(dtype=dtype)))
+            source = from_op.load(Model(name=name), Job(dtype=dtype))
             verdict = verdict_of(source, dtype)
         except SetupError:
             verdict = "error"

@@ -1,4 +1,4 @@
-# Every key and its default is in parity_runner/config/schema.py; docs/configuration.md explains them.
+# Every key and its default is in parity_runner/worker/protocol/schema.py; docs/configuration.md explains them.
 defaults:
   - schema
   - model: resnet18

@@ -1,14 +1,12 @@
 """Packing a job and the worker into one file, to record a trace on a computer that has nothing of ours."""
 
-import json
 import zipfile
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from .comparison.sides.saved_trace import origin_of
-from .comparison.sides.sides import setup_of
-from .config.schema import Job
 from .config.validate import ConfigError
+from .worker.protocol.codec import encoded
+from .worker.protocol.schema import Job
 
 _WORKER = Path(__file__).with_name("worker")
 _MAIN = """import json
@@ -17,7 +15,7 @@ import sys
 import zipfile
 
 with zipfile.ZipFile(sys.argv[0]) as archive:
-    os.environ.update(json.loads(archive.read("order.json"))["setup"]["env"])
+    os.environ.update(json.loads(archive.read("order.json"))["job"]["env"])
 
 from parity_runner_worker.standalone import main
 
@@ -31,12 +29,11 @@ def export_recorder(job: Job, target: Path) -> None:
         raise ConfigError(f"model.path: there is no file {model_file}.")
     if target.exists():
         raise ConfigError(f"export_recorder={target} already exists. Remove it or name another file.")
-    order = {**asdict(origin_of(job)), "setup": asdict(replace(setup_of(job), python=None))}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(target, "x", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             archive.writestr("__main__.py", _MAIN)
-            archive.writestr("order.json", json.dumps(order))
+            archive.writestr("order.json", encoded(origin_of(job)))
             for source in sorted(_WORKER.rglob("*.py")):
                 archive.write(source, f"parity_runner_worker/{source.relative_to(_WORKER).as_posix()}")
             if model_file:

@@ -17,7 +17,6 @@ from .comparison.sides.recorded_side import RecordedSide
 from .comparison.sides.saved_trace import job_as_recorded, trace_destination
 from .comparison.sides.sides import Sides
 from .comparison.steps import Steps
-from .config.schema import Job, Model
 from .judge.gaps import gap
 from .launch.workers import Progress, Worker, WorkerLost
 from .scratch import scratch_folder
@@ -25,6 +24,7 @@ from .tables.tables import Tables
 from .verdicts import PASSES
 from .wording import some_names
 from .worker.protocol.errors import SetupError
+from .worker.protocol.schema import Job, Model
 
 
 def run_job(

@@ -11,6 +11,7 @@ from .worker.protocol.formats import AS_BUILT, FORMATS
 from .worker.protocol.keys import Key
 from .worker.protocol.messages import CallScript, OpScript
 from .worker.protocol.records import Description, TraceSummary
+from .worker.protocol.schema import Setup
 
 _HEAD = """{title!r}
 # Exits with a status other than 0 while the fault is there. Its tensors are in the .npz file beside it.
@@ -172,7 +173,7 @@ def write_reproducer(
     what = script.op if isinstance(script, OpScript) else f"The {phase} pass of {module or 'the model'}"
     text = script_head(what, data, side)
     # A model file may be what registers the faulty kernel.
-    if side.recipe and (isinstance(script, CallScript) or summary.origin.job["model"]["source"] == "file"):
+    if side.recipe and (isinstance(script, CallScript) or summary.origin.job.model.source == "file"):
         text += side.recipe.strip() + "\n\n"
     text += _op_call(script) if isinstance(script, OpScript) else _module_call(script, module, summary)
     if differences:
@@ -193,43 +194,43 @@ def write_reproducer(
 def script_head(what: str, data: Path, side: Description) -> str:
     """The imports and switches, and a function that loads a tensor from `data`."""
     setup = side.setup
-    title = f"{what} in {setup['dtype']} on {setup['device']}, with torch {side.environment['torch']}."
-    imports = "".join(f"importlib.import_module({name!r})\n" for name in setup["imports"])
+    title = f"{what} in {setup.dtype} on {setup.device}, with torch {side.environment['torch']}."
+    imports = "".join(f"importlib.import_module({name!r})\n" for name in setup.imports)
     text = _HEAD.format(
         title=title,
         data=data.name,
-        env=f"os.environ.update({setup['env']!r})\n\n" if setup["env"] else "",
+        env=f"os.environ.update({setup.env!r})\n\n" if setup.env else "",
         imports=imports and imports + "\n",
-        device=setup["device"],
+        device=setup.device,
     )
     return text + _switches(setup, side.environment)
 
 
-def _switches(setup: dict[str, Any], environment: dict[str, Any]) -> str:
+def _switches(setup: Setup, environment: dict[str, Any]) -> str:
     """`environment` has torch's own values, with null for a switch that the release lacks."""
     lines = []
-    if setup["device"] == "lazy":
+    if setup.device == "lazy":
         lines += ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"]
-    if setup["device"].startswith("xla"):
+    if setup.device.startswith("xla"):
         lines.append("import torch_xla")
-    if not setup["mkldnn"]:
+    if not setup.mkldnn:
         lines.append("torch.backends.mkldnn.enabled = False")
-    if setup["threads"]:
-        lines.append(f"torch.set_num_threads({setup['threads']!r})")
-    if setup["legacy_executor"]:
+    if setup.threads:
+        lines.append(f"torch.set_num_threads({setup.threads!r})")
+    if setup.legacy_executor:
         lines.append("torch._C._jit_set_profiling_executor(False)")
     if environment.get("cuda_capability"):
-        values = {flag: setup["determinism"][key] for key, flag in _CUDA_FLAGS.items()}
+        values = {flag: getattr(setup.determinism, key) for key, flag in _CUDA_FLAGS.items()}
         lines += [f"torch.backends.{flag} = {value!r}" for flag, value in values.items() if value is not None]
         allowed = environment.get("reduced_precision_reduction")
-        narrow = {"float16": "fp16", "bfloat16": "bf16"}.get(setup["autocast"] or setup["dtype"])
+        narrow = {"float16": "fp16", "bfloat16": "bf16"}.get(setup.autocast or setup.dtype)
         if narrow and allowed is not None:
             lines.append(
                 f"torch.backends.cuda.matmul.allow_{narrow}_reduced_precision_reduction = {allowed!r}"
             )
     if environment.get("deterministic_algorithms"):
         lines.append('torch.set_deterministic_debug_mode("warn")')
-    chosen = setup["determinism"]["attention_backend"]
+    chosen = setup.determinism.attention_backend
     for name, flag in _ATTENTION_FLAGS.items() if chosen and environment.get("attention_backend") else ():
         lines.append(f"torch.backends.cuda.enable_{flag}_sdp({name == chosen})")
     if environment.get("cuda_capability") and avoids_cudnn_attention(setup):
@@ -248,19 +249,19 @@ def _op_call(script: OpScript) -> str:
 
 def _module_call(script: CallScript, module: str, summary: TraceSummary) -> str:
     setup, execution = summary.side.setup, summary.side.execution
-    is_training = summary.origin.job["mode"] == "train"
+    is_training = summary.origin.job.mode == "train"
     inputs = "".join(
         f"        {name!r}: {given.source}{'.requires_grad_()' if given.requires_grad else ''},\n"
         for name, given in script.inputs.items()
     )
     seeds = "".join(f"        {name!r}: {source},\n" for name, source in script.seeds.items())
-    autocast = script.autocast or setup["autocast"]
+    autocast = script.autocast or setup.autocast
     channels_last = "module.to(memory_format=torch.channels_last)\n"
     text = execution.definitions() + _MODULE.format(
         module=module,
         mode="" if summary.loaded.refuses_train else _MODE.format(training=is_training),
-        cast="" if setup["dtype"] == AS_BUILT else f".to({_dtype(setup['dtype'])})",
-        prepare=channels_last if setup["memory_format"] == "channels_last" else "",
+        cast="" if setup.dtype == AS_BUILT else f".to({_dtype(setup.dtype)})",
+        prepare=channels_last if setup.memory_format == "channels_last" else "",
         rnns=_TRAIN_RNNS if summary.loaded.trains_rnns and not is_training else "",
         program=execution.source(setup),
         runs=execution.warm_up_runs(setup) + 1,

@@ -9,9 +9,9 @@ import torch
 
 from parity_runner import Report
 from parity_runner.config.catalog import BUILTIN_MODELS
-from parity_runner.config.schema import Job, Model, Optimizer, Reference
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
+from parity_runner.worker.protocol.schema import Job, Model, Optimizer, Reference
 
 
 def pytest_configure(config):

@@ -9,7 +9,7 @@ from dataclasses import fields
 import torch
 from torch import nn
 
-from parity_runner.config.schema import Determinism
+from parity_runner.worker.protocol.schema import Determinism
 
 STOCK = Determinism(**{field.name: None for field in fields(Determinism)})
 

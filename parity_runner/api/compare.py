@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..config.schema import Model
 from ..config.validate import ConfigError
 from ..job import run_job
 from ..tables.store import write_tables
@@ -17,6 +16,7 @@ from ..worker.base import compat
 from ..worker.models import as_module
 from ..worker.models.functions import FunctionModule
 from ..worker.protocol.errors import SetupError
+from ..worker.protocol.schema import Model
 from .live import arguments_of, callers_state_kept, own_setup, run_eagerly_once, source_of
 from .local_worker import LocalWorker
 from .options import job_from

@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from ..config.catalog import PRESETS
-from ..config.schema import Job, Model
 from ..config.validate import ConfigError, checked, suggestion
+from ..worker.protocol.schema import Job, Model
 
 # These name other models, data or processes than the live ones.
 _COMMAND_LINE_ONLY = (

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..comparison.sides.sides import interpreters_of
-from ..config.schema import Job, Model, Setup
 from ..launch.questions import versions_in
 from ..launch.server import warm_up
+from ..worker.protocol.schema import Job, Model, Setup
 
 _PACKAGE = Path(__file__).parent.parent
 

@@ -1,14 +1,13 @@
 """The keys that the command line and config files accept, and their types."""
 
 import dataclasses
-import types
 import typing
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.catalog import PRESETS, torchvision_models
-from ..config.schema import Job
 from ..config.validate import ConfigError, suggestion
+from ..worker.protocol.schema import Job
 
 # Each key that picks a preset, as the user writes it and as Hydra does.
 GROUPS = {
@@ -50,8 +49,11 @@ class ConfigKey:
 def _keys_of(section: Any, prefix: str = "") -> dict[str, ConfigKey]:
     keys = {}
     for name, hint in typing.get_type_hints(section).items():
-        optional = isinstance(hint, types.UnionType)
-        keys[prefix + name] = key = ConfigKey(typing.get_args(hint)[0] if optional else hint, optional)
+        optional = type(None) in typing.get_args(hint)
+        kind = typing.get_args(hint)[0] if optional else hint
+        keys[prefix + name] = key = ConfigKey(
+            list[str] if typing.get_args(kind) == (str,) else kind, optional
+        )
         if dataclasses.is_dataclass(key.type):
             keys |= _keys_of(key.type, f"{prefix}{name}.")
     return keys

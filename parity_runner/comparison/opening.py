@@ -1,6 +1,6 @@
 """A job's beginning: starting both sides, and giving them the same weights and batch."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from ..worker.protocol import builds
 from ..worker.protocol.messages import Prepare
@@ -11,7 +11,7 @@ from .sides.match import describe_weights, match_builds
 from .sides.optimizers import refuse_unshared_training
 from .sides.room import Room, builds_in_turn, refuse_what_cannot_finish
 from .sides.saved_trace import refuse_other_parameters
-from .sides.sides import Side, setup_of
+from .sides.sides import Side
 
 
 class Opening:
@@ -21,8 +21,8 @@ class Opening:
         self._cross, self._job, self._recorded, self._result = cross, cross.job, cross.candidate, result
         job, self._room, self._has_rehearsed = cross.job, Room.here(cross.scratch), False
         if not job.load_trace:
-            cross.candidate.side = cross.sides.start("candidate", setup_of(job), job.model)
-        self.reference = cross.sides.start("reference", setup_of(job.reference), cross.reference_model)
+            cross.candidate.side = cross.sides.start("candidate", job.setup, job.model)
+        self.reference = cross.sides.start("reference", job.reference.setup, cross.reference_model)
 
     def load(self) -> Loaded:
         """Returns what the reference says once it has the weights."""
@@ -62,7 +62,7 @@ class Opening:
         """Only one built model is in memory at a time. Both are the same, so one can speak for the other."""
         built = self.reference.description
         refuse_what_cannot_finish(self._job, built.size, self._room)
-        self._prepare(replace(built, setup=asdict(candidate.setup)))
+        self._prepare(replace(built, setup=candidate.setup))
         loaded = self.reference.start_loading(self._recorded.folder)()
         self._describe([candidate, self.reference])
         if self._job.save_trace:
@@ -77,7 +77,7 @@ class Opening:
 
     def _match_builds(self) -> None:
         cross, job, recorded = self._cross, self._job, self._recorded
-        if builds.may_differ(asdict(job)):
+        if builds.may_differ(job):
             cross.match = match_builds(job, recorded, self.reference, cross.varies_all)
         if cross.match and job.has_optimizer:
             ours = (recorded.side or recorded).description

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ..config.schema import Job
 from ..judge.combine import Judged, Outcome, combine
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Differences
 from ..worker.protocol.records import CallRecord, Description, Runs, releases_differ
+from ..worker.protocol.schema import Job
 from .checks.culprits import Culprit, Culprits
 from .checks.drift import Drift
 from .checks.updates import Update

@@ -14,8 +14,8 @@ from ..verdicts import VERDICTS
 from ..worker.protocol.executions import EXECUTIONS
 from ..worker.protocol.formats import AS_BUILT
 from ..worker.protocol.layout_names import GRADIENT_LAYOUTS, INPUT_LAYOUTS, OF_INPUT
+from ..worker.protocol.schema import Data, Job, Model, Optimizer, Override, Setup, Tolerance
 from .catalog import BUILTIN_MODELS, torchvision_models
-from .schema import Data, Job, Model, Optimizer, Override, Setup, Tolerance
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 POLICIES = ("calibrated", "bitwise", "assert_close", "absolute")

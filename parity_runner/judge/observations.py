@@ -8,6 +8,7 @@ from ..worker.protocol.keys import ROOT, CallId, Key, is_inside
 from ..worker.protocol.measurements import TensorRow, Variation
 from ..worker.protocol.messages import Replayed
 from ..worker.protocol.records import CallRecord, Description
+from ..worker.protocol.schema import Setup
 from .evidence import Observation
 from .precision import precision_of
 
@@ -73,17 +74,17 @@ class ReplayEvidence:
         """
         handed = self._autocast_dtypes.intersection(call.boundary_dtypes)
         autocast = (
-            self._autocast.get(call.call) or self._candidate.setup["autocast"] or min(handed, default=None)
+            self._autocast.get(call.call) or self._candidate.setup.autocast or min(handed, default=None)
         )
         # A dtype that no weight and no input has comes from a cast, and was not built in.
-        dtype = nominal(self._candidate.setup["dtype"], self._built.intersection(call.boundary_dtypes))
-        setup = {"dtype": dtype, "autocast": autocast if heeds_autocast else None}
+        dtype = nominal(self._candidate.setup.dtype, self._built.intersection(call.boundary_dtypes))
+        setup = Setup(dtype=dtype, autocast=autocast if heeds_autocast else None)
         return precision_of(setup, self._candidate.narrowed, call, phase, self._header.saw_ops)
 
     def _observation(self, row: TensorRow) -> Observation:
         if row.key.is_result:  # any call may have made it, but a gradient has been judged up to its hooks
             call = CallRecord(row.owner, hides_ops=True)
-            plain = Precision.of(nominal(self._candidate.setup["dtype"], [row.dtype or ""]))
+            plain = Precision.of(nominal(self._candidate.setup.dtype, [row.dtype or ""]))
             seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
         else:
             call = self._calls.get(row.owner) or CallRecord(row.owner)
@@ -125,7 +126,7 @@ class ReplayEvidence:
         dtypes, ours, theirs = {row.dtype, row.reference_dtype}, self._candidate.setup, self._reference.setup
         if len(dtypes) == 1 or row.phase == "backward" or row.key.role == "parameter":
             return False
-        is_alike = ours["dtype"] == theirs["dtype"] and not (ours["autocast"] or theirs["autocast"])
+        is_alike = ours.dtype == theirs.dtype and not (ours.autocast or theirs.autocast)
         return dtypes <= _INTEGERS or (is_alike and not self._reference.is_arbiter and dtypes <= set(FORMATS))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..config.schema import Tolerance
 from ..verdicts import FAULTS
 from ..worker.protocol.keys import CallId, module_name
+from ..worker.protocol.schema import Tolerance
 from .evidence import Finding, Needs, Observation
 from .experiments import Experiment
 from .explanations import explain, explain_non_finite

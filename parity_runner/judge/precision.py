@@ -1,7 +1,6 @@
 """The precision that the user asked of one call."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from ..worker.protocol.formats import (
     FLOAT32_UNIT,
@@ -12,23 +11,24 @@ from ..worker.protocol.formats import (
     obeys_tf32_switch,
 )
 from ..worker.protocol.records import CallRecord
+from ..worker.protocol.schema import Setup
 
 
 def precision_of(
-    setup: Mapping[str, Any],
+    setup: Setup,
     narrowed: Mapping[str, float],
     call: CallRecord,
     phase: str,
     saw_ops: bool,
 ) -> Precision:
     """`narrowed` gives the op families that could use TF32 as the job began."""
-    plain = Precision.of(setup["dtype"])
-    asked = setup["autocast"] if plain.dtype != "float64" else None
+    plain = Precision.of(setup.dtype)
+    asked = setup.autocast if plain.dtype != "float64" else None
     autocast = asked and _autocast_dtype(asked, call.dtypes if saw_ops else None)
     if autocast:
         dtype = narrowest(autocast, plain.dtype)
         unit = FORMATS[dtype].unit
-        return Precision(dtype, unit, unit, FLOAT32_UNIT, f"autocast to {setup['autocast']}")
+        return Precision(dtype, unit, unit, FLOAT32_UNIT, f"autocast to {setup.autocast}")
     if plain.dtype == "float32" and _used_tf32(narrowed, call, phase, saw_ops):
         return Precision(plain.dtype, TF32_UNIT, TF32_UNIT, FLOAT32_UNIT, "TF32")
     return plain

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..config.schema import Tolerance
 from ..worker.protocol.keys import GRADIENT_ROLES, ROOT, STEP, CallId
 from ..worker.protocol.measurements import EndToEndRow
 from ..worker.protocol.records import Distinct
+from ..worker.protocol.schema import Tolerance
 from .combine import Judged, observations_in
 from .policy import by_threshold, is_exempt, matches, rule_for
 

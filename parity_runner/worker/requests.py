@@ -117,8 +117,8 @@ def _describe_weights(session: Session, request: m.DescribeWeights) -> BuiltWeig
 
 @_answers(m.ListInputs)
 def _list_inputs(session: Session, request: m.ListInputs) -> dict[str, int]:
-    environment.import_all(request.job["imports"])
-    batch = load_source(request.job["model"], request.job).make_batch(1)
+    environment.import_all(request.job.imports)
+    batch = load_source(request.job.model, request.job).make_batch(1)
     return ranks_of_inputs(batch.args, batch.kwargs)
 
 
@@ -131,7 +131,7 @@ def _take_names(session: Session, request: m.TakeNames) -> None:
 def _prepare(session: Session, request: m.Prepare) -> bool:
     placed = session.placed
     with Writer(os.path.join(request.trace, trace.WORKLOAD)) as writer:
-        writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job["backward"])
+        writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job.backward)
         batch = workload.prepare(placed.source, placed.partners, placed.job, request, writer)
     return weighing.is_large_batch((batch.args, batch.kwargs))
 
@@ -158,7 +158,7 @@ def _record_trace(session: Session, request: m.RecordTrace) -> None:
     session.own_recordings.clear()
     summary = TraceSummary(request.origin, session.description, session.loaded, Runs(request.input_gradients))
     finish = functools.partial(carry_over.finish_step, session.placed, session.trainer, request.trace)
-    trains = request.is_candidate and (session.trainer or session.placed.job["steps"] > 1)
+    trains = request.is_candidate and (session.trainer or session.placed.job.steps > 1)
     stepper = session.stepper(request.input_gradients)
     TraceStages(stepper, request.trace, summary, session.call_logs, finish if trains else None).run()
     summary.runs.warnings, summary.runs.adaptations = session.warnings(), session.placed.notes
@@ -181,7 +181,7 @@ def _record_step(session: Session, request: m.RecordStep) -> Failure | None:
 
 @_answers(m.VariesWith)
 def _varies_with(session: Session, request: m.VariesWith) -> bool | None:
-    with switches.applied({**session.placed.setup, "determinism": request.determinism}), attempt():
+    with switches.applied(replace(session.placed.setup, determinism=request.determinism)), attempt():
         return capture.varies(session.stepper(request.input_gradients))
     return None
 
@@ -189,7 +189,7 @@ def _varies_with(session: Session, request: m.VariesWith) -> bool | None:
 @_answers(m.CallsWithOtherOps)
 def _calls_with_other_ops(session: Session, request: m.CallsWithOtherOps) -> list[CallId]:
     recorded = session.own_call(request.recording, CallId(ROOT, 0))
-    with switches.applied({**session.placed.setup, "determinism": request.determinism}):
+    with switches.applied(replace(session.placed.setup, determinism=request.determinism)):
         return capture.calls_with_other_ops(recorded.stepper, recorded.calls)
 
 
@@ -358,9 +358,9 @@ def _save_call(session: Session, request: m.SaveCall) -> m.CallScript | None:
 
 @_answers(m.CheckDerivatives)
 def _check_derivatives(session: Session, request: m.CheckDerivatives) -> list[m.DerivativeCheck]:
-    replay, exempt = session.finished_replay(request.recording), session.placed.job["derivatives_exempt"]
+    replay, exempt = session.finished_replay(request.recording), session.placed.job.derivatives_exempt
     checks = targets.check_custom_functions(replay.stepper, replay.custom_uses, exempt)
-    if session.placed.job["derivatives"] == "all":
+    if session.placed.job.derivatives == "all":
         checks += targets.check_modules(replay.stepper, replay.calls.calls, replay.recording, exempt, checks)
     return checks
 

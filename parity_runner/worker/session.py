@@ -121,7 +121,7 @@ class Session:
                 modules=[name for name in self.placed.modules if name != LOSS],
                 state=list(state),
                 trained=[name for name, tensor in state.items() if tensor.requires_grad],
-                built_dtypes=self.placed.built_dtypes if setup["dtype"] == AS_BUILT else {},
+                built_dtypes=self.placed.built_dtypes if setup.dtype == AS_BUILT else {},
                 self_compiled=[name for name, m in self.placed.modules.items() if compat.compiled_entries(m)],
                 size=size_of(source.model),
             )
@@ -145,7 +145,7 @@ class Session:
 
     def following(self, recorded: Recorded) -> Stepper:
         """As a reference to that recording, and as wide as this side's dtype."""
-        widens = self.placed.setup["dtype"] == "float64"
+        widens = self.placed.setup.dtype == "float64"
         return replace(
             self.stepper(recorded.input_gradients), widens=widens, followed=Recording(recorded.folder)
         )
@@ -180,9 +180,9 @@ class Session:
         recording, self.free_run = Recording(request.recording.folder), None
         if self._source is None:  # the caller's own process is left as it is
             memory.suit_allocator_to(recording.size)
-        keep = self.placed.job["keep"] if request.keep_in else ()
+        keep = self.placed.job.keep if request.keep_in else ()
         # Some code cannot take wider values than it asked for, and has to be run as it is written.
-        for widens in (True, False) if self.placed.setup["dtype"] == "float64" else (False,):
+        for widens in (True, False) if self.placed.setup.dtype == "float64" else (False,):
             stepper = replace(
                 self.stepper(request.recording.input_gradients), widens=widens, followed=recording
             )
@@ -215,7 +215,7 @@ class Session:
             unread={**recording.header.unread, **replayer.unread},
             only_recorded=[call for call in recording.calls if call not in made],
             only_replayed=replayer.unrecorded_calls,
-            own_autocast=[] if self.placed.setup["autocast"] else autocast,
+            own_autocast=[] if self.placed.setup.autocast else autocast,
             in_float32=sorted(self.placed.ops_in_float32),
             recorded_gradients=[
                 key.name for key in recording.entries if key.is_result and key.role == "param_grad"

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import zipfile
-from typing import Any
+from dataclasses import replace
 
 from .protocol import trace
 from .protocol.codec import decoded
@@ -26,6 +26,7 @@ from .protocol.messages import (
     TakeBatchLayout,
 )
 from .protocol.records import Origin
+from .protocol.schema import Model
 from .requests import answer
 from .session import Session
 
@@ -39,11 +40,11 @@ def main(archive: str, arguments: list[str]) -> int:
         if os.path.exists(folder) and (not os.path.isdir(folder) or os.listdir(folder)):
             raise SetupError(f"{folder} already exists. Remove it or name another folder.")
         with zipfile.ZipFile(archive) as contents, tempfile.TemporaryDirectory() as unpacked:
-            order = json.loads(contents.read("order.json"))
-            model = dict(order["job"]["model"])
-            if model["source"] == "file":
-                model["path"] = contents.extract(f"model/{order['model_label']}", unpacked)
-            _record(order, model, folder)
+            origin = decoded(Origin, json.loads(contents.read("order.json")))
+            model = replace(origin.job.model)
+            if model.source == "file":
+                model.path = contents.extract(f"model/{origin.model_label}", unpacked)
+            _record(origin, model, folder)
     except SetupError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -51,19 +52,19 @@ def main(archive: str, arguments: list[str]) -> int:
     return 0
 
 
-def _record(order: dict[str, Any], model: dict[str, Any], folder: str) -> None:
-    origin, session = decoded(Origin, order), Session(Journal())
-    description = answer(session, Open(origin.job, order["setup"], model))
-    prepare = Prepare.between(folder, description, origin.job["reference"], can_watch_ops=True)
+def _record(origin: Origin, model: Model, folder: str) -> None:
+    job, session = origin.job, Session(Journal())
+    description = answer(session, Open(job, replace(job.setup, python=None), model))
+    prepare = Prepare.between(folder, description, job.reference, can_watch_ops=True)
     answer(session, DescribeWeights(prepare.dtypes, prepare.built_dtypes))
     answer(session, prepare)
     answer(session, Load(folder))
-    if order["setup"]["micro_batches"] > 1:
-        answer(session, TakeBatchLayout(answer(session, FindBatch(order["setup"]["micro_batches"]))))
-    if origin.job["optimizer"]["name"] != "none":
-        answer(session, BuildOptimizer(origin.job["optimizer"], is_plain=False))
+    if job.micro_batches > 1:
+        answer(session, TakeBatchLayout(answer(session, FindBatch(job.micro_batches))))
+    if job.has_optimizer:
+        answer(session, BuildOptimizer(job.optimizer, is_plain=False))
     answer(session, RecordTrace(folder, True, origin))
-    for step in range(2, origin.job["steps"] + 1):
+    for step in range(2, job.steps + 1):
         earlier, present = (trace.folder_of_step(folder, each) for each in (step - 1, step))
         if not trace.load_summary(earlier).runs.is_finished:
             break

@@ -6,7 +6,7 @@ from nets import assert_reproduces, culprit, model_file, randn, says
 from torch.nn import functional
 
 from parity_runner import assert_kernel, compare, load_report
-from parity_runner.config.schema import Model
+from parity_runner.worker.protocol.schema import Model
 
 
 def normalise(x):

@@ -12,8 +12,8 @@ from parity_runner.cli.hydra_adapter.compose import rehearse
 from parity_runner.cli.hydra_adapter.overrides import as_typed
 from parity_runner.cli.hydra_adapter.plan import Plan
 from parity_runner.cli.keys import KEYS, presets
-from parity_runner.config.schema import Determinism, Job, Model, Optimizer, Override
 from parity_runner.config.validate import ConfigError, checked
+from parity_runner.worker.protocol.schema import Determinism, Job, Model, Optimizer, Override
 
 DOCS = Path(__file__).parents[2] / "docs"
 STOCK = Determinism(**dict.fromkeys(vars(Determinism())))

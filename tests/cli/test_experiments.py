@@ -10,8 +10,8 @@ import pytest
 from parity_runner import load_report
 from parity_runner.cli.hydra_adapter.compose import rehearse
 from parity_runner.cli.hydra_adapter.plan import Plan
-from parity_runner.config.schema import Model
 from parity_runner.config.validate import ConfigError, checked
+from parity_runner.worker.protocol.schema import Model
 
 KERNEL = """
 import torch

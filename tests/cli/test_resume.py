@@ -11,10 +11,10 @@ import pytest
 from sweeps import Sweep
 
 from parity_runner.cli import imported_files
-from parity_runner.config.schema import Job, Model, Reference
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
 from parity_runner.launch.imported import Imported, gathering_imports
+from parity_runner.worker.protocol.schema import Job, Model, Reference
 
 NET = """
 import ctypes, importlib.util, os, pathlib, sys, tempfile

@@ -13,9 +13,9 @@ from namespaces import only_loopback
 from sweeps import Sweep, is_gone, wait_until
 
 from parity_runner.cli.fingerprint import fingerprint
-from parity_runner.config.schema import Job, Model
 from parity_runner.config.validate import checked
 from parity_runner.tables.store import read_tables
+from parity_runner.worker.protocol.schema import Job, Model
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and process groups")
 

@@ -9,7 +9,7 @@ import torch
 from nets import Lambda, around, assert_reproduces, culprit, randn
 
 from parity_runner import compare
-from parity_runner.config.schema import Determinism
+from parity_runner.worker.protocol.schema import Determinism
 
 WRONG_KERNEL = """
     import os

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 import parity_runner
 from parity_runner import Report
-from parity_runner.config.schema import Job, Model, Reference
 from parity_runner.job import run_job
+from parity_runner.worker.protocol.schema import Job, Model, Reference
 
 # Each model here is built with random weights of its own.
 compare = functools.partial(parity_runner.compare, share_weights=True)

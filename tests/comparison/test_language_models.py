@@ -6,9 +6,9 @@ from nets import Spoilt
 from torch import nn
 
 from parity_runner import compare
-from parity_runner.config.schema import Data, Job, Model
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
+from parity_runner.worker.protocol.schema import Data, Job, Model
 
 transformers = pytest.importorskip("transformers")
 

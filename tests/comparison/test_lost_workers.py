@@ -11,9 +11,9 @@ import torch
 from nets import Lambda, around, culprit, randn
 
 from parity_runner import compare, load_report
-from parity_runner.config.schema import Model
 from parity_runner.launch import server
 from parity_runner.scratch import scratch_folder
+from parity_runner.worker.protocol.schema import Model
 
 LAYER = """
     import os, signal, sys, time

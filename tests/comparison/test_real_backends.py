@@ -10,7 +10,7 @@ import pytest
 from namespaces import only_loopback
 
 from parity_runner import load_report
-from parity_runner.config.schema import Model
+from parity_runner.worker.protocol.schema import Model
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@
 import pytest
 
 from parity_runner.comparison.sides.room import Room, refuse_what_cannot_finish
-from parity_runner.config.schema import Job
 from parity_runner.worker.protocol.errors import SetupError
 from parity_runner.worker.protocol.records import Size
+from parity_runner.worker.protocol.schema import Job
 
 
 @pytest.mark.parametrize(("free", "words"), [(0, "0 B"), (4096, "4.1 kB"), (12e6, "12.0 MB")])

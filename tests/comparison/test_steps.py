@@ -11,10 +11,10 @@ from torch import nn
 from parity_runner import compare
 from parity_runner.comparison.checks.drift import Drift
 from parity_runner.comparison.report.training import gap_by_chance
-from parity_runner.config.schema import Compile, Data, Job, Model, Optimizer
 from parity_runner.config.validate import checked
 from parity_runner.export import export_recorder
 from parity_runner.worker.observe.observer import Observer
+from parity_runner.worker.protocol.schema import Compile, Data, Job, Model, Optimizer
 
 
 def summary(report):

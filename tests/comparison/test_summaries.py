@@ -6,9 +6,9 @@ from nets import Lambda, Spoilt, around, chain, model_file, randn, says, scaled
 from torch import nn
 
 from parity_runner import compare
-from parity_runner.config.schema import Model
 from parity_runner.worker.base.statistics import measure
 from parity_runner.worker.passes import pair
+from parity_runner.worker.protocol.schema import Model
 
 
 def off(tensor):

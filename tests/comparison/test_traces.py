@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from nets import culprit, says
 
-from parity_runner.config.schema import Job, Model
 from parity_runner.export import export_recorder
 from parity_runner.launch import server
 from parity_runner.worker.protocol import trace
+from parity_runner.worker.protocol.schema import Job, Model
 
 FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parents[1] / "formats" / version for version in "123")
 

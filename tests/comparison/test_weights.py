@@ -8,7 +8,7 @@ from nets import Spoilt, around, chain, culprit, randn, says, scaled
 from torch import nn
 
 from parity_runner import compare
-from parity_runner.config.schema import Model
+from parity_runner.worker.protocol.schema import Model
 
 
 def square_net():

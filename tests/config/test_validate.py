@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from parity_runner.config.catalog import torchvision_models
-from parity_runner.config.schema import (
+from parity_runner.config.validate import MAX_REPEATS, ConfigError, checked
+from parity_runner.worker.protocol.schema import (
     Data,
     Determinism,
     Job,
@@ -16,7 +17,6 @@ from parity_runner.config.schema import (
     Reference,
     Tolerance,
 )
-from parity_runner.config.validate import MAX_REPEATS, ConfigError, checked
 
 
 def job(**keys):

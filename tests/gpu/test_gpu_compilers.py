@@ -4,7 +4,7 @@ import pytest
 import torch
 from nets import culprit, model_file
 
-from parity_runner.config.schema import Compile
+from parity_runner.worker.protocol.schema import Compile
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 

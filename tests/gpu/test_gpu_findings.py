@@ -3,7 +3,7 @@
 import pytest
 from nets import STOCK, assert_reproduces, culprit, model_file
 
-from parity_runner.config.schema import Optimizer
+from parity_runner.worker.protocol.schema import Optimizer
 
 ATTEND = "lambda x: nn.functional.scaled_dot_product_attention(x, x.flip(-1), x.flip(-2), is_causal=True) + x"
 

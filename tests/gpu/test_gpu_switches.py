@@ -5,7 +5,7 @@ import json
 import pytest
 from nets import STOCK, assert_reproduces, culprit, model_file, says
 
-from parity_runner.config.schema import Determinism, Tolerance
+from parity_runner.worker.protocol.schema import Determinism, Tolerance
 
 TF32 = Determinism(conv_tf32=True, matmul_tf32=True)
 

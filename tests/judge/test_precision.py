@@ -3,12 +3,13 @@ import pytest
 from parity_runner.judge.precision import precision_of
 from parity_runner.worker.protocol.keys import CallId
 from parity_runner.worker.protocol.records import CallRecord
+from parity_runner.worker.protocol.schema import Setup
 
 CALL = CallId("layer", 0)
 
 
 def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():
-    setup, narrowed = {"dtype": "float32", "autocast": None}, {"conv": 2.0**-11}
+    setup, narrowed = Setup(), {"conv": 2.0**-11}
     units = [
         precision_of(setup, narrowed, CallRecord(CALL, ops=[op]), "forward", True).unit
         for op in ("convolution", "addmm")
@@ -25,5 +26,5 @@ def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():
     ],
 )
 def test_autocast_allows_a_call_its_own_dtype_if_that_has_the_digits_asked_for(asked, used, judged_in):
-    setup, call = {"dtype": "float32", "autocast": asked}, CallRecord(CALL, dtypes=["float32", used])
+    setup, call = Setup(autocast=asked), CallRecord(CALL, dtypes=["float32", used])
     assert precision_of(setup, {}, call, "forward", True).dtype == judged_in

@@ -11,10 +11,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from parity_runner.config.schema import Determinism, Setup
 from parity_runner.worker.base import devices
 from parity_runner.worker.protocol.errors import SetupError
 from parity_runner.worker.protocol.runtimes import with_onnxruntime
+from parity_runner.worker.protocol.schema import Compile, Determinism, Setup
 from parity_runner.worker.setup import tf32
 from parity_runner.worker.setup.environment import describe, resolve_device, versions
 from parity_runner.worker.setup.switches import applied, current_values, narrowed_by_switches
@@ -24,7 +24,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def setup_with(determinism=None, **keys):
-    return asdict(Setup(determinism=Determinism(**determinism or {}), **keys))
+    return Setup(determinism=Determinism(**determinism or {}), **keys)
 
 
 def in_new_process(script):
@@ -169,7 +169,8 @@ def test_a_backend_written_in_python():
 import json, sys
 from parity_runner.worker.protocol import errors
 from parity_runner.worker.setup import environment, switches
-setup = {setup_with(device="toy", imports=["toy_backend"])!r}
+from parity_runner.worker.protocol.schema import Setup
+setup = Setup(device="toy", imports=["toy_backend"])
 found = {{"refused": []}}
 with switches.applied(setup):
     found["device"] = str(environment.resolve_device(setup))
@@ -177,7 +178,7 @@ with switches.applied(setup):
 found["inductor"] = "torch._inductor" in sys.modules
 for change in ({{"device": "toy:1"}}, {{"dtype": "float64"}}):
     try:
-        environment.resolve_device({{**setup, **change}})
+        environment.resolve_device(Setup(**{{**vars(setup), **change}}))
     except errors.SetupError as error:
         found["refused"].append(str(error))
 print(json.dumps(found))
@@ -220,8 +221,7 @@ def test_a_real_gpu_narrows_no_more_than_is_reported(wanted):
 def test_strict_leaves_inductor_the_tuning_that_was_asked_for(asked, is_fixed):
     from torch._inductor import config
 
-    given = setup_with(execution="compile")
-    with applied({**given, "compile": {**given["compile"], **asked}}):
+    with applied(setup_with(execution="compile", compile=Compile(**asked))):
         assert config.deterministic == is_fixed
 
 

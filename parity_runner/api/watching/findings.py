@@ -4,7 +4,6 @@ import torch
 
 from ...comparison.checks.culprits import Culprit
 from ...comparison.result import Result
-from ...config.schema import Tolerance
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.gaps import gap
@@ -12,6 +11,7 @@ from ...judge.policy import is_exempt, rule_for
 from ...judge.updates import UPDATE, assess_update, observation_of
 from ...worker.base.tensors import on_cpu
 from ...worker.protocol.keys import CallId
+from ...worker.protocol.schema import Tolerance
 from ...worker.training.allowance import Change, Roundings
 from ...worker.training.update_record import CLIPPED, update_key
 from ...worker.training.update_replay import row_of

@@ -16,7 +16,6 @@ from ...comparison.checks.drift import Drift
 from ...comparison.history import History
 from ...comparison.origin import explain_non_finite, explain_unrepeated
 from ...comparison.result import Result
-from ...config.schema import Job, Model
 from ...job import compared, finished_tables
 from ...judge.updates import UPDATE
 from ...tables.store import write_tables
@@ -28,6 +27,7 @@ from ...worker.models.source import SeenStep
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import AS_BUILT
 from ...worker.protocol.keys import STEP, Key
+from ...worker.protocol.schema import Job, Model
 from ...worker.step.loss import seeded_loss
 from ...worker.training.optimizers import weights_of
 from ..live import Arguments, callers_state_kept, float_dtypes, own_setup, source_of

@@ -1,15 +1,14 @@
 """Making a loop's update again in float64, and judging what the optimizer left."""
 
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ...comparison.checks.updates import Update, update_request
-from ...comparison.sides.sides import script_runner, setup_of
-from ...config.schema import Job
+from ...comparison.sides.sides import script_runner
 from ...worker.base.recording import Writer
 from ...worker.protocol.records import Description
+from ...worker.protocol.schema import Job
 from ...worker.setup import environment
 from ...worker.training.optimizers import weights_of
 from ...worker.training.trainer import Trainer
@@ -41,9 +40,9 @@ def check_update(
         request = update_request(Path(scratch), job.tolerance, modules, folder)
         replay = UpdateReplay(trainer(seen.in_float64()), request)
         replay.run()
-        setup = asdict(setup_of(job))
+        setup = job.setup
         recipe = recipe_for("optimizer_class", type(optimizer), folder) if folder else None
         side = Description(setup, environment.describe(setup), {}, True, [], recipe, [])
-        run_script = script_runner("candidate", job, setup_of(job), job.model, Path(scratch))
+        run_script = script_runner("candidate", job, job.setup, job.model, Path(scratch))
         findings.result.add_update(Update(request, replay.reply, job.tolerance), side, job, run_script)
     return any(row.moving for row in replay.reply.rows)

@@ -21,8 +21,8 @@ from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from ...config.schema import Job, Model
 from ...config.validate import ConfigError, suggestion
+from ...worker.protocol.schema import Job, Model
 from .. import yaml_file
 from ..keys import GROUPS, KEYS, PRESETS, Config, lookup
 from .sources import BASE_CONFIG, Presets, UserFolder

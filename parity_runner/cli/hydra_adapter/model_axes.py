@@ -6,13 +6,13 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 
 from ...comparison.sides.sides import interpreter_for
-from ...config.schema import Job
 from ...config.validate import ConfigError, checked
 from ...launch.questions import ask_once
 from ...launch.workers import WorkerLost
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.layout_names import for_each, is_for_each
 from ...worker.protocol.messages import ListInputs, ListOps, TakesBatchSize
+from ...worker.protocol.schema import Job
 from .compose import Composer, rehearse
 from .grid import Grid
 from .overrides import as_typed, key_of, quoted
@@ -65,7 +65,7 @@ def _ranks_of_inputs(job: Job) -> dict[str, int]:
     if job.model.source != "op":  # whose inputs are those of many calls
         with contextlib.suppress(ConfigError, SetupError, WorkerLost):  # each job will report it
             job = checked(job)
-            return ask_once(interpreter_for(job, job.model), ListInputs(asdict(job)))
+            return ask_once(interpreter_for(job, job.model), ListInputs(job))
     return {}
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from ...config.schema import Job
 from ...config.validate import ConfigError
+from ...worker.protocol.schema import Job
 from ..keys import KEYS, lookup
 from .compose import Composer, plain_errors, rehearse
 from .grid import Grid

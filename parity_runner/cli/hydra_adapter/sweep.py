@@ -20,7 +20,6 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from ...config.schema import Job
 from ...config.validate import ConfigError
 from ...scratch import remove_abandoned
 from ...tables.blind_samples import excusing_blind_samples
@@ -29,6 +28,7 @@ from ...tables.tables import Tables
 from ...views.progress import progress
 from ...views.terminal import print_sweep
 from ...worker.protocol.errors import SetupError
+from ...worker.protocol.schema import Job
 from .. import resume
 from ..output import conclude, created, save
 from .compose import plain_errors, rehearse

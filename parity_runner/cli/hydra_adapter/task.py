@@ -14,11 +14,11 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from ...config.schema import Job
 from ...config.validate import ConfigError, checked
 from ...job import error_tables, run_job
 from ...launch.imported import gathering_imports
 from ...tables.tables import Tables
+from ...worker.protocol.schema import Job
 from .. import imported_files
 from ..fingerprint import fingerprint
 from ..output import save

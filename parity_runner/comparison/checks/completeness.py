@@ -46,7 +46,9 @@ def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
 
 def _compared_with_themselves(replay: Replay) -> list[str]:
     theirs, ours = replay.recorded.description, replay.reference.description
-    is_same_place = all(theirs.setup[key] == ours.setup[key] for key in ("device", "python", "env"))
+    is_same_place = all(
+        getattr(theirs.setup, key) == getattr(ours.setup, key) for key in ("device", "python", "env")
+    )
     callers = [
         c
         for c in replay.calls.values()

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...config.schema import Job, Model, Setup
 from ...judge.combine import Judged
 from ...worker.protocol import trace
 from ...worker.protocol.messages import CheckDerivativeOf, TakeBatchLayout
 from ...worker.protocol.records import Partners
+from ...worker.protocol.schema import Job, Model, Setup
 from ..sides.loops import watching_for_loops
 from ..sides.match import Match
 from ..sides.recorded_side import RecordedSide
 from ..sides.saved_trace import origin_of
-from ..sides.sides import Side, Sides, arbiter_for, implementations_differ, setup_of
+from ..sides.sides import Side, Sides, arbiter_for, implementations_differ
 from .findings import Findings
 from .inquiry import judge
 from .replay import Replay
@@ -66,7 +66,7 @@ class CrossChecks:
         return self.start("arbiter", arbiter_for(reference.setup), of_reference=True)
 
     def _eager(self) -> Side:
-        return self.start("eager", replace(setup_of(self.job), execution="eager"), repeats=1)
+        return self.start("eager", replace(self.job.setup, execution="eager"), repeats=1)
 
     def loaded(self, role: str, setup: Setup, of_reference: bool = False, **job_changes: Any) -> Side:
         """With the candidate's model, or else with the reference's."""
@@ -82,7 +82,7 @@ class CrossChecks:
     @property
     def twin(self) -> Side:
         """The candidate's model in float64. A loaded trace's device and release may be elsewhere."""
-        setup = setup_of(self.job if self.candidate.side else self.job.reference)
+        setup = (self.job if self.candidate.side else self.job.reference).setup
         return self.start("arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches))
 
     def yardstick(self, reference: Side) -> Side:

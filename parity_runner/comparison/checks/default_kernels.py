@@ -3,15 +3,14 @@
 Off the CPU it swaps some kernels for decompositions, so a fault in one of those would never show.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from ...config.schema import Setup
 from ...judge.policy import rule_for
 from ...verdicts import PASSES
 from ...wording import some_names
 from ...worker.protocol.keys import CallId, module_name
 from ...worker.protocol.messages import CallsWithOtherOps
-from ..sides.sides import setup_of
+from ...worker.protocol.schema import Setup
 from .cross_checks import CrossChecks
 from .findings import Findings
 from .inquiry import judge
@@ -22,7 +21,7 @@ _SWAPPED = "calls_with_other_ops"  # its label in a saved trace
 
 def check_default_kernels(cross: CrossChecks, layers: Replay) -> Findings:
     """Results that only vary are left out, as the job itself repeats."""
-    setup = setup_of(cross.job)
+    setup = cross.job.setup
     setup = replace(setup, determinism=replace(setup.determinism, deterministic_algorithms=False))
     swapped = _swapped_calls(layers, setup)
     if not swapped:
@@ -56,7 +55,7 @@ def _swapped_calls(layers: Replay, relaxed: Setup) -> list[CallId]:
     if not (is_swapping and saw_ops and layers.reference.description.is_arbiter):
         return []
     if candidate.is_live:
-        found = candidate.ask(CallsWithOtherOps(layers.recording, asdict(relaxed.determinism)))
+        found = candidate.ask(CallsWithOtherOps(layers.recording, relaxed.determinism))
         # If one of those kernels killed the worker, only a recording can say which.
         candidate.answers[_SWAPPED] = list(layers.calls) if found is None else found
     return [CallId(*call) for call in candidate.answers.get(_SWAPPED, ())]

@@ -7,7 +7,7 @@ from ...worker.protocol import trace
 from ...worker.protocol.formats import Precision
 from ...worker.protocol.messages import FreeRunSetting, Trained, TrainFreely
 from ..sides.optimizers import reference_optimizer
-from ..sides.sides import Side, arbiter_for, setup_of
+from ..sides.sides import Side, arbiter_for
 from .cross_checks import CrossChecks
 
 _TWINS = 2  # each costs a model in float64, and one alone may be spared by luck
@@ -29,7 +29,7 @@ class FreeTraining:
     def __init__(self, cross: CrossChecks, folder: Path) -> None:
         """While the candidate is at its first step. `folder` is for the reference's latest weights."""
         job, self._folder = cross.job, str(folder)
-        setup = setup_of(job.reference)
+        setup = job.reference.setup
         setups = {"free reference": setup, **{f"twin {n + 1}": arbiter_for(setup) for n in range(_TWINS)}}
         sides = [cross.loaded(role, each, of_reference=True) for role, each in setups.items()]
         for side in sides:

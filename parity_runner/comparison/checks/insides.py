@@ -76,7 +76,7 @@ def _by_twin(cross: CrossChecks, direct: Replay) -> Insides | None:
         or direct.header.quantized
     ):
         return None
-    recorded_args = direct.recorded.summary.origin.job["model"]["args"]
+    recorded_args = direct.recorded.summary.origin.job.model.args
     if cross.job.load_trace and recorded_args != cross.job.model.args:
         return None  # it would be another model, and arguments from a trace could name code to run
     folder = str(cross.scratch / "twin")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...config.schema import Job
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.gaps import gap
@@ -10,6 +9,7 @@ from ...judge.policy import is_exempt
 from ...worker.protocol.kernel_checks import MADE, OUTSIDE_DOMAIN, STAGE
 from ...worker.protocol.keys import ROOT, CallId
 from ...worker.protocol.messages import FindNanSource
+from ...worker.protocol.schema import Job
 from ..sides.sides import Side
 from .findings import Findings
 from .replay import Replay

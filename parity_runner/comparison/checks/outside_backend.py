@@ -41,7 +41,7 @@ def name_changed_weights(candidate: RecordedSide, earlier: Sequence[Judged]) -> 
 
 
 def check_declined_program(candidate: RecordedSide) -> Findings:
-    backend = candidate.description.setup["compile"]["backend"]
+    backend = candidate.description.setup.compile.backend
     detail = (
         f"compile.backend={backend} ran none of the model: torch's eager kernels did, so it was not checked."
     )

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...config.schema import Tolerance
 from ...judge.observations import ReplayEvidence
 from ...judge.policy import closeness_pairs, rule_for
 from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.keys import CallId
 from ...worker.protocol.messages import Recorded, ReplayStep
 from ...worker.protocol.records import CallRecord, Description
+from ...worker.protocol.schema import Tolerance
 from ..sides.recorded_side import RecordedSide
 from ..sides.sides import Side
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...config.schema import Job, Tolerance
 from ...judge import thresholds
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
@@ -16,6 +15,7 @@ from ...worker.protocol.keys import CallId
 from ...worker.protocol.measurements import UpdateRow
 from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed
 from ...worker.protocol.records import Description, OptimizerClass
+from ...worker.protocol.schema import Job, Tolerance
 from ..sides.sides import RunsScript
 from .reproducers import offered
 

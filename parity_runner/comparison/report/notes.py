@@ -1,9 +1,8 @@
 """What the user should know of how a comparison was made, and of what it left out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from ...config.schema import Determinism, Job
 from ...judge.combine import Judged, observations_in
 from ...judge.experiments import NUDGED
 from ...verdicts import FAULTS
@@ -11,16 +10,16 @@ from ...wording import counted, module_name, some_names
 from ...worker.protocol import trace
 from ...worker.protocol.keys import PACKS_SEQUENCES
 from ...worker.protocol.messages import VariesWith
+from ...worker.protocol.schema import Determinism, Job
 from ..checks.replay import Replay
 from ..sides.recorded_side import RecordedSide
-from ..sides.sides import setup_of
 
 _COARSE = 0.02
 
 
 def on_strict_determinism(candidate: RecordedSide) -> str:
-    strict = asdict(Determinism())
-    if candidate.description.setup["determinism"] == strict:
+    strict = Determinism()
+    if candidate.description.setup.determinism == strict:
         return "It varies although determinism is strict."
     varies = candidate.ask(VariesWith(strict, candidate.runs.input_gradients))
     varies = candidate.answers.setdefault("varies_when_strict", varies)
@@ -41,7 +40,7 @@ def on_conditions(job: Job, candidate: RecordedSide, layers: Replay, judged: Seq
 
 
 def _on_the_reference(job: Job, candidate: RecordedSide, layers: Replay) -> Iterator[str]:
-    own, other = setup_of(job), setup_of(job.reference)
+    own, other = job.setup, job.reference.setup
     if candidate.side and not job.reference.model and own == replace(other, threads=own.threads):
         yield "Both sides have the same model and set-up, so the candidate was only compared with itself."
     if ops := layers.reply.in_float32:

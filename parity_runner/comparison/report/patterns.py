@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from ...config.schema import Job
 from ...judge.combine import Judged
 from ...judge.policy import matches
 from ...worker.protocol.records import Description
+from ...worker.protocol.schema import Job
 from ..sides.partners import unwrapped
 
 

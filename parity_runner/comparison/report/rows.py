@@ -5,13 +5,13 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
-from ...config.schema import Job
 from ...judge.combine import Judged, observations_in
 from ...judge.evidence import Observation
 from ...tables.columns import FORMAT_VERSION
 from ...tables.tables import Tables
 from ...verdicts import exit_status
 from ...worker.protocol.keys import LOSS, CallId, module_name
+from ...worker.protocol.schema import Job
 from ..history import History
 from ..result import Result
 from ..sides.saved_trace import model_label

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from ...config.schema import Job
 from ...judge.combine import Judged, Outcome, observations_in
 from ...judge.evidence import Finding, Observation
 from ...judge.formulas import OTHER_FORMULA
@@ -13,6 +12,7 @@ from ...verdicts import FAULTS, PASSES
 from ...wording import counted, joined, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
 from ...worker.protocol.keys import LOSS, ROOT
+from ...worker.protocol.schema import Job
 from ..checks.culprits import Culprit
 from ..checks.kernel_checks import KERNEL_ROLES
 from ..names import named_call, named_tensor

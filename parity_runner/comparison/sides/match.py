@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from ...config.schema import Job
 from ...judge.weights import Relation
 from ...wording import some_names
 from ...worker.protocol.messages import DescribeWeights
 from ...worker.protocol.records import BuiltWeights, Description, Partners
+from ...worker.protocol.schema import Job
 from .partners import match_names
 from .recorded_side import RecordedSide
 from .sharing import Sharing, renamed_by_value
@@ -71,7 +71,7 @@ def match_builds(job: Job, candidate: RecordedSide, reference: Side, varies_all:
 def _wanted(job: Job, candidate: RecordedSide) -> bool | None:
     """A job that judges a trace need not have the checkpoint, since the trace holds it."""
     is_traces_model = job.load_trace and not (job.reference.model or job.model.weights)
-    if job.share_weights is None and is_traces_model and candidate.summary.origin.job["model"]["weights"]:
+    if job.share_weights is None and is_traces_model and candidate.summary.origin.job.model.weights:
         return True
     return job.share_weights
 

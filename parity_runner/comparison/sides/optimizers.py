@@ -1,23 +1,23 @@
 """Which optimizer each side trains with."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from ...config.schema import Job
 from ...wording import some_names
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.messages import OPTIMIZER_FORMS, BuildOptimizer
 from ...worker.protocol.records import Description, Partners
+from ...worker.protocol.schema import Job
 
 
 def candidate_optimizer(job: Job) -> BuildOptimizer:
-    return BuildOptimizer(asdict(job.optimizer), is_plain=False)
+    return BuildOptimizer(job.optimizer, is_plain=False)
 
 
 def reference_optimizer(job: Job) -> BuildOptimizer:
     """The candidate's, but for the keys that are set. It is plain unless those ask for another form."""
     own = job.reference.optimizer
     chosen = own if own.name else replace(job.optimizer, args={**job.optimizer.args, **own.args})
-    return BuildOptimizer(asdict(chosen), is_plain=not set(own.args).intersection(OPTIMIZER_FORMS))
+    return BuildOptimizer(chosen, is_plain=not set(own.args).intersection(OPTIMIZER_FORMS))
 
 
 def refuse_unshared_training(candidate: Description, reference: Description, partners: Partners) -> None:

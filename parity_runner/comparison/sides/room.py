@@ -7,16 +7,16 @@ that could have finished would be worse than to let one run out.
 import bisect
 import shutil
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from ...config.schema import Job, Setup
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.footprint import can_page
 from ...worker.protocol.records import Size
+from ...worker.protocol.schema import Job, Setup
 from .sides import interpreters_of
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -79,7 +79,7 @@ class _Held(NamedTuple):
 
 
 def _pages(job: Job) -> bool:
-    return can_page(asdict(job.reference), asdict(job))
+    return can_page(job.reference, job)
 
 
 def _held(side: Setup, job: Job, size: Size, pages: bool) -> _Held:

@@ -3,28 +3,20 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ...config.schema import Compile, Determinism, Job, Model, Optimizer
 from ...scratch import scratch_folder
 from ...wording import some_names
 from ...worker.protocol.errors import SetupError
-from ...worker.protocol.records import Config, Description, Origin, TraceSummary, Unmatched
+from ...worker.protocol.records import Description, Origin, TraceSummary, Unmatched
+from ...worker.protocol.schema import Job, Model, Optimizer, Setup
 from ...worker.protocol.trace import MANIFEST
 
-_FIXED_BY_THE_TRACE = ("batch_size", "image_size", "seed", "mode", "backward", "repeats")
-# With the values that hold for a trace which lacks them.
-_ADDED_LATER: dict[str, Any] = {
-    "steps": 1,
-    "clip_grad_norm": None,
-    "loss_scale": None,
-    "input_scale": 1.0,
-    "input_layout": "as_given",
-    "gradient_layout": "as_given",
-    "check_overwrites": False,
-}
+_FIXED_BY_THE_TRACE = (
+    *("batch_size", "image_size", "input_scale", "input_layout", "gradient_layout", "seed", "mode"),
+    *("backward", "repeats", "steps", "clip_grad_norm", "loss_scale", "check_overwrites"),
+)
 
 
 def model_label(model: Model) -> str:
@@ -36,7 +28,7 @@ def model_label(model: Model) -> str:
 def origin_of(job: Job) -> Origin:
     path = Path(job.model.path) if job.model.source == "file" and job.model.path else None
     text = path.read_bytes().replace(b"\r\n", b"\n") if path and path.is_file() else None
-    return Origin(asdict(job), model_label(job.model), hashlib.sha256(text).hexdigest() if text else None)
+    return Origin(job, model_label(job.model), hashlib.sha256(text).hexdigest() if text else None)
 
 
 def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
@@ -46,27 +38,20 @@ def job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
     same_file = now.model_digest and now.model_digest == then.model_digest
     if now.model_label != then.model_label and not same_file:
         raise SetupError(f"The trace is of another model: {then.model_label}, and not {now.model_label}.")
-    setup = {
-        "micro_batches": 1,  # which format 1 lacks
-        **setup,
-        "compile": Compile(**setup["compile"]),
-        "determinism": Determinism(**setup["determinism"]),
-    }
-    recorded = replace(job, **setup, **{name: then.job[name] for name in _FIXED_BY_THE_TRACE})
-    recorded = replace(recorded, **{name: then.job.get(name, usual) for name, usual in _ADDED_LATER.items()})
-    recorded.optimizer = _optimizer_as_recorded(job, Optimizer(**then.job.get("optimizer", {"name": "none"})))
+    recorded = replace(job, **vars(setup), **{name: getattr(then.job, name) for name in _FIXED_BY_THE_TRACE})
+    recorded.optimizer = _optimizer_as_recorded(job, then.job.optimizer)
     notes = []
     if now.model_digest != then.model_digest:
         notes.append("The model file has changed since the trace was recorded.")
-    if left_out := [name for name in summary.side.setup["imports"] if name not in job.imports]:
+    if left_out := [name for name in summary.side.setup.imports if name not in job.imports]:
         notes.append(f"The trace's `imports` had {some_names(left_out)}. Reproducers import only this job's.")
     return recorded, notes
 
 
-def _with_own_code(setup: Config, job: Job) -> Config:
+def _with_own_code(setup: Setup, job: Job) -> Setup:
     """Each of these keys can name code to load or a program to start, so the trace has no say in them."""
-    compile_keys = {**setup["compile"], "options": job.compile.options}
-    return {**setup, "imports": job.imports, "env": job.env, "compile": compile_keys}
+    compile_keys = replace(setup.compile, options=job.compile.options)
+    return replace(setup, imports=job.imports, env=job.env, compile=compile_keys)
 
 
 def take_code_from(job: Job, reference: Description, loaded: Description) -> None:

@@ -5,11 +5,10 @@ import functools
 import math
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...config.schema import Job, Model, Setup
 from ...launch.server import Interpreter, start_worker, warm_up
 from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
 from ...worker.protocol.footprint import IS_LARGE
@@ -27,6 +26,7 @@ from ...worker.protocol.messages import (
     TakeNames,
 )
 from ...worker.protocol.records import Description, Loaded, Partners, Size
+from ...worker.protocol.schema import Job, Model, Setup
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
 _LONGEST_REHEARSAL_S = 30.0
@@ -34,11 +34,6 @@ _REFERENCES = ("reference", "arbiter")  # roles
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
 RunsScript = Callable[[Path, bool], ScriptEnd]  # a reproducer, and whether it may hang
-
-
-def setup_of(config: Setup) -> Setup:
-    """The set-up keys alone, of a job or of its reference."""
-    return Setup(**{each.name: getattr(config, each.name) for each in fields(Setup)})
 
 
 def interpreter_for(setup: Setup, model: Model) -> Interpreter:
@@ -191,7 +186,7 @@ class Sides:
 
         if role in _REFERENCES:
             job_changes |= of_reference(self._job.gradient_layout)
-        opening = Open(asdict(replace(self._job, **job_changes)), asdict(setup), asdict(model))
+        opening = Open(replace(self._job, **job_changes), setup, model)
         return Side(
             role,
             setup,
@@ -207,10 +202,10 @@ class Sides:
         if self._live or job.load_trace:
             return None
         worker = _new_process(
-            "rehearsal", setup_of(job), job.model, self._scratch, _LONGEST_REHEARSAL_S, self._show
+            "rehearsal", job.setup, job.model, self._scratch, _LONGEST_REHEARSAL_S, self._show
         )
         with contextlib.closing(worker), contextlib.suppress(WorkerLost):
-            return worker.ask(Rehearse(asdict(job), job.imports, asdict(job.model)))
+            return worker.ask(Rehearse(job, job.imports, job.model))
         return None
 
     def _show(self, position: str) -> None:

@@ -241,7 +241,7 @@ def _answers(
     try:
         stepper.placed.reset(module)
         with stepper.conditions(module, None):
-            return check_derivative(function, [t.detach() for t in tensors], stepper.placed.job["seed"])
+            return check_derivative(function, [t.detach() for t in tensors], stepper.placed.job.seed)
     except Exception as error:  # it may refuse other inputs than its own, or being called alone
         if is_our_failure(error):
             raise

@@ -11,8 +11,9 @@ import torch
 
 from ..base.tensors import dtype_name
 from ..protocol.errors import SetupError
+from ..protocol.schema import Model
 from .images import read_image_folder, read_mnist
-from .source import Batch
+from .source import Batch, JobAtStep
 from .tensor_files import existing_path, read_tensors
 
 DEFAULT_BATCH_SIZE = 4
@@ -31,26 +32,26 @@ class Sample:
     mean_std: tuple[Any, Any] | None = None  # by channel; None takes ImageNet's for colour, else MNIST's
 
 
-def batch_size_of(job: dict[str, Any]) -> int:
-    return job["batch_size"] or DEFAULT_BATCH_SIZE
+def batch_size_of(job: JobAtStep) -> int:
+    return job.batch_size or DEFAULT_BATCH_SIZE
 
 
-def rows_for(job: dict[str, Any], available: int) -> list[int]:
+def rows_for(job: JobAtStep, available: int) -> list[int]:
     """Each step takes the next `batch_size` rows of a file, and starts over at its end."""
-    size = job["batch_size"] or available
-    return [((job["step"] - 1) * size + row) % available for row in range(size)]
+    size = job.batch_size or available
+    return [((job.step - 1) * size + row) % available for row in range(size)]
 
 
-def sample_shape(model: dict[str, Any], job: dict[str, Any], own: tuple[int, ...]) -> tuple[int, ...]:
+def sample_shape(model: Model, job: JobAtStep, own: tuple[int, ...]) -> tuple[int, ...]:
     """The model's own shape, unless `model.input_shape` or `image_size` says otherwise."""
-    shape = tuple(model["input_shape"] or own)
-    if job["image_size"] and len(shape) >= 3:
-        return (*shape[:-2], job["image_size"], job["image_size"])
+    shape = tuple(model.input_shape or own)
+    if job.image_size and len(shape) >= 3:
+        return (*shape[:-2], job.image_size, job.image_size)
     return shape
 
 
-def sample_batch(sample: Sample, job: dict[str, Any]) -> Batch:
-    source = job["data"]["source"]
+def sample_batch(sample: Sample, job: JobAtStep) -> Batch:
+    source = job.data.source
     if source == "tensors":
         batch = tensors_batch(job, takes_labels=bool(sample.classes))
     elif source == "random":
@@ -66,9 +67,9 @@ def sample_batch(sample: Sample, job: dict[str, Any]) -> Batch:
     return batch
 
 
-def read_pixels(shape: tuple[int, ...], job: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
+def read_pixels(shape: tuple[int, ...], job: JobAtStep) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Real images with values from 0 to 1, and their labels where they have any."""
-    source = job["data"]["source"]
+    source = job.data.source
     if source == "text":
         raise SetupError(
             "data=text needs a tokenizer: use model=hf, or a model file that defines tokenizer()."
@@ -79,7 +80,7 @@ def read_pixels(shape: tuple[int, ...], job: dict[str, Any]) -> tuple[torch.Tens
             f"{list(shape)}. Use data=random or data=tensors."
         )
     read = read_mnist if source == "mnist" else read_image_folder
-    return read(existing_path(job["data"]["path"], "data.path"), shape, batch_size_of(job))
+    return read(existing_path(job.data.path, "data.path"), shape, batch_size_of(job))
 
 
 def _normalised(pixels: torch.Tensor, sample: Sample) -> torch.Tensor:
@@ -110,16 +111,16 @@ def rows_of(batch: Batch) -> int:
     return len([*batch.args, *batch.kwargs.values()][0])
 
 
-def tensors_batch(job: dict[str, Any], takes_labels: bool) -> Batch:
+def tensors_batch(job: JobAtStep, takes_labels: bool) -> Batch:
     """The file's tensors as arguments: all of each, or `batch_size` rows where that is set."""
-    path = existing_path(job["data"]["path"], "data.path")
+    path = existing_path(job.data.path, "data.path")
     content = read_tensors(path)
     if not isinstance(content, Mapping):
         items = content if isinstance(content, (tuple, list)) else [content]
         content = {str(position): item for position, item in enumerate(items)}
     tensors = {name: _computable(value, f"{name!r} in {path}") for name, value in content.items()}
 
-    size = job["batch_size"]
+    size = job.batch_size
     rows = {name: len(tensor) for name, tensor in tensors.items() if tensor.dim()}
     if size:
         for name, count in rows.items():

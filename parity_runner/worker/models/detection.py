@@ -8,14 +8,14 @@ import torch
 
 from ..protocol.errors import SetupError
 from .data import batch_size_of, read_pixels, tensors_batch
-from .source import Batch
+from .source import Batch, JobAtStep
 
 OBJECTS_PER_IMAGE = 3
 
 
-def detection_batch(net: Any, shape: tuple[int, ...], args: dict[str, Any], job: dict[str, Any]) -> Batch:
+def detection_batch(net: Any, shape: tuple[int, ...], args: dict[str, Any], job: JobAtStep) -> Batch:
     """`args` are those that the model was built with. It normalises its images by itself."""
-    source = job["data"]["source"]
+    source = job.data.source
     if source == "random":
         pixels = torch.rand(batch_size_of(job), *shape)
     elif source == "tensors":
@@ -26,7 +26,7 @@ def detection_batch(net: Any, shape: tuple[int, ...], args: dict[str, Any], job:
     else:
         pixels, _ = read_pixels(shape, job)
     images = [image.clone() for image in pixels]
-    if job["mode"] != "train":
+    if job.mode != "train":
         return Batch((images,), size=len(images))
     return Batch((images, [_objects(net, image, args) for image in images]), size=len(images))
 

@@ -9,10 +9,11 @@ import torch
 
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
+from ..protocol.schema import Model
 from . import layer_zoo, small_nets
 from .data import Sample, batch_size_of, sample_batch
 from .losses import classification_loss
-from .source import Batch, Source, copied_source
+from .source import Batch, JobAtStep, Source, copied_source
 
 NETS = {
     "mnist_mlp": small_nets.MnistMlp,
@@ -23,11 +24,11 @@ NETS = {
 DIGIT = Sample((1, 28, 28), classes=10)
 
 
-def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
+def load(model: Model, job: JobAtStep) -> Source:
     """`image_size` is ignored, so that one sweep can hold these and torchvision's nets on small images."""
-    name = model["name"]
-    if model["args"]:
-        raise SetupError(f"{name} takes no model.args, but was given {', '.join(model['args'])}.")
+    name = model.name or ""
+    if model.args:
+        raise SetupError(f"{name} takes no model.args, but was given {', '.join(model.args)}.")
     if name == "layers":
         return _layers(job)
     net = NETS[name]
@@ -40,8 +41,8 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     )
 
 
-def _layers(job: dict[str, Any]) -> Source:
-    if job["data"]["source"] != "random":
+def _layers(job: JobAtStep) -> Source:
+    if job.data.source != "random":
         raise SetupError("model=layers makes an input for each layer, so it takes no data.")
     with as_setup_error(f"torch {torch.__version__} lacks a layer of model=layers"):
         model, size = layer_zoo.Layers(), batch_size_of(job)

@@ -16,11 +16,12 @@ import torch
 
 from ..protocol.error_hints import as_setup_error, did_you_mean
 from ..protocol.errors import SetupError
+from ..protocol.schema import Model
 from . import closure
 from .data import DEFAULT_BATCH_SIZE, Sample, sample_batch, sample_shape, tensors_batch
 from .functions import as_module, guarded_loss
 from .seeding import seed_everything
-from .source import Batch, Source, copied_source, ignoring_targets
+from .source import Batch, JobAtStep, Source, copied_source, ignoring_targets
 from .tensor_files import existing_path
 from .text import tokenized_prompts
 
@@ -38,12 +39,12 @@ model = model_file.build(**{args!r})"""
 _model_folders: set[Path] = set()
 
 
-def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
-    path = existing_path(model["path"], "model.path")
+def load(model: Model, job: JobAtStep) -> Source:
+    path = existing_path(model.path, "model.path")
     file = _import_file(path)
-    seed_everything(job["seed"])  # whether or not the import ran just now, and whatever it drew
+    seed_everything(job.seed)  # whether or not the import ran just now, and whatever it drew
     with as_setup_error(f"build() of {path.name} failed", str(path)):
-        built = _function(file, "build")(**model["args"])
+        built = _function(file, "build")(**model.args)
     if built is None:
         raise SetupError(f"build() in {path} returned None. It must return a module or a function.")
 
@@ -54,7 +55,7 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
         model=module,
         make_batch=lambda: _batch(file, model, job, takes_labels),
         loss=loss if loss is None or takes_labels else ignoring_targets(loss),
-        recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model["args"])
+        recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model.args)
         + _closure_recipe(module, built),
         make_optimizer=lambda **args: _own_optimizer(file, module, args),
     )
@@ -141,8 +142,8 @@ def _required_arguments(function: Callable[..., Any]) -> int:
     )
 
 
-def _batch(file: ModuleType, model: dict[str, Any], job: dict[str, Any], takes_labels: bool) -> Batch:
-    source = job["data"]["source"]
+def _batch(file: ModuleType, model: Model, job: JobAtStep, takes_labels: bool) -> Batch:
+    source = job.data.source
     if source == "tensors":
         batch = tensors_batch(job, takes_labels)
     elif source == "text":
@@ -150,12 +151,12 @@ def _batch(file: ModuleType, model: dict[str, Any], job: dict[str, Any], takes_l
             tokenizer = _function(file, "tokenizer")()
         inputs = tokenized_prompts(tokenizer, job)
         batch = Batch((), inputs, size=len(inputs["input_ids"]))
-    elif model["input_shape"]:
+    elif model.input_shape:
         batch = sample_batch(Sample(sample_shape(model, job, ())), job)
     elif source == "random":
-        batch = _own_batch(file, job["batch_size"], job["step"])
+        batch = _own_batch(file, job.batch_size, job.step)
     else:
-        own = _own_batch(file, None, job["step"])
+        own = _own_batch(file, None, job.step)
         if own.kwargs or len(own.args) != 1 or not isinstance(own.args[0], torch.Tensor):
             raise SetupError(f"data={source} needs a model of one input, but inputs() gives it others.")
         batch = sample_batch(Sample(sample_shape(model, job, tuple(own.args[0].shape[1:]))), job)

@@ -7,9 +7,10 @@ from typing import Any
 
 from ..protocol.error_hints import as_setup_error, require
 from ..protocol.errors import SetupError
+from ..protocol.schema import Model
 from .hf_inputs import hf_batch, label_kind
 from .losses import logits_loss
-from .source import Source
+from .source import JobAtStep, Source
 
 RECIPE = """\
 import transformers
@@ -18,15 +19,15 @@ config.use_cache = config.get_text_config().use_cache = False
 model = transformers.{architecture}(config)"""
 
 
-def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
+def load(model: Model, job: JobAtStep) -> Source:
     transformers = require("transformers", "model=hf")
     transformers.logging.disable_progress_bar()
-    folder = Path(model["name"]).expanduser()
-    name = str(folder.absolute()) if folder.is_dir() else model["name"]
-    args = model["args"]
+    folder = Path(model.name or "").expanduser()
+    name = str(folder.absolute()) if folder.is_dir() else model.name or ""
+    args = model.args
     if "trust_remote_code" in args:
         raise SetupError("model=hf never runs a repository's code. Load such a model through model=file.")
-    with as_setup_error(f"Cannot load the configuration of {model['name']}"):
+    with as_setup_error(f"Cannot load the configuration of {model.name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **args)
     is_classifier = "ForSequenceClassification" in str(config.architectures)
     if is_classifier and getattr(config, "pad_token_id", 0) is None:
@@ -35,9 +36,9 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     # A cache is an opaque object among the outputs, and one step has no use for it.
     config.use_cache = config.get_text_config().use_cache = False
 
-    pretrained = model["pretrained"] and not model["weights"]
+    pretrained = model.pretrained and not model.weights
     hint = " with its weights (model.pretrained=false takes random ones)" if pretrained else ""
-    with as_setup_error(f"Cannot load {model['name']}{hint}"):
+    with as_setup_error(f"Cannot load {model.name}{hint}"):
         architecture = _architecture(transformers, config)
         as_stored = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": "auto"}
         net = (

@@ -11,8 +11,9 @@ from ..protocol.error_hints import as_setup_error, require, unknown_choice
 from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
 from ..protocol.messages import OP_TABLE
+from ..protocol.schema import Model
 from . import op_samples
-from .source import Batch, Source, copied_source
+from .source import Batch, JobAtStep, Source, copied_source
 
 # These read memory beyond their inputs' values, need a GPU, take sparse tensors, or depend on the dtype.
 _LEFT_OUT = re.compile("empty|resize|partial_views|jiterator|sparse|nextafter|^(c?half|bfloat16|c?float)$")
@@ -34,20 +35,20 @@ def _is_checkable(info: Any) -> bool:
     return info.supports_dtype(torch.float64, "cpu") and not _LEFT_OUT.search(info.full_name)
 
 
-def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
-    ops, name = checkable_ops(), model["name"]
+def load(model: Model, job: JobAtStep) -> Source:
+    ops, name = checkable_ops(), model.name
     if name not in ops:
         raise unknown_choice("op with a float64 form on the CPU: model.name", name, ops)
-    if job["data"]["source"] != "random" or job["batch_size"] or model["args"]:
+    if job.data.source != "random" or job.batch_size or model.args:
         raise SetupError("model=op runs torch's own samples, so it takes no data, batch_size or model.args.")
-    dtype = getattr(torch, job["dtype"] if job["dtype"] in FORMATS else "float32")
+    dtype = getattr(torch, job.dtype if job.dtype in FORMATS else "float32")
     # Where the CPU lacks the op in that dtype, it often cannot make the samples in it either.
     dtype = dtype if ops[name].supports_dtype(dtype, "cpu") else torch.float32
-    with as_setup_error(f"torch cannot make samples of {name} in {job['dtype']}"):
+    with as_setup_error(f"torch cannot make samples of {name} in {job.dtype}"):
         module = op_samples.OpSamples(ops[name], dtype)
     samples: dict[str, Any] = dict(module.named_children())
     if not samples:
-        raise SetupError(f"torch has no sample of {name} that gives values to compare in {job['dtype']}.")
+        raise SetupError(f"torch has no sample of {name} that gives values to compare in {job.dtype}.")
     batch = Batch(({label: sample.tensors for label, sample in samples.items()},))
     recipe = _RECIPE.format(definitions=copied_source(op_samples), table=OP_TABLE, name=name, dtype=dtype)
     has_backward = any(any(sample.differentiable) for sample in samples.values())

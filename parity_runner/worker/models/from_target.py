@@ -8,19 +8,20 @@ from typing import Any
 from ..base import compat
 from ..protocol.error_hints import as_setup_error, require, unknown_choice
 from ..protocol.errors import SetupError
+from ..protocol.schema import Model
 from .data import Sample, sample_batch, sample_shape
 from .functions import as_module
-from .source import Batch, Source
+from .source import Batch, JobAtStep, Source
 
 
-def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
+def load(model: Model, job: JobAtStep) -> Source:
     imports: list[str] = []
-    built, expression = _instantiate({"_target_": model["_target_"], **model["args"]}, imports)
+    built, expression = _instantiate({"_target_": model._target_, **model.args}, imports)
 
     def make_batch() -> Batch:
-        if not (model["input_shape"] or job["image_size"] or job["data"]["source"] == "tensors"):
+        if not (model.input_shape or job.image_size or job.data.source == "tensors"):
             raise SetupError(
-                f"{model['_target_']} does not say what input it takes. Give the shape of one sample, "
+                f"{model._target_} does not say what input it takes. Give the shape of one sample, "
                 "as in model.input_shape=[3,32,32], or use data=tensors."
             )
         return sample_batch(Sample(sample_shape(model, job, (3, 0, 0))), job)

@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.error_hints import as_setup_error, require, unknown_choice
+from ..protocol.schema import Model
 from .data import Sample, sample_batch, sample_shape
 from .losses import classification_loss
-from .source import Source
+from .source import JobAtStep, Source
 
 
-def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
+def load(model: Model, job: JobAtStep) -> Source:
     timm = require("timm", "model=timm")
-    name = _full_name(timm, model["name"])
-    pretrained = model["pretrained"] and not model["weights"]
-    args = dict(model["args"])
-    if job["image_size"] and _has_fixed_size(timm, name):
-        args.setdefault("img_size", job["image_size"])
+    name = _full_name(timm, model.name or "")
+    pretrained = model.pretrained and not model.weights
+    args = dict(model.args)
+    if job.image_size and _has_fixed_size(timm, name):
+        args.setdefault("img_size", job.image_size)
     hint = " with its weights (model.pretrained=false takes random ones)" if pretrained else ""
-    with as_setup_error(f"Cannot load timm's {model['name']}{hint}"):
+    with as_setup_error(f"Cannot load timm's {model.name}{hint}"):
         net = timm.create_model(name, pretrained=pretrained, **args)
 
     config = net.pretrained_cfg

@@ -8,35 +8,36 @@ from typing import Any, Callable, Iterator
 
 from ..protocol.error_hints import as_setup_error, require, unknown_choice
 from ..protocol.errors import SetupError
+from ..protocol.schema import Model
 from .data import Sample, sample_batch, sample_shape
 from .detection import detection_batch
 from .losses import classification_loss, detection_loss
-from .source import Source
+from .source import JobAtStep, Source
 from .weights import names_a_file
 
 FAMILIES = ("detection", "segmentation", "video")
 INCEPTION_SIZE = 299
 
 
-def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
-    name = model["name"]
+def load(model: Model, job: JobAtStep) -> Source:
+    name = model.name
     zoo = require("torchvision.models", f"model={name}")
     builders = _builders(zoo)
     if name not in builders:
         raise unknown_choice("torchvision model", name, builders)
     family, builder = builders[name]
 
-    named = model["weights"] if model["weights"] and not names_a_file(model["weights"]) else None
+    named = model.weights if model.weights and not names_a_file(model.weights) else None
     args = {
         **_weights_args(zoo, name, family, builder, named),
         **_size_args(name, family, job),
-        **model["args"],
+        **model.args,
     }
     with as_setup_error(f"Cannot build {name}"), _without_scipy_initialiser(zoo, name):
         net = builder(**args)
 
     shape = sample_shape(model, job, _own_shape(zoo, name, family, net, named))
-    if name == "inception_v3" and net.aux_logits and job["mode"] == "train" and shape[-1] < INCEPTION_SIZE:
+    if name == "inception_v3" and net.aux_logits and job.mode == "train" and shape[-1] < INCEPTION_SIZE:
         raise SetupError(
             f"inception_v3's auxiliary head needs image_size={INCEPTION_SIZE} or more. "
             "For smaller images use mode=eval, or +model.args.aux_logits=false."
@@ -44,7 +45,7 @@ def load(model: dict[str, Any], job: dict[str, Any]) -> Source:
     path = ".".join(filter(None, ["torchvision.models", family, name]))
     recipe = f"import torchvision\nmodel = {path}(**{args!r})"
     if family == "detection":
-        loss = detection_loss if job["mode"] == "train" else None
+        loss = detection_loss if job.mode == "train" else None
         return Source(net, lambda: detection_batch(net, shape, args, job), loss, recipe)
     if family == "segmentation":
         return Source(net, lambda: sample_batch(Sample(shape), job), None, recipe)
@@ -89,9 +90,9 @@ def _weights_args(
     return {**args, "weights": member} if has_names else {**args, "pretrained": True}
 
 
-def _size_args(name: str, family: str, job: dict[str, Any]) -> dict[str, Any]:
+def _size_args(name: str, family: str, job: JobAtStep) -> dict[str, Any]:
     """For the models that fix their image size when they are built."""
-    size = job["image_size"]
+    size = job.image_size
     if size and name.startswith("vit_"):
         return {"image_size": size}
     if size and name.startswith("maxvit_"):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
+from ..protocol.schema import Data, Model
 from .data import (
     IGNORED_LABEL,
     Sample,
@@ -18,7 +20,7 @@ from .data import (
     sample_shape,
     tensors_batch,
 )
-from .source import Batch
+from .source import Batch, JobAtStep
 from .text import tokenized_prompts
 
 # What a head predicts, by the end of its class's name.
@@ -43,9 +45,9 @@ def label_kind(net: Any) -> str | None:
     return None if kind and kind.startswith("class") and net.config.num_labels < 2 else kind
 
 
-def hf_batch(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> Batch:
+def hf_batch(net: Any, name: str, model: Model, job: JobAtStep) -> Batch:
     kind = label_kind(net)
-    if job["data"]["source"] == "tensors":
+    if job.data.source == "tensors":
         batch = tensors_batch(job, takes_labels=True)
         if len(batch.args) > 1:
             raise SetupError(f"Name the tensors in data.path as the model does, as in {net.main_input_name}.")
@@ -54,11 +56,7 @@ def hf_batch(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) ->
     else:
         inputs, labels = _encoder_inputs(net, name, model, job), None
 
-    if (
-        job["data"]["source"] == "text"
-        and kind in ("token", "next_token")
-        and not net.config.is_encoder_decoder
-    ):
+    if job.data.source == "text" and kind in ("token", "next_token") and not net.config.is_encoder_decoder:
         labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, IGNORED_LABEL)
     size = len(next(iter(inputs.values())))
     has_decoder = net.config.is_encoder_decoder and _takes(net, "decoder_input_ids")
@@ -67,7 +65,7 @@ def hf_batch(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) ->
             inputs["decoder_input_ids"] = _shifted_right(labels, net.config)
         else:
             decoder = _text_config(net, decoder=True)
-            inputs["decoder_input_ids"] = _tokens(decoder, size, model["sequence_length"])
+            inputs["decoder_input_ids"] = _tokens(decoder, size, model.sequence_length)
     return Batch((), inputs, _labels(net, kind, inputs, labels) if kind else None, size)
 
 
@@ -81,32 +79,32 @@ def _shifted_right(labels: torch.Tensor, config: Any) -> torch.Tensor:
     return tokens.masked_fill(tokens == IGNORED_LABEL, getattr(config, "pad_token_id", None) or 0)
 
 
-def _encoder_inputs(net: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
+def _encoder_inputs(net: Any, name: str, model: Model, job: JobAtStep) -> dict[str, Any]:
     config, main = net.config, net.main_input_name
     if main == "pixel_values":
         inputs: dict[str, Any] = {main: _pixels(config, name, model, job)}
-        if job["image_size"] and _takes(net, "interpolate_pos_encoding"):
+        if job.image_size and _takes(net, "interpolate_pos_encoding"):
             inputs["interpolate_pos_encoding"] = True
         return inputs
-    if main == "input_ids" and job["data"]["source"] == "text":
+    if main == "input_ids" and job.data.source == "text":
         inputs = _prompts(net, name, job)
         if _has_two_towers(net):
-            beside = {**job, "data": {"source": "random"}, "batch_size": len(inputs[main])}
+            beside = replace(job, data=Data("random"), batch_size=len(inputs[main]))
             inputs["pixel_values"] = _pixels(config, name, model, beside)
         return inputs
     if main == "input_ids":
-        inputs = _text(net, batch_size_of(job), model["sequence_length"])
+        inputs = _text(net, batch_size_of(job), model.sequence_length)
         if _has_two_towers(net):
             return {**inputs, "pixel_values": _pixels(config, name, model, job)}
-        if job["data"]["source"] == "random":
+        if job.data.source == "random":
             return inputs
-        raise SetupError(f"{model['name']} takes tokens, not images. Use data=random, text or tensors.")
+        raise SetupError(f"{model.name} takes tokens, not images. Use data=random, text or tensors.")
 
     if main == "input_values":
         own: tuple[int, ...] = (AUDIO_SAMPLES,)
     elif main == "input_features" and hasattr(config, "max_source_positions"):
         own = (config.num_mel_bins, 2 * config.max_source_positions)
-    elif model["input_shape"]:
+    elif model.input_shape:
         own = ()
     else:
         raise SetupError(
@@ -121,7 +119,7 @@ def _has_two_towers(net: Any) -> bool:
     return hasattr(net.config, "vision_config") and label_kind(net) is None
 
 
-def _prompts(net: Any, name: str, job: dict[str, Any]) -> dict[str, Any]:
+def _prompts(net: Any, name: str, job: JobAtStep) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
     with as_setup_error(f"Cannot load the tokenizer of {name}"):
@@ -159,11 +157,11 @@ def _tokens(config: Any, size: int, length: int) -> torch.Tensor:
     return choices[torch.randint(len(choices), (size, length))]
 
 
-def _pixels(config: Any, name: str, model: dict[str, Any], job: dict[str, Any]) -> torch.Tensor:
+def _pixels(config: Any, name: str, model: Model, job: JobAtStep) -> torch.Tensor:
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     size = getattr(vision, "image_size", None) or 224
     own = (getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-    mean_std = None if job["data"]["source"] == "random" else _mean_std(name)
+    mean_std = None if job.data.source == "random" else _mean_std(name)
     return sample_batch(Sample(sample_shape(model, job, own), mean_std=mean_std), job).args[0]
 
 

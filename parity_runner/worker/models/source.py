@@ -11,6 +11,14 @@ from typing import Any, Callable
 import torch
 
 from ..protocol.keys import Key
+from ..protocol.schema import Job
+
+
+@dataclass
+class JobAtStep(Job):
+    """A loader's own copy of the job, in which it finds the step whose batch is wanted."""
+
+    step: int = 1
 
 
 @dataclass

@@ -27,7 +27,8 @@ torch.save(contents, sys.argv[2], _use_new_zipfile_serialization=False)"""
 _SHARDS = ".index.json"  # the ending of a list of shards, as Hugging Face writes it
 
 
-def existing_path(text: str, key: str) -> Path:
+def existing_path(text: str | None, key: str) -> Path:
+    assert text is not None
     path = Path(text).expanduser().absolute()
     if path.exists():
         return path

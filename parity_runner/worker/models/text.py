@@ -9,12 +9,13 @@ import torch
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
 from .data import rows_for
+from .source import JobAtStep
 from .tensor_files import existing_path
 
 
-def tokenized_prompts(tokenizer: Any, job: dict[str, Any]) -> dict[str, torch.Tensor]:
+def tokenized_prompts(tokenizer: Any, job: JobAtStep) -> dict[str, torch.Tensor]:
     """One prompt on each line: all of them, or `batch_size` of them. They are padded, and never cut."""
-    path, size = existing_path(job["data"]["path"], "data.path"), job["batch_size"]
+    path, size = existing_path(job.data.path, "data.path"), job.batch_size
     with as_setup_error(f"Cannot read {path} as UTF-8 text"):
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     prompts = [line for line in lines if line.strip()]

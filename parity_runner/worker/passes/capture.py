@@ -37,7 +37,7 @@ def record(
 ) -> Digests:
     """Record one step, running each of `units` as one program. Its calls go to `logs`, even if it raises."""
     placed = stepper.placed
-    with Writer(folder, placed.job["max_trace_gb"]) as writer:
+    with Writer(folder, placed.job.max_trace_gb) as writer:
         recorder = new_recorder(writer)
         observer = stepper.observer(recorder, units)
         writer.note(
@@ -71,7 +71,7 @@ def record(
         for call in observer.calls:
             recorder.note_ops(call)
         digests = results.digests()
-        if placed.setup["autocast"] and not placed.execution.sees_ops and ROOT not in units:
+        if placed.setup.autocast and not placed.execution.sees_ops and ROOT not in units:
             for call in _eager_calls(stepper):
                 if call.is_leaf and call.id in logs[folder]:
                     writer.note(call=call.id, leaves_autocast=call.leaves_autocast)
@@ -133,9 +133,9 @@ def locate_variation(stepper: Stepper, recording: Recording) -> list[Variation]:
     for _ in _further_runs(stepper):
         replayer = Replayer(recording, compare, is_reference=False)
         stepper.run_step(stepper.observer(replayer, recording.header.units))
-    most = stepper.placed.job["repeats"]
+    most = stepper.placed.job.repeats
     return [Variation(key, min(len(others) + 1, most), spread[key]) for key, others in values.items()]
 
 
 def _further_runs(stepper: Stepper) -> range:
-    return range(max(stepper.placed.job["repeats"] - 1, 2))
+    return range(max(stepper.placed.job.repeats - 1, 2))

@@ -121,7 +121,7 @@ class FreeRun:
             rows.append(_row(key, recorded.get(key._replace(module=STEP)), dense(self._results[key])))
         rows = [row for row in rows if row.key.role != "param_grad" or row.key.name in compared]
         for row in (row for row in rows if row.key.role in GRADIENT_ROLES):
-            row.max_abs /= self._placed.job["loss_scale"] or 1
+            row.max_abs /= self._placed.job.loss_scale or 1
         losses = [
             float(on_cpu(side[_LOSS])) for side in (plain, results) if _LOSS in {*plain.entries} & {*results}
         ]

@@ -16,7 +16,7 @@ _LINES_PER_MOVE = 10  # of a recording's index. A pass writes far fewer.
 def moves_needed(stepper: Stepper, at_most: int) -> int | None:
     """By this side's own step. None if it needs more, or raises."""
     placed, journal = stepper.placed, stepper.journal
-    stepper = replace(stepper, widens=placed.setup["dtype"] == "float64", most_moves=at_most)
+    stepper = replace(stepper, widens=placed.setup.dtype == "float64", most_moves=at_most)
     began = journal.moves
     failure = failure_of(stepper, lambda: stepper.run_step(stepper.observer(Listener(), ())))
     needed = journal.moves - began

@@ -24,7 +24,7 @@ def is_upset(placed: PlacedModel, found: Measurement | None) -> bool:
     """Whether two runs of one side are further apart than two kernels would be."""
     if found is None or found.non_finite or found.differing:
         return True
-    return found.rms > min(_UNITS * FORMATS[placed.setup["autocast"] or placed.dtype].unit, 0.05)
+    return found.rms > min(_UNITS * FORMATS[placed.setup.autocast or placed.dtype].unit, 0.05)
 
 
 def leave_raising_modules_alone(stepper: Stepper, observed_run: Callable[[], Any]) -> bool:

@@ -23,7 +23,7 @@ _ALLOWED_IN_FLOAT32, _ALLOWED_IN_NARROW = 0.01, 0.1
 def check_masks(stepper: Stepper) -> MaskCheck | None:
     """None if the model draws nothing."""
     placed = stepper.placed
-    is_narrow = FORMATS[placed.setup["autocast"] or placed.dtype].unit > FORMATS["float32"].unit
+    is_narrow = FORMATS[placed.setup.autocast or placed.dtype].unit > FORMATS["float32"].unit
     allowed = _ALLOWED_IN_NARROW if is_narrow else _ALLOWED_IN_FLOAT32
     with placed.dropout_on():
         for _ in range(placed.execution.warm_up_runs(placed.setup)):
@@ -52,7 +52,7 @@ class _Slope:
             "param_grad": placed.parameters_in(placed.model),
             "grad_input": dict(nest.tensors_in(nest.packed(*placed.batch[:2]))),
         }
-        self.variables, self._gradients, scale = {}, {}, placed.job["loss_scale"] or 1
+        self.variables, self._gradients, scale = {}, {}, placed.job.loss_scale or 1
         for key, gradient in results.tensors.items():
             variable = variables.get(key.role, {}).get(key.name)
             if variable is not None and is_real(variable) and is_real(gradient):

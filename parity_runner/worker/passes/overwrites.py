@@ -78,7 +78,7 @@ def _across_calls(stepper: Stepper) -> Iterator[Overwrite]:
     if any(_distance(values, together[0].get(name)) for name, values in alone[0].items()):
         alone += [_copies(_first_call(stepper).backward()) for _ in range(_RUNS - 1)]
         together += [after_second_call() for _ in range(_RUNS - 1)]
-        for name in _spoilt(alone, together, stepper.placed.setup["autocast"] or stepper.placed.dtype):
+        for name in _spoilt(alone, together, stepper.placed.setup.autocast or stepper.placed.dtype):
             yield Overwrite(SAVED, "forward", f"{opening}, and so changes {name}.")
 
     first, second = _first_call(stepper), _Call(stepper, change)
@@ -94,7 +94,7 @@ class _Call:
     def __init__(self, stepper: Stepper, change: Change | None = None) -> None:
         self._stepper, placed = stepper, stepper.placed
         self._holders: dict[str, dict[str, torch.Tensor]] = {}
-        wants_backward = placed.job["backward"]
+        wants_backward = placed.job.backward
 
         def prepared(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if change and is_strided(tensor):
@@ -107,7 +107,7 @@ class _Call:
         arguments = nest.mapped(nest.packed(*placed.fresh_batch()[:2]), prepared)
         args, kwargs = nest.unpacked(arguments)
         with self._running("forward"), torch.set_grad_enabled(wants_backward):  # noqa: SIM117
-            with compat.autocast(placed.device, placed.setup["autocast"]):
+            with compat.autocast(placed.device, placed.setup.autocast):
                 output = placed.programs.for_call(CallId(ROOT, 0))(*args, **kwargs)
         self.inputs, self.outputs = _named("input", arguments), _named("output", output)
         # Other ones for other values, or a gradient that ignores the inputs would be overwritten with itself.

@@ -26,7 +26,7 @@ _LEAST_CHANGE, _UNITS = 1e-3, 4  # a kernel that adds in another order each time
 def first_other_result(stepper: Stepper) -> Recomputed | None:
     """The first op that is computed again, and gives what no such op gave in the forward pass."""
     placed, observer = stepper.placed, stepper.observer(Listener(), ())
-    allowed = max(_LEAST_CHANGE, _UNITS * FORMATS[placed.setup["autocast"] or placed.dtype].unit)
+    allowed = max(_LEAST_CHANGE, _UNITS * FORMATS[placed.setup.autocast or placed.dtype].unit)
     earlier: dict[Any, list[torch.Tensor]] = defaultdict(list)
     found: list[Recomputed] = []
 

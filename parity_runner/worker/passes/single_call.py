@@ -78,11 +78,11 @@ class SingleCall:
         placed.reset(call.module)
         with stepper.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
             as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
-            with compat.autocast(placed.device, call.autocast_under(placed.setup["autocast"])), as_it_ran:
+            with compat.autocast(placed.device, call.autocast_under(placed.setup.autocast)), as_it_ran:
                 output = call.module(*args, **kwargs)
             with compat.unobserved():
                 outputs = _made_with_gradient(output, given) if backward else {}
-                seeds = _seeds_for(outputs, call, recording, change, placed.job["gradient_layout"])
+                seeds = _seeds_for(outputs, call, recording, change, placed.job.gradient_layout)
                 copies = [seed.clone() for seed in seeds.values()]
             if seeds:
                 observer.begin_backward()

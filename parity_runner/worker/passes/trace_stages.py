@@ -89,7 +89,7 @@ class TraceStages:
         self._runs.unwatched = sorted(self._placed.unwatched)
         if runs_through and self._train():
             self._runs.strays = list(self._strays.rows.values()) if self._strays else None
-            if LAYERS in self._recorded and self._placed.job["repeats"] > 1 and self._may_vary():
+            if LAYERS in self._recorded and self._placed.job.repeats > 1 and self._may_vary():
                 self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
             self._find_declined()
         else:
@@ -182,7 +182,7 @@ class TraceStages:
         self._list_dropouts()
         self._list_draws()
         self._check_scatter(stepper)
-        if self._placed.job["check_overwrites"]:
+        if self._placed.job.check_overwrites:
             self._stage(kernel_checks.STAGE, "calling the model twice", self._find_overwrites)
         self._repeated = stepper
         if self._placed.source.seen and not self._stage(PLAIN, "running plainly", self._account_for_the_loop):
@@ -273,8 +273,8 @@ class TraceStages:
         return self._recorded[names[-1]]
 
     def _repeat(self, stepper: Stepper, observed: Digests) -> bool:
-        repeats = self._placed.job["repeats"]
-        is_wanted = any(self._placed.job[key] for key in ("end_to_end", "save_trace", "export_recorder"))
+        job = self._placed.job
+        repeats, is_wanted = job.repeats, bool(job.end_to_end or job.save_trace or job.export_recorder)
 
         def run(name: str) -> None:
             self._plain.append(self._run_plainly(stepper, name, keeps=is_wanted and not self._plain))
@@ -343,7 +343,7 @@ class TraceStages:
             self._runs.scatter = other_scatter(stepper)
 
         is_converted = not self._placed.execution.sees_ops or self._summary.side.self_compiled
-        if is_converted and self._placed.job["mode"] == "train" and not self._placed.source.seen:
+        if is_converted and self._placed.job.mode == "train" and not self._placed.source.seen:
             self._stage(SCATTER, "checking the strength of its dropout", run)
 
     def _find_overwrites(self) -> None:
@@ -355,7 +355,7 @@ class TraceStages:
 
         job = self._placed.job
         may_hide_draws = self._placed.dropout_rates or not self._placed.execution.sees_ops
-        if may_hide_draws and job["backward"] and job["mode"] == "train":
+        if may_hide_draws and job.backward and job.mode == "train":
             self._stage(MASKS, "checking dropout's masks", run)
         if MASKS in self._runs.failures:  # the weights that we moved may be the cause, so it is no crash
             self._runs.masks = MaskCheck(error=self._runs.failures.pop(MASKS).error.splitlines()[-1])

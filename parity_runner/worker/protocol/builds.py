@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from .schema import Job
 
 DRIVERS_PYTHON = "PARITY_RUNNER_PYTHON"  # a variable. A side with an old torch has that read its checkpoints.
 
-_OF_A_BUILD = ("python", "env", "imports")
-_OF_A_TRACE = ("save_trace", "load_trace", "export_recorder")  # whose other side is elsewhere, or later
 
-
-def may_differ(job: Mapping[str, Any]) -> bool:
-    reference = job["reference"]
-    return (
-        reference["model"] is not None
-        or any(job[key] != reference[key] for key in _OF_A_BUILD)
-        or any(job[key] for key in _OF_A_TRACE)
-    )
+def may_differ(job: Job) -> bool:
+    ours, theirs = ((side.python, side.env, side.imports) for side in (job, job.reference))
+    is_elsewhere = job.save_trace or job.load_trace or job.export_recorder  # one side, or it comes later
+    return job.reference.model is not None or ours != theirs or bool(is_elsewhere)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Sequence
 
 from .executions import EXECUTIONS
+from .schema import Setup
 
 # The best first.
 _WAYS = (
@@ -16,9 +17,9 @@ _WAYS = (
 )
 
 
-def draw_sharing(setups: Sequence[Mapping[str, Any]], can_watch_ops: bool) -> str:
+def draw_sharing(setups: Sequence[Setup], can_watch_ops: bool) -> str:
     """The best way that every side allows. The ops of a model that compiles itself cannot be watched."""
-    limits = [EXECUTIONS[setup["execution"]].draws for setup in setups]
-    limits += ["unfused" for setup in setups if setup["device"] != "cpu"]
+    limits = [EXECUTIONS[setup.execution].draws for setup in setups]
+    limits += ["unfused" for setup in setups if setup.device != "cpu"]
     limits += [] if can_watch_ops else ["off"]
     return max(limits, key=_WAYS.index)

@@ -9,16 +9,17 @@ import inspect
 import itertools
 import re
 import types
+from dataclasses import replace
 from typing import Any, Callable, Mapping, Sequence, Tuple
 
 from . import runtimes
 from .error_hints import require
 from .errors import SetupError
+from .schema import Setup
 
 _entries = itertools.count()
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
-Setup = Mapping[str, Any]
 Example = Callable[[], Tuple[Any, Any]]  # gives copies of a call's args and kwargs
 
 
@@ -113,16 +114,15 @@ class Compiled(Execution):
         return 2 if "mode" in given or "triton.cudagraphs" in given.get("options", ()) else 0
 
     def outside_backend(self, setup: Setup) -> str | None:
-        name = setup["compile"]["backend"]
+        name = setup.compile.backend
         return None if re.fullmatch("inductor|cudagraphs|(aot_)?eager.*", name) else name
 
 
 def _compile_arguments(setup: Setup) -> dict[str, Any]:
     """Those that are set."""
-    values = {name: setup["compile"].get(name) for name in ("backend", "mode", "options", "fullgraph")}
-    given = {name: value for name, value in values.items() if value}
-    if setup["compile"].get("dynamic") is not None:
-        given["dynamic"] = setup["compile"]["dynamic"]
+    given = {name: value for name, value in vars(setup.compile).items() if value and name != "dynamic"}
+    if setup.compile.dynamic is not None:
+        given["dynamic"] = setup.compile.dynamic
     if given["backend"] == "inductor" and "options" in given:
         given["options"] = _dotted(given["options"])
     return given
@@ -130,16 +130,14 @@ def _compile_arguments(setup: Setup) -> dict[str, Any]:
 
 def without_graphs(setup: Setup) -> Setup:
     """The same kernels with no CUDA graph, for a layer, whose replay would overwrite earlier results."""
-    given = setup["compile"]
-    changed = {
-        "backend": "aot_eager" if given["backend"] == "cudagraphs" else given["backend"],
-        "mode": _MODES_WITHOUT_GRAPHS.get(given["mode"], given["mode"]),
-    }
-    if given["backend"] == "inductor":
-        changed["options"] = {
-            n: value for n, value in _dotted(given["options"]).items() if n != "triton.cudagraphs"
-        }
-    return {**setup, "compile": {**given, **changed}}
+    given = replace(
+        setup.compile, mode=_MODES_WITHOUT_GRAPHS.get(setup.compile.mode or "", setup.compile.mode)
+    )
+    if given.backend == "inductor":
+        given.options = {n: value for n, value in _dotted(given.options).items() if n != "triton.cudagraphs"}
+    elif given.backend == "cudagraphs":
+        given.backend = "aot_eager"
+    return replace(setup, compile=given)
 
 
 def _dotted(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -174,10 +172,10 @@ class Exported(Execution):
             changed = list(exported.run_decompositions({}).graph_signature.buffers_to_mutate.values())
             if changed:
                 raise SetupError(
-                    f"execution={setup['execution']} keeps the model's buffers to itself, so the change to "
+                    f"execution={setup.execution} keeps the model's buffers to itself, so the change to "
                     f"`{changed[0]}` in train mode cannot be checked. Set mode=eval."
                 )
-        return self.build(exported, torch.device(setup["device"]))
+        return self.build(exported, torch.device(setup.device))
 
     def source(self, setup: Setup) -> str:
         program = f"{self._runtime.__name__}(torch.export.export(module, args, kwargs), torch.device(DEVICE))"
@@ -203,9 +201,8 @@ def avoids_cudnn_attention(setup: Setup) -> bool:
 
     It is left out only of an eager model, where the check of the usual kernels then covers it.
     """
-    switches = setup["determinism"]
-    is_asked = switches["deterministic_algorithms"] and switches["attention_backend"] is None
-    return bool(is_asked) and setup["device"] != "cpu" and EXECUTIONS[setup["execution"]].sees_ops
+    is_asked = setup.determinism.deterministic_algorithms and setup.determinism.attention_backend is None
+    return bool(is_asked) and setup.device != "cpu" and EXECUTIONS[setup.execution].sees_ops
 
 
 def _entry_to(module: Any) -> Callable[..., Any]:

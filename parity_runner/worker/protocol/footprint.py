@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from .records import Config
+from .schema import Job, Setup
 
 # Paging costs time, and a smaller model's reference takes 2 GB at most without it.
 LARGE_MODEL = 1 << 27  # weights
@@ -15,10 +15,10 @@ LARGE_BATCH = 1 << 22  # values. A convolutional net's trace then takes several 
 VALUES_PER_TOKEN = 256  # what an integer input counts for, since each becomes a vector
 
 
-def can_page(reference: Config, job: Config) -> bool:
+def can_page(reference: Setup, job: Job) -> bool:
     """Training changes every weight, and a compiled program reads them without ops."""
-    trains = job["steps"] > 1 or job["optimizer"]["name"] not in (None, "none")
-    how = [reference[key] for key in ("device", "dtype", "execution", "memory_format")]
+    trains = job.steps > 1 or job.has_optimizer
+    how = [reference.device, reference.dtype, reference.execution, reference.memory_format]
     return how == ["cpu", "float64", "eager", "contiguous"] and not trains
 
 

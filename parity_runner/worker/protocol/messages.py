@@ -29,7 +29,6 @@ from .measurements import (
 from .records import (
     BuiltWeights,
     CallRecord,
-    Config,
     Description,
     Failure,
     Loaded,
@@ -39,6 +38,7 @@ from .records import (
     Size,
     UpdateHeader,
 )
+from .schema import Determinism, Job, Model, Optimizer, Setup
 
 Reply = TypeVar("Reply")
 REQUESTS: Dict[str, Any] = {}
@@ -121,9 +121,9 @@ class RunScript(Request[ScriptEnd]):
 @dataclass
 class Open(Request[Description]):
     activity = "building the model"
-    job: Config
-    setup: Config
-    model: Config
+    job: Job
+    setup: Setup
+    model: Model
 
 
 @dataclass
@@ -131,9 +131,9 @@ class Rehearse(Request[Optional[Size]]):
     """Of a new worker that has built no model. None if the model cannot be built without values."""
 
     activity = "estimating the job's size"
-    job: Config
+    job: Job
     imports: List[str]
-    model: Config
+    model: Model
 
 
 @dataclass
@@ -141,7 +141,7 @@ class ListInputs(Request[Dict[str, int]]):
     """Of a new worker: how many dimensions each input tensor has."""
 
     activity = "listing the model's inputs"
-    job: Config
+    job: Job
 
 
 @dataclass
@@ -186,17 +186,17 @@ class Prepare(Request[bool]):
     shared: List[str]  # the candidate's parameters and buffers
 
     @classmethod
-    def between(cls, trace: str, candidate: Description, reference: Config, can_watch_ops: bool) -> "Prepare":
+    def between(cls, trace: str, candidate: Description, reference: Setup, can_watch_ops: bool) -> "Prepare":
         """`reference` is that side's set-up, and `can_watch_ops` is said of its release."""
         setups = [candidate.setup, reference]
         return cls(
             trace,
-            dtypes=[setup["dtype"] for setup in setups],
+            dtypes=[setup.dtype for setup in setups],
             built_dtypes=candidate.built_dtypes,
             draws=draw_sharing(
                 setups, candidate.can_watch_ops and can_watch_ops and not candidate.self_compiled
             ),
-            leaves_cpu=any(setup["device"] != "cpu" for setup in setups),
+            leaves_cpu=any(setup.device != "cpu" for setup in setups),
             shared=candidate.state or [],
         )
 
@@ -232,7 +232,7 @@ class RecordStep(Request[Optional[Failure]]):
 @dataclass
 class VariesWith(Request[Optional[bool]]):
     activity = "repeating under other switches"
-    determinism: Config
+    determinism: Determinism
     input_gradients: bool
 
 
@@ -240,7 +240,7 @@ class VariesWith(Request[Optional[bool]]):
 class CallsWithOtherOps(Request[List[CallId]]):
     activity = "running under other switches"
     recording: Recorded
-    determinism: Config
+    determinism: Determinism
 
 
 @dataclass
@@ -638,7 +638,7 @@ OPTIMIZER_FORMS = ("fused", "foreach", "capturable")  # settings that choose the
 @dataclass
 class BuildOptimizer(Request[None]):
     activity = "building the optimizer"
-    optimizer: Config
+    optimizer: Optimizer
     is_plain: bool  # with no fused or foreach kernels
 
 

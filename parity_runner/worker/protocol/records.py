@@ -9,9 +9,7 @@ from .formats import nominal
 from .kernel_checks import Overwrite
 from .keys import ROOT, CallId, Key
 from .measurements import Draws, Dropout, MaskCheck, Scatter, TensorRow, Variation
-
-# A section of the user's config, as `config/schema.py` describes it.
-Config = Dict[str, Any]
+from .schema import Job, Setup
 
 
 def releases_differ(ours: Dict[str, Any], theirs: Dict[str, Any]) -> bool:
@@ -129,7 +127,7 @@ class UpdateHeader:
 class Origin:
     """The job that a trace was recorded for, to be checked against a later one."""
 
-    job: Config
+    job: Job
     model_label: str
     model_digest: Optional[str]
 
@@ -180,7 +178,7 @@ class BuiltWeights:
 class Description:
     """A side, once it has found its device and built its model."""
 
-    setup: Config
+    setup: Setup
     environment: Dict[str, Any]  # flat, for the report
     narrowed: Dict[str, float]  # the op families that could use TF32 as the job began
     can_watch_ops: bool
@@ -196,11 +194,11 @@ class Description:
 
     @property
     def dtype(self) -> str:
-        return nominal(self.setup["dtype"], self.built_dtypes.values())
+        return nominal(self.setup.dtype, self.built_dtypes.values())
 
     @property
     def execution(self) -> Execution:
-        return EXECUTIONS[self.setup["execution"]]
+        return EXECUTIONS[self.setup.execution]
 
     def is_another_release_than(self, other: "Description") -> bool:
         return releases_differ(self.environment, other.environment)
@@ -208,12 +206,12 @@ class Description:
     @property
     def is_arbiter(self) -> bool:
         """Whether it computes so exactly that it can stand for the truth."""
-        return self.setup["dtype"] == "float64" and self.execution.sees_ops
+        return self.setup.dtype == "float64" and self.execution.sees_ops
 
     @property
     def takes_experiments(self) -> bool:
         """Whether it has digits enough to show a jitter apart from its own round-off."""
-        return self.setup["dtype"] in ("float64", "float32") and self.execution.sees_ops
+        return self.setup.dtype in ("float64", "float32") and self.execution.sees_ops
 
 
 @dataclass

@@ -16,6 +16,7 @@ from ..base import devices
 from ..protocol.error_hints import as_setup_error, did_you_mean, require
 from ..protocol.errors import SetupError
 from ..protocol.formats import AS_BUILT
+from ..protocol.schema import Setup
 from .switches import current_values
 
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "lazy", "xla")
@@ -26,17 +27,17 @@ def import_all(modules: list[str]) -> None:
         require(module, f"imports=[{module}]")
 
 
-def resolve_device(setup: dict[str, Any]) -> torch.device:
+def resolve_device(setup: Setup) -> torch.device:
     """The device, ready for use and current. It never falls back to another."""
-    import_all(setup["imports"])
-    device = _parse(setup["device"])
+    import_all(setup.imports)
+    device = _parse(setup.device)
     with as_setup_error(f"torch {torch.__version__} cannot start device={device}"):
         devices.of(device).start()
     device = _select(device)
-    if setup["dtype"] != AS_BUILT:
-        _check_dtype(setup["dtype"], device)
-    if setup["autocast"]:
-        _check_autocast(setup["autocast"], device)
+    if setup.dtype != AS_BUILT:
+        _check_dtype(setup.dtype, device)
+    if setup.autocast:
+        _check_autocast(setup.autocast, device)
     return device
 
 
@@ -48,15 +49,15 @@ def versions() -> dict[str, Any]:
     return {**found, "platform": platform.platform()}
 
 
-def describe(setup: dict[str, Any]) -> dict[str, Any]:
+def describe(setup: Setup) -> dict[str, Any]:
     """Flat JSON. Call it inside `applied`, as it reads the switches' real values."""
-    device = torch.device(setup["device"])
+    device = torch.device(setup.device)
     cpu = getattr(torch.backends, "cpu", None)
     capability = devices.of(device).cuda_capability
     return {
         **versions(),
         "cpu_capability": cpu.get_cpu_capability() if cpu else None,
-        "device": setup["device"],
+        "device": setup.device,
         "device_name": _device_name(device),
         "cuda": torch.version.cuda,
         # Asking loads cuDNN and starts CUDA, which a run on another device should not pay for.

@@ -15,6 +15,7 @@ from ..protocol.error_hints import unknown_choice
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, TF32_UNIT
+from ..protocol.schema import Compile, Setup
 from . import attention, tf32
 
 with suppress(ImportError):  # torch 1.3 has it, but does not import it
@@ -29,10 +30,10 @@ _TUNING_OPTIONS = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise"
 
 
 @contextmanager
-def applied(setup: dict[str, Any]) -> Iterator[list[str]]:
+def applied(setup: Setup) -> Iterator[list[str]]:
     """Yields notes on what was asked for, matters on this device, and could not be done."""
-    wanted = {key: setup[key] for key in ("threads", "mkldnn", "legacy_executor")}
-    wanted.update(setup["determinism"])
+    wanted = {key: getattr(setup, key) for key in ("threads", "mkldnn", "legacy_executor")}
+    wanted.update(vars(setup.determinism))
     wanted = {key: value for key, value in wanted.items() if value is not None}
     if "attention_backend" in wanted:
         _check_attention_backend(wanted["attention_backend"], _device_type(setup))
@@ -44,8 +45,8 @@ def applied(setup: dict[str, Any]) -> Iterator[list[str]]:
         for key, value in wanted.items():
             if not SETTERS[key](value, undo) and _absence_matters(key, value, setup):
                 notes.append(f"torch {torch.__version__} has no switch for {key}={value}; it was left out.")
-        if EXECUTIONS[setup["execution"]].uses_inductor and "deterministic_algorithms" in wanted:
-            is_fixed = wanted["deterministic_algorithms"] and not _asks_for_tuning(setup["compile"])
+        if EXECUTIONS[setup.execution].uses_inductor and "deterministic_algorithms" in wanted:
+            is_fixed = wanted["deterministic_algorithms"] and not _asks_for_tuning(setup.compile)
             _set_attribute(compat.inductor_config(), "deterministic", is_fixed, undo)
         if wanted.get("deterministic_algorithms") and _device_type(setup) != "cpu":
             undo.enter_context(attention.repeatable_backward())
@@ -76,34 +77,34 @@ def current_values() -> dict[str, Any]:
     }
 
 
-def narrowed_by_switches(setup: dict[str, Any]) -> dict[str, float]:
+def narrowed_by_switches(setup: Setup) -> dict[str, float]:
     """The op families that may use TF32 on this device right now, with its unit round-off."""
-    applies = setup["dtype"] in ("float32", AS_BUILT) and devices.of(torch.device(setup["device"])).has_tf32
+    applies = setup.dtype in ("float32", AS_BUILT) and devices.of(torch.device(setup.device)).has_tf32
     return dict.fromkeys(tf32.families(), TF32_UNIT) if applies else {}
 
 
-def overruled(setup: dict[str, Any], before: dict[str, Any]) -> list[str]:
+def overruled(setup: Setup, before: dict[str, Any]) -> list[str]:
     """Notes on the switches that have changed from `before`, and that `applied` will set again."""
     now = current_values()
     return [
         f"The model's code sets {key}={now[key]} as it loads, and determinism.{key}={wanted} overrules that."
-        for key, wanted in setup["determinism"].items()
+        for key, wanted in vars(setup.determinism).items()
         if wanted is not None and now[key] != before[key]
     ]
 
 
-def _asks_for_tuning(compile: dict[str, Any]) -> bool:
+def _asks_for_tuning(compile: Compile) -> bool:
     """A deterministic Inductor tunes nothing, and would take ATen's kernels in place of those asked about."""
-    options = [name for name, value in (compile.get("options") or {}).items() if value]
+    options = [name for name, value in compile.options.items() if value]
     options += [name for name in _TUNING_OPTIONS if tf32.flag(compat.inductor_config(), name)]
-    return any("autotune" in name or "tuning" in name for name in (compile.get("mode") or "", *options))
+    return any("autotune" in name or "tuning" in name for name in (compile.mode or "", *options))
 
 
-def _device_type(setup: dict[str, Any]) -> str:
-    return setup["device"].partition(":")[0]
+def _device_type(setup: Setup) -> str:
+    return setup.device.partition(":")[0]
 
 
-def _absence_matters(key: str, value: Any, setup: dict[str, Any]) -> bool:
+def _absence_matters(key: str, value: Any, setup: Setup) -> bool:
     """A release that lacks a switch mostly lacks the feature too, which is as good as switching it off."""
     device = _device_type(setup)
     if key == "mkldnn":
@@ -114,7 +115,7 @@ def _absence_matters(key: str, value: Any, setup: dict[str, Any]) -> bool:
         return (
             device == "cuda"
             and not value
-            and bool({setup["dtype"], setup["autocast"]} & {"float16", "bfloat16", AS_BUILT})
+            and bool({setup.dtype, setup.autocast} & {"float16", "bfloat16", AS_BUILT})
         )
     return bool(value)
 
@@ -128,7 +129,7 @@ def _check_attention_backend(name: str, device: str) -> None:
         )
 
 
-def _too_late_for_workspace(value: str, setup: dict[str, Any]) -> bool:
+def _too_late_for_workspace(value: str, setup: Setup) -> bool:
     if _device_type(setup) != "cuda" or os.environ.get(CUBLAS_WORKSPACE) == value:
         return False
     return getattr(torch.cuda, "is_initialized", bool)() and torch.cuda.max_memory_allocated() > 0

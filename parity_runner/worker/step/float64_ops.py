@@ -10,6 +10,7 @@ import torch
 
 from ..base import compat, nest
 from ..base.recording import Recording
+from ..protocol.schema import Job
 
 _REFUSES_FLOAT64 = re.compile(r"\b(double|float\d*|dtype)\b", re.IGNORECASE)
 # The kernels whose 1/6 is a float32 constant in every dtype. torch's decompositions of them are exact.
@@ -51,11 +52,11 @@ class Float64Ops:
     A user's own op is left to raise: in float32 it would only be compared with itself.
     """
 
-    def __init__(self, in_float32: set[str], followed: Recording, job: dict[str, Any]) -> None:
+    def __init__(self, in_float32: set[str], followed: Recording, job: Job) -> None:
         """The ops that fall back to float32 are added to `in_float32`."""
         self._in_float32, self._followed = in_float32, followed
-        is_traced_only = job["execution"] == "compile" and "eager" in job["compile"]["backend"]
-        self._keeps_kernels = job["execution"] == "eager" or is_traced_only
+        is_traced_only = job.execution == "compile" and "eager" in job.compile.backend
+        self._keeps_kernels = job.execution == "eager" or is_traced_only
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name = compat.op_name(op)

@@ -28,6 +28,7 @@ from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, FORMATS, nominal
 from ..protocol.keys import LOSS
 from ..protocol.records import Loaded, Partners, Unmatched
+from ..protocol.schema import Job, Setup
 from . import placement, subclasses, workload
 from .batches import load_batch
 from .constants import is_statistic, vary_alone
@@ -40,20 +41,18 @@ from .snapshot import Snapshot
 
 
 class PlacedModel:
-    def __init__(
-        self, source: Source, setup: dict[str, Any], job: dict[str, Any], device: torch.device
-    ) -> None:
+    def __init__(self, source: Source, setup: Setup, job: Job, device: torch.device) -> None:
         self.source, self.model, self.setup, self.job, self.device = source, source.model, setup, job, device
-        self.execution, self.micro_batches = EXECUTIONS[setup["execution"]], setup["micro_batches"]
-        self._cast_to = None if setup["dtype"] == AS_BUILT else getattr(torch, setup["dtype"])
+        self.execution, self.micro_batches = EXECUTIONS[setup.execution], setup.micro_batches
+        self._cast_to = None if setup.dtype == AS_BUILT else getattr(torch, setup.dtype)
         subclasses.refuse_sharded(self.model)
         if self._cast_to:
             subclasses.convert_wrapped(self.model, self._cast_to)
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
-        self.loss = Loss(source.loss, job["seed"], job["loss_scale"], job["gradient_layout"])
+        self.loss = Loss(source.loss, job.seed, job.loss_scale, job.gradient_layout)
         self.built_dtypes = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
-        self.dtype = nominal(setup["dtype"], self.built_dtypes.values())
+        self.dtype = nominal(setup.dtype, self.built_dtypes.values())
         self.take_names(Partners({}, {}, compared=[name for name, _ in self.model.named_parameters()]))
         self.draws = "replayed"
         self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
@@ -126,7 +125,7 @@ class PlacedModel:
             )
         if placement.leave_gpus_out(self.model, self.device):
             self.note(f"DataParallel ran its module on the whole batch, on {self.device.type}.")
-        is_in_mode = self.model.training == (self.job["mode"] == "train")  # a frozen BatchNorm then stays so
+        is_in_mode = self.model.training == (self.job.mode == "train")  # a frozen BatchNorm then stays so
         is_in_mode |= self.source.keeps_mode
         with self.pager.active():  # eval() may cache something that it computes from a weight
             refuses_train = not is_in_mode and not placement.set_mode(self.model, not self.model.training)
@@ -157,7 +156,7 @@ class PlacedModel:
         header = stored.workload_header
         self._workload, self.own_input_gradients = stored, header.input_gradients
         self._set_by_mode = {}
-        self.seed, self.is_first_pass = seed_of_step(self.job["seed"], header.step), True
+        self.seed, self.is_first_pass = seed_of_step(self.job.seed, header.step), True
         if self.execution.keeps_shapes and self.first_batch is None:
             self.first_batch = self.batch
         self.batch = load_batch(stored, self.source, as_given=self._cast_to is None)
@@ -193,11 +192,11 @@ class PlacedModel:
         own = workload.state_of(self.model)
         state = workload.grouped(own, self.partners)
         for name in {*stored.workload_header.varied_alone, *self.partners.varied_alone} & set(state):
-            vary_alone(state[name][0], self.job["seed"])
+            vary_alone(state[name][0], self.job.seed)
         shared = {name: parts for name, parts in state.items() if name not in self.partners.kept}
         paged = page_weights(self.pager, shared, stored) if may_page else []
         state = {name: parts for name, parts in state.items() if name not in paged}
-        if self.setup["dtype"] == "float64":
+        if self.setup.dtype == "float64":
             self.unrounded_buffers = workload.rounded_buffers(self.model, stored.workload_header.dtypes)
         for tensor in own.values():
             tensor.data = tensor.data if self.pager.is_paged(tensor) else self._converted(tensor.data)
@@ -208,7 +207,7 @@ class PlacedModel:
             dtype = torch.complex128 if self.dtype == "float64" else torch.complex64
             return tensor.to(dtype) if self._cast_to else tensor
         tensor = tensor.to(self._cast_to) if self._cast_to and tensor.is_floating_point() else tensor
-        if self.setup["memory_format"] != "channels_last" or tensor.dim() not in (4, 5):
+        if self.setup.memory_format != "channels_last" or tensor.dim() not in (4, 5):
             return tensor
         if not hasattr(torch, "channels_last_3d"):
             raise SetupError(f"torch {torch.__version__} has no channels_last memory format.")
@@ -218,14 +217,14 @@ class PlacedModel:
 
     def fresh_batch(self, batch: Any = None) -> Any:
         """(args, kwargs, targets) on the device. A pass may overwrite them."""
-        layouts = InputLayouts(self.batch, self.job["input_layout"])
+        layouts = InputLayouts(self.batch, self.job.input_layout)
 
         def placed(name: str, tensor: torch.Tensor) -> torch.Tensor:
             converted = self._converted(tensor)
             device = torch.device("cpu") if name in self.inputs_on_cpu else self.device
             if not is_strided(tensor) or is_complex(tensor):
                 return converted.clone().to(device)
-            given = tensor if self.setup["memory_format"] == "contiguous" else converted
+            given = tensor if self.setup.memory_format == "contiguous" else converted
             stride, offset = layouts.of(name, given)
             return laid_out(converted, stride, converted.dtype, device, offset)
 
@@ -309,7 +308,7 @@ class PlacedModel:
         # cuDNN's RNNs draw from one state for the whole process, which cannot be saved and put back.
         has_rnn = any(isinstance(module, torch.nn.RNNBase) for module, _, _ in self.dropout_rates)
         torch.backends.cudnn.enabled &= not (
-            (has_rnn or self.has_fused_dropout) and self.job["model"]["source"] == "live"
+            (has_rnn or self.has_fused_dropout) and self.job.model.source == "live"
         )
         try:
             yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import traceback
+from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping
 
 import torch
@@ -14,6 +15,7 @@ from ..base.tensors import copy_on, digest, is_complex, is_strided
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS, Exported, without_graphs
 from ..protocol.keys import ROOT, CallId
+from ..protocol.schema import Setup
 from .exported_layers import ExportedLayers
 from .outside_backend import OutsideBackend
 
@@ -26,14 +28,14 @@ class Programs:
     def __init__(
         self,
         modules: Mapping[str, torch.nn.Module],
-        setup: dict[str, Any],
+        setup: Setup,
         device: torch.device,
         with_constants: bool = False,
     ) -> None:
         """`with_constants`, an exported layer holds its weights and buffers as the whole program does."""
         self._with_constants = with_constants
         self._modules, self._setup, self._device = modules, setup, device
-        self._execution = execution = EXECUTIONS[setup["execution"]]
+        self._execution = execution = EXECUTIONS[setup.execution]
         self._layers = ExportedLayers(execution, device) if isinstance(execution, Exported) else None
         self._converted: dict[Any, Callable[..., Any]] = {}
         self._first_forms: dict[CallId, Any] = {}
@@ -41,7 +43,8 @@ class Programs:
         name = execution.outside_backend(setup)
         self.outside_backend = OutsideBackend(name) if name else None
         if name:
-            self._setup = {**setup, "compile": {**setup["compile"], "backend": self.outside_backend}}
+            backend: Any = self.outside_backend  # torch takes a function in a name's place
+            self._setup = replace(setup, compile=replace(setup.compile, backend=backend))
         self._own_work: dict[str, list[bool]] | None = None  # by module, while the backend is probed
 
     def forget(self) -> None:
@@ -116,7 +119,7 @@ class Programs:
         # A translator fails after the model has run, and then fails on the same layer alone too.
         name = running[-1] if running else next(iter(self.unconverted), None)
         reason = str(causes[-1]).strip()[:_LONGEST_REASON]
-        return f"execution={self._setup['execution']} cannot take this model{self._place(name)}: {reason}"
+        return f"execution={self._setup.execution} cannot take this model{self._place(name)}: {reason}"
 
     def _place(self, name: str | None) -> str:
         if name is None:

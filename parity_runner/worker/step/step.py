@@ -84,7 +84,7 @@ class Stepper:
 
     def _differentiates(self, name: str, given: torch.Tensor) -> bool:
         is_wanted = self.input_gradients or name in self.placed.own_input_gradients
-        return is_wanted and self.placed.job["backward"] and is_inexact(given) and is_strided(given)
+        return is_wanted and self.placed.job.backward and is_inexact(given) and is_strided(given)
 
     def _was_float32(self, observer: Observer | None, tensor: torch.Tensor) -> bool:
         """By the tensor's own entry in the trace, or else by all the floats of the running call."""
@@ -129,16 +129,16 @@ class Stepper:
                 stack.enter_context(tf32.switched())
             if avoids_cudnn_attention(placed.setup):
                 stack.enter_context(attention.without_cudnn())
-            if placed.device.type == "cpu" and placed.job["device"] != "cpu":
+            if placed.device.type == "cpu" and placed.job.device != "cpu":
                 handlers.append(kept_on_cpu)
             if self.widens:
                 stack.enter_context(compat.keeping_math_attention())
                 widening = Widening(functools.partial(self._was_float32, observer))
                 stack.enter_context(widening.active())
                 handlers.insert(0, widening)
-            if observer and self.followed and is_eager and placed.setup["dtype"] == "float64":
+            if observer and self.followed and is_eager and placed.setup.dtype == "float64":
                 stack.enter_context(without_fast_path(observer, self.followed))
-            if self.followed and placed.setup["dtype"] == "float64":
+            if self.followed and placed.setup.dtype == "float64":
                 handlers.append(Float64Ops(placed.ops_in_float32, self.followed, placed.job))
             if self.followed and placed.pager.is_in_use:
                 rest = functools.partial(as_recorded, placed.pager, self.followed)
@@ -194,7 +194,7 @@ class Stepper:
         with_state: bool,
     ) -> Results:
         """Forward, loss and backward. Without `with_state`, the results leave the parameters out."""
-        placed, wants_backward = self.placed, self.placed.job["backward"]
+        placed, wants_backward = self.placed, self.placed.job.backward
         args, kwargs, targets = batch
         holders: dict[str, dict[str, torch.Tensor]] = {}
 
@@ -210,7 +210,7 @@ class Stepper:
         began = self.journal.moves
         with self.conditions(placed.model, observer, handlers), torch.set_grad_enabled(wants_backward):
             self.journal.write(call=[ROOT, 0], phase="forward")
-            with compat.autocast(placed.device, placed.setup["autocast"]):
+            with compat.autocast(placed.device, placed.setup.autocast):
                 output = model(*args, **kwargs)
                 loss = placed.loss(output, targets) if wants_backward else None
             devices.of(placed.device).finish_step()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import resource
+from dataclasses import replace
 from typing import Any, Iterator
 
 import torch
@@ -14,6 +15,7 @@ from ..models import Source, load_source
 from ..protocol import footprint
 from ..protocol.journal import Journal
 from ..protocol.records import Size
+from ..protocol.schema import Job, Model
 from .placement import set_mode
 
 _MOST_BYTES = 4 << 30  # for a rehearsal, whose model file may read a checkpoint all the same
@@ -52,20 +54,20 @@ def announcing_large_model(journal: Journal) -> Iterator[None]:
         yield
 
 
-def rehearse(model: dict[str, Any], job: dict[str, Any]) -> Size | None:
+def rehearse(model: Model, job: Job) -> Size | None:
     """Build the model and run it on the meta device, where tensors have no values. It spoils the process."""
     with contextlib.suppress(Exception), torch.device("meta"):
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
-        source = load_source({**model, "weights": None, "pretrained": False}, job)
+        source = load_source(replace(model, weights=None, pretrained=False), job)
         size = size_of(source.model)
-        if not (model["source"] == "hf" and model["pretrained"]):  # whose weights stay in their file
+        if not (model.source == "hf" and model.pretrained):  # whose weights stay in their file
             size.built_bytes = sum(p.numel() * p.element_size() for p in source.model.parameters())
         _count_activations(source, job, size)
         return size
     return None
 
 
-def _count_activations(source: Source, job: dict[str, Any], size: Size) -> None:
+def _count_activations(source: Source, job: Job, size: Size) -> None:
     """Only the modules' outputs count: what an op keeps besides depends on its device's kernel."""
     outputs: dict[int, torch.Tensor] = {}
     saved: dict[int, torch.Tensor] = {}
@@ -83,7 +85,7 @@ def _count_activations(source: Source, job: dict[str, Any], size: Size) -> None:
     # A model that reads a value stops there, and what came before still counts.
     noting_saved = torch.autograd.graph.saved_tensors_hooks(lambda t: note(t, saved), lambda t: t)
     with contextlib.suppress(Exception), noting_saved:
-        set_mode(source.model, job["mode"] == "train")
+        set_mode(source.model, job.mode == "train")
         for module in source.model.modules():
             module.register_forward_hook(note_outputs)
         batch = source.make_batch()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from ..protocol.errors import SetupError
 from ..protocol.keys import ROOT, Key
 from ..protocol.messages import Prepare
 from ..protocol.records import Partners, Unmatched
+from ..protocol.schema import Job
 from .batches import scaled_batch, store_batch
 from .constants import calibrate_batch_norm, is_statistic, variable_constants, vary_alike
 from .rounding import dtype_for, rounded
@@ -65,11 +66,9 @@ def gradient_of(name: str, parts: list[torch.Tensor], workload: Recording) -> to
     return gradient.reshape(stored["shape"]) if stored and has_other_rank else gradient
 
 
-def prepare(
-    source: Source, partners: Partners, job: dict[str, Any], request: Prepare, writer: Writer
-) -> Batch:
+def prepare(source: Source, partners: Partners, job: Job, request: Prepare, writer: Writer) -> Batch:
     """Store the state and a batch, both rounded so that either side can hold them."""
-    batch, state = scaled_batch(source, 1, job["input_scale"]), state_of(source.model)
+    batch, state = scaled_batch(source, 1, job.input_scale), state_of(source.model)
     refuse_sharded(source.model, (batch.args, batch.kwargs))
     # What we change must reach the other side, which may have computed weights of its own from these.
     shared = set() if source.seen else set(request.shared).difference(partners.kept)
@@ -81,7 +80,7 @@ def prepare(
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         notes.insert(0, f"Constants hide faults, so `{names[0]}`{others} got random values.")
     writer.note(varied=[partners.names.get(own, own) for own in varied], varied_alone=partners.varied_alone)
-    if job["input_scale"] != 1 and not any(
+    if job.input_scale != 1 and not any(
         is_inexact(t) for _, t in nest.tensors_in((batch.args, batch.kwargs))
     ):
         notes.append("input_scale has no effect: the model has no float input.")
@@ -102,18 +101,18 @@ def prepare(
 
 
 def _vary(
-    source: Source, changeable: Mapping[str, torch.Tensor], batch: Batch, job: dict[str, Any]
+    source: Source, changeable: Mapping[str, torch.Tensor], batch: Batch, job: Job
 ) -> tuple[list[str], list[str]]:
     """Returns the names of the constants that it changed, and notes."""
     constants = {name: changeable[name] for name in variable_constants(source, changeable)}
     parameters = {name: each for name, each in constants.items() if isinstance(each, torch.nn.Parameter)}
-    vary_alike(parameters, job["seed"])
+    vary_alike(parameters, job.seed)
     notes = []
-    if source.keeps_mode and source.model.training != (job["mode"] == "train"):
-        notes = [f"The candidate is in {job['mode']} mode, and the reference is not. `mode` would set both."]
-    elif job["mode"] == "eval":
+    if source.keeps_mode and source.model.training != (job.mode == "train"):
+        notes = [f"The candidate is in {job.mode} mode, and the reference is not. `mode` would set both."]
+    elif job.mode == "eval":
         notes = calibrate_batch_norm(source.model, changeable.values(), batch)
-    vary_alike({name: each for name, each in constants.items() if name not in parameters}, job["seed"] + 1)
+    vary_alike({name: each for name, each in constants.items() if name not in parameters}, job.seed + 1)
     return list(constants), notes
 
 

@@ -28,7 +28,7 @@ _WIDE_UNITS, _NARROW_UNITS = 64.0, 4.0  # by which round-off may part the sides'
 
 def finish_step(placed: PlacedModel, trainer: Trainer | None, folder: str) -> None:
     """As the candidate, after a plain run: update, store what is left, and go back for the experiments."""
-    with Writer(os.path.join(folder, trace.UPDATE), placed.job["max_trace_gb"]) as writer:
+    with Writer(os.path.join(folder, trace.UPDATE), placed.job.max_trace_gb) as writer:
         try:
             if trainer:
                 record_update(trainer, writer, placed.device)
@@ -37,7 +37,7 @@ def finish_step(placed: PlacedModel, trainer: Trainer | None, folder: str) -> No
                     writer.add(
                         workload.state_key(name), tensor, is_parameter=isinstance(tensor, torch.nn.Parameter)
                     )
-            dtype = narrowest(placed.dtype, placed.setup["autocast"] or placed.dtype)
+            dtype = narrowest(placed.dtype, placed.setup.autocast or placed.dtype)
             for key, tensor in _attributes(placed):
                 writer.add(key, tensor, computed_in=dtype)
             placed.keep_for_next_step()
@@ -68,7 +68,7 @@ def prepare_next(placed: PlacedModel, earlier: str, folder: str) -> None:
                 details = {name: entry[name] for name in ("is_parameter", "computed_in") if name in entry}
                 writer.add(key, left[key], **details)
         store_batch(
-            scaled_batch(placed.source, header.step + 1, placed.job["input_scale"]), header.dtypes, writer
+            scaled_batch(placed.source, header.step + 1, placed.job.input_scale), header.dtypes, writer
         )
 
 
@@ -80,7 +80,7 @@ def go_on(placed: PlacedModel, folder: str, is_candidate: bool) -> None:
         values = stored.get(workload.state_key(name))
         if values is not None and name not in placed.partners.kept:
             workload.load_into(name, parts, values)
-    if not is_candidate and placed.job["optimizer"]["name"] != "none":
+    if not is_candidate and placed.job.optimizer.name != "none":
         # An update raises each weight's version, which a cache may go by.
         with torch.no_grad():
             for parameter in filter(is_real, placed.model.parameters()):

@@ -14,24 +14,24 @@ from ..models.from_target import locate
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
 from ..protocol.messages import OPTIMIZER_FORMS
-from ..protocol.records import Config
+from ..protocol.schema import Optimizer
 
 _TARGETS = {"sgd": "torch.optim.SGD", "adam": "torch.optim.Adam", "adamw": "torch.optim.AdamW"}
 _DEFAULTS = {"sgd": {"lr": 1e-3}}  # old releases have none
 
 
-def build_optimizer(config: Config, source: Source, is_plain: bool) -> tuple[Any, Any]:
+def build_optimizer(config: Optimizer, source: Source, is_plain: bool) -> tuple[Any, Any]:
     """The optimizer, and its scheduler or None."""
-    args = {name: tuple(v) if isinstance(v, list) else v for name, v in config["args"].items()}
-    if config["name"] == "file":
+    args = {name: tuple(v) if isinstance(v, list) else v for name, v in config.args.items()}
+    if config.name == "file":
         optimizer, scheduler = _from_file(source, args)
     else:
-        target = config["_target_"] or _TARGETS[config["name"]]
+        target = config._target_ or _TARGETS[config.name or ""]
         args = {name: value for name, value in args.items() if not (is_plain and name in OPTIMIZER_FORMS)}
         constructor, scheduler = locate(target, [], "optimizer"), None
         with as_setup_error(f"Cannot build {target} in torch {torch.__version__}"):
             trained = [parameter for parameter in source.model.parameters() if parameter.requires_grad]
-            optimizer = constructor(trained, **{**_DEFAULTS.get(config["name"], {}), **args})
+            optimizer = constructor(trained, **{**_DEFAULTS.get(config.name or "", {}), **args})
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise SetupError(f"The optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
     if is_plain:

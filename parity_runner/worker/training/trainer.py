@@ -32,8 +32,8 @@ class Trainer:
         return cls(
             workload.grouped(trained, placed.partners),
             *build_optimizer(request.optimizer, placed.source, request.is_plain),
-            clip_grad_norm=placed.job["clip_grad_norm"],
-            loss_scale=placed.job["loss_scale"],
+            clip_grad_norm=placed.job.clip_grad_norm,
+            loss_scale=placed.job.loss_scale,
             is_plain=request.is_plain,
         )
 

@@ -1,17 +1,15 @@
 """Loads models as the worker does, for the tests of each source."""
 
-from dataclasses import asdict
-
-from parity_runner.config.schema import Data, Job, Model
 from parity_runner.worker.models import load_source
+from parity_runner.worker.protocol.schema import Data, Job, Model
 
 
 def load(data=("random", None), **keys):
     """`keys` are those of the model and of the job, mixed."""
     model = Model(**{key: keys.pop(key) for key in list(keys) if key in Model.__dataclass_fields__})
     model.path, model.weights = (value and str(value) for value in (model.path, model.weights))
-    job = asdict(Job(model=model, data=Data(data[0], data[1] and str(data[1])), **keys))
-    return load_source(job["model"], job)
+    job = Job(model=model, data=Data(data[0], data[1] and str(data[1])), **keys)
+    return load_source(model, job)
 
 
 def step(source):

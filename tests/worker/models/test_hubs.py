@@ -8,10 +8,10 @@ import torch
 from model_jobs import load, rebuilt, step
 from safetensors.torch import save_file
 
-from parity_runner.config.schema import Model
 from parity_runner.worker.models.tensor_files import read_tensors
 from parity_runner.worker.models.weights import load_weights
 from parity_runner.worker.protocol.errors import SetupError
+from parity_runner.worker.protocol.schema import Model
 
 timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")

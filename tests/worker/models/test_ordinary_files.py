@@ -10,9 +10,9 @@ from model_jobs import load
 from PIL import Image
 from safetensors.torch import save_file
 
-from parity_runner.config.schema import Model
 from parity_runner.worker.models.plain_safetensors import read_arrays
 from parity_runner.worker.protocol.errors import SetupError
+from parity_runner.worker.protocol.schema import Model
 
 ANY_INPUT = {"source": "target", "_target_": "torch.nn.Identity"}
 NET = {"source": "builtin", "name": "mnist_bn"}

@@ -88,7 +88,7 @@ class Probe:
         """Raises what the model raises on the whole batch."""
         self._stepper, self._placed, self._count = stepper, stepper.placed, count
         self.items = dict(nest.items_in(nest.packed(*self._placed.batch[:2])))
-        unit = FORMATS[self._placed.setup["autocast"] or self._placed.dtype].unit
+        unit = FORMATS[self._placed.setup.autocast or self._placed.dtype].unit
         self._closeness = max(_CLOSENESS, _UNITS * unit)
         self._layers = _Layers()
         self._whole = self._run(self._layers, {}, [1], 0)
@@ -132,7 +132,7 @@ class Probe:
         args, kwargs = nest.unpacked(nest.replaced(arguments, shares))
         self._stepper.journal.write(call=[ROOT, 0], phase="forward")
         with self._leaving_no_mark(), self._summing(layers):
-            with self._without_randomness(), compat.autocast(placed.device, placed.setup["autocast"]):
+            with self._without_randomness(), compat.autocast(placed.device, placed.setup.autocast):
                 output = placed.model(*args, **kwargs)
             # It may be the model's own state, which is about to be put back.
             return nest.mapped(output, lambda name, t: t.detach().clone() if is_strided(t) else t)
@@ -163,7 +163,7 @@ class Probe:
         switch_dropout_off(placed.model, only_fused=False)  # until the next reset
         conditions = self._stepper.conditions(placed.model, None, [_constant_draws])
         with conditions, portable_draws(placed.seed, False, rates_are_off=True), compat.compiling(False):  # noqa: SIM117
-            with torch.set_grad_enabled(placed.job["backward"]):
+            with torch.set_grad_enabled(placed.job.backward):
                 yield
 
 

@@ -27,7 +27,7 @@ _MOST_LEADS = 8
 def find_batch(stepper: Stepper, count: int, batch_size: int | None) -> BatchLayout:
     """`count` is the number of parts, and `batch_size` the number of samples, where the job knows it."""
     # Some code cannot take wider values than it asked for.
-    for widens in (True, False) if stepper.placed.setup["dtype"] == "float64" else (False,):
+    for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
         try:
             probe = Probe(replace(stepper, widens=widens), count)
             break
@@ -39,7 +39,7 @@ def find_batch(stepper: Stepper, count: int, batch_size: int | None) -> BatchLay
         return BatchLayout(problem=f"On the whole batch, the model raises {failure}.", model_raises=True)
     is_time_major = any(getattr(m, "batch_first", None) is False for m in stepper.placed.model.modules())
     job = stepper.placed.job
-    if job["data"]["source"] == "tensors" and not job["batch_size"]:
+    if job.data.source == "tensors" and not job.batch_size:
         batch_size = None  # it is then only the longest first dimension in a file
     try:
         reading = _Search(probe, batch_size, is_time_major).run()
