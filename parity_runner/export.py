@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from .comparison.sides.saved_trace import origin_of
+from .candidates.origin import origin_of
 from .config.validate import ConfigError
 from .worker.protocol.codec import encoded
 from .worker.protocol.schema import Job

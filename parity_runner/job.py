@@ -9,17 +9,18 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from .comparison.checks.cross_checks import CrossChecks
+from .candidates import candidate_for
+from .comparison.bench import Bench
+from .comparison.findings import Findings
 from .comparison.history import History
 from .comparison.report.rows import tables_of
 from .comparison.result import Result
-from .comparison.sides.recorded_side import RecordedSide
-from .comparison.sides.saved_trace import job_as_recorded, trace_destination
-from .comparison.sides.sides import Sides
 from .comparison.steps import Steps
 from .judge.gaps import gap
 from .launch.workers import Progress, Worker, WorkerLost
 from .scratch import scratch_folder
+from .sides.room import RoomCheck
+from .sides.sides import Sides
 from .tables.tables import Tables
 from .verdicts import PASSES
 from .wording import some_names
@@ -46,19 +47,19 @@ def compared(
 ) -> tuple[Job, History]:
     """The job as it was run, which a loaded trace has a say in, and what was found."""
     job, history, unvaried = _compared_once(job, output_dir, progress, live, varies_all=False)
-    outcome = history.decisive.outcome
-    if not (unvaried and (outcome.verdict in PASSES or outcome.unseen_phase)):
-        return job, history
-    if job.load_trace:
-        detail = f"The constants {some_names(unvaried)} may hide a fault, and a trace's cannot be varied."
-        history.latest.judged.append(gap("forward", "other_weights", detail))
+    if not (unvaried and _may_hide_a_fault(history)):
         return job, history
     # The user's own weights have had the first word. Constants may still hide a fault.
     varied = _compared_once(replace(job, save_trace=None), output_dir, progress, live, varies_all=True)[1]
-    if outcome.verdict in PASSES and varied.decisive.outcome.verdict in PASSES:
+    if all(each.decisive.outcome.verdict in PASSES for each in (history, varied)):
         history.notes.append(f"It also passes with random values in {some_names(unvaried)}.")
         return job, history
     return job, varied
+
+
+def _may_hide_a_fault(history: History) -> bool:
+    outcome = history.decisive.outcome
+    return outcome.verdict in PASSES or outcome.unseen_phase is not None
 
 
 def _compared_once(
@@ -68,23 +69,23 @@ def _compared_once(
     live: Callable[[Model], Worker] | None,
     varies_all: bool,
 ) -> tuple[Job, History, list[str]]:
-    """And the constants that it left as they were."""
+    """And the constants that it left for a second run."""
     history, unvaried = History(job.tolerance.fail_on), []
     try:
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder(output_dir))
-            if job.load_trace:
-                candidate = RecordedSide.saved(Path(job.load_trace))
-                job, candidate.notes = job_as_recorded(job, candidate.summary)
-            elif job.save_trace:
-                candidate = RecordedSide(stack.enter_context(trace_destination(Path(job.save_trace))))
-                stack.callback(candidate.seal)
-            else:
-                candidate = RecordedSide(scratch / "trace")
+            candidate = candidate_for(job, scratch, stack)
+            job = candidate.job
             sides = stack.enter_context(Sides(job, scratch, progress or (lambda step: None), live))
-            cross = CrossChecks(job, sides, candidate, scratch, varies_all)
-            Steps(cross, history, output_dir and output_dir.absolute()).run()
-            unvaried = cross.match.unvaried if cross.match else []
+            room, bench = RoomCheck(job, sides, scratch), Bench(candidate, sides, scratch)
+            Steps(bench, history, output_dir and output_dir.absolute()).run(room, varies_all)
+            unvaried = bench.match.unvaried if bench.match else []
+            if unvaried and _may_hide_a_fault(history) and not candidate.is_rebuildable:
+                detail = (
+                    f"The constants {some_names(unvaried)} may hide a fault, and a trace's cannot be varied."
+                )
+                history.latest.take(Findings([gap("forward", "other_weights", detail)]))
+                unvaried = []
     except (SetupError, WorkerLost) as error:
         history.latest.error = str(error)
     except OSError as error:

@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..comparison.sides.sides import interpreters_of
 from ..config.validate import ConfigError, checked
 from ..launch.server import warm_up
+from ..sides.sides import interpreters_of
 from ..worker.protocol.errors import SetupError
 from . import arguments
 from .hydra_adapter.compose import Composer, plain_errors, rehearse

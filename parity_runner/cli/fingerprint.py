@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..comparison.sides.sides import interpreters_of
 from ..launch.questions import versions_in
 from ..launch.server import warm_up
+from ..sides.sides import interpreters_of
 from ..worker.protocol.schema import Job, Model, Setup
 
 _PACKAGE = Path(__file__).parent.parent

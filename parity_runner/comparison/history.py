@@ -4,11 +4,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..verdicts import FAULTS, PASSES, VERDICTS
-from .checks.drift import Drift
-from .result import Result
+from .result import Drift, Result
 
 
-class Step(NamedTuple):
+class StepRow(NamedTuple):
     step: int
     verdict: str
     candidate_loss: float | None
@@ -21,7 +20,7 @@ class History:
         self.latest = first or Result()  # which is still being filled in
         self.notes: list[str] = []  # on the steps as a whole
         self._decisive: Result | None = None
-        self._steps: list[Step] = []
+        self._steps: list[StepRow] = []
 
     def begin(self, result: Result) -> None:
         self._decisive = self.decisive
@@ -29,7 +28,7 @@ class History:
         self.latest = result
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepRow]:
         return [*self._steps, _step_of(self.latest)]
 
     @property
@@ -58,5 +57,5 @@ class History:
         return self.latest if decisive.outcome.verdict in PASSES else decisive
 
 
-def _step_of(result: Result) -> Step:
-    return Step(result.step, result.outcome.verdict, result.loss, result.drift)
+def _step_of(result: Result) -> StepRow:
+    return StepRow(result.step, result.outcome.verdict, result.loss, result.drift)

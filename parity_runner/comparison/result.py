@@ -4,14 +4,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..judge.combine import Judged, Outcome, combine
+from ..judge.evidence import Finding
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Differences
-from ..worker.protocol.records import CallRecord, Description, Runs, releases_differ
-from ..worker.protocol.schema import Job
-from .checks.culprits import Culprit, Culprits
-from .checks.drift import Drift
-from .checks.updates import Update
-from .sides.sides import RunsScript
+from ..worker.protocol.records import CallRecord, Runs, releases_differ
+from .explain.culprits import Culprit, Culprits
+from .findings import Findings
+
+
+@dataclass
+class Drift:
+    """After one step."""
+
+    reference_loss: float | None = None
+    weight_distance: float | None = None
+    twin_distance: float | None = None
+    twin_losses: list[float] = field(default_factory=list)
 
 
 class Crash(NamedTuple):
@@ -21,7 +29,7 @@ class Crash(NamedTuple):
 
 @dataclass
 class Result:
-    """`Comparison` alone fills it in, as the job goes, so a job that stops still has a report."""
+    """It is filled in as the job goes, so a job that stops still has a report."""
 
     step: int = 1
     judged: list[Judged] = field(default_factory=list)
@@ -44,11 +52,23 @@ class Result:
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
 
-    def add_update(self, update: Update, side: Description, job: Job, run_script: RunsScript | None) -> None:
-        """The other arguments are for its reproducer."""
-        self.judged += update.judged
-        self.notes[:0] = update.notes
-        self.culprits.add_update(update, self.calls, update.reproducer(side, job, run_script))
+    def take(self, found: Findings) -> None:
+        """The one place in which findings are added and revised."""
+        standing = list(filter(None, (found.revised.get(item, item) for item in self.judged)))
+        self.judged = [*found.judged, *standing] if found.goes_first else [*standing, *found.judged]
+        self.notes = [*filter(None, [found.lead_note]), *self.notes, *found.notes]
+        if any(old.is_fault and not (new and new.is_fault) for old, new in found.revised.items()):
+            self.culprits.keep_only(standing)
+        if found.shown_in:
+            new = [*filter(None, found.revised.values()), *found.judged]
+            first_fault = [item for item in new if item.is_fault][:1]
+            self.culprits.add_faults(found.shown_in, first_fault if found.fail_together else new)
+        self.culprits.add_rows(found.culprits)
+        for failure in found.crashes:
+            culprit = self.culprits.add_crash(found.shown_in, failure)
+            finding = Finding("crash", culprit.cause, failure.error.splitlines()[-1])
+            self.judged.append(Judged.of_call(failure.call, "crash", "", failure.phase, finding))
+            self.crash = self.crash or Crash(culprit, failure.error)
 
     def followed_by(self, later: "Result") -> "Result":
         """With what was found in the rest of its step."""

@@ -1,109 +1,94 @@
-"""A job's steps: starting the sides, comparing each step, and taking every side on to the next."""
+"""A job's steps: giving the sides their weights, comparing each step, and taking all sides on to the next."""
 
 import shutil
 from pathlib import Path
 
-from ..worker.protocol import trace
-from ..worker.protocol.errors import SetupError
-from ..worker.protocol.messages import FollowStep, PrepareNext
-from .checks.cross_checks import CrossChecks
-from .checks.culprits import Culprits
-from .checks.drift import FreeTraining
-from .checks.micro_batches import share_batch_layout
+from ..sides.optimizers import candidate_optimizer, reference_optimizer, refuse_unshared_training
+from ..sides.room import RoomCheck
+from ..worker.protocol import builds, trace
+from ..worker.protocol.messages import FollowStep
+from .bench import Bench
+from .drift import FreeTraining
+from .explain.culprits import Culprits
 from .history import History
-from .opening import Opening
+from .micro_batches import share_batch_layout
+from .pairing.builds import match_builds
+from .plan import run_plan
 from .result import Result
-from .run import Comparison
-from .sides.optimizers import candidate_optimizer, reference_optimizer
-from .sides.saved_trace import take_code_from
+from .step import Step
 
 
 class Steps:
-    def __init__(self, cross: CrossChecks, history: History, output_dir: Path | None) -> None:
-        self._cross, self._job, self._history, self._output_dir = cross, cross.job, history, output_dir
-        self._first, self._scratch = cross.candidate, cross.scratch
-        self._opening_notes: list[str] = []
-        self._free: FreeTraining | None = None
-        self._saved_bytes = 0
+    def __init__(self, bench: Bench, history: History, output_dir: Path | None) -> None:
+        self._bench, self._candidate, self._history = bench, bench.candidate, history
+        self._output_dir, self._scratch = output_dir, bench.scratch
 
-    def run(self) -> None:
-        history = self._history
+    def run(self, room: RoomCheck, varies_all: bool) -> None:
+        """`varies_all` takes in the constants that the other side may rightly be unable to follow."""
+        bench, history = self._bench, self._history
         self._enter(1)
-        self._open(history.latest)
-        for step in range(1, self._job.steps + 1):
-            if step > 1:
-                history.begin(self._result_for(step))
-                self._go_on(step)
-            if self._job.load_trace:
-                take_code_from(self._job, self._reference.description, self._cross.candidate.description)
+        loaded = self._candidate.load(bench.reference, room, lambda: self._pair_up(varies_all))
+        self._describe_sides()
+        history.latest.batch_size = loaded.batch_size
+        history.latest.notes += loaded.workload_notes
+        opening_notes, of_batch = history.latest.notes, share_batch_layout(bench)
+        free = self._prepare_training()
+        for number in range(1, bench.job.steps + 1):
+            if number > 1:
+                self._go_on(number)
             result, is_explained = history.latest, not history.has_failed
-            result.notes = [*self._opening_notes, *self._of_batch.notes]
-            result.judged += self._of_batch.judged
+            result.notes = list(opening_notes)
             result.culprits = Culprits(self._output_dir if is_explained else None, is_explained)
-            comparison = Comparison(self._cross, self._reference, self._reference_loaded, result)
+            result.take(of_batch)
             try:
-                comparison.run(self._free)
+                run_plan(Step(bench, result, loaded, free))
             finally:
-                self._keep_trace()
+                self._candidate.finish_step()
             if result.crash or result.error:
                 break
 
-    def _enter(self, step: int) -> None:
-        cross = self._cross
-        cross.scratch = self._scratch / f"step-{step}"
-        cross.scratch.mkdir()
-        cross.sides.step = step
-        cross.candidate = self._first.at_step(step)
+    def _enter(self, number: int) -> None:
+        self._bench.scratch, self._bench.sides.step = self._scratch / f"step-{number}", number
+        self._bench.scratch.mkdir()
 
-    def _result_for(self, step: int) -> Result:
-        earlier = self._history.latest
-        return Result(step, batch_size=earlier.batch_size, environments=earlier.environments)
+    def _describe_sides(self) -> None:
+        result = self._history.latest
+        for role, side in (
+            ("candidate", self._candidate.description),
+            ("reference", self._bench.reference.description),
+        ):
+            result.notes += [] if role in result.environments else side.notes
+            result.environments[role] = side.environment
 
-    def _open(self, result: Result) -> None:
-        opening = Opening(self._cross, result)
-        self._reference, self._reference_loaded = opening.reference, opening.load()
-        self._opening_notes = result.notes
-        self._of_batch = share_batch_layout(self._cross, self._reference)
-        self._prepare_training()
-
-    def _prepare_training(self) -> None:
-        job, cross = self._job, self._cross
-        if job.has_optimizer:
-            if cross.candidate.side:
-                cross.candidate.side.ask(candidate_optimizer(job))
-            self._reference.ask(reference_optimizer(job))
-        if job.steps > 1:
-            cross.start_followers(self._reference)
-        if job.has_optimizer and job.steps > 1 and job.end_to_end:
-            self._free = FreeTraining(cross, self._scratch / "free")
-            self._history.notes = self._free.notes
-
-    def _keep_trace(self) -> None:
-        if self._job.save_trace:
-            self._cross.candidate.store()
-
-    def _go_on(self, step: int) -> None:
-        cross, job = self._cross, self._job
-        earlier, earlier_scratch, candidate = cross.candidate, cross.scratch, cross.candidate.side
-        if candidate and not candidate.is_original:
-            raise SetupError(
-                f"An experiment in step {step - 1} ended the candidate, and its state went with it."
+    def _pair_up(self, varies_all: bool) -> None:
+        bench, job = self._bench, self._bench.job
+        self._describe_sides()
+        if builds.may_differ(job):
+            bench.match = match_builds(job, self._candidate, bench.reference, varies_all)
+        if bench.match and job.has_optimizer:
+            refuse_unshared_training(
+                self._candidate.description, bench.reference.description, bench.match.partners
             )
-        self._enter(step)
-        followers = [self._reference, *cross.followers]
-        for side in followers:
-            is_anchored = side is self._reference or side.description.is_arbiter
-            side.ask(FollowStep(earlier.recording(trace.LAYERS), is_anchored))
-        if candidate:
-            self._reference.ask(PrepareNext(str(earlier.folder), str(cross.candidate.folder)))
-        for side in filter(None, [candidate, *followers]):
-            side.go_on(cross.candidate.folder)
+
+    def _prepare_training(self) -> FreeTraining | None:
+        bench, job = self._bench, self._bench.job
+        if job.has_optimizer:
+            self._candidate.keep(candidate_optimizer(job))
+            bench.reference.ask(reference_optimizer(job))
+        if job.steps > 1:
+            bench.start_followers()
+        if not (job.has_optimizer and job.steps > 1 and job.end_to_end):
+            return None
+        free = FreeTraining(bench, self._scratch / "free")
+        self._history.notes = free.notes
+        return free
+
+    def _go_on(self, number: int) -> None:
+        bench, earlier, earlier_scratch = self._bench, self._history.latest, self._bench.scratch
+        self._history.begin(Result(number, batch_size=earlier.batch_size, environments=earlier.environments))
+        self._enter(number)
+        for side in (bench.reference, *bench.followers):
+            is_anchored = side is bench.reference or side.description.is_arbiter
+            side.ask(FollowStep(self._candidate.recording(trace.LAYERS), is_anchored))
+        self._candidate.go_on(number, bench.reference, bench.followers)
         shutil.rmtree(earlier_scratch)
-        if job.save_trace:
-            self._saved_bytes += earlier.size
-            if self._saved_bytes > job.max_trace_gb * 1e9:
-                raise SetupError(
-                    f"The trace passed max_trace_gb={job.max_trace_gb:g}. Lower steps or raise the limit."
-                )
-        elif not job.load_trace:
-            earlier.delete()

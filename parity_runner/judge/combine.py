@@ -13,7 +13,7 @@ from .evidence import DECLINED, Finding, Observation
 _CAUSES_OF_ROUND_OFF = ("flipped_decision", "summation_order", "rounding")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Judged:
     """A finding and its place. Each becomes a row of tensors.parquet."""
 

@@ -79,7 +79,7 @@ class ReplayEvidence:
         # A dtype that no weight and no input has comes from a cast, and was not built in.
         dtype = nominal(self._candidate.setup.dtype, self._built.intersection(call.boundary_dtypes))
         setup = Setup(dtype=dtype, autocast=autocast if heeds_autocast else None)
-        return precision_of(setup, self._candidate.narrowed, call, phase, self._header.saw_ops)
+        return precision_of(setup, call, phase, self._header.saw_ops)
 
     def _observation(self, row: TensorRow) -> Observation:
         if row.key.is_result:  # any call may have made it, but a gradient has been judged up to its hooks

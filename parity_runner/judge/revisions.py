@@ -1,4 +1,4 @@
-"""Verdicts that depend on more than their own tensor. Each function returns the whole list, revised."""
+"""Verdicts that depend on more than their own tensor."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,8 +38,11 @@ def with_variation(judged: Sequence[Judged], distinct: Sequence[Distinct]) -> li
 
 def by_absolute_policy(
     judged: Sequence[Judged], rows: Sequence[EndToEndRow], tolerance: Tolerance
-) -> list[Judged]:
-    """The plain runs decide, and the layers only say where the difference starts."""
+) -> tuple[list[Judged], dict[Judged, Judged | None]]:
+    """The plain runs decide, and the layers only say where the difference starts.
+
+    Returns the findings on those runs, and the earlier ones that they excuse.
+    """
     rule, ends = rule_for(tolerance, None), []
     for row in rows:
         is_gradient = row.key.role in GRADIENT_ROLES
@@ -52,7 +55,7 @@ def by_absolute_policy(
                 Judged(key, owner, phase, finding, exempt=is_exempt(tolerance, owner), role="end_to_end")
             )
     if any(item.is_fault for item in ends):
-        return [*judged, *ends]
+        return ends, {}
 
     def excused(item: Judged) -> Judged:
         is_state = item.key.role in _STATE and (item.key.is_result or item.key.role == "buffer")
@@ -65,4 +68,4 @@ def by_absolute_policy(
             return item
         return replace(item, finding=replace(item.finding, verdict="round_off", cause="rounding"))
 
-    return [*map(excused, judged), *ends]
+    return ends, {item: excused(item) for item in judged}

@@ -126,7 +126,7 @@ class Suspect:
         if self.fades() or self.seen.phase == "forward":
             return self.fades()
         rescaled = self.seen.result(RESCALED)
-        if rescaled is None:  # a trace of format 1 lacks this trial, and keeps the verdict that it had
+        if rescaled is None:  # untried, it is taken to be so only where torch's own kernels do it
             return self.seen.is_narrow_parameter_gradient
         least = larger(times(self.errors, t.KEPT), times(self.bounds.noise, t.MARGIN))
         return self._keeps(t.KEPT, rescaled) and any(rescaled["change"][n] > least[n] for n in self.failing)

@@ -6,7 +6,7 @@ from nets import Spoilt, around, randn, scaled
 from torch import nn
 
 from parity_runner import compare
-from parity_runner.comparison.checks import end_to_end
+from parity_runner.comparison import free_run
 from parity_runner.launch.workers import ProcessWorker
 from parity_runner.worker.protocol.messages import CompareEndToEnd, ReplayStep, RunAhead
 
@@ -48,7 +48,7 @@ def overlapped(run, monkeypatch, tmp_path):
     def run_overlapped(text):
         commands, send = [], ProcessWorker.send
         monkeypatch.setenv("BEGUN", str(tmp_path / "begun"))
-        monkeypatch.setattr(end_to_end, "_OVERLAPS", range(10**9))
+        monkeypatch.setattr(free_run, "_OVERLAPS", range(10**9))
         monkeypatch.setattr(ProcessWorker, "send", lambda w, r: commands.append(type(r)) or send(w, r))
         report = run(text, dtype="bfloat16")
         return report, [command for command in commands if command in (RunAhead, CompareEndToEnd, ReplayStep)]

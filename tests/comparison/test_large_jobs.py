@@ -8,7 +8,7 @@ from nets import Spoilt, randn, says, scaled
 from torch import nn
 
 from parity_runner import compare, watch
-from parity_runner.comparison.sides.room import Room, need_of
+from parity_runner.sides.room import Room, need_of
 from parity_runner.worker.diagnosis import isolate
 from parity_runner.worker.protocol.records import Size
 from parity_runner.worker.protocol.schema import Job, Model, Reference

@@ -2,7 +2,7 @@
 
 import pytest
 
-from parity_runner.comparison.sides.room import Room, refuse_what_cannot_finish
+from parity_runner.sides.room import Room, refuse_what_cannot_finish
 from parity_runner.worker.protocol.errors import SetupError
 from parity_runner.worker.protocol.records import Size
 from parity_runner.worker.protocol.schema import Job

@@ -9,8 +9,8 @@ from nets import Lambda, around, chain, culprit, model_file, randn, says
 from torch import nn
 
 from parity_runner import compare
-from parity_runner.comparison.checks.drift import Drift
 from parity_runner.comparison.report.training import gap_by_chance
+from parity_runner.comparison.result import Drift
 from parity_runner.config.validate import checked
 from parity_runner.export import export_recorder
 from parity_runner.worker.observe.observer import Observer

@@ -75,7 +75,7 @@ def _short(text):
 
 def collect(name, program, *arguments):
     """Keeps the decisions that took an experiment or did not pass."""
-    from parity_runner.comparison.checks import inquiry
+    from parity_runner.comparison import inquiry
 
     lines = {}
 

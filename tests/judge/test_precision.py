@@ -4,17 +4,16 @@ from parity_runner.judge.precision import precision_of
 from parity_runner.worker.protocol.keys import CallId
 from parity_runner.worker.protocol.records import CallRecord
 from parity_runner.worker.protocol.schema import Setup
+from parity_runner.worker.protocol.trace import tf32_phases_by_switches
 
 CALL = CallId("layer", 0)
 
 
 def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():
-    setup, narrowed = Setup(), {"conv": 2.0**-11}
-    units = [
-        precision_of(setup, narrowed, CallRecord(CALL, ops=[op]), "forward", True).unit
-        for op in ("convolution", "addmm")
-    ]
-    assert units == [2.0**-11, 2.0**-24]
+    calls = [CallRecord(CALL, ops=[op]) for op in ("convolution", "addmm")]
+    for call in calls:
+        call.tf32_phases = tf32_phases_by_switches(call, ["conv"], saw_ops=True)
+    assert [precision_of(Setup(), call, "backward", True).unit for call in calls] == [2.0**-11, 2.0**-24]
 
 
 @pytest.mark.parametrize(
@@ -27,4 +26,4 @@ def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():
 )
 def test_autocast_allows_a_call_its_own_dtype_if_that_has_the_digits_asked_for(asked, used, judged_in):
     setup, call = Setup(autocast=asked), CallRecord(CALL, dtypes=["float32", used])
-    assert precision_of(setup, {}, call, "forward", True).dtype == judged_in
+    assert precision_of(setup, call, "forward", True).dtype == judged_in

@@ -165,20 +165,20 @@ def test_the_description_is_flat_json_with_the_real_values():
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="backends in Python came with torch 2.10")
 def test_a_backend_written_in_python():
-    found = in_new_process(f"""
+    found = in_new_process("""
 import json, sys
 from parity_runner.worker.protocol import errors
 from parity_runner.worker.setup import environment, switches
 from parity_runner.worker.protocol.schema import Setup
 setup = Setup(device="toy", imports=["toy_backend"])
-found = {{"refused": []}}
+found = {"refused": []}
 with switches.applied(setup):
     found["device"] = str(environment.resolve_device(setup))
     found["name"] = environment.describe(setup)["device_name"]
 found["inductor"] = "torch._inductor" in sys.modules
-for change in ({{"device": "toy:1"}}, {{"dtype": "float64"}}):
+for change in ({"device": "toy:1"}, {"dtype": "float64"}):
     try:
-        environment.resolve_device(Setup(**{{**vars(setup), **change}}))
+        environment.resolve_device(Setup(**{**vars(setup), **change}))
     except errors.SetupError as error:
         found["refused"].append(str(error))
 print(json.dumps(found))

@@ -2,7 +2,8 @@
 
 import torch
 
-from ...comparison.checks.culprits import Culprit
+from ...comparison.explain.culprits import Culprit
+from ...comparison.findings import Findings
 from ...comparison.result import Result
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
@@ -30,7 +31,7 @@ class StepFindings:
 
     def gap(self, detail: str, phase: str = "backward") -> None:
         if all(item.finding.detail != detail for item in self.result.judged):
-            self.result.judged.append(gap(phase, "unchecked", detail))
+            self.result.take(Findings([gap(phase, "unchecked", detail)]))
 
     def fault(
         self, weight: torch.Tensor, role: str, slot: str, finding: Finding, op: str, source: str | None
@@ -60,9 +61,5 @@ class StepFindings:
         return item
 
     def _add(self, item: Judged, op: str, source: str | None) -> None:
-        self.result.judged.append(item)
-        if item.is_fault:
-            found = item.finding
-            row = Culprit(found.verdict, found.cause, [item.owner.module], None, UPDATE, source, op)
-            row.error, row.allowance = found.error, found.allowance
-            self.result.culprits.add_row(item, row)
+        rows = {item: Culprit.of(item, None, source, op)} if item.is_fault else {}
+        self.result.take(Findings([item], culprits=rows))

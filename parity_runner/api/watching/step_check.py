@@ -12,10 +12,9 @@ from unittest.mock import patch
 
 import torch
 
-from ...comparison.checks.drift import Drift
+from ...comparison.checks.non_finite import explain_non_finite, explain_unrepeated
 from ...comparison.history import History
-from ...comparison.origin import explain_non_finite, explain_unrepeated
-from ...comparison.result import Result
+from ...comparison.result import Drift, Result
 from ...job import compared, finished_tables
 from ...judge.updates import UPDATE
 from ...tables.store import write_tables

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...comparison.checks.updates import Update, update_request
-from ...comparison.sides.sides import script_runner
+from ...sides.sides import script_runner
 from ...worker.base.recording import Writer
 from ...worker.protocol.records import Description
 from ...worker.protocol.schema import Job
@@ -44,5 +44,8 @@ def check_update(
         recipe = recipe_for("optimizer_class", type(optimizer), folder) if folder else None
         side = Description(setup, environment.describe(setup), {}, True, [], recipe, [])
         run_script = script_runner("candidate", job, job.setup, job.model, Path(scratch))
-        findings.result.add_update(Update(request, replay.reply, job.tolerance), side, job, run_script)
+        for found in Update(request, replay.reply, job.tolerance).findings(
+            findings.result.calls, side, job, run_script
+        ):
+            findings.result.take(found)
     return any(row.moving for row in replay.reply.rows)

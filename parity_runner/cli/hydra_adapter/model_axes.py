@@ -5,10 +5,10 @@ import json
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 
-from ...comparison.sides.sides import interpreter_for
 from ...config.validate import ConfigError, checked
 from ...launch.questions import ask_once
 from ...launch.workers import WorkerLost
+from ...sides.sides import interpreter_for
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.layout_names import for_each, is_for_each
 from ...worker.protocol.messages import ListInputs, ListOps, TakesBatchSize

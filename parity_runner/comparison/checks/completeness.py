@@ -1,14 +1,15 @@
 """Whether all of a step's results could be compared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...judge.gaps import gap, gaps_in, gaps_of_nans
 from ...judge.policy import is_exempt
 from ...wording import some_names
 from ...worker.protocol import trace
-from ..names import named_call
-from .findings import Findings
-from .replay import Replay
+from ..examine import Examination
+from ..explain.names import named_call
+from ..findings import Findings
+from ..step import Step
 
 _FORMAT_1 = (
     "This trace has format 1, which lacks arrays and numbers among the outputs, each final `.grad`, "
@@ -16,8 +17,12 @@ _FORMAT_1 = (
 )
 
 
-def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
-    """`replays` are those of the candidate's recordings, the finest first."""
+def check_completeness(step: Step) -> Iterator[Findings]:
+    step.result.is_accounted_for = step.candidate.runs.strays is not None
+    yield _gaps(step.examined, step.job.backward)
+
+
+def _gaps(replays: Sequence[Examination], backward: bool) -> Findings:
     complete = [replay for replay in replays if replay.header.complete]
     if not complete:
         return Findings([gap("forward", "unobserved", _why_unobserved(replays[0]))])
@@ -44,8 +49,8 @@ def check_completeness(replays: Sequence[Replay], backward: bool) -> Findings:
     return found
 
 
-def _compared_with_themselves(replay: Replay) -> list[str]:
-    theirs, ours = replay.recorded.description, replay.reference.description
+def _compared_with_themselves(replay: Examination) -> list[str]:
+    theirs, ours = replay.candidate.description, replay.reference.description
     is_same_place = all(
         getattr(theirs.setup, key) == getattr(ours.setup, key) for key in ("device", "python", "env")
     )
@@ -58,9 +63,9 @@ def _compared_with_themselves(replay: Replay) -> list[str]:
     return [op for op in replay.reply.in_float32 if op.rpartition(".")[2].rstrip("_") in used]
 
 
-def _why_unobserved(layers: Replay) -> str:
+def _why_unobserved(layers: Examination) -> str:
     opening = "The model runs, but not under observation, so no result was compared."
-    failure = layers.recorded.runs.failures.get(trace.LAYERS)
+    failure = layers.candidate.runs.failures.get(trace.LAYERS)
     if failure is None:
         return opening
     cause = (

@@ -1,23 +1,23 @@
 """Backward formulas against finite differences."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ...judge.combine import Judged
 from ...judge.derivatives import assess_derivative
-from ...judge.policy import is_exempt
 from ...worker.protocol.messages import CheckDerivatives
-from .replay import Replay
+from ..findings import Findings
+from ..step import Step
 
 
-def check_derivatives(layers: Replay) -> list[Judged]:
+def check_derivatives(step: Step) -> Iterator[Findings]:
+    layers = step.layers
+    if step.job.derivatives == "none" or not step.job.backward or layers.failure:
+        return
     # The check runs on the reference, so it cannot ask for more digits than that has.
     own = layers.reference.description.dtype
-    asked = layers.recorded.description.dtype if own == "float64" else own
+    asked = layers.candidate.description.dtype if own == "float64" else own
     judged = []
     for check in layers.reference.ask(CheckDerivatives(layers.recording)):
-        exempt = check.exempt or is_exempt(layers.tolerance, check.call)
-        item = Judged.of_call(
-            check.call, "derivative", check.name, "backward", assess_derivative(check, asked), exempt
-        )
-        judged.append(replace(item, formula=check.formula))
-    return judged
+        item = step.finding(check.call, "derivative", check.name, "backward", assess_derivative(check, asked))
+        judged.append(replace(item, formula=check.formula, exempt=item.exempt or check.exempt))
+    yield Findings(judged)

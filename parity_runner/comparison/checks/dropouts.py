@@ -1,18 +1,17 @@
 """Faults of randomness that no replay shows: another rate of dropout, stuck draws and redrawn masks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...judge.combine import Judged
 from ...judge.derivatives import assess_masks
 from ...judge.dropouts import assess_draws, assess_dropouts, assess_scatter
 from ...judge.evidence import Finding
 from ...judge.gaps import gap
-from ...judge.policy import is_exempt
 from ...worker.protocol import trace
 from ...worker.protocol.keys import ROOT, CallId
 from ...worker.protocol.messages import ListDraws, ListDropouts
-from .findings import Findings
-from .replay import Replay
+from ..findings import Findings
+from ..step import Step
 
 _UNLISTED = "Dropout was switched off, and the {} raises with it on, so its rates could not be compared."
 _UNTRIED = {
@@ -24,49 +23,45 @@ _REDRAWN = "then draws other random numbers. A checkpoint must keep the random s
 _RECOMPUTED = "then gives other values. A checkpointed function must compute the same each time."
 
 
-def check_dropout_rates(direct: Replay, earlier: Sequence[Judged]) -> Findings:
+def judge_dropout_rates(step: Step, earlier: Sequence[Judged]) -> list[Judged]:
     """Where dropout was on, a draw that could not be shared may be one that a side lacks."""
-    runs, theirs = direct.recorded.runs, direct.recorded.runs.dropouts
+    direct, runs, theirs = step.by_reference, step.candidate.runs, step.candidate.runs.dropouts
     if trace.DROPOUTS in runs.stages and theirs is None:
-        return Findings([gap("forward", "unshared_draw", _UNLISTED.format("candidate"))])
+        return [gap("forward", "unshared_draw", _UNLISTED.format("candidate"))]
     if theirs is None and any(item.finding.cause == "unshared_draw" for item in earlier):
-        theirs = direct.recorded.ask(ListDropouts(None))
+        theirs = step.candidate.ask(ListDropouts(None))
     if theirs is None:
-        return Findings()
+        return []
     ours = direct.reference.ask(ListDropouts(direct.recording))
     if ours is None:
-        return Findings([gap("forward", "unshared_draw", _UNLISTED.format("reference"))])
+        return [gap("forward", "unshared_draw", _UNLISTED.format("reference"))]
     found = assess_dropouts(theirs, ours)
     if found is None:
-        return Findings()
+        return []
     call, finding = found
     made_by_both = set(direct.calls).difference(direct.reply.only_recorded)
     while call.module and call not in made_by_both:  # its caller decides whether it runs
         call = CallId(call.module.rpartition(".")[0], 0)
-    judged = Judged.of_call(call, "draw", "dropout", "forward", finding, is_exempt(direct.tolerance, call))
-    return Findings([judged], replay=direct)
+    return [step.finding(call, "draw", "dropout", "forward", finding)]
 
 
-def check_draws(direct: Replay, is_same_model: bool) -> Findings:
+def check_draws(step: Step) -> Iterator[Findings]:
     """With one model on both sides, only the candidate's device could make a draw stick."""
-    theirs = direct.recorded.runs.draws
-    if theirs is None or (is_same_model and not theirs.stuck):
-        return Findings()
+    direct, theirs = step.by_reference, step.candidate.runs.draws
+    if theirs is None or not (step.bench.match or theirs.stuck):
+        return
     ours = direct.reference.ask(ListDraws(direct.recording))
     if ours is None:
         detail = "The reference raises when it is called twice, so its random numbers could not be compared."
-        return Findings([gap("forward", "untried", detail)])
-    found = assess_draws(theirs, ours)
-    if found is None:
-        return Findings()
-    key, finding = found
-    exempt = is_exempt(direct.tolerance, key.call)
-    return Findings([Judged.of_call(key.call, "draw", key.name, "forward", finding, exempt)], replay=direct)
+        yield Findings([gap("forward", "untried", detail)])
+    elif found := assess_draws(theirs, ours):
+        key, finding = found
+        yield Findings([step.finding(key.call, "draw", key.name, "forward", finding)], shown_in=direct)
 
 
-def check_masks(layers: Replay) -> Findings:
-    runs = layers.recorded.runs
-    found, masks = Findings(replay=layers), runs.masks
+def judge_masks(step: Step) -> Findings:
+    runs = step.candidate.runs
+    found, masks = Findings(shown_in=step.layers), runs.masks
     for stage in _UNTRIED.keys() & runs.failures.keys():
         error = runs.failures[stage].error.splitlines()[-1]
         found.judged.append(
@@ -81,8 +76,9 @@ def check_masks(layers: Replay) -> Findings:
         detail = (
             f"It computes part of its forward pass again, and {op} {_REDRAWN if is_draw else _RECOMPUTED}"
         )
-        finding, exempt = Finding("mismatch", "redrawn", detail), is_exempt(layers.tolerance, call)
-        found.judged.append(Judged.of_call(call, "masks", op, "backward", finding, exempt))
+        found.judged.append(
+            step.finding(call, "masks", op, "backward", Finding("mismatch", "redrawn", detail))
+        )
     if masks is not None:
         finding = assess_masks(masks)
         found.judged.append(Judged.of_call(CallId(ROOT, 0), "masks", "dropout", "backward", finding))

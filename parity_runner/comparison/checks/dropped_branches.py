@@ -1,25 +1,25 @@
 """A second look at branches that stochastic depth dropped, where no gradient arrived to show a fault."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from ...judge.combine import Judged
-from .findings import Findings
-from .inquiry import judge
-from .replay import Replay
+from ...worker.protocol.messages import Recorded
+from ..findings import Findings
+from ..step import Step
 
 
-def check_dropped_branches(layers: Replay, earlier: Sequence[Judged]) -> Findings:
-    """Record the step again with every branch kept. The findings are to replace the earlier, blind ones."""
-    blind = {i.key for i in earlier if i.finding.is_blind and i.role is None and i.phase == "backward"}
-    if not blind or not layers.header.drops_branch:
-        return Findings()
-    into = layers.recording._replace(folder=str(layers.scratch / "branches"))
-    if layers.recorded.record_step(into, [], keeps_branches=True) or not layers.recorded.is_live:
-        return Findings()
-    replay = layers.of(into)
-    if replay.failure:
-        return Findings()
-    judged = judge(replay, [seen for seen in replay.observations if seen.key in blind])
-    return Findings(
-        judged, ["Random masks dropped whole branches, so a second step checked those."], replay=replay
+def check_dropped_branches(step: Step) -> Iterator[Findings]:
+    """Record the step again with every branch kept, and judge the blind tensors by that."""
+    blind = {i.key: i for i in step.judged if i.finding.is_blind and i.role is None and i.phase == "backward"}
+    recording = (
+        step.layers.record_again([], keeps_branches=True)
+        if blind and step.layers.header.drops_branch
+        else None
     )
+    again = step.layers.of(recording) if isinstance(recording, Recorded) else None
+    if again and not again.failure:
+        judged = again.judged_where(lambda seen: seen.key in blind)
+        yield Findings(
+            revised={blind[item.key]: item for item in judged if item.place == blind[item.key].place},
+            notes=["Random masks dropped whole branches, so a second step checked those."],
+            shown_in=again,
+        )

@@ -1,50 +1,29 @@
-"""The differences between unanchored runs. The reference's run may overlap the candidate's recording."""
+"""How far apart the two sides end when nothing holds them together."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
-from ...worker.protocol.messages import CompareEndToEnd, Differences, FreeRunSetting, RunAhead
-from ..sides.recorded_side import RecordedSide
-from ..sides.sides import Side
-from .replay import Replay
-
-# Bytes in the forward pass's trace. A smaller job has no time to save. In a larger one, memory is the scarcer
-# thing, and the sides take turns.
-_OVERLAPS = range(100_000_000, 2_000_000_000)
+from ...judge.revisions import by_absolute_policy
+from ..findings import Findings
+from ..result import Drift
+from ..step import Step
 
 
-class EndToEnd:
-    def __init__(self, candidate: RecordedSide, reference: Side) -> None:
-        self._candidate, self._reference = candidate, reference
-        self._usual = FreeRunSetting(str(candidate.folder), True, widens=reference.setup.dtype == "float64")
-        self._run_ahead: Callable[[], bool] | None = None
-        self._found: Differences | None = None
+def measure_end_to_end(step: Step) -> Iterator[Findings]:
+    job, result = step.job, step.result
+    if not job.end_to_end:
+        return
+    found = result.end_to_end = step.free_run.differences(step.direct, step.insides.draws)
+    if found.losses:
+        result.loss, reference_loss = found.losses
+        result.drift = Drift(None if job.has_optimizer and job.steps > 1 else reference_loss)
+    if found.failure:
+        result.error = f"The reference raises when it runs on its own.\n{found.failure.error}"
+    elif job.tolerance.policy == "absolute":
+        ends, excused = by_absolute_policy(step.judged, found.rows, job.tolerance)
+        yield Findings(ends, revised=excused)
 
-    def begin(self, forward_bytes: int) -> None:
-        """Writing the trace keeps one core busy, and the reference can use the others."""
-        if forward_bytes in _OVERLAPS and self._reference.setup.device == "cpu":
-            self._run_ahead = self._reference.worker.send(RunAhead(self._usual))
 
-    def abandon(self) -> None:
-        """The reference is needed for something else."""
-        stands, self._run_ahead = self._run_ahead, None
-        if stands:
-            stands()
-
-    def collect(self) -> None:
-        """Once the candidate has finished. The reference need then keep no results through its replay."""
-        stands, self._run_ahead = self._run_ahead, None
-        runs = self._candidate.runs
-        if stands and stands() and not (runs.failures or runs.unwatched):
-            self._found = self._reference.ask(CompareEndToEnd(self._usual))
-
-    def setting(self, replay: Replay, draws: str | None) -> FreeRunSetting:
-        return FreeRunSetting(
-            self._usual.trace, replay.recording.input_gradients, replay.reply.widened, draws
-        )
-
-    def differences(self, replay: Replay, draws: str | None) -> Differences:
-        """The reference's early run is reused, unless the replay needed other conditions."""
-        needed = self.setting(replay, draws)
-        if self._found and needed == self._usual:
-            return self._found
-        return self._reference.ask(CompareEndToEnd(needed))
+def measure_drift(step: Step) -> None:
+    if step.free_training:
+        setting = step.free_run.setting(step.direct, step.insides.draws)
+        step.result.drift = step.free_training.step(setting, step.layers.coarsest_precision)

@@ -1,16 +1,23 @@
 """The state and the calls that only one side has. The results show whether they matter."""
 
+from collections.abc import Iterator
+
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
-from ...judge.policy import is_exempt
 from ...wording import some_names
 from ...worker.protocol.keys import CallId, is_inside
 from ...worker.protocol.records import Loaded, Partners
-from .findings import Findings
-from .replay import Replay
+from ..examine import Examination
+from ..findings import Findings
+from ..step import Step
 
 
-def one_sided_state(candidate: Loaded, reference: Loaded, partners: Partners | None) -> Findings:
+def list_one_sided(step: Step) -> Iterator[Findings]:
+    yield _of_state(step.candidate.summary.loaded, step.reference_loaded, step.bench.partners)
+    yield step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
+
+
+def _of_state(candidate: Loaded, reference: Loaded, partners: Partners | None) -> Findings:
     found, names, partners = Findings(), [], partners or Partners({}, {}, [])
     for role, other, loaded in (("candidate", "reference", candidate), ("reference", "candidate", reference)):
         for each in (each for each in loaded.unmatched if each.name not in partners.kept):
@@ -26,28 +33,21 @@ def one_sided_state(candidate: Loaded, reference: Loaded, partners: Partners | N
     return found
 
 
-def untracked_statistics(direct: Replay) -> Findings:
+def check_untracked_statistics(step: Step) -> Iterator[Findings]:
     """Running statistics that the reference updates, where the candidate has nothing that could hold them."""
-    candidate = direct.recorded.summary
-    if any(each.here and not each.is_parameter for each in candidate.loaded.unmatched):
-        return Findings()
-    found = Findings(replay=direct)
-    for name in direct.reply.changed_statistics:
-        if candidate.side.state is not None and name not in candidate.side.state:
-            module, _, own_name = name.rpartition(".")
-            finding = Finding(
-                "mismatch", "missing", f"The reference updates `{name}`, and the candidate has none."
-            )
-            call = CallId(module, 0)
-            found.judged.append(
-                Judged.of_call(call, "state", own_name, "forward", finding, is_exempt(direct.tolerance, call))
-            )
-    return found
+    state, unmatched = step.candidate.description.state, step.candidate.summary.loaded.unmatched
+    if state is None or any(each.here and not each.is_parameter for each in unmatched):
+        return
+    judged = []
+    for name in (name for name in step.by_reference.reply.changed_statistics if name not in state):
+        detail = f"The reference updates `{name}`, and the candidate has none."
+        judged.append(step.finding_of_weight(name, "forward", Finding("mismatch", "missing", detail)))
+    yield Findings(judged, shown_in=step.by_reference)
 
 
-def one_sided_calls(replay: Replay) -> Findings:
+def _of_calls(replay: Examination) -> Findings:
     found = Findings()
-    if replay.recorded.runs.failures or replay.failure:  # a side that stopped early lacks calls anyway
+    if replay.candidate.runs.failures or replay.failure:  # a side that stopped early lacks calls anyway
         return found
     for side, made in (("candidate", replay.reply.only_recorded), ("reference", replay.reply.only_replayed)):
         calls = [

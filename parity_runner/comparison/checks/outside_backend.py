@@ -1,15 +1,14 @@
 """What a `torch.compile` backend from another package may do: decline a layer, or change a weight."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ...judge.combine import Judged
 from ...judge.evidence import DECLINED, Finding
 from ...judge.gaps import gap
 from ...wording import some_names
 from ...worker.protocol.keys import ROOT
-from ..sides.recorded_side import RecordedSide
-from .findings import Findings
+from ..findings import Findings
+from ..step import Step
 
 _UNCHECKED = Finding("inconclusive", DECLINED, "The backend never ran it alone: torch's eager kernels did.")
 _CHANGED = Finding(
@@ -19,30 +18,21 @@ _CHANGED = Finding(
 )
 
 
-def check_declined_layers(candidate: RecordedSide, earlier: Sequence[Judged]) -> Findings:
-    """The findings are to replace the earlier ones."""
-    layers = [name for name in candidate.runs.declined if name != ROOT]
-    passed = [i for i in earlier if i.owner.module in layers and i.observation and not i.is_fault]
-    note = (
-        f"The backend never ran {some_names(layers)} alone, and left that to torch. "
-        "So only a fault that shows in the whole program could be seen there."
-    )
-    return Findings(
-        [replace(item, finding=_UNCHECKED) for item in passed], lead_note=note if layers else None
-    )
+def check_declined(step: Step) -> Iterator[Findings]:
+    declined, backend = step.candidate.runs.declined, step.job.compile.backend
+    if layers := [name for name in declined if name != ROOT]:
+        passed = [i for i in step.judged if i.owner.module in layers and i.observation and not i.is_fault]
+        note = (
+            f"The backend never ran {some_names(layers)} alone, and left that to torch. "
+            "So only a fault that shows in the whole program could be seen there."
+        )
+        yield Findings(revised={item: replace(item, finding=_UNCHECKED) for item in passed}, lead_note=note)
+    if ROOT in declined:
+        detail = "ran none of the model: torch's eager kernels did, so it was not checked."
+        yield Findings([gap("forward", "not_compiled", f"compile.backend={backend} {detail}")])
 
 
-def name_changed_weights(candidate: RecordedSide, earlier: Sequence[Judged]) -> Findings:
-    """The findings are to replace the earlier ones."""
-    side = candidate.description
-    faults = [i for i in earlier if i.key.is_result and i.key.role == "parameter" and i.is_fault]
-    changed = faults if side.execution.outside_backend(side.setup) else []
-    return Findings([replace(item, finding=_CHANGED) for item in changed])
-
-
-def check_declined_program(candidate: RecordedSide) -> Findings:
-    backend = candidate.description.setup.compile.backend
-    detail = (
-        f"compile.backend={backend} ran none of the model: torch's eager kernels did, so it was not checked."
-    )
-    return Findings([gap("forward", "not_compiled", detail)] if ROOT in candidate.runs.declined else [])
+def name_changed_weights(step: Step) -> Iterator[Findings]:
+    if step.candidate.description.execution.outside_backend(step.job):
+        faults = [i for i in step.judged if i.key.is_result and i.key.role == "parameter" and i.is_fault]
+        yield Findings(revised={item: replace(item, finding=_CHANGED) for item in faults})

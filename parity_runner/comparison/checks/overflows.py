@@ -1,25 +1,28 @@
 """Every layer that overflows in float16. Behind the first, the candidate's own step has only NaNs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from ...judge.combine import Judged, observations_in
+from ...judge.combine import observations_in
 from ...worker.protocol.keys import module_name
 from ...worker.protocol.messages import FindOverflows, RecordTruth
-from .findings import Findings
-from .replay import Replay
+from ..findings import Findings
+from ..step import Step
 
 
-def list_overflows(layers: Replay, earlier: Sequence[Judged]) -> Findings:
+def list_overflows(step: Step) -> Iterator[Findings]:
     """The candidate replays the reference's step, so that one overflow spoils no later layer's inputs."""
-    first = observations_in(item for item in earlier if item.is_fault and item.finding.cause == "overflow")
+    layers = step.layers
+    first = observations_in(
+        item for item in step.judged if item.is_fault and item.finding.cause == "overflow"
+    )
     is_float16 = any(seen.precision.dtype == "float16" for seen in first)
-    if not (is_float16 and layers.recorded.is_live and layers.reference.description.is_arbiter):
-        return Findings()
+    if not (is_float16 and layers.candidate.can_run and layers.reference.description.is_arbiter):
+        return
     truth = layers.recording._replace(folder=str(layers.scratch / "truth"))
     if layers.reference.ask(RecordTruth(layers.recording, truth)):
-        return Findings()
-    calls = [*(seen.owner for seen in first), *(layers.recorded.ask(FindOverflows(truth)) or ())]
+        return
+    calls = [*(seen.owner for seen in first), *(layers.candidate.ask(FindOverflows(truth)) or ())]
     names = [
         f"`{name}`" if name else "the model's own code" for name in dict.fromkeys(map(module_name, calls))
     ]
-    return Findings(lead_note=f"To keep in float32, as they overflow in float16: {', '.join(names)}.")
+    yield Findings(lead_note=f"To keep in float32, as they overflow in float16: {', '.join(names)}.")

@@ -1,16 +1,15 @@
 """Layers that fail only when they are converted alone, which their user never does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...wording import some_names
 from ...worker.protocol import trace
 from ...worker.protocol.keys import ROOT
-from ...worker.protocol.messages import CompareResults
-from .findings import Findings
-from .replay import Replay
+from ...worker.protocol.messages import CompareResults, Recorded
+from ..findings import Findings
+from ..step import Step
 from .strays import judge_strays
 from .whole_program import WholeProgram
 
@@ -18,30 +17,32 @@ _MOST_TRIED = 8  # each costs a step, and the others keep their verdict
 _ALONE = Finding("inconclusive", "unseen", "It is wrong when converted alone, and not in the whole program.")
 
 
-def check_parts_alone(layers: Replay, earlier: Sequence[Judged]) -> Findings:
-    """The findings are to replace the earlier ones.
-
-    A fault is set aside only if the whole program passes, and would not have with this fault in it.
-    """
-    runs, units = layers.recorded.runs, set(layers.header.units) - {ROOT}
-    faults = [i for i in earlier if i.is_fault and i.observation and i.owner.module in units]
-    if not faults or trace.WHOLE not in runs.recordings or not layers.recorded.is_live:
-        return Findings()
-    whole = WholeProgram(layers, layers.recorded.recording(trace.WHOLE))
+def check_parts_alone(step: Step) -> Iterator[Findings]:
+    """A fault is set aside only if the whole program passes, and would not have with this fault in it."""
+    layers = step.layers
+    runs, units = layers.candidate.runs, set(layers.header.units) - {ROOT}
+    faults = [i for i in step.judged if i.is_fault and i.observation and i.owner.module in units]
+    if not faults or trace.WHOLE not in runs.recordings or not layers.candidate.can_run:
+        return
+    whole = WholeProgram(layers, layers.candidate.recording(trace.WHOLE))
     replay, judged = whole.judged_whole()
     if replay.failure or any(item.is_fault for item in judged):
-        return Findings()
+        return
     modules = list(dict.fromkeys(item.owner.module for item in faults))[:_MOST_TRIED]
     alone = [module for module in modules if _would_show(whole, module)]
     note = f"The whole program is right, though converted alone, {some_names(alone)} would be wrong."
-    return Findings(
-        [replace(item, finding=_ALONE) for item in faults if item.owner.module in alone],
+    yield Findings(
+        revised={item: replace(item, finding=_ALONE) for item in faults if item.owner.module in alone},
         lead_note=note if alone else None,
     )
 
 
 def _would_show(whole: WholeProgram, module: str) -> bool:
     """Whether converting only this module moves the results from the whole program's beyond round-off."""
-    with_fault = whole.record([module])[0]
-    rows = whole.layers.reference.ask(CompareResults(whole.recording, with_fault)) if with_fault else []
+    with_fault = whole.record([module])
+    rows = (
+        whole.layers.reference.ask(CompareResults(whole.recording, with_fault))
+        if isinstance(with_fault, Recorded)
+        else []
+    )
     return any(item.is_fault for item in judge_strays(whole.layers, rows))

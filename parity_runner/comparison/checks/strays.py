@@ -3,7 +3,7 @@
 That run has been judged, so a stray result passes if round-off could move it as far from there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...judge.combine import Judged
@@ -12,26 +12,35 @@ from ...wording import some_names
 from ...worker.protocol.keys import ROOT
 from ...worker.protocol.measurements import TensorRow
 from ...worker.protocol.messages import ListOwnGradients
-from .findings import Findings
-from .inquiry import judge
-from .replay import Replay
+from ..examine import Examination
+from ..findings import Findings
+from ..inquiry import judge
+from ..step import Step
+from .dropouts import judge_masks
 from .whole_program import WholeProgram
 
 
-def judge_strays(layers: Replay, rows: Sequence[TensorRow]) -> list[Judged]:
+def judge_strays(layers: Examination, rows: Sequence[TensorRow]) -> list[Judged]:
     return judge(layers, [of_stray(row, layers.unobserved_precision) for row in rows], are_strays=True)
 
 
-def check_strays(layers: Replay, by_reference: Replay, earlier: Sequence[Judged]) -> Findings:
+def check_unobserved_runs(step: Step) -> Iterator[Findings]:
+    strays = _judged_strays(step.layers, step.by_reference, step.judged)
+    step.examined += [strays.shown_in] if strays.shown_in and strays.shown_in is not step.layers else []
+    yield strays
+    yield judge_masks(step)
+
+
+def _judged_strays(layers: Examination, by_reference: Examination, earlier: Sequence[Judged]) -> Findings:
     """The candidate's own model may have judged its `layers`, but cannot say which weights should train."""
-    rows = layers.recorded.runs.strays or []
+    rows = layers.candidate.runs.strays or []
     lacking = [
         r for r in rows if r.problem == "in_some_runs" and r.dtype is None and r.key.role == "param_grad"
     ]
     given = by_reference.reference.ask(ListOwnGradients(by_reference.recording)) if lacking else None
     untrained = [row for row in lacking if given is not None and row.key.name not in given]
     found = _located(layers, [row for row in rows if row not in untrained], earlier)
-    if untrained or (lacking and not by_reference.recorded.runs.distinct):
+    if untrained or (lacking and not by_reference.candidate.runs.distinct):
         sides = "On both sides" if untrained == lacking else "In the candidate"
         found.lead_note = (
             f"{sides}, {some_names([row.key.name for row in lacking])} get a gradient only if "
@@ -40,8 +49,8 @@ def check_strays(layers: Replay, by_reference: Replay, earlier: Sequence[Judged]
     return found
 
 
-def _located(layers: Replay, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
-    candidate, program = layers.recorded, WholeProgram(layers, layers.recording)
+def _located(layers: Examination, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
+    candidate, program = layers.candidate, WholeProgram(layers, layers.recording)
     # Observing switches compiled code and fast paths off. To test those, modules are run again as units.
     is_repeatable = rows and candidate.description.execution.sees_ops and not candidate.runs.distinct
     if not is_repeatable:
@@ -55,11 +64,11 @@ def _located(layers: Replay, rows: Sequence[TensorRow], earlier: Sequence[Judged
     return located if located.judged else found
 
 
-def _as_results(layers: Replay, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
+def _as_results(layers: Examination, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
     judged = judge_strays(layers, rows)
     has_exempt_race = any(item.exempt and item.finding.cause == "race" for item in earlier)
     judged = [
         replace(item, role="end_to_end", run=row.run, exempt=item.exempt or has_exempt_race)
         for item, row in zip(judged, rows, strict=True)
     ]
-    return Findings(judged, replay=layers, fail_together=True)
+    return Findings(judged, shown_in=layers, fail_together=True)

@@ -1,5 +1,6 @@
 """The optimizer's update, as one more call to judge."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,19 +10,42 @@ from ...judge.evidence import Finding
 from ...judge.policy import closeness_pairs, is_exempt, rule_for
 from ...judge.updates import SWALLOWED, UPDATE, assess_update, observation_of, share_lost, swallowing
 from ...reproduce_update import write_update_reproducer
+from ...sides.sides import RunsScript
 from ...verdicts import PASSES
+from ...worker.protocol import trace
 from ...worker.protocol.formats import FORMATS
-from ...worker.protocol.keys import CallId
 from ...worker.protocol.measurements import UpdateRow
 from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed
 from ...worker.protocol.records import Description, OptimizerClass
 from ...worker.protocol.schema import Job, Tolerance
-from ..sides.sides import RunsScript
-from .reproducers import offered
+from ..explain.culprits import Culprit
+from ..explain.names import Calls
+from ..explain.reproducers import offered
+from ..findings import Findings
+from ..step import Step
 
 _NOTABLE_SHARE = 0.005  # of the updates that are lost: any dtype loses a few
 _SKIPPED = "The scaled gradients overflowed, so the update was skipped, as GradScaler does."
 _OWN_STATE = "The optimizers differ, so each kept its own state, and only the weights were compared."
+
+
+def check_update(step: Step) -> Iterator[Findings]:
+    candidate, job, folder = step.candidate, step.job, step.result.culprits.output_dir
+    if not job.has_optimizer:
+        return
+    failure = candidate.runs.failures.get(trace.UPDATE)
+    request = update_request(
+        candidate.folder / trace.UPDATE, job.tolerance, candidate.description.modules, folder
+    )
+    reply = step.reference.ask(request)
+    if reply.failure:
+        who = "Both optimizers raise" if failure else "The reference's optimizer alone raises"
+        step.result.error = f"{who}.\n{reply.failure.error}"
+    elif failure:
+        yield Findings(crashes=[failure])
+    else:
+        update = Update(request, reply, job.tolerance)
+        yield from update.findings(step.layers.calls, candidate.description, job, candidate.run_script)
 
 
 def update_request(
@@ -82,8 +106,28 @@ class Update:
             f"{share_lost(self._counted):.0%} of the weights that should move stay as they are in {dtypes}."
         )
 
+    def findings(
+        self, calls: Calls, side: Description, job: Job, run_script: RunsScript | None
+    ) -> Iterator[Findings]:
+        """The last three arguments are for its reproducer."""
+        optimizer, (shown, script) = self.reply.header.optimizer, self._reproducer(side, job, run_script)
+        rows = {}
+        for item in (item for item in self.judged if item.is_fault):
+            kind = calls[item.owner].kind if item.owner in calls else None
+            place = (
+                (None, "clip_grad_norm_")
+                if item.role == "clipped_grad"
+                else (optimizer.source, f"{optimizer.name}.step")
+            )
+            row = rows[item] = Culprit.of(item, kind, *place)
+            row.pattern = self._rows[item.key].pattern if item.finding.verdict == "mismatch" else None
+            row.reproducer = script if item is shown else None
+        yield Findings(self.judged, culprits=rows)
+        for note in reversed(self._notes):
+            yield Findings(lead_note=note)
+
     @property
-    def notes(self) -> list[str]:
+    def _notes(self) -> list[str]:
         reply = self.reply
         is_noted = not any(item.finding.cause == SWALLOWED for item in self.judged)
         notes = {
@@ -96,25 +140,22 @@ class Update:
         }
         return [note for note, applies in notes.items() if applies]
 
-    def pattern_of(self, item: Judged) -> str | None:
-        return self._rows[item.key].pattern if item.finding.verdict == "mismatch" else None
-
-    def reproducer(
+    def _reproducer(
         self, side: Description, job: Job, run_script: RunsScript | None
-    ) -> tuple[CallId, str] | None:
-        """The call that it is for, and its path within the output folder."""
+    ) -> tuple[Judged | None, str | None]:
+        """The fault that it shows, and its path within the output folder."""
         script = self.reply.script
         if not (script and self.request.data_path):
-            return None
+            return None, None
         data = Path(self.request.data_path)
         shown = (i for i in self.judged if i.is_fault and i.role != "clipped_grad")
         item = next((i for i in shown if self._rows[i.key].weight == script.weight), None)
         # A loaded trace has no side to run scripts, and may name no class but torch's or the job's own.
         if item is None or not (run_script or _is_named_by(job, self.reply.header.optimizer)):
             data.unlink()
-            return None
+            return None, None
         path = offered(
             write_update_reproducer(data, script, self.reply.header.optimizer, side, job.model.source),
             run_script,
         )
-        return (item.owner, path) if path else None
+        return item, path

@@ -1,19 +1,16 @@
 """What the sides' weights, as they were built, have to say about a comparison."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ...judge.combine import Judged
 from ...judge.evidence import Finding
-from ...judge.policy import is_exempt
 from ...judge.weights import Relation
 from ...wording import first_few, number, some_names
 from ...worker.protocol.keys import CallId, is_inside
 from ...worker.protocol.messages import ListOwnGradients
-from ..sides.sharing import Sharing, module_of
-from .cross_checks import CrossChecks
-from .findings import Findings
-from .replay import Replay
+from ..findings import Findings
+from ..pairing.weights import Sharing, module_of
+from ..step import Step
 
 _MOST_DESCRIBED = 3
 _HOW = {
@@ -30,29 +27,26 @@ _HOW = {
 }
 
 
-def check_weights(cross: CrossChecks, layers: Replay) -> Findings:
-    match, found = cross.match, Findings(replay=layers)
+def check_weights(step: Step) -> Iterator[Findings]:
+    match, found = step.bench.match, Findings(shown_in=step.layers)
     if match is None:
-        return found
+        return
     if kept := match.partners.kept:
         found.notes.append(f"Each side kept its own values in {some_names(kept)}, as they differ.")
     if match.replaced:
         found.notes.append(f"The candidate took the reference's values for {some_names(match.replaced)}.")
-    for name, side in match.untrained.items() if cross.job.backward else ():
-        call, other = CallId(module_of(name), 0), "reference" if side == "candidate" else "candidate"
+    for name, side in match.untrained.items() if step.job.backward else ():
+        other = "reference" if side == "candidate" else "candidate"
         finding = Finding("mismatch", "missing", f"The {other} trains `{name}`, and the {side} does not.")
-        exempt = is_exempt(cross.job.tolerance, call)
-        found.judged.append(
-            Judged.of_call(call, "state", name.rpartition(".")[2], "backward", finding, exempt)
-        )
-    return found
+        found.judged.append(step.finding_of_weight(name, "backward", finding))
+    yield found
 
 
-def check_idle_weights(cross: CrossChecks, direct: Replay) -> Findings:
+def check_idle_weights(step: Step) -> Iterator[Findings]:
     """Weights with no partner that get no gradient, where the reference trains just that many values more."""
-    sharing = cross.match and cross.match.sharing
-    if not (sharing and cross.job.backward):
-        return Findings()
+    direct, sharing = step.by_reference, step.bench.match and step.bench.match.sharing
+    if not (sharing and step.job.backward):
+        return
     sizes = {n: math.prod(each.shape) for n, each in sharing.one_sided.items() if each.kind == "parameter"}
     theirs, ours = (
         [name for name in sizes if name in side.tensors] for side in (sharing.candidate, sharing.reference)
@@ -60,21 +54,13 @@ def check_idle_weights(cross: CrossChecks, direct: Replay) -> Findings:
     idle = [name for name in theirs if name not in direct.reply.recorded_gradients]
     trained = direct.reference.ask(ListOwnGradients(direct.recording)) if idle and ours else None
     if trained is None:
-        return Findings()
+        return
     lacking = sum(sizes[n] for n in ours if n in trained) - sum(sizes[n] for n in theirs if n not in idle)
     if lacking <= 0 or sum(sizes[n] for n in theirs) != sum(sizes[n] for n in ours):
-        return Findings()
-    call = CallId(module_of(idle[0]), 0)
-    finding = Finding(
-        "mismatch",
-        "missing",
-        f"No gradient reaches {some_names(idle)}, and the reference trains as many values.",
-    )
-    exempt = is_exempt(cross.job.tolerance, call)
-    return Findings(
-        [Judged.of_call(call, "state", idle[0].rpartition(".")[2], "backward", finding, exempt)],
-        replay=direct,
-    )
+        return
+    detail = f"No gradient reaches {some_names(idle)}, and the reference trains as many values."
+    finding = Finding("mismatch", "missing", detail)
+    yield Findings([step.finding_of_weight(idle[0], "backward", finding)], shown_in=direct)
 
 
 def how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: CallId) -> str:

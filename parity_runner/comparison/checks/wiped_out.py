@@ -1,6 +1,6 @@
 """Tensors that rounding has swamped. One that is too faint to matter is only unseen. Any other is lost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...judge.combine import Judged
@@ -11,15 +11,15 @@ from ...judge.wiped_out import (
     moves_outputs_grossly,
     suddenly_lost,
 )
-from ...worker.protocol.measurements import EndToEndRow
 from ...worker.protocol.messages import ListInheritedErrors, MeasureEffects
-from .findings import Findings
-from .replay import Replay
+from ..examine import Examination
+from ..findings import Findings
+from ..step import Step
 
 _MOST_TRIED = 8  # modules. Each costs a step.
 
 
-def with_wiped_out(replay: Replay, judged: Sequence[Judged]) -> list[Judged]:
+def with_wiped_out(replay: Examination, judged: Sequence[Judged]) -> list[Judged]:
     """The same findings, revised."""
     first_of_module: dict[str, Judged] = {}
     for item in judged:
@@ -30,19 +30,18 @@ def with_wiped_out(replay: Replay, judged: Sequence[Judged]) -> list[Judged]:
         return list(judged)
     effects = replay.reference.ask(MeasureEffects(replay.recording, [item.key for item in tried]))
     revised = {
-        item.place: replace(item, finding=assess_effect(item.observation, item.finding, effect))
+        item: replace(item, finding=assess_effect(item.observation, item.finding, effect))
         for item, effect in zip(tried, effects, strict=False)
         if item.observation
     }
-    return [revised.get(item.place, item) for item in judged]
+    return [revised.get(item, item) for item in judged]
 
 
-def check_inherited_errors(
-    replay: Replay, judged: Sequence[Judged], end_to_end: Sequence[EndToEndRow]
-) -> Findings:
+def check_inherited_errors(step: Step) -> Iterator[Findings]:
     """Anchoring hides a loss that takes two layers: one rounds off digits that the next needs."""
+    replay, judged, end_to_end = step.layers, step.judged, step.result.end_to_end.rows
     if not _can_tell(replay):
-        return Findings()
+        return
     apart = [
         (row.error_energy / row.energy) ** 0.5
         for row in end_to_end
@@ -57,9 +56,9 @@ def check_inherited_errors(
     for lost, effect in zip(tried, effects, strict=False):
         if finding := assess_inherited(lost, effect):
             item = by_key.get(lost.key)
-            return Findings([replace(item, finding=finding)] if item else [], replay=replay)
-    return Findings()
+            yield Findings(revised={item: replace(item, finding=finding)} if item else {}, shown_in=replay)
+            return
 
 
-def _can_tell(replay: Replay) -> bool:
+def _can_tell(replay: Examination) -> bool:
     return replay.tolerance.policy == "calibrated" and replay.reference.description.takes_experiments

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ...candidates.candidate import Candidate
 from ...judge.combine import Judged, observations_in
 from ...judge.experiments import NUDGED
 from ...verdicts import FAULTS
@@ -11,13 +12,12 @@ from ...worker.protocol import trace
 from ...worker.protocol.keys import PACKS_SEQUENCES
 from ...worker.protocol.messages import VariesWith
 from ...worker.protocol.schema import Determinism, Job
-from ..checks.replay import Replay
-from ..sides.recorded_side import RecordedSide
+from ..replay import Replay
 
 _COARSE = 0.02
 
 
-def on_strict_determinism(candidate: RecordedSide) -> str:
+def on_strict_determinism(candidate: Candidate) -> str:
     strict = Determinism()
     if candidate.description.setup.determinism == strict:
         return "It varies although determinism is strict."
@@ -28,7 +28,7 @@ def on_strict_determinism(candidate: RecordedSide) -> str:
     return f"determinism=strict {'does not remove' if varies else 'removes'} the variation."
 
 
-def on_conditions(job: Job, candidate: RecordedSide, layers: Replay, judged: Sequence[Judged]) -> list[str]:
+def on_conditions(job: Job, candidate: Candidate, layers: Replay, judged: Sequence[Judged]) -> list[str]:
     return [
         *_on_the_reference(job, candidate, layers),
         *_on_precision(judged),
@@ -39,9 +39,9 @@ def on_conditions(job: Job, candidate: RecordedSide, layers: Replay, judged: Seq
     ]
 
 
-def _on_the_reference(job: Job, candidate: RecordedSide, layers: Replay) -> Iterator[str]:
+def _on_the_reference(job: Job, candidate: Candidate, layers: Replay) -> Iterator[str]:
     own, other = job.setup, job.reference.setup
-    if candidate.side and not job.reference.model and own == replace(other, threads=own.threads):
+    if candidate.is_rebuildable and not job.reference.model and own == replace(other, threads=own.threads):
         yield "Both sides have the same model and set-up, so the candidate was only compared with itself."
     if ops := layers.reply.in_float32:
         yield f"The reference ran {some_names(ops)} in float32, and shares any fault of that kernel's."
@@ -81,7 +81,7 @@ def _on_precedents(judged: Sequence[Judged]) -> Iterator[str]:
 
 
 def _on_what_was_left_out(
-    job: Job, candidate: RecordedSide, layers: Replay, judged: Sequence[Judged]
+    job: Job, candidate: Candidate, layers: Replay, judged: Sequence[Judged]
 ) -> Iterator[str]:
     runs, dropouts_off = candidate.runs, candidate.summary.loaded.dropouts_off
     if any(PACKS_SEQUENCES in call.ops for call in layers.calls.values()):
@@ -109,5 +109,5 @@ def _on_what_was_left_out(
         yield "The model cannot give gradients for its inputs, so none were compared."
     if job.backward and not runs.failures and not any(item.phase == "backward" for item in judged):
         yield "No output has a gradient."
-    if not candidate.side and any(seen.gave_up(NUDGED) for seen in observations_in(judged)):
+    if not candidate.is_rebuildable and any(seen.gave_up(NUDGED) for seen in observations_in(judged)):
         yield "The trace lacks some experiments that need the live candidate; they were not done."

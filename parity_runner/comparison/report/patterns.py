@@ -8,7 +8,7 @@ from ...judge.combine import Judged
 from ...judge.policy import matches
 from ...worker.protocol.records import Description
 from ...worker.protocol.schema import Job
-from ..sides.partners import unwrapped
+from ..pairing.names import unwrapped
 
 
 def on_unused_patterns(

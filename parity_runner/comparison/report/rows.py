@@ -5,6 +5,7 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
+from ...candidates.origin import model_label
 from ...judge.combine import Judged, observations_in
 from ...judge.evidence import Observation
 from ...tables.columns import FORMAT_VERSION
@@ -14,7 +15,6 @@ from ...worker.protocol.keys import LOSS, CallId, module_name
 from ...worker.protocol.schema import Job
 from ..history import History
 from ..result import Result
-from ..sides.saved_trace import model_label
 from . import sentences
 from .training import notes_on_steps, with_steps
 

@@ -8,16 +8,16 @@ from ...judge.combine import Judged, Outcome, observations_in
 from ...judge.evidence import Finding, Observation
 from ...judge.formulas import OTHER_FORMULA
 from ...judge.updates import SWALLOWED, UPDATE
+from ...sides.sides import implementations_differ
 from ...verdicts import FAULTS, PASSES
 from ...wording import counted, joined, number, source_line
 from ...worker.protocol.formats import AS_BUILT, FORMATS
+from ...worker.protocol.kernel_checks import KERNEL_ROLES
 from ...worker.protocol.keys import LOSS, ROOT
 from ...worker.protocol.schema import Job
-from ..checks.culprits import Culprit
-from ..checks.kernel_checks import KERNEL_ROLES
-from ..names import named_call, named_tensor
+from ..explain.culprits import Culprit
+from ..explain.names import named_call, named_tensor
 from ..result import Crash, Result
-from ..sides.sides import implementations_differ
 
 _NOTABLE_DRIFT = 1e-3
 _NO_TENSOR = ("derivative", "masks", "state", "call", "draw", *KERNEL_ROLES)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ...verdicts import PASSES
 from ...wording import first_few, number
-from ..checks.drift import Drift
-from ..history import History, Step
+from ..history import History, StepRow
+from ..result import Drift
 
 _APART = 0.01  # of the mean loss so far: where a plot shows two curves
 _FAR_AHEAD = 10  # times the twins' distance
@@ -51,7 +51,7 @@ def notes_on_steps(history: History) -> list[str]:
     return [*filter(None, [listed, _drift(steps)]), *history.notes]
 
 
-def _drift(steps: Sequence[Step]) -> str | None:
+def _drift(steps: Sequence[StepRow]) -> str | None:
     measured = [step for step in steps if step.drift.weight_distance is not None]
     if not measured:
         return None
@@ -75,7 +75,7 @@ def _drift(steps: Sequence[Step]) -> str | None:
     return f"{sentence} Twins that differ only by round-off {kept}end {number(last.twin_distance)} apart."
 
 
-def _first_apart(steps: Sequence[Step], losses: Sequence[Sequence[float | None]]) -> int | None:
+def _first_apart(steps: Sequence[StepRow], losses: Sequence[Sequence[float | None]]) -> int | None:
     """The first step at which one of its `losses` is visibly off the reference's."""
     total = 0.0
     for count, (step, others) in enumerate(zip(steps, losses, strict=True), 1):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 STAGE = "overwrites"  # of a trace
+KERNEL_ROLES = ("overwrite", "nan")  # of their findings, which are of no compared tensor and need no arbiter
 
 # The causes of `check_overwrites`.
 GRADIENT, RESULT, SAVED = "overwritten_gradient", "overwritten_result", "overwritten_saved"

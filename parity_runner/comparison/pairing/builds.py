@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
+from ...candidates.candidate import Candidate
 from ...judge.weights import Relation
+from ...sides.sides import Side
 from ...wording import some_names
 from ...worker.protocol.messages import DescribeWeights
 from ...worker.protocol.records import BuiltWeights, Description, Partners
 from ...worker.protocol.schema import Job
-from .partners import match_names
-from .recorded_side import RecordedSide
-from .sharing import Sharing, renamed_by_value
-from .sides import Side
+from .names import match_names
+from .weights import Sharing, renamed_by_value
 
 _UNRELATED = (
     "The results differ, but nearly all of the two sides' weights are unrelated, so that says nothing. "
@@ -35,27 +35,20 @@ class Match:
         return [n for n in self.sharing.differences if n not in self.sharing.kept] if self.sharing else []
 
 
-def describe_weights(job: Job, candidate: Side) -> BuiltWeights:
-    """The candidate keeps the answer for its trace."""
-    return candidate.ask(
-        DescribeWeights([job.dtype, job.reference.dtype], candidate.description.built_dtypes)
-    )
-
-
-def match_builds(job: Job, candidate: RecordedSide, reference: Side, varies_all: bool) -> Match:
+def match_builds(job: Job, candidate: Candidate, reference: Side, varies_all: bool) -> Match:
     """And has the reference take the candidate's names."""
-    theirs, ours = (candidate.side or candidate).description, reference.description
+    theirs, ours = candidate.description, reference.description
     match = Match(match_names(theirs, ours, job.reference.model.rename if job.reference.model else {}))
-    built = describe_weights(job, candidate.side) if candidate.side else theirs.weights
+    built = candidate.built_weights()
     if built:
         reference.take_names(match.partners)
         own = reference.ask(DescribeWeights(built.dtypes, theirs.built_dtypes))
         own = _renamed(own, renamed_by_value(built.tensors, own.tensors), match.partners)
         match.sharing = Sharing(
-            built, own, _wanted(job, candidate), theirs.is_another_release_than(ours), match.partners.joined
+            built, own, candidate.shares_weights, theirs.is_another_release_than(ours), match.partners.joined
         )
         _keep(match, match.sharing)
-        _vary(match, match.sharing, varies_all, None if candidate.side else candidate.summary.loaded.varied)
+        _vary(match, match.sharing, varies_all, candidate.settled.varied if candidate.settled else [])
         match.partners.uncompared = _uncompared(match.sharing, match.partners.varied_alike or [])
     elif job.reference.model:  # what the candidate kept for itself is not in the trace
         lacking = [each for each in candidate.summary.loaded.unmatched if each.here]
@@ -66,14 +59,6 @@ def match_builds(job: Job, candidate: RecordedSide, reference: Side, varies_all:
         _compare_training(match, theirs, ours)
     reference.take_names(match.partners)
     return match
-
-
-def _wanted(job: Job, candidate: RecordedSide) -> bool | None:
-    """A job that judges a trace need not have the checkpoint, since the trace holds it."""
-    is_traces_model = job.load_trace and not (job.reference.model or job.model.weights)
-    if job.share_weights is None and is_traces_model and candidate.summary.origin.job.model.weights:
-        return True
-    return job.share_weights
 
 
 def _renamed(weights: BuiltWeights, names: dict[str, str], partners: Partners) -> BuiltWeights:
@@ -94,13 +79,13 @@ def _keep(match: Match, sharing: Sharing) -> None:
         match.doubt = _UNRELATED.format("" if sharing.wanted else ", or set share_weights=true")
 
 
-def _vary(match: Match, sharing: Sharing, varies_all: bool, in_trace: list[str] | None) -> None:
+def _vary(match: Match, sharing: Sharing, varies_all: bool, in_trace: list[str]) -> None:
     """`in_trace` names the constants that a loaded trace's own job varied."""
     doubtful, shared = sharing.doubtful_constants, sharing.shared_constants
-    match.unvaried = [] if varies_all else [name for name in doubtful if name not in (in_trace or ())]
+    match.unvaried = [] if varies_all else [name for name in doubtful if name not in in_trace]
     match.partners.varied_alike = [name for name in shared if name not in match.unvaried]
     match.partners.varied_alone = [name for name in sharing.lone_constants if name not in match.unvaried]
-    in_doubt = doubtful if varies_all else [n for n in in_trace or () if n in doubtful or n not in shared]
+    in_doubt = doubtful if varies_all else [n for n in in_trace if n in doubtful or n not in shared]
     if in_doubt and not match.doubt:
         match.doubt = _ONLY_VARIED.format(some_names(in_doubt))
 

@@ -21,15 +21,15 @@ from ...wording import counted, some_names
 from ...worker.protocol.keys import LOSS, ROOT, CallId, is_inside
 from ...worker.protocol.measurements import Counterpart
 from ...worker.protocol.messages import Align, Pairing, PairUp, Recorded
-from .findings import Findings
-from .replay import Replay
+from ..examine import Examination
+from ..findings import Findings
 
 
 @dataclass
 class PairedUp:
     """Making one has the reference run a step of its own."""
 
-    direct: Replay  # of the candidate's recording as it is
+    direct: Examination  # of the candidate's recording as it is
     theirs: str  # the folder of the recording to pair with: that one, or its model's in float64
     micro_batches: int  # the candidate's
 
@@ -56,12 +56,12 @@ class PairedUp:
         plain = [each for each in self._trusted if each.fits and each.parts == [each.key]]
         return not self.reply.unfit and len(plain) == len(self.reply.counterparts)
 
-    def replayed(self, replay_of: Callable[[Recorded], Replay], as_units: bool) -> Replay:
+    def replayed(self, replay_of: Callable[[Recorded], Examination], as_units: bool) -> Examination:
         """`as_units` is for rounded values, whose errors add up in a call in which nothing pairs up."""
 
         numbers = itertools.count()
 
-        def anchored_at(counterparts: list[Counterpart]) -> Replay:
+        def anchored_at(counterparts: list[Counterpart]) -> Examination:
             into = self.direct.recording._replace(folder=str(self._folder / f"aligned-{next(numbers)}"))
             opaque = self._paired_only_whole() if as_units else []
             self.direct.reference.ask(
@@ -92,7 +92,7 @@ class PairedUp:
         reference = self.direct.reference
         names = reference.partners.names if reference.partners else {}
         sides = (
-            self.direct.recorded.description.state or [],
+            self.direct.candidate.description.state or [],
             [names.get(n, n) for n in reference.description.state or []],
         )
         theirs, ours = ({name.rpartition(".")[0] for name in side} for side in sides)

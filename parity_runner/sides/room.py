@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import psutil
 
-from ...worker.protocol.errors import SetupError
-from ...worker.protocol.footprint import can_page
-from ...worker.protocol.records import Size
-from ...worker.protocol.schema import Job, Setup
-from .sides import interpreters_of
+from ..worker.protocol.errors import SetupError
+from ..worker.protocol.footprint import can_page
+from ..worker.protocol.records import Size
+from ..worker.protocol.schema import Job, Setup
+from .sides import Sides, interpreters_of
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _BYTES = {"float64": 8, "float32": 4}  # and at least 2 for any other
@@ -71,6 +71,21 @@ def refuse_what_cannot_finish(job: Job, size: Size, room: Room) -> None:
     advice = f" This may fit: {'; or '.join(ways)}." if ways else ""
     needs = ", and ".join(lacking)
     raise SetupError(f"With {_amount(size.weights)} weights, this job needs {needs}.{advice}")
+
+
+class RoomCheck:
+    def __init__(self, job: Job, sides: Sides, scratch: Path) -> None:
+        """Before the sides take any memory."""
+        self._job, self._sides, self._room, self._has_rehearsed = job, sides, Room.here(scratch), False
+
+    def check(self, size: Size) -> None:
+        refuse_what_cannot_finish(self._job, size, self._room)
+
+    def rehearse(self) -> None:
+        """It costs a process and a few seconds, so only a job that may be too large has one."""
+        size, self._has_rehearsed = None if self._has_rehearsed else self._sides.rehearse(), True
+        if size:
+            self.check(size)
 
 
 class _Held(NamedTuple):

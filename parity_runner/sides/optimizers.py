@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from ...wording import some_names
-from ...worker.protocol.errors import SetupError
-from ...worker.protocol.messages import OPTIMIZER_FORMS, BuildOptimizer
-from ...worker.protocol.records import Description, Partners
-from ...worker.protocol.schema import Job
+from ..wording import some_names
+from ..worker.protocol.errors import SetupError
+from ..worker.protocol.messages import OPTIMIZER_FORMS, BuildOptimizer
+from ..worker.protocol.records import Description, Partners
+from ..worker.protocol.schema import Job
 
 
 def candidate_optimizer(job: Job) -> BuildOptimizer:

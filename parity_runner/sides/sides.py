@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...launch.server import Interpreter, start_worker, warm_up
-from ...launch.workers import ProcessWorker, Progress, Worker, WorkerLost
-from ...worker.protocol.footprint import IS_LARGE
-from ...worker.protocol.layout_names import of_reference
-from ...worker.protocol.messages import (
+from ..launch.server import Interpreter, start_worker, warm_up
+from ..launch.workers import ProcessWorker, Progress, Worker, WorkerLost
+from ..worker.protocol.footprint import IS_LARGE
+from ..worker.protocol.layout_names import of_reference
+from ..worker.protocol.messages import (
     OP_TABLE,
     GoOn,
     Load,
@@ -25,8 +25,8 @@ from ...worker.protocol.messages import (
     ScriptEnd,
     TakeNames,
 )
-from ...worker.protocol.records import Description, Loaded, Partners, Size
-from ...worker.protocol.schema import Job, Model, Setup
+from ..worker.protocol.records import Description, Loaded, Partners, Size
+from ..worker.protocol.schema import Job, Model, Setup
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
 _LONGEST_REHEARSAL_S = 30.0
@@ -199,7 +199,7 @@ class Sides:
     def rehearse(self) -> Size | None:
         """The job's size, where a new process can find it without building the model in earnest."""
         job = self._job
-        if self._live or job.load_trace:
+        if self._live:
             return None
         worker = _new_process(
             "rehearsal", job.setup, job.model, self._scratch, _LONGEST_REHEARSAL_S, self._show

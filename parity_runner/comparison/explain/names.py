@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, ROOT, CallId, Key
-from ..worker.protocol.records import CallRecord
+from ...worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, ROOT, CallId, Key
+from ...worker.protocol.records import CallRecord
 
 Calls = Mapping[CallId, CallRecord]
 

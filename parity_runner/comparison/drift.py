@@ -1,37 +1,28 @@
 """How far the sides drift apart when each trains freely, beside how far round-off alone takes a run."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from ...worker.protocol import trace
-from ...worker.protocol.formats import Precision
-from ...worker.protocol.messages import FreeRunSetting, Trained, TrainFreely
 from ..sides.optimizers import reference_optimizer
 from ..sides.sides import Side, arbiter_for
-from .cross_checks import CrossChecks
+from ..worker.protocol import trace
+from ..worker.protocol.formats import Precision
+from ..worker.protocol.messages import FreeRunSetting, Trained, TrainFreely
+from .bench import Bench
+from .result import Drift
 
 _TWINS = 2  # each costs a model in float64, and one alone may be spared by luck
-
-
-@dataclass
-class Drift:
-    """After one step."""
-
-    reference_loss: float | None = None
-    weight_distance: float | None = None
-    twin_distance: float | None = None
-    twin_losses: list[float] = field(default_factory=list)
 
 
 class FreeTraining:
     """The reference once more, and twins of it that are jittered at the candidate's precision."""
 
-    def __init__(self, cross: CrossChecks, folder: Path) -> None:
+    def __init__(self, bench: Bench, folder: Path) -> None:
         """While the candidate is at its first step. `folder` is for the reference's latest weights."""
-        job, self._folder = cross.job, str(folder)
+        job, self._folder = bench.job, str(folder)
         setup = job.reference.setup
         setups = {"free reference": setup, **{f"twin {n + 1}": arbiter_for(setup) for n in range(_TWINS)}}
-        sides = [cross.loaded(role, each, of_reference=True) for role, each in setups.items()]
+        sides = [bench.loaded(role, each, of_reference=True) for role, each in setups.items()]
         for side in sides:
             side.ask(reference_optimizer(job))
         self._reference: Side | None = sides[0]

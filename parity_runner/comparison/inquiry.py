@@ -7,17 +7,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...judge.combine import Judged
-from ...judge.evidence import Finding, Observation
-from ...judge.experiments import Experiment, flipping_amplitude
-from ...judge.formulas import OTHER_FORMULA, without_zeros
-from ...judge.observations import scope_of
-from ...judge.policy import Rule, assess, is_exempt, rule_for
-from ...judge.precedents import Case, Precedents
-from ...worker.protocol.formats import FORMATS
-from ...worker.protocol.keys import CallId, module_name
-from ...worker.protocol.measurements import Figures
-from ...worker.protocol.messages import RecordTrial, ReplayTrial, RunExperiment, Target, Trial
+from ..judge.combine import Judged
+from ..judge.evidence import Finding, Observation
+from ..judge.experiments import Experiment, flipping_amplitude
+from ..judge.formulas import OTHER_FORMULA, without_zeros
+from ..judge.observations import scope_of
+from ..judge.policy import Rule, assess, is_exempt, rule_for
+from ..judge.precedents import Case, Precedents
+from ..worker.protocol.formats import FORMATS
+from ..worker.protocol.keys import CallId, module_name
+from ..worker.protocol.measurements import Figures
+from ..worker.protocol.messages import RecordTrial, ReplayTrial, RunExperiment, Target, Trial
 from .replay import Replay
 
 
@@ -31,7 +31,7 @@ def judge_formulas(replay: Replay) -> list[Judged]:
     """Of a replay in which both sides computed in float64. Other functions have other gradients anyway."""
     inquiry = _Inquiry(replay, are_strays=False, same_forward=False, are_formulas=True)
     observations = replay.observations
-    if replay.recorded.summary.loaded.unmatched:  # each side has rounded such weights for itself
+    if replay.candidate.summary.loaded.unmatched:  # each side has rounded such weights for itself
         observations = [
             replace(seen, precision=seen.precision._replace(operand_unit=seen.precision.unit))
             for seen in observations
@@ -140,7 +140,7 @@ class _Inquiry:
     ) -> list[Figures | None]:
         """A saved trace has no live side, but may have kept the results."""
         first, recording = waiting[0], self.replay.recording
-        candidate, reference = self.replay.recorded, self.replay.reference
+        candidate, reference = self.replay.candidate, self.replay.reference
         part = Path(recording.folder).name
         labels = [json.dumps([part, experiment.name, seen.tries(experiment), seen.key]) for seen in waiting]
         trial = Trial(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +16,8 @@ from ...worker.protocol.codec import decoded
 from ...worker.protocol.keys import CallId, module_name
 from ...worker.protocol.messages import Blame, BlameOp, DescribePattern, OpAtFault
 from ...worker.protocol.records import CallRecord, Failure
-from ..names import Calls
-from .replay import Replay
+from ..replay import Replay
 from .reproducers import Reproducers
-from .updates import Update
 
 # A broken kernel makes one culprit, however many layers use it.
 _MOST_BLAMED = 100  # each costs one run of one module
@@ -49,6 +47,15 @@ class Culprit:
     def way(self) -> tuple[object, ...]:
         """What fails, and how. With no op to name, the kind of layer stands for it."""
         return (self.op or (self.module_type, self.cause), self.verdict, self.phase)
+
+    @classmethod
+    def of(
+        cls, item: Judged, module_type: str | None, source: str | None, op: str | None = None
+    ) -> "Culprit":
+        found = item.finding
+        row = cls(found.verdict, found.cause, [module_name(item.owner)], module_type, item.phase, source, op)
+        row.error, row.allowance = found.error, found.allowance
+        return row
 
     def blame(self, found: OpAtFault) -> None:
         self.op, self.arguments, self.source = found.op, found.arguments or None, found.source or self.source
@@ -83,23 +90,27 @@ class Culprits:
         known = self._by_place.get(item.place) or item.formula
         return known.op if known else None
 
-    def keep_only(self, faults: Sequence[Judged]) -> None:
-        kept = [self._by_place.get(item.place) for item in faults]
-        self.rows = [row for row in self.rows if any(row is each for each in kept)]
+    def keep_only(self, standing: Sequence[Judged]) -> None:
+        """Drop the rows whose faults have been withdrawn or excused."""
+        listed = (item for item in standing if item.is_fault or item.finding.verdict == "nondeterministic")
+        kept = [self._by_place.get(item.place) for item in listed]
+        self.rows = [row for row in self.rows if row.verdict == "crash" or any(row is each for each in kept)]
 
     def add_faults(self, replay: Replay, judged: Sequence[Judged]) -> None:
         """One row for each op or kind of layer that fails in one way, the worst and earliest first."""
         for items in _groups_of(replay, judged if self.are_examined else ()):
-            row = self._by_place[items[0].place] = self._culprit_of(replay, items)
-            if same := self._same_as(row):
-                same.modules = list(dict.fromkeys([*same.modules, *row.modules]))
-            else:
-                self.rows.append(row)
+            self._add(items[0], self._culprit_of(replay, items))
 
-    def add_row(self, item: Judged, row: Culprit) -> None:
-        """For a fault that no replay shows."""
+    def add_rows(self, rows: Mapping[Judged, Culprit]) -> None:
+        """For faults that no replay shows."""
+        for item, row in rows.items():
+            self._add(item, row)
+            self.rows.sort(key=lambda each: VERDICTS.index(each.verdict))
+
+    def _add(self, item: Judged, row: Culprit) -> None:
         same = self._by_place[item.place] = self._same_as(row) or row
         same.modules = list(dict.fromkeys([*same.modules, *row.modules]))
+        same.reproducer = same.reproducer or row.reproducer
         self.rows += [row] if same is row else []
 
     def followed_by(self, later: "Culprits") -> "Culprits":
@@ -110,32 +121,6 @@ class Culprits:
 
     def _same_as(self, row: Culprit) -> Culprit | None:
         return next((each for each in self.rows if each.way == row.way), None)
-
-    def add_update(self, update: Update, calls: Calls, reproducer: tuple[CallId, str] | None) -> None:
-        """One row for each way in which it fails."""
-        optimizer, rows = update.reply.header.optimizer, {}
-        for item in (item for item in update.judged if item.is_fault):
-            finding, is_clipped = item.finding, item.role == "clipped_grad"
-            way = (finding.verdict, finding.cause, is_clipped)
-            if way not in rows:
-                rows[way] = Culprit(
-                    finding.verdict,
-                    finding.cause,
-                    [],
-                    calls[item.owner].kind if item.owner in calls else None,
-                    item.phase,
-                    None if is_clipped else optimizer.source,
-                    op="clip_grad_norm_" if is_clipped else f"{optimizer.name}.step",
-                    pattern=update.pattern_of(item),
-                    error=finding.error,
-                    allowance=finding.allowance,
-                    reproducer=reproducer[1]
-                    if reproducer and reproducer[0] == item.owner and not is_clipped
-                    else None,
-                )
-            row = self._by_place[item.place] = rows[way]
-            row.modules = list(dict.fromkeys([*row.modules, item.owner.module]))
-        self.rows = sorted([*self.rows, *rows.values()], key=lambda row: VERDICTS.index(row.verdict))
 
     def add_crash(self, replay: Replay | None, failure: Failure) -> Culprit:
         call = replay.call(failure.call) if replay else CallRecord(failure.call)
@@ -165,9 +150,8 @@ class Culprits:
     def _culprit_of(self, replay: Replay, items: list[Judged]) -> Culprit:
         first, call = items[0], replay.call(items[0].owner)
         seen, finding, reproducers = first.observation, first.finding, self._reproducers(replay, call)
-        modules = list(dict.fromkeys(module_name(item.owner) for item in items))
-        row = Culprit(finding.verdict, finding.cause, modules, call.kind, first.phase, call.source)
-        row.error, row.allowance = finding.error, finding.allowance
+        row = Culprit.of(first, call.kind, call.source)
+        row.modules = list(dict.fromkeys(module_name(item.owner) for item in items))
         if first.formula:
             row.blame(first.formula)
             row.pattern, row.reproducer = finding.detail, reproducers.of_derivative(finding)
@@ -225,12 +209,12 @@ def _blame(replay: Replay, seen: Observation, finding: Finding, data_path: Path 
         return Blame(decoded(OpAtFault, seen.results(ROUNDED)[0]["overflowed_in"]))
     label = json.dumps([Path(replay.recording.folder).name, "op", seen.owner, seen.phase])  # in a saved trace
     path = str(data_path) if data_path else None
-    found = replay.recorded.ask(
+    found = replay.candidate.ask(
         BlameOp(replay.recording, seen.owner, seen.phase, seen.precision.unit, seen.terms, path)
     )
     if found:
-        replay.recorded.answers[label] = vars(found.at_fault)
-    return found or Blame(decoded(OpAtFault, replay.recorded.answers.get(label, {})))
+        replay.candidate.answers[label] = vars(found.at_fault)
+    return found or Blame(decoded(OpAtFault, replay.candidate.answers.get(label, {})))
 
 
 def _pattern(replay: Replay, seen: Observation, finding: Finding) -> str | None:

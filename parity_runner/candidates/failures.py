@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from ...worker.protocol import trace
-from ...worker.protocol.records import Failure, RecordingHeader, Runs, TraceSummary
+from ..worker.protocol import trace
+from ..worker.protocol.records import Failure, RecordingHeader, Runs, TraceSummary
 
 _NAMES_A_DEVICE = re.compile("on the same device|Input type .* and weight type")
 

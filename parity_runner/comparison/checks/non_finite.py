@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
-from ..judge.combine import Judged
-from ..judge.evidence import Finding
-from ..judge.updates import UPDATE
-from ..worker.protocol.keys import LOSS, ROOT, CallId
-from .names import named_call
-from .result import Result
+from ...judge.combine import Judged
+from ...judge.evidence import Finding
+from ...judge.updates import UPDATE
+from ...worker.protocol.keys import LOSS, ROOT, CallId
+from ..explain.names import named_call
+from ..findings import Findings
+from ..result import Result
 
 _AFTERMATH = Finding("inconclusive", "unseen", "Not compared. It comes after a NaN that both sides have.")
 
@@ -26,10 +27,8 @@ def explain_non_finite(result: Result, spoilt_weight: str | None) -> bool:
         )
         return True
     # Kernels spread a NaN in different ways, and none is at fault for that.
-    result.judged = [
-        replace(item, finding=_AFTERMATH) if _is_one_sided(item) else item for item in result.judged
-    ]
-    result.culprits.keep_only([item for item in result.judged if item.is_fault])
+    spread = filter(_is_one_sided, result.judged)
+    result.take(Findings(revised={item: replace(item, finding=_AFTERMATH) for item in spread}))
     _blame(result, start.owner, start.phase, _finding_of_shared(result, start, spoilt_weight))
     return True
 
@@ -108,5 +107,5 @@ def _is_finite_in_float64(result: Result) -> bool:
 
 
 def _blame(result: Result, owner: CallId, phase: str, finding: Finding) -> None:
-    result.judged.insert(0, Judged.of_call(owner, "gap", "non_finite", phase, finding))
+    result.take(Findings([Judged.of_call(owner, "gap", "non_finite", phase, finding)], goes_first=True))
     result.notes = [note for note in result.notes if not note.startswith("Both sides have NaNs")]

@@ -3,22 +3,23 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...judge.observations import ReplayEvidence
-from ...judge.policy import closeness_pairs, rule_for
-from ...worker.protocol.formats import FORMATS
-from ...worker.protocol.keys import CallId
-from ...worker.protocol.messages import Recorded, ReplayStep
-from ...worker.protocol.records import CallRecord, Description
-from ...worker.protocol.schema import Tolerance
-from ..sides.recorded_side import RecordedSide
+from ..candidates.candidate import Candidate
+from ..judge.observations import ReplayEvidence
+from ..judge.policy import closeness_pairs, rule_for
 from ..sides.sides import Side
+from ..worker.protocol.formats import FORMATS
+from ..worker.protocol.keys import CallId
+from ..worker.protocol.messages import Recorded, ReplayStep
+from ..worker.protocol.records import CallRecord, Description
+from ..worker.protocol.schema import Tolerance
+from ..worker.protocol.trace import tf32_phases_by_switches
 
 
 @dataclass
 class Replay:
     """Making one replays the recording."""
 
-    recorded: RecordedSide
+    candidate: Candidate
     reference: Side
     recording: Recorded
     tolerance: Tolerance
@@ -27,7 +28,7 @@ class Replay:
     judged_as: Description | None = None  # the side whose precision counts, if not the recorded one
 
     def __post_init__(self) -> None:
-        side = self.judged_as or self.recorded.description
+        side = self.judged_as or self.candidate.description
         self.pairs = closeness_pairs(self.tolerance, side.modules, list(FORMATS))
         bitwise = any(rule_for(self.tolerance, module).policy == "bitwise" for module in side.modules)
         keep_in = str(self.keep_in) if self.keep_in else None
@@ -35,17 +36,13 @@ class Replay:
             ReplayStep(self.recording, list(map(list, self.pairs)), bitwise, keep_in)
         )
         self.failure, self.header = self.reply.failure, self.reply.header
+        for call in self.reply.calls:
+            if call.tf32_phases is None:
+                call.tf32_phases = tf32_phases_by_switches(call, side.narrowed, self.header.saw_ops)
         self.calls = {record.call: record for record in self.reply.calls}
-        evidence = ReplayEvidence(self.reply, side, self.reference.description, self.recorded.runs.variation)
+        evidence = ReplayEvidence(self.reply, side, self.reference.description, self.candidate.runs.variation)
         self.observations, self.coarsest_precision = evidence.observations, evidence.coarsest_precision
         self.unobserved_precision = evidence.unobserved_precision
 
     def call(self, call: CallId) -> CallRecord:
         return self.calls.get(call) or CallRecord(call)
-
-    def of(self, recording: Recorded) -> "Replay":
-        """Another recording of the same side."""
-        return Replay(self.recorded, self.reference, recording, self.tolerance, self.scratch)
-
-    def by(self, reference: Side) -> "Replay":
-        return Replay(self.recorded, reference, self.recording, self.tolerance, self.scratch)

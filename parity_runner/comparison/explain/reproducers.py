@@ -8,11 +8,11 @@ from pathlib import Path
 from ...judge.evidence import Finding, Observation
 from ...launch.workers import WorkerLost
 from ...reproduce import FiniteDifferences, write_reproducer
+from ...sides.sides import RunsScript
 from ...worker.protocol.keys import LOSS, CallId, module_name
 from ...worker.protocol.messages import CallScript, OpScript, SaveCall
 from ...worker.protocol.records import Failure, TraceSummary
-from ..sides.sides import RunsScript
-from .replay import Replay
+from ..replay import Replay
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Reproducers:
 
     def of_tensor(self, seen: Observation, op: OpScript | None) -> str | None:
         """The op alone, else its call, else each enclosing one: a fault may need what came before it."""
-        summary, run_script = self.replay.recorded.summary, self.replay.recorded.run_script
+        summary, run_script = self.replay.candidate.summary, self.replay.candidate.run_script
         if op and (path := offered(self._write(op, self.call, seen.phase, summary), run_script)):
             return path
         own = (2 if seen.precision.is_narrow else 32) * seen.precision.unit
@@ -44,7 +44,7 @@ class Reproducers:
         return None
 
     def of_crash(self, failure: Failure) -> str | None:
-        summary, run_script = self.replay.recorded.summary, self.replay.recorded.run_script
+        summary, run_script = self.replay.candidate.summary, self.replay.candidate.run_script
         for call in self._outward():
             script = self._save_call(call, failure.phase, None, summary)
             if script and (
@@ -58,13 +58,13 @@ class Reproducers:
             differences = FiniteDifferences(
                 [1e-2, 1e-3, 1e-4, 1e-5, 1e-6], min((finding.error or 0) / 4, 0.03)
             )
-        elif self.replay.recorded.description.dtype == "float64":
+        elif self.replay.candidate.description.dtype == "float64":
             differences = FiniteDifferences([1e-8, 1e-9], 1e-3)  # too short a step for float32 to notice
         else:
             return None
         # The check ran on the reference, and so does its script.
         side = self.replay.reference
-        summary = self.replay.recorded.summary._replace(side=side.description)
+        summary = self.replay.candidate.summary._replace(side=side.description)
         script = self._save_call(self.call, "backward", None, summary)
         if script is None or not script.seeds:
             return None

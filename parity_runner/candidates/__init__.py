@@ -1,0 +1,17 @@
+"""What is on trial. Each kind of candidate has a file here, and nothing else asks which kind it has."""
+
+import contextlib
+from pathlib import Path
+
+from ..worker.protocol.schema import Job
+from .candidate import Candidate
+from .live import Live
+from .saved import Saved
+from .saving import Saving
+
+# A job gets the first that `takes` it.
+KINDS: tuple[type[Candidate], ...] = (Saved, Saving, Live)
+
+
+def candidate_for(job: Job, scratch: Path, cleanup: contextlib.ExitStack) -> Candidate:
+    return next(kind for kind in KINDS if kind.takes(job)).opened(job, scratch, cleanup)

@@ -1,0 +1,109 @@
+"""A job's sides: the candidate, the reference, and others that are started when a question needs one."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..candidates.candidate import Candidate
+from ..candidates.live import Live
+from ..sides.sides import Side, Sides, arbiter_for, implementations_differ
+from ..worker.protocol import trace
+from ..worker.protocol.messages import TakeBatchLayout
+from ..worker.protocol.records import Partners
+from ..worker.protocol.schema import Setup
+from .examine import Examination
+from .free_run import FreeRun
+from .pairing.builds import Match
+
+
+class Bench:
+    """Making one starts the candidate and the reference, which then build their models together."""
+
+    def __init__(self, candidate: Candidate, sides: Sides, scratch: Path) -> None:
+        self.job, self.candidate, self.sides, self.scratch = candidate.job, candidate, sides, scratch
+        self.match: Match | None = None  # if the sides may have built other models
+        self.batch_layout: TakeBatchLayout | None = None  # if any side runs in micro-batches
+        self._started: dict[str, Side] = {}
+        self._reference_model = self.job.reference.model or self.job.model
+        candidate.start(sides)
+        self.reference = sides.start("reference", self.job.reference.setup, self._reference_model)
+
+    @property
+    def partners(self) -> Partners | None:
+        return self.match.partners if self.match else None
+
+    @property
+    def insides_may_differ(self) -> bool:
+        return implementations_differ(self.job) or bool(self.partners and self.partners.kept)
+
+    @property
+    def followers(self) -> list[Side]:
+        """The sides that have to go on from step to step with the candidate."""
+        return [side for side in self._started.values() if side.is_usable]
+
+    def start(self, role: str, setup: Setup, of_reference: bool = False, **job_changes: Any) -> Side:
+        """Once in a job."""
+        name = repr((role, setup, of_reference and self.insides_may_differ))
+        if name not in self._started:
+            self._started[name] = self.loaded(role, setup, of_reference, **job_changes)
+        return self._started[name]
+
+    def start_followers(self) -> None:
+        """Those that a later step may need. Started then, they would lack what modules keep in attributes."""
+        if not self.reference.description.is_arbiter:
+            self.arbiter()
+        if self.candidate.is_rebuildable and not self.candidate.description.execution.sees_ops:
+            self.eager()
+
+    def loaded(self, role: str, setup: Setup, of_reference: bool = False, **job_changes: Any) -> Side:
+        """With the candidate's model, or else with the reference's."""
+        model = self._reference_model if of_reference else self.job.model
+        side = self.sides.start(role, setup, model, **job_changes)
+        if self.partners and of_reference:
+            side.take_names(self.partners)
+        side.start_loading(self.candidate.folder)()
+        if self.batch_layout:
+            side.keep(self.batch_layout)
+        return side
+
+    def arbiter(self) -> Side:
+        """The reference's model in float64."""
+        return self.start("arbiter", arbiter_for(self.reference.setup), of_reference=True)
+
+    def eager(self) -> Side:
+        return self.start("eager", replace(self.job.setup, execution="eager"), repeats=1)
+
+    def widened(self) -> Side:
+        """The candidate's model in float64. A trace's device and release may be elsewhere."""
+        setup = (self.job if self.candidate.is_rebuildable else self.job.reference).setup
+        return self.start("arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches))
+
+    def examine(self, input_gradients: bool, keep_in: Path | None, free_run: FreeRun) -> Examination:
+        """The candidate's present step, by the reference."""
+
+        def yardstick() -> Side:
+            free_run.abandon()
+            return self._yardstick(self.reference)
+
+        overlaps = input_gradients and self.job.end_to_end
+        self.candidate.record(input_gradients, yardstick, free_run.begin if overlaps else None)
+        free_run.collect()
+        return self._replayed(self.candidate, self.reference, keep_in)
+
+    def examine_other(self, side: Side, arbiter: Side) -> Examination:
+        """Put another side in the candidate's place."""
+        other = Live.of(side, self.job, self.scratch)
+        other.record(
+            self.candidate.runs.input_gradients,
+            lambda: arbiter if side is self.reference else self._yardstick(arbiter),
+        )
+        return self._replayed(other, arbiter)
+
+    def _replayed(self, candidate: Candidate, reference: Side, keep_in: Path | None = None) -> Examination:
+        layers = candidate.recording(trace.LAYERS)
+        return Examination(candidate, reference, layers, self.job.tolerance, self.scratch, keep_in)
+
+    def _yardstick(self, reference: Side) -> Side:
+        """A fused rewrite needs far fewer calls and ops than the candidate does."""
+        sees_ops = reference.description.can_watch_ops and reference.description.execution.sees_ops
+        return reference if sees_ops and not implementations_differ(self.job) else self.widened()

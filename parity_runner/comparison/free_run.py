@@ -1,0 +1,50 @@
+"""The reference's own run, with nothing anchored. It may overlap the candidate's recording."""
+
+from collections.abc import Callable
+
+from ..candidates.candidate import Candidate
+from ..sides.sides import Side
+from ..worker.protocol.messages import CompareEndToEnd, Differences, FreeRunSetting, RunAhead
+from .replay import Replay
+
+# Bytes in the forward pass's trace. A smaller job has no time to save. In a larger one, memory is the scarcer
+# thing, and the sides take turns.
+_OVERLAPS = range(100_000_000, 2_000_000_000)
+
+
+class FreeRun:
+    def __init__(self, candidate: Candidate, reference: Side) -> None:
+        self._candidate, self._reference = candidate, reference
+        self._usual = FreeRunSetting(str(candidate.folder), True, widens=reference.setup.dtype == "float64")
+        self._run_ahead: Callable[[], bool] | None = None
+        self._found: Differences | None = None
+
+    def begin(self, forward_bytes: int) -> None:
+        """Writing the trace keeps one core busy, and the reference can use the others."""
+        if forward_bytes in _OVERLAPS and self._reference.setup.device == "cpu":
+            self._run_ahead = self._reference.worker.send(RunAhead(self._usual))
+
+    def abandon(self) -> None:
+        """The reference is needed for something else."""
+        stands, self._run_ahead = self._run_ahead, None
+        if stands:
+            stands()
+
+    def collect(self) -> None:
+        """Once the candidate has finished. The reference need then keep no results through its replay."""
+        stands, self._run_ahead = self._run_ahead, None
+        runs = self._candidate.runs
+        if stands and stands() and not (runs.failures or runs.unwatched):
+            self._found = self._reference.ask(CompareEndToEnd(self._usual))
+
+    def setting(self, replay: Replay, draws: str | None) -> FreeRunSetting:
+        return FreeRunSetting(
+            self._usual.trace, replay.recording.input_gradients, replay.reply.widened, draws
+        )
+
+    def differences(self, replay: Replay, draws: str | None) -> Differences:
+        """The reference's early run is reused, unless the replay needed other conditions."""
+        needed = self.setting(replay, draws)
+        if self._found and needed == self._usual:
+            return self._found
+        return self._reference.ask(CompareEndToEnd(needed))

@@ -1,0 +1,109 @@
+"""Sides whose insides differ, which is no fault while their results agree.
+
+Two questions take the place of one replay. Does the candidate compute its own formula well? Its own model in
+float64 answers that. Are the two formulas the same? That widened model and the reference answer that.
+"""
+
+from dataclasses import dataclass, replace
+
+from ..judge.combine import combine
+from ..judge.wiped_out import is_wiped_out
+from ..launch.workers import WorkerLost
+from ..sides.sides import Side
+from ..verdicts import PASSES
+from ..worker.protocol.errors import SetupError
+from ..worker.protocol.formats import FORMATS
+from ..worker.protocol.messages import RecordOwnStep
+from .bench import Bench
+from .examine import Examination
+from .pairing.calls import PairedUp
+
+
+@dataclass
+class Insides:
+    direct: Examination  # of the candidate's recording, as it is, by the reference's model
+    layers: Examination  # the one that judges the candidate's layers
+    paired: PairedUp | None = None
+    widened: Side | None = None  # if it is that side's step that was paired up
+    lacks_float64: bool = False
+    passes_directly: bool = False
+
+    @property
+    def draws(self) -> str | None:
+        return self.paired.draws if self.paired else None
+
+    @property
+    def is_judged_by_own_model(self) -> bool:
+        return self.layers.reference is self.widened
+
+
+def look_inside(bench: Bench, direct: Examination) -> Insides:
+    """Where the direct replay passes, it has shown that the candidate computes well."""
+    job, as_it_is = bench.job, Insides(direct, direct)
+    if not direct.header.complete:
+        return as_it_is
+    differ, has_other_bits = (
+        bench.insides_may_differ,
+        not all(s.has_equal_values for s in direct.observations),
+    )
+    if (
+        differ
+        and job.tolerance.policy == "calibrated"
+        and (has_other_bits or direct.reference.description.is_arbiter)
+    ):
+        if by_own_model := _by_own_model(bench, direct):
+            return by_own_model
+        as_it_is.lacks_float64 = not direct.failure
+    if not (differ or _has_other_shapes(direct)) or _passes(direct):
+        return as_it_is
+    paired = PairedUp(direct, direct.recording.folder, job.micro_batches)
+    keeps_own = bench.partners and bench.partners.kept  # buffers, which the direct replay compares
+    if paired.reply.failure or (paired.is_one_to_one and not (paired.draws or keeps_own)):
+        return as_it_is
+    aligned = paired.replayed(direct.of, as_units=True)
+    # In one model, the first changed shape is the place to look.
+    is_better = not aligned.failure if differ else _passes(aligned)
+    return replace(as_it_is, layers=aligned, paired=paired) if is_better else as_it_is
+
+
+def _by_own_model(bench: Bench, direct: Examination) -> Insides | None:
+    """None if either model has no float64 form. An old release cannot be kept in float64."""
+    candidate, reference = direct.candidate.description, direct.reference.description
+    can_widen = reference.is_arbiter and reference.can_watch_ops and candidate.can_watch_ops
+    if not can_widen or direct.header.quantized or not direct.candidate.is_the_jobs_model:
+        return None
+    folder = str(bench.scratch / "widened")
+    try:
+        widened = bench.widened()
+        step = widened.ask(RecordOwnStep(direct.recording, folder))
+    except (SetupError, WorkerLost):
+        return None
+    # A kernel that keeps to the candidate's dtype would only be compared with itself.
+    is_wider = step.narrowest == "float64" or FORMATS[step.narrowest].unit < direct.coarsest_precision.unit
+    if step.failure or not is_wider:
+        return None
+    paired = PairedUp(direct, folder, bench.job.micro_batches)
+    if paired.reply.failure:
+        return None
+    # The reference has no gradient to hold against that of a weight which it does not share.
+    is_covered = not (
+        bench.job.backward and bench.partners and set(candidate.trained) - set(bench.partners.compared)
+    )
+    passes = _passes(direct)
+    layers = direct if passes and is_covered else direct.by(widened)
+    if layers.failure and not passes:
+        return None
+    # A pass in which a tensor was too coarse to judge says nothing against a difference in float64.
+    is_sharp = passes and not any(
+        is_wiped_out(i.observation, i.finding) for i in direct.judged if i.observation
+    )
+    return Insides(direct, direct if layers.failure else layers, paired, widened, passes_directly=is_sharp)
+
+
+def _has_other_shapes(replay: Examination) -> bool:
+    return any(seen.problem in ("shape", "dtype") for seen in replay.observations)
+
+
+def _passes(replay: Examination) -> bool:
+    is_whole = not (replay.failure or _has_other_shapes(replay))
+    return is_whole and combine(replay.judged).verdict in PASSES

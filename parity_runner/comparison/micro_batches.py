@@ -1,0 +1,56 @@
+"""Having one side find where the batch lies, for all that run it in parts."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..judge.gaps import gap
+from ..sides.sides import Side
+from ..worker.protocol.batch_layout import BatchLayout
+from ..worker.protocol.errors import SetupError
+from ..worker.protocol.messages import FindBatch, TakeBatchLayout
+from .bench import Bench
+from .findings import Findings
+
+
+def share_batch_layout(bench: Bench) -> Findings:
+    """Once the sides have loaded. If the batch is not found, the job runs it whole, and cannot pass."""
+    job, candidate = bench.job, bench.candidate
+    if job.micro_batches == job.reference.micro_batches == 1:
+        return Findings()
+    stored = candidate.settled.batch_layout if candidate.settled else None
+    layout = stored or _found(bench)
+    if layout.problem and candidate.settled and not stored and job.micro_batches > 1:
+        raise SetupError(f"The trace does not say how its batch was split. {layout.problem} Record it again.")
+    bench.batch_layout = TakeBatchLayout(layout)
+    candidate.keep(bench.batch_layout)
+    for side in (bench.reference, *bench.followers):
+        side.keep(bench.batch_layout)
+    if not layout.problem:
+        return Findings(notes=layout.notes)
+    bench.job = candidate.job = replace(
+        job, micro_batches=1, reference=replace(job.reference, micro_batches=1)
+    )
+    detail = f"micro_batches cannot tell how to split this batch, so it ran whole. {layout.problem}"
+    return Findings([gap("forward", "unsplit", detail)])
+
+
+def _found(bench: Bench) -> BatchLayout:
+    job = bench.job
+    request = FindBatch(job.micro_batches if job.micro_batches > 1 else job.reference.micro_batches)
+    for side in _searchers(bench):
+        layout = side.ask(request)
+        if not layout.model_raises:
+            break
+    return layout
+
+
+def _searchers(bench: Bench) -> Iterator[Side]:
+    """The model that is split, in float64 if it can be. The candidate's own kernels are on trial."""
+    job = bench.job
+    with contextlib.suppress(SetupError):
+        if job.reference.model and job.micro_batches > 1:
+            yield bench.widened()
+        elif not bench.reference.description.takes_experiments:
+            yield bench.arbiter()
+    yield bench.reference

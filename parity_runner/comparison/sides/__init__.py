@@ -1,1 +1,0 @@
-"""The sides of a job: their workers, their traces and their failures."""

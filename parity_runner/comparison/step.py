@@ -1,0 +1,101 @@
+"""One step under comparison: all that a check may look at."""
+
+from collections.abc import Sequence
+
+from ..candidates import failures
+from ..judge.combine import Judged
+from ..judge.evidence import Finding
+from ..judge.policy import is_exempt, rule_for
+from ..launch.workers import WorkerLost
+from ..sides.sides import implementations_differ
+from ..worker.protocol import trace
+from ..worker.protocol.keys import ROOT, CallId
+from ..worker.protocol.records import Failure, Loaded
+from .bench import Bench
+from .drift import FreeTraining
+from .examine import Examination
+from .findings import Findings
+from .free_run import FreeRun
+from .insides import Insides, look_inside
+from .result import Result
+
+
+class Step:
+    """Making one records the candidate's step, and has the reference replay it."""
+
+    def __init__(
+        self, bench: Bench, result: Result, reference_loaded: Loaded, free: FreeTraining | None
+    ) -> None:
+        self.bench, self.job, self.result = bench, bench.job, result
+        self.candidate, self.reference, self.reference_loaded = (
+            bench.candidate,
+            bench.reference,
+            reference_loaded,
+        )
+        self.free_run, self.free_training = FreeRun(self.candidate, self.reference), free
+        self.direct = self._examined()  # the candidate's layers, by the reference as the job sets it up
+        result.error = failures.error_message(self.direct.failure, self.crash, self.job.reference.dtype)
+        self.is_bad_input = failures.is_bad_input(self.direct.failure, self.crash)
+        # The same, by the reference's model in float64 if that is needed and can be had.
+        self.by_reference = self.direct if self.is_bad_input else self._with_arbiter()
+        as_it_is = Insides(self.by_reference, self.by_reference)
+        self.insides = as_it_is if self.crash else look_inside(bench, self.by_reference)
+        self.layers = self.insides.layers  # the examination that judges the candidate's layers
+        self.examined = [self.layers]  # and then those of its whole program
+        self.of_formulas: Examination | None = None  # that shows where two implementations part
+        if (
+            self.layers is not self.by_reference
+        ):  # the reference runs, if not on values that it never asked for
+            result.error = None
+
+    @property
+    def crash(self) -> Failure | None:
+        return failures.crash_in(self.candidate.stored)
+
+    @property
+    def judged(self) -> Sequence[Judged]:
+        """By the checks before this one."""
+        return self.result.judged
+
+    def finding(self, call: CallId, role: str, name: str, phase: str, finding: Finding) -> Judged:
+        """One that rests on no compared tensor. It is exempt if its module is."""
+        return Judged.of_call(call, role, name, phase, finding, is_exempt(self.job.tolerance, call))
+
+    def finding_of_weight(self, name: str, phase: str, finding: Finding) -> Judged:
+        module, _, own_name = name.rpartition(".")
+        return self.finding(CallId(module, 0), "state", own_name, phase, finding)
+
+    def _examined(self) -> Examination:
+        result, folder = self.result, self.result.culprits.output_dir
+        # Some models cannot give gradients for their inputs, which their users never ask for.
+        for input_gradients in (True, False):
+            try:
+                direct = self.bench.examine(input_gradients, folder and folder / "kept", self.free_run)
+            except WorkerLost:
+                result.take(Findings(crashes=list(filter(None, [self.crash]))))
+                raise
+            finally:
+                if self.candidate.stored:
+                    result.runs, result.loss = self.candidate.runs, self.candidate.runs.loss
+            if not (direct.failure and self.crash and self.candidate.can_run):
+                break
+        return direct
+
+    def _with_arbiter(self) -> Examination:
+        """Where the reference rounds too, a float64 side has to say which of the two is off."""
+        direct, runs, modules = self.direct, self.candidate.runs, self.candidate.description.modules
+        is_calibrated = any(rule_for(self.job.tolerance, module).policy == "calibrated" for module in modules)
+        differs = any(not seen.has_equal_values for seen in direct.observations)
+        has_work = differs or trace.WHOLE in runs.recordings or runs.variation or runs.strays
+        if self.reference.description.is_arbiter or direct.failure or not (is_calibrated and has_work):
+            return direct
+        retyped = {seen.key.module for seen in direct.observations if seen.problem == "dtype"}
+        if retyped and (ROOT in retyped or not implementations_differ(self.job)):
+            return direct  # an arbiter would not see it
+        replay = direct.by(self.bench.arbiter())
+        if not replay.failure:
+            return replay
+        self.result.notes.append(
+            "The model does not run in float64, so the reference's own round-off counts too."
+        )
+        return direct
