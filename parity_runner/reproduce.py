@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .worker.protocol.executions import avoids_cudnn_attention
 from .worker.protocol.formats import AS_BUILT, FORMATS
-from .worker.protocol.keys import Key
+from .worker.protocol.keys import Key, Phase
 from .worker.protocol.messages import CallScript, OpScript
 from .worker.protocol.records import Description, TraceSummary
 from .worker.protocol.schema import Setup
@@ -164,7 +164,7 @@ def write_reproducer(
     data: Path,
     script: OpScript | CallScript,
     module: str,
-    phase: str,
+    phase: Phase,
     summary: TraceSummary,
     differences: FiniteDifferences | None = None,
 ) -> Path:

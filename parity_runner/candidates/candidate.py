@@ -26,7 +26,7 @@ class Candidate(ABC):
         self.job = job  # as it is run, which a candidate may have a say in
         self.folder = self.first_folder = folder  # of the present step's trace, and of the first's
         self.stored: TraceSummary | None = None  # once there is a trace
-        self.answers: dict[str, Any] = {}  # to this step's questions. A saved trace keeps them.
+        self.answers: dict[str, Any] = {}  # by label, for a saved trace to keep
         self.notes: list[str] = []
 
     @classmethod
@@ -46,7 +46,7 @@ class Candidate(ABC):
 
     @abstractmethod
     def load(self, reference: Side, room: RoomCheck, pair_up: Callable[[], None]) -> Loaded:
-        """Give both sides the weights and the batch, after calling `pair_up`. Returns the reference's reply."""
+        """Call `pair_up`, and give both sides the weights and the batch. Returns the reference's reply."""
 
     def built_weights(self) -> BuiltWeights | None:
         """None if it cannot describe them. Both sides then take the trace's."""

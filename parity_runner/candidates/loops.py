@@ -1,15 +1,20 @@
 """A side that loops for ever makes progress all the time, so only a float64 run can show it up."""
 
 import contextlib
+import json
 from pathlib import Path
 
 from ..launch.workers import Worker, WorkerLost
 from ..worker.protocol import trace
+from ..worker.protocol.codec import encoded
 from ..worker.protocol.errors import SetupError
-from ..worker.protocol.journal import FAR_MORE
-from ..worker.protocol.messages import CountMoves, KeepTheStart
+from ..worker.protocol.keys import ROOT, CallId
+from ..worker.protocol.messages import CountMoves
 from ..worker.protocol.records import Runs
+from ..worker.protocol.thresholds import FAR_MORE
 from .candidate import Yardstick
+
+_LINES_PER_MOVE = 10  # of a recording's index. A pass writes far fewer.
 
 
 class LoopWatch:
@@ -34,7 +39,28 @@ class LoopWatch:
             return
         failure = runs.failures[trace.LOST]
         if failure.stage in runs.recordings:
-            looping = self._yardstick().ask(KeepTheStart(str(folder / failure.stage), self._needed))
+            # Judging it then takes about as long as judging a healthy pass.
+            looping = _cut_short(folder / failure.stage, _LINES_PER_MOVE * self._needed)
             if failure.phase == "forward":
                 failure.call = looping
         failure.op = failure.node = None  # it was stopped in one of many
+
+
+def _cut_short(folder: Path, lines: int) -> CallId:
+    """Keep only that many lines of the index. Returns the innermost call among them that never returned."""
+    running: list[CallId] = []
+    with (folder / trace.INDEX).open("r+b") as index:
+        end = 0
+        for number, text in enumerate(index):
+            if not text.endswith(b"\n"):
+                break
+            line = json.loads(text)
+            end += len(text) if number < lines else 0
+            if "parent" in line and number < lines:
+                running.append(CallId(*line["call"]))
+            elif "is_leaf" in line and CallId(*line["call"]) in running:
+                running.remove(CallId(*line["call"]))
+        index.seek(end)
+        index.truncate()
+        index.write(encoded({"most_moves": lines}).encode() + b"\n")
+    return running[-1] if running else CallId(ROOT, 0)

@@ -125,7 +125,7 @@ def _choices() -> str:
             "presets (model= also takes torchvision's names):",
             *lines,
             "",
-            "Keys that describe a set-up have a twin under `reference.`, such as reference.dtype.",
+            "Keys that describe a set-up exist again under `reference.`, such as reference.dtype.",
             "`--cfg job` prints every key with its value; docs/configuration.md explains them.",
         ]
     )

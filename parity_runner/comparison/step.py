@@ -9,7 +9,7 @@ from ..judge.policy import is_exempt, rule_for
 from ..launch.workers import WorkerLost
 from ..sides.sides import implementations_differ
 from ..worker.protocol import trace
-from ..worker.protocol.keys import ROOT, CallId
+from ..worker.protocol.keys import ROOT, CallId, Phase, Role
 from ..worker.protocol.records import Failure, Loaded
 from .bench import Bench
 from .drift import FreeTraining
@@ -57,11 +57,11 @@ class Step:
         """By the checks before this one."""
         return self.result.judged
 
-    def finding(self, call: CallId, role: str, name: str, phase: str, finding: Finding) -> Judged:
+    def finding(self, call: CallId, role: Role, name: str, phase: Phase, finding: Finding) -> Judged:
         """One that rests on no compared tensor. It is exempt if its module is."""
         return Judged.of_call(call, role, name, phase, finding, is_exempt(self.job.tolerance, call))
 
-    def finding_of_weight(self, name: str, phase: str, finding: Finding) -> Judged:
+    def finding_of_weight(self, name: str, phase: Phase, finding: Finding) -> Judged:
         module, _, own_name = name.rpartition(".")
         return self.finding(CallId(module, 0), "state", own_name, phase, finding)
 

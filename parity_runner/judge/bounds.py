@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import STATISTICS
-from . import thresholds as t
 from .evidence import Limits, Observation
 from .experiments import NOISE
 

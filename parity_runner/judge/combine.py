@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..verdicts import FAULTS, worst
-from ..worker.protocol.keys import LOSS, CallId, Key
+from ..worker.protocol import thresholds as t
+from ..worker.protocol.keys import LOSS, CallId, Key, Phase, Role
 from ..worker.protocol.messages import OpAtFault
-from . import thresholds as t
 from .evidence import DECLINED, Finding, Observation
 
 _CAUSES_OF_ROUND_OFF = ("flipped_decision", "summation_order", "rounding")
@@ -19,18 +19,18 @@ class Judged:
 
     key: Key
     owner: CallId
-    phase: str
+    phase: Phase
     finding: Finding
     observation: Observation | None = None  # if it rests on a compared tensor
     exempt: bool = False
-    role: str | None = None  # in place of its key's, for the checks that are not of one layer's tensor
+    role: Role | None = None  # in place of its key's, for the checks that are not of one layer's tensor
     side: str = "candidate"
     run: str | None = None  # of a result that is not the recorded run's
     formula: OpAtFault | None = None  # that was held against finite differences
 
     @classmethod
     def of_call(
-        cls, call: CallId, role: str, name: str, phase: str, finding: Finding, exempt: bool = False
+        cls, call: CallId, role: Role, name: str, phase: Phase, finding: Finding, exempt: bool = False
     ) -> "Judged":
         return cls(Key(*call, role, name), call, phase, finding, exempt=exempt, role=role)
 
@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
     verdict: str
     cause: str | None = None
     culprit: Judged | None = None
-    unseen_phase: str | None = None  # the pass of which too little was seen
+    unseen_phase: Phase | None = None  # the pass of which too little was seen
 
 
 def combine(judged: Sequence[Judged]) -> Outcome:
@@ -80,7 +80,7 @@ def combine(judged: Sequence[Judged]) -> Outcome:
     return Outcome(verdict, first.finding.cause, first)
 
 
-def _unseen_phase(judged: Sequence[Judged]) -> str | None:
+def _unseen_phase(judged: Sequence[Judged]) -> Phase | None:
     made = [item for item in judged if item.role is None and _is_the_models_work(item.observation)]
     for phase in ("forward", "backward"):
         items = [item for item in made if item.phase == phase]

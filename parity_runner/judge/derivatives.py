@@ -2,10 +2,10 @@
 
 import itertools
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import FORMATS
 from ..worker.protocol.measurements import MaskCheck
 from ..worker.protocol.messages import DerivativeCheck
-from . import thresholds as t
 from .evidence import Finding
 
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import Precision
-from ..worker.protocol.keys import CallId, Key
+from ..worker.protocol.keys import CallId, Key, Phase
 from ..worker.protocol.measurements import Figures, Measurement
 from ..worker.protocol.records import Cast
-from . import thresholds as t
 from .experiments import Experiment
 
 Limits = dict[str, float]  # a relative error for each of STATISTICS
@@ -25,7 +25,7 @@ class Needs(Exception):
 class Observation:
     key: Key
     owner: CallId  # the call whose code made the tensor
-    phase: str
+    phase: Phase
     precision: Precision
     measured: Measurement | None = None
     problem: str | None = None  # why its values cannot be judged

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import Precision
 
 
@@ -25,8 +26,6 @@ RESCALED = Experiment("rescaled", is_trial=True)
 COARSE = Experiment("coarse", is_trial=True)
 INTEGER = Experiment("integer", is_trial=True)
 
-_WIDE_FLIPPING = 32.0  # units
-
 
 def flipping_amplitude(precision: Precision) -> float:
     """Jitter large enough to flip every decision that rounding may have flipped.
@@ -34,4 +33,4 @@ def flipping_amplitude(precision: Precision) -> float:
     A narrow dtype flips thousands, so any sample is a fair one. float32 flips a handful, and a sample
     needs many more to be sure of holding one as harmful as the worst of them.
     """
-    return precision.unit if precision.is_narrow else _WIDE_FLIPPING * precision.unit
+    return precision.unit if precision.is_narrow else t.WIDE_FLIPPING * precision.unit

@@ -2,7 +2,7 @@
 
 import math
 
-from . import thresholds as t
+from ..worker.protocol import thresholds as t
 from .evidence import Finding, Limits, Observation
 
 

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, CallId, Key, is_inside
 from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
-from . import thresholds as t
 from .evidence import Finding, Observation
 from .findings import acquitted, weighed
 from .suspect import Suspect

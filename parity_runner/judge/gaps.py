@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from ..worker.protocol.keys import ROOT, CallId
+from ..worker.protocol import thresholds as t
+from ..worker.protocol.keys import ROOT, CallId, Phase
 from ..worker.protocol.measurements import SharedNan
 from ..worker.protocol.messages import Replayed
-from . import thresholds as t
 from .combine import Judged
 from .evidence import Finding, Observation
 
 
-def gap(phase: str, cause: str, detail: str) -> Judged:
+def gap(phase: Phase, cause: str, detail: str) -> Judged:
     return Judged.of_call(CallId(ROOT, 0), "gap", cause, phase, Finding("inconclusive", cause, detail))
 
 
@@ -34,7 +34,10 @@ def gaps_in(replayed: Replayed, observations: Sequence[Observation], backward: b
 
 def gaps_of_nans(nan: SharedNan, start: str) -> list[Judged]:
     """`start` is a sentence on where they begin."""
-    shares = (("forward", "outputs", nan.share_of_outputs), ("backward", "gradients", nan.share_of_gradients))
+    shares: Sequence[tuple[Phase, str, float]] = (
+        ("forward", "outputs", nan.share_of_outputs),
+        ("backward", "gradients", nan.share_of_gradients),
+    )
     for phase, kind, share in shares:
         if share > t.MOSTLY_NAN:
             return [gap(phase, "shared_nan", f"{start} They fill {share:.0%} of the {kind}.")]

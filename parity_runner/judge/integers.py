@@ -1,6 +1,6 @@
 """Integers have no round-off, so they may differ only where round-off flipped the decision that made them."""
 
-from . import thresholds as t
+from ..worker.protocol import thresholds as t
 from .evidence import Finding, Observation
 from .experiments import NEAR_TIES
 

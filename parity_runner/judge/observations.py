@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..worker.protocol.formats import FORMATS, Precision, nominal
-from ..worker.protocol.keys import ROOT, CallId, Key, is_inside
+from ..worker.protocol.keys import ROOT, CallId, Key, Phase, is_inside
 from ..worker.protocol.measurements import TensorRow, Variation
 from ..worker.protocol.messages import Replayed
 from ..worker.protocol.records import CallRecord, Description
@@ -67,7 +67,7 @@ class ReplayEvidence:
         self.unobserved_precision = max([self.coarsest_precision, *autocast], key=lambda each: each.unit)
         self.observations = [self._observation(row) for row in replayed.rows]
 
-    def _precision(self, call: CallRecord, phase: str, heeds_autocast: bool = True) -> Precision:
+    def _precision(self, call: CallRecord, phase: Phase, heeds_autocast: bool = True) -> Precision:
         """Under `as_built`, a call is asked for the narrowest dtype among its weights and its boundaries.
 
         The model's own autocast covers the calls under it, and those that are handed its results.

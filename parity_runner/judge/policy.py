@@ -6,13 +6,16 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..verdicts import FAULTS
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.keys import CallId, module_name
 from ..worker.protocol.schema import Tolerance
+from .acquit import acquit
+from .classify import classify, explain_non_finite
 from .evidence import Finding, Needs, Observation
 from .experiments import Experiment
-from .explanations import explain, explain_non_finite
 from .formulas import weigh_formulas
 from .integers import assess_integers
+from .suspect import Suspect
 
 # (rtol, atol), as torch.testing.assert_close has them.
 _TORCH_DEFAULTS = {
@@ -21,7 +24,6 @@ _TORCH_DEFAULTS = {
     "float32": (1.3e-6, 1e-5),
     "float64": (1e-7, 1e-7),
 }
-_ABSOLUTE = 1e-2
 _FORMULAS = "formulas"  # a policy of our own, which users cannot choose
 # Any fault could hide here, so the run is no pass.
 _UNSHARED_DRAW = Finding(
@@ -56,7 +58,7 @@ class Rule(NamedTuple):
 
     @property
     def largest_difference(self) -> float:
-        return _ABSOLUTE if self.atol is None else self.atol
+        return t.DEFAULT_ABSOLUTE if self.atol is None else self.atol
 
 
 def matches(module: str, pattern: str) -> bool:
@@ -109,7 +111,8 @@ def _by_rule(seen: Observation, rule: Rule, pairs: Sequence[tuple[float, float]]
         detail = f"{found.overflow:,} of its values are too large for {seen.dtype}."
         return Finding("precision_loss", "overflow", detail, "peak", math.inf)
     if rule.policy == "calibrated":
-        return explain(seen, rule.scale)
+        suspect = Suspect(seen, rule.scale)
+        return acquit(suspect) or classify(suspect)
     if rule.policy == _FORMULAS:
         return weigh_formulas(seen, rule.scale)
     if rule.policy == "assert_close":

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ..verdicts import FAULTS
 from ..wording import module_name
-from . import thresholds as t
+from ..worker.protocol import thresholds as t
 from .evidence import Finding, Observation
 
 

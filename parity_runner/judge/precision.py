@@ -9,11 +9,12 @@ from ..worker.protocol.formats import (
     Precision,
     narrowest,
 )
+from ..worker.protocol.keys import Phase
 from ..worker.protocol.records import CallRecord
 from ..worker.protocol.schema import Setup
 
 
-def precision_of(setup: Setup, call: CallRecord, phase: str, saw_ops: bool) -> Precision:
+def precision_of(setup: Setup, call: CallRecord, phase: Phase, saw_ops: bool) -> Precision:
     plain = Precision.of(setup.dtype)
     asked = setup.autocast if plain.dtype != "float64" else None
     autocast = asked and _autocast_dtype(asked, call.dtypes if saw_ops else None)

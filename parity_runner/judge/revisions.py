@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..worker.protocol.keys import GRADIENT_ROLES, ROOT, STEP, CallId
+from ..worker.protocol.keys import ROOT, STEP, CallId
 from ..worker.protocol.measurements import EndToEndRow
 from ..worker.protocol.records import Distinct
 from ..worker.protocol.schema import Tolerance
@@ -45,14 +45,13 @@ def by_absolute_policy(
     """
     rule, ends = rule_for(tolerance, None), []
     for row in rows:
-        is_gradient = row.key.role in GRADIENT_ROLES
         owner = CallId(row.key.name.rpartition(".")[0] if row.key.role == "param_grad" else ROOT, 0)
         has_own_rule = any(each.module and matches(owner.module, each.module) for each in tolerance.overrides)
         if not has_own_rule:
             finding = by_threshold("max_abs", row.max_abs, rule.largest_difference)
-            key, phase = row.key._replace(module=STEP), "backward" if is_gradient else "forward"
+            key = row.key._replace(module=STEP)
             ends.append(
-                Judged(key, owner, phase, finding, exempt=is_exempt(tolerance, owner), role="end_to_end")
+                Judged(key, owner, key.phase, finding, exempt=is_exempt(tolerance, owner), role="end_to_end")
             )
     if any(item.is_fault for item in ends):
         return ends, {}

@@ -2,9 +2,9 @@
 
 from functools import cached_property
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import FORMATS
 from ..worker.protocol.measurements import Figures
-from . import thresholds as t
 from .bounds import Bounds, bounds, larger, screen, times
 from .evidence import Limits, Observation
 from .experiments import (

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..verdicts import FAULTS
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import Precision
-from ..worker.protocol.keys import CallId, Key
+from ..worker.protocol.keys import CallId, Key, Phase
 from ..worker.protocol.measurements import UpdateRow
-from . import thresholds as t
 from .evidence import Finding, Observation
 from .policy import Rule, assess
 
-UPDATE = "update"  # the phase
+UPDATE: Phase = "update"
 SWALLOWED = "swallowed"
 
 _UNSHARED_DRAW = Finding("inconclusive", "unshared_draw", "The optimizer draws random numbers of its own.")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import FORMATS
 from ..worker.protocol.records import BuiltWeight
 
@@ -14,8 +15,6 @@ _FEWEST_TO_CORRELATE, _ALIKE = (
     32,
     0.7,
 )  # independent draws of so many correlate so well a few times in a million
-_CLOSE = 0.1  # relative distance. Independent draws are 1.4 apart.
-_LAST_DIGITS = 16 * FORMATS["float32"].unit  # by which two releases' samplers may part, from the same seed
 _HUGE = 1e30  # as in a mask
 
 
@@ -62,8 +61,8 @@ def difference_between(candidate: BuiltWeight, reference: BuiltWeight) -> Differ
         is_one_sided = None in (candidate.constant, reference.constant)
         return Difference(Relation.UNRELATED if is_one_sided else Relation.OTHER_CONSTANT)
     norm = np.linalg.norm(ours) * math.sqrt(math.prod(reference.shape) / len(ours))
-    if _distance(theirs, ours) <= _LAST_DIGITS and _unit_of(theirs) == _unit_of(ours):
-        is_all_close = abs(candidate.total - reference.total) <= _LAST_DIGITS * norm
+    if _distance(theirs, ours) <= t.LAST_DIGITS and _unit_of(theirs) == _unit_of(ours):
+        is_all_close = abs(candidate.total - reference.total) <= t.LAST_DIGITS * norm
         return Difference(Relation.LAST_DIGITS if is_all_close else Relation.EDITED)
     return _of_samples(theirs, ours)
 
@@ -83,7 +82,7 @@ def _of_samples(theirs: np.ndarray, ours: np.ndarray) -> Difference:
     shift = float(np.mean(theirs - ours))
     if len(ours) > 1 and _distance(theirs, ours + shift) <= slack:
         return Difference(Relation.SHIFTED, shift)
-    if distance < _CLOSE:
+    if distance < t.CLOSE_WEIGHTS:
         return Difference(Relation.CLOSE if len(ours) > 2 else Relation.UNRELATED, distance)
     is_telling = len(ours) >= _FEWEST_TO_CORRELATE and theirs.std() > 0 < ours.std()
     is_alike = is_telling and abs(np.corrcoef(theirs, ours)[0, 1]) > _ALIKE
@@ -101,7 +100,7 @@ def with_common_factors(
             reference.sample
         ):
             for factor in factors:
-                if math.isclose(candidate.sample[0], factor * reference.sample[0], rel_tol=_LAST_DIGITS):
+                if math.isclose(candidate.sample[0], factor * reference.sample[0], rel_tol=t.LAST_DIGITS):
                     revised[name] = Difference(Relation.SCALED, factor)
     return revised
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..worker.protocol import thresholds as t
 from ..worker.protocol.measurements import InheritedError
-from . import thresholds as t
 from .bounds import screen
 from .evidence import Finding, Observation
 from .experiments import FLIPS

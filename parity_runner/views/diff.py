@@ -58,9 +58,9 @@ def diff_sweeps(before: Sweep, after: Sweep, growth: float) -> Diff:
 
 
 def _pair(before: Sequence[Run], after: Sequence[Run]) -> dict[int, int]:
-    """For each later job that has one, its earlier twin.
+    """For each later job that has one, its earlier match.
 
-    Twins have the same model, and agree on every key that varies within either sweep. Other keys may differ,
+    Both have the same model, and agree on every key that varies within either sweep. Other keys may differ,
     so that a sweep on one device or release can be held against the same sweep on another.
     """
     settings = [[_settings(run) for run in runs if run.config] for runs in (before, after)]
@@ -81,15 +81,15 @@ def _pair(before: Sequence[Run], after: Sequence[Run]) -> dict[int, int]:
     waiting: dict[Hashable, deque[int]] = defaultdict(deque)
     for job, run in enumerate(before):
         waiting[identity(run)].append(job)
-    pairs = {job: twins.popleft() for job, run in enumerate(after) if (twins := waiting[identity(run)])}
+    pairs = {job: matches.popleft() for job, run in enumerate(after) if (matches := waiting[identity(run)])}
 
     # A job that could not run may not know its model or its settings, but it knows what was typed.
     unpaired = [job for jobs in waiting.values() for job in jobs]
     by_overrides = {frozenset(before[job].overrides.items()): job for job in unpaired}
     for job, run in enumerate(after):
-        twin = by_overrides.pop(frozenset(run.overrides.items()), None) if job not in pairs else None
-        if twin is not None and run.overrides and "error" in (run.verdict, before[twin].verdict):
-            pairs[job] = twin
+        match = by_overrides.pop(frozenset(run.overrides.items()), None) if job not in pairs else None
+        if match is not None and run.overrides and "error" in (run.verdict, before[match].verdict):
+            pairs[job] = match
     return pairs
 
 

@@ -43,11 +43,11 @@ def environment_rows(run: Run) -> list[tuple[str, str, str]]:
     rows = {key: (candidate.get(key, NOTHING), reference.get(key, NOTHING)) for key in candidate | reference}
     rows = _model_differences(run) | rows
     for key, value in run.config.items():
-        twin = run.config.get(f"reference.{key}", value)
+        theirs = run.config.get(f"reference.{key}", value)
         # The environment already has the switches, with their real values.
-        is_inherited = key.startswith("optimizer.") and twin == "null"
-        if twin != value and not (key.startswith("determinism.") or is_inherited):
-            rows.setdefault(key, (value, twin))
+        is_inherited = key.startswith("optimizer.") and theirs == "null"
+        if theirs != value and not (key.startswith("determinism.") or is_inherited):
+            rows.setdefault(key, (value, theirs))
     return [(key, *values) for key, values in rows.items()]
 
 

@@ -10,32 +10,27 @@ from typing import Any, Callable, TypeVar
 
 from .base import memory
 from .base.recording import Recording, Writer
-from .derivatives import targets
 from .diagnosis import blame, isolate
 from .experiments import registry, trials
 from .models import from_file, from_op, load_source
 from .passes import capture, endless, own_step
 from .passes.aligned import Alignment
 from .passes.batch_search.search import find_batch
-from .passes.dropouts import list_dropouts
-from .passes.effect import effects_on_outputs, inherited_errors
 from .passes.end_to_end import FreeRun
-from .passes.fresh_draws import list_draws
 from .passes.ledger import results_apart
-from .passes.nan_source import source_of_nans
-from .passes.overflows import calls_that_overflow
 from .passes.recorder import Recorder
 from .passes.trace_stages import TraceStages
+from .probes import ANSWERS
 from .protocol import messages as m
 from .protocol import trace
 from .protocol.batch_layout import BatchLayout
 from .protocol.formats import narrowest
-from .protocol.kernel_checks import NanSource
 from .protocol.keys import ROOT, CallId
-from .protocol.measurements import Draws, Dropout, Figures, InheritedError, TensorRow
+from .protocol.measurements import Figures, TensorRow
+from .protocol.probes import RunProbe
 from .protocol.records import BuiltWeights, Description, Failure, Loaded, Runs, Size, TraceSummary
 from .session import Session
-from .setup import environment, switches
+from .setup import environment
 from .step import weighing, workload
 from .step.built_weights import describe_weights
 from .step.failure import attempt, failure_of
@@ -61,6 +56,11 @@ def answer(session: Session, request: m.Request[Reply]) -> Reply:
 def _answers(kind: type[m.Request[Reply]]) -> Callable[[Callable[[Session, Any], Reply]], None]:
     """mypy holds the handler to the request's type of reply."""
     return lambda handler: _HANDLERS.update({kind: handler})
+
+
+@_answers(RunProbe)
+def _run_probe(session: Session, request: RunProbe[Any]) -> Any:
+    return ANSWERS[request.activity](session, request)
 
 
 @_answers(m.ListVersions)
@@ -171,32 +171,13 @@ def _record_trace(session: Session, request: m.RecordTrace) -> None:
 @_answers(m.RecordStep)
 def _record_step(session: Session, request: m.RecordStep) -> Failure | None:
     folder, stepper = request.into.folder, session.stepper(request.into.input_gradients)
+    if request.follows:
+        stepper = session.finished_replay(request.follows).stepper
     stepper = replace(stepper, with_constants=request.with_constants)
     session.own_recordings.pop(folder, None)
     recorder = functools.partial(Recorder, keeps_branches=request.keeps_branches)
     return failure_of(
         stepper, lambda: capture.record(stepper, folder, request.units, session.call_logs, recorder)
-    )
-
-
-@_answers(m.VariesWith)
-def _varies_with(session: Session, request: m.VariesWith) -> bool | None:
-    with switches.applied(replace(session.placed.setup, determinism=request.determinism)), attempt():
-        return capture.varies(session.stepper(request.input_gradients))
-    return None
-
-
-@_answers(m.CallsWithOtherOps)
-def _calls_with_other_ops(session: Session, request: m.CallsWithOtherOps) -> list[CallId]:
-    recorded = session.own_call(request.recording, CallId(ROOT, 0))
-    with switches.applied(replace(session.placed.setup, determinism=request.determinism)):
-        return capture.calls_with_other_ops(recorded.stepper, recorded.calls)
-
-
-@_answers(m.FindOverflows)
-def _find_overflows(session: Session, request: m.FindOverflows) -> list[CallId]:
-    return calls_that_overflow(
-        session.stepper(request.truth.input_gradients), Recording(request.truth.folder)
     )
 
 
@@ -220,12 +201,6 @@ def _replay_step(session: Session, request: m.ReplayStep) -> m.Replayed:
     return session.replay(request)
 
 
-@_answers(m.RecordTruth)
-def _record_truth(session: Session, request: m.RecordTruth) -> Failure | None:
-    stepper = session.finished_replay(request.recording).stepper
-    return failure_of(stepper, lambda: capture.record(stepper, request.into.folder, (), {}))
-
-
 @_answers(m.RecordOwnStep)
 def _record_own_step(session: Session, request: m.RecordOwnStep) -> m.OwnStep:
     stepper = session.following(request.recording)
@@ -246,52 +221,6 @@ def _align(session: Session, request: m.Align) -> None:
     Alignment(candidate, theirs, ours, request.counterparts).write(request.folder, request.opaque)
 
 
-@_answers(m.ListOwnGradients)
-def _list_own_gradients(session: Session, request: m.ListOwnGradients) -> list[str] | None:
-    with attempt():
-        stepper = replace(session.finished_replay(request.recording).stepper, input_gradients=False)
-        stepper.run_step(None, with_state=False)
-        weights = session.placed.model.named_parameters()
-        return [session.placed.shared_name(name) for name, weight in weights if weight.grad is not None]
-    return None
-
-
-@_answers(m.MeasureEffects)
-def _measure_effects(session: Session, request: m.MeasureEffects) -> list[float]:
-    with attempt():
-        replay = session.finished_replay(request.recording)
-        return effects_on_outputs(replay.stepper, replay.recording, request.keys)
-    return []
-
-
-@_answers(m.ListInheritedErrors)
-def _list_inherited_errors(session: Session, request: m.ListInheritedErrors) -> list[InheritedError]:
-    with attempt():
-        if request.outputs_differ or session.placed.unrounded_buffers:
-            replay = session.finished_replay(request.recording)
-            return inherited_errors(replay.stepper, replay.recording)
-    return []
-
-
-@_answers(m.ListDraws)
-def _list_draws(session: Session, request: m.ListDraws) -> Draws | None:
-    with attempt():
-        return list_draws(session.finished_replay(request.followed).stepper)
-    return None
-
-
-@_answers(m.ListDropouts)
-def _list_dropouts(session: Session, request: m.ListDropouts) -> list[Dropout] | None:
-    return list_dropouts(
-        session.finished_replay(request.followed).stepper if request.followed else session.stepper()
-    )
-
-
-@_answers(m.FindNanSource)
-def _find_nan_source(session: Session, request: m.FindNanSource) -> NanSource:
-    return source_of_nans(session.stepper(request.recording.input_gradients))
-
-
 @_answers(m.CompareResults)
 def _compare_results(session: Session, request: m.CompareResults) -> list[TensorRow]:
     return results_apart(Recording(request.judged.folder), Recording(request.other.folder))
@@ -301,11 +230,6 @@ def _compare_results(session: Session, request: m.CompareResults) -> list[Tensor
 def _count_moves(session: Session, request: m.CountMoves) -> int | None:
     session.free_run = None
     return endless.moves_needed(session.stepper(), request.at_most)
-
-
-@_answers(m.KeepTheStart)
-def _keep_the_start(session: Session, request: m.KeepTheStart) -> CallId:
-    return endless.keep_the_start(request.folder, request.needed)
 
 
 @_answers(m.RunAhead)
@@ -354,23 +278,6 @@ def _save_call(session: Session, request: m.SaveCall) -> m.CallScript | None:
     with attempt():
         return isolate.save_call(session.replayed_call(request.recording, request.call), request)
     return None
-
-
-@_answers(m.CheckDerivatives)
-def _check_derivatives(session: Session, request: m.CheckDerivatives) -> list[m.DerivativeCheck]:
-    replay, exempt = session.finished_replay(request.recording), session.placed.job.derivatives_exempt
-    checks = targets.check_custom_functions(replay.stepper, replay.custom_uses, exempt)
-    if session.placed.job.derivatives == "all":
-        checks += targets.check_modules(replay.stepper, replay.calls.calls, replay.recording, exempt, checks)
-    return checks
-
-
-@_answers(m.CheckDerivativeOf)
-def _check_derivative_of(session: Session, request: m.CheckDerivativeOf) -> list[m.DerivativeCheck]:
-    with attempt():
-        scope = session.replayed_call(request.recording, request.call)
-        return targets.check_module(scope.stepper, scope.call, scope.recording)
-    return []
 
 
 @_answers(m.BuildOptimizer)

@@ -11,7 +11,7 @@ from nets import Lambda, Spoilt, around, chain, culprit, model_file, randn, says
 from torch import nn
 
 from parity_runner import compare
-from parity_runner.worker.step.float64_ops import grouped_mm
+from parity_runner.worker.arithmetic.float64_ops import grouped_mm
 
 pytestmark = pytest.mark.slow
 

@@ -1,12 +1,21 @@
 """The judge on stored and made-up evidence. Every explanation and threshold must decide something."""
 
+import itertools
+
 import pytest
 from made_up_evidence import LIMITS
 from stored_evidence import decisions_in, names
 
-from parity_runner.judge import explanations, thresholds
+from parity_runner.judge import acquit, classify
+from parity_runner.worker.protocol import thresholds
 
-THRESHOLDS = [name for name in vars(thresholds) if name.isupper()]
+# The others take tensors to try, and so have their tests beside those of the code that applies them.
+THRESHOLDS = list(
+    itertools.takewhile(lambda name: name != "CLOSE_WEIGHTS", filter(str.isupper, vars(thresholds)))
+)
+ROWS = [(acquit, "ACQUITTALS", row) for row in acquit.ACQUITTALS] + [
+    (classify, "KINDS", row) for row in classify.KINDS
+]
 
 
 def any_decision_changes():
@@ -32,10 +41,9 @@ def test_stored_decisions_come_out_the_same(name):
     assert not changed
 
 
-@pytest.mark.parametrize("left_out", explanations.EXPLANATIONS, ids=lambda each: each.name)
-def test_each_explanation_decides_something(monkeypatch, left_out):
-    others = [each for each in explanations.EXPLANATIONS if each is not left_out]
-    monkeypatch.setattr(explanations, "EXPLANATIONS", others)
+@pytest.mark.parametrize(("module", "table", "left_out"), ROWS, ids=[row.name for *_, row in ROWS])
+def test_each_explanation_decides_something(monkeypatch, module, table, left_out):
+    monkeypatch.setattr(module, table, [each for each in getattr(module, table) if each is not left_out])
     assert any_decision_changes()
 
 

@@ -11,7 +11,7 @@ from ...judge.gaps import gap
 from ...judge.policy import is_exempt, rule_for
 from ...judge.updates import UPDATE, assess_update, observation_of
 from ...worker.base.tensors import on_cpu
-from ...worker.protocol.keys import CallId
+from ...worker.protocol.keys import CallId, Phase, Role
 from ...worker.protocol.schema import Tolerance
 from ...worker.training.allowance import Change, Roundings
 from ...worker.training.update_record import CLIPPED, update_key
@@ -29,12 +29,12 @@ class StepFindings:
     def note(self, text: str) -> None:
         self.result.notes.append(text)
 
-    def gap(self, detail: str, phase: str = "backward") -> None:
+    def gap(self, detail: str, phase: Phase = "backward") -> None:
         if all(item.finding.detail != detail for item in self.result.judged):
             self.result.take(Findings([gap(phase, "unchecked", detail)]))
 
     def fault(
-        self, weight: torch.Tensor, role: str, slot: str, finding: Finding, op: str, source: str | None
+        self, weight: torch.Tensor, role: Role, slot: str, finding: Finding, op: str, source: str | None
     ) -> None:
         module, _, name = self.name_of(weight).rpartition(".")
         call, label = CallId(module, 0), f"{name}.{slot}" if slot else name

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ...judge import thresholds
 from ...judge.evidence import Finding
 from ...wording import number, some_names
 from ...worker.base import compat, nest
 from ...worker.base.frames import source_line
 from ...worker.base.tensors import dense, dtype_name, is_readable, is_strided, on_cpu
+from ...worker.protocol import thresholds
 from ...worker.protocol.formats import Precision
 from ...worker.training.allowance import Roundings
 from ...worker.training.clipping import roundings_of_clipping

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ...judge import thresholds
 from ...judge.evidence import Finding
 from ...wording import some_names
 from ...worker.base import nest
 from ...worker.base.tensors import dtype_name, is_strided, on_cpu
+from ...worker.protocol import thresholds
 from ...worker.protocol.formats import FORMATS
 from ...worker.training.optimizers import weights_of
 from ...worker.training.update_record import AFTER, STATE_AFTER, class_of
@@ -16,9 +16,6 @@ from .findings import StepFindings
 from .seen_update import SeenUpdate
 
 State = dict[str, torch.Tensor]  # of one weight, by slot
-
-_SAME = 1e-9  # relative, between two float64 steps from states that mean the same
-_ROUNDED = 0.05  # relative. State that is further off is other state.
 
 
 def state_of(optimizer: Any, weight: torch.Tensor) -> State:
@@ -47,8 +44,10 @@ def check_skipped_update(before: SeenUpdate, optimizer: Any, findings: StepFindi
         each.step()
     for weight, old, new in pairs:
         wanted, found = state_of(unstepped, old), state_of(skipped, new)
-        slot = next((s for s in wanted if s in found and _distance(found[s], wanted[s]) > _SAME), None)
-        if slot or _distance(on_cpu(new), on_cpu(old)) > _SAME:
+        slot = next(
+            (s for s in wanted if s in found and _distance(found[s], wanted[s]) > thresholds.SAME_STATE), None
+        )
+        if slot or _distance(on_cpu(new), on_cpu(old)) > thresholds.SAME_STATE:
             detail = "The scaler skipped this update, and what it left changes the next one."
             role = STATE_AFTER if slot else AFTER
             findings.fault(
@@ -111,7 +110,7 @@ def _has_fewer_digits(new: torch.Tensor, old: torch.Tensor) -> bool:
         return True
     is_coarser = any(torch.equal(new, new.to(dtype).to(new.dtype)) for dtype in narrower) and new.numel() > 1
     is_quantised = len(old.unique()) >= thresholds.MANY and len(new.unique()) <= len(old.unique()) / 2
-    return (is_coarser or is_quantised) and _distance(new, old) < _ROUNDED
+    return (is_coarser or is_quantised) and _distance(new, old) < thresholds.ROUNDED_STATE
 
 
 def _distance(found: torch.Tensor, wanted: torch.Tensor) -> float:

@@ -23,6 +23,7 @@ from ...views.files import write_views
 from ...worker.base import compat
 from ...worker.base.frames import describe_error
 from ...worker.models.source import SeenStep
+from ...worker.protocol import thresholds
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import AS_BUILT
 from ...worker.protocol.keys import STEP, Key
@@ -47,7 +48,6 @@ from .tape import Tape
 from .update_check import check_update
 
 _SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and high enough for most to survive
-_MOST_FORWARD_ONLY = 8  # calls of one module. A rollout or a generation makes hundreds.
 _COLLECTIVES = (
     "all",
     "_all",
@@ -183,10 +183,12 @@ class StepCheck:
             by_callee[call.callee] += [call] if call.is_thorough and not call.is_checked else []
         chosen = set()
         for callee, own in by_callee.items():
-            count = min(len(own), _MOST_FORWARD_ONLY - self._forward_only[callee])
+            count = min(len(own), thresholds.MOST_FORWARD_ONLY - self._forward_only[callee])
             chosen |= {own[round(n * (len(own) - 1) / max(count - 1, 1))] for n in range(count)}
             self._forward_only[callee] += count
-            self._notes += [_SAMPLED.format(type(callee).__name__, _MOST_FORWARD_ONLY)] * (count < len(own))
+            self._notes += [_SAMPLED.format(type(callee).__name__, thresholds.MOST_FORWARD_ONLY)] * (
+                count < len(own)
+            )
         for call in dict.fromkeys(calls):
             is_spoilt = not is_finite and has_spoilt_outputs(call)
             if not self.has_non_finite and (is_spoilt or (call in chosen and not self.has_fault)):

@@ -9,9 +9,8 @@ from dataclasses import replace
 from ...judge.policy import rule_for
 from ...verdicts import PASSES
 from ...wording import some_names
+from ...worker.protocol import probes
 from ...worker.protocol.keys import CallId, module_name
-from ...worker.protocol.messages import CallsWithOtherOps
-from ...worker.protocol.schema import Setup
 from ..examine import Examination
 from ..findings import Findings
 from ..step import Step
@@ -22,8 +21,7 @@ _SWAPPED = "calls_with_other_ops"  # its label in a saved trace
 
 def check_default_kernels(step: Step) -> Iterator[Findings]:
     """Results that only vary are left out, as the job itself repeats."""
-    setup = replace(step.job.setup, determinism=replace(step.job.determinism, deterministic_algorithms=False))
-    swapped = _swapped_calls(step.layers, setup)
+    swapped = _swapped_calls(step.layers)
     if not swapped:
         return
     names = some_names(list(dict.fromkeys(module_name(call) or "the model" for call in swapped)))
@@ -35,7 +33,9 @@ def check_default_kernels(step: Step) -> Iterator[Findings]:
     elif not step.candidate.is_rebuildable:
         yield Findings(lead_note=f"{opening}, and a saved trace cannot check those.")
     else:
-        usual = step.bench.examine_other(step.bench.start("usual kernels", setup), step.layers.reference)
+        usual = step.bench.examine_other(
+            step.bench.start("usual kernels", step.job.with_usual_kernels), step.layers.reference
+        )
         judged = usual.judged_where(lambda seen: seen.owner in swapped)
         failing = [
             replace(i, role="default_kernel") for i in judged if i.counts and i.finding.verdict not in PASSES
@@ -48,16 +48,16 @@ def check_default_kernels(step: Step) -> Iterator[Findings]:
         yield crashes_in(usual)
 
 
-def _swapped_calls(layers: Examination, relaxed: Setup) -> list[CallId]:
+def _swapped_calls(layers: Examination) -> list[CallId]:
     candidate = layers.candidate
     is_swapping = (
-        candidate.description.environment.get("deterministic_algorithms") and relaxed.device != "cpu"
+        candidate.description.environment.get("deterministic_algorithms") and candidate.job.device != "cpu"
     )
     saw_ops = layers.header.saw_ops and layers.header.complete
     if not (is_swapping and saw_ops and layers.reference.description.is_arbiter):
         return []
     if candidate.can_run:
-        found = candidate.ask(CallsWithOtherOps(layers.recording, relaxed.determinism))
+        found = candidate.ask(probes.CALLS_WITH_USUAL_KERNELS.of(layers.recording))
         # If one of those kernels killed the worker, only a recording can say which.
         candidate.answers[_SWAPPED] = list(layers.calls) if found is None else found
     return [CallId(*call) for call in candidate.answers.get(_SWAPPED, ())]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...judge.derivatives import assess_derivative
-from ...worker.protocol.messages import CheckDerivatives
+from ...worker.protocol import probes
 from ..findings import Findings
 from ..step import Step
 
@@ -17,7 +17,7 @@ def check_derivatives(step: Step) -> Iterator[Findings]:
     own = layers.reference.description.dtype
     asked = layers.candidate.description.dtype if own == "float64" else own
     judged = []
-    for check in layers.reference.ask(CheckDerivatives(layers.recording)):
+    for check in layers.reference.ask(probes.DERIVATIVES.of(layers.recording)):
         item = step.finding(check.call, "derivative", check.name, "backward", assess_derivative(check, asked))
         judged.append(replace(item, formula=check.formula, exempt=item.exempt or check.exempt))
     yield Findings(judged)

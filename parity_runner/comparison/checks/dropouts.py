@@ -7,9 +7,8 @@ from ...judge.derivatives import assess_masks
 from ...judge.dropouts import assess_draws, assess_dropouts, assess_scatter
 from ...judge.evidence import Finding
 from ...judge.gaps import gap
-from ...worker.protocol import trace
+from ...worker.protocol import probes, trace
 from ...worker.protocol.keys import ROOT, CallId
-from ...worker.protocol.messages import ListDraws, ListDropouts
 from ..findings import Findings
 from ..step import Step
 
@@ -29,10 +28,10 @@ def judge_dropout_rates(step: Step, earlier: Sequence[Judged]) -> list[Judged]:
     if trace.DROPOUTS in runs.stages and theirs is None:
         return [gap("forward", "unshared_draw", _UNLISTED.format("candidate"))]
     if theirs is None and any(item.finding.cause == "unshared_draw" for item in earlier):
-        theirs = step.candidate.ask(ListDropouts(None))
+        theirs = step.candidate.ask(probes.OWN_DROPOUTS.of(direct.recording))
     if theirs is None:
         return []
-    ours = direct.reference.ask(ListDropouts(direct.recording))
+    ours = direct.reference.ask(probes.DROPOUTS.of(direct.recording))
     if ours is None:
         return [gap("forward", "unshared_draw", _UNLISTED.format("reference"))]
     found = assess_dropouts(theirs, ours)
@@ -50,7 +49,7 @@ def check_draws(step: Step) -> Iterator[Findings]:
     direct, theirs = step.by_reference, step.candidate.runs.draws
     if theirs is None or not (step.bench.match or theirs.stuck):
         return
-    ours = direct.reference.ask(ListDraws(direct.recording))
+    ours = direct.reference.ask(probes.DRAWS.of(direct.recording))
     if ours is None:
         detail = "The reference raises when it is called twice, so its random numbers could not be compared."
         yield Findings([gap("forward", "untried", detail)])

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ...judge.combine import Judged
 from ...verdicts import FAULTS
-from ...worker.protocol import trace
+from ...worker.protocol import probes, trace
 from ...worker.protocol.kernel_checks import KERNEL_ROLES
-from ...worker.protocol.messages import CheckDerivativeOf, ListWarnings
+from ...worker.protocol.messages import ListWarnings
 from ..examine import Examination
 from ..findings import Findings
 from ..report import notes
@@ -56,7 +56,10 @@ def _whose_formula_is_wrong(step: Step, examined: Examination, culprit: Judged) 
         (examined.reference, examined.recording),
     )
     ours, theirs = (
-        any(check.found.answer == "wrong" for check in side.ask(CheckDerivativeOf(recording, culprit.owner)))
+        any(
+            check.found.answer == "wrong"
+            for check in side.ask(probes.DERIVATIVES_OF_CALL.of(recording, culprit.owner)) or ()
+        )
         for side, recording in sides
     )
     return "both" if ours and theirs else "candidate" if ours else "reference" if theirs else "neither"

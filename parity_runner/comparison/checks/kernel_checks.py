@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.gaps import gap
+from ...worker.protocol import probes
 from ...worker.protocol.kernel_checks import MADE, OUTSIDE_DOMAIN, STAGE
 from ...worker.protocol.keys import ROOT, CallId
-from ...worker.protocol.messages import FindNanSource
 from ..findings import Findings
 from ..step import Step
 
@@ -30,7 +30,7 @@ def _nans(step: Step) -> Iterator[Judged]:
     nan = examined.reply.shared_nan
     if not (nan and (nan.share_of_outputs or nan.share_of_gradients)):
         return
-    source = step.reference.ask(FindNanSource(examined.recording))
+    source = step.reference.ask(probes.NAN_SOURCE.of(examined.recording))
     if source.kind == OUTSIDE_DOMAIN:
         detail = f"Some inputs lie outside the domain of {source.op}, so both sides have NaNs."
         yield gap(nan.phase, "shared_nan", detail)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.updates import UPDATE
-from ...worker.protocol.keys import LOSS, ROOT, CallId
+from ...worker.protocol.keys import LOSS, ROOT, CallId, Phase
 from ..explain.names import named_call
 from ..findings import Findings
 from ..result import Result
@@ -106,6 +106,6 @@ def _is_finite_in_float64(result: Result) -> bool:
     return role is not None and not any(row.is_spoilt_in_both for row in rows if row.key.role == role)
 
 
-def _blame(result: Result, owner: CallId, phase: str, finding: Finding) -> None:
+def _blame(result: Result, owner: CallId, phase: Phase, finding: Finding) -> None:
     result.take(Findings([Judged.of_call(owner, "gap", "non_finite", phase, finding)], goes_first=True))
     result.notes = [note for note in result.notes if not note.startswith("Both sides have NaNs")]

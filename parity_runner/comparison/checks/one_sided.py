@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...wording import some_names
-from ...worker.protocol.keys import CallId, is_inside
+from ...worker.protocol.keys import CallId, Role, is_inside
 from ...worker.protocol.records import Loaded, Partners
 from ..examine import Examination
 from ..findings import Findings
@@ -62,5 +62,5 @@ def _of_calls(replay: Examination) -> Findings:
     return found
 
 
-def _unseen(call: CallId, role: str, name: str, detail: str) -> Judged:
+def _unseen(call: CallId, role: Role, name: str, detail: str) -> Judged:
     return Judged.of_call(call, role, name, "forward", Finding("inconclusive", "unseen", detail))

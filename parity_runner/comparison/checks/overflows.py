@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from ...judge.combine import observations_in
+from ...worker.protocol import probes
 from ...worker.protocol.keys import module_name
-from ...worker.protocol.messages import FindOverflows, RecordTruth
+from ...worker.protocol.messages import RecordStep
 from ..findings import Findings
 from ..step import Step
 
@@ -19,9 +20,9 @@ def list_overflows(step: Step) -> Iterator[Findings]:
     if not (is_float16 and layers.candidate.can_run and layers.reference.description.is_arbiter):
         return
     truth = layers.recording._replace(folder=str(layers.scratch / "truth"))
-    if layers.reference.ask(RecordTruth(layers.recording, truth)):
+    if layers.reference.ask(RecordStep(truth, [], follows=layers.recording)):
         return
-    calls = [*(seen.owner for seen in first), *(layers.candidate.ask(FindOverflows(truth)) or ())]
+    calls = [*(seen.owner for seen in first), *(layers.candidate.ask(probes.OVERFLOWS.of(truth)) or ())]
     names = [
         f"`{name}`" if name else "the model's own code" for name in dict.fromkeys(map(module_name, calls))
     ]

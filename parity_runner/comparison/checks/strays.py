@@ -9,9 +9,9 @@ from dataclasses import replace
 from ...judge.combine import Judged
 from ...judge.observations import of_stray
 from ...wording import some_names
+from ...worker.protocol import probes
 from ...worker.protocol.keys import ROOT
 from ...worker.protocol.measurements import TensorRow
-from ...worker.protocol.messages import ListOwnGradients
 from ..examine import Examination
 from ..findings import Findings
 from ..inquiry import judge
@@ -37,7 +37,7 @@ def _judged_strays(layers: Examination, by_reference: Examination, earlier: Sequ
     lacking = [
         r for r in rows if r.problem == "in_some_runs" and r.dtype is None and r.key.role == "param_grad"
     ]
-    given = by_reference.reference.ask(ListOwnGradients(by_reference.recording)) if lacking else None
+    given = by_reference.reference.ask(probes.OWN_GRADIENTS.of(by_reference.recording)) if lacking else None
     untrained = [row for row in lacking if given is not None and row.key.name not in given]
     found = _located(layers, [row for row in rows if row not in untrained], earlier)
     if untrained or (lacking and not by_reference.candidate.runs.distinct):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...judge import thresholds
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.policy import closeness_pairs, is_exempt, rule_for
@@ -12,7 +11,7 @@ from ...judge.updates import SWALLOWED, UPDATE, assess_update, observation_of, s
 from ...reproduce_update import write_update_reproducer
 from ...sides.sides import RunsScript
 from ...verdicts import PASSES
-from ...worker.protocol import trace
+from ...worker.protocol import thresholds, trace
 from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.measurements import UpdateRow
 from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed

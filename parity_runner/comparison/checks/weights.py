@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from ...judge.evidence import Finding
 from ...judge.weights import Relation
 from ...wording import first_few, number, some_names
+from ...worker.protocol import probes
 from ...worker.protocol.keys import CallId, is_inside
-from ...worker.protocol.messages import ListOwnGradients
 from ..findings import Findings
 from ..pairing.weights import Sharing, module_of
 from ..step import Step
@@ -52,7 +52,7 @@ def check_idle_weights(step: Step) -> Iterator[Findings]:
         [name for name in sizes if name in side.tensors] for side in (sharing.candidate, sharing.reference)
     )
     idle = [name for name in theirs if name not in direct.reply.recorded_gradients]
-    trained = direct.reference.ask(ListOwnGradients(direct.recording)) if idle and ours else None
+    trained = direct.reference.ask(probes.OWN_GRADIENTS.of(direct.recording)) if idle and ours else None
     if trained is None:
         return
     lacking = sum(sizes[n] for n in ours if n in trained) - sum(sizes[n] for n in theirs if n not in idle)

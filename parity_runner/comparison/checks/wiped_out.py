@@ -11,7 +11,8 @@ from ...judge.wiped_out import (
     moves_outputs_grossly,
     suddenly_lost,
 )
-from ...worker.protocol.messages import ListInheritedErrors, MeasureEffects
+from ...worker.protocol import probes
+from ...worker.protocol.keys import Key
 from ..examine import Examination
 from ..findings import Findings
 from ..step import Step
@@ -28,7 +29,7 @@ def with_wiped_out(replay: Examination, judged: Sequence[Judged]) -> list[Judged
     tried = list(first_of_module.values())[:_MOST_TRIED]
     if not (tried and _can_tell(replay)):
         return list(judged)
-    effects = replay.reference.ask(MeasureEffects(replay.recording, [item.key for item in tried]))
+    effects = _effects_of(replay, [item.key for item in tried])
     revised = {
         item: replace(item, finding=assess_effect(item.observation, item.finding, effect))
         for item, effect in zip(tried, effects, strict=False)
@@ -47,17 +48,21 @@ def check_inherited_errors(step: Step) -> Iterator[Findings]:
         for row in end_to_end
         if row.key.role == "output" and row.energy
     ]
-    request = ListInheritedErrors(replay.recording, not end_to_end or any(map(moves_outputs_grossly, apart)))
+    if end_to_end and not (any(map(moves_outputs_grossly, apart)) or replay.reply.has_rounded_buffers):
+        return  # it would cost a run, and nothing points to such a loss
     by_key = {item.key: item for item in judged if item.observation and item.role is None and not item.exempt}
-    tried = list(suddenly_lost(replay.reference.ask(request)))[:_MOST_TRIED]
-    effects = (
-        replay.reference.ask(MeasureEffects(replay.recording, [each.key for each in tried])) if tried else []
-    )
+    errors = replay.reference.ask(probes.INHERITED_ERRORS.of(replay.recording))
+    tried = list(suddenly_lost(errors or []))[:_MOST_TRIED]
+    effects = _effects_of(replay, [each.key for each in tried]) if tried else []
     for lost, effect in zip(tried, effects, strict=False):
         if finding := assess_inherited(lost, effect):
             item = by_key.get(lost.key)
             yield Findings(revised={item: replace(item, finding=finding)} if item else {}, shown_in=replay)
             return
+
+
+def _effects_of(replay: Examination, keys: list[Key]) -> list[float]:
+    return replay.reference.ask(probes.EFFECTS.of(replay.recording, keys=keys)) or []
 
 
 def _can_tell(replay: Examination) -> bool:

@@ -13,7 +13,7 @@ from ...judge.observations import scope_of
 from ...verdicts import FAULTS, VERDICTS
 from ...wording import some_names
 from ...worker.protocol.codec import decoded
-from ...worker.protocol.keys import CallId, module_name
+from ...worker.protocol.keys import CallId, Phase, module_name
 from ...worker.protocol.messages import Blame, BlameOp, DescribePattern, OpAtFault
 from ...worker.protocol.records import CallRecord, Failure
 from ..replay import Replay
@@ -34,7 +34,7 @@ class Culprit:
     cause: str | None
     modules: list[str]
     module_type: str | None
-    phase: str
+    phase: Phase
     source: str | None
     op: str | None = None
     arguments: str | None = None

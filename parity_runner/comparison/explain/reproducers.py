@@ -9,7 +9,7 @@ from ...judge.evidence import Finding, Observation
 from ...launch.workers import WorkerLost
 from ...reproduce import FiniteDifferences, write_reproducer
 from ...sides.sides import RunsScript
-from ...worker.protocol.keys import LOSS, CallId, module_name
+from ...worker.protocol.keys import LOSS, CallId, Phase, module_name
 from ...worker.protocol.messages import CallScript, OpScript, SaveCall
 from ...worker.protocol.records import Failure, TraceSummary
 from ..replay import Replay
@@ -77,7 +77,7 @@ class Reproducers:
             call = self.replay.call(call).parent
 
     def _save_call(
-        self, call: CallId, phase: str, floor: float | None, summary: TraceSummary
+        self, call: CallId, phase: Phase, floor: float | None, summary: TraceSummary
     ) -> CallScript | None:
         """`floor` is the least error that the script allows. With none, the call only has to finish."""
         if self.data_path is None or not summary.side.recipe or call.module == LOSS:
@@ -89,7 +89,7 @@ class Reproducers:
         self,
         script: OpScript | CallScript,
         call: CallId,
-        phase: str,
+        phase: Phase,
         summary: TraceSummary,
         differences: FiniteDifferences | None = None,
     ) -> Path:

@@ -9,11 +9,10 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ...judge.weights import Difference, Relation, difference_between, with_common_factors
+from ...worker.protocol import thresholds
 from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.records import BuiltWeight, BuiltWeights
 
-_NEARLY_ALL = 0.9
-_FEWEST_TO_TELL = 8  # values. Fewer may be close by chance.
 _COUNTER = "num_batches_tracked"  # converters drop it, and only a BatchNorm with no momentum reads it
 # Two draws from one seed are no more alike than this. Any other relation is the work of the user's code.
 _OF_MERE_DRAWS = (Relation.UNRELATED, Relation.CORRELATED, Relation.LAST_DIGITS, Relation.OTHER_CONSTANT)
@@ -111,13 +110,13 @@ class Sharing:
         if not any(self.pairs[name][1].is_saved for name in self.kept_as(Relation.UNRELATED)):
             return False
         telling = {
-            name: len(ours.sample) >= _FEWEST_TO_TELL
+            name: len(ours.sample) >= thresholds.FEWEST_TO_TELL
             for name, (theirs, ours) in self.pairs.items()
             if ours.kind == "parameter" and None in (theirs.constant, ours.constant)
         }
         names = [name for name, is_large in telling.items() if is_large] or list(telling)
         unrelated = [n for n in names if self.differences.get(n, (None,))[0] == Relation.UNRELATED]
-        return bool(names) and len(unrelated) >= _NEARLY_ALL * len(names)
+        return bool(names) and len(unrelated) >= thresholds.NEARLY_ALL * len(names)
 
     # Constants
 

@@ -8,9 +8,8 @@ from ...judge.combine import Judged, observations_in
 from ...judge.experiments import NUDGED
 from ...verdicts import FAULTS
 from ...wording import counted, module_name, some_names
-from ...worker.protocol import trace
+from ...worker.protocol import probes, trace
 from ...worker.protocol.keys import PACKS_SEQUENCES
-from ...worker.protocol.messages import VariesWith
 from ...worker.protocol.schema import Determinism, Job
 from ..replay import Replay
 
@@ -18,10 +17,9 @@ _COARSE = 0.02
 
 
 def on_strict_determinism(candidate: Candidate) -> str:
-    strict = Determinism()
-    if candidate.description.setup.determinism == strict:
+    if candidate.description.setup.determinism == Determinism():
         return "It varies although determinism is strict."
-    varies = candidate.ask(VariesWith(strict, candidate.runs.input_gradients))
+    varies = candidate.ask(probes.VARIES_WHEN_STRICT.of(candidate.recording(trace.LAYERS)))
     varies = candidate.answers.setdefault("varies_when_strict", varies)
     if varies is None:
         return "Whether determinism=strict removes the variation was not tried."

@@ -125,7 +125,7 @@ def _tensor_columns(seen: Observation | None) -> dict[str, Any]:
 def _role_and_name(item: Judged) -> tuple[str, str]:
     """A tensor is listed under the call that made it, so one at another call's boundary names that call."""
     key, owner = item.key, item.owner
-    role, name = key.role, key.name
+    role, name = str(key.role), key.name
     if key.is_total_of_parameter:
         role, name = "param_grad", f"sum of {key.differentiated.name}"
     elif key.is_result:

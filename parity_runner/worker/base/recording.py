@@ -15,11 +15,11 @@ import torch
 
 from ..protocol.codec import decoded, encoded
 from ..protocol.errors import NotRecorded, SetupError
-from ..protocol.keys import ROOT, CallId, Key
+from ..protocol.keys import CallId, Key
 from ..protocol.records import CallRecord, RecordingHeader, UpdateHeader, WorkloadHeader
+from ..protocol.trace import INDEX, TENSORS
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
 
-_DATA, _INDEX = "tensors.bin", "index.jsonl"
 _ALIGNMENT = 64
 _MAP_FROM_BYTES = 1 << 18
 _STORED_AS = {"bfloat16": "int16"}
@@ -29,8 +29,8 @@ class Writer:
     def __init__(self, folder: str, limit_gb: float = float("inf")) -> None:
         os.makedirs(folder, exist_ok=True)
         self._folder, self._limit_gb = folder, limit_gb
-        self._data = open(os.path.join(folder, _DATA), "wb", buffering=0)  # noqa: SIM115
-        self._index = open(os.path.join(folder, _INDEX), "wb", buffering=0)  # noqa: SIM115
+        self._data = open(os.path.join(folder, TENSORS), "wb", buffering=0)  # noqa: SIM115
+        self._index = open(os.path.join(folder, INDEX), "wb", buffering=0)  # noqa: SIM115
         self.size = 0
         self._entries: dict[Key, dict[str, Any]] = {}
 
@@ -92,11 +92,11 @@ class Writer:
 
 class Recording:
     def __init__(self, folder: str) -> None:
-        self._data_path = os.path.join(folder, _DATA)
+        self._data_path = os.path.join(folder, TENSORS)
         self.entries: dict[Key, dict[str, Any]] = {}
         calls: dict[CallId, dict[str, Any]] = {}
         self._notes: dict[str, Any] = {}
-        with open(os.path.join(folder, _INDEX), "rb") as index:
+        with open(os.path.join(folder, INDEX), "rb") as index:
             lines = [json.loads(line) for line in index if line.endswith(b"\n")]
         for line in lines:
             if "tensor" in line:
@@ -147,23 +147,3 @@ class Recording:
                 pages = mmap.mmap(file.fileno(), size + lead, access=mmap.ACCESS_COPY, offset=offset - lead)
                 array = np.frombuffer(pages, dtype, count, lead)
         return from_array(array.reshape(entry["shape"]), entry["dtype"])
-
-
-def cut_short(folder: str, lines: int) -> CallId:
-    """Keep only that many lines of the index. Returns the innermost call among them that never returned."""
-    running: list[CallId] = []
-    with open(os.path.join(folder, _INDEX), "r+b") as index:
-        end = 0
-        for number, text in enumerate(index):
-            if not text.endswith(b"\n"):
-                break
-            line = json.loads(text)
-            end += len(text) if number < lines else 0
-            if "parent" in line and number < lines:
-                running.append(CallId(*line["call"]))
-            elif "is_leaf" in line and CallId(*line["call"]) in running:
-                running.remove(CallId(*line["call"]))
-        index.seek(end)
-        index.truncate()
-        index.write(encoded({"most_moves": lines}).encode() + b"\n")
-    return running[-1] if running else CallId(ROOT, 0)

@@ -8,20 +8,16 @@ from typing import Sequence
 import numpy as np
 import torch
 
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Format
 from ..protocol.measurements import Measurement
 from .tensors import dense, dtype_name
 
 _CPU_CHUNK = 1 << 18  # elements: its few float64 buffers stay in the cache
 _SAMPLE = 1021
-_GAP = 1e3  # values this far above 1 and above all others are a population of their own, such as a mask
 _UNSQUARABLE = 1e150
 _LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
-_FEWEST_TO_SHOW_CUTTING = 64  # values whose nearest neighbour lies away from zero
 _FEWEST_DRAWS, _MOST_DRAWS = 64, 1 << 16
-_BEYOND_CHANCE = 8.0  # standard errors
-_COARSE_DRAWS = 2.0**-7  # a draw in bfloat16 may be biased by a step of its grid
-_SPREAD_MANTISSAS = 0.08  # their mean distance from their median. Evenly spread ones give 0.125.
 
 
 def measure(
@@ -114,7 +110,7 @@ def largest_in_bulk(actual: torch.Tensor, expected: torch.Tensor) -> float:
     wanted = expected.reshape(-1)
     energy = min(float(torch.dot(wanted, wanted)), _UNSQUARABLE**2)
     _, typical, bulk_typical = _scales(actual.reshape(-1), wanted, energy, 0.0)
-    return _GAP * bulk_typical if bulk_typical < typical else math.inf
+    return thresholds.MASK_GAP * bulk_typical if bulk_typical < typical else math.inf
 
 
 def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:
@@ -144,10 +140,10 @@ def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
         usable = (steps != np.trunc(steps)) & (np.abs(wanted) > form.floor) & (np.abs(wanted) < form.largest)
         is_cut = got[first] == np.ldexp(np.trunc(steps) * form.unit, exponent)
         telling = usable & (np.round(steps) != np.trunc(steps))
-    if telling.sum() < max(_FEWEST_TO_SHOW_CUTTING, usable.sum() / 4):
+    if telling.sum() < max(thresholds.FEWEST_TO_SHOW_CUTTING, usable.sum() / 4):
         return None
     mantissas = np.abs(mantissa[usable])
-    if np.abs(mantissas - np.median(mantissas)).mean() < _SPREAD_MANTISSAS:
+    if np.abs(mantissas - np.median(mantissas)).mean() < thresholds.SPREAD_MANTISSAS:
         return None
     return float(is_cut[usable].mean())
 
@@ -162,7 +158,10 @@ def are_drawn_otherwise(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     middle = np.median(wanted)
     for first, second in ((got, wanted), (np.abs(got - middle), np.abs(wanted - middle))):
         spread = math.sqrt(first.var() + second.var())
-        allowed = _BEYOND_CHANCE * spread / math.sqrt(len(second)) + _COARSE_DRAWS * np.abs(wanted).mean()
+        allowed = (
+            thresholds.OTHER_DISTRIBUTION * spread / math.sqrt(len(second))
+            + thresholds.COARSE_DRAWS * np.abs(wanted).mean()
+        )
         if not abs(first.mean() - second.mean()) <= allowed:
             return True
     return False
@@ -184,7 +183,7 @@ def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float
     size = max(math.sqrt(energy / max(count, 1)), noise)
     typical = size * math.sqrt(max(len(sample), 1) / max(len(present), 1))
     ladder = np.append(present, typical)
-    gaps = np.nonzero(ladder[1:] > _GAP * np.maximum(ladder[:-1], 1))[0]
+    gaps = np.nonzero(ladder[1:] > thresholds.MASK_GAP * np.maximum(ladder[:-1], 1))[0]
     bulk = typical
     if len(gaps) and gaps[-1] >= max(3, len(present) // 100):
         bulk = min(typical, float(np.sqrt(np.mean(present[: gaps[-1] + 1] ** 2))))

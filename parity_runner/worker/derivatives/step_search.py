@@ -13,14 +13,12 @@ from typing import Callable, Sequence
 import numpy as np
 import torch
 
+from ..protocol import thresholds
 from ..protocol.measurements import DerivativeAnswer
 from .finite_differences import Line, Probed, StepTrial
 
 # Relative to each element. The first suits float64, the second float64 among dense kinks, the third float32.
 STEPS = (1e-5, 1e-7, 2e-3, 4e-4, 1e-4, 2e-2, 1e-9, 1e-1)
-KINK_FREE_STEP = 1e-4  # up to here, hardly any element is lost to a kink
-MARGIN = 8.0  # allowance / noise
-FLOAT32_ERROR = 2e-6  # what a right formula may lose by keeping one of its terms in float32
 PRECISIONS = ("float64", "float32", "float16")
 MOST_ROUNDING = {"float64": 2e-9, "float32": 2e-5, "float16": float("inf")}
 SHARP_ALLOWANCE = {"float64": 1e-5, "float32": 1e-3, "float16": 3e-2}
@@ -64,9 +62,9 @@ def _check(probed: Probed, seed: int) -> LineAnswer:
     first_step = None
     for attempt in range(3):
         finding = _search(Line(probed, movable, [seed, probed.index, attempt]), first_step)
-        twin = next((earlier for earlier in findings if earlier.answer == finding.answer), None)
-        if twin:
-            return replace(twin, precision=min(twin.precision, finding.precision, key=PRECISIONS.index))
+        alike = next((earlier for earlier in findings if earlier.answer == finding.answer), None)
+        if alike:
+            return replace(alike, precision=min(alike.precision, finding.precision, key=PRECISIONS.index))
         findings.append(finding)
         first_step = finding.trial.step if finding.trial else None
     return next(finding for finding in findings if finding.answer == "not_differentiable")
@@ -113,7 +111,9 @@ def _judge(trials: list[StepTrial], unit: float) -> LineAnswer:
     if sloped:
         best = min(sloped, key=lambda trial: trial.noise)
         rounding = _rounding(sloped, unit)
-        if best.error > MARGIN * best.noise:  # too little for a wrong formula, too much for the noise
+        if (
+            best.error > thresholds.DERIVATIVE_MARGIN * best.noise
+        ):  # too little for a wrong formula, too much for the noise
             rounding = max(rounding, best.error)
         return LineAnswer("right", _precision(rounding), best)
     if agreeing:  # the derivative is zero
@@ -124,7 +124,10 @@ def _judge(trials: list[StepTrial], unit: float) -> LineAnswer:
 
 
 def _allowance(trial: StepTrial) -> float:
-    return max(MARGIN * float(np.hypot(trial.noise, trial.backward_noise)), FLOAT32_ERROR)
+    return max(
+        thresholds.DERIVATIVE_MARGIN * float(np.hypot(trial.noise, trial.backward_noise)),
+        thresholds.FLOAT32_TERM,
+    )
 
 
 def _agrees(trial: StepTrial) -> bool:
@@ -142,7 +145,7 @@ def _is_artefact(suspect: StepTrial, trials: list[StepTrial]) -> bool:
             continue
         # A long step may have lost the faulty elements to kinks, so it must show the rounding to blame.
         shows_rounding = 10 * other.noise * other.step > suspect.error * suspect.step
-        if other.step <= max(suspect.step, KINK_FREE_STEP) or shows_rounding:
+        if other.step <= max(suspect.step, thresholds.KINK_FREE_STEP) or shows_rounding:
             return True
     return False
 

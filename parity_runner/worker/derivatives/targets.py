@@ -17,7 +17,7 @@ from ..diagnosis.blame import describe_arguments
 from ..observe.calls import Call
 from ..observe.observer import Observer
 from ..passes.single_call import arguments_of
-from ..protocol.keys import LOSS, CallId, is_inside
+from ..protocol.keys import LOSS, CallId, Phase, is_inside
 from ..protocol.measurements import DerivativeAnswer
 from ..protocol.messages import DerivativeCheck, OpAtFault
 from ..step.step import Stepper
@@ -47,7 +47,7 @@ class CustomUses:
         self.uses: dict[tuple[str, Any], Use] = {}
         self._results: dict[int, tuple[torch.Tensor, Use, int]] = {}  # of those ops, by id
 
-    def __call__(self, cls: Any, phase: str, run: Callable[[], Any], args: Any) -> Any:
+    def __call__(self, cls: Any, phase: Phase, run: Callable[[], Any], args: Any) -> Any:
         if phase == "forward":
             self._note_reading(args)
             has_context = args and isinstance(args[0], torch.autograd.function.BackwardCFunction)

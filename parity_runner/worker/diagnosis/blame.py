@@ -9,10 +9,11 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 import torch
 
+from ..arithmetic.jitter import scattered
 from ..base import compat, nest
 from ..base.frames import source_line
 from ..base.statistics import measure
-from ..base.tensors import copy_on, digest, dtype_name, is_readable, is_real, is_strided, on_cpu, random_like
+from ..base.tensors import copy_on, digest, dtype_name, is_readable, is_real, is_strided, on_cpu
 from ..observe import draws
 from ..observe.calls import Call
 from ..observe.custom_functions import around_custom_functions
@@ -20,10 +21,10 @@ from ..observe.gradients import Share, Site
 from ..observe.observer import Listener, Observer
 from ..passes.single_call import SingleCall
 from ..protocol.formats import FORMATS, STATISTICS
-from ..protocol.keys import Key
+from ..protocol.keys import Key, Phase
 from ..protocol.messages import Blame, BlameOp, Check, OpAtFault, OpScript
+from .cpu_forms import run_on_cpu
 from .reproducer_data import NotWritable, ReproducerData
-from .twins import run_on_cpu
 
 
 def describe_arguments(args: Any) -> str:
@@ -52,7 +53,7 @@ def _values_of(tensor: torch.Tensor) -> tuple[int, str]:
 class _OpChecker(Listener):
     """An op handler that keeps the ops whose errors are beyond their noise. It listens for their results."""
 
-    def __init__(self, scope: SingleCall, phase: str, unit: float, terms: int) -> None:
+    def __init__(self, scope: SingleCall, phase: Phase, unit: float, terms: int) -> None:
         self._call, self._phase, self._unit = scope.call_id, phase, unit
         self._observer: Observer | None = None
         self._lines: dict[int, str | None] = {}
@@ -61,7 +62,7 @@ class _OpChecker(Listener):
         self._unused: dict[tuple[int, str], _WrongOp] = {}  # so far, by the values of the wrong result
         self.worst: _WrongOp | None = None
         self.computing: list[OpAtFault] = []
-        self.unchecked: dict[str, OpAtFault] = {}  # by name: the ops that have no float64 twin
+        self.unchecked: dict[str, OpAtFault] = {}  # by name: the ops that have no float64 form
         self.custom: list[OpAtFault] = []
 
     def within(self, observer: Observer) -> _OpChecker:
@@ -85,11 +86,11 @@ class _OpChecker(Listener):
         if wrong and (self.worst is None or wrong.excess > self.worst.excess):
             self.worst = wrong
 
-    def _is_checked(self, phase: str) -> bool:
+    def _is_checked(self, phase: Phase) -> bool:
         current = self._observer.current if self._observer else None
         return current is not None and current.id == self._call and phase == self._phase
 
-    def around_custom(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
+    def around_custom(self, cls: type, phase: Phase, run: Callable[[], Any], args: Any) -> Any:
         self._note_use([arg for arg in args if isinstance(arg, torch.Tensor)])
         if self._is_checked(phase):
             code = getattr(cls, phase).__wrapped__.__code__
@@ -99,7 +100,7 @@ class _OpChecker(Listener):
         return run()
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        phase = "backward" if self._observer and self._observer.in_backward else "forward"
+        phase: Phase = "backward" if self._observer and self._observer.in_backward else "forward"
         if phase == "forward":
             self._lines[compat.newest_node_number()] = source = source_line()
         else:
@@ -119,7 +120,10 @@ class _OpChecker(Listener):
         return result
 
     def _check(self, op: Any, given: Any, args: Sequence[Any], result: Any, found: OpAtFault) -> None:
-        (exact, left), (jittered, jittered_left) = self._twin(op, given, 0.0), self._twin(op, given, 2.0**-32)
+        (exact, left), (jittered, jittered_left) = (
+            self._in_float64(op, given, 0.0),
+            self._in_float64(op, given, 2.0**-32),
+        )
         results = compat.op_results(result)
         for index, actual in enumerate(results[: len(exact)]):
             measured = self._measured(actual, exact[index], jittered[index])
@@ -152,16 +156,14 @@ class _OpChecker(Listener):
         allowed = {name: max(2 * limits[name], size / 4) for name, size in error.errors.items()}
         return (Check(allowed, error.scales), excess) if excess > self._least_excess else None
 
-    def _twin(self, op: Any, given: Any, jitter: float) -> tuple[list[Any], list[Any]]:
+    def _in_float64(self, op: Any, given: Any, jitter: float) -> tuple[list[Any], list[Any]]:
         """Its results in float64, and its arguments as it leaves them."""
 
         def widened(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
                 return tensor.clone()
             values = tensor.new_empty(tensor.shape, dtype=torch.float64).copy_(tensor)
-            if jitter:  # as a factor, which leaves a mask's infinities as they are
-                values.mul_(random_like(tensor, self._generator).double().mul_(jitter).add_(1))
-            return values
+            return scattered(values, jitter, self._generator) if jitter else values
 
         args, kwargs = nest.mapped(given, widened)
         args = [_widened_option(arg) for arg in args]

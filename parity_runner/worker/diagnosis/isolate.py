@@ -15,7 +15,7 @@ from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall, seed_of
 from ..protocol.formats import STATISTICS
-from ..protocol.keys import CallId, Key, is_inside
+from ..protocol.keys import CallId, Key, Phase, is_inside
 from ..protocol.measurements import Measurement
 from ..protocol.messages import CallScript, Check, DescribePattern, SaveCall, ScriptInput
 from ..step.workload import grouped, joined, state_of
@@ -80,7 +80,7 @@ def _recorded(scope: SingleCall, key: Key, expected: torch.Tensor) -> torch.Tens
 
 
 def _worst_result(
-    scope: SingleCall, results: dict[Key, torch.Tensor], phase: str, dtype: str
+    scope: SingleCall, results: dict[Key, torch.Tensor], phase: Phase, dtype: str
 ) -> tuple[Key, Measurement] | None:
     ranked = []
     for key, expected in results.items():
@@ -98,7 +98,7 @@ def _worst_result(
     return max(ranked, key=lambda found: found[0])[1:] if ranked else None
 
 
-def _script(scope: SingleCall, data: ReproducerData, phase: str, dtype: str) -> CallScript:
+def _script(scope: SingleCall, data: ReproducerData, phase: Phase, dtype: str) -> CallScript:
     call, recording = scope.call, scope.recording
     inputs, seeds = {}, {}
 

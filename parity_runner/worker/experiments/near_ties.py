@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
 import torch
 
-from ..base.tensors import dense, random_like
+from ..arithmetic.jitter import Jitter
+from ..base.tensors import dense
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
 from ..protocol.keys import Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment
-from .jitter import Jitter
 from .registry import experiment
 
 _SAMPLES = 16
@@ -40,25 +37,6 @@ def count_unexplained(scope: SingleCall, request: RunExperiment) -> list[Figures
     for seed in range(_SAMPLES):
         if any(counts().values()):
             jitter = Jitter(request.jittered_call, request.precision, amplitude, seed)
-            scope.run(
-                Replayer(scope.recording, narrow_down, _at_boundary(jitter, amplitude, seed)),
-                False,
-                jitter.within,
-            )
+            scope.run(Replayer(scope.recording, narrow_down, jitter.parting_ties), False, jitter.within)
     found = counts()
     return [{"unexplained": found[key]} if key in found else None for key in keys]
-
-
-def _at_boundary(jitter: Jitter, amplitude: float, seed: int) -> Any:
-    """A kernel that cannot be looked into still decides from its inputs."""
-    generator = np.random.RandomState(seed)
-
-    def disturb(values: torch.Tensor, is_addend: bool) -> torch.Tensor:
-        if not values.is_floating_point() or not values.numel():
-            return values
-        moved = jitter.jittered(values)
-        sizes = moved.abs()[moved != 0]
-        least = float(sizes.min()) if len(sizes) else 0.0  # zeros tie too, and no factor would part them
-        return moved + (moved == 0).double() * random_like(moved, generator).double() * (least * amplitude)
-
-    return disturb

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import torch
 
+from ..arithmetic.jitter import Jitter
 from ..base.statistics import measure
 from ..base.tensors import dense, is_inexact
 from ..passes.pair import Pair
@@ -21,7 +22,6 @@ from ..protocol.keys import LOSS, ROOT, CallId, Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment, Target
 from ..step.failure import attempt
-from .jitter import Jitter, gentle
 from .registry import experiment
 
 
@@ -56,7 +56,7 @@ def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> 
     shares = [Key(*share) for share in entry.get("shares", ())]
     if len(shares) < 2 or entry["hooked_by"]:
         return None
-    size = gentle(scope.stepper.placed)
+    size = scope.stepper.placed.gentle_jitter
     jitter = Jitter(scope.call_id, request.precision, size, request.seed)
     exact = jittered = torch.zeros(entry["shape"], dtype=torch.float64)
     for share in (recording[share].double() for share in shares):
@@ -73,7 +73,7 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
     """A target that the scope alone does not reproduce gets None."""
     wanted = {target.key: target for target in request.targets}
     precision, amplitude = request.precision, request.amplitude
-    size, own_unit = amplitude or gentle(scope.stepper.placed), FORMATS[scope.stepper.placed.dtype].unit
+    size, own_unit = amplitude or scope.stepper.placed.gentle_jitter, FORMATS[scope.stepper.placed.dtype].unit
     first: dict[Key, torch.Tensor] = {}
     found: dict[Key, dict[str, float]] = {}
 

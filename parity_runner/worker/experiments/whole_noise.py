@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..arithmetic.jitter import Jitter
 from ..base.statistics import measure
 from ..base.tensors import dense
 from ..observe.observer import Listener
@@ -13,7 +14,6 @@ from ..passes.single_call import SingleCall
 from ..protocol.keys import Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment
-from .jitter import Jitter, gentle
 from .registry import experiment
 
 
@@ -33,7 +33,7 @@ def whole_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | Non
         results = stepper.run_step(observer, handlers=[jitter]).tensors
         return {key: dense(results[key]).clone() for key in keys if key in results}
 
-    step = amplitude or gentle(stepper.placed)
+    step = amplitude or stepper.placed.gentle_jitter
     once, twice = run(step), run(2 * step)
     gain = 1.0 if amplitude else precision.unit / step
     found: list[Figures | None] = []

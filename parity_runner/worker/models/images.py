@@ -92,7 +92,7 @@ def read_mnist(folder: Path, shape: tuple[int, ...], count: int) -> tuple[torch.
     else:
         raise SetupError(
             f"data.path: {folder} is not a folder with MNIST's train-images-idx3-ubyte and "
-            "train-labels-idx1-ubyte, or their t10k twins, raw or as .gz. Nothing is downloaded."
+            "train-labels-idx1-ubyte, or their t10k namesakes, raw or as .gz. Nothing is downloaded."
         )
     digits, labels = _read_idx(image_files[0], dimensions=3), _read_idx(label_files[0], dimensions=1)
     if len(digits) != len(labels):

@@ -14,7 +14,7 @@ from ..base import compat
 from ..base.tensors import is_strided, offset_of
 from ..models.functions import FunctionModule
 from ..protocol.errors import NotRecorded
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import CallId, Key, Role
 from ..protocol.records import Cast
 
 
@@ -62,7 +62,7 @@ class Call:
     tf32_switches: tuple[bool, bool] | None = None  # as it found them, on a device that has TF32
     tf32_phases: set[str] = field(default_factory=set)  # in which its ops could use TF32
 
-    def key(self, role: str, name: str) -> Key:
+    def key(self, role: Role, name: str) -> Key:
         return Key(self.id.module, self.id.number, role, name)
 
     def autocast_under(self, of_setup: str | None) -> str | None:

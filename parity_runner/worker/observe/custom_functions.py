@@ -8,8 +8,10 @@ from typing import Any, Callable, Iterator
 
 import torch
 
+from ..protocol.keys import Phase
+
 # Called as around(function_class, phase, run, args), where run() runs the function's own code.
-Around = Callable[[type, str, Callable[[], Any], Any], Any]
+Around = Callable[[type, Phase, Callable[[], Any], Any], Any]
 
 _NOT_THE_USERS = ("torch.", "torchvision.", f"{__name__.rsplit('.', 2)[0]}.")
 
@@ -28,7 +30,7 @@ def is_the_users(cls: type) -> bool:
     return not str(cls.__module__).startswith(_NOT_THE_USERS)
 
 
-def _wrapped(cls: type, phase: str, original: Callable[..., Any], around: Around) -> Any:
+def _wrapped(cls: type, phase: Phase, original: Callable[..., Any], around: Around) -> Any:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(cls, phase, lambda: original(*args, **kwargs), args)

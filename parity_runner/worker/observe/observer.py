@@ -17,7 +17,7 @@ from ..base.tensors import dtype_name, is_readable, is_strided
 from ..base.transforms import plain_tensors
 from ..protocol.formats import FORMATS, narrowest
 from ..protocol.journal import Journal
-from ..protocol.keys import ROOT, CallId, Key
+from ..protocol.keys import ROOT, CallId, Key, Phase
 from ..protocol.records import Failure
 from ..setup import tf32
 from .calls import Call, Slot, function_of
@@ -189,7 +189,7 @@ class Observer:
         if owner.is_unwatched and node_name:
             compat.unhandle_ops_of_node()
 
-    def _move_to(self, call: Call, phase: str, **position: Any) -> None:
+    def _move_to(self, call: Call, phase: Phase, **position: Any) -> None:
         self.wait_for_device()
         self.journal.write(call=call.id, op=None, phase=phase, **position)
         if self.has_tf32 and not (self.sees_ops and compat.CAN_WATCH_OPS) and tf32.families():

@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping
 import torch
 
 from ..base.tensors import digest, is_inexact, is_readable
-from ..protocol.keys import LOSS, ROOT, STEP, CallId, Key
+from ..protocol.keys import LOSS, ROOT, STEP, CallId, Key, Role
 from .outputs import as_tensor, leaves_of
 
 STATE_ROLES = ("buffer", "parameter", "input")
@@ -41,7 +41,7 @@ class Results:
             key = Key(STEP, 0, "text" if isinstance(leaf, (str, bytes)) else "output", name)
             self.tensors[key], self._makers[key] = tensor, maker_of(leaf)
 
-    def add(self, role: str, tensors: Mapping[str, torch.Tensor | None]) -> None:
+    def add(self, role: Role, tensors: Mapping[str, torch.Tensor | None]) -> None:
         for name, tensor in tensors.items():
             if tensor is not None and is_readable(tensor):
                 self.tensors[Key(STEP, 0, role, name)] = tensor.detach()

@@ -7,12 +7,10 @@ import torch
 from ..base.tensors import dense, digest
 from ..observe.calls import Call
 from ..observe.observer import Listener
+from ..protocol import thresholds
 from ..protocol.keys import CallId, Key
 from ..protocol.measurements import Draws
 from ..step.step import Stepper
-
-_CALLS = 3  # a sparse mask may come twice by chance
-_FEWEST_VALUES = 16  # and so may a few values
 
 
 class _Digests(Listener):
@@ -27,7 +25,7 @@ class _Digests(Listener):
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         values, self.drew[owner.id] = dense(tensor).cpu().reshape(-1), True
-        if len(values) >= _FEWEST_VALUES and bool((values != values[0]).any()):
+        if len(values) >= thresholds.FEWEST_STUCK and bool((values != values[0]).any()):
             self.found[key] = digest(values)
 
     def repeats(self, key: Key, earlier: str) -> bool:
@@ -44,7 +42,7 @@ def list_draws(stepper: Stepper) -> Draws:
         return listener
 
     first = stuck = forward(resets=True).found
-    for _ in range(_CALLS - 1):
+    for _ in range(thresholds.STUCK_CALLS - 1):
         again = forward(resets=False) if stuck else _Digests()
         stuck = {key: each for key, each in stuck.items() if again.repeats(key, each)}
     return Draws(stuck=list(stuck), fresh=[key for key in first if key not in stuck])

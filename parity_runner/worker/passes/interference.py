@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable
 from ..base.recording import Recording
 from ..base.tensors import on_cpu
 from ..observe.observer import Listener
-from ..protocol.formats import FORMATS
+from ..protocol import thresholds
 from ..protocol.keys import ROOT
 from ..protocol.measurements import Measurement
 from ..step.failure import failure_of
@@ -17,14 +17,12 @@ from ..step.step import Stepper
 from .pair import Pair, statistics_of
 from .replayer import Replayer
 
-_UNITS = 64  # observing may pick another kernel, which changes no more than the last digits
-
 
 def is_upset(placed: PlacedModel, found: Measurement | None) -> bool:
     """Whether two runs of one side are further apart than two kernels would be."""
     if found is None or found.non_finite or found.differing:
         return True
-    return found.rms > min(_UNITS * FORMATS[placed.setup.autocast or placed.dtype].unit, 0.05)
+    return found.rms > min(thresholds.UPSET_UNITS * placed.unit, 0.05)
 
 
 def leave_raising_modules_alone(stepper: Stepper, observed_run: Callable[[], Any]) -> bool:

@@ -34,13 +34,12 @@ def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
             recorded, computed = (initial if side is None else side for side in (recorded, computed))
         entry = recording.entries.get(key)
         owner = CallId(*entry["owner"]) if entry else results.owner_of(key)
-        phase = "backward" if key.role in GRADIENT_ROLES else "forward"
         if recorded is not None and computed is not None:
-            yield Pair(key, owner, phase, recorded, computed, problem_between(recorded, computed))
+            yield Pair(key, owner, key.phase, recorded, computed, problem_between(recorded, computed))
             continue
         present = computed if recorded is None else recorded
         if present is not None and _absence_matters(key, present, unread):
-            yield Pair(key, owner, phase, None, present, "missing" if recorded is None else "extra")
+            yield Pair(key, owner, key.phase, None, present, "missing" if recorded is None else "extra")
 
 
 def _absence_matters(key: Key, present: torch.Tensor, unread: Mapping[str, str]) -> bool:
@@ -101,9 +100,8 @@ def results_apart(judged: Recording, other: Recording) -> list[TensorRow]:
     """A row for each result that differs between two recorded runs."""
     rows = []
     for key in (key for key in judged.entries if key.module == STEP and key in other.entries):
-        phase = "backward" if key.role in GRADIENT_ROLES else "forward"
         sides = judged[key], other[key]
-        pair = Pair(key, CallId(*judged.entries[key]["owner"]), phase, *sides, problem_between(*sides))
+        pair = Pair(key, CallId(*judged.entries[key]["owner"]), key.phase, *sides, problem_between(*sides))
         rows.append(_row_of(pair, "another recording"))
     return [row for row in rows if not (row.statistics and row.statistics.identical)]
 

@@ -11,20 +11,19 @@ import torch
 
 from ..base import devices, nest
 from ..base.tensors import holding, is_real, on_cpu
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 from ..protocol.measurements import MaskCheck
 from ..step.step import Stepper
 
 _STEPS = (1e-3, 3e-4, 1e-4, 3e-3, 1e-2, 3e-2)  # relative to each weight's size, the likeliest to suit first
-# A mask with a rate of p, drawn afresh, makes the prediction wrong by about p.
-_ALLOWED_IN_FLOAT32, _ALLOWED_IN_NARROW = 0.01, 0.1
 
 
 def check_masks(stepper: Stepper) -> MaskCheck | None:
     """None if the model draws nothing."""
     placed = stepper.placed
-    is_narrow = FORMATS[placed.setup.autocast or placed.dtype].unit > FORMATS["float32"].unit
-    allowed = _ALLOWED_IN_NARROW if is_narrow else _ALLOWED_IN_FLOAT32
+    is_narrow = placed.unit > FORMATS["float32"].unit
+    allowed = thresholds.NARROW_SLOPE if is_narrow else thresholds.WIDE_SLOPE
     with placed.dropout_on():
         for _ in range(placed.execution.warm_up_runs(placed.setup)):
             stepper.run_step(None, with_state=False)

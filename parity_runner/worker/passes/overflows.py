@@ -9,14 +9,13 @@ from ..base import compat
 from ..base.recording import Recording
 from ..base.statistics import measure
 from ..base.tensors import dtype_name, is_real, on_cpu
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 from ..protocol.keys import CallId
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from .pair import Pair
 from .replayer import Replayer
-
-_RUINED = 0.25  # an infinity that a later op hides, as in 1 / inf, leaves an error far above this
 
 
 def calls_that_overflow(stepper: Stepper, truth: Recording) -> list[CallId]:
@@ -35,7 +34,7 @@ def calls_that_overflow(stepper: Stepper, truth: Recording) -> list[CallId]:
         if pair.recorded is None or pair.problem or pair.key.is_result or dtype not in FORMATS:
             return
         error = measure(on_cpu(pair.computed), pair.recorded, dtype)
-        is_ruined = pair.owner in made_infinity and error.rms > _RUINED
+        is_ruined = pair.owner in made_infinity and error.rms > thresholds.RUINED
         if error.non_finite or error.overflow or is_ruined:
             found[pair.owner] = None
 

@@ -15,15 +15,14 @@ import torch
 
 from ..base import compat, devices, nest
 from ..base.tensors import dtype_name, is_inexact, is_readable, is_strided, on_cpu, overwrite, random_like
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 from ..protocol.kernel_checks import GRADIENT, RESULT, SAVED, Overwrite
-from ..protocol.keys import ROOT, CallId
+from ..protocol.keys import ROOT, CallId, Phase
 from ..step.failure import failure_of
 from ..step.step import Stepper, attached
 
 _RUNS = 3  # of each kind, to tell a gradient that varies anyway from one that a second call spoils
-_BEYOND_SPREAD = 10  # times the distance between lone runs
-_BEYOND_ROUNDING = 4  # units, since runs that can vary may still happen to agree
 _SHRINKING = 0.75  # changes norms and maxima too, and keeps a probability one
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -130,7 +129,7 @@ class _Call:
         return {_gradient(name): t for name, t in found.items() if t is not None and is_readable(t)}
 
     @contextlib.contextmanager
-    def _running(self, phase: str) -> Iterator[None]:
+    def _running(self, phase: Phase) -> Iterator[None]:
         placed = self._stepper.placed
         with self._stepper.conditions(placed.model, None):
             self._stepper.journal.write(call=[ROOT, 0], phase=phase)
@@ -200,7 +199,7 @@ def _spoilt(
         size = float(values.double()[values.double().abs() < math.inf].norm())
         spread = max(_distance(values, run.get(name)) for run in alone[1:])
         least = min(_distance(values, run.get(name)) for run in together)
-        if least > _BEYOND_SPREAD * spread + _BEYOND_ROUNDING * unit * size:
+        if least > thresholds.BEYOND_SPREAD * spread + thresholds.BEYOND_ROUNDING * unit * size:
             yield name
 
 

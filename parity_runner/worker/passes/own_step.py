@@ -15,6 +15,7 @@ import torch
 from ..base.recording import Recording, Writer
 from ..base.tensors import dense, on_cpu
 from ..observe.calls import Call
+from ..protocol import thresholds
 from ..protocol.formats import STATISTICS
 from ..protocol.keys import GRADIENT_ROLES, STEP, Key
 from ..protocol.measurements import Counterpart, Measurement
@@ -30,11 +31,6 @@ from .counterparts import Counterparts
 from .pair import Pair, problem_between, statistics_of
 from .recorder import Recorder
 from .replayer import recorded_epsilon_dtype, take_draw
-
-# Next to the largest result of its kind. A gradient whose true value is zero is all error, on its own scale.
-_ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if it was scaled in a narrow dtype
-_LEAST_SIZE = 1e-3
-_SAME_DISTRIBUTION = 1e-6  # a probability may have been through float32
 
 
 class _Follower(Recorder):
@@ -121,7 +117,7 @@ def _other_draws(theirs: Recording, ours: Recording, numbers: list[Counterpart])
     for each in numbers:
         source = each.parts[0]
         first, second = float(theirs[source]), float(ours[each.key])
-        if not math.isclose(first, second, rel_tol=_SAME_DISTRIBUTION):
+        if not math.isclose(first, second, rel_tol=thresholds.SAME_PROBABILITY):
             yield OtherDraw(source, first, second)
 
 
@@ -137,7 +133,7 @@ def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[st
     sizes = {
         name: [0.0 if g is None else float(dense(g).norm()) for g in pair] for name, pair in sides.items()
     }
-    least = _LEAST_SIZE * max((max(pair) for pair in sizes.values()), default=0.0)
+    least = thresholds.LEAST_SIZE * max((max(pair) for pair in sizes.values()), default=0.0)
     for name, (first, second) in sides.items():
         if name in partners.reordered and first is not None and second is not None:
             first, second = (on_cpu(side).double().reshape(-1).sort()[0] for side in (first, second))
@@ -147,7 +143,7 @@ def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[st
             error = float((first * partners.scaled[name] - second).norm()) / (
                 max(sizes[name][1], least) or 1.0
             )
-            yield name, error if error > _ROUNDED_FACTOR else 0.0
+            yield name, error if error > thresholds.ROUNDED_FACTOR else 0.0
         elif not min(sizes[name]) and max(sizes[name]) > least:
             yield name, 1.0
 
@@ -180,7 +176,7 @@ def _distance(results: dict[Key, Measurement | None], statistics: Sequence[str])
             by_role[key.role].append(found)
     errors = [0.0]
     for kind in by_role.values():
-        least = _LEAST_SIZE * max(found.scales[0] for found in kind)
+        least = thresholds.LEAST_SIZE * max(found.scales[0] for found in kind)
         errors += [
             each.errors[name] * min(1.0, each.scales[0] / least) for each in kind for name in statistics
         ]

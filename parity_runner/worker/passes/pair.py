@@ -8,7 +8,7 @@ import torch
 
 from ..base.statistics import measure, measure_exact
 from ..base.tensors import dtype_name, is_complex, is_inexact
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import CallId, Key, Phase
 from ..protocol.measurements import Measurement
 
 
@@ -17,7 +17,7 @@ class Pair(NamedTuple):
 
     key: Key
     owner: CallId  # the call whose code made it
-    phase: str
+    phase: Phase
     recorded: torch.Tensor | None
     computed: torch.Tensor
     problem: str | None = None  # why the values cannot be compared

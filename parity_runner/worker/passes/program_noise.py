@@ -13,11 +13,9 @@ import torch
 from ..base import devices
 from ..base.tensors import is_real, on_cpu
 from ..observe.observer import Listener
+from ..protocol import thresholds
 from ..protocol.measurements import Scatter
 from ..step.step import Stepper
-
-_SEEDS = 12  # two such samples of one distribution fail to overlap less than once in a million
-_LEAST_GAP, _OVER_ROUND_OFF = 0.01, 2.5
 
 
 def other_scatter(stepper: Stepper) -> Scatter | None:
@@ -38,7 +36,7 @@ def other_scatter(stepper: Stepper) -> Scatter | None:
     quiet = outputs(False)
     # For the code and for the program: how far each run is from one without dropout, and from the last.
     samples: dict[str, tuple[list[float], list[float]]] = {"strength": ([], []), "change": ([], [])}
-    for seed in range(placed.seed + 1, placed.seed + 1 + _SEEDS):
+    for seed in range(placed.seed + 1, placed.seed + 1 + thresholds.SCATTER_SEEDS):
         for is_converted in (False, True):
             with placed.dropout_on():
                 now = outputs(is_converted, seed)
@@ -47,14 +45,18 @@ def other_scatter(stepper: Stepper) -> Scatter | None:
                     samples[name][is_converted].append(_distance(now, other, quiet))
             previous[is_converted] = now
         samples = {
-            name: pair for name, pair in samples.items() if _gap(*pair) > _LEAST_GAP * max(map(max, pair))
+            name: pair
+            for name, pair in samples.items()
+            if _gap(*pair) > thresholds.SCATTER_GAP * max(map(max, pair))
         }
         if not samples:
             return None
     round_off = _distance(outputs(True), quiet, quiet)
     for name, (own, converted) in samples.items():
-        if _gap(own, converted) > _OVER_ROUND_OFF * round_off:
-            return Scatter(name, sum(converted) / _SEEDS, sum(own) / _SEEDS)
+        if _gap(own, converted) > thresholds.SCATTER_MARGIN * round_off:
+            return Scatter(
+                name, sum(converted) / thresholds.SCATTER_SEEDS, sum(own) / thresholds.SCATTER_SEEDS
+            )
     return None
 
 

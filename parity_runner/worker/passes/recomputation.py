@@ -16,17 +16,15 @@ from ..base.frames import is_called_by
 from ..base.tensors import is_real, is_strided, on_cpu
 from ..observe import draws
 from ..observe.observer import Listener
-from ..protocol.formats import FORMATS
+from ..protocol import thresholds
 from ..protocol.records import Recomputed
 from ..step.step import Stepper
-
-_LEAST_CHANGE, _UNITS = 1e-3, 4  # a kernel that adds in another order each time changes less
 
 
 def first_other_result(stepper: Stepper) -> Recomputed | None:
     """The first op that is computed again, and gives what no such op gave in the forward pass."""
     placed, observer = stepper.placed, stepper.observer(Listener(), ())
-    allowed = max(_LEAST_CHANGE, _UNITS * FORMATS[placed.setup.autocast or placed.dtype].unit)
+    allowed = max(thresholds.RECOMPUTED, thresholds.RECOMPUTED_UNITS * placed.unit)
     earlier: dict[Any, list[torch.Tensor]] = defaultdict(list)
     found: list[Recomputed] = []
 

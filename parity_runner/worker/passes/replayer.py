@@ -18,12 +18,11 @@ from ..observe.calls import Call
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results
-from ..protocol.keys import CallId, Key
+from ..protocol import thresholds
+from ..protocol.keys import CallId, Key, Phase
 from .ledger import result_pairs
 from .pair import Pair, problem_between, real_shape
 from .recorder import sum_in_float64
-
-_UNRELATED = 0.25  # operands of a decision that differ by more are not the same op's
 
 
 class Replayer(Listener):
@@ -80,7 +79,7 @@ class Replayer(Listener):
         if tensor.layout == torch.strided:
             overwrite(tensor, self._disturb(recorded, False))
 
-    def _compare(self, key: Key, owner: CallId, phase: str, computed: torch.Tensor) -> torch.Tensor | None:
+    def _compare(self, key: Key, owner: CallId, phase: Phase, computed: torch.Tensor) -> torch.Tensor | None:
         """Report the pair, and return the recorded tensor if it can stand in for the computed one."""
         recorded = self._recording[key]
         problem = problem_between(recorded, computed)
@@ -262,7 +261,7 @@ class Replayer(Listener):
         theirs, ours = (
             side.to(own.device).double().nan_to_num(0, 0, 0) for side in (self._recording[key], own)
         )
-        if float((theirs - ours).norm()) <= _UNRELATED * float(ours.norm()):
+        if float((theirs - ours).norm()) <= thresholds.OTHER_DECISION * float(ours.norm()):
             recorded = self._compare(key, owner.id, "forward", tensor)
             # One that crossed a boundary is anchored already, and other calls may still need it.
             if recorded is not None and not seen_as and not isinstance(tensor, torch.nn.Parameter):

@@ -16,9 +16,9 @@ from ..base.recording import Recording
 from ..base.tensors import is_strided, laid_out
 from ..observe.calls import Call, CallLog, Slot
 from ..observe.observer import Listener, Observer
-from ..protocol.journal import FAR_MORE
 from ..protocol.keys import ROOT, CallId
 from ..protocol.layout_names import ORDINARY
+from ..protocol.thresholds import FAR_MORE
 from ..setup import tf32
 from ..step.step import Stepper, attached
 

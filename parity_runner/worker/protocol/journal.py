@@ -13,7 +13,6 @@ from typing import Any, Iterator
 from .errors import PassTooLong
 
 _RECORD_BYTES = 2048
-FAR_MORE = 100  # times the moves that a pass should need. It is then taken for an endless loop.
 
 
 class Journal:

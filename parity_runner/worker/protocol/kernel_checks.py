@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from .keys import Phase
+
 STAGE = "overwrites"  # of a trace
 KERNEL_ROLES = ("overwrite", "nan")  # of their findings, which are of no compared tensor and need no arbiter
 
@@ -13,7 +15,7 @@ GIVEN, OUTSIDE_DOMAIN, MADE = "given", "outside_domain", "made"
 
 class Overwrite(NamedTuple):
     cause: str
-    phase: str  # the pass that overwrites
+    phase: Phase  # the pass that overwrites
     detail: str
 
 

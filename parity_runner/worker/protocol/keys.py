@@ -4,14 +4,36 @@ Stored traces hold some meaning inside a key's name. Only this file takes such n
 """
 
 import re
-from typing import NamedTuple, Optional
+import sys
+from typing import NamedTuple, Optional, cast
+
+if sys.version_info >= (3, 8):
+    from typing import Literal
+
+    Phase = Literal["forward", "backward", "update"]
+    # fmt: off
+    Role = Literal[
+        # Of a tensor at a call's boundary or inside it
+        "input", "output", "buffer", "grad_input", "grad_output", "param_grad", "inner_gradient", "seed",
+        "draw", "operand", "decision", "picks",
+        # Of what a step starts from or leaves
+        "state", "attribute", "parameter", "loss", "text", "batch",
+        # Of a finding that is of no such tensor
+        "call", "crash", "default_kernel", "derivative", "end_to_end", "formula", "gap", "masks", "nan",
+        "overwrite",
+        # Of an update
+        "gradient", "clipped_grad", "before", "state_before", "update", "optimizer_state",
+    ]
+    # fmt: on
+else:
+    Phase = Role = str
 
 ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
-INNER_GRADIENT = "inner_gradient"  # the role of one that the model takes within its forward pass
-OPERAND = "operand"  # the role of what a random op draws with
+INNER_GRADIENT: Role = "inner_gradient"  # the role of one that the model takes within its forward pass
+OPERAND: Role = "operand"  # the role of what a random op draws with
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
@@ -26,7 +48,7 @@ class CallId(NamedTuple):
 class Key(NamedTuple):
     module: str
     number: int
-    role: str
+    role: Role
     name: str
 
     @property
@@ -39,6 +61,10 @@ class Key(NamedTuple):
         return self.module == STEP
 
     @property
+    def phase(self) -> Phase:
+        return "backward" if self.role in GRADIENT_ROLES else "forward"
+
+    @property
     def total_gradient(self) -> "Key":
         """The key of the sum of all shares of this tensor's gradient."""
         return self._replace(role="grad_output", name=f"{self.role}.{self.name}")
@@ -49,18 +75,18 @@ class Key(NamedTuple):
         name = self.name.partition("@")[0]  # a gradient that arrives again is numbered
         if self.role == "grad_output":
             role, _, name = name.partition(".")
-            return self._replace(role=role, name=name)
+            return self._replace(role=cast(Role, role), name=name)
         if self.role == "grad_input":
             other = _OF_ANOTHER_CALL.fullmatch(name)
             own = self._replace(role="input", name=name)
-            return Key(other[1], int(other[2]), other[3], other[4]) if other else own
+            return Key(other[1], int(other[2]), cast(Role, other[3]), other[4]) if other else own
         return self._replace(role="parameter", name=name) if self.role == "param_grad" else self
 
     @property
     def inner_target(self) -> "Key":
         """Of an inner gradient: the tensor that it is the gradient of."""
         role, _, name = self.name.rpartition("#")[0].partition(".")
-        return self._replace(role=role, name=name)
+        return self._replace(role=cast(Role, role), name=name)
 
     @property
     def is_total_of_parameter(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
 from .formats import STATISTICS
-from .keys import CallId, Key
+from .keys import CallId, Key, Phase, Role
 
 # One experiment's result for one tensor. Each experiment names its own figures.
 Figures = Dict[str, Any]
@@ -48,7 +48,7 @@ class TensorRow:
 
     key: Key
     owner: CallId  # the call whose code made it
-    phase: str
+    phase: Phase
     problem: Optional[str]  # why its values cannot be compared
     shape: Optional[List[int]]
     reference_shape: List[int]
@@ -65,7 +65,7 @@ class UpdateRow:
     """One tensor that an update leaves."""
 
     weight: str
-    role: str  # update for the weight itself, optimizer_state or clipped_grad
+    role: Role  # update for the weight itself, optimizer_state or clipped_grad
     slot: str  # the state's name in the optimizer
     shape: List[int]
     dtype: str
@@ -110,7 +110,7 @@ class SharedNan:
     """Where the first NaN that both sides have appears, and what share of the results is NaN."""
 
     owner: CallId
-    phase: str
+    phase: Phase
     is_given: bool  # it is in the batch
     share_of_outputs: float
     share_of_gradients: float

@@ -12,16 +12,12 @@ from .batch_layout import BatchLayout
 from .codec import decoded
 from .draw_sharing import draw_sharing
 from .formats import Precision
-from .kernel_checks import NanSource
-from .keys import STEP, CallId, Key
+from .keys import STEP, CallId, Key, Phase
 from .measurements import (
     Counterpart,
     DerivativeAnswer,
-    Draws,
-    Dropout,
     EndToEndRow,
     Figures,
-    InheritedError,
     SharedNan,
     TensorRow,
     UpdateRow,
@@ -38,7 +34,7 @@ from .records import (
     Size,
     UpdateHeader,
 )
-from .schema import Determinism, Job, Model, Optimizer, Setup
+from .schema import Job, Model, Optimizer, Setup
 
 Reply = TypeVar("Reply")
 REQUESTS: Dict[str, Any] = {}
@@ -225,28 +221,9 @@ class RecordStep(Request[Optional[Failure]]):
     activity = "recording one more step"
     into: Recorded
     units: List[str]  # the modules to run as one program each
-    keeps_branches: bool  # from being dropped by stochastic depth
-    with_constants: bool  # as in `RecordingHeader`
-
-
-@dataclass
-class VariesWith(Request[Optional[bool]]):
-    activity = "repeating under other switches"
-    determinism: Determinism
-    input_gradients: bool
-
-
-@dataclass
-class CallsWithOtherOps(Request[List[CallId]]):
-    activity = "running under other switches"
-    recording: Recorded
-    determinism: Determinism
-
-
-@dataclass
-class FindOverflows(Request[List[CallId]]):
-    activity = "looking for all overflows"
-    truth: Recorded  # by the reference
+    keeps_branches: bool = False  # from being dropped by stochastic depth
+    with_constants: bool = False  # as in `RecordingHeader`
+    follows: Optional[Recorded] = None  # on a reference: the candidate's, whose constants it takes
 
 
 @dataclass
@@ -307,7 +284,7 @@ class Blame:
 @dataclass
 class BlameOp(AboutCall[Blame]):
     activity = "looking for the op at fault"
-    phase: str
+    phase: Phase
     unit: float
     terms: int
     data_path: Optional[str]  # where to save the op's tensors
@@ -339,6 +316,7 @@ class Replayed:
     recorded_gradients: List[str] = field(default_factory=list)  # the candidate's parameters that got one
     unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
     changed_statistics: List[str] = field(default_factory=list)  # if any of the reference's state is its own
+    has_rounded_buffers: bool = False  # the job's dtype took digits from some
 
 
 @dataclass
@@ -348,13 +326,6 @@ class ReplayStep(Request[Replayed]):
     closeness: List[List[float]] = field(default_factory=list)  # (rtol, atol) pairs to test
     bitwise: bool = False  # whether any module is held to the very bits
     keep_in: Optional[str] = None  # the folder for the tensors that `keep` asks for
-
-
-@dataclass
-class RecordTruth(Request[Optional[Failure]]):
-    activity = "recording its own step"
-    recording: Recorded  # the candidate's, whose constants it takes
-    into: Recorded
 
 
 @dataclass
@@ -421,50 +392,6 @@ class Align(Request[None]):
 
 
 @dataclass
-class ListOwnGradients(Request[Optional[List[str]]]):
-    """The parameters that get one where only the user's own inputs ask for theirs. None if that raises."""
-
-    activity = "running with the user's own input gradients"
-    recording: Recorded
-
-
-@dataclass
-class MeasureEffects(Request[List[float]]):
-    """The reply is empty if the model raises."""
-
-    activity = "measuring how much a tensor matters"
-    recording: Recorded
-    keys: List[Key]
-
-
-@dataclass
-class ListInheritedErrors(Request[List[InheritedError]]):
-    """In the order of computing. Unless `outputs_differ`, it is only worth a run if a buffer was rounded."""
-
-    activity = "following round-off from layer to layer"
-    recording: Recorded
-    outputs_differ: bool
-
-
-@dataclass
-class ListDraws(Request[Optional[Draws]]):
-    activity = "listing its random draws"
-    followed: Recorded
-
-
-@dataclass
-class ListDropouts(Request[Optional[List[Dropout]]]):
-    activity = "listing its dropout"
-    followed: Optional[Recorded]  # the candidate's, if this side is a reference
-
-
-@dataclass
-class FindNanSource(Request[NanSource]):
-    activity = "finding where the NaNs come from"
-    recording: Recorded
-
-
-@dataclass
 class CompareResults(Request[List[TensorRow]]):
     activity = "comparing two recordings"
     judged: Recorded
@@ -487,15 +414,6 @@ class CountMoves(Request[Optional[int]]):
 
     activity = "counting the calls and ops that it needs"
     at_most: int
-
-
-@dataclass
-class KeepTheStart(Request[CallId]):
-    """Of an endless pass's recording. The reply is the call that loops."""
-
-    activity = "shortening the recording of an endless pass"
-    folder: str
-    needed: int  # moves
 
 
 @dataclass
@@ -532,7 +450,7 @@ class Target:
     """A suspect tensor, and the error that it showed."""
 
     key: Key
-    phase: str
+    phase: Phase
     dtype: str
     scales: List[float]
     rms: float
@@ -602,7 +520,7 @@ class CallScript:
 @dataclass
 class SaveCall(AboutCall[Optional[CallScript]]):
     activity = "saving a reproducer's tensors"
-    phase: str
+    phase: Phase
     dtype: str
     floor: Optional[float]  # the least error that the script should allow; None for no check
     data_path: str
@@ -615,19 +533,6 @@ class DerivativeCheck:
     formula: OpAtFault  # with no op, for a whole module
     exempt: bool
     found: DerivativeAnswer
-
-
-@dataclass
-class CheckDerivatives(Request[List[DerivativeCheck]]):
-    """Those that the job's key `derivatives` asks for."""
-
-    activity = "checking derivatives"
-    recording: Recorded
-
-
-@dataclass
-class CheckDerivativeOf(AboutCall[List[DerivativeCheck]]):
-    activity = "checking derivatives"
 
 
 # For training

@@ -7,7 +7,7 @@ from .batch_layout import BatchLayout
 from .executions import EXECUTIONS, Execution
 from .formats import nominal
 from .kernel_checks import Overwrite
-from .keys import ROOT, CallId, Key
+from .keys import ROOT, CallId, Key, Phase
 from .measurements import Draws, Dropout, MaskCheck, Scatter, TensorRow, Variation
 from .schema import Job, Setup
 
@@ -26,7 +26,7 @@ class Failure:
     activity: str = "starting"
     stage: Optional[str] = None  # of the trace that was being recorded
     call: CallId = CallId(ROOT, 0)  # noqa: RUF009
-    phase: str = "forward"
+    phase: Phase = "forward"
     node: Optional[str] = None  # of the backward graph
     op: Optional[str] = None
     op_error: Optional[str] = None  # as the op raised it, before autograd's thread could lose it

@@ -1,6 +1,6 @@
 """Every key of a job. Hydra checks configs against these classes; the Python API fills them directly."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Dict, List, Optional
 
 
@@ -81,6 +81,10 @@ class Setup:
     def setup(self) -> "Setup":
         """The set-up keys alone, of a job or of its reference."""
         return Setup(**{each.name: getattr(self, each.name) for each in fields(Setup)})
+
+    @property
+    def with_usual_kernels(self) -> "Setup":
+        return replace(self.setup, determinism=replace(self.determinism, deterministic_algorithms=False))
 
 
 @dataclass

@@ -23,6 +23,7 @@ RECOMPUTATION, DRAWS, SCATTER = "recomputation", "draws", "scatter"  # nor have 
 GOING_ON = "going_on"  # the stage that records the layers again, past the ops that fail
 LOST = "lost"  # among a trace's failures, the one that ended its worker or broke its device
 CAPTURE, EXPERIMENTS, MANIFEST = "capture.json", "experiments.json", "manifest.json"
+TENSORS, INDEX = "tensors.bin", "index.jsonl"  # the files of one recording
 PARTS = (WORKLOAD, LAYERS, WHOLE, OWN, PLAIN, UPDATE, STEPS, CAPTURE, EXPERIMENTS)
 _ENDINGS = (".bin", ".json", ".jsonl")
 

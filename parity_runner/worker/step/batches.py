@@ -7,12 +7,12 @@ from typing import Any, Sequence
 
 import torch
 
+from ..arithmetic.rounding import dtype_for, rounded
 from ..base import nest
 from ..base.recording import Recording, Writer
 from ..base.tensors import dtype_name, is_complex, is_inexact, is_strided, laid_out
 from ..models import Batch, Source
 from ..protocol.keys import ROOT, Key
-from .rounding import dtype_for, rounded
 
 
 def scaled_batch(source: Source, step: int, scale: float) -> Batch:

@@ -8,13 +8,13 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
+from ..arithmetic.rounding import dtype_for, rounded
 from ..base.tensors import as_array, dense, digest, dtype_name, is_strided
 from ..models import Source
 from ..protocol.messages import DescribeWeights
 from ..protocol.records import BuiltWeight, BuiltWeights, Partners
 from . import workload
 from .constants import is_statistic, only_value, saved_ids, variable_constants
-from .rounding import dtype_for, rounded
 
 _SAMPLED = 64  # values of a weight, roughly
 

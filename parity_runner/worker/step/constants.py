@@ -12,11 +12,11 @@ import torch
 from ..base import compat, nest
 from ..base.tensors import is_strided, overwrite, random_like
 from ..models import Batch, Source
+from ..protocol import thresholds
 from .placement import set_mode
 from .snapshot import Snapshot
 
 _SMALL_BIAS = 1 / 16  # large enough to miss in bfloat16, and too small to switch a unit off
-_TINY = 2.0**-10  # as a factor, it leaves less of a fault than a narrow dtype's round-off
 _ROUND = 256  # a single number is a constant if it is a whole number of these parts
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # A buffer that one of these takes is a flag, a count, a mask or a cache, and other values may be invalid.
@@ -35,7 +35,11 @@ def only_value(tensor: torch.Tensor) -> float | None:
     if float(values[0]) != float(values[-1]) or bool((values != values[0]).any()):
         return None
     value = float(values[0])
-    return value if len(values) > 1 or abs(value) < _TINY or (value * _ROUND).is_integer() else None
+    return (
+        value
+        if len(values) > 1 or abs(value) < thresholds.TINY_CONSTANT or (value * _ROUND).is_integer()
+        else None
+    )
 
 
 def saved_ids(model: torch.nn.Module) -> set[int]:
@@ -53,7 +57,9 @@ def variable_constants(source: Source, state: Mapping[str, torch.Tensor]) -> lis
             continue
         if isinstance(tensor, torch.nn.Parameter):
             found.append(name)
-        elif id(tensor) in saved and (value in (0, 1) or (abs(value) < _TINY and tensor.numel() > 1)):
+        elif id(tensor) in saved and (
+            value in (0, 1) or (abs(value) < thresholds.TINY_CONSTANT and tensor.numel() > 1)
+        ):
             found.append(name)
             uncertain.update({} if is_statistic(name) else {name: tensor})
     discrete = _used_as_discrete(source, uncertain) if uncertain and compat.CAN_WATCH_OPS else uncertain
@@ -91,7 +97,7 @@ def vary_alike(constants: Mapping[str, torch.Tensor], seed: int) -> None:
 
 
 def _varied(name: str, tensor: torch.Tensor, value: float, noise: torch.Tensor) -> torch.Tensor:
-    is_parameter, is_zero = isinstance(tensor, torch.nn.Parameter), abs(value) < _TINY
+    is_parameter, is_zero = isinstance(tensor, torch.nn.Parameter), abs(value) < thresholds.TINY_CONSTANT
     may_block = (is_parameter or value) and "bias" not in name.rpartition(".")[2]
     if is_zero and may_block:  # behind it, every gradient is next to nothing
         return noise / tensor[0].numel() ** 0.5 if tensor.dim() > 1 and not value else 0.5 + noise / 4

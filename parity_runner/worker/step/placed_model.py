@@ -75,6 +75,16 @@ class PlacedModel:
         self._set_by_mode: dict[str, torch.Tensor] = {}  # the parameters that differ from the workload's
         self._retired: list[torch.Tensor] = []
 
+    @property
+    def unit(self) -> float:
+        """The unit round-off of the narrowest dtype that it was asked to compute in."""
+        return FORMATS[self.setup.autocast or self.dtype].unit
+
+    @property
+    def gentle_jitter(self) -> float:
+        """Far above its own round-off, and too small to leave the linear range."""
+        return 2.0**-32 if self.dtype == "float64" and not self.ops_in_float32 else 2.0**-16
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)

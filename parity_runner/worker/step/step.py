@@ -10,6 +10,8 @@ from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
+from ..arithmetic.float64_ops import Float64Ops
+from ..arithmetic.widening import Widening
 from ..base import compat, devices, nest
 from ..base.micro_batches import in_micro_batches
 from ..base.recording import Recording
@@ -27,12 +29,10 @@ from ..protocol.keys import ROOT, CallId
 from ..setup import attention, tf32
 from . import workload
 from .cpu_ops import CpuStandIn
-from .float64_ops import Float64Ops
 from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
 from .placement import kept_on_cpu
 from .randomness import portable_draws, without_fused_dropout
-from .widen import Widening
 
 
 class _ForwardIsOver(Exception):

@@ -8,11 +8,11 @@ import torch
 
 from ..base import compat, nest
 from ..base.tensors import is_wrapper
+from ..protocol import thresholds
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
 
 _SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "FSDPModule"}
-_UNRELATED = 0.5  # even two bits keep a weight nearer than this to its original
 
 
 def refuse_sharded(model: torch.nn.Module, inputs: Any = None) -> None:
@@ -51,7 +51,7 @@ def distance_from(name: str, tensor: torch.Tensor, stored: torch.Tensor) -> floa
     """Nothing can be copied into such a weight, so it must have been made from the reference's."""
     ours, theirs = _plain(name, tensor).cpu().double(), stored.double()
     distance = float((ours - theirs).norm() / (theirs.norm() + 1e-300)) if ours.shape == theirs.shape else 1.0
-    if distance > _UNRELATED:
+    if distance > thresholds.BEYOND_QUANTIZATION:
         raise SetupError(
             f"`{name}` is a {type(tensor).__name__}, which cannot be given the reference's values, and "
             "its own are not near them. Make both models from the same weights."

@@ -7,6 +7,7 @@ from typing import Collection, Mapping, Sequence
 import numpy as np
 import torch
 
+from ..arithmetic.rounding import dtype_for, rounded
 from ..base import nest
 from ..base.recording import Recording, Writer
 from ..base.tensors import (
@@ -25,7 +26,6 @@ from ..protocol.records import Partners, Unmatched
 from ..protocol.schema import Job
 from .batches import scaled_batch, store_batch
 from .constants import calibrate_batch_norm, is_statistic, variable_constants, vary_alike
-from .rounding import dtype_for, rounded
 from .subclasses import refuse_sharded
 
 # Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.

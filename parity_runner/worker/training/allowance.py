@@ -15,11 +15,8 @@ import torch
 
 from ..base.tensors import dtype_name
 from ..diagnosis.pattern import describe_pattern
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Precision
-
-_WIDE_UNITS, _NARROW_UNITS = 32.0, 3.0  # of an element's change plus a typical one, as in a layer's screen
-_SPREAD_MARGIN = 1.5  # a flipped sign moves the result equally far, whether jitter or round-off flips it
-_LIKE_THE_CHANGE = 0.25  # state that differs by less from the lost changes is what keeps them
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Change:
         size = self.change.abs()
         self._typical = float(size.norm()) / math.sqrt(max(int((size > 0).sum()), 1))
         precision = self.precision = roundings.precision
-        units = (_NARROW_UNITS if precision.is_narrow else _WIDE_UNITS) * precision.unit
+        units = (thresholds.NARROW_CHANGE if precision.is_narrow else thresholds.WIDE_CHANGE) * precision.unit
         self._fixed = (size + self._typical) * units + size * roundings.factor
         self._fixed += (
             _half_spacing(_finite(true).abs() + size * (start is not None), dtype_name(stored))
@@ -64,7 +61,7 @@ class Change:
     def allow_for(self, jittered_change: torch.Tensor) -> None:
         """The change that follows from operands which were moved by a few roundings."""
         spread = _finite(jittered_change - self.change).abs()
-        self.allowed = torch.max(self.allowed, self._fixed + spread * _SPREAD_MARGIN)
+        self.allowed = torch.max(self.allowed, self._fixed + spread * thresholds.FLIPPED_SIGN_MARGIN)
 
     def worst(self) -> tuple[float, float]:
         """The error that is furthest beyond its allowance, and that allowance, relative to the change."""
@@ -106,7 +103,7 @@ class Change:
         origins: Iterable[torch.Tensor | None] = (torch.zeros_like(state), self._stored, earlier)
         return any(
             float(((state.double() - origin.double())[lost].abs() - wanted).norm())
-            < _LIKE_THE_CHANGE * float(wanted.norm())
+            < thresholds.LIKE_THE_CHANGE * float(wanted.norm())
             for origin in origins
             if origin is not None
         )

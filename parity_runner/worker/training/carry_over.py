@@ -11,9 +11,9 @@ import torch
 from ..base.recording import Recording, Writer
 from ..base.tensors import dtype_name, is_real, on_cpu, overwrite
 from ..passes.replayer import Replayer
-from ..protocol import trace
+from ..protocol import thresholds, trace
 from ..protocol.formats import FORMATS, Precision, narrowest
-from ..protocol.keys import LOSS, Key
+from ..protocol.keys import LOSS, Key, Role
 from ..step import workload
 from ..step.batches import scaled_batch, store_batch
 from ..step.failure import failure_of
@@ -22,8 +22,7 @@ from ..step.step import Stepper
 from .trainer import Trainer
 from .update_record import record_update
 
-_ATTRIBUTE = "attribute"  # the role of a tensor that a module keeps as neither a parameter nor a buffer
-_WIDE_UNITS, _NARROW_UNITS = 64.0, 4.0  # by which round-off may part the sides' attributes in one step
+_ATTRIBUTE: Role = "attribute"  # a tensor that a module keeps as neither a parameter nor a buffer
 
 
 def finish_step(placed: PlacedModel, trainer: Trainer | None, folder: str) -> None:
@@ -105,5 +104,7 @@ def _differ_by_round_off(stored: Recording, key: Key, own: torch.Tensor) -> bool
         return False
     precision = Precision.of(narrowest(entry["dtype"], entry["computed_in"]))
     ours = on_cpu(own).double()
-    allowed = (_NARROW_UNITS if precision.is_narrow else _WIDE_UNITS) * precision.unit
+    allowed = (
+        thresholds.NARROW_ATTRIBUTE if precision.is_narrow else thresholds.WIDE_ATTRIBUTE
+    ) * precision.unit
     return float((stored[key].double() - ours).norm()) <= allowed * float(ours.norm())

@@ -9,15 +9,13 @@ import numpy as np
 import torch
 
 from ..base.tensors import dtype_name
+from ..protocol import thresholds
 from ..protocol.formats import Precision, narrowest
 from ..protocol.keys import Key
 from .allowance import Change, Roundings
 from .recorded_update import RecordedUpdate
 from .trainer import Trainer
 from .update_record import CLIPPED, GRADIENT
-
-_ROUNDINGS = 4  # each tensor's norm, their norm, the factor, and the product
-_ORDER_MARGIN = 1.5  # over the error of the plainest norm
 
 
 def clipped_gradients(recorded: RecordedUpdate, trainer: Trainer) -> Iterator[tuple[Key, Change]]:
@@ -37,7 +35,9 @@ def roundings_of_clipping(
 
     def roundings(dtype: str) -> Roundings:
         precision = Precision.of(narrowest(dtype, own_dtype))
-        return Roundings(precision, 2, _ROUNDINGS * precision.unit + _ORDER_MARGIN * of_norm)
+        return Roundings(
+            precision, 2, thresholds.CLIPPING_ROUNDINGS * precision.unit + thresholds.NORM_MARGIN * of_norm
+        )
 
     return roundings
 

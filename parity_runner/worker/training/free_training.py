@@ -8,26 +8,18 @@ from dataclasses import replace
 
 import torch
 
+from ..arithmetic.jitter import SparingJitter
+from ..arithmetic.rounding import rounded
 from ..base import memory
 from ..base.recording import Recording, Writer
 from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
-from ..experiments.jitter import Jitter
 from ..passes.end_to_end import SharedDraws
 from ..protocol import trace
 from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of
-from ..step.rounding import rounded
 from ..step.step import Stepper
 from ..step.workload import joined, state_key
 from .trainer import Trainer
-
-
-class _TwinJitter(Jitter):
-    """It spares whole numbers. Counts, positions and masks are exact in any run, and decide what follows."""
-
-    def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
-        moved = super()._jitter(values.clone(), share)
-        return values.copy_(torch.where(values == values.round(), values, moved))
 
 
 def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Trained:
@@ -44,7 +36,7 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
         handlers = []
         if request.jitter and observer:
             seed = (placed.seed + request.twin) % 2**32
-            handlers.append(_TwinJitter(None, request.jitter, request.jitter.unit, seed).within(observer))
+            handlers.append(SparingJitter(None, request.jitter, request.jitter.unit, seed).within(observer))
         loss = stepper.run_step(observer, handlers=handlers, with_state=False).loss
         reply.loss = None if loss is None else float(on_cpu(loss))
         if trainer.prepare_gradients():

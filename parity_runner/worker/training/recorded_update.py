@@ -9,7 +9,7 @@ import torch
 
 from ..base.recording import Recording
 from ..base.tensors import dense, is_real, on_cpu, overwrite
-from ..protocol.keys import Key
+from ..protocol.keys import Key, Role
 from ..step.workload import joined, load_into
 from .trainer import Trainer
 from .update_record import BEFORE, CLIPPED, GRADIENT, STATE_AFTER, STATE_BEFORE, class_of, update_key
@@ -32,7 +32,7 @@ class RecordedUpdate(Recording):
         """Another optimizer may mean something else by the same names, so it keeps its own."""
         return class_of(trainer.optimizer).name == self.update_header.optimizer.name
 
-    def load(self, trainer: Trainer, gradients: str, disturb: Disturb = lambda values: values) -> None:
+    def load(self, trainer: Trainer, gradients: Role, disturb: Disturb = lambda values: values) -> None:
         """The weights, the optimizer's state, and the gradients of that role."""
         shares_state = self.shares_state_with(trainer)
         for name, parts in trainer.weights.items():

@@ -10,17 +10,21 @@ import torch
 from ..base import devices
 from ..base.recording import Writer
 from ..base.tensors import is_strided
-from ..protocol.keys import Key
+from ..protocol.keys import Key, Role
 from ..protocol.records import OptimizerClass
 from ..step.workload import joined, state_key
 from .trainer import Trainer
 
 # The roles of a weight's tensors: those that go in, and those that come out, named as in tensors.parquet.
-GRADIENT, BEFORE, STATE_BEFORE = "gradient", "before", "state_before"
-CLIPPED, AFTER, STATE_AFTER = "clipped_grad", "update", "optimizer_state"
+GRADIENT: Role = "gradient"
+CLIPPED: Role = "clipped_grad"
+BEFORE: Role = "before"
+AFTER: Role = "update"
+STATE_BEFORE: Role = "state_before"
+STATE_AFTER: Role = "optimizer_state"
 
 
-def update_key(weight: str, role: str, slot: str = "") -> Key:
+def update_key(weight: str, role: Role, slot: str = "") -> Key:
     return Key(weight, 0, role, slot)
 
 
@@ -64,14 +68,14 @@ def class_of(optimizer: Any) -> OptimizerClass:
     )
 
 
-def _write_gradients(trainer: Trainer, writer: Writer, role: str) -> None:
+def _write_gradients(trainer: Trainer, writer: Writer, role: Role) -> None:
     for name, (weight,) in trainer.weights.items():
         if weight.grad is not None:
             sparse_dims = 0 if is_strided(weight.grad) else weight.grad.sparse_dim()
             writer.add(update_key(name, role), weight.grad, sparse_dims=sparse_dims)
 
 
-def _write_state(trainer: Trainer, writer: Writer, role: str) -> None:
+def _write_state(trainer: Trainer, writer: Writer, role: Role) -> None:
     for name in trainer.weights:
         for slot, tensor in trainer.state_of(name).items():
             writer.add(update_key(name, role, slot), tensor)

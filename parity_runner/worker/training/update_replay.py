@@ -11,6 +11,7 @@ import torch
 from ..base import compat, devices
 from ..base.statistics import measure
 from ..base.tensors import dense, dtype_name, is_real
+from ..protocol import thresholds
 from ..protocol.formats import FLOAT32_UNIT, FORMATS, Precision, narrowest
 from ..protocol.keys import Key
 from ..protocol.measurements import UpdateRow
@@ -23,8 +24,6 @@ from .trainer import Trainer
 from .update_record import AFTER, BEFORE, CLIPPED, GRADIENT, STATE_BEFORE, update_key
 from .update_script import save_update
 from .update_trials import UpdateTrials
-
-_FEWEST_WRITES = 2  # another kernel for the same formula may decay a weight in a step of its own
 
 
 class UpdateReplay:
@@ -109,7 +108,7 @@ class UpdateReplay:
         precision = Precision.of(narrowest(dtype, own_dtype, self._ops.narrowest))
         sides_that_round = 2 if narrowest(own_dtype, dtype) == own_dtype else 1
         # Each write but the last is a product with a constant, which is rounded too.
-        stores = 2 * max(self._ops.writes[weight.data_ptr()], _FEWEST_WRITES) - 1
+        stores = 2 * max(self._ops.writes[weight.data_ptr()], thresholds.FEWEST_WRITES) - 1
         factor = precision.accumulator_unit * self._memory_of(key)
         return Roundings(precision, sides_that_round * stores, factor)
 

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import replace
-from typing import Any, Callable, Mapping, Sequence
+from typing import Mapping
 
 import numpy as np
 
+from ..arithmetic.jitter import scattered
+from ..arithmetic.rounding import Rounding
 from ..base import compat
-from ..base.tensors import is_real, overwrite, random_like
+from ..protocol import thresholds
 from ..protocol.keys import Key
 from .allowance import Change
 from .optimizers import copy_of, weights_of
 from .recorded_update import Disturb, RecordedUpdate
 from .trainer import Trainer
 from .update_record import AFTER
-
-# Of millions of elements, each that is sensitive to round-off must be moved far enough by one of these.
-_JITTER_PAIRS = 6
-_WIDE_JITTER, _NARROW_JITTER = 16.0, 3.0  # units
 
 
 class UpdateTrials:
@@ -36,13 +35,17 @@ class UpdateTrials:
 
     def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
         """Where terms cancel, or a sign is taken near zero, the operands' last digits matter."""
-        for seed, sign in itertools.product(range(_JITTER_PAIRS), (1, -1)):
+        for seed, sign in itertools.product(range(thresholds.JITTER_PAIRS), (1, -1)):
             waiting = {key: change for key, change in suspects.items() if change.is_beyond}
             if not waiting:
                 return
             precision = max((change.precision for change in waiting.values()), key=lambda each: each.unit)
-            size = (_NARROW_JITTER if precision.is_narrow else _WIDE_JITTER) * precision.unit
-            trainer = self._again(_jitter(sign * size, seed))
+            size = (
+                thresholds.NARROW_JITTER if precision.is_narrow else thresholds.WIDE_JITTER
+            ) * precision.unit
+            trainer = self._again(
+                functools.partial(scattered, size=sign * size, generator=np.random.RandomState(seed))
+            )
             starts = {key: self._recorded.counterpart(trainer, key) for key in waiting if key.role == AFTER}
             trainer.optimizer.step()
             for key, change in waiting.items():
@@ -54,7 +57,7 @@ class UpdateTrials:
         if not narrow or not compat.CAN_WATCH_OPS:
             return []
         trainer = self._again(lambda values: values)
-        with compat.handling_ops([_in_float16]):
+        with compat.handling_ops([Rounding(None, "float16")]):
             trainer.optimizer.step()
         return [key for key in narrow if suspects[key].is_near(self._recorded.counterpart(trainer, key))]
 
@@ -62,15 +65,3 @@ class UpdateTrials:
 def _with_copied_optimizer(trainer: Trainer) -> Trainer:
     same_weights = {id(weight): weight for weight in weights_of(trainer.optimizer)}
     return replace(trainer, optimizer=copy_of(trainer.optimizer, same_weights))
-
-
-def _jitter(size: float, seed: int) -> Disturb:
-    generator = np.random.RandomState(seed)
-    return lambda values: values.double() * (1 + random_like(values, generator).double() * size)
-
-
-def _in_float16(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    result = proceed(op, args, kwargs)
-    for output in filter(is_real, () if compat.op_moves_no_data(op) else compat.op_results(result)):
-        overwrite(output, output.half())
-    return result

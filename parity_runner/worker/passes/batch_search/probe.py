@@ -15,16 +15,14 @@ from ...base import compat, nest
 from ...base.micro_batches import laid_out_like, shape_of, shares_of, sizes_of
 from ...base.tensors import is_real, is_strided, on_cpu
 from ...observe.draws import is_fused, may_draw
+from ...protocol import thresholds
 from ...protocol.batch_layout import ALONG, SHARED
 from ...protocol.errors import SetupError
-from ...protocol.formats import FORMATS
 from ...protocol.keys import LOSS, ROOT
 from ...step.randomness import portable_draws, switch_dropout_off
 from ...step.step import Stepper, attached
 from .joins import CannotJoin, Joined, joins_of
 
-# A wrong split is off by far more. A smaller difference is left to the comparison.
-_CLOSENESS, _UNITS = 1e-4, 8
 _EVERY_DRAW = 0.75  # it lies in the range of each usual distribution
 
 
@@ -88,8 +86,8 @@ class Probe:
         """Raises what the model raises on the whole batch."""
         self._stepper, self._placed, self._count = stepper, stepper.placed, count
         self.items = dict(nest.items_in(nest.packed(*self._placed.batch[:2])))
-        unit = FORMATS[self._placed.setup.autocast or self._placed.dtype].unit
-        self._closeness = max(_CLOSENESS, _UNITS * unit)
+        unit = self._placed.unit
+        self._closeness = max(thresholds.SPLIT, thresholds.SPLIT_UNITS * unit)
         self._layers = _Layers()
         self._whole = self._run(self._layers, {}, [1], 0)
 

@@ -11,15 +11,20 @@ import torch
 from ..base import compat
 from ..base.frames import is_called_by_us
 from ..observe.custom_functions import around_custom_functions
+from ..protocol.keys import Phase
+from .point import Arithmetic
 
 _NARROW = {getattr(torch, name) for name in ("float32", "float16", "bfloat16") if hasattr(torch, name)}
 
 
-class Widening:
-    """An op handler. It leaves custom functions alone: their kernels may read raw float32 memory."""
+class Widening(Arithmetic):
+    """It leaves custom functions alone: their kernels may read raw float32 memory."""
+
+    changes_results = False
 
     def __init__(self, was_float32: Callable[[torch.Tensor], bool]) -> None:
         """`was_float32` says whether the candidate's counterpart of a tensor had that dtype."""
+        super().__init__()
         self._was_float32 = was_float32
         self._inside_custom_function = 0
 
@@ -53,7 +58,7 @@ class Widening:
                 )
             yield
 
-    def _as_written(self, cls: type, phase: str, run: Callable[[], Any], args: Any) -> Any:
+    def _as_written(self, cls: type, phase: Phase, run: Callable[[], Any], args: Any) -> Any:
         self._inside_custom_function += 1
         try:
             with _default_dtype(torch.float32):
@@ -61,16 +66,16 @@ class Widening:
         finally:
             self._inside_custom_function -= 1
 
-    def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if self._inside_custom_function or compat.op_writes(op) or op.is_view:
-            return proceed(op, args, kwargs)
-        if kwargs.get("dtype") in _NARROW:
-            kwargs = {**kwargs, "dtype": torch.float64}
-        return proceed(op, [_widened(arg) for arg in args], kwargs)
+    def covers(self, op: Any) -> bool:
+        return not (self._inside_custom_function or compat.op_writes(op) or op.is_view)
 
+    def operands(self, op: Any, args: Sequence[Any]) -> list[Any]:
+        return [
+            arg.double() if isinstance(arg, torch.Tensor) and arg.dtype in _NARROW else arg for arg in args
+        ]
 
-def _widened(value: Any) -> Any:
-    return value.double() if isinstance(value, torch.Tensor) and value.dtype in _NARROW else value
+    def options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**kwargs, "dtype": torch.float64} if kwargs.get("dtype") in _NARROW else kwargs
 
 
 @contextlib.contextmanager

@@ -40,14 +40,14 @@ def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: An
     return result
 
 
-TWINS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Callable[..., Any]] = {
     "aten._grouped_mm": grouped_mm,
     "aten._assert_tensor_metadata": lambda *args, **kwargs: None,  # exported programs insist on their dtypes
 }
 
 
 class Float64Ops:
-    """An op handler. It takes a twin of ours, else torch's decomposition, else runs the op in float32.
+    """An op handler. It takes a formula of ours, else torch's decomposition, else runs the op in float32.
 
     A user's own op is left to raise: in float32 it would only be compared with itself.
     """
@@ -60,8 +60,8 @@ class Float64Ops:
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name = compat.op_name(op)
-        if name in TWINS:
-            return TWINS[name](*args, **kwargs)
+        if name in FORMULAS:
+            return FORMULAS[name](*args, **kwargs)
         device = getattr(args[0], "device", None) if args else None
         exact = exact_form_of(op, device) if device else None
         if exact and not self._shares_kernel(op, args[0]):

@@ -8,8 +8,8 @@ from typing import Any, Sequence
 
 import torch
 
+from ..arithmetic.float64_ops import FORMULAS, exact_form_of
 from ..base import compat
-from ..step.float64_ops import TWINS, exact_form_of
 from ..step.rnn_cells import CELLS
 
 
@@ -19,9 +19,9 @@ def run_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     attention = re.fullmatch(r"_scaled_dot_product_\w+_attention(_backward)?", family)
     if attention:
         return _attention(given, backward=bool(attention[1]))
-    twin = {**TWINS, **CELLS}.get(compat.op_name(op)) or exact_form_of(op, torch.device("cpu"))
-    if twin:
-        return compat.op_results(twin(*args, **kwargs))
+    formula = {**FORMULAS, **CELLS}.get(compat.op_name(op)) or exact_form_of(op, torch.device("cpu"))
+    if formula:
+        return compat.op_results(formula(*args, **kwargs))
     if family == "cudnn_grid_sampler":
         return [torch.ops.aten.grid_sampler_2d(*args, 0, 0, True)]
     if family == "cudnn_grid_sampler_backward":

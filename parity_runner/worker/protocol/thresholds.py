@@ -1,4 +1,4 @@
-"""Every number that the judge decides by, with its reason. The tests move each one up and down.
+"""Every number that a verdict depends on, with its reason. The judge and the workers both read it.
 
 A *unit* here is the unit round-off of the precision asked for. *Narrow* means narrower than float32.
 """
@@ -80,6 +80,7 @@ UNDONE = 100.0  # times the results' difference: a gross difference that is larg
 SPOILT = 4.0  # times a tensor's free error: anchoring at real faults only ever takes error away
 
 # Updates
+
 SWALLOWED = 0.5  # of the elements that should move: a narrow dtype that holds more still is hardly training
 
 # How much was seen
@@ -91,3 +92,67 @@ SUDDEN = 10.0  # times all earlier errors. A deep net's grow far more slowly tha
 ENOUGH_SEEN = 0.5  # of a pass's tensors
 MOSTLY_NAN = 0.5  # of the outputs or the gradients
 STEADY = 0.25  # finite differences at two steps that differ by less than this share show one error
+
+# The rest are applied outside the judge's tables, mostly in a worker, which has the tensors.
+
+# Weights as they were built
+
+CLOSE_WEIGHTS = 0.1  # relative distance. Independent draws are 1.4 apart.
+LAST_DIGITS = 16 * 2.0**-24  # by which two releases' samplers may part, from the same seed
+NEARLY_ALL = 0.9  # of the weights: with so many unrelated, they are two checkpoints
+FEWEST_TO_TELL = 8  # values. Fewer may be close by chance.
+TINY_CONSTANT = 2.0**-10  # as a factor, it leaves less of a fault than a narrow dtype's round-off
+BEYOND_QUANTIZATION = 0.5  # even two bits keep a weight nearer than this to its original
+ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if a narrow dtype rounded it
+LEAST_SIZE = 1e-3  # of the largest result of its kind: a true zero is all error on its own scale
+
+# Measuring an error
+
+DEFAULT_ABSOLUTE = 1e-2  # the limit of tolerance=absolute, unless `atol` is set
+WIDE_FLIPPING = 32.0  # units of jitter: see `flipping_amplitude`
+MASK_GAP = 1e3  # values this far above 1 and above all others stand apart, as a mask's do
+FEWEST_TO_SHOW_CUTTING = 64  # values whose nearest neighbour lies away from zero
+SPREAD_MANTISSAS = 0.08  # their mean distance from their median. Evenly spread ones give 0.125.
+OTHER_DECISION = 0.25  # operands of a decision that differ by more are not the same op's
+RUINED = 0.25  # an infinity that a later op hides, as in 1 / inf, leaves an error far above this
+
+# Random numbers
+
+OTHER_DISTRIBUTION = 8.0  # standard errors between two draws' means or spreads
+COARSE_DRAWS = 2.0**-7  # a draw in bfloat16 may be biased by a step of its grid
+SAME_PROBABILITY = 1e-6  # it may have been through float32
+STUCK_CALLS = 3  # with the same draw: a sparse mask may come twice by chance
+FEWEST_STUCK = 16  # values: fewer may come again by chance
+WIDE_SLOPE, NARROW_SLOPE = 0.01, 0.1  # a redrawn mask with a rate of p puts a gradient off by about p
+SCATTER_SEEDS = 12  # two such samples of one distribution part less than once in a million
+SCATTER_GAP, SCATTER_MARGIN = 0.01, 2.5  # of the samples' size, and over the round-off without dropout
+
+# Two runs of one side
+
+UPSET_UNITS = 64  # observing may pick another kernel, which changes only the last digits
+RECOMPUTED, RECOMPUTED_UNITS = 1e-3, 4  # adding in another order changes less
+SPLIT, SPLIT_UNITS = 1e-4, 8  # a wrong split of the batch is off by far more
+BEYOND_SPREAD = 10  # times the distance between lone runs, for a second call to count
+BEYOND_ROUNDING = 4  # units, since runs that can vary may still happen to agree
+WIDE_ATTRIBUTE, NARROW_ATTRIBUTE = 64.0, 4.0  # units by which one step may part the sides' attributes
+FAR_MORE = 100  # times the moves that a pass should need. It is then taken for an endless loop.
+
+# Finite differences
+
+KINK_FREE_STEP = 1e-4  # up to here, hardly any element is lost to a kink
+DERIVATIVE_MARGIN = 8.0  # over their noise
+FLOAT32_TERM = 2e-6  # what a right formula may lose by keeping one of its terms in float32
+
+# An optimizer's update
+
+WIDE_CHANGE, NARROW_CHANGE = 32.0, 3.0  # units of an element's change plus a typical one
+FLIPPED_SIGN_MARGIN = 1.5  # a sign moves the result as far, whether jitter or round-off flips it
+LIKE_THE_CHANGE = 0.25  # state that differs by less from the lost changes is what keeps them
+FEWEST_WRITES = 2  # another kernel for the same formula may decay a weight in a step of its own
+JITTER_PAIRS = 6  # one of them must reach each sensitive element among millions
+WIDE_JITTER, NARROW_JITTER = 16.0, 3.0  # units, on an update's operands
+CLIPPING_ROUNDINGS = 4  # each tensor's norm, their norm, the factor, and the product
+NORM_MARGIN = 1.5  # over the error of the plainest norm
+SAME_STATE = 1e-9  # relative, between two float64 steps from states that mean the same
+ROUNDED_STATE = 0.05  # relative. State that is further off is other state.
+MOST_FORWARD_ONLY = 8  # calls of one module that `watch` checks. A rollout makes hundreds.

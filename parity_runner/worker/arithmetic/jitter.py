@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import torch
 
 from ..base import compat
-from ..base.tensors import dense, is_real, overwrite
-from ..observe.observer import Observer
+from ..base.tensors import dense, is_real, overwrite, random_like
 from ..protocol.formats import FORMATS, Precision
 from ..protocol.keys import CallId
-from ..step.placed_model import PlacedModel
+from .point import Arithmetic
 
 # Uniform jitter of this width has the variance of rounding to nearest, over a binade.
 _WIDTH = 0.74
@@ -38,9 +37,9 @@ _WIDE_INSIDE = {
 _CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_backward"}
 
 
-def gentle(placed: PlacedModel) -> float:
-    """A jitter far above the side's own round-off, and too small to leave the linear range."""
-    return 2.0**-32 if placed.dtype == "float64" and not placed.ops_in_float32 else 2.0**-16
+def scattered(values: torch.Tensor, size: float, generator: np.random.RandomState) -> torch.Tensor:
+    """In float64, each times a factor within `size` of 1. A mask's infinities stay as they are."""
+    return values.double() * (1 + random_like(values, generator).double() * size)
 
 
 @functools.lru_cache(maxsize=None)
@@ -48,18 +47,13 @@ def _draws() -> torch.Tensor:
     return torch.from_numpy(np.random.RandomState(0).uniform(-1, 1, 2 * _CYCLE))
 
 
-class Jitter:
-    """An op handler for one call's own ops, or with no call, for all."""
-
+class Jitter(Arithmetic):
     def __init__(self, call: CallId | None, precision: Precision, size: float, seed: int) -> None:
-        self._call, self._size, self._generator = call, size, np.random.RandomState(seed)
+        super().__init__(call)
+        self._size, self._generator = size, np.random.RandomState(seed)
+        self._of_zeros = np.random.RandomState(seed)
         self._floor = FORMATS[precision.dtype].floor
         self._operand_share = precision.operand_unit / precision.unit
-        self._observer: Observer | None = None
-
-    def within(self, observer: Observer) -> Jitter:
-        self._observer = observer
-        return self
 
     def jittered(self, tensor: torch.Tensor, share: float = 1.0) -> torch.Tensor:
         values = dense(tensor)
@@ -82,43 +76,53 @@ class Jitter:
 
     def at_boundary(self, values: torch.Tensor, is_addend: bool) -> torch.Tensor:
         """Where ops cannot be watched, the call's inputs are all that can be jittered."""
-        unwatched = self._observer.unwatched if self._observer else ()
-        is_hidden = self._call.module in unwatched if self._call else bool(unwatched)
+        unwatched = self.observer.unwatched if self.observer else ()
+        is_hidden = self.call.module in unwatched if self.call else bool(unwatched)
         wanted = values.is_floating_point() and (is_addend or is_hidden or not compat.CAN_WATCH_OPS)
         return self.jittered(values) if wanted else values
 
-    def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        current, family = self._observer and self._observer.current, compat.op_family(op)
-        if (
-            not current
-            or self._call not in (None, current.id)
-            or family in _EXACT
-            or compat.op_moves_no_data(op)
-        ):
-            return proceed(op, args, kwargs)
-        # Jittered operands stand for the roundings inside a kernel, which cancellation there magnifies.
-        is_wide = family in _WIDE_INSIDE or compat.op_has_tag(op, "pointwise")
-        largest = max((arg.numel() for arg in args if is_real(arg)), default=0)
-        args = list(args)
+    def parting_ties(self, values: torch.Tensor, is_addend: bool) -> torch.Tensor:
+        """In place of `at_boundary`. A kernel that cannot be looked into still decides from its inputs."""
+        if not values.is_floating_point() or not values.numel():
+            return values
+        moved = self.jittered(values)
+        sizes = moved.abs()[moved != 0]
+        least = float(sizes.min()) if len(sizes) else 0.0  # zeros tie too, and no factor would part them
+        return moved + (moved == 0).double() * random_like(moved, self._of_zeros).double() * (
+            least * self._size
+        )
+
+    def covers(self, op: Any) -> bool:
+        return super().covers(op) and compat.op_family(op) not in _EXACT
+
+    def operands(self, op: Any, args: Sequence[Any]) -> list[Any]:
+        """Jittered operands stand for the roundings inside a kernel, which cancellation there magnifies."""
+        is_wide = compat.op_family(op) in _WIDE_INSIDE or compat.op_has_tag(op, "pointwise")
+        largest, args = max((arg.numel() for arg in args if is_real(arg)), default=0), list(args)
         for position, arg in enumerate(args):
             # Small vectors are left alone: BatchNorm updates its statistics without declaring it.
-            if (
-                is_real(arg)
-                and position not in compat.op_writes(op)
-                and (arg.dim() > 1 or arg.numel() == largest)
-            ):
+            is_read = is_real(arg) and position not in compat.op_writes(op)
+            if is_read and (arg.dim() > 1 or arg.numel() == largest):
                 jittered = self.jittered(arg, self._operand_share if is_wide else 1.0)
                 is_plain = arg.is_contiguous() and arg.dtype == jittered.dtype
                 args[position] = jittered if is_plain else torch.empty_like(arg).copy_(jittered)
-        result = proceed(op, args, kwargs)
-        for output in compat.op_results(result):
-            if is_real(output) and not compat.has_no_memory(output):
-                is_plain = output.is_contiguous() and output.dtype == torch.float64
-                if is_plain and family not in _CANCELS_IN_TAIL:
-                    self._jitter(output.data)
-                    continue
-                jittered = self.jittered(output)
-                if family in _CANCELS_IN_TAIL:
-                    jittered += self.jittered(args[0], self._operand_share) - args[0]
-                overwrite(output, jittered)
-        return result
+        return args
+
+    def change_result(self, op: Any, args: Sequence[Any], result: torch.Tensor) -> None:
+        if compat.has_no_memory(result):
+            return
+        if compat.op_family(op) in _CANCELS_IN_TAIL:
+            jittered = self.jittered(result)
+            overwrite(result, jittered.add_(self.jittered(args[0], self._operand_share) - args[0]))
+        elif result.is_contiguous() and result.dtype == torch.float64:
+            self._jitter(result.data)
+        else:
+            overwrite(result, self.jittered(result))
+
+
+class SparingJitter(Jitter):
+    """It spares whole numbers. Counts, positions and masks are exact in any run, and decide what follows."""
+
+    def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
+        moved = super()._jitter(values.clone(), share)
+        return values.copy_(torch.where(values == values.round(), values, moved))

@@ -1,0 +1,184 @@
+"""The calibrated policy's second question: if it is not round-off, what kind of fault is it?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..worker.protocol import thresholds as t
+from .acquit import CUT_OFF, HIDDEN_IN_NOISE
+from .bounds import times
+from .evidence import Finding, Observation
+from .experiments import FLIPS, INTEGER, ROUNDED
+from .explanation import Explanation, Question
+from .suspect import Suspect
+
+_LONG_SUMS = "Short sums are right, and long ones lose digits."
+_FEWER_DIGITS = "It keeps fewer digits of its operands or its result than it was given."
+
+
+def _noise(name: str, cause: str, detail: str, confirmed_by: Question) -> Explanation:
+    """An error that a nudge draws afresh is lost digits, however they were lost."""
+    return Explanation(
+        name,
+        "precision_loss",
+        cause,
+        limit=lambda s: s.bounds.few_digits,
+        confirmed_by=lambda s: s.shows_alone() and s.is_noise() and confirmed_by(s),
+        detail=detail,
+    )
+
+
+_RACES = (
+    Explanation(
+        "atomic adds in a narrow dtype",
+        "precision_loss",
+        "accumulator",
+        applies=Suspect.is_racing,
+        limit=lambda s: s.bounds.narrow_accumulator,
+        confirmed_by=lambda s: (
+            s.shows_alone() and s.shrinks_in_short_sums() and s.counts_exactly() is not False
+        ),
+        detail=_LONG_SUMS,
+    ),
+    Explanation(
+        "a race",
+        "mismatch",
+        "race",
+        applies=Suspect.is_racing,
+        detail=lambda s: f"It took {s.seen.distinct} values from the same inputs.",
+    ),
+)
+
+
+def _cast_dtype(s: Suspect) -> str:
+    assert s.seen.cast is not None
+    return s.seen.cast.dtype
+
+
+_LOST_DIGITS = (
+    Explanation(
+        "quantised weights",
+        "precision_loss",
+        "quantization",
+        applies=lambda s: s.seen.weight_error,
+        limit=lambda s: times(s.bounds.noise, t.CAST_MARGIN * (s.seen.weight_error or 0) / s.unit),
+        detail="Its weights are quantised.",
+    ),
+    Explanation(
+        "quantised inputs",
+        "precision_loss",
+        "quantization",
+        applies=lambda s: s.seen.weight_error is not None,
+        limit=lambda s: s.bounds.few_digits,
+        confirmed_by=lambda s: s.shows_alone() and s.is_noise(),
+        detail="It is a quantised layer, and rounds its inputs too.",
+    ),
+    Explanation(
+        "a cast that was seen",
+        "precision_loss",
+        "narrowing",
+        applies=lambda s: s.seen.cast,
+        limit=lambda s: s.noise_in(_cast_dtype(s), t.CAST_MARGIN),
+        detail=lambda s: f"It computes in {_cast_dtype(s)}.",
+    ),
+    _noise("results with few digits", "narrowing", _FEWER_DIGITS, Suspect.shows_few_digits),
+    _noise(
+        "an unstable formula",
+        "unstable",
+        "Its error is noise, far above a stable formula's.",
+        lambda s: s.bounds.noise["rms"] > t.ILL_CONDITIONED * s.unit,
+    ),
+    _noise("a noisy accumulator", "accumulator", _LONG_SUMS, Suspect.shrinks_in_short_sums),
+    _noise("narrowed operands", "narrowing", _FEWER_DIGITS, lambda s: True),
+    # Cutting digits off always errs toward zero, so it lasts as a fault does. But it shows in the result's
+    # own digits, or spares operands that have none to lose.
+    Explanation(
+        "digits cut off",
+        "precision_loss",
+        "narrowing",
+        limit=lambda s: s.bounds.few_digits,
+        confirmed_by=lambda s: (
+            s.shows_alone() and s.persists() and (s.fits_a_coarser_grid() or s.spares_few_digits())
+        ),
+        detail=_FEWER_DIGITS,
+    ),
+    Explanation(
+        "an accumulator that stalls or drifts",
+        "precision_loss",
+        "accumulator",
+        limit=lambda s: s.bounds.one_sided,
+        confirmed_by=lambda s: s.shows_alone() and s.shrinks_in_short_sums() and s.keeps_its_terms(),
+        detail=_LONG_SUMS,
+    ),
+    Explanation(
+        "a float32 constant in float64",
+        "precision_loss",
+        "narrowing",
+        applies=lambda s: s.seen.precision.dtype == "float64",
+        limit=lambda s: s.noise_in("float32", t.MARGIN),
+        confirmed_by=Suspect.shows_alone,
+        detail="A float32 constant inside it would do that.",
+    ),
+)
+
+_UNTRIED = (
+    Explanation(
+        "flips that could not be tried",
+        "inconclusive",
+        "untried",
+        applies=lambda s: (
+            s.seen.is_opaque and not s.seen.results(FLIPS) and s.errors["rms"] < t.MORE_THAN_FLIPS
+        ),
+        detail="Flipped decisions could explain it, but were not tried.",
+    ),
+    Explanation(
+        "a long sum that could not be tried",
+        "inconclusive",
+        "untried",
+        applies=lambda s: not s.seen.is_opaque,
+        limit=lambda s: s.bounds.any_order,
+        confirmed_by=lambda s: not s.shows_alone(),
+        detail="A long sum could explain the error, but the trials to tell were not done.",
+    ),
+)
+
+# However gross the error, the formula is right if rounding each op's result is enough to make it.
+BREAKDOWNS = (
+    Explanation(
+        "an overflow between two ops",
+        "precision_loss",
+        "overflow",
+        confirmed_by=lambda s: s.comes_of_rounding_each_op() and s.seen.results(ROUNDED)[0]["overflowed_in"],
+        detail=lambda s: (
+            f"A value in {s.seen.results(ROUNDED)[0]['overflowed_in']['op']} is too large for it."
+        ),
+    ),
+    Explanation(
+        "a pole or an underflow between two ops",
+        "precision_loss",
+        "unstable",
+        confirmed_by=Suspect.comes_of_rounding_each_op,
+        detail="Rounding each op's result is enough to give this error.",
+    ),
+)
+
+
+def _loses_terms(s: Suspect) -> str | None:
+    is_known = s.seen.tries(INTEGER) and s.shows_alone()
+    return "It is wrong on small integers too." if is_known and s.counts_exactly() is False else None
+
+
+KINDS: Sequence[Explanation] = (CUT_OFF, HIDDEN_IN_NOISE, *_RACES, *_LOST_DIGITS, *_UNTRIED, *BREAKDOWNS)
+_NONE_HOLDS = Explanation("a wrong value", "mismatch", "wrong_value", detail=_loses_terms)
+
+
+def classify(suspect: Suspect) -> Finding:
+    return next((each for each in KINDS if each.holds(suspect)), _NONE_HOLDS).finding(suspect)
+
+
+def explain_non_finite(seen: Observation, finding: Finding) -> Finding:
+    """`finding` is the mismatch that NaNs or infinities on one side are, unless they are explained."""
+    suspect = Suspect(seen, 1.0)
+    for each in BREAKDOWNS:
+        if each.holds(suspect):
+            return replace(finding, verdict=each.verdict, cause=each.cause, detail=each.detail_of(suspect))
+    return finding
