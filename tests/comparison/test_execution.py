@@ -92,3 +92,31 @@ def test_a_compiler_that_miscompiles_one_op():
 def test_a_model_that_cannot_be_scripted_is_an_error():
     report = compare(lambda x: x.sin(), randn(3), execution="script")
     assert report.verdict == "error" and "execution=script cannot take this model" in report.runs.summary[0]
+
+
+class Leaves(nn.Module):
+    """An auxiliary loss in an attribute, as a mixture of experts leaves one."""
+
+    def __init__(self, slip):
+        super().__init__()
+        self.slip = slip
+
+    def forward(self, x):
+        y = x.sin()
+        self.aux = y + (y - y.detach()) * (0 if x.dtype == torch.float64 else self.slip)
+        return x.cos()
+
+
+class Collects(nn.Module):
+    def __init__(self, slip):
+        super().__init__()
+        self.inner, self.last = Leaves(slip), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.last(self.inner(x)) + self.inner.aux
+
+
+@pytest.mark.parametrize(("slip", "found"), [(0, ("round_off", None)), (1e-3, ("mismatch", "inner"))])
+def test_a_compiled_layer_answers_for_a_tensor_that_it_leaves_in_an_attribute(slip, found):
+    report = compare(Collects(slip), randn(6, 8), execution="compile", compile={"backend": "aot_eager"})
+    assert culprit(report)[:2] == found, report

@@ -88,6 +88,15 @@ class GradientWatch:
         self._consumers: dict[Edge, list[tuple[Any, int]]] = defaultdict(list)
         self._hooked: set[tuple[Any, int]] = set()
         self._parameter_hooks: list[Any] = []
+        self._reserved: dict[int, Call] = {}  # by the node's number
+
+    def reserve(self, numbers: range, owner: Call) -> None:
+        """Those nodes are this call's, even behind a tensor that it leaves in an attribute.
+
+        A compiled call has one node for all its results, so the other side's must own as much.
+        """
+        for number in numbers:
+            self._reserved.setdefault(number, owner)
 
     def watch_parameter(self, name: str, parameter: torch.Tensor) -> None:
         edge = (id(parameter), 0)
@@ -129,13 +138,13 @@ class GradientWatch:
     def overwritten_views(self) -> list[Key]:
         return [key for site in self.sites.values() if self._is_overwritten_view(site) for key in site.keys]
 
-    def _claim(self, newest: Any, owner: Call) -> None:
-        pending = [newest]
+    def _claim(self, newest: Any, maker: Call) -> None:
+        pending, reserved = [newest], self._reserved
         while pending:
             node = pending.pop()
             if node in self.owners:
                 continue
-            self.owners[node] = owner
+            owner = self.owners[node] = reserved.get(compat.node_number(node), maker) if reserved else maker
             owner.hides_ops |= isinstance(node, torch.autograd.function.BackwardCFunction)
             compat.before_node(node, functools.partial(self._on_node, owner, compat.node_name(node)))
             for position, (target, number) in enumerate(node.next_functions):
@@ -147,6 +156,7 @@ class GradientWatch:
 
     def arm(self) -> None:
         """Once the users of each site are known, hook their nodes wherever shares must be told apart."""
+        self._reserved.clear()  # autograd's own thread numbers its nodes anew
         for site in self.sites.values():
             if site.base_edge and site.fills_base and self._is_overwritten_view(site):
                 site.edge, site.route = site.base_edge, "base"
@@ -189,7 +199,7 @@ class GradientWatch:
         # Nodes hold hooks that hold nodes, a cycle through C++ that the collector cannot see.
         for site in self.sites.values():
             site.edge, site.base_edge, site.route, site.parts = (None, 0), None, None, {}
-        for table in (self.owners, self.sites, self._consumers, self._hooked):
+        for table in (self.owners, self.sites, self._consumers, self._hooked, self._reserved):
             table.clear()
 
 

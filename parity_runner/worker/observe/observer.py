@@ -85,8 +85,13 @@ class Observer:
         earlier_calls: Callable[[str], int] = lambda module: 0,
         unwatched: Collection[str] = (),
         in_parts: Callable[[Any], Callable[..., Any]] = lambda model: model,
+        their_units: Collection[str] = (),
     ) -> None:
-        """`names` are the modules' by id. `units` are run as programs, and not looked into."""
+        """`names` are the modules' by id. `units` are run as programs, and not looked into.
+
+        `their_units` are those of the recording that is being followed.
+        """
+        self._whole = {*units, *their_units} - {ROOT} if compat.CAN_WATCH_OPS else set()
         self.listener, self.device, self.journal = listener, devices.of(device), journal
         self._program_for, self.unwatched = program_for, unwatched
         self._names, self._units, self._in_parts = names, set(units), in_parts
@@ -209,6 +214,8 @@ class Observer:
         call.is_in_transform = compat.is_in_func_transform()
         inputs = self._enter(call, nest.packed(args, kwargs))
         self._stack.append(call)
+        is_whole = name in self._whole and not self.has_begun_backward
+        first_node = compat.newest_node_number() + 1 if is_whole else 0
         try:
             run = (
                 self._program_for(call_id)
@@ -225,6 +232,8 @@ class Observer:
                 output = run(*args, **kwargs)
         finally:
             self._stack.pop()
+        if is_whole:
+            self.gradients.reserve(range(first_node, compat.newest_node_number() + 1), call)
         self._leave(call, inputs, output)
         return output
 

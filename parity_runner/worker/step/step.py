@@ -112,6 +112,7 @@ class Stepper:
             earlier_calls,
             placed.unwatched.union(self.followed.header.unwatched if self.followed else ()),
             self._in_parts,
+            self.followed.header.units if self.followed else (),
         )
 
     def _in_parts(self, model: Callable[..., Any]) -> Callable[..., Any]:
