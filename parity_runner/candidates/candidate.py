@@ -27,7 +27,7 @@ class Candidate(ABC):
         self.folder = self.first_folder = folder  # of the present step's trace, and of the first's
         self.stored: TraceSummary | None = None  # once there is a trace
         self.answers: dict[str, Any] = {}  # by label, for a saved trace to keep
-        self.notes: list[str] = []
+        self.notes: list[str] = []  # for the report
 
     @classmethod
     @abstractmethod
@@ -54,6 +54,7 @@ class Candidate(ABC):
 
     @property
     def shares_weights(self) -> bool | None:
+        """As the key `share_weights`."""
         return self.job.share_weights
 
     @property
@@ -112,6 +113,7 @@ class Candidate(ABC):
         return self.summary.runs
 
     def recording(self, name: str) -> Recorded:
+        """One of this step's, such as `trace.LAYERS`."""
         return Recorded(str(self.folder / name), self.runs.input_gradients and name != trace.OWN)
 
     def folder_of(self, step: int) -> Path:

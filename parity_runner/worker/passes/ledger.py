@@ -18,13 +18,12 @@ from ..base.statistics import differing_signs
 from ..base.tensors import dense, dtype_name, is_strided, on_cpu
 from ..observe.results import Results, chain_end
 from ..protocol.formats import FORMATS
-from ..protocol.keys import GRADIENT_ROLES, STEP, CallId, Key
+from ..protocol.keys import STEP, CallId, Key
 from ..protocol.measurements import TensorRow
-from .pair import Pair, problem_between, statistics_of
+from .pair import Pair, pair_of_results, statistics_of
 
 
 def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
-    """Where one side lacks a result, its problem is "missing" if that is the recording, and else "extra"."""
     unread = {**recording.header.unread, **results.unread}
     recorded_keys = [key for key in recording.entries if key.module == STEP and results.could_have(key)]
     for key in dict.fromkeys([*results.tensors, *recorded_keys]):
@@ -34,19 +33,13 @@ def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
             recorded, computed = (initial if side is None else side for side in (recorded, computed))
         entry = recording.entries.get(key)
         owner = CallId(*entry["owner"]) if entry else results.owner_of(key)
-        if recorded is not None and computed is not None:
-            yield Pair(key, owner, key.phase, recorded, computed, problem_between(recorded, computed))
-            continue
-        present = computed if recorded is None else recorded
-        if present is not None and _absence_matters(key, present, unread):
-            yield Pair(key, owner, key.phase, None, present, "missing" if recorded is None else "extra")
-
-
-def _absence_matters(key: Key, present: torch.Tensor, unread: Mapping[str, str]) -> bool:
-    """State with no partner is named when it is loaded, and no gradient is a gradient of zeros."""
-    if key.role in GRADIENT_ROLES:
-        return bool((on_cpu(present) != 0).any())
-    return key.role in ("output", "text") and key.name not in unread
+        pair = pair_of_results(key, owner, recorded, computed)
+        # State with no partner is named when it is loaded.
+        absence_matters = key.phase == "backward" or (
+            key.role in ("output", "text") and key.name not in unread
+        )
+        if pair and (pair.recorded is not None or absence_matters):
+            yield pair
 
 
 def is_accounted_for(pair: Pair, recording: Recording, tells_zeros_apart: bool) -> bool:
@@ -98,11 +91,11 @@ class Strays:
 
 def results_apart(judged: Recording, other: Recording) -> list[TensorRow]:
     """A row for each result that differs between two recorded runs."""
-    rows = []
-    for key in (key for key in judged.entries if key.module == STEP and key in other.entries):
-        sides = judged[key], other[key]
-        pair = Pair(key, CallId(*judged.entries[key]["owner"]), key.phase, *sides, problem_between(*sides))
-        rows.append(_row_of(pair, "another recording"))
+    keys = [key for key in judged.entries if key.module == STEP and key in other.entries]
+    pairs = (
+        pair_of_results(key, CallId(*judged.entries[key]["owner"]), judged[key], other[key]) for key in keys
+    )
+    rows = [_row_of(pair, "another recording") for pair in pairs if pair]
     return [row for row in rows if not (row.statistics and row.statistics.identical)]
 
 

@@ -28,7 +28,7 @@ from ..step.step import Stepper
 from .aligned import Alignment
 from .capture import record
 from .counterparts import Counterparts
-from .pair import Pair, problem_between, statistics_of
+from .pair import pair_of_results, statistics_of
 from .recorder import Recorder
 from .replayer import recorded_epsilon_dtype, take_draw
 
@@ -155,15 +155,14 @@ def _results_in(
     for key in {**theirs.entries, **ours.entries}:
         if key.module != STEP or (key.role == "param_grad" and key.name not in compared):
             continue
-        first, second = theirs.get(key), ours.get(key)
-        if first is not None and second is not None:
-            is_retyped = first.dtype != second.dtype and not first.is_floating_point()
-            problem = "dtype" if is_retyped else problem_between(first, second)
-            yield key, statistics_of(Pair(key, key.call, "forward", first, second, problem))
-        elif key.role not in ("buffer", *GRADIENT_ROLES):
-            yield key, None
-        elif key.role != "buffer" and bool(((theirs if second is None else ours)[key] != 0).any()):
-            yield key, None  # no gradient is a gradient of zeros, and state with no partner is only named
+        pair = pair_of_results(key, key.call, theirs.get(key), ours.get(key))
+        if pair is None or (pair.recorded is None and key.role == "buffer"):
+            continue  # state with no partner is only named
+        first = pair.recorded
+        is_retyped = (
+            first is not None and first.dtype != pair.computed.dtype and not first.is_floating_point()
+        )
+        yield key, None if is_retyped else statistics_of(pair)
 
 
 def _distance(results: dict[Key, Measurement | None], statistics: Sequence[str]) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Sequence
 import torch
 
 from ..base.statistics import measure, measure_exact
-from ..base.tensors import dtype_name, is_complex, is_inexact
+from ..base.tensors import dtype_name, is_complex, is_inexact, on_cpu
 from ..protocol.keys import CallId, Key, Phase
 from ..protocol.measurements import Measurement
 
@@ -31,6 +31,21 @@ def problem_between(recorded: torch.Tensor, computed: torch.Tensor) -> str | Non
     if recorded.shape != real_shape(computed):
         return "shape"
     return "dtype" if recorded.is_floating_point() != is_inexact(computed) else None
+
+
+def pair_of_results(
+    key: Key, owner: CallId, recorded: torch.Tensor | None, computed: torch.Tensor | None
+) -> Pair | None:
+    """One that the recording lacks is "missing", and one that only it has is "extra".
+
+    None if there is nothing to compare. No gradient is a gradient of zeros.
+    """
+    if recorded is not None and computed is not None:
+        return Pair(key, owner, key.phase, recorded, computed, problem_between(recorded, computed))
+    present = computed if recorded is None else recorded
+    if present is None or (key.phase == "backward" and not bool((on_cpu(present) != 0).any())):
+        return None
+    return Pair(key, owner, key.phase, None, present, "missing" if recorded is None else "extra")
 
 
 def statistics_of(pair: Pair, closeness: Sequence[Sequence[float]] = ()) -> Measurement | None:
