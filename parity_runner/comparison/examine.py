@@ -43,7 +43,10 @@ class Examination(Replay):
         with_constants: bool = False,
         like: Recorded | None = None,
     ) -> Recorded | Failure | None:
-        """One more step, in which each of `units` runs as one program. None if the candidate cannot run."""
+        """One more step, in which each of `units` runs as one program. None if the candidate cannot run.
+
+        It takes the input gradients that the recording `like` took, or else those of this one.
+        """
         into = (like or self.recording)._replace(folder=tempfile.mkdtemp(prefix="step-", dir=self.scratch))
         failure = self.candidate.ask(RecordStep(into, units, keeps_branches, with_constants))
         return failure or (into if self.candidate.can_run else None)

@@ -27,11 +27,8 @@ class Step:
         self, bench: Bench, result: Result, reference_loaded: Loaded, free: FreeTraining | None
     ) -> None:
         self.bench, self.job, self.result = bench, bench.job, result
-        self.candidate, self.reference, self.reference_loaded = (
-            bench.candidate,
-            bench.reference,
-            reference_loaded,
-        )
+        self.candidate, self.reference = bench.candidate, bench.reference
+        self.reference_loaded = reference_loaded
         self.free_run, self.free_training = FreeRun(self.candidate, self.reference), free
         self.direct = self._examined()  # the candidate's layers, by the reference as the job sets it up
         result.error = failures.error_message(self.direct.failure, self.crash, self.job.reference.dtype)
@@ -43,10 +40,8 @@ class Step:
         self.layers = self.insides.layers  # the examination that judges the candidate's layers
         self.examined = [self.layers]  # and then those of its whole program
         self.of_formulas: Examination | None = None  # that shows where two implementations part
-        if (
-            self.layers is not self.by_reference
-        ):  # the reference runs, if not on values that it never asked for
-            result.error = None
+        if self.layers is not self.by_reference:
+            result.error = None  # the reference raised only on the other implementation's inner values
 
     @property
     def crash(self) -> Failure | None:

@@ -10,11 +10,9 @@ from ..step import Step
 def check_dropped_branches(step: Step) -> Iterator[Findings]:
     """Record the step again with every branch kept, and judge the blind tensors by that."""
     blind = {i.key: i for i in step.judged if i.finding.is_blind and i.role is None and i.phase == "backward"}
-    recording = (
-        step.layers.record_again([], keeps_branches=True)
-        if blind and step.layers.header.drops_branch
-        else None
-    )
+    if not (blind and step.layers.header.drops_branch):
+        return
+    recording = step.layers.record_again([], keeps_branches=True)
     again = step.layers.of(recording) if isinstance(recording, Recorded) else None
     if again and not again.failure:
         judged = again.judged_where(lambda seen: seen.key in blind)

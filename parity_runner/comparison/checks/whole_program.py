@@ -45,8 +45,7 @@ class WholeProgram:
         found = Findings()
         while isinstance(parts := self.record(modules, with_constants=True), Recorded):
             replay = self.layers.of(parts)
-            own = replay.judged_where(lambda seen: seen.owner.module in modules and not seen.key.is_result)  # noqa: B023
-            faults = [item for item in own if item.is_fault]
+            faults = _faults_of(modules, replay)
             culprit = combine(faults).culprit if faults else None
             if culprit is None:
                 break
@@ -63,18 +62,21 @@ class WholeProgram:
 
     def record(self, modules: list[str], with_constants: bool = False) -> Recorded | Failure | None:
         """A step in which each of these runs as a program of its own."""
+        if not modules:
+            return None
         with_constants &= isinstance(self.layers.candidate.description.execution, Exported)
-        return (
-            self.layers.record_again(modules, with_constants=with_constants, like=self.recording)
-            if modules
-            else None
-        )
+        return self.layers.record_again(modules, with_constants=with_constants, like=self.recording)
 
     def _parts_of(self, module: str) -> list[str]:
         calls = self.layers.calls.values()
         return sorted(
             {each.call.module for each in calls if each.parent and each.parent.module == module} - {module}
         )
+
+
+def _faults_of(modules: list[str], replay: Examination) -> list[Judged]:
+    own = replay.judged_where(lambda seen: seen.owner.module in modules and not seen.key.is_result)
+    return [item for item in own if item.is_fault]
 
 
 def _as_findings(judged: list[Judged], replay: Examination) -> Findings:
