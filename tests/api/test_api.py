@@ -113,3 +113,17 @@ def test_flags_that_torchs_test_helpers_froze_are_set_and_frozen_again(monkeypat
     monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False)
     assert compare(torch.sin, randn(8), mkldnn=False).verdict == "round_off"
     assert torch.backends.flags_frozen() and torch.backends.mkldnn.enabled
+
+
+def test_a_default_device_still_reaches_randn_after_a_comparison_that_replaced_it():
+    class Placing(nn.Linear):
+        def forward(self, x):
+            with torch.device("cpu"):
+                return super().forward(x) + torch.ones(8)
+
+    model = Placing(8, 8)
+    model.compile(backend="eager")  # so that its draws cannot be replayed
+    torch.utils._device._device_constructors.cache_clear()  # as in a new process
+    compare(model, randn(6, 8))
+    with torch.device("meta"):
+        assert torch.randn(1).is_meta

@@ -10,9 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from parity_runner.launch import server
 from parity_runner.worker.base.compat import RELEASE
 
 BACKENDS = Path(__file__).parent.parent / "backends"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fresh_fork_server():
+    """An earlier test's imports may have started CUDA in it. Each worker would then import torch anew."""
+    for each in server._servers.values():
+        each.close()
 
 
 @pytest.fixture

@@ -444,6 +444,12 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
 
 
+def fill_caches_of_functions() -> None:
+    """torch lists its factories once, when first asked. If ours stood in just then, it would keep those."""
+    if RELEASE >= (2, 0):
+        importlib.import_module("torch.utils._device")._device_constructors()
+
+
 def seeded_device_types() -> list[str]:
     """Those that `torch.manual_seed` reaches, beside the CPU."""
     return ["cuda", "mps", "xpu", "mtia", torch._C._get_privateuse1_backend_name()]
