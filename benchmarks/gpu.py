@@ -10,6 +10,7 @@ The tables go to outputs/gpu/tables.md. It needs the `test` extra.
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -17,12 +18,14 @@ import os
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import gpu_loops
 from detection import BRING_UP, BUILTIN, FAULT_SEED, FAULTY, SIZES, run_faults
 
 from parity_runner.cli.hydra_adapter.compose import rehearse
@@ -48,6 +51,27 @@ KERNELS = (
     *("lstm", "packed_gru", "resampling", "warping", "video"),
     *("lookups", "products", "draws", "activations", "norms"),
 )
+EXECUTIONS = {
+    "script": "execution=script",
+    "trace": "execution=trace",
+    "compile": "execution=compile",
+    "compile, autocast": "execution=compile autocast=bfloat16 determinism=stock",
+    "CUDA graphs": "execution=compile compile.mode=reduce-overhead",
+    "max-autotune": "execution=compile compile.mode=max-autotune dtype=bfloat16 backward=false",
+    "export": "execution=export mode=eval backward=false",
+    "AOTInductor": "execution=aot_inductor mode=eval backward=false",
+}
+OPTIMIZERS = {
+    "SGD, momentum": "optimizer=sgd optimizer.args.momentum=0.9",
+    "SGD, fused": "optimizer=sgd optimizer.args.momentum=0.9 optimizer.args.fused=true",
+    "AdamW": "optimizer=adamw clip_grad_norm=1",
+    "AdamW, fused": "optimizer=adamw optimizer.args.fused=true",
+    "AdamW, capturable": "optimizer=adamw optimizer.args.capturable=true",
+    "RAdam, capturable": "optimizer._target_=torch.optim.RAdam optimizer.args.capturable=true",
+    "RMSprop": "optimizer._target_=torch.optim.RMSprop",
+    "Adafactor": "optimizer._target_=torch.optim.Adafactor",
+}
+_MODEL_FILE = "model.path=benchmarks/gpu_models.py model.args.name="
 _KEPT = ("verdict", "summary", "culprit_module", "culprit_op", "distinct_values", "duration_s", "notes")
 
 
@@ -60,6 +84,7 @@ class Cell:
     column: str
     words: str  # as on the command line, without the device
     planted: dict[str, Any] | None = None  # a case of benchmarks/detection.py
+    loop: dict[str, Any] | None = None  # a case of benchmarks/gpu_loops.py
 
 
 def _sized(words: str, small: bool) -> str:
@@ -84,10 +109,29 @@ def models(names: tuple[str, ...]) -> Callable[[bool], Iterator[Cell]]:
     def cells(small: bool) -> Iterator[Cell]:
         for name in names:
             for label in ("float32", "bfloat16", "autocast") if small else PRECISIONS:
-                words = f"model.path=benchmarks/gpu_models.py model.args.name={name} {PRECISIONS[label]}"
-                yield Cell("Models", name, label, words)
+                yield Cell("Models", name, label, f"{_MODEL_FILE}{name} {PRECISIONS[label]}")
 
     return cells
+
+
+def conversions(small: bool) -> Iterator[Cell]:
+    nets = {"mnist_bn": "model=mnist_bn", "encoder": f"{_MODEL_FILE}encoder"}
+    for (name, net), (label, words) in itertools.product(nets.items(), EXECUTIONS.items()):
+        if not small or label in ("script", "compile"):
+            yield Cell("Conversions", label, name, f"{net} {words}")
+
+
+def training(small: bool) -> Iterator[Cell]:
+    for name, words in OPTIMIZERS.items():
+        for label in ("float32",) if small else ("float32", "bfloat16", "autocast"):
+            yield Cell("Training", name, label, f"model=mnist_bn steps=7 {words} {PRECISIONS[label]}")
+
+
+def loops(small: bool) -> Iterator[Cell]:
+    names = gpu_loops.MODELS[2:3] if small else gpu_loops.MODELS
+    for is_faulty, name, label in itertools.product((False, True), names, gpu_loops.LOOPS):
+        title = "Watched loops" + ", with a wrong gradient in `1`" * is_faulty
+        yield Cell(title, label, name, "", loop={"name": name, "label": label, "is_faulty": is_faulty})
 
 
 def detectors(small: bool) -> Iterator[Cell]:
@@ -121,8 +165,7 @@ def reference_on_device(small: bool) -> Iterator[Cell]:
     for cell in first_example(small):
         yield Cell(cell.table, "GPU reference", cell.column, cell.words + " reference.device={device}")
     for name in TRANSFORMERS + KERNELS:
-        words = f"model.path=benchmarks/gpu_models.py model.args.name={name} reference.device={{device}}"
-        yield Cell("Models", name, "GPU reference", words)
+        yield Cell("Models", name, "GPU reference", f"{_MODEL_FILE}{name} reference.device={{device}}")
 
 
 PARTS: dict[str, Callable[[bool], Iterator[Cell]]] = {
@@ -132,6 +175,9 @@ PARTS: dict[str, Callable[[bool], Iterator[Cell]]] = {
     "faults": planted_faults,
     "stock": nets_under("stock"),
     "kernels": models(KERNELS),
+    "training": training,
+    "loops": loops,
+    "conversions": conversions,
     "detectors": detectors,
     "benchmark": nets_under("benchmark"),
     "distinct": distinct_values,
@@ -151,6 +197,12 @@ def job_for(cell: Cell, device: str, imports: list[str]) -> Job:
 def run_cell(cell: Cell, device: str, imports: list[str]) -> dict[str, Any]:
     if cell.planted:
         return run_faults(cell.planted, THREADS, device=device, imports=imports)
+    if cell.loop:
+        for name in imports:
+            importlib.import_module(name)
+        loop = gpu_loops.LOOPS[cell.loop["label"]]
+        report = gpu_loops.watched(cell.loop["name"], loop, cell.loop["is_faulty"], device)
+        return json.loads(report.runs[list(_KEPT)].iloc[0].to_json())
     runs = run_job(job_for(cell, device, imports), None).runs
     return runs.select([*_KEPT, "candidate_environment"]).to_pylist()[0]
 
@@ -241,13 +293,15 @@ def main() -> None:
         if "first" in parts and cell not in log:
             log.add(cell, run_command(command))
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        for part in (part for part in parts if part in PARTS):
-            started = time.monotonic()
-            cells = [cell for cell in PARTS[part](args.small) if cell not in log]
-            running = {pool.submit(run_cell, cell, args.device, args.imports): cell for cell in cells}
-            for future in as_completed(running):
+        cells = [cell for part in parts if part in PARTS for cell in PARTS[part](args.small)]
+        running = {
+            pool.submit(run_cell, cell, args.device, args.imports): cell for cell in cells if cell not in log
+        }
+        for future in as_completed(running):
+            if error := future.exception():  # the other runs go on, and this one is tried again next time
+                traceback.print_exception(error)
+            else:
                 log.add(running[future], future.result())
-            print(f"The part {part} took {time.monotonic() - started:.0f} s.", flush=True)
     order = [*commands, *(cell for cells in PARTS.values() for cell in cells(args.small))]
     (folder / "tables.md").write_text(as_markdown(log.results, order))
     print(f"The tables are in {folder / 'tables.md'}.")

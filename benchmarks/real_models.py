@@ -36,15 +36,16 @@ FOUND = ("mismatch", "precision_loss")
 _KINDS = ("scaled", "channel", "border", "narrowed")
 
 
-def run(build: Callable[[], Built], name: str, precision: str, threads: int | None = None) -> Case:
+def run(
+    build: Callable[[], Built], name: str, precision: str, threads: int | None = None, **keys: Any
+) -> Case:
     """A fault that changes no value gives way to a wrong factor."""
     torch.manual_seed(0)
     model, inputs = build()
 
     def report_on(candidate: torch.nn.Module) -> Report:
-        return compare(
-            candidate, inputs, **PRECISIONS[precision], threads=threads, reference={"threads": threads}
-        )
+        setup = {**PRECISIONS[precision], **keys, "threads": threads}
+        return compare(candidate, inputs, **setup, reference={"threads": threads})
 
     healthy = report_on(model)
     result: Case = {"verdict": healthy.verdict, "summary": healthy.runs.summary[0][:600]}
@@ -91,6 +92,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=PRECISIONS, action="append")
     parser.add_argument("--folder", type=Path, default=Path("outputs/real_models"))
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--device", default="cpu", help="give each device a folder of its own")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     known = {name: (part, build) for part in PARTS for name, build in builders(part).items()}
@@ -103,9 +105,11 @@ def main() -> None:
         if not args.only or {part, name} & set(args.only)
     )
     path = args.folder / "runs.jsonl"
-    run_once(
-        path, cases, lambda case: run(known[case["name"]][1], case["name"], case["precision"], args.threads)
-    )
+
+    def run_case(case: Case) -> Case:
+        return run(known[case["name"]][1], case["name"], case["precision"], args.threads, device=args.device)
+
+    run_once(path, cases, run_case)
     print_table(finished(path))
 
 
