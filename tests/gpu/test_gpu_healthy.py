@@ -71,6 +71,20 @@ def test_the_reference_stays_on_the_cpu_though_the_model_names_a_gpu(on_gpu, fac
     assert culprit(report)[:2] == found, report
 
 
+@pytest.mark.parametrize(
+    "overwrites",
+    [
+        "y.to(GPU).mul_(2)",
+        "y.to(device=GPU, dtype=y.dtype).mul_(2)",
+        "y.cpu().mul_(2).to(GPU)",
+        "y * (ones := torch.ones(8)).to(GPU).mul_(2) * ones.sum()",
+    ],
+)
+def test_a_move_copies_on_the_reference_only_if_it_does_on_the_gpu(on_gpu, overwrites):
+    report = on_gpu(model_file(f"lambda x: ((y := x.sin()), {overwrites})[1] + y", before=on_gpu.preamble))
+    assert report.verdict == "round_off" and report.row.output_max_abs_diff < 1e-4, report
+
+
 def test_a_model_that_writes_to_a_tensor_there_is_told_which_key_helps(on_gpu):
     text = NAMES_ITS_DEVICE.format(preamble=on_gpu.preamble, factor=1)
     report = on_gpu(text.replace("+ self.offsets", "+ self.offsets.add_(x[0].long() * 0)"))

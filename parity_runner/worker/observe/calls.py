@@ -53,6 +53,7 @@ class Call:
     decides_in: str | None = None  # the dtype of the candidate's latest decision in this call
     hides_ops: bool = False  # it runs a kernel that may take decisions unseen
     hides_draws: bool = False  # it runs a kernel that draws random numbers unseen
+    changes_device: bool = False  # it copies a tensor to another device
     is_unwatched: bool = False  # observing would upset it, so it runs as it does for its user
     is_recomputed: bool = False  # some of its ops ran as part of a checkpoint's backward pass
     is_in_transform: bool = False  # such as `vmap`, so that it cannot be made again alone

@@ -70,6 +70,7 @@ class OpWatch:
             picks.share_signs(self._sharer(self._next_key(call, family), call), family, result)
         elif family == "clone":
             self._last_clone = (args[0], result)
+        call.changes_device |= family == "_to_copy" and result.device != args[0].device
         call.is_recomputed |= self._observer.is_recomputing
         call.hides_ops |= op.namespace != "aten" or bool(_FUSED.search(family))
         _note_precision(call, op, args, result)

@@ -59,6 +59,7 @@ class Recorder(Listener):
             epsilons=call.epsilons,
             hides_ops=call.hides_ops,
             hides_draws=call.hides_draws,
+            changes_device=call.changes_device,
             tf32_phases=sorted(call.tf32_phases),
         )
 

@@ -63,6 +63,7 @@ class CallRecord:
     epsilons: List[str] = field(default_factory=list)
     hides_ops: bool = False
     hides_draws: bool = False
+    changes_device: bool = False
     # Only in a step that is to be paired up: whether it drew from Python or numpy.
     draws_outside: bool = False
     tf32_phases: Optional[List[str]] = None  # None in format 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator
 
 import torch
 
@@ -43,19 +43,6 @@ def leave_gpus_out(model: torch.nn.Module, device: torch.device) -> bool:
     for wrapper in elsewhere:
         wrapper.device_ids = []
     return bool(elsewhere)
-
-
-def kept_on_cpu(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    """An op handler for a reference, whose code may name the candidate's device, as `x.cuda()` does."""
-
-    def moved(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if tensor.is_cpu or tensor.is_meta else tensor.cpu()
-
-    if getattr(kwargs.get("device"), "type", "cpu") not in ("cpu", "meta"):
-        kwargs = {**kwargs, "device": torch.device("cpu")}
-    if not compat.op_moves_no_data(op):  # a write to a copy would be lost, so those operands stay
-        args = [arg if i in compat.op_writes(op) else nest.mapped(arg, moved) for i, arg in enumerate(args)]
-    return proceed(op, args, kwargs)
 
 
 def set_mode(model: torch.nn.Module, training: bool) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 
 from ..arithmetic.float64_ops import Float64Ops
+from ..arithmetic.host import OnHost
 from ..arithmetic.widening import Widening
 from ..base import compat, devices, nest
 from ..base.micro_batches import in_micro_batches
@@ -31,7 +32,6 @@ from . import workload
 from .cpu_ops import CpuStandIn
 from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
-from .placement import kept_on_cpu
 from .randomness import portable_draws, without_fused_dropout
 
 
@@ -98,6 +98,12 @@ class Stepper:
             return self.followed.entries[key]["dtype"] == "float32"
         return (dtypes or {self.followed.header.dtype}) == {"float32"}
 
+    def _candidate_moved(self, observer: Observer | None) -> bool:
+        """Whether it took a tensor to another device: in the running call, or else in any."""
+        if self.followed and observer and observer.current and not self.followed.header.is_aligned:
+            return self.followed.call(observer.current.id).changes_device
+        return bool(self.followed and any(call.changes_device for call in self.followed.calls.values()))
+
     def observer(
         self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] = lambda module: 0
     ) -> Observer:
@@ -130,8 +136,15 @@ class Stepper:
                 stack.enter_context(tf32.switched())
             if avoids_cudnn_attention(placed.setup):
                 stack.enter_context(attention.without_cudnn())
-            if placed.device.type == "cpu" and placed.job.device != "cpu":
-                handlers.append(kept_on_cpu)
+            if (
+                placed.device.type == "cpu"
+                and placed.job.device != "cpu"
+                and is_eager
+                and compat.CAN_WATCH_OPS
+            ):
+                on_host = OnHost(functools.partial(self._candidate_moved, observer))
+                stack.enter_context(on_host.active())
+                handlers.append(on_host)
             if self.widens:
                 stack.enter_context(compat.keeping_math_attention())
                 widening = Widening(functools.partial(self._was_float32, observer))
