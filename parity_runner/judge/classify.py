@@ -54,6 +54,15 @@ def _cast_dtype(s: Suspect) -> str:
     return s.seen.cast.dtype
 
 
+FLOAT32_CONSTANT = Explanation(
+    "a float32 constant in float64",
+    "precision_loss",
+    "narrowing",
+    applies=lambda s: s.seen.precision.dtype == "float64",
+    limit=lambda s: s.noise_in("float32", t.MARGIN),
+    confirmed_by=Suspect.shows_alone,
+    detail="A float32 constant inside it would do that.",
+)
 _LOST_DIGITS = (
     Explanation(
         "quantised weights",
@@ -109,15 +118,7 @@ _LOST_DIGITS = (
         confirmed_by=lambda s: s.shows_alone() and s.shrinks_in_short_sums() and s.keeps_its_terms(),
         detail=_LONG_SUMS,
     ),
-    Explanation(
-        "a float32 constant in float64",
-        "precision_loss",
-        "narrowing",
-        applies=lambda s: s.seen.precision.dtype == "float64",
-        limit=lambda s: s.noise_in("float32", t.MARGIN),
-        confirmed_by=Suspect.shows_alone,
-        detail="A float32 constant inside it would do that.",
-    ),
+    FLOAT32_CONSTANT,
 )
 
 _UNTRIED = (

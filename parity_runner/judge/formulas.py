@@ -8,6 +8,7 @@ from ..worker.protocol import thresholds as t
 from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, CallId, Key, is_inside
 from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
+from .classify import FLOAT32_CONSTANT
 from .evidence import Finding, Observation
 from .findings import acquitted, weighed
 from .suspect import Suspect
@@ -180,4 +181,6 @@ def weigh_formulas(seen: Observation, scale: float) -> Finding:
         limits = s.harm_of_flips()
     if seen.is_within(limits):
         return acquitted(seen, limits, OTHER_FORMULA)
+    if FLOAT32_CONSTANT.applies(s) and seen.is_within(s.noise_in("float32", t.MARGIN)):
+        return FLOAT32_CONSTANT.finding(s)
     return weighed(seen, limits, "mismatch", OTHER_FORMULA)

@@ -302,6 +302,13 @@ def test_hardsigmoids_float32_constant_does_not_count_against_its_exact_formula(
     assert report.passed and says(report, "The formulas are the same"), report
 
 
+@pytest.mark.parametrize(("slip", "verdict"), [(0, "precision_loss"), (1e-6, "mismatch")])
+def test_in_float64_that_constant_is_lost_precision_and_a_larger_slip_is_another_formula(slip, verdict):
+    exact = Lambda(lambda x: (x + 3).clamp(0, 6) / (6 + 6 * slip))
+    report = compare(nn.Hardsigmoid(), randn(6, 8), reference_model=exact, dtype="float64")
+    assert report.verdict == verdict, report
+
+
 @pytest.mark.parametrize("keys", [{}, {"tolerance": "bitwise"}])
 def test_that_kernel_in_float64_is_identical_to_itself(keys):
     assert compare(around(nn.Hardsigmoid()), randn(6, 8), dtype="float64", **keys).verdict == "identical"

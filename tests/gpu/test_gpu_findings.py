@@ -95,6 +95,27 @@ def test_capturable_adam_takes_its_bias_corrections_in_float32(on_gpu):
     )
 
 
+STEEP_RADAM = """
+class Steep(torch.optim.RAdam):
+    def step(self):
+        group = self.param_groups[0]
+        group["lr"] = 0.1 * ({factor} if group["capturable"] and self.state else 1)
+        super().step()
+
+def optimizer(model):
+    return Steep(model.parameters(), capturable=True)
+"""
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1, ("precision_loss", 6)), (1.001, ("mismatch", 2))])
+def test_capturable_radam_loses_digits_once_it_rectifies_and_that_excuses_no_other_step(
+    on_gpu, factor, found
+):
+    text = model_file("nn.Linear(8, 8)", before=STEEP_RADAM.format(factor=factor))
+    report = on_gpu(text, optimizer="file", steps=6)
+    assert (report.verdict, report.culprit_step) == found, report
+
+
 def test_a_factor_beyond_float32s_rounding_is_a_mismatch_in_float64(on_gpu):
     report = on_gpu(model_file("lambda x: x.tanh() * (1 if x.is_cpu else 1 + 1e-6)"), dtype="float64")
     assert report.verdict == "mismatch", report

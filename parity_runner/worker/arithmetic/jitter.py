@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Sequence
+from typing import Any, ContextManager, Sequence
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -40,6 +41,31 @@ _CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_back
 def scattered(values: torch.Tensor, size: float, generator: np.random.RandomState) -> torch.Tensor:
     """In float64, each times a factor within `size` of 1. A mask's infinities stay as they are."""
     return values.double() * (1 + random_like(values, generator).double() * size)
+
+
+def jittering_numbers(size: float, seed: int) -> ContextManager[Any]:
+    """Also each result of Python's arithmetic on a number that was read from a tensor."""
+    generator, plain_item = np.random.RandomState(seed), torch.Tensor.item
+
+    def jittered(name: str) -> Any:
+        def operator(number: float, other: Any) -> Any:
+            result = getattr(float, name)(number, other)
+            return (
+                number_type(result * (1 + size * generator.uniform(-1, 1)))
+                if type(result) is float
+                else result
+            )
+
+        return operator
+
+    names = [f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r")]
+    number_type = type("Jittered", (float,), {name: jittered(name) for name in names})
+
+    def item(tensor: torch.Tensor) -> Any:
+        value = plain_item(tensor)
+        return number_type(value) if isinstance(value, float) else value
+
+    return patch.object(torch.Tensor, "item", item)
 
 
 @functools.lru_cache(maxsize=None)

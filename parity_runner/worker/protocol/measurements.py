@@ -77,7 +77,7 @@ class UpdateRow:
     moving: int = 0  # elements that should change
     lost: int = 0  # of those, the ones that did not, unless the optimizer keeps their change for later
     comes_of_rounding: bool = False  # the reference repeats it, once it rounds each op's result
-    suits_float32: bool = False  # it is in float64, and no further off than float32 constants would put it
+    suits_float32: bool = False  # it is no further off than float32 constants would put it
     pattern: Optional[str] = None
 
 

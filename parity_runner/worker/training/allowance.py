@@ -54,9 +54,9 @@ class Change:
     def is_beyond(self) -> bool:
         return bool((self.errors > self.allowed).any())
 
-    def is_within(self, factor: float) -> bool:
-        """Whether an error of that relative size in the terms of its change would cover it."""
-        return bool((self.errors <= self.allowed + (self.change.abs() + self._typical) * factor).all())
+    def is_within(self, more: torch.Tensor, factor: float) -> bool:
+        """Whether that much more, and an error of that relative size in its terms, would cover it."""
+        return bool((self.errors <= self.allowed + more + (self.change.abs() + self._typical) * factor).all())
 
     def allow_for(self, jittered_change: torch.Tensor) -> None:
         """The change that follows from operands which were moved by a few roundings."""

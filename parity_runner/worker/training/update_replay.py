@@ -12,7 +12,7 @@ from ..base import compat, devices
 from ..base.statistics import measure
 from ..base.tensors import dense, dtype_name, is_real
 from ..protocol import thresholds
-from ..protocol.formats import FLOAT32_UNIT, FORMATS, Precision, narrowest
+from ..protocol.formats import FORMATS, Precision, narrowest
 from ..protocol.keys import Key
 from ..protocol.measurements import UpdateRow
 from ..protocol.messages import ReplayUpdate, UpdateReplayed
@@ -68,10 +68,10 @@ class UpdateReplay:
         self.reply.computes_in = None if coarsest in asked else coarsest
         trials.allow_for_conditioning(suspects)
         rounded = trials.repeated_by_rounding(suspects)
+        narrowed = trials.within_float32_constants(suspects, self._memory_of)
         for key, change in suspects.items():
-            rows[key] = replace(self._row(key, change), comes_of_rounding=key in rounded)
-            if change.precision.dtype == "float64":
-                rows[key].suits_float32 = change.is_within(FLOAT32_UNIT * (1 + self._memory_of(key)))
+            row = rows[key] = self._row(key, change)
+            row.comes_of_rounding, row.suits_float32 = key in rounded, key in narrowed
         self.reply.rows += rows.values()
         wrong = next((key for key in suspects if _is_wrong(rows[key])), None)
         if wrong and self._request.data_path:

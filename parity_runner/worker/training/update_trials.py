@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import replace
-from typing import Mapping
+from typing import Callable, Mapping
 
 import numpy as np
+import torch
 
-from ..arithmetic.jitter import scattered
+from ..arithmetic.jitter import jittering_numbers, scattered
 from ..arithmetic.rounding import Rounding
 from ..base import compat
 from ..protocol import thresholds
+from ..protocol.formats import FLOAT32_UNIT
 from ..protocol.keys import Key
 from .allowance import Change
 from .optimizers import copy_of, weights_of
@@ -50,6 +52,28 @@ class UpdateTrials:
             trainer.optimizer.step()
             for key, change in waiting.items():
                 change.allow_for(self._recorded.counterpart(trainer, key) - starts.get(key, 0))
+
+    def within_float32_constants(
+        self, suspects: Mapping[Key, Change], memory_of: Callable[[Key], float]
+    ) -> list[Key]:
+        """Those that are no further off than float32 would put their constants.
+
+        A capturable or fused optimizer works its bias corrections out in float32, where 1 - beta^t cancels.
+        """
+        moved = {key: torch.zeros(()).double() for key, change in suspects.items() if change.is_beyond}
+        for seed in range(thresholds.JITTER_PAIRS if moved else 0):
+            trainer = self._again(lambda values: values)
+            with jittering_numbers(FLOAT32_UNIT, seed):
+                trainer.optimizer.step()
+            for key, most in moved.items():
+                moved[key] = torch.max(
+                    most, (self._recorded.counterpart(trainer, key) - suspects[key].true).abs()
+                )
+        return [
+            key
+            for key in moved
+            if suspects[key].is_within(moved[key] * thresholds.MARGIN, FLOAT32_UNIT * (1 + memory_of(key)))
+        ]
 
     def repeated_by_rounding(self, suspects: Mapping[Key, Change]) -> list[Key]:
         """Those that come again if each op's result is rounded, as where float16 loses Adam's epsilon."""
