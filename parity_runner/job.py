@@ -79,7 +79,7 @@ def _compared_once(
             sides = stack.enter_context(Sides(job, scratch, progress or (lambda step: None), live))
             room, bench = RoomCheck(job, sides, scratch), Bench(candidate, sides, scratch)
             Steps(bench, history, output_dir and output_dir.absolute()).run(room, varies_all)
-            unvaried = bench.match.unvaried if bench.match else []
+            unvaried = bench.correspondence.unvaried
             if unvaried and _may_hide_a_fault(history) and not candidate.is_rebuildable:
                 detail = (
                     f"The constants {some_names(unvaried)} may hide a fault, and a trace's cannot be varied."

@@ -68,7 +68,7 @@ class Candidate(ABC):
         return True
 
     def keep(self, request: Request[None]) -> None:  # noqa: B027
-        """A setting for the rest of the job, such as its optimizer."""
+        """A setting for the rest of the job, such as where its batch lies."""
 
     # Each step
 

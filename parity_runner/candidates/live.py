@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Self
 
 from ..launch.workers import WorkerLost
+from ..sides.optimizers import candidate_optimizer
 from ..sides.room import RoomCheck, builds_in_turn
 from ..sides.sides import RunsScript, Side, Sides
 from ..worker.protocol import trace
 from ..worker.protocol.errors import SetupError
-from ..worker.protocol.messages import DescribeWeights, Prepare, PrepareNext, RecordTrace, Reply, Request
+from ..worker.protocol.messages import DescribeWeights, Prepare, RecordTrace, Reply, Request
 from ..worker.protocol.records import BuiltWeights, Description, Loaded
 from ..worker.protocol.schema import Job
 from .candidate import Candidate, Yardstick
@@ -41,6 +42,7 @@ class Live(Candidate):
 
     def start(self, sides: Sides) -> None:
         self._side = sides.start("candidate", self.job.setup, self.job.model)
+        self._side.optimizer = candidate_optimizer(self.job)
 
     @property
     def description(self) -> Description:
@@ -77,9 +79,8 @@ class Live(Candidate):
 
     def _prepare(self, built: Description, reference: Side, room: RoomCheck) -> None:
         theirs = reference.description
-        is_large_batch = reference.ask(
-            Prepare.between(str(self.folder), built, theirs.setup, theirs.can_watch_ops)
-        )
+        request = Prepare.between(str(self.folder), built, theirs.setup, theirs.can_watch_ops)
+        is_large_batch = reference.ask(replace(request, partners=reference.partners))
         if is_large_batch:
             room.rehearse()
 
@@ -135,11 +136,12 @@ class Live(Candidate):
             raise SetupError(
                 f"An experiment in step {step - 1} ended the candidate, and its state went with it."
             )
-        earlier, self.folder = self.folder, self.folder_of(step)
+        last, earlier, self.folder = self.recording(trace.LAYERS), self.folder, self.folder_of(step)
         self.stored, self.answers, self.notes = None, {}, []
-        reference.ask(PrepareNext(str(earlier), str(self.folder)))
-        for side in (self._side, reference, *others):
-            side.go_on(self.folder)
+        reference.go_on(self.folder, last, prepares_from=earlier)
+        self._side.go_on(self.folder)
+        for side in others:
+            side.go_on(self.folder, last)
         self._leave(earlier)
 
     def _leave(self, earlier: Path) -> None:

@@ -46,7 +46,7 @@ class Saved(Candidate):
     def load(self, reference: Side, room: RoomCheck, pair_up: Callable[[], None]) -> Loaded:
         room.check(reference.description.size)
         pair_up()
-        loaded, own = reference.start_loading(self.folder)(), self.description.state or []
+        loaded, own = reference.start_loading(self.folder)(), self.description.state
         # A weight that the trace's model has, and its workload lacks, is one that it kept for itself.
         lone = [e.name for e in loaded.unmatched if e.is_parameter and not (e.here and e.name in own)]
         if lone and not self.job.reference.model:
@@ -70,10 +70,11 @@ class Saved(Candidate):
     def go_on(self, step: int, reference: Side, others: Sequence[Side]) -> None:
         if not (self.folder_of(step) / trace.CAPTURE).exists():
             raise SetupError(f"The trace ends after step {step - 1}.")
+        last = self.recording(trace.LAYERS)
         self._read(self.folder_of(step))
         self._take_code_from(reference)
         for side in (reference, *others):
-            side.go_on(self.folder)
+            side.go_on(self.folder, last)
 
     def _take_code_from(self, reference: Side) -> None:
         """Its reproducers are then built from this job's own model and keys."""

@@ -6,14 +6,14 @@ from typing import Any
 
 from ..candidates.candidate import Candidate
 from ..candidates.live import Live
+from ..sides.optimizers import reference_optimizer
 from ..sides.sides import Side, Sides, arbiter_for, implementations_differ
-from ..worker.protocol import trace
+from ..worker.protocol import builds, trace
 from ..worker.protocol.messages import TakeBatchLayout
-from ..worker.protocol.records import Partners
 from ..worker.protocol.schema import Setup
 from .examine import Examination
 from .free_run import FreeRun
-from .pairing.builds import Match
+from .pairing.correspondence import Correspondence
 
 
 class Bench:
@@ -21,20 +21,23 @@ class Bench:
 
     def __init__(self, candidate: Candidate, sides: Sides, scratch: Path) -> None:
         self.job, self.candidate, self.sides, self.scratch = candidate.job, candidate, sides, scratch
-        self.match: Match | None = None  # if the sides may have built other models
+        self.correspondence = Correspondence()
         self.batch_layout: TakeBatchLayout | None = None  # if any side runs in micro-batches
         self._started: dict[str, Side] = {}
         self._reference_model = self.job.reference.model or self.job.model
         candidate.start(sides)
         self.reference = sides.start("reference", self.job.reference.setup, self._reference_model)
+        self.reference.optimizer = reference_optimizer(self.job)
 
-    @property
-    def partners(self) -> Partners | None:
-        return self.match.partners if self.match else None
+    def pair_up(self, varies_all: bool) -> None:
+        """Before either side loads anything."""
+        if builds.may_differ(self.job):
+            self.correspondence = Correspondence.between(self.candidate, self.reference, varies_all)
+            self.reference.partners = self.correspondence.partners
 
     @property
     def insides_may_differ(self) -> bool:
-        return implementations_differ(self.job) or bool(self.partners and self.partners.kept)
+        return implementations_differ(self.job) or bool(self.correspondence.kept)
 
     @property
     def followers(self) -> list[Side]:
@@ -55,12 +58,15 @@ class Bench:
         if self.candidate.is_rebuildable and not self.candidate.description.execution.sees_ops:
             self.eager()
 
-    def loaded(self, role: str, setup: Setup, of_reference: bool = False, **job_changes: Any) -> Side:
+    def loaded(
+        self, role: str, setup: Setup, of_reference: bool = False, trains: bool = False, **job_changes: Any
+    ) -> Side:
         """With the candidate's model, or else with the reference's."""
         model = self._reference_model if of_reference else self.job.model
         side = self.sides.start(role, setup, model, **job_changes)
-        if self.partners and of_reference:
-            side.take_names(self.partners)
+        if of_reference:
+            side.partners = self.reference.partners
+        side.optimizer = self.reference.optimizer if trains else None
         side.start_loading(self.candidate.folder)()
         if self.batch_layout:
             side.keep(self.batch_layout)
@@ -82,7 +88,7 @@ class Bench:
         """The candidate's present step, by the reference."""
 
         def yardstick() -> Side:
-            free_run.abandon()
+            free_run.finish_early_run()
             return self._yardstick(self.reference)
 
         overlaps = input_gradients and self.job.end_to_end

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..sides.optimizers import reference_optimizer
 from ..sides.sides import Side, arbiter_for
 from ..worker.protocol import trace
 from ..worker.protocol.formats import Precision
@@ -22,9 +21,7 @@ class FreeTraining:
         job, self._folder = bench.job, str(folder)
         setup = job.reference.setup
         setups = {"free reference": setup, **{f"twin {n + 1}": arbiter_for(setup) for n in range(_TWINS)}}
-        sides = [bench.loaded(role, each, of_reference=True) for role, each in setups.items()]
-        for side in sides:
-            side.ask(reference_optimizer(job))
+        sides = [bench.loaded(role, each, of_reference=True, trains=True) for role, each in setups.items()]
         self._reference: Side | None = sides[0]
         self._twins = sides[1:]
         self.notes: list[str] = []

@@ -48,5 +48,5 @@ class Examination(Replay):
         It takes the input gradients that the recording `like` took, or else those of this one.
         """
         into = (like or self.recording)._replace(folder=tempfile.mkdtemp(prefix="step-", dir=self.scratch))
-        failure = self.candidate.ask(RecordStep(into, units, keeps_branches, with_constants))
-        return failure or (into if self.candidate.can_run else None)
+        step = self.candidate.ask(RecordStep(into, units, keeps_branches, with_constants))
+        return (step and step.failure) or (into if self.candidate.can_run else None)

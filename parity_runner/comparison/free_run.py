@@ -24,17 +24,15 @@ class FreeRun:
         if forward_bytes in _OVERLAPS and self._reference.setup.device == "cpu":
             self._run_ahead = self._reference.worker.send(RunAhead(self._usual))
 
-    def abandon(self) -> None:
-        """The reference is needed for something else."""
-        stands, self._run_ahead = self._run_ahead, None
-        if stands:
-            stands()
+    def finish_early_run(self) -> bool:
+        """Wait for it, as the reference is needed for something else. Returns whether its results stand."""
+        reply, self._run_ahead = self._run_ahead, None
+        return bool(reply and reply())
 
     def collect(self) -> None:
         """Once the candidate has finished. The reference need then keep no results through its replay."""
-        stands, self._run_ahead = self._run_ahead, None
         runs = self._candidate.runs
-        if stands and stands() and not (runs.failures or runs.unwatched):
+        if self.finish_early_run() and not (runs.failures or runs.unwatched):
             self._found = self._reference.ask(CompareEndToEnd(self._usual))
 
     def setting(self, replay: Replay, draws: str | None) -> FreeRunSetting:

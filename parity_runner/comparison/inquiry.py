@@ -150,7 +150,7 @@ class _Inquiry:
             terms=first.terms,
             narrow=first.precision.is_narrow,
             folder=str(self.replay.scratch / "trial"),
-            shared=reference.partners.one_to_one if reference.partners else None,
+            shared=reference.partners.one_to_one,
         )
         if reference.description.takes_experiments and candidate.ask(RecordTrial(recording, call, trial)):
             results = reference.ask(ReplayTrial(recording, call, trial, [seen.key for seen in waiting]))

@@ -13,7 +13,7 @@ from ..sides.sides import Side
 from ..verdicts import PASSES
 from ..worker.protocol.errors import SetupError
 from ..worker.protocol.formats import FORMATS
-from ..worker.protocol.messages import RecordOwnStep
+from ..worker.protocol.messages import RecordStep
 from .bench import Bench
 from .examine import Examination
 from .pairing.calls import PairedUp
@@ -56,8 +56,8 @@ def look_inside(bench: Bench, direct: Examination) -> Insides:
         as_it_is.lacks_float64 = not direct.failure
     if not (differ or _has_other_shapes(direct)) or _passes(direct):
         return as_it_is
-    paired = PairedUp(direct, direct.recording.folder, job.micro_batches)
-    keeps_own = bench.partners and bench.partners.kept  # buffers, which the direct replay compares
+    paired = bench.correspondence.of_calls(direct, direct.recording.folder)
+    keeps_own = bench.correspondence.kept  # buffers, which the direct replay compares
     if paired.reply.failure or (paired.is_one_to_one and not (paired.draws or keeps_own)):
         return as_it_is
     aligned = paired.replayed(direct.of, as_units=True)
@@ -75,20 +75,17 @@ def _by_own_model(bench: Bench, direct: Examination) -> Insides | None:
     folder = str(bench.scratch / "widened")
     try:
         widened = bench.widened()
-        step = widened.ask(RecordOwnStep(direct.recording, folder))
+        step = widened.ask(RecordStep(direct.recording._replace(folder=folder), follows=direct.recording))
     except (SetupError, WorkerLost):
         return None
     # A kernel that keeps to the candidate's dtype would only be compared with itself.
     is_wider = step.narrowest == "float64" or FORMATS[step.narrowest].unit < direct.coarsest_precision.unit
     if step.failure or not is_wider:
         return None
-    paired = PairedUp(direct, folder, bench.job.micro_batches)
+    paired = bench.correspondence.of_calls(direct, folder)
     if paired.reply.failure:
         return None
-    # The reference has no gradient to hold against that of a weight which it does not share.
-    is_covered = not (
-        bench.job.backward and bench.partners and set(candidate.trained) - set(bench.partners.compared)
-    )
+    is_covered = not bench.job.backward or bench.correspondence.compares_all_of(candidate.trained)
     passes = _passes(direct)
     layers = direct if passes and is_covered else direct.by(widened)
     if layers.failure and not passes:

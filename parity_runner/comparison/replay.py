@@ -12,7 +12,6 @@ from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Recorded, ReplayStep
 from ..worker.protocol.records import CallRecord, Description
 from ..worker.protocol.schema import Tolerance
-from ..worker.protocol.trace import tf32_phases_by_switches
 
 
 @dataclass
@@ -36,9 +35,6 @@ class Replay:
             ReplayStep(self.recording, list(map(list, self.pairs)), bitwise, keep_in)
         )
         self.failure, self.header = self.reply.failure, self.reply.header
-        for call in self.reply.calls:
-            if call.tf32_phases is None:
-                call.tf32_phases = tf32_phases_by_switches(call, side.narrowed, self.header.saw_ops)
         self.calls = {record.call: record for record in self.reply.calls}
         evidence = ReplayEvidence(self.reply, side, self.reference.description, self.candidate.runs.variation)
         self.observations, self.coarsest_precision = evidence.observations, evidence.coarsest_precision

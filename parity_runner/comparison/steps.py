@@ -3,16 +3,12 @@
 import shutil
 from pathlib import Path
 
-from ..sides.optimizers import candidate_optimizer, reference_optimizer, refuse_unshared_training
 from ..sides.room import RoomCheck
-from ..worker.protocol import builds, trace
-from ..worker.protocol.messages import FollowStep
 from .bench import Bench
 from .drift import FreeTraining
 from .explain.culprits import Culprits
 from .history import History
 from .micro_batches import share_batch_layout
-from .pairing.builds import match_builds
 from .plan import run_plan
 from .result import Result
 from .step import Step
@@ -51,30 +47,18 @@ class Steps:
         self._bench.scratch, self._bench.sides.step = self._scratch / f"step-{number}", number
         self._bench.scratch.mkdir()
 
+    def _pair_up(self, varies_all: bool) -> None:
+        self._describe_sides()  # for the report, should pairing fail
+        self._bench.pair_up(varies_all)
+
     def _describe_sides(self) -> None:
         result = self._history.latest
-        for role, side in (
-            ("candidate", self._candidate.description),
-            ("reference", self._bench.reference.description),
-        ):
-            result.notes += [] if role in result.environments else side.notes
-            result.environments[role] = side.environment
-
-    def _pair_up(self, varies_all: bool) -> None:
-        bench, job = self._bench, self._bench.job
-        self._describe_sides()
-        if builds.may_differ(job):
-            bench.match = match_builds(job, self._candidate, bench.reference, varies_all)
-        if bench.match and job.has_optimizer:
-            refuse_unshared_training(
-                self._candidate.description, bench.reference.description, bench.match.partners
-            )
+        sides = {"candidate": self._candidate.description, "reference": self._bench.reference.description}
+        result.notes = [note for side in sides.values() for note in side.notes]
+        result.environments.update({role: side.environment for role, side in sides.items()})
 
     def _prepare_training(self) -> FreeTraining | None:
         bench, job = self._bench, self._bench.job
-        if job.has_optimizer:
-            self._candidate.keep(candidate_optimizer(job))
-            bench.reference.ask(reference_optimizer(job))
         if job.steps > 1:
             bench.start_followers()
         if not (job.has_optimizer and job.steps > 1 and job.end_to_end):
@@ -87,8 +71,5 @@ class Steps:
         bench, earlier, earlier_scratch = self._bench, self._history.latest, self._bench.scratch
         self._history.begin(Result(number, batch_size=earlier.batch_size, environments=earlier.environments))
         self._enter(number)
-        for side in (bench.reference, *bench.followers):
-            is_anchored = side is bench.reference or side.description.is_arbiter
-            side.ask(FollowStep(self._candidate.recording(trace.LAYERS), is_anchored))
         self._candidate.go_on(number, bench.reference, bench.followers)
         shutil.rmtree(earlier_scratch)

@@ -23,7 +23,7 @@ def precision_of(setup: Setup, call: CallRecord, phase: Phase, saw_ops: bool) ->
         unit = FORMATS[dtype].unit
         return Precision(dtype, unit, unit, FLOAT32_UNIT, f"autocast to {setup.autocast}")
     # A backward pass reads what the forward pass made.
-    if plain.dtype == "float32" and {"forward", phase}.intersection(call.tf32_phases or ()):
+    if plain.dtype == "float32" and {"forward", phase}.intersection(call.tf32_phases):
         return Precision(plain.dtype, TF32_UNIT, TF32_UNIT, FLOAT32_UNIT, "TF32")
     return plain
 

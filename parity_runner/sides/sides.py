@@ -18,14 +18,16 @@ from ..worker.protocol.messages import (
     GoOn,
     Load,
     Open,
+    OptimizerChoice,
+    Recorded,
     Rehearse,
     Reply,
     Request,
     RunScript,
     ScriptEnd,
-    TakeNames,
 )
-from ..worker.protocol.records import Description, Loaded, Partners, Size
+from ..worker.protocol.partners import Partners
+from ..worker.protocol.records import Description, Loaded, Size
 from ..worker.protocol.schema import Job, Model, Setup
 
 _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has already waited a full timeout
@@ -84,7 +86,9 @@ class Side:
         self._opened: Callable[[], Description] = functools.cache(self._worker.send(opening))
         self._catch_up: list[Request[Any]] = [opening]  # for a replacement
         self._awaits_replacement, self._first_worker = False, self._worker
-        self.partners: Partners | None = None  # if its model is not the candidate's
+        # What it is to load the workload with.
+        self.partners = Partners()
+        self.optimizer: OptimizerChoice | None = None
 
     def builds_a_large_model(self) -> bool:
         """Known early in its build. Only to be asked before `description`."""
@@ -121,26 +125,23 @@ class Side:
                 self._worker.ask(request)
         return self._worker
 
-    def take_names(self, partners: Partners) -> None:
-        self.partners = partners
-        self.keep(TakeNames(partners))
-
     def keep(self, request: Request[None]) -> None:
         """Ask it now, and of any worker that replaces this one."""
         self._catch_up.append(request)
         self.ask(request)
 
     def start_loading(self, trace: Path) -> Callable[[], Loaded]:
-        request = Load(str(trace), self.role in _REFERENCES)
+        request = Load(str(trace), self.role in _REFERENCES, self.partners, self.optimizer)
         self._catch_up.append(request)
         return self.worker.send(request)
 
-    def go_on(self, trace: Path) -> None:
-        """To the step that is recorded there."""
+    def go_on(self, trace: Path, follows: Recorded | None = None, prepares_from: Path | None = None) -> None:
+        """To the step that is recorded in `trace`. `GoOn` explains the others."""
         self._catch_up = [
             replace(each, trace=str(trace)) if isinstance(each, Load) else each for each in self._catch_up
         ]
-        self.ask(GoOn(str(trace), self.role == "candidate"))
+        is_anchored = self.role == "reference" or self.description.is_arbiter
+        self.ask(GoOn(str(trace), follows, is_anchored, str(prepares_from) if prepares_from else None))
 
     def ask(self, request: Request[Reply]) -> Reply:
         worker = self.worker

@@ -28,7 +28,7 @@ from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
 from .protocol.measurements import Figures, TensorRow
 from .protocol.probes import RunProbe
-from .protocol.records import BuiltWeights, Description, Failure, Loaded, Runs, Size, TraceSummary
+from .protocol.records import BuiltWeights, Description, Loaded, Runs, Size, TraceSummary
 from .session import Session
 from .setup import environment
 from .step import weighing, workload
@@ -37,7 +37,6 @@ from .step.failure import attempt, failure_of
 from .step.layouts import ranks_of_inputs
 from .training import carry_over
 from .training.free_training import train_freely
-from .training.trainer import Trainer
 from .training.update_replay import UpdateReplay
 
 Reply = TypeVar("Reply")
@@ -111,7 +110,7 @@ def _rehearse(session: Session, request: m.Rehearse) -> Size | None:
 
 @_answers(m.DescribeWeights)
 def _describe_weights(session: Session, request: m.DescribeWeights) -> BuiltWeights:
-    session.description.weights = describe_weights(session.placed.source, session.placed.partners, request)
+    session.description.weights = describe_weights(session.placed.source, request)
     return session.description.weights
 
 
@@ -122,23 +121,18 @@ def _list_inputs(session: Session, request: m.ListInputs) -> dict[str, int]:
     return ranks_of_inputs(batch.args, batch.kwargs)
 
 
-@_answers(m.TakeNames)
-def _take_names(session: Session, request: m.TakeNames) -> None:
-    session.placed.take_names(request.partners)
-
-
 @_answers(m.Prepare)
 def _prepare(session: Session, request: m.Prepare) -> bool:
     placed = session.placed
     with Writer(os.path.join(request.trace, trace.WORKLOAD)) as writer:
         writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job.backward)
-        batch = workload.prepare(placed.source, placed.partners, placed.job, request, writer)
+        batch = workload.prepare(placed.source, placed.job, request, writer)
     return weighing.is_large_batch((batch.args, batch.kwargs))
 
 
 @_answers(m.Load)
 def _load(session: Session, request: m.Load) -> Loaded:
-    return session.load(request.trace, request.is_reference)
+    return session.load(request)
 
 
 @_answers(m.FindBatch)
@@ -169,16 +163,21 @@ def _record_trace(session: Session, request: m.RecordTrace) -> None:
 
 
 @_answers(m.RecordStep)
-def _record_step(session: Session, request: m.RecordStep) -> Failure | None:
-    folder, stepper = request.into.folder, session.stepper(request.into.input_gradients)
-    if request.follows:
-        stepper = session.finished_replay(request.follows).stepper
-    stepper = replace(stepper, with_constants=request.with_constants)
+def _record_step(session: Session, request: m.RecordStep) -> m.RecordedStep:
+    folder = request.into.folder
     session.own_recordings.pop(folder, None)
-    recorder = functools.partial(Recorder, keeps_branches=request.keeps_branches)
-    return failure_of(
-        stepper, lambda: capture.record(stepper, folder, request.units, session.call_logs, recorder)
-    )
+    if request.follows:
+        stepper = session.following(request.follows)
+        failure = own_step.record_own_step(stepper, folder, draws=stepper.followed)
+    else:
+        stepper = session.stepper(request.into.input_gradients)
+        stepper = replace(stepper, with_constants=request.with_constants)
+        recorder = functools.partial(Recorder, keeps_branches=request.keeps_branches)
+        failure = failure_of(
+            stepper, lambda: capture.record(stepper, folder, request.units, session.call_logs, recorder)
+        )
+    casts = [call.narrowest.dtype for call in Recording(folder).calls.values() if call.narrowest]
+    return m.RecordedStep(failure, narrowest("float64", *casts))
 
 
 @_answers(m.RecordTrial)
@@ -199,14 +198,6 @@ def _blame_op(session: Session, request: m.BlameOp) -> m.Blame:
 @_answers(m.ReplayStep)
 def _replay_step(session: Session, request: m.ReplayStep) -> m.Replayed:
     return session.replay(request)
-
-
-@_answers(m.RecordOwnStep)
-def _record_own_step(session: Session, request: m.RecordOwnStep) -> m.OwnStep:
-    stepper = session.following(request.recording)
-    failure = own_step.record_own_step(stepper, request.folder, draws=stepper.followed)
-    casts = [call.narrowest.dtype for call in Recording(request.folder).calls.values() if call.narrowest]
-    return m.OwnStep(failure, narrowest("float64", *casts))
 
 
 @_answers(m.PairUp)
@@ -280,11 +271,6 @@ def _save_call(session: Session, request: m.SaveCall) -> m.CallScript | None:
     return None
 
 
-@_answers(m.BuildOptimizer)
-def _build_optimizer(session: Session, request: m.BuildOptimizer) -> None:
-    session.trainer = Trainer.of(session.placed, request)
-
-
 @_answers(m.ReplayUpdate)
 def _replay_update(session: Session, request: m.ReplayUpdate) -> m.UpdateReplayed:
     assert session.trainer
@@ -295,23 +281,15 @@ def _replay_update(session: Session, request: m.ReplayUpdate) -> m.UpdateReplaye
     return replay.reply
 
 
-@_answers(m.FollowStep)
-def _follow_step(session: Session, request: m.FollowStep) -> None:
-    if request.is_anchored:
-        carry_over.follow_step(session.following(request.recording))
-    else:
-        carry_over.follow_step(session.stepper(request.recording.input_gradients))
-
-
-@_answers(m.PrepareNext)
-def _prepare_next(session: Session, request: m.PrepareNext) -> None:
-    carry_over.prepare_next(session.placed, request.earlier, request.trace)
-
-
 @_answers(m.GoOn)
 def _go_on(session: Session, request: m.GoOn) -> None:
+    if request.follows:
+        stepper = session.stepper(request.follows.input_gradients)
+        carry_over.follow_step(session.following(request.follows) if request.is_anchored else stepper)
+    if request.prepares_from:
+        carry_over.prepare_next(session.placed, request.prepares_from, request.trace)
     session.forget_passes()
-    carry_over.go_on(session.placed, request.trace, request.is_candidate)
+    carry_over.go_on(session.placed, request.trace, is_candidate=not request.follows)
 
 
 @_answers(m.TrainFreely)

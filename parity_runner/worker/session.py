@@ -29,7 +29,7 @@ from .protocol.footprint import can_page
 from .protocol.formats import AS_BUILT
 from .protocol.journal import Journal
 from .protocol.keys import LOSS, CallId
-from .protocol.messages import Open, OwnAutocast, Recorded, Replayed, ReplayStep, Reply
+from .protocol.messages import Load, Open, OwnAutocast, Recorded, Replayed, ReplayStep, Reply
 from .protocol.records import Description, Loaded
 from .setup import environment, switches
 from .step import workload
@@ -133,12 +133,17 @@ class Session:
         with noting_construction(), compat.inference_mode_as_no_grad(), announcing_large_model(self.journal):
             return load_source(request.model, request.job)
 
-    def load(self, folder: str, is_reference: bool) -> Loaded:
-        may_page = is_reference and can_page(self.placed.setup, self.placed.job)
+    def load(self, request: Load) -> Loaded:
+        placed = self.placed
+        may_page = request.is_reference and can_page(placed.setup, placed.job)
+        placed.take_names(request.partners)
         try:
-            self.loaded = self.placed.load(os.path.join(folder, trace.WORKLOAD), may_page)
+            self.loaded = placed.load(os.path.join(request.trace, trace.WORKLOAD), may_page)
         except (RuntimeError, TypeError) as error:
-            raise SetupError(f"The model cannot be put on {self.placed.device}: {error}") from None
+            raise SetupError(f"The model cannot be put on {placed.device}: {error}") from None
+        if request.optimizer:
+            self.journal.begin("building the optimizer")
+            self.trainer = Trainer.of(placed, request.optimizer)
         return self.loaded
 
     def stepper(self, input_gradients: bool = True) -> Stepper:

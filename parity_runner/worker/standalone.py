@@ -14,14 +14,13 @@ from .protocol.codec import decoded
 from .protocol.errors import SetupError
 from .protocol.journal import Journal
 from .protocol.messages import (
-    BuildOptimizer,
     DescribeWeights,
     FindBatch,
     GoOn,
     Load,
     Open,
+    OptimizerChoice,
     Prepare,
-    PrepareNext,
     RecordTrace,
     TakeBatchLayout,
 )
@@ -58,17 +57,15 @@ def _record(origin: Origin, model: Model, folder: str) -> None:
     prepare = Prepare.between(folder, description, job.reference, can_watch_ops=True)
     answer(session, DescribeWeights(prepare.dtypes, prepare.built_dtypes))
     answer(session, prepare)
-    answer(session, Load(folder))
+    optimizer = OptimizerChoice(job.optimizer, is_plain=False) if job.has_optimizer else None
+    answer(session, Load(folder, optimizer=optimizer))
     if job.micro_batches > 1:
         answer(session, TakeBatchLayout(answer(session, FindBatch(job.micro_batches))))
-    if job.has_optimizer:
-        answer(session, BuildOptimizer(job.optimizer, is_plain=False))
     answer(session, RecordTrace(folder, True, origin))
     for step in range(2, job.steps + 1):
         earlier, present = (trace.folder_of_step(folder, each) for each in (step - 1, step))
         if not trace.load_summary(earlier).runs.is_finished:
             break
-        answer(session, PrepareNext(earlier, present))
-        answer(session, GoOn(present, is_candidate=True))
+        answer(session, GoOn(present, prepares_from=earlier))
         answer(session, RecordTrace(present, True, origin))
     trace.seal(folder)

@@ -12,6 +12,7 @@ from nets import culprit, says
 
 from parity_runner.export import export_recorder
 from parity_runner.launch import server
+from parity_runner.worker.base.recording import Recording
 from parity_runner.worker.protocol import trace
 from parity_runner.worker.protocol.schema import Job, Model
 
@@ -162,6 +163,16 @@ def test_a_stored_trace_says_whether_it_lacks_the_results(run, stored):
     as_faulty = run(NET.format(body="x.tanh() * 1.001"), load_trace=folder)
     assert as_faulty.verdict == "round_off", as_faulty
     assert says(as_faulty, "This trace has format 1") == (stored == FORMAT_1)
+
+
+def test_format_1_is_read_with_its_list_of_weights_and_with_tf32_only_where_an_op_obeys_it(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "trace", tmp_path / "trace")
+    assert trace.load_summary(str(folder)).side.state == ["0.weight", "0.bias", "3.weight", "3.bias"]
+    summary = json.loads((folder / trace.CAPTURE).read_text())
+    for narrowed, expected in [({}, []), ({"conv": 2.0**-11}, ["0", "3"])]:
+        (folder / trace.CAPTURE).write_text(json.dumps({**summary, "narrowed": narrowed}))
+        calls = Recording(str(folder / trace.LAYERS)).calls.values()
+        assert [each.call.module for each in calls if each.tf32_phases] == expected
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,8 @@ from parity_runner.judge.precision import precision_of
 from parity_runner.worker.protocol.keys import CallId
 from parity_runner.worker.protocol.records import CallRecord
 from parity_runner.worker.protocol.schema import Setup
-from parity_runner.worker.protocol.trace import tf32_phases_by_switches
 
 CALL = CallId("layer", 0)
-
-
-def test_in_a_format_1_trace_tf32_loosens_only_the_calls_that_may_use_it():
-    calls = [CallRecord(CALL, ops=[op]) for op in ("convolution", "addmm")]
-    for call in calls:
-        call.tf32_phases = tf32_phases_by_switches(call, ["conv"], saw_ops=True)
-    assert [precision_of(Setup(), call, "backward", True).unit for call in calls] == [2.0**-11, 2.0**-24]
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,6 @@ from ..explain.names import named_call
 from ..findings import Findings
 from ..step import Step
 
-_FORMAT_1 = (
-    "This trace has format 1, which lacks arrays and numbers among the outputs, each final `.grad`, "
-    "the state that the step leaves, and the repeats' values. None of that was compared."
-)
-
 
 def check_completeness(step: Step) -> Iterator[Findings]:
     step.result.is_accounted_for = step.candidate.runs.strays is not None
@@ -34,8 +29,7 @@ def _gaps(replays: Sequence[Examination], backward: bool) -> Findings:
             "Give a reference.model that does without it."
         )
         found.judged.append(gap("forward", "same_kernel", detail))
-    if not finest.header.has_results:
-        found.notes.append(_FORMAT_1)
+    found.notes += finest.candidate.runs.left_out
     if nan := finest.reply.shared_nan:
         place = (
             "the inputs" if nan.is_given else f"the {nan.phase} pass of {named_call(finest.calls, nan.owner)}"

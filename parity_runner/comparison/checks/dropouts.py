@@ -47,7 +47,7 @@ def judge_dropout_rates(step: Step, earlier: Sequence[Judged]) -> list[Judged]:
 def check_draws(step: Step) -> Iterator[Findings]:
     """With one model on both sides, only the candidate's device could make a draw stick."""
     direct, theirs = step.by_reference, step.candidate.runs.draws
-    if theirs is None or not (step.bench.match or theirs.stuck):
+    if theirs is None or not (step.bench.correspondence.is_of_two_builds or theirs.stuck):
         return
     ours = direct.reference.ask(probes.DRAWS.of(direct.recording))
     if ours is None:

@@ -66,15 +66,15 @@ def _whose_formula_is_wrong(step: Step, examined: Examination, culprit: Judged) 
 
 
 def add_notes(step: Step) -> Iterator[Findings]:
-    job, result, candidate, match = step.job, step.result, step.candidate, step.bench.match
+    job, result, candidate, paired = step.job, step.result, step.candidate, step.bench.correspondence
     decisive, is_fault, culprit = step.examined[-1], result.outcome.verdict in FAULTS, result.outcome.culprit
     is_of_running = is_fault and not (culprit and culprit.role in _OF_FORMULAS)
     if is_of_running and candidate.is_rebuildable and not candidate.description.execution.sees_ops:
         eager = step.bench.examine_other(step.bench.eager(), decisive.reference)
         fails = eager.candidate.runs.failures or eager.faults
         yield Findings(lead_note="It fails in eager mode too." if fails else "In eager mode it passes.")
-    if match and match.sharing and is_fault and culprit and result.departs != "candidate":
-        result.conclusion = how_weights_differ(match.sharing, match.partners.varied_alone, culprit.owner)
+    if paired.sharing and is_fault and culprit and result.departs != "candidate":
+        result.conclusion = how_weights_differ(paired.sharing, paired.varied_alone, culprit.owner)
     if candidate.runs.distinct or candidate.runs.variation:
         yield Findings(lead_note=notes.on_strict_determinism(candidate))
     yield Findings(notes=result.culprits.notes(has_recipe=bool(candidate.description.recipe)))

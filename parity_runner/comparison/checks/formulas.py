@@ -30,12 +30,12 @@ _TRY_EVAL = "The formulas were compared only up to the first draw that could not
 
 def check_formulas(step: Step) -> Iterator[Findings]:
     """A difference counts unless the sides' weights or their dropout leave it in doubt what that means."""
-    formulas, match = _compared(step), step.bench.match
+    formulas, doubt = _compared(step), step.bench.correspondence.doubt
     step.of_formulas = formulas.shown_in
     dropouts = (
         [] if step.crash or step.result.error else judge_dropout_rates(step, [*step.judged, *formulas.judged])
     )
-    doubts = [gap("forward", "other_weights", match.doubt)] if match and match.doubt else []
+    doubts = [gap("forward", "other_weights", doubt)] if doubt else []
     if step.candidate.runs.dropouts is not None:  # one side's may have stayed on
         doubts += [item for item in dropouts if item.finding.verdict == "inconclusive"]
     differences = (

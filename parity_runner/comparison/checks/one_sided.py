@@ -6,21 +6,21 @@ from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...wording import some_names
 from ...worker.protocol.keys import CallId, Role, is_inside
-from ...worker.protocol.records import Loaded, Partners
+from ...worker.protocol.records import Loaded
 from ..examine import Examination
 from ..findings import Findings
 from ..step import Step
 
 
 def list_one_sided(step: Step) -> Iterator[Findings]:
-    yield _of_state(step.candidate.summary.loaded, step.reference_loaded, step.bench.partners)
+    yield _of_state(step.candidate.summary.loaded, step.reference_loaded, step.bench.correspondence.kept)
     yield step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
 
 
-def _of_state(candidate: Loaded, reference: Loaded, partners: Partners | None) -> Findings:
-    found, names, partners = Findings(), [], partners or Partners({}, {}, [])
+def _of_state(candidate: Loaded, reference: Loaded, kept: list[str]) -> Findings:
+    found, names = Findings(), []
     for role, other, loaded in (("candidate", "reference", candidate), ("reference", "candidate", reference)):
-        for each in (each for each in loaded.unmatched if each.name not in partners.kept):
+        for each in (each for each in loaded.unmatched if each.name not in kept):
             module, _, name = each.name.rpartition(".")
             kind = "parameter" if each.is_parameter else "buffer"
             detail = f"Only the {role if each.here else other} has the {kind} `{each.name}`."
@@ -36,7 +36,7 @@ def _of_state(candidate: Loaded, reference: Loaded, partners: Partners | None) -
 def check_untracked_statistics(step: Step) -> Iterator[Findings]:
     """Running statistics that the reference updates, where the candidate has nothing that could hold them."""
     state, unmatched = step.candidate.description.state, step.candidate.summary.loaded.unmatched
-    if state is None or any(each.here and not each.is_parameter for each in unmatched):
+    if any(each.here and not each.is_parameter for each in unmatched):
         return
     judged = []
     for name in (name for name in step.by_reference.reply.changed_statistics if name not in state):

@@ -20,7 +20,7 @@ def list_overflows(step: Step) -> Iterator[Findings]:
     if not (is_float16 and layers.candidate.can_run and layers.reference.description.is_arbiter):
         return
     truth = layers.recording._replace(folder=str(layers.scratch / "truth"))
-    if layers.reference.ask(RecordStep(truth, [], follows=layers.recording)):
+    if layers.reference.ask(RecordStep(truth, follows=layers.recording)).failure:
         return
     calls = [*(seen.owner for seen in first), *(layers.candidate.ask(probes.OVERFLOWS.of(truth)) or ())]
     names = [

@@ -28,14 +28,12 @@ _HOW = {
 
 
 def check_weights(step: Step) -> Iterator[Findings]:
-    match, found = step.bench.match, Findings(shown_in=step.layers)
-    if match is None:
-        return
-    if kept := match.partners.kept:
+    paired, found = step.bench.correspondence, Findings(shown_in=step.layers)
+    if kept := paired.kept:
         found.notes.append(f"Each side kept its own values in {some_names(kept)}, as they differ.")
-    if match.replaced:
-        found.notes.append(f"The candidate took the reference's values for {some_names(match.replaced)}.")
-    for name, side in match.untrained.items() if step.job.backward else ():
+    if paired.replaced:
+        found.notes.append(f"The candidate took the reference's values for {some_names(paired.replaced)}.")
+    for name, side in paired.untrained.items() if step.job.backward else ():
         other = "reference" if side == "candidate" else "candidate"
         finding = Finding("mismatch", "missing", f"The {other} trains `{name}`, and the {side} does not.")
         found.judged.append(step.finding_of_weight(name, "backward", finding))
@@ -44,7 +42,7 @@ def check_weights(step: Step) -> Iterator[Findings]:
 
 def check_idle_weights(step: Step) -> Iterator[Findings]:
     """Weights with no partner that get no gradient, where the reference trains just that many values more."""
-    direct, sharing = step.by_reference, step.bench.match and step.bench.match.sharing
+    direct, sharing = step.by_reference, step.bench.correspondence.sharing
     if not (sharing and step.job.backward):
         return
     sizes = {n: math.prod(each.shape) for n, each in sharing.one_sided.items() if each.kind == "parameter"}

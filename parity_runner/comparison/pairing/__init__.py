@@ -1,1 +1,1 @@
-"""Which of the reference's weights, calls, tensors and draws goes with which of the candidate's."""
+"""What goes with what on the two sides. Other code asks `Correspondence`."""

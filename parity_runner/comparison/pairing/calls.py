@@ -31,14 +31,13 @@ class PairedUp:
 
     direct: Examination  # of the candidate's recording as it is
     theirs: str  # the folder of the recording to pair with: that one, or its model's in float64
-    micro_batches: int  # the candidate's
 
     def __post_init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="pairing-", dir=self.direct.scratch))
         self._request = PairUp(
             self.direct.recording,
             self.theirs,
-            self.micro_batches,
+            self.direct.candidate.job.micro_batches,
             own=str(self._folder / "own"),
             draws=str(self._folder / "draws"),
         )
@@ -90,10 +89,9 @@ class PairedUp:
     def _are_other_layers(self, names_of_a_tensor: list[Counterpart]) -> bool:
         """Namesakes of which only one has weights, as when a layer has left a Sequential."""
         reference = self.direct.reference
-        names = reference.partners.names if reference.partners else {}
         sides = (
-            self.direct.candidate.description.state or [],
-            [names.get(n, n) for n in reference.description.state or []],
+            self.direct.candidate.description.state,
+            map(reference.partners.name_of, reference.description.state),
         )
         theirs, ours = ({name.rpartition(".")[0] for name in side} for side in sides)
         return any(

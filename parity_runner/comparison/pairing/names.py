@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ...worker.protocol.keys import ROOT
-from ...worker.protocol.records import Description, Partners
+from ...worker.protocol.partners import Partners
+from ...worker.protocol.records import Description
 
 Rename = Mapping[str, str | list[str]]
 
@@ -15,11 +16,11 @@ _WRAPPERS = re.compile(
 
 
 def match_names(candidate: Description, reference: Description, rename: Rename) -> Partners:
-    own_state, their_state = reference.state or [], candidate.state or []
+    own_state, their_state = reference.state, candidate.state
     state, joined = _matched(own_state, their_state, rename), _joined(own_state, their_state, rename)
     state.update({part: name for name, parts in joined.items() for part in parts})
     names = {**_matched(reference.modules, candidate.modules, rename), **state}
-    return Partners(names, joined, compared=list(state.values()))
+    return Partners(names, joined)
 
 
 def unwrapped(name: str) -> str:

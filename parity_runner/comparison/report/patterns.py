@@ -30,7 +30,7 @@ def on_unused_patterns(
 
 
 def _names_in(side: Description) -> list[str]:
-    return [*side.modules, *(side.state or ())]
+    return [*side.modules, *side.state]
 
 
 def _is_name_of(name: str, given: str) -> bool:

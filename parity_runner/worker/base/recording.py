@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import mmap
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ import torch
 from ..protocol.codec import decoded, encoded
 from ..protocol.errors import NotRecorded, SetupError
 from ..protocol.keys import CallId, Key
+from ..protocol.migrations import migrate_calls
 from ..protocol.records import CallRecord, RecordingHeader, UpdateHeader, WorkloadHeader
-from ..protocol.trace import INDEX, TENSORS
+from ..protocol.trace import CAPTURE, INDEX, TENSORS
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
 
 _ALIGNMENT = 64
@@ -107,6 +109,7 @@ class Recording:
                 calls.setdefault(CallId(*line["call"]), {}).update(line)
             else:
                 self._notes.update(line)
+        migrate_calls(list(calls.values()), self._notes, Path(folder).parent / CAPTURE)
         self.calls = {call: decoded(CallRecord, fields) for call, fields in calls.items()}
         self.header = decoded(RecordingHeader, self._notes)
 

@@ -18,7 +18,7 @@ from ..protocol.formats import STATISTICS
 from ..protocol.keys import CallId, Key, Phase, is_inside
 from ..protocol.measurements import Measurement
 from ..protocol.messages import CallScript, Check, DescribePattern, SaveCall, ScriptInput
-from ..step.workload import grouped, joined, state_of
+from ..step.workload import joined, state_of
 from .pattern import describe_pattern
 from .reproducer_data import NotWritable, ReproducerData, Written
 
@@ -168,6 +168,6 @@ def _state_in(scope: SingleCall) -> dict[str, torch.Tensor]:
     prefix = f"{scope.call_id.module}.".lstrip(".")
     return {
         name[len(prefix) :]: joined(name, parts)
-        for name, parts in grouped(state, placed.partners).items()
-        if name.startswith(prefix) and name not in placed.partners.kept
+        for name, parts in placed.partners.shared(state).items()
+        if name.startswith(prefix)
     }

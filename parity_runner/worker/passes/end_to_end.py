@@ -109,7 +109,6 @@ class FreeRun:
         strays = {key._replace(module=ROOT) for key in layers.entries if key.is_result} - set(plain.entries)
         results = {key: tensor for key, tensor in self._results.items() if key not in strays}
         tokens = top_tokens(self._placed, plain, self._results)
-        compared = set(self._placed.partners.compared)
         known = {
             key: row for key, row in self._dropped.items() if key in results and pager.is_away(results[key])
         }
@@ -119,7 +118,11 @@ class FreeRun:
         recorded = Recording(whole) if os.path.isdir(whole) else layers
         for key in sorted(key for key in strays if key.role == "grad_input" and key in self._results):
             rows.append(_row(key, recorded.get(key._replace(module=STEP)), dense(self._results[key])))
-        rows = [row for row in rows if row.key.role != "param_grad" or row.key.name in compared]
+        rows = [
+            row
+            for row in rows
+            if row.key.role != "param_grad" or self._placed.partners.is_compared(row.key.name)
+        ]
         for row in (row for row in rows if row.key.role in GRADIENT_ROLES):
             row.max_abs /= self._placed.job.loss_scale or 1
         losses = [

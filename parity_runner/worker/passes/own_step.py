@@ -20,6 +20,7 @@ from ..protocol.formats import STATISTICS
 from ..protocol.keys import GRADIENT_ROLES, STEP, Key
 from ..protocol.measurements import Counterpart, Measurement
 from ..protocol.messages import OtherDraw, Pairing, PairUp
+from ..protocol.partners import Partners
 from ..protocol.records import Failure
 from ..step import workload
 from ..step.failure import failure_of
@@ -94,7 +95,7 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
     modules = {name.rpartition(".")[0] for name in placed.partners.derived}
     made = {e["offset"] for key, e in ours.entries.items() if key.role == "output" and key.module in modules}
     found = [replace(each, is_derived=ours.entries[each.key]["offset"] in made) for each in found]
-    results = dict(_results_in(theirs, ours, set(placed.partners.compared)))
+    results = dict(_results_in(theirs, ours, placed.partners))
     forward = {key: each for key, each in results.items() if key.role not in GRADIENT_ROLES}
     in_operands = max((each.error for each in operands), default=0.0)  # results too, as the draws hide them
     return Pairing(
@@ -124,7 +125,7 @@ def _other_draws(theirs: Recording, ours: Recording, numbers: list[Counterpart])
 def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[str, float]]:
     """A reordered weight's gradient is reordered too, and a scaled one's is divided. Any other must exist."""
     partners = placed.partners
-    groups = workload.grouped(dict(placed.model.named_parameters()), partners)
+    groups = partners.grouped(dict(placed.model.named_parameters()))
     sides = {
         name: (theirs.get(Key(STEP, 0, "param_grad", name)), workload.gradient_of(name, groups[name], theirs))
         for name in partners.uncompared
@@ -149,11 +150,11 @@ def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[st
 
 
 def _results_in(
-    theirs: Recording, ours: Recording, compared: set[str]
+    theirs: Recording, ours: Recording, partners: Partners
 ) -> Iterator[tuple[Key, Measurement | None]]:
     """None for a result that one side lacks, or that has another shape or dtype there."""
     for key in {**theirs.entries, **ours.entries}:
-        if key.module != STEP or (key.role == "param_grad" and key.name not in compared):
+        if key.module != STEP or (key.role == "param_grad" and not partners.is_compared(key.name)):
             continue
         pair = pair_of_results(key, key.call, theirs.get(key), ours.get(key))
         if pair is None or (pair.recorded is None and key.role == "buffer"):

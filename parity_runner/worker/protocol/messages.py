@@ -22,6 +22,7 @@ from .measurements import (
     TensorRow,
     UpdateRow,
 )
+from .partners import Partners
 from .records import (
     BuiltWeights,
     CallRecord,
@@ -29,7 +30,6 @@ from .records import (
     Failure,
     Loaded,
     Origin,
-    Partners,
     RecordingHeader,
     Size,
     UpdateHeader,
@@ -147,6 +147,7 @@ class DescribeWeights(Request[BuiltWeights]):
     activity = "listing its weights"
     dtypes: List[str]
     built_dtypes: Dict[str, str]
+    partners: Partners = field(default_factory=Partners)
 
 
 @dataclass
@@ -162,14 +163,6 @@ class TakeBatchLayout(Request[None]):
 
 
 @dataclass
-class TakeNames(Request[None]):
-    """Of another build than the candidate's, before it prepares or loads a workload."""
-
-    activity = "taking the candidate's names"
-    partners: Partners
-
-
-@dataclass
 class Prepare(Request[bool]):
     """The reply says whether the batch is a large one."""
 
@@ -180,6 +173,7 @@ class Prepare(Request[bool]):
     draws: str
     leaves_cpu: bool  # whether either side does
     shared: List[str]  # the candidate's parameters and buffers
+    partners: Partners = field(default_factory=Partners)
 
     @classmethod
     def between(cls, trace: str, candidate: Description, reference: Setup, can_watch_ops: bool) -> "Prepare":
@@ -193,8 +187,13 @@ class Prepare(Request[bool]):
                 setups, candidate.can_watch_ops and can_watch_ops and not candidate.self_compiled
             ),
             leaves_cpu=any(setup.device != "cpu" for setup in setups),
-            shared=candidate.state or [],
+            shared=candidate.state,
         )
+
+
+class OptimizerChoice(NamedTuple):
+    optimizer: Optimizer
+    is_plain: bool  # with no fused or foreach kernels
 
 
 @dataclass
@@ -202,6 +201,8 @@ class Load(Request[Loaded]):
     activity = "loading the weights and the batch"
     trace: str
     is_reference: bool = False  # or else it is to run just as it does for its user
+    partners: Partners = field(default_factory=Partners)
+    optimizer: Optional[OptimizerChoice] = None  # for a side that makes updates
 
 
 # Of the candidate
@@ -217,13 +218,19 @@ class RecordTrace(Request[None]):
 
 
 @dataclass
-class RecordStep(Request[Optional[Failure]]):
+class RecordedStep:
+    failure: Optional[Failure]
+    narrowest: str  # of the dtypes that its ops took or gave
+
+
+@dataclass
+class RecordStep(Request[RecordedStep]):
     activity = "recording one more step"
     into: Recorded
-    units: List[str]  # the modules to run as one program each
+    units: List[str] = field(default_factory=list)  # the modules to run as one program each
     keeps_branches: bool = False  # from being dropped by stochastic depth
     with_constants: bool = False  # as in `RecordingHeader`
-    follows: Optional[Recorded] = None  # on a reference: the candidate's, whose constants it takes
+    follows: Optional[Recorded] = None  # on a reference: the candidate's, whose constants and draws it takes
 
 
 @dataclass
@@ -326,21 +333,6 @@ class ReplayStep(Request[Replayed]):
     closeness: List[List[float]] = field(default_factory=list)  # (rtol, atol) pairs to test
     bitwise: bool = False  # whether any module is held to the very bits
     keep_in: Optional[str] = None  # the folder for the tensors that `keep` asks for
-
-
-@dataclass
-class OwnStep:
-    failure: Optional[Failure]
-    narrowest: str  # of the dtypes that its ops took or gave
-
-
-@dataclass
-class RecordOwnStep(Request[OwnStep]):
-    """Of the candidate's model in float64, with the candidate's draws."""
-
-    activity = "recording its own step"
-    recording: Recorded  # the candidate's
-    folder: str
 
 
 class OtherDraw(NamedTuple):
@@ -541,13 +533,6 @@ OPTIMIZER_FORMS = ("fused", "foreach", "capturable")  # settings that choose the
 
 
 @dataclass
-class BuildOptimizer(Request[None]):
-    activity = "building the optimizer"
-    optimizer: Optimizer
-    is_plain: bool  # with no fused or foreach kernels
-
-
-@dataclass
 class UpdateScript:
     """What a script needs to make one weight's update again. All but the names are Python source."""
 
@@ -579,26 +564,15 @@ class ReplayUpdate(Request[UpdateReplayed]):
 
 
 @dataclass
-class FollowStep(Request[None]):
-    """Of any side but the candidate, before it goes on."""
-
-    activity = "finishing a step"
-    recording: Recorded  # the candidate's
-    is_anchored: bool
-
-
-@dataclass
-class PrepareNext(Request[None]):
-    activity = "making the next batch"
-    earlier: str  # the traces of the two steps
-    trace: str
-
-
-@dataclass
 class GoOn(Request[None]):
+    """To the next step, from the weights and the state that the candidate's last step left."""
+
     activity = "going on to the next step"
-    trace: str
-    is_candidate: bool
+    trace: str  # of the next step
+    # Any side but the candidate first runs that last step once more, for what its modules keep in attributes.
+    follows: Optional[Recorded] = None
+    is_anchored: bool = False  # in that run
+    prepares_from: Optional[str] = None  # the last step's trace, for the one side that writes the workload
 
 
 @dataclass

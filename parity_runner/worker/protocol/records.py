@@ -66,7 +66,7 @@ class CallRecord:
     changes_device: bool = False
     # Only in a step that is to be paired up: whether it drew from Python or numpy.
     draws_outside: bool = False
-    tf32_phases: Optional[List[str]] = None  # None in format 1
+    tf32_phases: List[str] = field(default_factory=list)
     boundary_dtypes: List[str] = field(default_factory=list)
     autocast: Optional[str] = None
     used_autocast: Optional[str] = None
@@ -86,7 +86,7 @@ class RecordingHeader:
     graph: List[Dict[str, Any]] = field(default_factory=list)  # rows of graph.parquet
     overwritten_views: List[Key] = field(default_factory=list)
     drops_branch: bool = False  # a random mask was all zeros
-    has_results: bool = False  # False in format 1
+    has_results: bool = False  # the step's outputs, gradients and state, as its caller gets them
     unread: Dict[str, str] = field(default_factory=dict)  # the type of each output that cannot be read
     lacks_gradient: bool = False
     failed_ops: List[Failure] = field(default_factory=list)  # that the CPU then ran in the device's place
@@ -186,12 +186,12 @@ class Description:
     notes: List[str]
     recipe: Optional[str]  # Python source that builds the model
     modules: List[str]
-    state: Optional[List[str]] = None  # its parameters and buffers. None in format 1.
+    state: List[str] = field(default_factory=list)  # its parameters and buffers
     trained: List[str] = field(default_factory=list)  # those that require a gradient
     built_dtypes: Dict[str, str] = field(default_factory=dict)  # of its state, under dtype=as_built
     self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
     size: Size = field(default_factory=Size)
-    weights: Optional[BuiltWeights] = None  # if they were asked for. None before format 3.
+    weights: Optional[BuiltWeights] = None  # if they were asked for
 
     @property
     def dtype(self) -> str:
@@ -213,28 +213,6 @@ class Description:
     def takes_experiments(self) -> bool:
         """Whether it has digits enough to show a jitter apart from its own round-off."""
         return self.setup.dtype in ("float64", "float32") and self.execution.sees_ops
-
-
-@dataclass
-class Partners:
-    """How another build's modules and weights answer to the candidate's, by the candidate's names."""
-
-    names: Dict[str, str]  # the candidate's name for each of its own
-    joined: Dict[str, List[str]]  # its own weights that one of the candidate's is made of, in order
-    compared: List[str]  # the weights whose gradients mean the same on both sides
-    kept: List[str] = field(default_factory=list)  # namesakes of which each side keeps its own values
-    derived: List[str] = field(default_factory=list)  # the parameters among those
-    reordered: List[str] = field(default_factory=list)  # those with the same values in other places
-    scaled: Dict[str, float] = field(default_factory=dict)  # the factor on the candidate's values
-    wide: List[str] = field(default_factory=list)  # those that are not rounded to the candidate's dtype
-    # Namesakes that may mean something else on each side, as may their gradients and new values.
-    uncompared: List[str] = field(default_factory=list)
-    varied_alike: Optional[List[str]] = None  # the shared constants to vary. None is all.
-    varied_alone: List[str] = field(default_factory=list)  # constants with no partner, on either side
-
-    @property
-    def one_to_one(self) -> List[str]:
-        return [name for name in self.compared if name not in self.joined]
 
 
 @dataclass
@@ -296,6 +274,7 @@ class Runs:
     unwatched: List[str] = field(default_factory=list)  # as in `RecordingHeader`
     declined: List[str] = field(default_factory=list)  # the units whose programs ran only torch's own ops
     adaptations: List[str] = field(default_factory=list)  # what was changed to make the model run
+    left_out: List[str] = field(default_factory=list)  # notes on what the trace's release did not record
     loss: Optional[float] = None  # of the run that the next step goes on from
     is_finished: bool = False  # that run and its update ended, and what they left is stored
 

@@ -6,12 +6,12 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any
 
 from .codec import decoded, encoded
 from .errors import SetupError
-from .formats import obeys_tf32_switch
-from .records import CallRecord, Description, Loaded, Origin, Runs, TraceSummary
+from .migrations import migrate_summary
+from .records import Description, Loaded, Origin, Runs, TraceSummary
 
 FORMAT_VERSION = 3
 
@@ -35,6 +35,7 @@ def folder_of_step(folder: str, step: int) -> str:
 def load_summary(folder: str) -> TraceSummary:
     with open(os.path.join(folder, CAPTURE)) as file:
         flat = json.load(file)
+    migrate_summary(flat, Path(folder, WORKLOAD, INDEX))
     return TraceSummary(
         decoded(Origin, flat), decoded(Description, flat), decoded(Loaded, flat), decoded(Runs, flat)
     )
@@ -102,9 +103,3 @@ def verify(folder: str) -> None:
             )
         if found[name] != listed.get(name):
             raise SetupError(f"The trace at {folder} was altered: {name} does not match its checksum.")
-
-
-def tf32_phases_by_switches(call: CallRecord, narrowed: Iterable[str], saw_ops: bool) -> list[str]:
-    """For a call that does not say, as none does in format 1. `narrowed` is as in its side's description."""
-    may_use = any(not saw_ops or any(obeys_tf32_switch(op, family) for op in call.ops) for family in narrowed)
-    return ["forward"] if may_use else []

@@ -12,18 +12,18 @@ from ..arithmetic.rounding import dtype_for, rounded
 from ..base.tensors import as_array, dense, digest, dtype_name, is_strided
 from ..models import Source
 from ..protocol.messages import DescribeWeights
-from ..protocol.records import BuiltWeight, BuiltWeights, Partners
+from ..protocol.records import BuiltWeight, BuiltWeights
 from . import workload
 from .constants import is_statistic, only_value, saved_ids, variable_constants
 
 _SAMPLED = 64  # values of a weight, roughly
 
 
-def describe_weights(source: Source, partners: Partners, request: DescribeWeights) -> BuiltWeights:
+def describe_weights(source: Source, request: DescribeWeights) -> BuiltWeights:
     """Under the candidate's names."""
-    model, found = source.model, BuiltWeights(request.dtypes)
+    model, partners, found = source.model, request.partners, BuiltWeights(request.dtypes)
     state, saved = workload.state_of(model), saved_ids(model)
-    for name, parts in workload.grouped(state, partners).items():
+    for name, parts in partners.grouped(state).items():
         tensor, drawn = workload.joined(name, parts), {source.drawn.get(id(part), False) for part in parts}
         is_parameter = isinstance(parts[0], torch.nn.Parameter)
         dtype = dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)
@@ -37,9 +37,9 @@ def describe_weights(source: Source, partners: Partners, request: DescribeWeight
             **_of_values(_exact(tensor)),
             rounded_digest=digest(_exact(rounded(tensor, dtype))),
         )
-    found.variable = [partners.names.get(own, own) for own in variable_constants(source, state)]
+    found.variable = [partners.name_of(own) for own in variable_constants(source, state)]
     found.attributes = [
-        f"{partners.names.get(path, path)}.{name}".lstrip(".")
+        f"{partners.name_of(path)}.{name}".lstrip(".")
         for path, module in model.named_modules()
         for name, value in vars(module).items()
         if isinstance(value, torch.Tensor) and is_strided(value) and not value.requires_grad

@@ -27,7 +27,8 @@ from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, FORMATS, nominal
 from ..protocol.keys import LOSS
-from ..protocol.records import Loaded, Partners, Unmatched
+from ..protocol.partners import Partners
+from ..protocol.records import Loaded, Unmatched
 from ..protocol.schema import Job, Setup
 from . import placement, subclasses, workload
 from .batches import load_batch
@@ -53,7 +54,7 @@ class PlacedModel:
         self.loss = Loss(source.loss, job.seed, job.loss_scale, job.gradient_layout)
         self.built_dtypes = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
         self.dtype = nominal(setup.dtype, self.built_dtypes.values())
-        self.take_names(Partners({}, {}, compared=[name for name, _ in self.model.named_parameters()]))
+        self.take_names(Partners())
         self.draws = "replayed"
         self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
         self.batch: Any = None
@@ -104,16 +105,25 @@ class PlacedModel:
         self._programs_with_dropout = Programs(self.modules, self.setup, self.device)
 
     def shared_name(self, own_name: str) -> str:
-        return self.partners.names.get(own_name, own_name)
+        return self.partners.name_of(own_name)
+
+    def shared_state(self) -> dict[str, list[torch.Tensor]]:
+        """The parameters and buffers that hold the same values on both sides, by the candidate's names."""
+        return self.partners.shared(workload.state_of(self.model))
+
+    def compared_buffers(self) -> dict[str, torch.Tensor]:
+        buffers = self.partners.grouped(dict(self.model.named_buffers()))
+        return {
+            n: workload.joined(n, parts) for n, parts in buffers.items() if n not in self.partners.uncompared
+        }
 
     def gradients(self) -> dict[str, torch.Tensor | None]:
         """Those that can be compared, in the order in which they arrive."""
-        own, compared = dict(self.model.named_parameters()), set(self.partners.compared)
-        groups = reversed(list(workload.grouped(own, self.partners).items()))
+        groups = reversed(list(self.partners.grouped(dict(self.model.named_parameters())).items()))
         return {
             name: workload.gradient_of(name, parts, self._workload)
             for name, parts in groups
-            if name in compared
+            if self.partners.is_compared(name)
         }
 
     def parameters_in(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -147,9 +157,11 @@ class PlacedModel:
         self.begin_step(stored)
         if not is_in_mode:  # eval() may change a weight, as when it merges an adapter in
             self._set_by_mode = {name: on_cpu(p).clone() for name, p in self.changed_parameters().items()}
-        watched = set(self.partners.one_to_one)
+        watched = self.partners.one_to_one
         parameters = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
-        self._parameter_names = {key: name for key, name in parameters.items() if name in watched}
+        self._parameter_names = {
+            key: name for key, name in parameters.items() if watched is None or name in watched
+        }
         dropouts_off = len(self.dropout_rates)
         return Loaded(
             unmatched,
@@ -200,11 +212,10 @@ class PlacedModel:
             if is_quantized(tensor):
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
         own = workload.state_of(self.model)
-        state = workload.grouped(own, self.partners)
+        state = self.partners.grouped(own)
         for name in {*stored.workload_header.varied_alone, *self.partners.varied_alone} & set(state):
             vary_alone(state[name][0], self.job.seed)
-        shared = {name: parts for name, parts in state.items() if name not in self.partners.kept}
-        paged = page_weights(self.pager, shared, stored) if may_page else []
+        paged = page_weights(self.pager, self.shared_state(), stored) if may_page else []
         state = {name: parts for name, parts in state.items() if name not in paged}
         if self.setup.dtype == "float64":
             self.unrounded_buffers = workload.rounded_buffers(self.model, stored.workload_header.dtypes)

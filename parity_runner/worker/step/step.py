@@ -28,7 +28,6 @@ from ..protocol.formats import FORMATS
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
 from ..setup import attention, tf32
-from . import workload
 from .cpu_ops import CpuStandIn
 from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
@@ -262,15 +261,7 @@ class Stepper:
         results = Results(output, maker_of, placed.initial_parameter)
         results.has_backward = placed.source.has_backward
         results.add_gradients(placed.gradients())
-        buffers = workload.grouped(dict(placed.model.named_buffers()), placed.partners)
-        results.add(
-            "buffer",
-            {
-                name: workload.joined(name, parts)
-                for name, parts in buffers.items()
-                if name not in placed.partners.uncompared
-            },
-        )
+        results.add("buffer", placed.compared_buffers())
         results.add("parameter", changed)
         results.add("input", {name: inputs.get(name) for name in given})
         return results

@@ -22,7 +22,8 @@ from ..models import Batch, Source
 from ..protocol.errors import SetupError
 from ..protocol.keys import ROOT, Key
 from ..protocol.messages import Prepare
-from ..protocol.records import Partners, Unmatched
+from ..protocol.partners import Partners
+from ..protocol.records import Unmatched
 from ..protocol.schema import Job
 from .batches import scaled_batch, store_batch
 from .constants import calibrate_batch_norm, is_statistic, variable_constants, vary_alike
@@ -41,12 +42,6 @@ def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in tensors if is_strided(tensor)}
 
 
-def grouped(tensors: Mapping[str, torch.Tensor], partners: Partners) -> dict[str, list[torch.Tensor]]:
-    """By the candidate's names. Each has one tensor, unless the candidate has fused several."""
-    names = {partners.names.get(own, own): own for own in tensors}
-    return {name: [tensors[part] for part in partners.joined.get(name, [own])] for name, own in names.items()}
-
-
 def joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
     if len(parts) == 1:
         return parts[0]
@@ -56,7 +51,7 @@ def joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat([part.detach() for part in parts])
 
 
-def gradient_of(name: str, parts: list[torch.Tensor], workload: Recording) -> torch.Tensor | None:
+def gradient_of(name: str, parts: Sequence[torch.Tensor], workload: Recording) -> torch.Tensor | None:
     """In the stored weight's shape: a pointwise convolution may have taken that of a Linear."""
     if all(part.grad is None for part in parts):
         return None
@@ -66,26 +61,27 @@ def gradient_of(name: str, parts: list[torch.Tensor], workload: Recording) -> to
     return gradient.reshape(stored["shape"]) if stored and has_other_rank else gradient
 
 
-def prepare(source: Source, partners: Partners, job: Job, request: Prepare, writer: Writer) -> Batch:
+def prepare(source: Source, job: Job, request: Prepare, writer: Writer) -> Batch:
     """Store the state and a batch, both rounded so that either side can hold them."""
     batch, state = scaled_batch(source, 1, job.input_scale), state_of(source.model)
+    partners = request.partners
     refuse_sharded(source.model, (batch.args, batch.kwargs))
     # What we change must reach the other side, which may have computed weights of its own from these.
     shared = set() if source.seen else set(request.shared).difference(partners.kept)
     allowed = shared if partners.varied_alike is None else shared.intersection(partners.varied_alike)
-    changeable = {own: tensor for own, tensor in state.items() if partners.names.get(own, own) in allowed}
+    changeable = {own: tensor for own, tensor in state.items() if partners.name_of(own) in allowed}
     varied, notes = _vary(source, changeable, batch, job)
     names = [*varied, *partners.varied_alone]
     if names:
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         notes.insert(0, f"Constants hide faults, so `{names[0]}`{others} got random values.")
-    writer.note(varied=[partners.names.get(own, own) for own in varied], varied_alone=partners.varied_alone)
+    writer.note(varied=[partners.name_of(own) for own in varied], varied_alone=partners.varied_alone)
     if job.input_scale != 1 and not any(
         is_inexact(t) for _, t in nest.tensors_in((batch.args, batch.kwargs))
     ):
         notes.append("input_scale has no effect: the model has no float input.")
-    for name, parts in grouped(state, partners).items():
-        if name in partners.kept or name in partners.varied_alone:
+    for name, parts in partners.shared(state).items():
+        if name in partners.varied_alone:
             continue
         tensor, is_parameter = joined(name, parts), isinstance(parts[0], torch.nn.Parameter)
         dtype = dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)

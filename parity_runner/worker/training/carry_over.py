@@ -74,10 +74,9 @@ def prepare_next(placed: PlacedModel, earlier: str, folder: str) -> None:
 def go_on(placed: PlacedModel, folder: str, is_candidate: bool) -> None:
     stored = Recording(os.path.join(folder, trace.WORKLOAD))
     placed.resume()
-    state = workload.grouped(workload.state_of(placed.model), placed.partners)
-    for name, parts in state.items():
+    for name, parts in placed.shared_state().items():
         values = stored.get(workload.state_key(name))
-        if values is not None and name not in placed.partners.kept:
+        if values is not None:
             workload.load_into(name, parts, values)
     if not is_candidate and placed.job.optimizer.name != "none":
         # An update raises each weight's version, which a cache may go by.

@@ -11,15 +11,14 @@ import torch
 
 from ..base import nest
 from ..base.tensors import dense, dtype_name, is_strided
-from ..protocol.messages import BuildOptimizer
-from ..step import workload
+from ..protocol.messages import OptimizerChoice
 from ..step.placed_model import PlacedModel
 from .optimizers import build_optimizer, weights_of
 
 
 @dataclass
 class Trainer:
-    weights: dict[str, list[torch.Tensor]]  # by the candidate's names, as `workload.grouped` gives them
+    weights: dict[str, list[torch.Tensor]]  # by the candidate's names, as `Partners.grouped` gives them
     optimizer: Any
     scheduler: Any = None
     clip_grad_norm: float | None = None
@@ -27,14 +26,14 @@ class Trainer:
     is_plain: bool = False
 
     @classmethod
-    def of(cls, placed: PlacedModel, request: BuildOptimizer) -> Trainer:
+    def of(cls, placed: PlacedModel, choice: OptimizerChoice) -> Trainer:
         trained = {n: p for n, p in placed.model.named_parameters() if p.requires_grad and is_strided(p)}
         return cls(
-            workload.grouped(trained, placed.partners),
-            *build_optimizer(request.optimizer, placed.source, request.is_plain),
+            placed.partners.grouped(trained),
+            *build_optimizer(choice.optimizer, placed.source, choice.is_plain),
             clip_grad_norm=placed.job.clip_grad_norm,
             loss_scale=placed.job.loss_scale,
-            is_plain=request.is_plain,
+            is_plain=choice.is_plain,
         )
 
     @property

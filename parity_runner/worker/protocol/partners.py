@@ -1,0 +1,45 @@
+"""The part of a `Correspondence` that a worker needs: its modules and weights under the candidate's names."""
+
+from dataclasses import dataclass, field
+from typing import Dict, List, Mapping, Optional, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass
+class Partners:
+    """The defaults suit a side with the candidate's own model. All lists hold the candidate's names."""
+
+    names: Dict[str, str] = field(default_factory=dict)  # from this side's name to the candidate's
+    # For a fused weight of the candidate's, such as `qkv`: this side's own names for its parts, in order.
+    joined: Dict[str, List[str]] = field(default_factory=dict)
+    compared: Optional[List[str]] = None  # the weights whose gradients mean the same on both sides, or all
+    kept: List[str] = field(default_factory=list)  # they differ, and each side keeps its own values
+    derived: List[str] = field(default_factory=list)  # the parameters among those
+    reordered: List[str] = field(default_factory=list)  # those with the same values in other places
+    scaled: Dict[str, float] = field(default_factory=dict)  # the factor on the candidate's values
+    wide: List[str] = field(default_factory=list)  # those that are not rounded to the candidate's dtype
+    # They have one name, but may mean something else on each side, as may their gradients and new values.
+    uncompared: List[str] = field(default_factory=list)
+    varied_alike: Optional[List[str]] = None  # the shared constants to vary, or all
+    varied_alone: List[str] = field(default_factory=list)  # constants that only one side has
+
+    def name_of(self, own: str) -> str:
+        return self.names.get(own, own)
+
+    def grouped(self, tensors: Mapping[str, T]) -> Dict[str, List[T]]:
+        """This side's tensors by the candidate's names. A name has several if the candidate fused them."""
+        names = {self.name_of(own): own for own in tensors}
+        return {name: [tensors[part] for part in self.joined.get(name, [own])] for name, own in names.items()}
+
+    def shared(self, tensors: Mapping[str, T]) -> Dict[str, List[T]]:
+        """As `grouped`, of only those that hold the same values on both sides."""
+        return {name: parts for name, parts in self.grouped(tensors).items() if name not in self.kept}
+
+    def is_compared(self, name: str) -> bool:
+        return self.compared is None or name in self.compared
+
+    @property
+    def one_to_one(self) -> Optional[List[str]]:
+        """The compared weights that are a single tensor on each side. None if all are."""
+        return None if self.compared is None else [name for name in self.compared if name not in self.joined]
