@@ -10,8 +10,7 @@ import torch
 
 from ..config.validate import ConfigError
 from ..job import run_job
-from ..tables.store import write_tables
-from ..views.files import write_views
+from ..views.files import write_report
 from ..worker.base import compat
 from ..worker.models import as_module
 from ..worker.models.functions import FunctionModule
@@ -66,8 +65,7 @@ def compare(
     with callers_state_kept():
         tables = run_job(job, folder, live=live)
     if folder:
-        write_tables(tables, folder)
-        write_views(tables, folder)
+        write_report(tables, folder)
     return Report(tables, folder)
 
 

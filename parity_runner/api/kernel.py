@@ -13,9 +13,9 @@ from ..config.axes import combinations
 from ..config.catalog import PRESETS
 from ..config.validate import ConfigError
 from ..tables.blind_samples import excusing_blind_samples
-from ..tables.store import concat, write_tables
+from ..tables.store import concat
 from ..views.breaking import what_breaks_it
-from ..views.files import write_views
+from ..views.files import write_report
 from ..views.run import runs_of
 from ..views.sweep import Sweep
 from ..worker.models.data import DEFAULT_BATCH_SIZE
@@ -74,8 +74,7 @@ def assert_kernel(
 
     tables = excusing_blind_samples(concat(parts))
     if folder:
-        write_tables(tables, folder)
-        write_views(tables, folder)
+        write_report(tables, folder)
     report = Report(tables, folder)
     if not report.passed:
         raise AssertionError(f"{what_breaks_it(Sweep(runs_of(tables)))}\n\n{report!r}".strip())

@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 from ..config.validate import ConfigError
-from ..tables.store import TableError, write_tables
+from ..tables.store import TableError
 from ..tables.tables import Tables
 from ..verdicts import worst
-from ..views.files import write_views
+from ..views.files import write_report
 
 
 def created(folder: str) -> Path:
@@ -22,8 +22,7 @@ def created(folder: str) -> Path:
 def save(tables: Tables, folder: Path) -> str | None:
     """Returns what went wrong, if anything: a full disk must not cost a result that is in memory."""
     try:
-        write_tables(tables, folder)
-        write_views(tables, folder)
+        write_report(tables, folder)
     except TableError as error:
         return str(error)
     except OSError as error:

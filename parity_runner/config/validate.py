@@ -226,8 +226,9 @@ def _check_training(job: Job) -> None:
         "reference.optimizer": job.reference.optimizer.args
         or job.reference.optimizer.name not in (None, "none"),
     }
-    for key in (key for key, is_set in needing.items() if is_set and not job.has_optimizer):
-        raise ConfigError(f"{key} has no effect without an optimizer. Add one, such as optimizer=adamw.")
+    for key, is_set in needing.items():
+        if is_set and not job.has_optimizer:
+            raise ConfigError(f"{key} has no effect without an optimizer. Add one, such as optimizer=adamw.")
     if job.has_optimizer and job.reference.optimizer.name == "none":
         raise ConfigError("reference.optimizer=none leaves nothing to hold the candidate's updates against.")
 

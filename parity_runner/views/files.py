@@ -5,13 +5,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..tables.store import TableError
+from ..tables.store import TableError, write_tables
 from ..tables.tables import Tables
 from .html import page
 from .junit import junit_xml
 from .markdown import summary_markdown
 from .run import runs_of
 from .sweep import Sweep
+
+
+def write_report(tables: Tables, folder: Path) -> None:
+    """Write the tables, and then their views."""
+    write_tables(tables, folder)
+    write_views(tables, folder)
 
 
 def write_views(tables: Tables, folder: Path | str) -> None:

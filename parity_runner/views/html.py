@@ -56,13 +56,14 @@ def page(sweep: Sweep) -> Iterator[str]:
 def _run_section(run: Run, most_rows: int | None = None) -> Markup:
     tensors = run.tensors()
     environment = environment_rows(run)
+    most_points = min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)
     return rendered(
         "run.html",
         run=run,
         title=title(run),
         summary_lines=summary_lines(run, Limits(modules=ONE_PAGE.modules)),
-        plots=pass_plots(run, tensors, min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)),
-        steps=step_plots(run, min(_POINTS_PER_PLOT, most_rows or _POINTS_PER_PLOT)),
+        plots=pass_plots(run, tensors, most_points),
+        steps=step_plots(run, most_points),
         present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],
         tensors=tensor_listing(tensors, most_rows),
         graph=graph_listing(run, most_rows),
@@ -72,13 +73,12 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
 
 
 def _sweep_section(sweep: Sweep) -> Markup:
-    grid, jobs = verdict_grid(sweep), job_listing(sweep)
     return rendered(
         "sweep.html",
         sweep=sweep,
-        grid=grid,
+        grid=verdict_grid(sweep),
         plotted=sweep_plots(sweep),
-        jobs=jobs,
+        jobs=job_listing(sweep),
         coverage=coverage_of(sweep),
         what_breaks_it=what_breaks_it(sweep),
     )

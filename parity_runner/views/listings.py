@@ -5,7 +5,7 @@ from typing import Any
 
 from ..verdicts import VERDICTS
 from ..wording import module_name, source_line
-from .run import Row, Run, rows_of
+from .run import Row, Run
 from .run_summary import culprit_with_error
 from .sweep import Sweep
 
@@ -107,7 +107,7 @@ def graph_listing(run: Run, most_rows: int | None) -> Listing:
             source_line(node["source"]),
             node["next_nodes"],
         ]
-        for node in rows_of(run.graph_table.slice(0, most_rows))
+        for node in run.graph_table.slice(0, most_rows).to_pylist()
     ]
     return {"columns": columns, "rows": rows}
 

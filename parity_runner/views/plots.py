@@ -82,7 +82,7 @@ def _plots_against(sweep: Sweep, key: str, title: str, jobs: dict[int, int]) -> 
                 style = styles[sweep.label(job, coloured_by)]
                 value = number(row[column]) if isinstance(row[column], float) else row[column]
                 tooltip = f"{sweep.labels[job]}\n{row['verdict']}, {value}"
-                point = Point(jobs[job], _height(row[column]), style, tooltip, f"#job-{job}")
+                point = Point(jobs[job], height_of(row[column]), style, tooltip, f"#job-{job}")
                 lines[sweep.settings(job, others)].append(point)
         points = [point for line in lines.values() for point in line]
         if not points:
@@ -111,7 +111,8 @@ def _tensor_height(row: Row) -> float:
     return math.inf if share is None else share
 
 
-def _height(value: float) -> float:
+def height_of(value: float) -> float:
+    """A NaN is drawn at the very top."""
     return math.inf if math.isnan(value) else value
 
 

@@ -61,7 +61,7 @@ class Run:
 
     def tensors(self) -> list[Row]:
         """In the order of computation. Not cached: a sweep's rows would not fit in memory as dicts."""
-        return sorted(rows_of(self.tensor_table), key=lambda row: (row["order"] is None, row["order"]))
+        return sorted(self.tensor_table.to_pylist(), key=lambda row: (row["order"] is None, row["order"]))
 
 
 def runs_of(tables: Tables) -> list[Run]:
@@ -80,13 +80,8 @@ def _run_rows(runs: pa.Table) -> list[Row]:
     starts = [start for chunk in runs["started_at"].chunks for start in chunk.view(pa.int64()).to_pylist()]
     return [
         {**row, "started_at": None if start is None else datetime.fromtimestamp(start / 1000, UTC)}
-        for row, start in zip(rows_of(runs.drop_columns("started_at")), starts, strict=True)
+        for row, start in zip(runs.drop_columns("started_at").to_pylist(), starts, strict=True)
     ]
-
-
-def rows_of(table: pa.Table) -> list[Row]:
-    columns = table.to_pydict()
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 def _split_by_run(table: pa.Table) -> dict[str, pa.Table]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ..verdicts import PASSES
 from ..wording import number
 from .charts import Axis, Point, chart, count_axis, error_axis, linear_axis
-from .plots import Plot
-from .run import Row, Run, rows_of
+from .plots import Plot, height_of
+from .run import Row, Run
 
 
 class _Series(NamedTuple):
@@ -32,7 +32,7 @@ _DISTANCES = (
 
 
 def step_plots(run: Run, most_points: int) -> StepPlots | None:
-    steps = rows_of(run.step_table)
+    steps = run.step_table.to_pylist()
     if len(steps) < 2:
         return None
     stride, marked = math.ceil(len(steps) / most_points), run.row["culprit_step"]
@@ -61,8 +61,6 @@ def _line(series: _Series, steps: list[Row], marked: int | None) -> list[Point]:
         value, is_own = row[series.column], series.name == "candidate"
         tooltip = f"step {row['step']:,}, {row['verdict']}\n{series.name}: {number(value)}"
         label = row["verdict"] if is_own and row["step"] == marked and row["verdict"] not in PASSES else ""
-        return Point(
-            row["step"], math.inf if math.isnan(value) else value, series.style, tooltip, label=label
-        )
+        return Point(row["step"], height_of(value), series.style, tooltip, label=label)
 
     return [point(row) for row in steps if row[series.column] is not None]
