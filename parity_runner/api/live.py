@@ -1,12 +1,10 @@
 """Working on a caller's own objects without leaving a mark on them."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 
 from ..worker.base import compat, nest
@@ -18,6 +16,7 @@ from ..worker.protocol.errors import SetupError
 from ..worker.protocol.formats import AS_BUILT
 from ..worker.step.subclasses import refuse_sharded
 from .copying import copies_with_closures
+from .random_state import RandomState
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -60,31 +59,27 @@ def run_eagerly_once(module: torch.nn.Module, inputs: Any) -> None:
 
 @contextlib.contextmanager
 def callers_state_kept() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(()), torch.inference_mode(False), contextlib.ExitStack() as stack:
-            for kind in compat.seeded_device_types():
-                _keep_state_of(kind, stack)
-            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
-                stack.enter_context(torch.autocast(device, enabled=False))
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with torch.inference_mode(False), contextlib.ExitStack() as stack:
+        stack.callback(RandomState(torch.device("cpu")).restore)
+        for kind in compat.seeded_device_types():
+            _keep_state_of(kind, stack)
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def _keep_state_of(kind: str, stack: contextlib.ExitStack) -> None:
     backend: Any = getattr(torch, kind, None)
     if not (hasattr(backend, "get_rng_state") and backend.is_available()):
         return
-    states = [backend.get_rng_state(index) for index in range(backend.device_count())]
+    state = RandomState(torch.device(kind), only_torch=True)
     # Setting a GPU's generator, even to the state that it has, makes cuDNN's RNNs start other dropout masks.
     # Setting a second generator over the same state does not. Some backends have no such thing.
     with contextlib.suppress(AttributeError, RuntimeError):
         aliases = tuple(generator.graphsafe_get_state() for generator in backend.default_generators)
         stack.enter_context(patch.object(backend, "default_generators", aliases))
-    for index, state in enumerate(states):
-        stack.callback(backend.set_rng_state, state, index)
+    stack.callback(state.restore)
+    for index in range(backend.device_count()):
         graphs = compat.cuda_graphs_on(torch.device(kind, index))
         stack.enter_context(compat.guarding_outputs_of(graphs, SetupError(_GRAPHS_IN_USE)))
     if hasattr(backend, "set_device"):

@@ -13,7 +13,7 @@ import torch
 
 from ...worker.base import compat, nest
 from .entry import CALL, GIVEN, Entry, Name
-from .excerpt import Excerpt, takes_gradients
+from .excerpt import Excerpt
 from .finite import are_equal
 from .module_state import ModuleState
 from .program import Attribute, Line, Op, Part, Program, Script
@@ -81,8 +81,8 @@ class Assembly:
             for name in (name for name in entry.outputs if isinstance(name, str)):
                 label = f"{name} of {module}" + (f", call {counts[module]}" if counts[module] > 1 else "")
                 self._script.results[label] = self._number_of(entry, name)
-                values = entry.intact(name)
-                self.results.update({} if values is None else {label: values})
+                if (values := entry.intact(name)) is not None:
+                    self.results[label] = values
 
     def _placed(self, entry: Entry) -> tuple[Entry, Op]:
         assert entry.op
@@ -117,13 +117,13 @@ class Assembly:
 
         def conditions(position: int) -> Any:
             entry, op = ops[position]
-            stands_alone = entry.states or takes_gradients(entry) or op.random
+            stands_alone = entry.states or entry.takes_gradients or op.random
             return position if stands_alone else (op.source, op.grad_enabled, op.autocast)
 
         for _, group in itertools.groupby(range(len(ops)), conditions):
             positions = list(group)
             entry, first = ops[positions[0]]
-            if entry.kind == CALL or entry.states or takes_gradients(entry):
+            if entry.kind == CALL or entry.states or entry.takes_gradients:
                 self._script.steps.append(first)
                 continue
             name = os.path.basename(first.source or "the loop")

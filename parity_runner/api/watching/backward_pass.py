@@ -10,7 +10,7 @@ import torch
 
 from ...worker.base import compat
 from .entry import CALL, GIVEN, Use
-from .excerpt import Excerpt, takes_gradients
+from .excerpt import Excerpt
 from .tape import UNSEEN, Tape
 
 # A node and which of its results; the node that gets it, and as which of its gradients
@@ -20,12 +20,13 @@ Edge = tuple[Any, int, Any, int]
 _GO_BETWEENS = ("AccumulateGrad", "CheckpointFunctionBackward", "_DDPSinkBackward")
 
 
-class BackwardPass:
+class BackwardPass(contextlib.ExitStack):
     """A context around it. It only reads: each hook leaves the gradients as they are."""
 
     def __init__(self, tape: Tape, model: torch.nn.Module, tensors: Any, seeds: Any, only: Any) -> None:
         """`only` are the leaves that it is confined to, if any."""
-        self._tape, self._undo, self._only = tape, contextlib.ExitStack(), _as_list(only)
+        super().__init__()
+        self._tape, self._only = tape, _as_list(only)
         self.losses = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
         self.excerpt, self.is_thorough = Excerpt(model), tape.is_thorough
         self.seeding = Excerpt(model)  # the code that made the gradients which it starts from
@@ -53,24 +54,18 @@ class BackwardPass:
         if self.obstacles or tape.is_thorough:
             self._account_for(list(_edges_behind(self.losses, oldest)))
 
-    def __enter__(self) -> "BackwardPass":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._undo.close()
-
     def scales(self) -> set[float]:
         """For each way from the loss to a call or a weight, the factor that scalers have put on it."""
         found, seen = set(), set()
         pending = [(use, 1.0) for name, use in self.excerpt.roots.items() if name.startswith("loss")]
         while pending:
             use, factor = pending.pop()
-            entry = use.writer or use.entry
+            entry = use.makers[-1]
             if use.has_graph and (entry, factor) not in seen:
                 seen.add((entry, factor))
                 if (
                     entry.kind in (CALL, GIVEN)
-                    or takes_gradients(entry)
+                    or entry.takes_gradients
                     or not any(each.has_graph for each in entry.inputs.values())
                 ):
                     found.add(factor)
@@ -89,7 +84,7 @@ class BackwardPass:
 
     def _account_for(self, edges: list[Edge]) -> None:
         """Every node of the graph must be some entry's, and calls behind any other are still checked."""
-        if not self.obstacles and not any(map(takes_gradients, self.excerpt.entries)):
+        if not self.obstacles and not any(entry.takes_gradients for entry in self.excerpt.entries):
             owned = self._owned()
             stranger = next((node for node, *_ in edges if not _is_accounted_for(node, owned)), None)
             if stranger is not None:
@@ -99,7 +94,7 @@ class BackwardPass:
         in_graph = [target.variable for _, _, target, _ in edges if hasattr(target, "variable")]
         self.leaves = list(dict.fromkeys([*self.excerpt.leaves, *in_graph])) if self._tape.is_thorough else []
         for leaf in self.leaves:
-            self._undo.callback(leaf.register_hook(functools.partial(_add, self.gradients, leaf)).remove)
+            self.callback(leaf.register_hook(functools.partial(_add, self.gradients, leaf)).remove)
 
     def _owned(self) -> set[int]:
         return {number for entry in self.excerpt.included for number in entry.nodes}
@@ -117,7 +112,7 @@ class BackwardPass:
             for node, position in users[output]:
                 if compat.node_number(node) not in owned:
                     self.excerpt.add(name, output)
-                    self._undo.callback(node.register_hook(functools.partial(take, name, position)).remove)
+                    self.callback(node.register_hook(functools.partial(take, name, position)).remove)
 
 
 def _is_accounted_for(node: Any, owned: set[int]) -> bool:

@@ -63,7 +63,7 @@ class Calls:
         if not is_one_entry:
             return run()
         output, entry = self._interception.call(module, run, function, arguments)
-        if entry and self.is_own(module) and entry.op and entry.op.grad_enabled:
+        if entry and self.is_own(module) and entry.has_grad_enabled:
             with steps.own_work():
                 if steps.number in steps.choice.steps:
                     steps.awaited[entry] = steps.any_check()

@@ -25,6 +25,11 @@ class Use(NamedTuple):
     has_graph: bool = False
     writer: "Entry | None" = None  # the last to have overwritten its memory
 
+    @property
+    def makers(self) -> list["Entry"]:
+        """The entries that the tensor's values depend on directly, the latest last."""
+        return [self.entry, self.writer] if self.writer else [self.entry]
+
 
 @dataclass(eq=False)
 class Entry:
@@ -58,6 +63,27 @@ class Entry:
         return self.op is not None and takes_values(self.op.function, self.op.arguments)
 
     @property
+    def has_grad_enabled(self) -> bool:
+        return self.op is not None and self.op.grad_enabled
+
+    @property
+    def takes_gradients(self) -> bool:
+        return self.op is not None and self.op.function is torch.autograd.grad
+
+    @property
+    def is_forward_only(self) -> bool:
+        """Whether it is a model or a kernel that no gradient passes through, such as a teacher's call."""
+        if self.is_kernel:
+            return not (self.has_grad_enabled and any(use.has_graph for use in self.inputs.values()))
+        if self.kind != CALL or self.op is None or not self.weights:
+            return False
+        return not (self.has_grad_enabled and any(any(state.trained.values()) for state in self.states))
+
+    @property
+    def latest_forward_only(self) -> "Entry | None":
+        return self if self.is_forward_only else self.forward_only
+
+    @property
     def callee(self) -> Any:
         return self.states[0].module if self.states else self.op and self.op.function
 
@@ -80,14 +106,3 @@ class Entry:
 def takes_values(function: Any, arguments: Any) -> bool:
     """Whether it is `.data` or `.detach()`, through which a weight may be overwritten."""
     return (function is getattr and "data" in arguments[0][1:]) or getattr(function, "name", None) == "detach"
-
-
-def is_forward_only(entry: Entry) -> bool:
-    """Whether it is a model or a kernel that no gradient passes through."""
-    if entry.is_kernel:
-        return not (
-            entry.op and entry.op.grad_enabled and any(use.has_graph for use in entry.inputs.values())
-        )
-    if entry.kind != CALL or entry.op is None or not entry.weights:
-        return False
-    return not (entry.op.grad_enabled and any(any(state.trained.values()) for state in entry.states))

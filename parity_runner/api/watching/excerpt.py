@@ -7,11 +7,12 @@ import torch
 
 from ...wording import source_line
 from ...worker.base.tensors import dense
+from ..random_state import RandomState
 from .entry import CALL, Entry, Name, Use
 from .holders import named_by
 from .module_state import ModuleState, Weights, as_they_began
 from .outside_state import OutsideState, variables_kept
-from .random_state import RandomState
+from .program import Op
 
 _MIXED_WEIGHTS = (
     "One loss uses the same weights from before and after an update, which a check cannot repeat."
@@ -37,8 +38,9 @@ class Excerpt:
 
     def add(self, name: str, use: Use, values: torch.Tensor | None = None) -> None:
         self.roots[name] = use
-        self.results.update({} if values is None else {name: values})
-        for entry in filter(None, (use.entry, use.writer)):
+        if values is not None:
+            self.results[name] = values
+        for entry in use.makers:
             self._take(entry, use.has_graph)
 
     def _take(self, first: Entry, needs_graph: bool) -> None:
@@ -53,22 +55,15 @@ class Excerpt:
                 continue
             if entry.behind and entry.behind not in self.roots.values():
                 self.add(f"leaf {len(self.roots)}", entry.behind, entry.values)
-            needs_graph |= takes_gradients(entry)
+            needs_graph |= entry.takes_gradients
             for use in entry.inputs.values():
-                pending += [(each, needs_graph and use.has_graph) for each in (use.entry, use.writer) if each]
+                pending += [(each, needs_graph and use.has_graph) for each in use.makers]
 
     def _leave_out(self, entry: Entry) -> bool:
-        outputs = {name: entry.intact(name) for name in entry.outputs}
-        if (
-            entry.kind != CALL
-            or entry.writes
-            or entry is self._whole
-            or any(t is None for t in outputs.values())
-        ):
+        intact = {name: tensor for name in entry.outputs if (tensor := entry.intact(name)) is not None}
+        if entry.kind != CALL or entry.writes or entry is self._whole or len(intact) < len(entry.outputs):
             return False
-        self.outputs_left_out[entry] = {
-            name: tensor.clone() for name, tensor in outputs.items() if tensor is not None
-        }
+        self.outputs_left_out[entry] = {name: tensor.clone() for name, tensor in intact.items()}
         return True
 
     @property
@@ -78,6 +73,10 @@ class Excerpt:
     @property
     def included(self) -> list[Entry]:
         return sorted(self.entries.keys() - self.outputs_left_out.keys(), key=lambda entry: entry.number)
+
+    @property
+    def ops(self) -> list[Op]:
+        return [entry.op for entry in self.included if entry.op]
 
     @property
     def states(self) -> list[ModuleState]:
@@ -109,7 +108,7 @@ class Excerpt:
     @property
     def scale_of_inner_gradients(self) -> float:
         """Of those that the loop took itself, from a loss that it had scaled."""
-        taken = (use for entry in self.included if takes_gradients(entry) for use in entry.inputs.values())
+        taken = (use for entry in self.included if entry.takes_gradients for use in entry.inputs.values())
         return next((use.entry.scale for use in taken if use.entry.scale), 1.0)
 
     @property
@@ -118,7 +117,7 @@ class Excerpt:
 
     @property
     def autocast(self) -> str | None:
-        return next((entry.op.autocast for entry in self.included if entry.op and entry.op.autocast), None)
+        return next((op.autocast for op in self.ops if op.autocast), None)
 
     def rewind(self) -> None:
         for entry in reversed(self.included):
@@ -129,20 +128,12 @@ class Excerpt:
     def as_it_began(self, leaves: Iterable[torch.Tensor] = ()) -> Iterator[None]:
         """Meanwhile the user's modules are as its calls found them, and afterwards all is as it is now."""
         weights: Weights = {w: old for entry in reversed(self.included) for w, old in entry.weights.items()}
-        ops = [entry.op for entry in self.included if entry.op]
-        generators = [each for op in ops if op.random for each in op.random.generators]
-        present = [RandomState(device, generators) for device in {op.device for op in ops}]
-        try:
-            with as_they_began(self.states, weights, [*self.leaves, *leaves]):
-                functions = [each for entry in self.included for each in entry.functions()]
-                outside = OutsideState(named_by(functions), lambda tensor: dense(tensor).clone())
-                with variables_kept(function for _, function in functions), contextlib.ExitStack() as stack:
-                    stack.callback(outside.restore)
-                    yield
-        finally:
-            for state in present:
-                state.restore()
-
-
-def takes_gradients(entry: Entry) -> bool:
-    return entry.op is not None and entry.op.function is torch.autograd.grad
+        generators = [each for op in self.ops if op.random for each in op.random.generators]
+        with contextlib.ExitStack() as undo:
+            for device in {op.device for op in self.ops}:
+                undo.callback(RandomState(device, generators).restore)
+            undo.enter_context(as_they_began(self.states, weights, [*self.leaves, *leaves]))
+            functions = [each for entry in self.included for each in entry.functions()]
+            undo.enter_context(variables_kept(function for _, function in functions))
+            undo.callback(OutsideState(named_by(functions), lambda tensor: dense(tensor).clone()).restore)
+            yield

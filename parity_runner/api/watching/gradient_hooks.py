@@ -94,20 +94,17 @@ class GradientHooks:
         steps = self._steps
         if not (steps.chosen and steps.interception.records):
             return run()
-        outcome: list[tuple[Any, Exception | None]] = []
 
-        def once() -> bool:
-            if not outcome:
-                try:
-                    outcome.append((run(), None))
-                except Exception as error:
-                    outcome.append((None, error))
-            return outcome[0][1] is None
+        @functools.cache
+        def outcome() -> tuple[Any, Exception | None]:
+            try:
+                return run(), None
+            except Exception as error:
+                return None, error
 
         with steps.own_work():
-            check(steps.chosen.path, once)
-        once()
-        result, error = outcome[0]
+            check(steps.chosen.path, lambda: outcome()[1] is None)
+        result, error = outcome()
         if error:
             raise error
         return result

@@ -58,6 +58,13 @@ class _Gradient:
     def values(self) -> torch.Tensor | None:
         return self.start and self.start.entry.values
 
+    def add_scaling_fault(self, detail: str, op: str, source: str | None) -> None:
+        self.faults.append((Finding("mismatch", "scaled", detail), op, source))
+
+    def divide(self, scale: float) -> None:
+        self.scale = self.scale and self.scale / scale
+        self.total = None if self.total is None else self.total / scale
+
 
 class GradientPath:
     def __init__(
@@ -112,7 +119,7 @@ class GradientPath:
             own = self._gradients[leaf]
             detail = complaint if own.scale in (None, scale) else _TWO_SCALES.format(own.scale, scale)
             if detail and not self.knows_scale:
-                own.faults.append((Finding("mismatch", "scaled", detail), "backward", source_line()))
+                own.add_scaling_fault(detail, "backward", source_line())
             own.scale = scale
             if not is_summed_over_ranks and leaf.grad is not None and are_finite([own.values, added]):
                 self._check_sum(leaf, own, added)
@@ -188,7 +195,7 @@ class GradientPath:
             self._findings.gap(_MAY_ALLOW)
         else:
             detail = f"It was clipped while it was still scaled by {scale:g}. {_UNSCALE_FIRST}"
-            own.faults.append((Finding("mismatch", "scaled", detail), op, source_line()))
+            own.add_scaling_fault(detail, op, source_line())
 
     def unscale(self, run: Callable[[], Any], weights: list[torch.Tensor], scale: float) -> None:
         weights = [weight for weight in weights if weight.grad is not None]
@@ -201,12 +208,8 @@ class GradientPath:
                 self._findings.gradient(
                     weight, _wide(own.values) / scale, _roundings(own.values), "unscale_", source_line()
                 )
-            self._divide(own, scale)
+            own.divide(scale)
             self._follow(weight)
-
-    def _divide(self, own: _Gradient, scale: float) -> None:
-        own.scale = own.scale and own.scale / scale
-        own.total = None if own.total is None else own.total / scale
 
     def before_update(self, weights: list[torch.Tensor], unscales_by: float | None) -> None:
         """A fused optimizer may do the unscaling itself."""
@@ -214,10 +217,9 @@ class GradientPath:
         self._settle(weights)
         for weight, own in ((weight, self._gradients[weight]) for weight in weights):
             self._check_total(weight, own)
-            self._divide(own, unscales_by or 1.0)
+            own.divide(unscales_by or 1.0)
             if not math.isclose(own.scale or 1.0, 1) and not (self.knows_scale and own.is_edited):
-                detail = _STILL_SCALED.format(own.scale)
-                own.faults.append((Finding("mismatch", "scaled", detail), "step", source_line()))
+                own.add_scaling_fault(_STILL_SCALED.format(own.scale), "step", source_line())
             for finding, op, source in own.faults[:1]:
                 self._findings.fault(weight, CLIPPED, "", finding, op, source)
         if unseen := [self._findings.name_of(w) for w in weights if self._gradients[w].is_unseen]:
@@ -245,10 +247,6 @@ class GradientPath:
         ]
         self._weights = {weight: self._tape.follow(weight) for weight in trained}
 
-    def _stop_following_weights(self) -> None:
-        self._tape.forget(self._weights)
-        self._weights = {}
-
     def check_weights(self, is_the_update: bool) -> None:
         """Beside an optimizer, a weight may also be loaded or put back, which is no computation."""
         excerpt, unseen = Excerpt(self._model), []
@@ -259,7 +257,8 @@ class GradientPath:
                     excerpt.add(name, use, weight.detach().clone())
                 else:
                     unseen.append(name)
-        self._stop_following_weights()
+        self._tape.forget(self._weights)
+        self._weights = {}
         if unseen and is_the_update:
             self._findings.gap(_UNSEEN_EDIT.format(some_names(unseen)), "update")
         if excerpt.roots:
@@ -321,9 +320,8 @@ class GradientPath:
             if error > thresholds.GROSS and self.knows_scale:
                 self._findings.gap(_MAY_ALLOW)
             elif error > thresholds.GROSS:
-                entry = excerpt.roots[name].writer or excerpt.roots[name].entry
-                detail = _EDITED.format(own.scale, number(error))
-                own.faults.append((Finding("mismatch", "scaled", detail), "an edit by hand", entry.source))
+                source = excerpt.roots[name].makers[-1].source
+                own.add_scaling_fault(_EDITED.format(own.scale, number(error)), "an edit by hand", source)
 
     def _follow(self, weight: torch.Tensor) -> _Gradient:
         own = self._gradients.setdefault(weight, _Gradient())
@@ -333,9 +331,7 @@ class GradientPath:
 
 
 def _has_computed_numbers(excerpt: Excerpt) -> bool:
-    numbers = (
-        n for entry in excerpt.included if entry.op for _, n in nest.leaves_in(entry.op.arguments, float)
-    )
+    numbers = (n for op in excerpt.ops for _, n in nest.leaves_in(op.arguments, float))
     return not all(map(_is_typed, numbers))
 
 

@@ -7,7 +7,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -34,6 +34,14 @@ _PASSED_THROUGH = ("CheckpointFunction", "_DDPSink")  # torch's own, whose inner
 _ABSENT = object()
 
 
+class _Patch(NamedTuple):
+    """A replacement for the `forward` of a class, which is switched on and off many times in a step."""
+
+    kind: Any
+    original: Any  # _ABSENT if the class inherits its `forward`
+    replacement: Any
+
+
 class Interception(TorchFunctionMode):
     """A module's call is one entry, and inside it the loop runs with nothing of ours in the way."""
 
@@ -48,7 +56,7 @@ class Interception(TorchFunctionMode):
         self.failure: str | None = None  # of our own, while recording
         self.running: Entry | None = None  # a function, if it has called no module just now
         self._is_on = self._is_handling = False
-        self._patches: list[tuple[type, Any, Any]] = []  # a class, and what it had and now has as `forward`
+        self._patches: list[_Patch] = []
         self._thread = threading.get_ident()
 
     # Switching
@@ -94,16 +102,17 @@ class Interception(TorchFunctionMode):
                 self.is_busy = was_busy
             return
         self.listen(False)
-        patches, self._patches = self._patches, [] if unpatches else self._patches
-        _apply(patches if unpatches else [], False)
+        patches, lifted = self._patches, self._patches if unpatches else []
+        self._patches = [] if unpatches else patches
+        _apply(lifted, False)
         try:
             yield
         finally:
-            _apply(patches if unpatches else [], True)
+            _apply(lifted, True)
             self.is_busy, self._patches = was_busy, patches
             self.listen(was_on)
 
-    def _new_patches(self) -> list[tuple[type, Any, Any]]:
+    def _new_patches(self) -> list[_Patch]:
         """`apply` is often bound to a name at import, but it looks `forward` up on every call."""
         functions = subclasses_of(torch.autograd.Function)
         patches = [
@@ -114,13 +123,12 @@ class Interception(TorchFunctionMode):
         for kind in {type(module) for module in self._model.modules()}:
             forward = vars(kind).get("forward")
             if inspect.isfunction(forward) and not kind.__module__.startswith("torch."):
-                patches.append((kind, forward, self._wrapped(forward, kind)))
+                patches.append(_Patch(kind, forward, self._wrapped(forward, kind)))
         return patches
 
-    def _patch_of(self, kind: Any) -> tuple[type, Any, Any]:
+    def _patch_of(self, kind: Any) -> _Patch:
         own = getattr(kind.forward, "before_watch", kind.forward)  # it may inherit one that is patched
-        wrapper = self._wrapped(own, kind)
-        return kind, vars(kind).get("forward", _ABSENT), staticmethod(wrapper)
+        return _Patch(kind, vars(kind).get("forward", _ABSENT), staticmethod(self._wrapped(own, kind)))
 
     def noting_new_functions(self) -> Any:
         """A context in which one that is defined or imported in the midst of a step is patched too."""
@@ -180,14 +188,9 @@ class Interception(TorchFunctionMode):
             if name in ("numpy", "__array__"):
                 self._guarded(self.tape.note_array, operands[0])
             return self._handled(func, args, kwargs)
-        writes = operands and (_WRITES.fullmatch(name) or kwargs.get("inplace"))
-        written = (
-            kwargs.get("out")
-            if isinstance(kwargs.get("out"), torch.Tensor)
-            else operands[0]
-            if writes
-            else None
-        )
+        written = kwargs.get("out")
+        if not isinstance(written, torch.Tensor):
+            written = operands[0] if operands and (_WRITES.fullmatch(name) or kwargs.get("inplace")) else None
         function = function if function is torch.autograd.grad else ByName.of(function)
         self._is_handling = self.is_busy = True
         try:
@@ -256,17 +259,14 @@ class Interception(TorchFunctionMode):
 
     def _function(self, kind: Any, original: Any, args: Any, kwargs: Any) -> Any:
         if not _can_run_again(kind):
-            node, was_inside, self.tape.in_checkpoint = (
-                compat.newest_node_number(),
-                self.tape.in_checkpoint,
-                True,
-            )
+            node, was_inside = compat.newest_node_number(), self.tape.in_checkpoint
+            self.tape.in_checkpoint = True
             try:
                 result = original(*args, **kwargs)
             finally:
                 self.tape.in_checkpoint = was_inside
             with self.paused():
-                self._guarded(self.tape.note_passed_through, node, result)
+                self._guarded(self.tape.note_returned, node, result)
             return result
         has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
         arguments = (args[has_context:], kwargs)
@@ -289,11 +289,11 @@ def _can_run_again(function: type) -> bool:
     return is_the_users(function) or function.__module__.startswith(("torch.distributions.", "torchvision."))
 
 
-def _apply(patches: list[tuple[type, Any, Any]], are_on: bool) -> None:
+def _apply(patches: list[_Patch], are_on: bool) -> None:
     for kind, original, replacement in patches:
         if vars(kind).get("forward", _ABSENT) is not (original if are_on else replacement):
             continue  # the user has patched it since
         if are_on or original is not _ABSENT:
-            kind.forward = replacement if are_on else original  # type: ignore[attr-defined]
+            kind.forward = replacement if are_on else original
         else:
-            del kind.forward  # type: ignore[attr-defined]
+            del kind.forward

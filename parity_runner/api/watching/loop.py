@@ -139,7 +139,7 @@ class Watch:
             self._calls.is_own(state.module) for each in seen.excerpt.entries for state in each.states
         )
         if not is_called and set(seen.leaves or seen.excerpt.leaves).isdisjoint(self._model.parameters()):
-            seen.__exit__()
+            seen.close()
             return None
         if self._steps.chosen:
             self._steps.chosen.path.before_backward(seen)

@@ -51,26 +51,24 @@ def as_they_began(
     """For a while, the user's modules have the state that their earliest call found, and no gradients."""
     trained = {w for state in states for w, is_trained in state.trained.items() if is_trained}
     own = {weight for state in states for weight in state.trained}
-    gradients = {leaf: leaf.grad for leaf in (*own, *leaves) if leaf.is_leaf}
-    flags = {weight: weight.requires_grad for weight in own}
-    present = [Snapshot(each) for each in {each for state in states for each in state.module.modules()}]
+    leaves = {leaf for leaf in (*own, *leaves) if leaf.is_leaf}
     changed = {weight: old for weight, old in weights.items() if not torch.equal(dense(weight), old)}
-    try:
+    with contextlib.ExitStack() as undo:
+        for leaf in leaves:  # put back last, since restoring a snapshot clears its module's gradients
+            undo.callback(setattr, leaf, "grad", leaf.grad)
+        for weight in own:
+            undo.callback(weight.requires_grad_, weight.requires_grad)
+        for module in {each for state in states for each in state.module.modules()}:
+            undo.callback(Snapshot(module).restore)
+
         for state in reversed(states):
             for snapshot in state.snapshots.values():
                 snapshot.restore()
         for weight in own:
             weight.requires_grad_(weight in trained)
-        with holding({weight: weight for weight in changed}, changed), contextlib.ExitStack() as stack:
-            for leaf in gradients:
-                leaf.grad = None
-                # On a copy, these would step the loop's own optimizer.
-                stack.enter_context(patch.dict(compat.accumulation_hooks_of(leaf), clear=True))
-            yield
-    finally:
-        for snapshot in present:
-            snapshot.restore()
-        for weight, flag in flags.items():
-            weight.requires_grad_(flag)
-        for leaf, gradient in gradients.items():
-            leaf.grad = gradient
+        undo.enter_context(holding({weight: weight for weight in changed}, changed))
+        for leaf in leaves:
+            leaf.grad = None
+            # On a copy, these hooks would step the loop's own optimizer.
+            undo.enter_context(patch.dict(compat.accumulation_hooks_of(leaf), clear=True))
+        yield

@@ -17,6 +17,11 @@ from .seen_update import SeenUpdate
 
 State = dict[str, torch.Tensor]  # of one weight, by slot
 
+_NARROWED = (
+    "Since the last update it has come back with fewer digits, from {}. "
+    "`load_state_dict` does that where it casts the state to its weight's dtype."
+)
+
 
 def state_of(optimizer: Any, weight: torch.Tensor) -> State:
     found = nest.tensors_in(optimizer.state.get(weight, {}))
@@ -27,12 +32,17 @@ def check_skipped_update(before: SeenUpdate, optimizer: Any, findings: StepFindi
     """It may set its state up, if the next update then goes as it would have gone without that."""
     after, kind = SeenUpdate(), class_of(optimizer)
     after.keep_start(optimizer, with_gradients=True)
+
+    def report(weight: torch.Tensor, slot: str | None, consequence: str) -> None:
+        finding = Finding("mismatch", "skipped", f"The scaler skipped this update, and {consequence}.")
+        role = STATE_AFTER if slot else AFTER
+        findings.fault(weight, role, slot or "", finding, f"{kind.name}.step", kind.source)
+
     unstepped, skipped = before.in_float64(), after.in_float64()
     pairs = list(zip(weights_of(optimizer), weights_of(unstepped), weights_of(skipped), strict=True))
     for weight, old, new in pairs:
         if _distance(on_cpu(new), on_cpu(old)):
-            finding = Finding("mismatch", "skipped", "The scaler skipped this update, and the weight moved.")
-            findings.fault(weight, AFTER, "", finding, f"{kind.name}.step", kind.source)
+            report(weight, None, "the weight moved")
             return
         if old.grad is not None:
             probe = torch.randn(old.shape, dtype=old.dtype, generator=torch.Generator().manual_seed(0))
@@ -48,16 +58,7 @@ def check_skipped_update(before: SeenUpdate, optimizer: Any, findings: StepFindi
             (s for s in wanted if s in found and _distance(found[s], wanted[s]) > thresholds.SAME_STATE), None
         )
         if slot or _distance(on_cpu(new), on_cpu(old)) > thresholds.SAME_STATE:
-            detail = "The scaler skipped this update, and what it left changes the next one."
-            role = STATE_AFTER if slot else AFTER
-            findings.fault(
-                weight,
-                role,
-                slot or "",
-                Finding("mismatch", "skipped", detail),
-                f"{kind.name}.step",
-                kind.source,
-            )
+            report(weight, slot, "what it left changes the next one")
 
 
 class KeptState:
@@ -78,22 +79,12 @@ class KeptState:
         for weight in weights_of(optimizer):
             now = state_of(optimizer, weight)
             for slot, old in self._states.pop(weight, {}).items():
-                new = now.get(slot)
-                if new is not None and new.shape == old.shape and not _distance(new, old):
+                is_comparable = slot in now and now[slot].shape == old.shape
+                if is_comparable and not _distance(now[slot], old):
                     continue
-                if new is not None and new.shape == old.shape and _has_fewer_digits(new, old):
-                    detail = (
-                        f"Since the last update it has come back with fewer digits, from {dtype_name(old)}. "
-                        "`load_state_dict` does that where it casts the state to its weight's dtype."
-                    )
-                    findings.fault(
-                        weight,
-                        STATE_AFTER,
-                        slot,
-                        Finding("precision_loss", "narrowing", detail),
-                        "between updates",
-                        None,
-                    )
+                if is_comparable and _has_fewer_digits(now[slot], old):
+                    finding = Finding("precision_loss", "narrowing", _NARROWED.format(dtype_name(old)))
+                    findings.fault(weight, STATE_AFTER, slot, finding, "between updates", None)
                 else:
                     replaced.append(f"{findings.name_of(weight)}.{slot}")
         if replaced:

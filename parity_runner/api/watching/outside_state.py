@@ -53,25 +53,14 @@ class OutsideState:
 @contextlib.contextmanager
 def variables_kept(functions: Iterable[Any]) -> Iterator[None]:
     """Those that the functions may rebind with `nonlocal` or `global`, such as a counter."""
-    own = [each for each in functions if isinstance(each, types.FunctionType)]
-    cells = []
-    for cell in (cell for each in own for cell in each.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # the name is not yet bound
-            cells.append((cell, cell.cell_contents))
-    names = [
-        (each.__globals__, name)
-        for each in own
-        for name in each.__code__.co_names
-        if name in each.__globals__
-    ]
-    values = [scope[name] for scope, name in names]
-    try:
+    with contextlib.ExitStack() as undo:
+        for function in {each for each in functions if isinstance(each, types.FunctionType)}:
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # the name is not yet bound
+                    undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+            scope, names = function.__globals__, function.__code__.co_names
+            undo.callback(scope.update, {name: scope[name] for name in names if name in scope})
         yield
-    finally:
-        for cell, value in cells:
-            cell.cell_contents = value
-        for (scope, name), value in zip(names, values, strict=True):
-            scope[name] = value
 
 
 def _is_state(value: Any) -> bool:

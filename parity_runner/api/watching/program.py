@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ...worker.base import nest
+from ..random_state import RandomState
 from .holders import LeftBehind
-from .random_state import RandomState
 
 _OWNERS = {
     "Tensor": torch.Tensor,
@@ -47,9 +47,8 @@ class Op:
     # In a program, where each value has a number
     takes: dict[str, tuple[int, bool]] = field(default_factory=dict)  # and whether with its graph
     gives: dict[Any, int] = field(default_factory=dict)
-    settings: list[tuple[torch.nn.Module, str, Any]] = field(
-        default_factory=list
-    )  # changed since its last call
+    # A module, an attribute and its value, for those that may have changed since the module's first call
+    settings: list[tuple[torch.nn.Module, str, Any]] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)  # weights that other calls train
 
     def run(self, values: dict[int, Any], owner: torch.nn.Module, device: torch.device | None) -> None:
@@ -61,8 +60,7 @@ class Op:
             tensor, has_graph = values[self.takes[name][0]], self.takes[name][1]
             return tensor if has_graph or not tensor.requires_grad else tensor.detach()
 
-        generators = {id(each): each for _, each in nest.leaves_in(self.arguments, torch.Generator)}
-        arguments = copy.deepcopy(self.arguments, generators) if self.copies_arguments else self.arguments
+        arguments = copy_of_arguments(self.arguments) if self.copies_arguments else self.arguments
         arguments = nest.mapped(arguments, lambda name, kept: getattr(owner, kept.name), Attribute)
         (args, kwargs), function = nest.mapped(arguments, operand), self.function
         left_behind = None if all(isinstance(name, str) for name in self.gives) else LeftBehind(function)
@@ -73,6 +71,12 @@ class Op:
             if tensor is None:
                 raise RuntimeError(f"Made again, the call at {self.source} does not give all that it gave.")
             values[number] = tensor if device in (None, tensor.device) else tensor.to(device)
+
+
+def copy_of_arguments(arguments: Any) -> Any:
+    """A deep copy that shares the generators, since those are rewound in place."""
+    generators = {id(each): each for _, each in nest.leaves_in(arguments, torch.Generator)}
+    return copy.deepcopy(arguments, generators)
 
 
 def holds_objects(arguments: Any) -> bool:

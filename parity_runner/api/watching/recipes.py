@@ -14,8 +14,9 @@ import torch
 
 from ...worker.base import compat, nest
 from ...worker.protocol.errors import SetupError
+from .. import random_state
 from ..copying import model_copy
-from . import holders, random_state
+from . import holders
 from . import program as programs
 
 _RECIPE = """sys.path += {folders!r}
@@ -27,9 +28,8 @@ def recipe_of_program(program: torch.nn.Module, output_dir: Path) -> str | None:
     """With the code that runs it, so that the reproducer needs nothing of ours."""
     with contextlib.ExitStack() as stack, contextlib.suppress(SetupError):  # the job will say why not
         duplicate = model_copy(program)
-        for (
-            layer
-        ) in duplicate.children():  # trainers wrap a model for autocast, in ways that refuse to be pickled
+        # Trainers wrap a model's `forward` for autocast, in ways that cannot be pickled.
+        for layer in duplicate.children():
             if isinstance(vars(layer).get("forward"), types.MethodType):
                 del layer.forward
         for module in (holders, nest, programs, random_state):

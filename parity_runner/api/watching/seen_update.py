@@ -1,6 +1,6 @@
 """An optimizer as it was before its step, so that the step can be made again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ class SeenUpdate:
     def keep_start(self, optimizer: Any, with_gradients: bool) -> None:
         """Without `with_gradients`, they are taken as the step leaves them."""
         tables = (each for part in parts_of(optimizer) for each in (*part.param_groups, *part.state.values()))
-        self._originals = list(dict.fromkeys(tensor for table in tables for tensor in _tensors_in(table)))
+        self._originals = list(dict.fromkeys(t for table in tables for _, t in nest.tensors_in(table)))
         if any(map(is_wrapper, self._originals)):
             self.obstacle = (
                 "It holds tensor subclasses, such as quantised state. Watch a step of its plain form."
@@ -59,9 +59,8 @@ class SeenUpdate:
             form = FORMATS.get(dtype_name(dense(tensor) if tensor.is_complex() else tensor))
             wide = torch.complex128 if tensor.is_complex() else torch.float64
             is_widened = form and form.unit <= coarsest and (tensor.dim() or has_scalars)
-            return tensor.cpu().to(
-                wide if is_widened else tensor.dtype, copy=True
-            )  # MPS cannot do both at once
+            # MPS cannot move and cast to float64 in one call.
+            return tensor.cpu().to(wide if is_widened else tensor.dtype, copy=True)
 
         optimizer = self._copy(widened)
         make_plain(optimizer)
@@ -78,17 +77,6 @@ class SeenUpdate:
             if gradient is not None:
                 own.grad = convert(gradient / self._scale if is_scaled else gradient)
         return copy_of(self._start, copies)
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """As `nest.tensors_in`, which is too slow for every step, since it names each."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif type(value) in (dict, list, tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from () if type(item) in nest.PLAIN else _tensors_in(item)
-    else:
-        yield from (tensor for _, tensor in nest.tensors_in(value))
 
 
 def _forms_of(tensors: list[torch.Tensor]) -> list[Any]:

@@ -3,7 +3,6 @@
 An entry is held only by the tensors that came from it, so all that the loop drops is freed.
 """
 
-import copy
 import itertools
 import math
 import weakref
@@ -18,12 +17,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...worker.base import compat, nest
 from ...worker.base.frames import source_line
 from ...worker.base.tensors import is_inexact, is_strided
-from .entry import CALL, FUNCTION, GIVEN, OP, Entry, Name, Use, is_forward_only, takes_values
+from ..random_state import RandomState
+from .entry import CALL, FUNCTION, GIVEN, OP, Entry, Name, Use, takes_values
+from .finite import are_equal
 from .holders import LeftBehind, named_by
 from .module_state import KeptWeights, ModuleState
 from .outside_state import OutsideState
-from .program import Op, holds_objects
-from .random_state import RandomState
+from .program import Op, copy_of_arguments, holds_objects
 
 # A value with an older origin counts as data. A running total would otherwise keep the whole run alive.
 STEPS_KEPT, _CALLS_KEPT = 3, 64
@@ -45,9 +45,7 @@ class _Memory:
 
     @property
     def is_filled_unseen(self) -> bool:
-        has_changed = self.array is not None and not torch.allclose(
-            *self.array, rtol=0, atol=0, equal_nan=True
-        )
+        has_changed = self.array is not None and not are_equal(*self.array)
         return has_changed or (self.is_blank and not self.writer)
 
 
@@ -125,7 +123,7 @@ class Tape:
             for entry in filter(None, (known.entry, known.memory.writer)):
                 if entry.is_of_followed:
                     self._last_taken_from_followed = next(self._numbers)
-                call = entry if is_forward_only(entry) else entry.forward_only
+                call = entry.latest_forward_only
                 if call and call not in self._taken_out[call.callee]:
                     self._taken_out[call.callee].append(call)
 
@@ -175,7 +173,7 @@ class Tape:
     def _recognised(self, tensor: torch.Tensor) -> _Known | None:
         """Where a function returns its very input, autograd hands out a new view of it."""
         known, node = self._known.get(tensor), tensor.grad_fn
-        is_bare = known is None or not (known.entry.op and known.entry.op.grad_enabled)
+        is_bare = known is None or not known.entry.has_grad_enabled
         if is_bare and isinstance(node, torch.autograd.function.BackwardCFunction):
             outputs = dict(self._returned).get(compat.node_number(node), [])
             if returned := outputs[tensor.output_nr] if tensor.output_nr < len(outputs) else None:
@@ -187,7 +185,7 @@ class Tape:
         if compat.version(tensor) != known.version and writer is known.writer:
             return False  # something unseen has overwritten it
         known.version, known.writer = compat.version(tensor), writer
-        if tensor.grad_fn and not writer and not (entry.op and entry.op.grad_enabled):
+        if tensor.grad_fn and not writer and not entry.has_grad_enabled:
             return False  # it left a function that is not ours to follow
         step, calls = min(
             filter(None, (entry.origin, writer.origin if writer else None)), default=(self.step, self._calls)
@@ -220,10 +218,10 @@ class Tape:
         as_values = takes_values(function, arguments)
         taken = {key: self.use_of(t, kind != OP or t is written, as_values) for key, t in uses.items()}
         entry.inputs = {name: taken[id(tensor)] for name, tensor in tensors}
-        earlier = [each for use in taken.values() for each in (use.entry, use.writer) if each]
+        earlier = [each for use in taken.values() for each in use.makers]
         entry.origin = min(filter(None, (each.origin for each in earlier)), default=(self.step, self._calls))
         entry.is_of_followed = kind != CALL and any(each.is_of_followed for each in earlier)
-        behind = (each if is_forward_only(each) else each.forward_only for each in earlier)
+        behind = (each.latest_forward_only for each in earlier)
         entry.forward_only = max(filter(None, behind), key=lambda call: call.number, default=None)
         weights = function.parameters() if isinstance(function, torch.nn.Module) else ()
         device = next(itertools.chain(weights, operands), _STAND_IN).device
@@ -232,7 +230,7 @@ class Tape:
         entry.op = Op(function, template, entry.source, device, compat.autocast_dtype(device))
         entry.op.grad_enabled = torch.is_grad_enabled() or self.in_checkpoint or kind == FUNCTION
         if kind == CALL and self.is_thorough and holds_objects(template):  # the call may add to a cache
-            entry.op.arguments = copy.deepcopy(template, {id(each): each for each in generators})
+            entry.op.arguments = copy_of_arguments(template)
             entry.op.copies_arguments = True
         entry.is_kernel = kind == FUNCTION or is_custom_op(function)
         self._keep_outside(entry)
@@ -313,7 +311,7 @@ class Tape:
             memory.is_blank |= is_blank
             if id(tensor) not in given or entry.writes or (entry.kind == CALL and op.grad_enabled):
                 self._know(tensor, entry, name, memory)
-            if entry.kind == CALL or is_forward_only(entry):
+            if entry.kind == CALL or entry.is_forward_only:
                 entry.outputs[name] = tensor.detach(), compat.version(tensor)
                 op.other_places[name] = others
                 if tensor.grad_fn is not None and compat.node_number(tensor.grad_fn) >= recording.first_node:
@@ -321,13 +319,10 @@ class Tape:
         entry.nodes = range(recording.first_node, compat.newest_node_number() + 1)
         self.after_first_call = self.after_first_call or entry.nodes.stop
         if entry.kind == FUNCTION:
-            self._note_returned(recording.first_node, result, entry)
+            self.note_returned(recording.first_node, result, entry)
 
-    def note_passed_through(self, node: int, result: Any) -> None:
-        """By a function whose inner ops were recorded in its place."""
-        self._note_returned(node, result, None)
-
-    def _note_returned(self, node: int, result: Any, entry: Entry | None) -> None:
+    def note_returned(self, node: int, result: Any, entry: Entry | None = None) -> None:
+        """Keep an autograd.Function's outputs for `_recognised`. A checkpoint has no `entry` of its own."""
         outputs: list[_Known | None] = []
         for position, each in enumerate(result if isinstance(result, tuple) else (result,)):
             known = self._known.get(each) if isinstance(each, torch.Tensor) else None
