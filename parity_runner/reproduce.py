@@ -168,7 +168,10 @@ def write_reproducer(
     summary: TraceSummary,
     differences: FiniteDifferences | None = None,
 ) -> Path:
-    """Write the script beside its tensors. `differences` holds the gradients against those."""
+    """Write the script beside `data`, the file of its tensors.
+
+    With `differences`, the script checks the gradients by finite differences, and not against stored values.
+    """
     side = summary.side
     what = script.op if isinstance(script, OpScript) else f"The {phase} pass of {module or 'the model'}"
     text = script_head(what, data, side)

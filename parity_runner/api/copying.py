@@ -14,12 +14,15 @@ Memo = dict[int, Any]  # as `copy.deepcopy` keeps it: each copy, by the id of it
 
 
 def model_copy(model: torch.nn.Module) -> torch.nn.Module:
-    """On the CPU. Functions that its modules keep still refer to the originals."""
+    """A deep copy on the CPU. Functions that its modules hold still close over the original modules."""
     return _copied(model, {}).cpu()
 
 
 def copies_with_closures(model: torch.nn.Module, loss: Any) -> tuple[torch.nn.Module, Any]:
-    """As `model_copy`, but the loss and those functions use copies too. deepcopy shares functions."""
+    """Copy the model and the loss, and make the closures in both refer to the copies.
+
+    deepcopy shares functions, so `lambda x: self.fc(x)` in a copy would still use the original's weights.
+    """
     memo: Memo = {}
     duplicate = _copied(model, memo)
     for module, name, function in functions_in(duplicate):
@@ -30,6 +33,7 @@ def copies_with_closures(model: torch.nn.Module, loss: Any) -> tuple[torch.nn.Mo
 
 
 def _on_copies(function: Any, memo: Memo) -> Any:
+    """The function, rebound to copies of the modules and trained tensors that it closes over."""
     reach, copies = Reach(function), set(map(id, memo.values()))
     for name, each in reach.found:
         if id(each) in memo or id(each) in copies:
@@ -49,7 +53,7 @@ def _copied(model: torch.nn.Module, memo: Memo, name: str = "") -> torch.nn.Modu
     in_graph = [t for _, t in nest.tensors_in(attributes) if t.grad_fn and id(t) not in memo]
     memo |= {id(t): t.detach().clone() for t in in_graph}
     memo |= {id(value): value for value in attributes if compat.is_op(value)}
-    # torch.func.functional_call puts such tensors in the parameters' places.
+    # torch.func.functional_call puts tensors that are in a graph in the parameters' places.
     memo |= {id(p): torch.nn.Parameter(memo[id(p)]) for p in model.parameters() if p.grad_fn}
     # A model on the meta device may serve `functional_call`. NaNs show if its own weights are read after all.
     memo |= {id(t): _unusable_like(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
@@ -76,6 +80,7 @@ def _unusable_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _why_not(model: torch.nn.Module, name: str, memo: Memo, error: Exception) -> str:
+    """A message that names the innermost attribute on which deepcopy fails."""
     path, value, enclosing = name, model, {id(model): model}
     while step := next(((n, each) for n, each in _parts_of(value) if _refuses(each, memo | enclosing)), None):
         path, value = path + step[0], step[1]

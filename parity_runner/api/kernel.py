@@ -1,4 +1,4 @@
-"""`experiment=kernel`, for a live function or module."""
+"""`assert_kernel`: the sweep of `experiment=kernel`, for a function or module in the caller's process."""
 
 import itertools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Working on a caller's own objects without leaving a mark on them."""
+"""Running on the caller's own modules and tensors, without changing them or the process's state."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -36,6 +36,7 @@ def arguments_of(inputs: Any) -> Arguments:
 def source_of(
     model: torch.nn.Module, arguments: Arguments, loss: Callable[[Any], torch.Tensor] | None
 ) -> Source:
+    """What a side builds its model from: copies of the model and the loss, and the inputs on the CPU."""
     refuse_sharded(model, arguments)
     args, kwargs = nest.mapped(arguments, lambda name, t: t.detach().cpu().requires_grad_(t.requires_grad))
     model, loss = copies_with_closures(model, loss)
@@ -46,7 +47,10 @@ def source_of(
 
 
 def run_eagerly_once(module: torch.nn.Module, inputs: Any) -> None:
-    """A compiled function is not stopped from using a module that was not copied, and an eager one is."""
+    """Raise SetupError if a function uses a module that was not copied.
+
+    Only an eager call detects that, so a function that will be compiled is first called once as it is.
+    """
     duplicate = source_of(module, ((), {}), None).model
     args, kwargs = nest.mapped(arguments_of(inputs), lambda name, tensor: tensor.detach().cpu().clone())
     try:
@@ -59,6 +63,7 @@ def run_eagerly_once(module: torch.nn.Module, inputs: Any) -> None:
 
 @contextlib.contextmanager
 def callers_state_kept() -> Iterator[None]:
+    """Turn off the caller's autocast and inference mode, and restore the random states afterwards."""
     with torch.inference_mode(False), contextlib.ExitStack() as stack:
         stack.callback(RandomState(torch.device("cpu")).restore)
         for kind in compat.seeded_device_types():
@@ -69,6 +74,7 @@ def callers_state_kept() -> Iterator[None]:
 
 
 def _keep_state_of(kind: str, stack: contextlib.ExitStack) -> None:
+    """Have `stack` restore the generators and the current device of one device type, such as "cuda"."""
     backend: Any = getattr(torch, kind, None)
     if not (hasattr(backend, "get_rng_state") and backend.is_available()):
         return
@@ -87,6 +93,7 @@ def _keep_state_of(kind: str, stack: contextlib.ExitStack) -> None:
 
 
 def own_setup(module: torch.nn.Module, arguments: Arguments) -> dict[str, Any]:
+    """The `mode`, `device` and `dtype` that a module and its inputs already have, as config keys."""
     given = [tensor for _, tensor in nest.tensors_in(arguments)]
     tensors = [*module.parameters(), *given]
     setup: dict[str, Any] = {"mode": "train" if module.training else "eval"}
@@ -95,7 +102,8 @@ def own_setup(module: torch.nn.Module, arguments: Arguments) -> dict[str, Any]:
     if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
         setup["dtype"] = floats[0].dtype
     weights, buffers = float_dtypes(module.parameters()), float_dtypes(module.buffers())
-    if isinstance(module, FunctionModule):  # its constants are as its author wants them beside these inputs
+    # A function without weights may close over constants, whose dtypes its author chose to suit the inputs.
+    if isinstance(module, FunctionModule):
         weights = weights or (float_dtypes(given) if buffers else set())
     # Buffers of another dtype count too, unless the inputs have to be cast to the weights' dtype anyway.
     if len(weights) > 1 or (weights and buffers - weights and float_dtypes(given) <= weights):

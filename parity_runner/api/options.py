@@ -54,7 +54,7 @@ def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -
 
 
 def _rename_of(model: Any) -> dict[str, Any]:
-    """The other keys of `reference.model` say how to build a model, and a live one is built already."""
+    """Take `rename` from `reference.model`. Its other keys build a model, and a live one is built already."""
     if not isinstance(model, dict) or set(model) - {"rename"}:
         raise ConfigError(
             'reference.model takes only {"rename": {...}} here. Give the model itself as reference_model.'
@@ -63,6 +63,7 @@ def _rename_of(model: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any, key: str = "") -> Any:
+    """The value as OmegaConf takes it: a preset's name becomes its keys, and torch's objects become text."""
     if isinstance(value, str) and key in ("determinism", "tolerance", "optimizer"):
         presets = {path.stem: path for path in (PRESETS / key).glob("*.yaml")}
         if value not in presets:

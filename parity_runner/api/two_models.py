@@ -1,4 +1,4 @@
-"""Pairing the modules of two live models, where functions and a loss close over them."""
+"""Working out `reference.model.rename` for two live models, either of which may be a function."""
 
 from typing import Any
 
@@ -13,14 +13,17 @@ from ..worker.models.functions import FunctionModule
 def names_between(
     ours: torch.nn.Module, theirs: torch.nn.Module, loss: Any, given: dict[str, Any]
 ) -> dict[str, Any]:
-    """The job's `rename`, from the one that the caller gave."""
+    """The job's `rename`: the one that the caller gave or else a guess, adjusted for a loss with weights."""
     _refuse_one_sided_loss(loss, ours, theirs)
     rename = given or _names_of_partners(ours, theirs)
     return rename if with_weights_of(loss, ours)[0] is ours else _under_model(rename)
 
 
 def _names_of_partners(ours: torch.nn.Module, theirs: torch.nn.Module) -> dict[str, Any]:
-    """A function's only module answers to the other side's, whatever the variables are called."""
+    """If a function closes over just one module, pair that with the other side's, whatever its name.
+
+    For `lambda x: fast(x)` against `lambda x: slow(x)`, this gives `{"fast": "slow"}`.
+    """
     own, other = map(_name_of_only_module, (ours, theirs))
     if own is None or other is None or own == other:
         return {}
@@ -38,7 +41,7 @@ def _name_of_only_module(model: torch.nn.Module) -> str | None:
 
 
 def _under_model(rename: dict[str, Any]) -> dict[str, Any]:
-    """Beside a loss's own weights, the model's are named so."""
+    """When the loss has weights of its own, the model is wrapped, and its names begin with `model.`."""
     return {
         f"model.{own}": f"model.{other}" if isinstance(other, str) else [f"model.{part}" for part in other]
         for own, other in rename.items()

@@ -1,4 +1,7 @@
-"""A digest of all that is known to decide a job's result before it runs. What it imports is known later."""
+"""A digest of a job's config, code, data and environment, by which `resume` finds an unchanged job.
+
+The files that a job imports are known only after it has run. `imported_files.py` covers those.
+"""
 
 import dataclasses
 import functools
@@ -88,7 +91,7 @@ def _contents(files: Iterable[Path]) -> str:
 
 
 def _stamps(path: str | None) -> list[tuple[str, int, int]]:
-    """Sizes and times, for what may be too large to read. A name that is not a path has none."""
+    """Each file's size and time, for files too large to hash. Empty for a name that is not a path."""
     if path is None or not Path(path).is_absolute():
         return []
     root = Path(path)

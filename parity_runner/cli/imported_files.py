@@ -14,7 +14,7 @@ FOLDER = "imported"
 
 
 def store(stamps: Stamps | None, folder: Path, run_id: str) -> None:
-    """A job that has no list is only run again, so a failed write is no error."""
+    """Write the list. A failed write is no error: `resume` just runs a job without a list again."""
     shutil.rmtree(folder / FOLDER, ignore_errors=True)
     if stamps is not None:
         with contextlib.suppress(OSError):
@@ -23,7 +23,7 @@ def store(stamps: Stamps | None, folder: Path, run_id: str) -> None:
 
 
 def stored(folder: Path, run_id: str) -> bytes | None:
-    """Still packed, as it may have to travel to the machine that runs the job."""
+    """The list, still compressed, as it may have to travel to the machine that runs the job."""
     try:
         return _file(folder, run_id).read_bytes()
     except OSError:
@@ -38,5 +38,5 @@ def are_unchanged(packed: bytes) -> bool:
 
 
 def _file(folder: Path, run_id: str) -> Path:
-    # Named for the run, so that it never speaks for the tables of another that used the folder.
+    # Named for the run, so that it is never taken for the list of another run in the same folder.
     return folder / FOLDER / f"{run_id}.json.gz"

@@ -19,7 +19,7 @@ GROUPS = {
     "reference.optimizer": "optimizer@reference.optimizer",
     "reference.determinism": "determinism@reference.determinism",
 }
-# `reference.model` is null, which has no keys to set. This preset gives it them, and sets none.
+# `reference.model` is null by default, so Hydra cannot set its keys. This empty preset makes it a section.
 BLANK_MODEL = "_blank_"
 
 
@@ -51,9 +51,9 @@ def _keys_of(section: Any, prefix: str = "") -> dict[str, ConfigKey]:
     for name, hint in typing.get_type_hints(section).items():
         optional = type(None) in typing.get_args(hint)
         kind = typing.get_args(hint)[0] if optional else hint
-        keys[prefix + name] = key = ConfigKey(
-            list[str] if typing.get_args(kind) == (str,) else kind, optional
-        )
+        # The schema must run on Python 3.7, and its `List[str]` does not equal `list[str]`.
+        key = ConfigKey(list[str] if typing.get_args(kind) == (str,) else kind, optional)
+        keys[prefix + name] = key
         if dataclasses.is_dataclass(key.type):
             keys |= _keys_of(key.type, f"{prefix}{name}.")
     return keys

@@ -33,7 +33,7 @@ def save(tables: Tables, folder: Path) -> str | None:
 
 
 def conclude(tables: Tables, write_error: str | None) -> int:
-    """The status of the worst verdict among those that fail their job. An unsaved report is no pass."""
+    """The exit status: that of the worst failing job, or else 2 if the report could not be written."""
     verdicts, statuses = tables.runs["verdict"].to_pylist(), tables.runs["exit_status"].to_pylist()
     failing = {verdict: status for verdict, status in zip(verdicts, statuses, strict=True) if status}
     if write_error:

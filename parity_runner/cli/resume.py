@@ -32,7 +32,8 @@ def earlier_sweep(resume: str | None, folder: Path) -> Path | None:
     path = Path(os.path.abspath(os.path.expanduser(resume)))
     if not (path / SWEEP_MARK).exists():
         raise ConfigError(f"resume={resume} is not the folder of a sweep: it has no {SWEEP_MARK}.")
-    # Under a second name, its jobs would be taken over after this sweep had written others in their place.
+    # If the path is a link to this sweep's own folder, say so. Otherwise a job's results might be copied
+    # from there after this sweep had overwritten them.
     return folder if folder.exists() and path.samefile(folder) else path
 
 
@@ -49,7 +50,7 @@ def finished_jobs(sweep: Path) -> dict[str, Finished]:
 
 
 def stored_jobs(sweep: Path) -> Iterator[tuple[Path, Tables]]:
-    """From the jobs' own folders, which a driver that was killed may not have merged."""
+    """Each job's tables, from its own folder: a driver that was killed may not have merged them."""
     for file in sweep.glob("*/**/runs.parquet"):
         try:
             tables = read_tables(file.parent)

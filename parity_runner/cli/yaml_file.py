@@ -63,7 +63,7 @@ def parse(text: str, path: Path, package: str = "") -> dict[str, Any]:
 
 
 def _refuse_no_break_space(text: str, path: Path, start: int, end: int) -> None:
-    """Text pasted from a web page has them. They look like indentation, but YAML reads them as letters."""
+    """Text pasted from a web page has no-break spaces, which YAML reads as letters, not indentation."""
     position = text.find("\N{NO-BREAK SPACE}", start, end)
     if position >= 0:
         raise ConfigError(
@@ -73,7 +73,7 @@ def _refuse_no_break_space(text: str, path: Path, start: int, end: int) -> None:
 
 
 class _Reader:
-    """Walks YAML's nodes with the schema in hand, as YAML's own guesses make `no` false and 2.10 2.1."""
+    """Reads YAML's nodes by the schema's types. YAML's own guesses turn `no` into false and 2.10 into 2.1."""
 
     def __init__(self, package: str) -> None:
         self.package = package
@@ -153,7 +153,7 @@ class _Reader:
             self.settings[name] = value
 
     def _defaults(self, node: yaml.Node) -> None:
-        """The built-in config already has each group, so a choice must be an override, said or not."""
+        """Read a `defaults` list. The built-in config has every group, so each choice becomes an override."""
         entries = self._plain(node, typed=False)
         if not isinstance(entries, list):
             raise ConfigError("defaults must be a list.")
@@ -167,7 +167,7 @@ class _Reader:
                 self.defaults.append(entry)
 
     def _imply_models(self) -> None:
-        """As presets, these give way to a `model=` on the command line."""
+        """Turn `model.name` or `model.path` into a choice of preset, which `model=` can then override."""
         for key in ("model", "reference.model"):
             if key in self.choices or key in self.axes or f"{key}.source" in self.settings:
                 continue

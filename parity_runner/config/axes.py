@@ -7,8 +7,11 @@ Value = TypeVar("Value")
 
 
 def combinations(axes: Mapping[str, Sequence[Value]], one_at_a_time: Collection[str]) -> list[list[Value]]:
-    """Of the axes in `one_at_a_time`, at most one leaves its first value."""
-    jobs: list[tuple[list[Value], bool]] = [([], False)]  # with whether one has left it
+    """Each job's values: the product of the axes, where at most one in `one_at_a_time` is varied.
+
+    With a=[1, 2] and b=[3, 4] both in `one_at_a_time`, the jobs are [1, 3], [1, 4] and [2, 3].
+    """
+    jobs: list[tuple[list[Value], bool]] = [([], False)]  # with whether such an axis is varied already
     for name, values in axes.items():
         is_single = name in one_at_a_time
         jobs = [

@@ -147,7 +147,7 @@ def _check_model(model: Model, key: str) -> None:
 
 
 def _checked_rename(rename: Any) -> dict[str, str | list[str]]:
-    """A child of a Sequential is named by a number, which may have been read as one."""
+    """The map with all names as text. A Sequential's child `0` may have been read as a number."""
     if not isinstance(rename, Mapping):
         raise ConfigError(f"reference.model.rename={rename} is not valid: it must be a map of names.")
     checked: dict[str, str | list[str]] = {}
@@ -163,7 +163,7 @@ def _checked_rename(rename: Any) -> dict[str, str | list[str]]:
 
 
 def _is_weights_file(model: Model) -> bool:
-    """Else it is one of torchvision's names, such as DEFAULT or ResNet18_Weights.IMAGENET1K_V1."""
+    """Whether `weights` is a path, rather than a name such as DEFAULT or ResNet18_Weights.IMAGENET1K_V1."""
     weights = str(model.weights)
     return os.path.exists(weights) or not re.fullmatch(r"(\w+_Weights\.)?\w+", weights)
 
@@ -310,7 +310,7 @@ def _names(key: str, value: Any) -> list[str]:
 
 
 def _variables(key: str, variables: Mapping[Any, Any]) -> dict[str, str]:
-    """One that is null is left out, so that a sweep can try with it and without."""
+    """Environment variables as text. A null one is left unset, so that a sweep can try both ways."""
     for name, value in variables.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
             raise ConfigError(f"{key}.{name} is not valid: a variable's name has letters, digits and _.")

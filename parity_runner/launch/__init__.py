@@ -1,1 +1,1 @@
-"""Starting workers, talking to them, and outliving them."""
+"""Starting worker processes, talking to them, and noticing when they die or hang."""

@@ -19,14 +19,17 @@ class Imported:
         self._awaited.add(log)
 
     def read(self, log: Path) -> None:
-        """Once its worker has ended."""
+        """Read a worker's log, once that worker has ended."""
         with contextlib.suppress(OSError, ValueError):
             if lines := log.read_text().splitlines():
                 self._entries.update(map(tuple, json.loads(f"[{','.join(lines)}]")))
                 self._awaited.discard(log)
 
     def stamps(self) -> Stamps | None:
-        """None unless every worker left a whole log. Code that came and went with the job is its own work."""
+        """The imported files, or None unless every worker left a whole log.
+
+        Files that the job itself created and deleted again, such as generated kernels, are left out.
+        """
         if self._awaited or not self._entries:
             return None
         lasting = {
@@ -40,7 +43,7 @@ _current: ContextVar[Imported | None] = ContextVar("imported", default=None)
 
 @contextlib.contextmanager
 def gathering_imports() -> Iterator[Imported]:
-    """From every worker that is started in the block."""
+    """Gather the imports of every worker that is started in the block."""
     token = _current.set(imported := Imported())
     try:
         yield imported

@@ -134,7 +134,7 @@ def _forks() -> bool:
 
 
 def warm_up(interpreter: Interpreter) -> None:
-    """Have it start importing torch, and return at once."""
+    """Start the interpreter's server, which imports torch in the background."""
     if not _forks():
         return
     server = _servers.pop(interpreter, None)

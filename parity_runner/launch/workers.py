@@ -20,7 +20,8 @@ from .imported import gatherer
 from .server import Process, signal_name
 
 Progress = Callable[[str], None]
-# Given the moves of a pass that is past its timeout: why it will never end, or None if it may.
+# Takes the count of calls and ops in a pass that is past its timeout. Returns why the pass will never end,
+# or None if it may.
 LoopCheck = Callable[[int], str | None]
 
 _POLL_S = 0.25
@@ -52,7 +53,7 @@ class Worker(Protocol):
         return None
 
     def check_loops_with(self, check: LoopCheck | None) -> None:
-        """Only a worker that has a process of its own can be stopped."""
+        """Set the test for endless loops. A side in this process cannot be stopped, and ignores it."""
         return None
 
     def close(self) -> None: ...
@@ -107,7 +108,7 @@ class ProcessWorker(Worker):
         self._loop_check = check
 
     def _positions(self) -> Iterator[dict[str, Any]]:
-        """Where the worker is, from time to time, until it has something to say."""
+        """Yield the worker's journal at intervals until its reply arrives. Raise if it dies or hangs."""
         last_move, moved_at = -1, time.monotonic()
         while not select.select([self._process.channel], [], [], _POLL_S)[0]:
             if self._process.has_ended():
@@ -123,7 +124,7 @@ class ProcessWorker(Worker):
             yield position
 
     def _check_for_a_loop(self, move: int, position: dict[str, Any]) -> None:
-        """Once for each `timeout` that one pass lasts."""
+        """Run the loop check each time that one pass has lasted for another `timeout` seconds."""
         if self._loop_check is None or "pass_began" not in position:
             return
         if position["pass_began"] != self._pass:
@@ -136,7 +137,10 @@ class ProcessWorker(Worker):
             self._pass_checked_at = time.monotonic()
 
     def _patience(self, position: dict[str, Any]) -> float:
-        """The timeout is meant for kernels. Loading a model makes no moves, nor does an unobserved pass."""
+        """How many seconds the journal may stand still.
+
+        `timeout` is meant for one kernel. Loading a model or an unobserved pass writes nothing for longer.
+        """
         least = 0 if "call" in position else _LEAST_PATIENCE_OUTSIDE_A_PASS_S
         return max(self._timeout, 2 * position.get("pass_s", 0), least)
 

@@ -1,4 +1,4 @@
-"""The exit statuses of a sweep that tries one model on many samples."""
+"""In a sweep of one model over many inputs, excuses the jobs whose input could show nothing."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,14 +9,14 @@ from ..verdicts import PASSES
 from .tables import Tables
 
 _NOTHING_TO_SEE = ("unseen", "empty")  # causes of `inconclusive`
-# Outside what the model takes. On the ordinary inputs that is the user's to hear of.
+# Causes that mean that the model does not take this input. They are not excused for the ordinary inputs.
 _UNSUITABLE = ("refused", "shared_nan")
 
 
 def excusing_blind_samples(tables: Tables) -> Tables:
-    """One that left nothing to see, as attention over one token does, passes if another of its dtype did.
+    """Give exit status 0 to such a job, if another with the same model and dtype has passed.
 
-    The first of each model and dtype has the ordinary inputs.
+    Attention over one token is an example. The first job of each model and dtype has the ordinary inputs.
     """
     runs = tables.runs.select(["model", "dtype", "verdict", "cause", "exit_status"]).to_pylist()
     seen = {_group(run) for run in runs if run["verdict"] in PASSES}

@@ -38,6 +38,7 @@ def write_tables(tables: Tables, folder: Path | str) -> None:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
+    """Lock the folder against other writers."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder

@@ -10,7 +10,7 @@ from .sweep import Sweep
 _OF_INPUTS = ("input_scale", "input_layout", "gradient_layout", "batch_size", "check_overwrites")
 _BROKEN, _UNDECIDED, _BLIND = "it is broken by {}", "{} could not be judged", "{} left nothing to see"
 _REFUSED = "both sides refuse {}"
-# By cause. The setting that found them would not say which it is.
+# By cause, since "broken by check_overwrites=true" would not say what was overwritten.
 _OVERWRITES = {
     "overwritten_gradient": "it overwrites its incoming gradient",
     "overwritten_result": "it overwrites an earlier result",
@@ -20,7 +20,7 @@ _MAKES_NANS = "it makes NaNs from finite values with {}"
 
 
 def what_breaks_it(sweep: Sweep) -> str:
-    """Empty for any other sweep."""
+    """For example `In float16, it is broken by input_scale=100.` Empty unless the inputs were swept."""
     keys = [key for key in sweep.keys if key != "dtype"]
     if not set(keys) <= set(_OF_INPUTS) or not set(keys) - {"batch_size"}:
         return ""
@@ -36,7 +36,7 @@ def what_breaks_it(sweep: Sweep) -> str:
 
 
 def _clause(sweep: Sweep, jobs: list[int], keys: list[str]) -> str:
-    """The first job has the ordinary inputs."""
+    """What breaks the model among the jobs of one dtype, the first of which has the ordinary inputs."""
     first = sweep.runs[jobs[0]]
     if first.row["cause"] in _OVERWRITES:
         return "; ".join(_overwrites(first))
@@ -71,7 +71,10 @@ def _overwrites(run: Run) -> list[str]:
 
 
 def _simplest(labels: list[str]) -> list[str]:
-    """Without the combinations that include another, or a layout of all inputs where one's is enough."""
+    """Drop the labels that add nothing to another one.
+
+    `a=1 b=2` goes if `a=1` is there. So does a layout of all inputs, if that of one input (`@name`) is there.
+    """
     of_one = {label.partition("@")[0] for label in labels if "@" in label}
     labels = [label for label in labels if label not in of_one]
     settings = [set(label.split()) for label in labels]

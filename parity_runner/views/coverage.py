@@ -24,7 +24,7 @@ class Coverage(NamedTuple):
     rows: dict[str, dict[str, Cell]]  # by op, then by column
 
     def counts(self) -> dict[str, list[int]]:
-        """Of each state that occurs, by column."""
+        """For each state that occurs, its count in each column."""
         found = Counter((cell.state, column) for row in self.rows.values() for column, cell in row.items())
         counts = {state: [found[state, column] for column in self.columns] for state in STATES}
         return {state: each for state, each in counts.items() if any(each)}
@@ -41,7 +41,7 @@ class Coverage(NamedTuple):
 
 
 def coverage_of(sweep: Sweep) -> Coverage | None:
-    """None for any other sweep."""
+    """None unless the sweep is over torch's ops."""
     if "model.name" not in sweep.keys or any(run.config.get("model.source") != "op" for run in sweep.runs):
         return None
     others = [key for key in sweep.keys if key not in ("model.name", "dtype")]

@@ -160,7 +160,7 @@ def _grown_end_to_end(before: Row, after: Row, growth: float) -> str | None:
 
 
 def _factor(old: float, new: float) -> float:
-    """1 where the old value gives no scale to measure by."""
+    """By how much an error has grown. 1 if the old one is 0 or not finite, and so gives no scale."""
     if not 0 < old < math.inf:
         return 1.0
     return math.inf if math.isnan(new) else new / old

@@ -36,7 +36,7 @@ def run_fragment(tables: Tables) -> str:
 
 
 def page(sweep: Sweep) -> Iterator[str]:
-    """In pieces, so that a large sweep's page is never whole in memory."""
+    """report.html in pieces, so that a large sweep's page is never whole in memory."""
     script = (ASSETS / "report.js").read_text(encoding="utf-8")
     frame = {
         "style": Markup((ASSETS / "report.css").read_text(encoding="utf-8")),
@@ -85,7 +85,7 @@ def _sweep_section(sweep: Sweep) -> Markup:
 
 
 def _packed_runs(sweep: Sweep) -> Iterator[str]:
-    """Compressed, so the browser has nothing to parse or draw until a run is opened."""
+    """Each run's section, compressed, so that the browser parses nothing until that run is opened."""
     for run in sweep.runs:
         section = _run_section(run, max(_FEWEST_ROWS, _SWEEP_ROWS // len(sweep.runs)))
         packed = gzip.compress(section.encode(errors="backslashreplace"), compresslevel=6, mtime=0)

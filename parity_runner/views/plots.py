@@ -57,7 +57,7 @@ def pass_plots(run: Run, tensors: list[Row], most_points: int) -> list[Plot]:
 
 
 def sweep_plots(sweep: Sweep) -> SweepPlots | None:
-    """Against batch size if that varies, or else against the number of micro-batches."""
+    """Plots against the batch size if that varies, or else against the number of micro-batches."""
     for key, title in _SWEPT_SIZES.items():
         given = (run.row.get(key) or run.config.get(key, "") for run in sweep.runs)
         sizes = {job: int(size) for job, size in enumerate(given) if str(size).isdecimal() and int(size)}
@@ -123,7 +123,7 @@ def _culprit_row(run: Run, rows: list[Row]) -> Row | None:
 
 
 def _thinned(rows: list[tuple[int, Row]], most: int, culprit: Row | None) -> list[tuple[int, Row]]:
-    """The worst of each stretch. A sample or a mean would lose the one tensor that matters."""
+    """At most `most` rows: the worst of each stretch. A sample or a mean could lose the one that matters."""
     length = math.ceil(len(rows) / most)
     return [
         max(

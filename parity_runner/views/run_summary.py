@@ -10,7 +10,7 @@ from ..wording import counted, first_few, module_name, number, one_line, printab
 from .run import Row, Run
 from .sides import version_differences
 
-_HARDLY = 100  # times smaller
+_HARDLY = 100  # a fault "hardly shows" end to end if the difference there is this many times smaller
 
 
 class SummaryLine(NamedTuple):
@@ -68,7 +68,7 @@ def long_summary(run: Run) -> str:
 
 
 def _error_lines(run: Run, limits: Limits) -> list[str]:
-    """Unless the summary already quotes it all. A long one keeps its message's first line, and its end."""
+    """The error's text, unless the summary quotes it all. A long one keeps its first line and its end."""
     error = printable(run.row["error"] or "").strip("\n")
     if one_line(error) in one_line(run.summary):
         return []
@@ -86,7 +86,7 @@ def _cut(line: str, limit: int | None) -> str:
 
 
 def culprit_error(run: Run) -> str:
-    """Relative, as the verdict was reached by. A fault such as a crash or a wrong shape has none."""
+    """The first culprit's relative error, as text. Empty for a crash or a wrong shape, which have none."""
     error = run.culprits[0]["error"] if run.verdict in FAULTS and run.culprits else None
     return "" if error is None else f"error {number(error)}"
 

@@ -54,7 +54,7 @@ class Sweep:
         return one_line(f"Sweep{of}{over}")
 
     def figure(self, job: int) -> str:
-        """A fault may hardly show end to end, so one that has a culprit is known by that."""
+        """The number in a job's cell: a fault's relative error, or else the end-to-end difference."""
         run = self.runs[job]
         return culprit_error(run) if run.verdict in FAULTS else number(run.row["max_abs_diff"])
 
@@ -117,7 +117,7 @@ def _value(run: Run, key: str) -> str:
 
 
 def _shortened(values: list[str]) -> list[str]:
-    """Without the folder that the paths among the values share. One path, or the root, is left alone."""
+    """Drop the folder that several paths share: `/a/x.py` and `/a/y.py` become `x.py` and `y.py`."""
     paths = {value for value in values if "/" in value}
     levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
     shared = "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))

@@ -1,4 +1,4 @@
-"""Turning an excerpt into a program, with the inputs that the loop gave it and the results that it got."""
+"""Turning an excerpt of the tape into a `Program`, with the loop's own inputs and results."""
 
 import functools
 import itertools
@@ -22,7 +22,10 @@ MODEL = "(root)"  # the model is one layer among the loop's lines, and has the n
 
 
 class Assembly:
-    """Making one makes the program. It holds the user's own modules, so do that within `as_it_began`."""
+    """Builds `program`, its `inputs`, and the `results` that the loop got for the program's outputs.
+
+    The program holds the user's own modules, so build and use it inside `Excerpt.as_it_began`.
+    """
 
     def __init__(self, excerpt: Excerpt) -> None:
         self._entries, self._left_out = excerpt.included, excerpt.outputs_left_out
@@ -45,13 +48,14 @@ class Assembly:
         vars(self.program).update(self._functions)
 
     def _key_of(self, entry: Entry, name: Name) -> Any:
-        """Each use of a leaf has an entry of its own. They are one value, unless the loop changed it."""
+        """What identifies a value. All uses of one leaf are one value, unless the loop changed the leaf."""
         if entry.original is None or entry.values is None:
             return (entry, name) if entry.original is None else entry.original
         uses = (each for each in self._entries if each.original is entry.original)
         return next(each for each in uses if each is entry or are_equal(each.values, entry.values))
 
     def _number_of(self, entry: Entry, name: Name) -> int:
+        """The value's number in the program. A new one is registered as a weight, an input or an output."""
         key = self._key_of(entry, name)
         if key in self._numbers:
             return self._numbers[key]
@@ -68,7 +72,10 @@ class Assembly:
         return number
 
     def _add_outputs_of_calls(self) -> None:
-        """Those that the loop has not overwritten can be held against the copy's."""
+        """Make each call's outputs results of the program, to be compared with the loop's own.
+
+        An output that the loop has since overwritten in place has nothing to be compared with.
+        """
         names = {id(module): name for name, module in self._modules.items()}
         counts: Counter[str] = Counter()
         for entry in (entry for entry in self._entries if entry.outputs):
@@ -85,6 +92,7 @@ class Assembly:
                     self.results[label] = values
 
     def _placed(self, entry: Entry) -> tuple[Entry, Op]:
+        """A copy of the entry's op, which knows the numbers of the values that it takes and gives."""
         assert entry.op
         takes = {
             name: (self._number_of(use.entry, use.name), use.has_graph) for name, use in entry.inputs.items()
@@ -139,7 +147,7 @@ class Assembly:
 
 
 def _named_modules(model: torch.nn.Module, states: list[ModuleState]) -> dict[str, torch.nn.Module]:
-    """The model's by their own names, and others by their class. The first name of a module counts."""
+    """Name the program's modules: parts of the model as the model does, and others by their class."""
     own = {id(module): name for name, module in model.named_modules()}
     called = list(dict.fromkeys(state.module for state in states))
     named: dict[str, torch.nn.Module] = {}
@@ -158,7 +166,7 @@ def _named_modules(model: torch.nn.Module, states: list[ModuleState]) -> dict[st
 def _named_weights(
     model: torch.nn.Module, modules: Mapping[str, torch.nn.Module], entries: list[Entry]
 ) -> tuple[dict[str, torch.Tensor], dict[Any, str]]:
-    """Those that the program holds itself, and the name of each of its weights."""
+    """The weights that the program must hold itself, outside its modules, and the names of all weights."""
     own: dict[Any, str] = {weight: name for name, weight in model.named_parameters()}
     held: dict[str, torch.Tensor] = dict(model.named_parameters(recurse=False)) if MODEL in modules else {}
     names: dict[Any, str] = {weight: name for name, weight in held.items()}

@@ -1,4 +1,4 @@
-"""One backward pass of the loop: the program behind its loss, and the gradients that go in and come out."""
+"""One backward pass of the loop: the code that its loss came from, and the gradients that go in and out."""
 
 import contextlib
 import functools
@@ -13,27 +13,27 @@ from .entry import CALL, GIVEN, Use
 from .excerpt import Excerpt
 from .tape import UNSEEN, Tape
 
-# A node and which of its results; the node that gets it, and as which of its gradients
+# An edge of the backward graph: (node, index among its results, next node, index among that one's inputs)
 Edge = tuple[Any, int, Any, int]
 
-# These hand gradients on as they are, or to code that was recorded in their place.
+# Nodes that need no entry on the tape. They hand gradients on unchanged, or to ops that have entries.
 _GO_BETWEENS = ("AccumulateGrad", "CheckpointFunctionBackward", "_DDPSinkBackward")
 
 
 class BackwardPass(contextlib.ExitStack):
-    """A context around it. It only reads: each hook leaves the gradients as they are."""
+    """A context around the loop's `backward()`. Its hooks read the gradients, and never change them."""
 
     def __init__(self, tape: Tape, model: torch.nn.Module, tensors: Any, seeds: Any, only: Any) -> None:
-        """`only` are the leaves that it is confined to, if any."""
+        """`tensors`, `seeds` and `only` are `backward`'s `tensors`, `grad_tensors` and `inputs`."""
         super().__init__()
         self._tape, self._only = tape, _as_list(only)
         self.losses = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
         self.excerpt, self.is_thorough = Excerpt(model), tape.is_thorough
-        self.seeding = Excerpt(model)  # the code that made the gradients which it starts from
+        self.seeding = Excerpt(model)  # the code that computed `seeds`, if the loop gave any
         self.seeds: dict[str, torch.Tensor] = {}
-        self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # all that it sent to each leaf
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # the sum that this pass sent to each leaf
         self.obstacles: list[str] = []  # sentences on what the excerpt lacks
-        self.leaves: list[torch.Tensor] = []  # if they are watched
+        self.leaves: list[torch.Tensor] = []  # empty unless the tape is thorough
         for number, (root, seed) in enumerate(
             zip(self.losses, _as_list(seeds) or [None] * len(self.losses), strict=False)
         ):
@@ -55,7 +55,10 @@ class BackwardPass(contextlib.ExitStack):
             self._account_for(list(_edges_behind(self.losses, oldest)))
 
     def scales(self) -> set[float]:
-        """For each way from the loss to a call or a weight, the factor that scalers have put on it."""
+        """The GradScaler's factor on each path from the loss back to a call or a weight.
+
+        More than one factor means that only some terms of the loss were scaled.
+        """
         found, seen = set(), set()
         pending = [(use, 1.0) for name, use in self.excerpt.roots.items() if name.startswith("loss")]
         while pending:
@@ -74,7 +77,7 @@ class BackwardPass(contextlib.ExitStack):
         return found or {1.0}
 
     def expected_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
-        """Those that the program must give too. Where the loop gave none, that is zeros."""
+        """The loop's own gradients, which the program must give too. A leaf that got none has zeros."""
         wanted = [leaf for leaf in self.leaves if not self._only or any(leaf is each for each in self._only)]
         known = {
             leaf: self.gradients[leaf] if leaf in self.gradients else torch.zeros_like(leaf)
@@ -83,7 +86,7 @@ class BackwardPass(contextlib.ExitStack):
         return {} if self.obstacles else known
 
     def _account_for(self, edges: list[Edge]) -> None:
-        """Every node of the graph must be some entry's, and calls behind any other are still checked."""
+        """Note an obstacle if a node of the graph belongs to no entry, and hook the leaves."""
         if not self.obstacles and not any(entry.takes_gradients for entry in self.excerpt.entries):
             owned = self._owned()
             stranger = next((node for node, *_ in edges if not _is_accounted_for(node, owned)), None)
@@ -100,6 +103,11 @@ class BackwardPass(contextlib.ExitStack):
         return {number for entry in self.excerpt.included for number in entry.nodes}
 
     def _add_calls_behind_strangers(self, edges: list[Edge]) -> None:
+        """Check a module's call even if its output went into code that was not recorded.
+
+        That output becomes a root of the excerpt, and the gradient that comes back to it becomes its seed.
+        """
+
         def take(name: str, position: int, produced: Any, received: Any) -> None:
             _add(self.seeds, name, produced[position])
 
@@ -127,7 +135,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _edges_behind(roots: list[torch.Tensor], oldest: int) -> Iterator[Edge]:
-    """To save time, it does not look behind a node that is older than the `oldest`."""
+    """Walk the backward graph. To save time, stop at nodes whose number is below `oldest`."""
     found = {root.grad_fn for root in roots if root.grad_fn}
     pending = list(found)
     while pending:

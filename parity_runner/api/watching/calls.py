@@ -1,4 +1,4 @@
-"""The loop's calls of modules: which begin a step, and which go on the tape as one entry."""
+"""Handling the loop's module calls, which may begin a step, and may go on the tape."""
 
 import functools
 from collections.abc import Callable
@@ -17,13 +17,15 @@ class Calls:
     def __init__(self, steps: Steps) -> None:
         self._steps, self._interception = steps, steps.interception
         self._own = set(map(id, steps.model.modules()))
-        self.are_seen = False  # or else the loop uses only `forward`, or the weights themselves
-        self.spoilt: Entry | None = None  # by a NaN, and awaiting its backward pass
+        self.are_seen = False  # stays False if the loop only calls `forward`, or uses the weights directly
+        self.spoilt: Entry | None = None  # a call that gave a NaN, and has had no backward pass yet
 
     def is_own(self, module: torch.nn.Module) -> bool:
+        """Whether the module is the watched model or a part of it, compiled or not."""
         return id(module) in self._own or id(compat.compiled_module_in(module)) in self._own
 
     def call(self, original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `Module.__call__`."""
         is_own, interception = self.is_own(module), self._interception
         if is_own and torch.is_grad_enabled() and not compat.is_in_func_transform():
             self.are_seen = True
@@ -40,6 +42,7 @@ class Calls:
             interception.is_busy = False
 
     def forward(self, module: torch.nn.Module, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Handles `module.forward(x)`, which bypasses `Module.__call__`."""
         if self.is_own(module) and torch.is_grad_enabled():
             self._steps.note_work()
         return self._record(module, run, module, (args, kwargs))
@@ -72,7 +75,7 @@ class Calls:
         return output
 
     def _is_one_entry(self, module: torch.nn.Module, arguments: Any) -> bool:
-        """Or else its own code is recorded as the loop's is, and the modules that it calls one by one."""
+        """Whether to record the call whole. If not, its ops and inner calls are recorded one by one."""
         layers = list(module.modules())
         # A copy of DDP's wrapper would wait for the other ranks, and a lazy layer has nothing to copy yet.
         if isinstance(compat.compiled_module_in(module), DistributedDataParallel) or any(
@@ -83,11 +86,14 @@ class Calls:
             return True
         if any(id(each) in self._own for each in layers):  # a trainer's wrapper
             return False
-        is_model = any(map(compat.own_parameters, layers))  # and no transform of the data
+        is_model = any(map(compat.own_parameters, layers))  # unlike a transform of the data
         return is_model or self._interception.tape.takes_part(t for _, t in nest.tensors_in(arguments))
 
     def check_dropped(self) -> None:
-        """A loop that guards against NaNs skips the backward pass. The weights have not moved since."""
+        """Check a call that gave a NaN and had no backward pass, as in a loop that skips such batches.
+
+        This must come before the next update, while the weights are still those that the call used.
+        """
         call, self.spoilt, steps = self.spoilt, None, self._steps
         if call and steps.seeks_non_finite:
             with steps.own_work():

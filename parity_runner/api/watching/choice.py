@@ -1,4 +1,4 @@
-"""Which steps are checked: those that the user names, or else the first that show something."""
+"""Which steps are checked: those in `at_steps`, or else the first ones that move the weights."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _PATIENCE = 10  # updates in which a critic may train before its generator does
 
 
 class Choice:
-    """By default, it looks for the first update of each optimizer that moves its weights."""
+    """Without `at_steps`, it is *searching* until it has seen each optimizer move its weights once."""
 
     def __init__(self, model: torch.nn.Module, steps: set[int] | None, has_named_optimizer: bool) -> None:
         self._model, self.steps, self.has_named_optimizer = model, steps or set(), has_named_optimizer
@@ -26,7 +26,7 @@ class Choice:
         return self.is_searching or step in self.steps
 
     def would_show_something(self, optimizer: Any) -> bool:
-        """Before its update."""
+        """Whether the coming update has a learning rate, and weights whose update is still unchecked."""
         return _has_a_rate(optimizer) and not self._moved.issuperset(weights_of(optimizer))
 
     def note_update(self, optimizer: Any, has_shown_something: bool) -> None:
@@ -39,5 +39,5 @@ class Choice:
 
 
 def _has_a_rate(optimizer: Any) -> bool:
-    """Some optimizers work their rate out for themselves."""
+    """Whether some learning rate is not 0. None counts, as some optimizers work theirs out themselves."""
     return any(group.get("lr") is None or float(group["lr"]) != 0 for group in optimizer.param_groups)

@@ -1,4 +1,4 @@
-"""One thing that a loop did, and the tensors that it took."""
+"""An entry on the tape: one op or call that the loop made, or a tensor that came from elsewhere."""
 
 import functools
 import types
@@ -13,17 +13,18 @@ from .module_state import ModuleState, Weights
 from .outside_state import OutsideState
 from .program import Op
 
-GIVEN, OP, FUNCTION, CALL = "given", "op", "function", "call"  # the kinds of entry
+# The kinds of entry: a tensor that is taken as it is, a torch op, an autograd.Function, and a module's call
+GIVEN, OP, FUNCTION, CALL = "given", "op", "function", "call"
 Name = str | Place  # of an entry's output
 
 
 class Use(NamedTuple):
-    """A tensor, as an entry took it."""
+    """A tensor as an argument: the entry that made it, and which of that entry's outputs it is."""
 
     entry: "Entry"
     name: Name
     has_graph: bool = False
-    writer: "Entry | None" = None  # the last to have overwritten its memory
+    writer: "Entry | None" = None  # the last entry that wrote to the tensor's memory in place
 
     @property
     def makers(self) -> list["Entry"]:
@@ -36,7 +37,7 @@ class Entry:
     kind: str
     number: int
     step: int
-    is_thorough: bool  # its weights were kept, and so it can be made again after an update
+    is_thorough: bool  # its weights were copied, so it can be run again even after an update
     source: str | None = None
     op: Op | None = None
     inputs: dict[str, Use] = field(default_factory=dict)
@@ -44,19 +45,19 @@ class Entry:
     weights: Weights = field(default_factory=dict)
     outputs: dict[Name, tuple[torch.Tensor, int]] = field(default_factory=dict)  # a call's, with versions
     outside: OutsideState | None = None
-    nodes: range = range(0)  # the numbers of those that it added to the backward graph
-    writes: bool = False
-    origin: tuple[int, int] | None = None  # the earliest step and count of calls that it came from
-    forward_only: "Entry | None" = None  # the latest call behind it that no gradient can reach
-    is_of_followed: bool = False  # it came from a gradient or a weight that is followed
+    nodes: range = range(0)  # the sequence numbers of the autograd nodes that it created
+    writes: bool = False  # to one of its arguments, in place
+    origin: tuple[int, int] | None = None  # the step and the count of calls at its oldest ancestor
+    forward_only: "Entry | None" = None  # its latest ancestor that `is_forward_only`
+    is_of_followed: bool = False  # it was computed from a tensor that was given to `Tape.follow`
     is_checked: bool = False
-    is_kernel: bool = False  # a function, or an op that is not torch's own
+    is_kernel: bool = False  # an autograd.Function, or a custom op
     scale: float | None = None  # if a GradScaler made it
-    # Of a given tensor
+    # Only for the kind GIVEN
     values: torch.Tensor | None = None
     original: torch.Tensor | None = None  # if it is a weight, or needs a gradient
-    behind: Use | None = None  # what it was before the loop made it a leaf, whose gradient is then a result
-    obstacle: str | None = None  # why it should not have been taken as given
+    behind: Use | None = None  # for a leaf made as in `y.detach().requires_grad_()`, where `y` came from
+    obstacle: str | None = None  # set if the tensor was computed by code that could not be recorded
 
     @property
     def is_data(self) -> bool:
@@ -88,7 +89,7 @@ class Entry:
         return self.states[0].module if self.states else self.op and self.op.function
 
     def functions(self) -> list[tuple[str, Any]]:
-        """The user's code that runs again with it."""
+        """The user's functions that run when this entry is run again, each with a label."""
         given = (
             nest.leaves_in(self.op.arguments, (types.FunctionType, types.MethodType, functools.partial))
             if self.op
@@ -99,10 +100,11 @@ class Entry:
         return [*given, *own, *(each for state in self.states for each in functions_of(state.module))]
 
     def intact(self, name: Name) -> torch.Tensor | None:
+        """The output of that name, or None if it has been overwritten in place since."""
         tensor, version = self.outputs.get(name, (None, 0))
         return tensor if tensor is not None and compat.version(tensor) == version else None
 
 
 def takes_values(function: Any, arguments: Any) -> bool:
-    """Whether it is `.data` or `.detach()`, through which a weight may be overwritten."""
+    """Whether the op is `.data` or `.detach()`, through which a weight may be overwritten."""
     return (function is getattr and "data" in arguments[0][1:]) or getattr(function, "name", None) == "detach"

@@ -20,7 +20,11 @@ _MIXED_WEIGHTS = (
 
 
 class Excerpt:
-    """A call that no gradient passes through is left out, with its outputs as inputs. It is checked apart."""
+    """The entries that its `roots`, such as a loss, were computed from.
+
+    A call that no gradient passes through, such as a teacher's, is *left out*: its outputs become inputs of
+    the excerpt, and the call is checked separately.
+    """
 
     def __init__(self, model: torch.nn.Module, whole: Entry | None = None) -> None:
         """`whole` is a call that must not be left out."""
@@ -37,6 +41,7 @@ class Excerpt:
         return excerpt
 
     def add(self, name: str, use: Use, values: torch.Tensor | None = None) -> None:
+        """Add a root, and every entry that it came from. `values` is what the loop got for it."""
         self.roots[name] = use
         if values is not None:
             self.results[name] = values
@@ -60,6 +65,7 @@ class Excerpt:
                 pending += [(each, needs_graph and use.has_graph) for each in use.makers]
 
     def _leave_out(self, entry: Entry) -> bool:
+        """Leave a call out if copies of its outputs can stand in for it. Returns whether they can."""
         intact = {name: tensor for name in entry.outputs if (tensor := entry.intact(name)) is not None}
         if entry.kind != CALL or entry.writes or entry is self._whole or len(intact) < len(entry.outputs):
             return False
@@ -84,14 +90,14 @@ class Excerpt:
 
     @property
     def leaves(self) -> list[torch.Tensor]:
-        """All that a backward pass may leave a gradient in."""
+        """The tensors whose `.grad` a backward pass through the excerpt may set."""
         given = (entry.original for entry in self.included if entry.original is not None)
         weights = (weight for state in self.states for weight, trained in state.trained.items() if trained)
         return [each for each in dict.fromkeys([*weights, *given]) if each.is_leaf and each.requires_grad]
 
     @property
     def obstacles(self) -> list[str]:
-        """Sentences on why the program is not all of the loop's code."""
+        """A sentence for each reason why running the excerpt would not repeat what the loop did."""
         found = [
             f"A tensor that is used at {source_line(entry.source)} {entry.obstacle}"
             for entry, needs_graph in self.entries.items()
@@ -107,7 +113,7 @@ class Excerpt:
 
     @property
     def scale_of_inner_gradients(self) -> float:
-        """Of those that the loop took itself, from a loss that it had scaled."""
+        """The scaler's factor in gradients that the loop took with `autograd.grad` from a scaled loss."""
         taken = (use for entry in self.included if entry.takes_gradients for use in entry.inputs.values())
         return next((use.entry.scale for use in taken if use.entry.scale), 1.0)
 
@@ -126,7 +132,7 @@ class Excerpt:
 
     @contextlib.contextmanager
     def as_it_began(self, leaves: Iterable[torch.Tensor] = ()) -> Iterator[None]:
-        """Meanwhile the user's modules are as its calls found them, and afterwards all is as it is now."""
+        """Put the user's modules back as the excerpt's calls found them. On leaving, undo all changes."""
         weights: Weights = {w: old for entry in reversed(self.included) for w, old in entry.weights.items()}
         generators = [each for op in self.ops if op.random for each in op.random.generators]
         with contextlib.ExitStack() as undo:

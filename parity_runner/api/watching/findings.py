@@ -1,4 +1,4 @@
-"""What a step's checks find beside its programs: about its gradients, its optimizer's state and its gaps."""
+"""Collects a step's findings about its gradients, its optimizer's state, and what could not be checked."""
 
 import torch
 

@@ -65,7 +65,7 @@ class GradientHooks:
     def _total_norm(
         self, original: Any, tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any
     ) -> Any:
-        """It stays on the tape, since the loop may go on to clip by hand."""
+        """Unlike clipping, its ops stay on the tape: the loop may use the norm to clip by hand."""
         tensors, steps = _as_list(tensors), self._steps
         total = original(tensors, norm_type, *args, **kwargs)
         if steps.chosen and steps.interception.records:
@@ -90,7 +90,11 @@ class GradientHooks:
     def _checked(
         self, run: Callable[[], Any], check: Callable[[GradientPath, Callable[[], bool]], None]
     ) -> Any:
-        """`check` runs it in the midst of its work. If that work fails, the loop still gets its result."""
+        """Call `run` exactly once, from inside `check` if this step is chosen.
+
+        `check` gets a function that makes the call, and returns whether it succeeded. Even if `check` itself
+        fails, the loop gets the result or the exception of `run`.
+        """
         steps = self._steps
         if not (steps.chosen and steps.interception.records):
             return run()

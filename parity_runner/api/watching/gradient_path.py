@@ -44,15 +44,17 @@ _RANKS = "The sum of the gradients over the ranks was taken as given."
 
 @dataclass
 class _Gradient:
-    start: Use | None = None  # as it was when it was last accounted for
-    tensor: torch.Tensor | None = None  # the tape knows it only while it is held
-    scale: float | None = None  # that it still carries. None if it is empty, or from before this step.
-    total: torch.Tensor | None = None  # of what was added, if its own dtype is narrow
-    # These count only if an optimizer takes it. A GAN leaves gradients in its critic that it then drops.
+    """What is known of one weight's `.grad`."""
+
+    start: Use | None = None  # the tape's copy of it, from when it was last checked
+    tensor: torch.Tensor | None = None  # `.grad` itself, since the tape holds tensors only weakly
+    scale: float | None = None  # the scaler's factor in it. None if it is empty, or from an earlier step.
+    total: torch.Tensor | None = None  # the sum over the batches in float32, if its own dtype is narrow
+    # Reported only if an optimizer uses the gradient. A GAN leaves gradients in its critic, and drops them.
     faults: list[tuple[Finding, str, str | None]] = field(default_factory=list)
     is_edited: bool = False  # by the loop's own code, which may have unscaled it
-    is_unseen: bool = False
-    is_carried: bool = False
+    is_unseen: bool = False  # it was changed by code that is not on the tape
+    is_carried: bool = False  # it had values from before this step
 
     @property
     def values(self) -> torch.Tensor | None:
@@ -67,6 +69,8 @@ class _Gradient:
 
 
 class GradientPath:
+    """Follows each `.grad` through one step, and checks every change to it."""
+
     def __init__(
         self,
         tape: Tape,
@@ -78,11 +82,11 @@ class GradientPath:
         self._gradients: dict[torch.Tensor, _Gradient] = {}
         self._weights: dict[torch.Tensor, Use] = {}  # that the loop may update by hand
         self._seed_scale = 1.0
-        self.knows_scale = False  # the loop has asked for it, and so may allow for it itself
+        self.knows_scale = False  # the loop has called `get_scale()`, and so may allow for the scale itself
 
     @property
     def has_gradients(self) -> bool:
-        """That no update has taken yet."""
+        """Whether a parameter holds a gradient of this step that no update has used yet."""
         return any(
             isinstance(weight, torch.nn.Parameter) and weight.grad is not None for weight in self._gradients
         )
@@ -100,7 +104,7 @@ class GradientPath:
                 self._follow(leaf).is_carried = _has_values(leaf.grad)
 
     def _scale_in(self, excerpt: Excerpt) -> float:
-        """That a gradient has which was computed from others."""
+        """The scaler's factor in the gradients that the excerpt computes from."""
         origins = (
             own.scale for own in self._gradients.values() if own.start and own.start.entry in excerpt.entries
         )
@@ -128,6 +132,7 @@ class GradientPath:
             self._findings.note(_RANKS)
 
     def _check_sum(self, leaf: torch.Tensor, own: _Gradient, added: torch.Tensor) -> None:
+        """Check that the backward pass left the old gradient plus `added` in `.grad`."""
         assert leaf.grad is not None
         true = _wide(added) + (0 if own.values is None else _wide(own.values))
         if compat.accumulation_hooks_of(leaf):
@@ -164,9 +169,10 @@ class GradientPath:
         norm: float | None,
         size: float | None = None,
     ) -> None:
-        """By value, if there is no `norm`. It is held against the formula, and not against torch's code.
+        """Call `run`, which clips the gradients, and compare them with the formula in float64.
 
-        `size` is the norm, where the loop has taken that itself.
+        `norm` is the norm's order, or None for clipping by value. `size` is the total norm, if the loop has
+        computed that itself.
         """
         weights = [weight for weight in weights if weight.grad is not None]
         op = "clip_grad_value_" if norm is None else "clip_grad_norm_"
@@ -212,7 +218,10 @@ class GradientPath:
             self._follow(weight)
 
     def before_update(self, weights: list[torch.Tensor], unscales_by: float | None) -> None:
-        """A fused optimizer may do the unscaling itself."""
+        """Report the faults of the gradients that an optimizer is about to use.
+
+        `unscales_by` is the scale, if the optimizer is a fused one that does the unscaling itself.
+        """
         weights = [weight for weight in weights if weight.grad is not None]
         self._settle(weights)
         for weight, own in ((weight, self._gradients[weight]) for weight in weights):
@@ -229,7 +238,7 @@ class GradientPath:
         self._tape.forget(own.tensor for own in map(self._gradients.pop, weights) if own.tensor is not None)
 
     def _check_total(self, weight: torch.Tensor, own: _Gradient) -> None:
-        """Each addition may be right, and many of them in a narrow dtype still stall."""
+        """Detect a sum over batches that stalls in a narrow dtype, though each addition is right."""
         if own.total is not None and own.values is not None and bool(own.total.any()):
             error = float((_wide(own.values) - own.total).norm() / own.total.norm())
             if math.inf > error > thresholds.STALLED_RMS:
@@ -239,7 +248,7 @@ class GradientPath:
     # What the loop does by hand
 
     def follow_weights(self) -> None:
-        """Once there are gradients to change them by."""
+        """After a backward pass, start recording ops on the weights, such as `w -= lr * w.grad`."""
         trained = [
             weight
             for weight in self._model.parameters()
@@ -248,7 +257,11 @@ class GradientPath:
         self._weights = {weight: self._tape.follow(weight) for weight in trained}
 
     def check_weights(self, is_the_update: bool) -> None:
-        """Beside an optimizer, a weight may also be loaded or put back, which is no computation."""
+        """Check what the loop has done to the weights since `follow_weights`.
+
+        A change that is not on the tape is a gap only if `is_the_update`. A loop that has an optimizer may
+        just have loaded or restored the weight.
+        """
         excerpt, unseen = Excerpt(self._model), []
         for weight, start in self._weights.items():
             if not are_equal(weight, start.entry.values):
@@ -265,7 +278,7 @@ class GradientPath:
             self._check_edits(excerpt)
 
     def _settle(self, wanted: Sequence[torch.Tensor] = ()) -> None:
-        """Account for all that has happened to the gradients since the last look. `wanted` are needed now."""
+        """Check the loop's own edits of the gradients since the last call, and start following `wanted`."""
         excerpt, edited = Excerpt(self._model), []
         for weight in dict.fromkeys([*self._gradients, *wanted]):
             own, now = self._gradients.setdefault(weight, _Gradient()), weight.grad
@@ -293,7 +306,10 @@ class GradientPath:
                 self._follow(weight)
 
     def _check_scaled_edits(self, excerpt: Excerpt, edited: list[torch.Tensor]) -> None:
-        """An edit may come before the unscaling only if the order makes no difference, as for a mean."""
+        """Find edits of scaled gradients that would give another result after unscaling.
+
+        Taking a mean is fine in either order. Clamping or adding noise is not.
+        """
         scales = {
             own.start.entry: own.scale
             for own in self._gradients.values()
@@ -336,7 +352,7 @@ def _has_computed_numbers(excerpt: Excerpt) -> bool:
 
 
 def _is_typed(number: float) -> bool:
-    """A number that someone typed has few digits."""
+    """Whether a number looks like a literal, such as 0.5, rather than a computed value."""
     return math.isclose(float(f"{number:.3g}"), number, rel_tol=1e-12)
 
 

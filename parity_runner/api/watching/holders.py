@@ -1,4 +1,7 @@
-"""Where a call can leave a tensor without returning it, as an auxiliary loss or a hook's feature is left."""
+"""Finding the tensors that a call stores without returning them, such as an auxiliary loss.
+
+A *holder* is a list, dict, deque or object in which the call's code or hooks can store one.
+"""
 
 import contextlib
 import functools
@@ -23,7 +26,7 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
 def functions_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """The code of its layers, and all their hooks."""
+    """Each layer's `forward`, the functions among its attributes, and its hooks, with labels."""
     for path, layer in module.named_modules():
         kept = [
             each for each in vars(layer).values() if isinstance(each, types.FunctionType | functools.partial)
@@ -39,7 +42,7 @@ def functions_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def named_by(functions: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """What they take from their closures and their globals."""
+    """The variables that the functions take from their closures and their globals, with labels."""
     for label, function in functions:
         yield from ((f"{label} {name}", value) for name, value in _variables_of(function))
 
@@ -64,7 +67,7 @@ def _variables_of(function: Any) -> Iterator[tuple[str, Any]]:
 
 
 def holders_among(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Containers, and objects' attributes."""
+    """The containers among the variables and among their attributes, and each one's `__dict__`."""
     for label, value in variables:
         attributes = (
             {} if isinstance(value, types.ModuleType | torch.Tensor) else getattr(value, "__dict__", {})
@@ -86,14 +89,14 @@ def _held_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
             if name not in _OF_EVERY_MODULE and not (
                 isinstance(value, _CONTAINERS) and len(value) > _LONGEST
             ):
-                # A list may have grown since, so a place in it is told by the order of arrival.
+                # Drop a list's index, which differs once the list has grown. `LeftBehind` counts instead.
                 yield from (
                     (f"{label} {name} {path}".rstrip("0123456789"), t) for path, t in nest.tensors_in(value)
                 )
 
 
 class LeftBehind:
-    """Made before a call, it lists the tensors that have appeared in the holders since."""
+    """Create it before a call. `found` then gives the tensors that the call has stored in holders."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module, self._before = module, {id(tensor): tensor for _, tensor in _held_tensors(module)}

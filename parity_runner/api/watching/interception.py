@@ -1,4 +1,4 @@
-"""Getting between the loop and torch, for as long as a tape is wanted."""
+"""Intercepts the loop's ops, `autograd.Function`s and direct calls of `forward`, to put them on the tape."""
 
 import contextlib
 import functools
@@ -43,18 +43,18 @@ class _Patch(NamedTuple):
 
 
 class Interception(TorchFunctionMode):
-    """A module's call is one entry, and inside it the loop runs with nothing of ours in the way."""
+    """A function mode that records ops. It is off inside a module's call, which is a single entry."""
 
     on_forward: Callable[..., Any]  # as (module, run, args, kwargs), for a `forward` that is called directly
-    on_gradients: Callable[[], None]  # that the loop has taken itself
+    on_gradients: Callable[[], None]  # called after the loop has used `autograd.grad`
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.tape, self._model = Tape(), model
         self.is_busy = False  # inside an entry or a backward pass, or in a check
         self.is_engaged = False
-        self.failure: str | None = None  # of our own, while recording
-        self.running: Entry | None = None  # a function, if it has called no module just now
+        self.failure: str | None = None  # an error that our own recording code raised
+        self.running: Entry | None = None  # the autograd.Function that is running, except within its modules
         self._is_on = self._is_handling = False
         self._patches: list[_Patch] = []
         self._thread = threading.get_ident()
@@ -62,7 +62,10 @@ class Interception(TorchFunctionMode):
     # Switching
 
     def engage(self, step: int, is_thorough: bool) -> None:
-        """To be ready for a NaN at any step, it is enough to record the model's calls, and far cheaper."""
+        """Start recording. If `is_thorough`, record every op, and otherwise only the model's calls.
+
+        The calls are enough to explain a NaN, and cheap enough to record at every step.
+        """
         if not self.is_engaged or is_thorough:
             self.tape.generators = [
                 v for _, v in named_by(functions_of(self._model)) if isinstance(v, torch.Generator)
@@ -82,7 +85,10 @@ class Interception(TorchFunctionMode):
             self.tape.clear()
 
     def listen(self, is_on: bool) -> None:
-        """While one of the mode's own ops runs, torch has taken it off the stack, and will put it back."""
+        """Put the mode on torch's stack, or take it off.
+
+        Inside `__torch_function__` this does nothing: torch has popped the mode, and will push it again.
+        """
         if is_on != self._is_on and not self._is_handling and threading.get_ident() == self._thread:
             self._is_on = is_on
             compat.set_function_mode(self, is_on)
@@ -93,7 +99,10 @@ class Interception(TorchFunctionMode):
 
     @contextlib.contextmanager
     def paused(self, unpatches: bool = False) -> Iterator[None]:
-        """A compiler would see our patches, and compile again once they are gone."""
+        """Record nothing in the block. `unpatches` also takes our wrappers off each `forward`.
+
+        That is for compiled code, which would see the wrappers, and compile again once they are gone.
+        """
         was_busy, was_on, self.is_busy = self.is_busy, self._is_on, True
         if not (was_on or self._patches or self.tape.is_thorough):  # as in every step that is not chosen
             try:
@@ -113,7 +122,10 @@ class Interception(TorchFunctionMode):
             self.listen(was_on)
 
     def _new_patches(self) -> list[_Patch]:
-        """`apply` is often bound to a name at import, but it looks `forward` up on every call."""
+        """Wrappers for the `forward` of each autograd.Function, and of the model's own classes.
+
+        Patching `apply` would miss `op = MyFunction.apply`, whereas `forward` is looked up on every call.
+        """
         functions = subclasses_of(torch.autograd.Function)
         patches = [
             self._patch_of(each)
@@ -131,7 +143,7 @@ class Interception(TorchFunctionMode):
         return _Patch(kind, vars(kind).get("forward", _ABSENT), staticmethod(self._wrapped(own, kind)))
 
     def noting_new_functions(self) -> Any:
-        """A context in which one that is defined or imported in the midst of a step is patched too."""
+        """A context that also patches an autograd.Function that is defined in the midst of a step."""
 
         def on_subclass(kind: type, **kwargs: Any) -> None:
             super(torch.autograd.Function, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
@@ -212,7 +224,7 @@ class Interception(TorchFunctionMode):
             self._is_handling = was_handling
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Whatever goes wrong in it must not end the training."""
+        """Run our own recording code. An error in it is noted in `failure`, and training goes on."""
         try:
             return action(*args)
         except Exception as error:
@@ -241,7 +253,7 @@ class Interception(TorchFunctionMode):
 
     @contextlib.contextmanager
     def inner_call(self, module: torch.nn.Module) -> Iterator[None]:
-        """A function may run modules, as a checkpoint of the user's own does."""
+        """Add a module to the running autograd.Function's entry, as for a hand-written checkpoint."""
         running, self.running = self.running, None
         if running:
             self._guarded(self.tape.add_module, running, module)
@@ -285,7 +297,7 @@ class Interception(TorchFunctionMode):
 
 
 def _can_run_again(function: type) -> bool:
-    """Most of torch's own belong to its compilers and collectives."""
+    """Whether a check may call this autograd.Function. Most of torch's serve compilers or collectives."""
     return is_the_users(function) or function.__module__.startswith(("torch.distributions.", "torchvision."))
 
 

@@ -29,7 +29,7 @@ _CLOSURE_AGAIN = "It calls its closure more than once. Compare whole runs in flo
 
 
 class Watch:
-    """Nothing is attached to the model, so the loop may copy, save or compile it as ever."""
+    """What `watch` returns. It patches torch and not the model, which may still be copied or saved."""
 
     def __init__(self, steps: Steps, optimizer: Any) -> None:
         self._steps, self._model, self._optimizer = steps, steps.model, optimizer
@@ -134,7 +134,7 @@ class Watch:
             steps.end(optimizer)
 
     def _before_backward(self, seen: BackwardPass) -> BackwardPass | None:
-        """None for one that has nothing to do with the model."""
+        """Returns `seen`, or None if this backward pass has nothing to do with the watched model."""
         is_called = any(
             self._calls.is_own(state.module) for each in seen.excerpt.entries for state in each.states
         )
@@ -170,7 +170,11 @@ class Watch:
     # Updates
 
     def _is_wanted(self, optimizer: Any) -> bool:
-        """Another's update ends no step, but is part of one if it takes that step's gradients."""
+        """Whether to check this optimizer's update.
+
+        One that holds none of the model's weights, such as a criterion's, is checked if it uses this step's
+        gradients. Its update does not end the step.
+        """
         if self._trains_model(optimizer):
             return True
         check = None if self._interception.is_busy or self._optimizer is not None else self._steps.chosen
@@ -190,7 +194,7 @@ class Watch:
         return is_wanted and not self._is_in_backward
 
     def _scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """A step that the scaler skips is a step all the same."""
+        """Wraps `GradScaler.step`, so that an update that the scaler skips still ends the step."""
         steps, self._has_updated = self._steps, False
         try:
             return original(scaler, optimizer, *args, **kwargs)

@@ -16,7 +16,10 @@ Weights = dict[torch.Tensor, torch.Tensor]  # each one's values, by the paramete
 
 
 class KeptWeights:
-    """A call or its backward pass may change a weight, as a codebook does. Calls share equal copies."""
+    """Copies of the weights at each call. Calls share a copy for as long as the weight is unchanged.
+
+    One copy for each step would not do: a call or its backward pass may change a weight, as a codebook does.
+    """
 
     def __init__(self) -> None:
         self._copies = WeakIdKeyDictionary()

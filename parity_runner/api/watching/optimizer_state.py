@@ -1,4 +1,4 @@
-"""The optimizer's state where no update accounts for it: through a skipped one, and from one to the next."""
+"""Checks that an optimizer's state survives a skipped update, and the time between two updates."""
 
 from typing import Any
 
@@ -29,7 +29,11 @@ def state_of(optimizer: Any, weight: torch.Tensor) -> State:
 
 
 def check_skipped_update(before: SeenUpdate, optimizer: Any, findings: StepFindings) -> None:
-    """It may set its state up, if the next update then goes as it would have gone without that."""
+    """Check that an update that the scaler skipped has had no effect.
+
+    A fused optimizer may still create its state, so the states are not compared directly. Copies from before
+    and after take one more step with the same gradients, and must then agree.
+    """
     after, kind = SeenUpdate(), class_of(optimizer)
     after.keep_start(optimizer, with_gradients=True)
 
@@ -62,7 +66,7 @@ def check_skipped_update(before: SeenUpdate, optimizer: Any, findings: StepFindi
 
 
 class KeptState:
-    """What the checked updates have left, by weight, so a new optimizer that loads it is followed too."""
+    """The state after each checked update. It is kept by weight, so a new optimizer may load it."""
 
     def __init__(self) -> None:
         self._states: dict[torch.Tensor, State] = {}
@@ -74,7 +78,7 @@ class KeptState:
         self._states = {}
 
     def check(self, optimizer: Any, findings: StepFindings) -> None:
-        """Before its next update."""
+        """Before an update, compare the optimizer's state with what the last update left."""
         replaced = []
         for weight in weights_of(optimizer):
             now = state_of(optimizer, weight)
@@ -105,7 +109,7 @@ def _has_fewer_digits(new: torch.Tensor, old: torch.Tensor) -> bool:
 
 
 def _distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
-    """Relative. A NaN is near nothing but another."""
+    """The relative distance. Two NaNs agree, and a NaN on one side only is infinitely far."""
     found, wanted = found.double(), wanted.double()
     apart = (found - wanted)[(found != wanted) & ~(found.isnan() & wanted.isnan())]
     size = float(wanted.nan_to_num(0, 0, 0).norm()) or 1.0

@@ -1,4 +1,7 @@
-"""What a call's code and hooks can change outside their modules. A copy shares all that with the loop."""
+"""State outside a module that its code and hooks can change, such as a global list or generator.
+
+A copy of the module shares that state with the loop, so a check must put it back.
+"""
 
 import contextlib
 import copy
@@ -16,7 +19,7 @@ _LARGEST = 2**24  # elements. A larger tensor is data.
 
 
 class OutsideState:
-    """Made from variables as `holders.named_by` gives them."""
+    """A snapshot of the containers, tensors and generators among variables from `holders.named_by`."""
 
     def __init__(
         self, variables: Iterable[tuple[str, Any]], copy_of: Callable[[torch.Tensor], torch.Tensor]
@@ -31,7 +34,7 @@ class OutsideState:
         self._tensors = [(each, copy_of(each)) for each in values if _is_state(each)]
 
     def rewind(self) -> None:
-        """Its tensors and generators, so that each pass of a copy finds what the loop's call found."""
+        """Reset the tensors and generators, so that each pass of a copy finds what the loop's call found."""
         for rewind in self._rewinders:
             rewind()
         for tensor, values in self._tensors:
@@ -45,6 +48,7 @@ class OutsideState:
                     holder[name] = contents[name]
 
     def restore(self) -> None:
+        """As `rewind`, and also put back the contents of the containers."""
         for holder, contents in self._holders:
             refill(holder, contents)
         self.rewind()
@@ -52,7 +56,7 @@ class OutsideState:
 
 @contextlib.contextmanager
 def variables_kept(functions: Iterable[Any]) -> Iterator[None]:
-    """Those that the functions may rebind with `nonlocal` or `global`, such as a counter."""
+    """On leaving, restore the variables that the functions may rebind with `nonlocal` or `global`."""
     with contextlib.ExitStack() as undo:
         for function in {each for each in functions if isinstance(each, types.FunctionType)}:
             for cell in function.__closure__ or ():

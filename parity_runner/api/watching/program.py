@@ -24,7 +24,10 @@ _OWNERS = {
 
 
 class Attribute:
-    """Stands for a function that the program holds. Only there does a copy close over the copy's modules."""
+    """Stands for a function among an op's arguments, which the program holds under this name.
+
+    When a program is copied, only functions that are its attributes are rebound to the copy's modules.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -41,18 +44,23 @@ class Op:
     autocast: str | None
     grad_enabled: bool = True
     copies_arguments: bool = False
-    random: RandomState | None = None  # as it began, if it may draw
+    random: RandomState | None = None  # the state before it ran, if it may draw random numbers
     random_after: RandomState | None = None
     other_places: dict[Any, list[Any]] = field(default_factory=dict)  # where else each output was left
-    # In a program, where each value has a number
-    takes: dict[str, tuple[int, bool]] = field(default_factory=dict)  # and whether with its graph
+    # The rest is set by `Assembly`, which gives each tensor in a program a number.
+    takes: dict[str, tuple[int, bool]] = field(default_factory=dict)  # the number, and whether it has a graph
     gives: dict[Any, int] = field(default_factory=dict)
     # A module, an attribute and its value, for those that may have changed since the module's first call
     settings: list[tuple[torch.nn.Module, str, Any]] = field(default_factory=list)
-    frozen: list[str] = field(default_factory=list)  # weights that other calls train
+    frozen: list[str] = field(
+        default_factory=list
+    )  # weights that were frozen for this call, but not for others
 
     def run(self, values: dict[int, Any], owner: torch.nn.Module, device: torch.device | None) -> None:
-        """The results go to `device`, whatever the op names: a side keeps all its tensors in one place."""
+        """Run the op on tensors from `values`, and store its results there.
+
+        The results are moved to `device` even if the op names another, since each side has only one.
+        """
 
         def operand(name: str, stand_in: torch.Tensor) -> torch.Tensor:
             if name not in self.takes:  # it lies deep in an object, and was copied with that
@@ -80,6 +88,7 @@ def copy_of_arguments(arguments: Any) -> Any:
 
 
 def holds_objects(arguments: Any) -> bool:
+    """Whether the arguments hold an object that a call may change, such as a key-value cache."""
     items = [item for _, item in nest.items_in(arguments)]
     has_object = any(
         hasattr(each, "__dict__") and not isinstance(each, torch.Tensor | dict | type) and not callable(each)
@@ -89,7 +98,7 @@ def holds_objects(arguments: Any) -> bool:
 
 
 def at_line(source: str | None) -> Callable[..., Any]:
-    """A function that calls another from the user's own line, as tracebacks and culprits then show."""
+    """A function that makes a call as if from `source`, so that tracebacks and culprits name that line."""
 
     def call(function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -101,7 +110,7 @@ def at_line(source: str | None) -> Callable[..., Any]:
 
 
 class ByName:
-    """One of torch's functions, looked up when it is called. A comparison may have replaced it."""
+    """One of torch's functions, looked up at each call, since a comparison may have patched it."""
 
     def __init__(self, owner: str, name: str) -> None:
         self._owner, self.name = owner, name
@@ -155,6 +164,8 @@ class Script:
 
 
 class Program(torch.nn.Module):
+    """A module whose `forward` runs a script: the loop's module calls, and the lines between them."""
+
     def __init__(self, script: Script, modules: dict[str, torch.nn.Module], weights: dict[str, Any]) -> None:
         super().__init__()
         self.script, self.drew_alike = script, True
@@ -199,7 +210,10 @@ class Program(torch.nn.Module):
 def _conditions_of(
     op: Op, device: torch.device, has_autocast: bool, frozen: Sequence[torch.Tensor]
 ) -> Iterator[None]:
-    """A side that runs without autocast, as the reference does, has none for any op."""
+    """Set the module attributes, grad mode, autocast and frozen weights that the loop had for this op.
+
+    A side that runs without autocast, as the reference does, has none for any op.
+    """
     for module, name, value in op.settings:
         if isinstance(value, torch.Tensor):
             getattr(module, name).data.copy_(value)

@@ -1,4 +1,7 @@
-"""Pickles for reproducers, in place of a model file. The script's own classes go in whole."""
+"""Pickles a model or an optimizer's class for a reproducer, since a watched loop has no model file.
+
+cloudpickle stores the classes that the user's script defines by value.
+"""
 
 import contextlib
 import os
@@ -25,7 +28,7 @@ pickled = os.path.join(os.path.dirname(os.path.abspath(__file__)), {file!r})
 
 
 def recipe_of_program(program: torch.nn.Module, output_dir: Path) -> str | None:
-    """With the code that runs it, so that the reproducer needs nothing of ours."""
+    """Pickle the program with the code that runs it, so that its reproducer needs no parity_runner."""
     with contextlib.ExitStack() as stack, contextlib.suppress(SetupError):  # the job will say why not
         duplicate = model_copy(program)
         # Trainers wrap a model's `forward` for autocast, in ways that cannot be pickled.
@@ -44,7 +47,7 @@ def recipe_for(name: str, value: Any, output_dir: Path) -> str | None:
     path = output_dir / "reproducers" / f"{name}.pt"
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        # torch wraps an optimizer's `step` in a function that names these, and one of them is the watch.
+        # torch's wrapper of `step` refers to the global hooks, and pickling ours would pull in the watch.
         with patch.dict(compat.global_step_pre_hooks(), clear=True):
             torch.save(value, path, pickle_module=cloudpickle)
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError):

@@ -18,7 +18,10 @@ class SeenUpdate:
         self._copies: list[torch.Tensor] = []  # used again at each step: new memory costs more than copying
 
     def keep_start(self, optimizer: Any, with_gradients: bool) -> None:
-        """Without `with_gradients`, they are taken as the step leaves them."""
+        """Copy the optimizer's weights and state before its step.
+
+        Without `with_gradients`, the gradients are not copied, and a check reads `.grad` after the step.
+        """
         tables = (each for part in parts_of(optimizer) for each in (*part.param_groups, *part.state.values()))
         self._originals = list(dict.fromkeys(t for table in tables for _, t in nest.tensors_in(table)))
         if any(map(is_wrapper, self._originals)):
@@ -51,7 +54,10 @@ class SeenUpdate:
         return self._copy(lambda tensor: tensor)
 
     def in_float64(self) -> Any:
-        """In its plain form. State that is narrower than every weight is so by design, and stays so."""
+        """A float64 copy of the optimizer as it was, with its fused and foreach paths off.
+
+        State that is narrower than every weight is so by design, and keeps its dtype.
+        """
         units = (FORMATS[dtype_name(dense(w))].unit for w in weights_of(self._start) if is_inexact(w))
         coarsest, has_scalars = max(units, default=0.0), any(not w.dim() for w in weights_of(self._start))
 

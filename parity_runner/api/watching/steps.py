@@ -1,4 +1,4 @@
-"""A loop's steps: where one ends, which have a tape and a check, and the reports that they leave."""
+"""Counts the loop's steps, switches the tape on for those that need it, and collects their reports."""
 
 import contextlib
 import warnings
@@ -42,13 +42,13 @@ class Steps:
         # Calls of a chosen step whose backward pass is yet to come, perhaps after another optimizer's update.
         self.awaited: weakref.WeakKeyDictionary[Entry, StepCheck] = weakref.WeakKeyDictionary()
         self._had_backward = self._had_gradients = False
-        self._has_one_optimizer: bool | None = None  # that trains all of the model
+        self._has_one_optimizer: bool | None = None  # whether one optimizer trains all of the model
         self._weights_sample: list[torch.Tensor] = []
-        self._idle: StepCheck | None = None  # the default's first, if its update moved nothing
+        self._idle: StepCheck | None = None  # step 1's check, if it was chosen by default and moved no weight
 
     @property
     def chosen(self) -> StepCheck | None:
-        """The check of this step, unless it has none, or only for its NaNs."""
+        """This step's check if the step was chosen. None if it is unchecked, or checked only for a NaN."""
         return self.check if self.check and self.check.is_chosen else None
 
     def any_check(self) -> StepCheck:
@@ -60,7 +60,7 @@ class Steps:
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
-        """Whatever goes wrong in it must not end the training, nor let the step pass."""
+        """A context for checking. An error in it becomes a warning and a gap, and training goes on."""
         try:
             with self.interception.paused(unpatches=True):  # a reproducer pickles the user's classes
                 yield
@@ -110,7 +110,11 @@ class Steps:
         self.set_tape()
 
     def set_tape(self) -> None:
-        """With several optimizers, a step may use what the steps just before it have computed."""
+        """Decide how much to record from here on.
+
+        With several optimizers, as in a GAN, a step may use tensors from the steps just before it. So the
+        steps that lead up to a chosen one are recorded in full too.
+        """
         step = self.number + self.has_ended
         is_thorough = self.choice.includes(step) or bool(self.chosen and not self.has_ended)
         if not (is_thorough or self._has_one_optimizer):
@@ -124,7 +128,7 @@ class Steps:
             self.interception.disengage()
 
     def _was_updated(self) -> bool:
-        """Where no optimizer tells: whether the weights moved, or the gradients were cleared."""
+        """For a loop without an optimizer: whether the weights have moved, or the gradients were cleared."""
         sample = self._sample_weights()
         with self.interception.paused():
             has_moved = not all(map(torch.equal, sample, self._weights_sample))
@@ -143,6 +147,7 @@ class Steps:
             return [p.detach().reshape(-1)[:1024].clone() for p in spread]
 
     def _end_by_hand(self) -> None:
+        """End a step of a loop that updates its weights itself, without an optimizer."""
         if self.chosen and self._had_backward and not self.knows_optimizer:
             self.choice.is_searching = False
             with self.own_work():
@@ -150,7 +155,7 @@ class Steps:
                 self.publish(self.chosen)
 
     def finish(self) -> None:
-        """Once the loop is over."""
+        """Complete the reports once the loop is over."""
         self._end_by_hand()
         if self._idle and not (self._idle.has_fault or self._idle.has_non_finite):
             with self.own_work():
@@ -179,6 +184,7 @@ class Steps:
         self.publish(check)
 
     def _drop_idle(self, but: StepCheck) -> None:
+        """Drop the passing report of a first step that moved nothing, now that a later one says more."""
         idle, self._idle = self._idle, None
         if idle and idle is not but and idle.step in self.reports and self.reports[idle.step].passed:
             del self.reports[idle.step]

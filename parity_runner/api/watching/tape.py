@@ -25,7 +25,8 @@ from .module_state import KeptWeights, ModuleState
 from .outside_state import OutsideState
 from .program import Op, copy_of_arguments, holds_objects
 
-# A value with an older origin counts as data. A running total would otherwise keep the whole run alive.
+# A tensor whose history goes back further is taken as given. Otherwise `total += loss` would keep every
+# entry of the run alive.
 STEPS_KEPT, _CALLS_KEPT = 3, 64
 _LARGEST_COPY = 2**24  # elements of a table, such as a replay buffer, that no gradient reaches
 _STAND_IN = torch.empty(0)
@@ -37,21 +38,22 @@ _UNFILLED = "was written behind torch's back. Do that in a module or an autograd
 
 
 class _Memory:
-    """Shared by a tensor and its views."""
+    """What is known of one storage, which a tensor shares with its views."""
 
     writer: Entry | None = None
-    is_blank = False
+    is_blank = False  # it came from `torch.empty` or the like
     array: tuple[torch.Tensor, torch.Tensor] | None = None  # a part that numpy shares, and its values then
 
     @property
     def is_filled_unseen(self) -> bool:
+        """Whether code that is not on the tape wrote to it, such as numpy or a Triton kernel."""
         has_changed = self.array is not None and not are_equal(*self.array)
         return has_changed or (self.is_blank and not self.writer)
 
 
 @dataclass(eq=False)
 class _Mark:
-    """On a node of the backward graph, which keeps a call's entry alive once its outputs are gone."""
+    """Stored on an autograd node, to keep a call's entry alive after its output tensors are freed."""
 
     step: int
     outputs: dict[int, Use] = field(default_factory=dict)
@@ -59,6 +61,8 @@ class _Mark:
 
 @dataclass
 class _Known:
+    """The entry that made a live tensor, and the tensor's version when the tape last saw it."""
+
     entry: Entry
     name: Name
     memory: _Memory
@@ -78,10 +82,12 @@ class Recording(NamedTuple):
 
 
 class Tape:
+    """If `is_thorough`, it has all ops and copies of the weights. Otherwise it has only the model's calls."""
+
     def __init__(self) -> None:
         self.step, self.is_thorough = 1, False
         self.generators: list[torch.Generator] = []  # that the model's code names
-        self.after_first_call = 0  # the number of the next node, since the last backward pass
+        self.after_first_call = 0  # the first node number after the first entry since the last backward pass
         self.in_checkpoint = False  # a reentrant one, whose forward pass builds no graph until later
         self._numbers, self._calls, self._weights = itertools.count(), 0, KeptWeights()
         self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
@@ -97,7 +103,7 @@ class Tape:
         return tensor in self._known
 
     def takes_part(self, tensors: Iterable[torch.Tensor]) -> bool:
-        """Whether an op on these is more than the preparation of a batch."""
+        """Whether an op on these tensors should be recorded. One that only prepares a batch is not."""
         return any(tensor in self._known or tensor.requires_grad for tensor in tensors)
 
     def follow(self, tensor: torch.Tensor) -> Use:
@@ -118,7 +124,10 @@ class Tape:
             self._known[tensor] = replace(self._known[other], version=compat.version(tensor))
 
     def note_taken_out(self, tensors: Iterable[torch.Tensor]) -> None:
-        """As numbers or arrays, their values may come back as data. The calls behind them are checked too."""
+        """Note that the tensors' values leave the tape, as by `.item()` or `.numpy()`.
+
+        They may come back as data, so the forward-only calls that made them are queued for a check.
+        """
         for known in filter(None, map(self._known.get, tensors)) if self.is_thorough else ():
             for entry in filter(None, (known.entry, known.memory.writer)):
                 if entry.is_of_followed:
@@ -128,12 +137,12 @@ class Tape:
                     self._taken_out[call.callee].append(call)
 
     def note_array(self, tensor: torch.Tensor) -> None:
-        """It shares the tensor's memory, and torch would not see a write to it."""
+        """Keep the values of a tensor that numpy now shares, since torch would not see a write to it."""
         if known := self._known.get(tensor):
             known.memory.array = tensor.detach(), tensor.detach().clone()
 
     def has_left_torch(self, followed: Entry) -> bool:
-        """Whether numbers or arrays may have been made from it."""
+        """Whether numbers or arrays may have been made from this followed gradient."""
         return followed.number < self._last_taken_from_followed
 
     def note_scaled(self, tensors: Iterable[torch.Tensor], scale: float) -> None:
@@ -146,7 +155,11 @@ class Tape:
         return calls
 
     def use_of(self, tensor: torch.Tensor, may_be_written: bool = False, as_values: bool = False) -> Use:
-        """A weight that is followed, since the loop may update it by hand, is still a weight to a graph."""
+        """Where a tensor came from. One whose history is unknown, stale or too old gets a GIVEN entry.
+
+        With gradients on, a parameter counts as a weight even if it is followed. `as_values` asks for the ops
+        that changed it instead.
+        """
         has_graph = tensor.requires_grad or (self.in_checkpoint and is_inexact(tensor) and self.knows(tensor))
         is_weight = isinstance(tensor, torch.nn.Parameter)
         known = None if is_weight and torch.is_grad_enabled() and not as_values else self._recognised(tensor)
@@ -171,7 +184,7 @@ class Tape:
         return Use(entry, "0", tensor.requires_grad)
 
     def _recognised(self, tensor: torch.Tensor) -> _Known | None:
-        """Where a function returns its very input, autograd hands out a new view of it."""
+        """Look a tensor up, even if it is the new view that autograd makes of a Function's result."""
         known, node = self._known.get(tensor), tensor.grad_fn
         is_bare = known is None or not known.entry.has_grad_enabled
         if is_bare and isinstance(node, torch.autograd.function.BackwardCFunction):
@@ -181,12 +194,13 @@ class Tape:
         return known
 
     def _is_current(self, known: _Known, tensor: torch.Tensor, has_graph: bool) -> bool:
+        """Whether the tape's account of a tensor is still true, and recent enough to run again."""
         entry, writer = known.entry, known.memory.writer
         if compat.version(tensor) != known.version and writer is known.writer:
             return False  # something unseen has overwritten it
         known.version, known.writer = compat.version(tensor), writer
         if tensor.grad_fn and not writer and not entry.has_grad_enabled:
-            return False  # it left a function that is not ours to follow
+            return False  # it came out of an autograd.Function that was not recorded
         step, calls = min(
             filter(None, (entry.origin, writer.origin if writer else None)), default=(self.step, self._calls)
         )
@@ -249,7 +263,10 @@ class Tape:
         )
 
     def _follow_memory_of(self, written: torch.Tensor) -> None:
-        """Data is about to take a computed value. Through a view, as in `sums[0] += x`, its base does."""
+        """Start following an unknown tensor that an op is about to write to.
+
+        For a view, as in `sums[0] += x`, follow its base.
+        """
         base = compat.view_base(written)
         whole = written if base is None else base
         if whole.requires_grad or not is_strided(whole) or (base is not None and not base.is_contiguous()):
@@ -267,13 +284,14 @@ class Tape:
         entry.outside = OutsideState(named_by(functions), self._weights.copy) if functions else None
 
     def add_module(self, entry: Entry, module: torch.nn.Module) -> None:
-        """One that the entry is about to run."""
+        """Keep the state and the weights of a module that the entry is about to run."""
         self._calls += 1
         entry.states.append(ModuleState(module))
         self._keep_outside(entry)
         entry.weights = {**self._weights.of(module.parameters() if self.is_thorough else ()), **entry.weights}
 
     def finish(self, recording: Recording, result: Any, written: Any = None, is_blank: bool = False) -> None:
+        """Complete an entry after its code has run: note what it drew, overwrote and returned."""
         entry, op = recording.entry, recording.entry.op
         assert op
         after = RandomState(op.device, only_torch=True)
@@ -341,12 +359,16 @@ class Tape:
         return mark
 
     def outputs_at(self, node: Any) -> dict[int, Use]:
-        """Those of a module's call that this node of the backward graph made."""
+        """The outputs of a module's call whose `grad_fn` is this node, by their `output_nr`."""
         mark = compat.metadata_of(node).get(id(self))
         return mark.outputs if mark else {}
 
     def unmark(self, before: float = math.inf) -> None:
-        """A module may keep a tensor whose graph holds its call, and the collector cannot see that cycle."""
+        """Release the entries that autograd nodes hold, from the steps before `before`.
+
+        A module that stores an output forms a cycle through its graph, which the garbage collector cannot
+        see.
+        """
         for mark in [each for each in self._marks if each.step < before]:
             mark.outputs.clear()
             self._marks.discard(mark)

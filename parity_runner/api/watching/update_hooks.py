@@ -15,7 +15,10 @@ from ...worker.base import compat
 
 
 class UpdateHooks(contextlib.ExitStack):
-    """`before` comes after the user's own hooks and after each call of a closure, and is told how many."""
+    """Calls `before` and `after` around the step of each wanted optimizer, inside the user's own hooks.
+
+    If `step` has a closure, `before` is called after each call of that, with the count of calls so far.
+    """
 
     def __init__(
         self,
@@ -26,7 +29,8 @@ class UpdateHooks(contextlib.ExitStack):
         super().__init__()
         self._is_wanted, self._before, self._after = is_wanted, before, after
         self._hooked: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Of the outermost step. A subclass's calls its parent's, and one that raises runs no hook after it.
+        # The frame of the outermost running `step`, since `super().step()` runs the hooks again. A depth
+        # counter would not do: a step that raises never runs its post hook.
         self._frame: FrameType | None = None
         self.callback(register_optimizer_step_pre_hook(self._discover).remove)
         self.callback(setattr, self, "_frame", None)
@@ -65,7 +69,7 @@ class UpdateHooks(contextlib.ExitStack):
 
 
 def _frame_of_step() -> FrameType:
-    """For a hook: the frame that called it."""
+    """The frame of the `step` that called the hook that calls this."""
     frame = inspect.currentframe()
     assert frame and frame.f_back and frame.f_back.f_back
     return frame.f_back.f_back
