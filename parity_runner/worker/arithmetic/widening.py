@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 from unittest.mock import patch
 
 import torch
 
 from ..base import compat
 from ..base.frames import is_called_by_us
+from ..base.patching import setting
 from ..observe.custom_functions import around_custom_functions
 from ..protocol.keys import Phase
 from .point import Arithmetic
@@ -33,11 +34,12 @@ class Widening(Arithmetic):
         with _default_dtype(torch.float64), around_custom_functions(self._as_written), self._casts_in_place():
             yield
 
-    @contextlib.contextmanager
-    def _casts_in_place(self) -> Iterator[None]:
-        """A float32 candidate's `x.float()` is x itself, so overwriting it changes x. Ours must be too."""
+    def _casts_in_place(self) -> ContextManager[Any]:
+        """For a float32 candidate `x.float()` is x itself, and writing to it changes x. Make it so here."""
 
-        def replacement(name: str, method: Any) -> Any:
+        def replacement(name: str) -> Any:
+            method = getattr(torch.Tensor, name)
+
             def cast(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
                 asked = [torch.float32] if name == "float" else [*args, *kwargs.values()]
                 asked = [
@@ -51,12 +53,8 @@ class Widening(Arithmetic):
 
             return cast
 
-        with contextlib.ExitStack() as undo:
-            for name in ("float", "to", "type") if compat.CAN_WATCH_OPS else ():
-                undo.enter_context(
-                    patch.object(torch.Tensor, name, replacement(name, getattr(torch.Tensor, name)))
-                )
-            yield
+        casts = {name: replacement(name) for name in ("float", "to", "type")}
+        return patch.multiple(torch.Tensor, **casts) if compat.CAN_WATCH_OPS else contextlib.nullcontext()
 
     def _as_written(self, cls: type, phase: Phase, run: Callable[[], Any], args: Any) -> Any:
         self._inside_custom_function += 1
@@ -78,11 +76,5 @@ class Widening(Arithmetic):
         return {**kwargs, "dtype": torch.float64} if kwargs.get("dtype") in _NARROW else kwargs
 
 
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
+def _default_dtype(dtype: torch.dtype) -> ContextManager[None]:
+    return setting(torch.get_default_dtype, torch.set_default_dtype, dtype)

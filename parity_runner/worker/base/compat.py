@@ -219,12 +219,11 @@ def inference_mode_as_no_grad() -> Iterator[None]:
         self.had_gradients = torch.is_grad_enabled()
         torch.set_grad_enabled(not self.mode)
 
-    original = mode.__enter__, mode.__exit__
-    mode.__enter__, mode.__exit__ = enter, lambda self, *error: torch._C._set_grad_enabled(self.had_gradients)
-    try:
+    def leave(self: Any, *error: Any) -> None:
+        torch._C._set_grad_enabled(self.had_gradients)
+
+    with patch.multiple(mode, __enter__=enter, __exit__=leave):
         yield
-    finally:
-        mode.__enter__, mode.__exit__ = original
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -538,12 +537,7 @@ def guarding_outputs_of(graphs: Any, refusal: Exception) -> Any:
 
 def keeping_math_attention() -> Any:
     """A context in which `sdpa_kernel` cannot switch off the one kernel that takes every dtype and device."""
-    has_switch = hasattr(torch._C, "_set_sdp_use_math")
-    return (
-        patch.object(torch._C, "_set_sdp_use_math", lambda is_on: None)
-        if has_switch
-        else contextlib.nullcontext()
-    )
+    return patch.object(torch._C, "_set_sdp_use_math", lambda is_on: None, create=True)
 
 
 @contextlib.contextmanager

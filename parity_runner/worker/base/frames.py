@@ -9,12 +9,13 @@ import re
 import sys
 import traceback
 from types import CodeType, FrameType, ModuleType
-from typing import Any, Iterator
+from typing import Any, ContextManager
 
 import numpy as np
 import torch
 
 from ..protocol.errors import without_the_middle
+from .patching import wrapping
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _OUR_API = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "api", "watching") + os.sep
@@ -100,19 +101,14 @@ def home_of(module: torch.nn.Module, function: Any) -> str | None:
     return (_built_at.get(id(module)) if _is_library(code.co_filename) else None) or home
 
 
-@contextlib.contextmanager
-def noting_construction() -> Iterator[None]:
-    original = torch.nn.Module.__init__
+def noting_construction() -> ContextManager[None]:
+    """Remember the source line that builds each module, for `home_of`."""
 
-    def noted(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    def noted(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         _built_at[id(module)] = source_line()
         original(module, *args, **kwargs)
 
-    torch.nn.Module.__init__ = noted  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        torch.nn.Module.__init__ = original  # type: ignore[method-assign]
+    return wrapping(torch.nn.Module, {"__init__": noted})
 
 
 def is_our_failure(error: BaseException) -> bool:

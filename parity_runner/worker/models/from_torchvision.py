@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from contextlib import contextmanager
-from typing import Any, Callable, Iterator
+from contextlib import nullcontext
+from typing import Any, Callable, ContextManager
+from unittest.mock import patch
 
 from ..protocol.error_hints import as_setup_error, require, unknown_choice
 from ..protocol.errors import SetupError
@@ -102,17 +103,11 @@ def _size_args(name: str, family: str, job: JobAtStep) -> dict[str, Any]:
     return {}
 
 
-@contextmanager
-def _without_scipy_initialiser(zoo: Any, name: str) -> Iterator[None]:
+def _without_scipy_initialiser(zoo: Any, name: str) -> ContextManager[Any]:
     """Old Inception has no switch for its initialiser, which imports scipy for each module that it finds."""
     if name != "inception_v3" or "init_weights" in _parameters(zoo.Inception3):
-        yield
-        return
-    zoo.Inception3.modules = lambda self: iter(())
-    try:
-        yield
-    finally:
-        del zoo.Inception3.modules
+        return nullcontext()
+    return patch.object(zoo.Inception3, "modules", lambda self: iter(()))
 
 
 def _own_shape(zoo: Any, name: str, family: str, net: Any, named: str | None) -> tuple[int, ...]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import torch
 
 from ..base import compat, nest
+from ..base.patching import wrapping
 from ..protocol.errors import SetupError
 from .closure import Closure, Reach, adopt, state_in
 
@@ -135,25 +135,14 @@ def _belongings_of(roots: Iterable[torch.nn.Module]) -> Iterator[Any]:
                 queue += [*value.children(), *value.parameters()]
 
 
-@contextlib.contextmanager
-def _noting_new_modules(made: list[Any]) -> Iterator[None]:
-    """Those that are built, and those that are copied."""
+def _noting_new_modules(made: list[Any]) -> ContextManager[None]:
+    """Append to `made` each module that is built or copied meanwhile."""
 
-    def noting(method: Any) -> Any:
-        def noted(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            made.append(module)
-            return method(module, *args, **kwargs)
+    def noted(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        made.append(module)
+        return original(module, *args, **kwargs)
 
-        return noted
-
-    originals = {name: getattr(torch.nn.Module, name) for name in ("__init__", "__setstate__")}
-    try:
-        for name, method in originals.items():
-            setattr(torch.nn.Module, name, noting(method))
-        yield
-    finally:
-        for name, method in originals.items():
-            setattr(torch.nn.Module, name, method)
+    return wrapping(torch.nn.Module, {"__init__": noted, "__setstate__": noted})
 
 
 def _weights_behind(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:

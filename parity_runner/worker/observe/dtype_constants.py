@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from typing import Any, Iterator, Sequence
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
 
+from ..base.patching import wrapping
 from .observer import Observer
 
 _ROUNDS_ITS_THRESHOLD = {
@@ -51,19 +53,16 @@ class _ObservedFinfo(type):
 @contextlib.contextmanager
 def shared_epsilons(observer: Observer, candidate_dtype: str | None) -> Iterator[None]:
     """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, answer as the candidate was."""
-    rms_norm: Any = getattr(functional, "rms_norm", None)
-
-    def rms_norm_as_float32(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-        return rms_norm(input, normalized_shape, weight, _finfo(torch.float32).eps if eps is None else eps)
-
+    norms = {} if candidate_dtype in (None, "float64") else {"rms_norm": _rms_norm_as_float32}
     _watching.append((observer, candidate_dtype))
-    torch.finfo = _ObservedFinfo("finfo", (), {})  # type: ignore[misc,assignment]
-    if rms_norm and candidate_dtype not in (None, "float64"):
-        functional.rms_norm = rms_norm_as_float32
     try:
-        yield
+        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})), wrapping(functional, norms):
+            yield
     finally:
         _watching.pop()
-        torch.finfo = _finfo  # type: ignore[misc]
-        if rms_norm:
-            functional.rms_norm = rms_norm
+
+
+def _rms_norm_as_float32(
+    rms_norm: Any, input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Any:
+    return rms_norm(input, normalized_shape, weight, _finfo(torch.float32).eps if eps is None else eps)

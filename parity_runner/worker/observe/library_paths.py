@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections import Counter
-from typing import Any, Iterator
+from typing import Any, ContextManager
 
 import torch
 
 from ..base import compat
+from ..base.patching import wrapping
 from .calls import Call
 from .observer import Observer
 
@@ -18,13 +18,12 @@ from .observer import Observer
 _NMS_PATHS = ("_batched_nms_vanilla", "_batched_nms_coordinate_trick")
 
 
-@contextlib.contextmanager
-def shared_paths(observer: Observer) -> Iterator[None]:
+def shared_paths(observer: Observer) -> ContextManager[None]:
     boxes = sys.modules.get("torchvision.ops.boxes")
     paths = [getattr(boxes, name) for name in _NMS_PATHS if hasattr(boxes, name)]
     counts: Counter[Call] = Counter()
 
-    def follow(own: int, *args: Any, **kwargs: Any) -> Any:
+    def follow(own: int, original: Any, *args: Any, **kwargs: Any) -> Any:
         call, other = observer.current, None
         if call is not None:
             counts[call] += 1
@@ -33,8 +32,4 @@ def shared_paths(observer: Observer) -> Iterator[None]:
                 other = observer.listener.picks(key, torch.tensor([own]), call)
         return paths[own if other is None else int(other)](*args, **kwargs)
 
-    with contextlib.ExitStack() as undo:
-        for own, (name, path) in enumerate(zip(_NMS_PATHS, paths)):
-            undo.callback(setattr, boxes, name, path)
-            setattr(boxes, name, functools.partial(follow, own))
-        yield
+    return wrapping(boxes, {name: functools.partial(follow, own) for own, name in enumerate(_NMS_PATHS)})

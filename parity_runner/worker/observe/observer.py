@@ -6,7 +6,8 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from typing import Any, Callable, Collection, Iterator, Mapping
+from typing import Any, Callable, Collection, ContextManager, Iterator, Mapping
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -332,11 +333,5 @@ def _plain(value: Any) -> dict[str, torch.Tensor]:
     return dict(part for name, tensor in nest.tensors_in(value) for part in plain_tensors(name, tensor))
 
 
-@contextlib.contextmanager
-def _module_call(replacement: Any) -> Iterator[None]:
-    previous = torch.nn.Module.__call__
-    torch.nn.Module.__call__ = replacement  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        torch.nn.Module.__call__ = previous  # type: ignore[method-assign]
+def _module_call(replacement: Any) -> ContextManager[Any]:
+    return patch.object(torch.nn.Module, "__call__", replacement)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator
+from typing import Any, ContextManager, Iterator
+from unittest.mock import patch
 
 import torch
 
+from ..base.patching import setting
 from ..base.recording import Recording
 from ..protocol.keys import PACKS_SEQUENCES
 from .observer import Observer
@@ -34,19 +36,9 @@ def without_fast_path(observer: Observer, followed: Recording) -> Iterator[None]
             return original(self, src, mask, src_key_padding_mask, *args, **kwargs)
 
     was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.nn.TransformerEncoder.forward = forward  # type: ignore[method-assign]
-    try:
-        with _fast_path(False):
-            yield
-    finally:
-        torch.nn.TransformerEncoder.forward = original  # type: ignore[method-assign]
-
-
-@contextlib.contextmanager
-def _fast_path(enabled: bool) -> Iterator[None]:
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(enabled)
-    try:
+    with patch.object(torch.nn.TransformerEncoder, "forward", forward), _fast_path(False):
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _fast_path(enabled: bool) -> ContextManager[None]:
+    return setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, enabled)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections import Counter
 from typing import Any, Callable, Iterator
-from unittest.mock import patch
 
 import torch
 from torch.nn import functional
 
 from ..base import devices
+from ..base.patching import wrapping
 from ..observe.calls import Call
 from ..observe.observer import Listener, Observer
 from ..protocol.measurements import Dropout
 from ..step.failure import failure_of
-from ..step.randomness import dropout_functions, is_active, rate_of
+from ..step.randomness import ATTENTION, DROPOUTS, is_active, rate_of
 from ..step.step import Stepper
 
 
@@ -70,31 +69,18 @@ class _Log(Listener):
                 self._elements[observer.current.id.module, rate, function] += elements
 
         def dropout(original: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            note(
-                rate_of(args, kwargs) if is_active(original, args, kwargs) else 0,
-                input.numel(),
-                original.__name__,
-            )
+            if is_active(original, args, kwargs):
+                note(rate_of(args, kwargs), input.numel(), original.__name__)
             return input.clone()
 
         def attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             given = {**dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args)), **kwargs}
             note(given.pop("dropout_p", 0), given["query"].shape[:-1].numel() * given["key"].size(-2))
-            return (
-                original(*args[5:], **given)
-                if len(args) < 6
-                else original(*args[:4], 0.0, *args[5:], **kwargs)
-            )
+            return original(**given) if len(args) < 6 else original(*args[:4], 0.0, *args[5:], **kwargs)
 
         def rand(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return original(*args, **kwargs).fill_(1 - 2.0**-8)  # above any chance to skip a layer
 
-        with contextlib.ExitStack() as undo:
-            replacements = [(functional, name, dropout) for name in dropout_functions()]
-            replacements += [(functional, "scaled_dot_product_attention", attention), (torch, "rand", rand)]
-            for owner, name, replacement in replacements:
-                if hasattr(owner, name):
-                    undo.enter_context(
-                        patch.object(owner, name, functools.partial(replacement, getattr(owner, name)))
-                    )
+        wrappers = {**dict.fromkeys(DROPOUTS, dropout), ATTENTION: attention}
+        with wrapping(functional, wrappers), wrapping(torch, {"rand": rand}):
             yield

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 
 from ..base import compat
+from ..base.patching import setting
 
 _BACKWARD_OPS = [f"_scaled_dot_product_{kind}_attention_backward" for kind in ("flash", "efficient")]
 _WARNS = 1  # of torch's deterministic debug modes
@@ -34,20 +35,14 @@ def repeatable_backward() -> Iterator[None]:
 def _strictly(run: Callable[[], Any]) -> Any:
     if torch.get_deterministic_debug_mode() != _WARNS:
         return run()
-    torch.set_deterministic_debug_mode("error")
-    try:
+    with setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, "error"):
         return run()
-    finally:
-        torch.set_deterministic_debug_mode("warn")
 
 
-@contextlib.contextmanager
-def without_cudnn() -> Iterator[None]:
+def without_cudnn() -> ContextManager[None]:
     """Unless deterministic algorithms are off just now, or the user has left no other kernel."""
     cuda: Any = torch.backends.cuda
     is_on = getattr(cuda, "cudnn_sdp_enabled", bool)() and cuda.math_sdp_enabled()
-    with contextlib.ExitStack() as undo:
-        if is_on and torch.are_deterministic_algorithms_enabled():
-            cuda.enable_cudnn_sdp(False)
-            undo.callback(cuda.enable_cudnn_sdp, True)
-        yield
+    if is_on and torch.are_deterministic_algorithms_enabled():
+        return setting(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp, False)
+    return contextlib.nullcontext()

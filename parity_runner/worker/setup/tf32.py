@@ -6,13 +6,14 @@ and `cudnn.flags()` and user code do read it. So both are set, the old one first
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, ContextManager, Sequence
 
 import torch
 import torch.backends.cudnn
 
 from ..base import compat
+from ..base.patching import setting
 from ..base.tensors import is_real
 from ..protocol.formats import obeys_tf32_switch
 
@@ -55,15 +56,9 @@ def switches() -> tuple[bool, bool]:
     return bool(allowed("conv")), bool(allowed("matmul"))
 
 
-@contextmanager
-def switched(wanted: tuple[bool, bool] | None = None) -> Iterator[None]:
-    """Set `switches`, if given, and put them back afterwards, though the code inside changes them too."""
-    before = switches()
-    _set_switches(wanted or before)
-    try:
-        yield
-    finally:
-        _set_switches(before)
+def switched(wanted: tuple[bool, bool] | None = None) -> ContextManager[None]:
+    """Set the `switches`, if given. They are put back afterwards, even if the model's code changed them."""
+    return setting(switches, _set_switches, wanted or switches())
 
 
 def _set_switches(wanted: tuple[bool, bool]) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 
@@ -96,11 +95,9 @@ class CpuFallbacks:
         finally:
             self._running = None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> ContextManager[None]:
         # torch's own fallback calls the first. One that a backend wrote for itself ends in the second.
-        with compat.interposed(["_to_cpu", "_copy_from"], self._around_copy):
-            yield
+        return compat.interposed(["_to_cpu", "_copy_from"], self._around_copy)
 
     def _around_copy(self, run: Callable[[], Any]) -> Any:
         copies = run()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
+from unittest.mock import patch
 
 import torch
 
@@ -38,14 +39,9 @@ class OutsideBackend:
 
         return run
 
-    @contextlib.contextmanager
-    def probed(self, own_work: list[bool]) -> Iterator[None]:
-        """Notes, for each graph that computes anything, whether it ran other ops than torch would."""
-        self._own_work = own_work
-        try:
-            yield
-        finally:
-            self._own_work = None
+    def probed(self, own_work: list[bool]) -> ContextManager[Any]:
+        """Append to `own_work`, for each graph that computes anything, whether its ops differ from eager."""
+        return patch.object(self, "_own_work", own_work)
 
 
 @contextlib.contextmanager

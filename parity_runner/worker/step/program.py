@@ -7,6 +7,7 @@ import inspect
 import traceback
 from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping
+from unittest.mock import patch
 
 import torch
 
@@ -55,11 +56,8 @@ class Programs:
         """On exit, the list has the modules that ran meanwhile, and with no work of the outside backend's."""
         declined: list[str] = []
         own_work: dict[str, list[bool]] = {}
-        self._own_work = own_work
-        try:
+        with patch.object(self, "_own_work", own_work):
             yield declined
-        finally:
-            self._own_work = None
         declined += [name for name, graphs in own_work.items() if graphs and not any(graphs)]
 
     def for_call(self, call: CallId) -> Callable[..., Any]:

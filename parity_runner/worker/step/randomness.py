@@ -7,19 +7,20 @@ import functools
 import re
 from collections import Counter
 from typing import Any, Callable, Iterator, Sequence, Tuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from ..base import compat
+from ..base.patching import wrapping
 from ..base.tensors import overwrite
 
 Rate = Tuple[torch.nn.Module, str, float]  # a module, its attribute and the value
 
 _RATE = re.compile(r"drop|stochastic_depth")
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+ATTENTION = "scaled_dot_product_attention"
+DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _SAMPLERS: dict[str, Callable[[np.random.RandomState, int], Any]] = {
     "rand": lambda generator, count: generator.randint(0, 256, count) / 256,
@@ -56,18 +57,10 @@ def without_fused_dropout(on_use: Callable[[str], None]) -> Iterator[None]:
             on_use(name)
         return original(*(0.0 if isinstance(arg, float) else arg for arg in args), **kwargs)
 
-    places: list[tuple[Any, str]] = [(functional, "scaled_dot_product_attention")]
-    places += [(owner, name) for owner in (torch, getattr(torch, "_VF", None)) for name in _RNNS]
-    with contextlib.ExitStack() as undo:
-        for owner, name in (place for place in places if hasattr(*place)):
-            undo.enter_context(
-                patch.object(owner, name, functools.partial(switched_off, name, getattr(owner, name)))
-            )
+    attention = {ATTENTION: functools.partial(switched_off, ATTENTION)}
+    rnns = {name: functools.partial(switched_off, name) for name in _RNNS}
+    with wrapping(functional, attention), wrapping(torch, rnns), wrapping(getattr(torch, "_VF", None), rnns):
         yield
-
-
-def dropout_functions() -> list[str]:
-    return [name for name in _DROPOUTS if hasattr(functional, name)]
 
 
 def rate_of(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
@@ -79,17 +72,6 @@ def is_active(dropout: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
     return args[1] if len(args) > 1 else kwargs.get("training", "alpha" not in dropout.__name__)
 
 
-def _switched_off(rates_are_off: bool, dropout: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """An idle dropout returns its very input, and an active one a new tensor. A later write shows which."""
-
-    def without(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if not is_active(dropout, args, kwargs) or not (rate_of(args, kwargs) or rates_are_off):
-            return dropout(input, *args, **kwargs)
-        return input if (args[2] if len(args) > 2 else kwargs.get("inplace")) else input.clone()
-
-    return without
-
-
 @contextlib.contextmanager
 def portable_draws(seed: int, samplers_too: bool, rates_are_off: bool) -> Iterator[None]:
     """Switch functional dropout off, and have numpy draw for `torch.rand` and its like.
@@ -98,33 +80,23 @@ def portable_draws(seed: int, samplers_too: bool, rates_are_off: bool) -> Iterat
     """
     counts: Counter[tuple[str, int]] = Counter()
 
-    def sample(original: Callable[..., torch.Tensor], family: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def keep_all(dropout: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """An idle dropout returns its input and an active one a new tensor, which a later write can tell."""
+        if not is_active(dropout, args, kwargs) or not (rate_of(args, kwargs) or rates_are_off):
+            return dropout(input, *args, **kwargs)
+        return input if (args[2] if len(args) > 2 else kwargs.get("inplace")) else input.clone()
+
+    def sample(family: str, original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         with compat.unobserved():
             result = original(*args, **kwargs)
-        counts[family, result.numel()] += 1
-        generator = np.random.RandomState(
-            [seed % 2**32, result.numel() % 2**32, counts[family, result.numel()]]
-        )
+        size = result.numel()
+        counts[family, size] += 1
+        generator = np.random.RandomState([seed % 2**32, size % 2**32, counts[family, size]])
         with compat.unobserved():
-            overwrite(
-                result, torch.from_numpy(_SAMPLERS[family](generator, result.numel())).view(result.shape)
-            )
+            overwrite(result, torch.from_numpy(_SAMPLERS[family](generator, size)).view(result.shape))
         return result
 
-    with contextlib.ExitStack() as undo:
-
-        def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-            if hasattr(owner, name):
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, make(getattr(owner, name)))
-
-        for name in _DROPOUTS:
-            replace(functional, name, functools.partial(_switched_off, rates_are_off))
-        for name in ("rand", "rand_like", "randn", "randn_like", "randperm") if samplers_too else ():
-            family = name.replace("_like", "")
-            replace(
-                torch,
-                name,
-                functools.partial(lambda f, original: functools.partial(sample, original, f), family),
-            )
+    names = ("rand", "rand_like", "randn", "randn_like", "randperm") if samplers_too else ()
+    samplers = {name: functools.partial(sample, name.replace("_like", "")) for name in names}
+    with wrapping(functional, dict.fromkeys(DROPOUTS, keep_all)), wrapping(torch, samplers):
         yield
