@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -82,6 +82,11 @@ class Device:
         """Of the CPU's generator and this device's."""
         owners = [owner for owner in (torch, self.module) if hasattr(owner, "get_rng_state")]
         return b"".join(owner.get_rng_state().numpy().tobytes() for owner in owners)
+
+    def run_noting_draws(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+        """The result of `run`, and whether it drew random numbers."""
+        before = self.random_state()
+        return run(), self.random_state() != before
 
 
 class _Lazy(Device):

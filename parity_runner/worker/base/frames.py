@@ -97,8 +97,11 @@ def home_of(module: torch.nn.Module, function: Any) -> str | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or _is_ours(code.co_filename) or _only_passes_on(code):
         return _built_at.get(id(module))
-    home = f"{code.co_filename}:{code.co_firstlineno}"
-    return (_built_at.get(id(module)) if _is_library(code.co_filename) else None) or home
+    return (_built_at.get(id(module)) if _is_library(code.co_filename) else None) or first_line_of(code)
+
+
+def first_line_of(code: CodeType) -> str:
+    return f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def noting_construction() -> ContextManager[None]:

@@ -47,10 +47,10 @@ def _rebuilt(value: Any, children: list[tuple[Any, Any]]) -> Any:
 
 def child_name(parent: str, label: Any, position: int) -> str:
     """A cache may be keyed by modules or other objects, whose text is not unique, or varies."""
-    if type(label) in PLAIN:
-        return f"{parent}.{label}" if parent else f"{label}"
     kind: Any = type(label)
-    is_object = isinstance(label, (torch.nn.Module, torch.Tensor)) or kind.__repr__ is object.__repr__
+    is_object = kind not in PLAIN and (
+        issubclass(kind, (torch.nn.Module, torch.Tensor)) or kind.__repr__ is object.__repr__
+    )
     own = f"<{position}>" if is_object else f"{label}"
     return f"{parent}.{own}" if parent else own
 

@@ -117,12 +117,16 @@ def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:
     return not float(wanted.abs().max()) < min(form.largest, _LARGEST_ORDINARY)
 
 
-def _sample_of(flat: torch.Tensor) -> np.ndarray:
-    count = flat.numel()
-    step = count // _SAMPLE | 1
-    while count > _SAMPLE and math.gcd(step, count) > 1:  # or the sample would follow one column
+def sampling_step(count: int, wanted: int) -> int:
+    """A stride that takes about `wanted` of `count` elements."""
+    step = count // wanted | 1
+    while count > wanted and math.gcd(step, count) > 1:  # or the sample would follow one column
         step += 2
-    return flat[::step].cpu().double().numpy()
+    return step
+
+
+def _sample_of(flat: torch.Tensor) -> np.ndarray:
+    return flat[:: sampling_step(flat.numel(), _SAMPLE)].cpu().double().numpy()
 
 
 def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:

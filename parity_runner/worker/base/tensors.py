@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import zlib
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -79,6 +80,25 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     return (values.view(torch.int16) if dtype_name(values) == "bfloat16" else values).numpy()
 
 
+def as_numbers(tensor: torch.Tensor) -> np.ndarray:
+    """For a file that users open with numpy. bfloat16 comes as float32."""
+    values = on_cpu(tensor)
+    return (values.float() if dtype_name(values) == "bfloat16" else values).numpy()
+
+
+def flat_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """The values as a float64 vector on the CPU, which may share the tensor's memory."""
+    return on_cpu(tensor).double().reshape(-1)
+
+
+def has_infinity(tensor: torch.Tensor) -> bool:
+    return bool((flat_float64(tensor).abs() == math.inf).any())
+
+
+def is_all_zero(tensor: torch.Tensor) -> bool:
+    return not bool((on_cpu(tensor) != 0).any())
+
+
 def from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
     if dtype == "bfloat16":
         if compat.RELEASE >= (1, 10):
@@ -140,10 +160,14 @@ def laid_out(
         or (tuple(stride) == values.stride() and not offset)
     ):
         return values.to(dtype).clone().to(device)
-    extent = max(values.numel(), 1 + sum((size - 1) * step for size, step in zip(shape, stride)))
-    memory = torch.zeros(offset + extent, dtype=dtype)
+    memory = torch.zeros(offset + max(values.numel(), extent_of(shape, stride)), dtype=dtype)
     overwrite(memory.as_strided(shape, tuple(stride), offset), values)
     return memory.to(device).as_strided(shape, tuple(stride), offset).detach()
+
+
+def extent_of(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements of storage a tensor spans, gaps included."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride))
 
 
 def offset_of(tensor: torch.Tensor) -> int:

@@ -13,6 +13,7 @@ from typing import Callable, Sequence
 import numpy as np
 import torch
 
+from ..base.backward_graph import leaves_behind
 from ..base.tensors import dtype_name, on_cpu
 from ..protocol.formats import FORMATS
 
@@ -67,15 +68,9 @@ def _restarted(
 
     It takes derivatives by those, so they are where the formula's gradient arrives.
     """
-    found, seen, pending = [], set(), [output.grad_fn for output in outputs]
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
-        leaf = getattr(node, "variable", None)
-        if leaf is None or isinstance(leaf, torch.nn.Parameter) or any(leaf is each for each in known):
+    found = []
+    for leaf in leaves_behind(outputs):
+        if isinstance(leaf, torch.nn.Parameter) or any(leaf is each for each in known):
             continue
         if (leaf.dtype, leaf.device) == (given.dtype, given.device) and torch.equal(leaf, given):
             leaf.grad = None

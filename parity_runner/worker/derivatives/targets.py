@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import torch
 
 from ..base import compat, nest
-from ..base.frames import is_our_failure, source_line
+from ..base.frames import first_line_of, is_our_failure, source_line
 from ..base.recording import Recording
 from ..base.tensors import is_real
 from ..diagnosis.blame import describe_arguments
@@ -51,9 +51,9 @@ class CustomUses:
         if phase == "forward":
             self._note_reading(args)
             has_context = args and isinstance(args[0], torch.autograd.function.BackwardCFunction)
-            code = inspect.unwrap(cls.backward).__code__
+            source = first_line_of(inspect.unwrap(cls.backward).__code__)
             arguments = nest.packed(args[1:] if has_context else args, {})
-            self._keep(cls, cls.__name__, cls.apply, arguments, f"{code.co_filename}:{code.co_firstlineno}")
+            self._keep(cls, cls.__name__, cls.apply, arguments, source)
         self._inside_function += 1
         try:
             return run()
@@ -67,12 +67,9 @@ class CustomUses:
             return proceed(op, args, kwargs)
         if self._results and compat.op_family(op) != "detach":
             self._note_reading((list(args), kwargs))
-        is_checked = is_users and compat.op_has_formula(op)
-        use = (
-            self._keep(op, compat.op_name(op), op, nest.packed(tuple(args), kwargs), source_line())
-            if is_checked
-            else None
-        )
+        use = None
+        if is_users and compat.op_has_formula(op):
+            use = self._keep(op, compat.op_name(op), op, nest.packed(tuple(args), kwargs), source_line())
         result = proceed(op, args, kwargs)
         if use and isinstance(result, tuple):
             self._results.update(
@@ -154,18 +151,8 @@ def _check_use(stepper: Stepper, use: Use, exempt: Sequence[str]) -> list[Deriva
         _matches(name, exempt) for name in (use.call.module, use.name, use.name.replace(".", "::"))
     )
     names = [f"{use.name}.{name}" for name in given]
-    answers = _answers(stepper, use.call, _differentiable_outputs(function), list(given.values()))
+    answers = _answers(stepper, use.call, function, list(given.values()))
     return [DerivativeCheck(use.call, name, formula, is_exempt, found) for name, found in zip(names, answers)]
-
-
-def _differentiable_outputs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Run with gradients on, so that each run returns the same list of outputs."""
-
-    def run(*tensors: torch.Tensor) -> Any:
-        with torch.enable_grad():
-            return function(*(t if t.requires_grad else t.detach().requires_grad_().clone() for t in tensors))
-
-    return run
 
 
 def check_modules(

@@ -11,7 +11,7 @@ import torch
 
 from ..arithmetic.jitter import scattered
 from ..base import compat, nest
-from ..base.frames import source_line
+from ..base.frames import first_line_of, source_line
 from ..base.statistics import measure
 from ..base.tensors import copy_on, digest, dtype_name, is_readable, is_real, is_strided, on_cpu
 from ..observe import draws
@@ -91,12 +91,11 @@ class _OpChecker(Listener):
         return current is not None and current.id == self._call and phase == self._phase
 
     def around_custom(self, cls: type, phase: Phase, run: Callable[[], Any], args: Any) -> Any:
-        self._note_use([arg for arg in args if isinstance(arg, torch.Tensor)])
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        self._note_use(tensors)
         if self._is_checked(phase):
-            code = getattr(cls, phase).__wrapped__.__code__
-            source = f"{code.co_filename}:{code.co_firstlineno}"
-            arguments = describe_arguments([arg for arg in args if isinstance(arg, torch.Tensor)])
-            self.custom.append(OpAtFault(f"{cls.__name__}.{phase}", arguments, source))
+            source = first_line_of(getattr(cls, phase).__wrapped__.__code__)
+            self.custom.append(OpAtFault(f"{cls.__name__}.{phase}", describe_arguments(tensors), source))
         return run()
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..base.tensors import dtype_name, is_complex, is_strided, laid_out, offset_of, on_cpu
+from ..base.tensors import (
+    as_numbers,
+    dtype_name,
+    extent_of,
+    is_complex,
+    is_strided,
+    laid_out,
+    offset_of,
+    on_cpu,
+)
 
 _TORCH_OPTIONS = ("dtype", "layout", "memory_format")
 
@@ -23,14 +32,13 @@ class ReproducerData:
         self._arrays: dict[str, Any] = {}
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
-        values = on_cpu(tensor)
-        self._arrays[name] = (values.float() if dtype_name(values) == "bfloat16" else values).numpy().copy()
+        self._arrays[name] = as_numbers(tensor).copy()
 
     def tensor(self, name: str, values: torch.Tensor, stride: Any, dtype: str, offset: int = 0) -> str:
         """Source for a tensor with these strides, over the flat memory that is stored for it."""
         placed = laid_out(on_cpu(values), stride, on_cpu(values).dtype, torch.device("cpu"), offset)
         start = placed.storage_offset()
-        extent = start + 1 + sum((size - 1) * step for size, step in zip(placed.shape, placed.stride()))
+        extent = start + extent_of(placed.shape, placed.stride())
         self.add(name, placed.as_strided((extent if placed.numel() else 0,), (1,), 0))
         return f"tensor({name!r}, torch.{dtype}, {tuple(placed.shape)}, {placed.stride()}, {start})"
 

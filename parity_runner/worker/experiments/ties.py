@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..base.tensors import on_cpu
+from ..base.tensors import flat_float64
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
@@ -24,7 +24,7 @@ def unconserved_error(scope: SingleCall, request: RunExperiment) -> list[Figures
         given = scope.recording.get(pair.key._replace(role="input")) if is_own else None
         if given is not None and pair.recorded is not None and not pair.problem:
             inputs, actual, expected = (
-                on_cpu(t).double().numpy().ravel() for t in (given, pair.recorded, pair.computed)
+                flat_float64(t).numpy() for t in (given, pair.recorded, pair.computed)
             )
             values.append(inputs)
             errors.append(actual - expected)

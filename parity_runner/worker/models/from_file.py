@@ -43,8 +43,7 @@ def load(model: Model, job: JobAtStep) -> Source:
     path = existing_path(model.path, "model.path")
     file = _import_file(path)
     seed_everything(job.seed)  # whether or not the import ran just now, and whatever it drew
-    with as_setup_error(f"build() of {path.name} failed", str(path)):
-        built = _function(file, "build")(**model.args)
+    built = _call(file, "build", (), model.args)
     if built is None:
         raise SetupError(f"build() in {path} returned None. It must return a module or a function.")
 
@@ -57,7 +56,7 @@ def load(model: Model, job: JobAtStep) -> Source:
         loss=loss if loss is None or takes_labels else ignoring_targets(loss),
         recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model.args)
         + _closure_recipe(module, built),
-        make_optimizer=lambda **args: _own_optimizer(file, module, args),
+        make_optimizer=lambda **args: _call(file, "optimizer", (module,), args),
     )
 
 
@@ -86,9 +85,10 @@ def takes_batch_size(path: str) -> bool:
     return "batch_size" in inspect.signature(inputs).parameters
 
 
-def _own_optimizer(file: ModuleType, built: Any, args: dict[str, Any]) -> Any:
-    with as_setup_error(f"optimizer() of {Path(str(file.__file__)).name} failed", file.__file__):
-        return _function(file, "optimizer")(built, **args)
+def _call(file: ModuleType, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Call one of the file's functions. An error in it is reported with its line there."""
+    with as_setup_error(f"{name}() of {Path(str(file.__file__)).name} failed", file.__file__):
+        return _function(file, name)(*args, **kwargs)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -147,9 +147,7 @@ def _batch(file: ModuleType, model: Model, job: JobAtStep, takes_labels: bool) -
     if source == "tensors":
         batch = tensors_batch(job, takes_labels)
     elif source == "text":
-        with as_setup_error(f"tokenizer() of {Path(str(file.__file__)).name} failed", file.__file__):
-            tokenizer = _function(file, "tokenizer")()
-        inputs = tokenized_prompts(tokenizer, job)
+        inputs = tokenized_prompts(_call(file, "tokenizer", (), {}), job)
         batch = Batch((), inputs, size=len(inputs["input_ids"]))
     elif model.input_shape:
         batch = sample_batch(Sample(sample_shape(model, job, ())), job)
@@ -169,8 +167,7 @@ def _batch(file: ModuleType, model: Model, job: JobAtStep, takes_labels: bool) -
 
 
 def _own_batch(file: ModuleType, size: int | None, step: int) -> Batch:
-    inputs = _function(file, "inputs")
-    taken = inspect.signature(inputs).parameters
+    taken = inspect.signature(_function(file, "inputs")).parameters
     parameter = taken.get("batch_size")
     if parameter is None and size is not None:
         raise SetupError(
@@ -179,8 +176,8 @@ def _own_batch(file: ModuleType, size: int | None, step: int) -> Batch:
         )
     if parameter is not None and size is None:
         size = parameter.default if isinstance(parameter.default, int) else DEFAULT_BATCH_SIZE
-    with as_setup_error(f"inputs() of {Path(str(file.__file__)).name} failed", file.__file__):
-        arguments = inputs(**{n: value for n, value in (("batch_size", size), ("step", step)) if n in taken})
+    offered = {"batch_size": size, "step": step}
+    arguments = _call(file, "inputs", (), {name: value for name, value in offered.items() if name in taken})
 
     if isinstance(arguments, Mapping):
         return Batch((), dict(arguments), size=size)

@@ -8,6 +8,7 @@ from typing import Any, Callable, ContextManager, Iterable, Iterator
 import torch
 
 from ..base import compat, nest
+from ..base.backward_graph import leaves_behind
 from ..base.patching import wrapping
 from ..protocol.errors import SetupError
 from .closure import Closure, Reach, adopt, state_in
@@ -114,8 +115,10 @@ class _Guard:
 
         with _noting_new_modules(owners), compat.before_each_module_call(check):
             output = function(*args, **kwargs)
-        for weight in _weights_behind([tensor for _, tensor in nest.tensors_in(output)], given):
-            refuse_unknown(weight, f"a parameter of shape {tuple(weight.shape)}")
+        outputs = [tensor for _, tensor in nest.tensors_in(output)]
+        for tensor in (*outputs, *leaves_behind(outputs, stop_at=given)):
+            if isinstance(tensor, torch.nn.Parameter):
+                refuse_unknown(tensor, f"a parameter of shape {tuple(tensor.shape)}")
         self._passed.add(mode)
         return output
 
@@ -143,17 +146,3 @@ def _noting_new_modules(made: list[Any]) -> ContextManager[None]:
         return original(module, *args, **kwargs)
 
     return wrapping(torch.nn.Module, {"__init__": noted, "__setstate__": noted})
-
-
-def _weights_behind(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """The parameters that a backward pass would reach before it reaches the inputs."""
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in inputs)}
-    queue: list[Any] = [tensor.grad_fn for tensor in outputs]
-    yield from (tensor for tensor in outputs if isinstance(tensor, torch.nn.Parameter))
-    while queue:
-        node = queue.pop()
-        if node not in seen:
-            seen.add(node)
-            queue += [earlier for earlier, _ in node.next_functions]
-            if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
-                yield node.variable

@@ -64,17 +64,15 @@ def run_sharing_draws(
         return _dropout(run, given, share), False
     if family == "rrelu_with_noise":
         return _rrelu(run, given, share), False
-    if _only_draws(op):
+    if only_draws(op):
         result = run()
         if is_strided(result):
             share(family, result)
         return result, False
-    before = device.random_state()
-    result = run()
-    return result, device.random_state() != before
+    return device.run_noting_draws(run)
 
 
-def _only_draws(op: Any) -> bool:
+def only_draws(op: Any) -> bool:
     """A fused kernel, and anyone else's op, may also compute something, and its result would hide that."""
     return op.namespace == "aten" and not is_fused(op) and compat.op_gives_one_tensor(op)
 

@@ -239,10 +239,9 @@ class Observer:
         return output
 
     def _run_unwatched(self, call: Call, run: Callable[[], Any]) -> Any:
-        random_state = self.device.random_state()
         with _module_call(self._ordinary_call), compat.compiling(True), compat.ops_unhandled():
-            output = run()
-        call.hides_ops, call.hides_draws = True, self.device.random_state() != random_state
+            output, call.hides_draws = self.device.run_noting_draws(run)
+        call.hides_ops = True
         return output
 
     def _enter(self, call: Call, arguments: dict[Any, Any]) -> list[_Input]:

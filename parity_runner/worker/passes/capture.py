@@ -18,7 +18,7 @@ from ..protocol.formats import FORMATS, STATISTICS
 from ..protocol.keys import ROOT, CallId, Key
 from ..protocol.measurements import Variation
 from ..step.cpu_ops import CpuFallbacks
-from ..step.failure import failure_of, leave_inputs_on_cpu
+from ..step.failure import failure_of, leave_inputs_on_cpu, try_observed_step
 from ..step.step import Stepper
 from .pair import Pair
 from .recorder import Recorder
@@ -53,7 +53,7 @@ def record(
             failure_of(stepper, lambda: _convert_as_in_first_step(stepper, units))
         for _ in range(placed.execution.warm_up_runs(placed.setup)):
             # If this raises, so will the recorded run, having stored what came before.
-            failure_of(stepper, lambda: stepper.run_step(stepper.observer(Listener(), units)))
+            try_observed_step(stepper, units=units)
 
         def note_graph() -> None:
             nodes = list(graph_rows(observer).values())
@@ -81,9 +81,8 @@ def record(
 
 def _eager_calls(stepper: Stepper) -> list[Call]:
     """A program's ops go unseen, but its source says which precision it asks for."""
-    eager = replace(stepper, watches_ops=True)
-    observer = eager.observer(Listener(), ())
-    return [] if failure_of(eager, lambda: eager.run_step(observer)) else observer.calls
+    calls, failure = try_observed_step(replace(stepper, watches_ops=True))
+    return [] if failure else calls
 
 
 def _convert_as_in_first_step(stepper: Stepper, units: Sequence[str]) -> None:
@@ -95,18 +94,15 @@ def _convert_as_in_first_step(stepper: Stepper, units: Sequence[str]) -> None:
 
 def retrace(stepper: Stepper, units: Sequence[str]) -> CallLog:
     """Learn the calls of a recording that an earlier worker made."""
-    observer = stepper.observer(Listener(), units)
-    failure = failure_of(stepper, lambda: stepper.run_step(observer))
-    return retrace(stepper, units) if leave_inputs_on_cpu(stepper, failure) else CallLog(observer.calls)
+    calls, failure = try_observed_step(stepper, units=units)
+    return retrace(stepper, units) if leave_inputs_on_cpu(stepper, failure) else CallLog(calls)
 
 
 def calls_with_other_ops(stepper: Stepper, recorded: CallLog) -> list[CallId]:
     """The calls that now run an op which they did not when they were recorded."""
-    observer = stepper.observer(Listener(), ())
     ops = {call.id: call.ops for call in recorded.calls}
-    if failure_of(stepper, lambda: stepper.run_step(observer)):
-        return list(ops)
-    return [call.id for call in observer.calls if call.ops - ops.get(call.id, set())]
+    calls, failure = try_observed_step(stepper)
+    return list(ops) if failure else [call.id for call in calls if call.ops - ops.get(call.id, set())]
 
 
 def varies(stepper: Stepper) -> bool:

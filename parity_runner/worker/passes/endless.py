@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..observe.observer import Listener
-from ..step.failure import failure_of
+from ..step.failure import try_observed_step
 from ..step.step import Stepper
 
 
@@ -14,7 +13,7 @@ def moves_needed(stepper: Stepper, at_most: int) -> int | None:
     placed, journal = stepper.placed, stepper.journal
     stepper = replace(stepper, widens=placed.setup.dtype == "float64", most_moves=at_most)
     began = journal.moves
-    failure = failure_of(stepper, lambda: stepper.run_step(stepper.observer(Listener(), ())))
+    _, failure = try_observed_step(stepper)
     needed = journal.moves - began
     placed.restore_parameters()
     placed.drop_gradients(placed.model)

@@ -11,7 +11,7 @@ from ..observe.observer import Listener
 from ..protocol import thresholds
 from ..protocol.keys import ROOT
 from ..protocol.measurements import Measurement
-from ..step.failure import failure_of
+from ..step.failure import failure_of, try_observed_step
 from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
 from .pair import Pair, statistics_of
@@ -77,8 +77,8 @@ def _changed_modules(stepper: Stepper, recording: Recording) -> list[str] | None
             found = statistics_of(pair._replace(computed=on_cpu(pair.computed)))
             changed.update({pair.owner.module: None} if is_upset(stepper.placed, found) else {})
 
-    observer = stepper.observer(Replayer(recording, compare, is_reference=False), ())
-    return None if failure_of(stepper, lambda: stepper.run_step(observer)) else list(changed)
+    _, failure = try_observed_step(stepper, Replayer(recording, compare, is_reference=False))
+    return None if failure else list(changed)
 
 
 def _leave_alone(placed: PlacedModel, names: Iterable[str]) -> None:

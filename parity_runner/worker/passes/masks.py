@@ -44,9 +44,8 @@ class _Slope:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, placed = stepper, stepper.placed
         placed.reseed()
-        unused = devices.of(placed.device).random_state()
-        results = stepper.run_step(None, with_state=False)
-        self.draws = devices.of(placed.device).random_state() != unused
+        device = devices.of(placed.device)
+        results, self.draws = device.run_noting_draws(lambda: stepper.run_step(None, with_state=False))
         variables = {
             "param_grad": placed.parameters_in(placed.model),
             "grad_input": dict(nest.tensors_in(nest.packed(*placed.batch[:2]))),

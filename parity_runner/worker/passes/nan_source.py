@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Sequence
 import torch
 
 from ..base import compat, nest
-from ..base.tensors import is_inexact, is_strided, on_cpu, overwrite
+from ..base.tensors import flat_float64, has_infinity, is_inexact, is_strided, on_cpu, overwrite
 from ..protocol.kernel_checks import GIVEN, MADE, OUTSIDE_DOMAIN, NanSource
 from ..step.step import Stepper
 
@@ -23,11 +23,11 @@ def source_of_nans(stepper: Stepper) -> NanSource:
     if _has_nan([*inputs, *_floats_in([*placed.model.parameters(), *placed.model.buffers()])]):
         return NanSource(GIVEN)
     # An infinity among the inputs, as in a mask, accounts only for the NaNs that go away with it.
-    infinite = [tensor for tensor in inputs if bool((on_cpu(tensor).double().abs() == math.inf).any())]
+    infinite = [tensor for tensor in inputs if has_infinity(tensor)]
     for tensor in infinite:
         values = on_cpu(tensor).double()
         overwrite(tensor, torch.where(values.abs() == math.inf, values.sign() * _FOR_INFINITY, values))
-    first = _FirstNan([on_cpu(tensor).double().clone() for tensor in inputs])
+    first = _FirstNan([flat_float64(tensor).clone() for tensor in inputs])
     results = stepper.step(batch, None, first.begin_backward, [first], False).tensors
     spoilt = {key.role for key, tensor in results.items() if _has_nan(_floats_in(tensor))}
     if infinite and not spoilt:
@@ -49,7 +49,7 @@ class _FirstNan:
         self.is_in_backward = not self.op
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if self.op or not hasattr(op, "_schema") or compat.op_moves_no_data(op):
+        if self.op or compat.op_moves_no_data(op):
             return proceed(op, args, kwargs)
         with compat.unobserved():  # before the op, which may work in place
             operands = _floats_in(list(args))
@@ -62,8 +62,8 @@ class _FirstNan:
         return result
 
     def _is_input(self, operand: torch.Tensor) -> bool:
-        values = on_cpu(operand).double().reshape(-1)
-        return any(torch.equal(values, each.reshape(-1)) for each in self._inputs)
+        values = flat_float64(operand)
+        return any(torch.equal(values, each) for each in self._inputs)
 
 
 def _floats_in(value: Any) -> list[torch.Tensor]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Callable, Sequence
 
 from ..base import compat
 from ..base.recording import Recording
 from ..base.statistics import measure
-from ..base.tensors import dtype_name, is_real, on_cpu
+from ..base.tensors import dtype_name, has_infinity, is_real, on_cpu
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 from ..protocol.keys import CallId
@@ -25,7 +24,7 @@ def calls_that_overflow(stepper: Stepper, truth: Recording) -> list[CallId]:
     def watch(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         result = proceed(op, args, kwargs)
         outputs = [] if compat.op_moves_no_data(op) else filter(is_real, compat.op_results(result))
-        if observer.current and any(bool((on_cpu(each).abs() == math.inf).any()) for each in outputs):
+        if observer.current and any(map(has_infinity, outputs)):
             made_infinity.add(observer.current.id)
         return result
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Sequence
 import torch
 
 from ..base.statistics import measure, measure_exact
-from ..base.tensors import dtype_name, is_complex, is_inexact, on_cpu
+from ..base.tensors import dtype_name, is_all_zero, is_complex, is_inexact
 from ..protocol.keys import CallId, Key, Phase
 from ..protocol.measurements import Measurement
 
@@ -43,7 +43,7 @@ def pair_of_results(
     if recorded is not None and computed is not None:
         return Pair(key, owner, key.phase, recorded, computed, problem_between(recorded, computed))
     present = computed if recorded is None else recorded
-    if present is None or (key.phase == "backward" and not bool((on_cpu(present) != 0).any())):
+    if present is None or (key.phase == "backward" and is_all_zero(present)):
         return None
     return Pair(key, owner, key.phase, None, present, "missing" if recorded is None else "extra")
 

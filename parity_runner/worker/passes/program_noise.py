@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from ..base import devices
-from ..base.tensors import is_real, on_cpu
+from ..base.tensors import flat_float64, is_real
 from ..observe.observer import Listener
 from ..protocol import thresholds
 from ..protocol.measurements import Scatter
@@ -28,11 +28,10 @@ def other_scatter(stepper: Stepper) -> Scatter | None:
 
     with placed.dropout_on():
         placed.reseed()
-        unused = device.random_state()
-        previous = {False: outputs(False)}
-        if device.random_state() == unused:
+        first, draws = device.run_noting_draws(lambda: outputs(False))
+        if not draws:
             return None
-        previous[True] = outputs(True)
+        previous = {False: first, True: outputs(True)}
     quiet = outputs(False)
     # For the code and for the program: how far each run is from one without dropout, and from the last.
     samples: dict[str, tuple[list[float], list[float]]] = {"strength": ([], []), "change": ([], [])}
@@ -64,9 +63,7 @@ def _outputs(stepper: Stepper, is_converted: bool) -> torch.Tensor:
     eager = replace(stepper, watches_ops=False)
     observer = None if is_converted else eager.observer(Listener(), ())
     results = stepper.run_step(observer, with_state=False).tensors
-    flat = [
-        on_cpu(t).double().reshape(-1) for key, t in results.items() if key.role == "output" and is_real(t)
-    ]
+    flat = [flat_float64(t) for key, t in results.items() if key.role == "output" and is_real(t)]
     return torch.cat([torch.zeros(1, dtype=torch.float64), *flat])
 
 

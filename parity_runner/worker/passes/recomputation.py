@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 
 from ..base import compat
 from ..base.frames import is_called_by
-from ..base.tensors import is_real, is_strided, on_cpu
+from ..base.tensors import flat_float64, is_real, is_strided
 from ..observe import draws
 from ..observe.observer import Listener
 from ..protocol import thresholds
@@ -55,6 +55,6 @@ def _is_checkpointed(args: Sequence[Any]) -> bool:
 
 def _summary(tensor: torch.Tensor) -> torch.Tensor:
     """Its norm, its sum, and a projection that changes when elements change places."""
-    values = on_cpu(tensor).double().reshape(-1).nan_to_num(0, 0, 0)
+    values = flat_float64(tensor).nan_to_num(0, 0, 0)
     steps = torch.arange(len(values), dtype=torch.float64)
     return torch.stack([values.norm(), values.sum(), values @ (steps * steps).sin()])

@@ -8,11 +8,10 @@ from collections import defaultdict
 from typing import Any, Container, Sequence
 
 import numpy as np
-import torch
 
 from ..base.recording import Recording
 from ..base.statistics import differing_signs, share_cut
-from ..base.tensors import dtype_name, on_cpu
+from ..base.tensors import as_numbers, dtype_name, is_all_zero
 from ..observe.calls import Call
 from ..protocol.formats import FORMATS
 from ..protocol.keys import STEP, CallId, Key
@@ -48,14 +47,10 @@ class ReplayRows:
 
     def _add(self, pair: Pair) -> None:
         entry = self._recording.entries.get(pair.key, {})
-        if (
-            pair.problem == "missing"
-            and pair.phase == "backward"
-            and not bool((on_cpu(pair.computed) != 0).any())
-        ):
+        if pair.problem == "missing" and pair.phase == "backward" and is_all_zero(pair.computed):
             return  # no gradient and a gradient of zeros train alike
         for key in self._to_keep.get(entry.get("offset", -1), ()):
-            self._kept[key] = _exportable(pair.computed).copy()
+            self._kept[key] = as_numbers(pair.computed).copy()
         terms, largest = self._extents.get(pair.owner, (1, 1))
         statistics = self._statistics_of(pair)
         is_excused = self.non_finite.excuses(pair, statistics)
@@ -95,7 +90,7 @@ class ReplayRows:
         """Parameters that got a gradient from the candidate alone, after the layers that let it through."""
         entries = self._recording.entries
         totals = [key for key in entries if key.is_total_of_parameter and key.differentiated.name in watched]
-        extra = [k for k in totals if k not in visited and bool((self._recording[k] != 0).any())]
+        extra = [k for k in totals if k not in visited and not is_all_zero(self._recording[k])]
         if not extra:  # or these would only repeat what the layers show
             for pair in self._extra_gradients:
                 self._add(pair)
@@ -117,16 +112,11 @@ class ReplayRows:
         os.makedirs(folder, exist_ok=True)
         keys = [key for keys in self._to_keep.values() for key in keys]
         sides: dict[str, dict[str, Any]] = {
-            "candidate": {label(key): _exportable(self._recording[key]) for key in keys},
+            "candidate": {label(key): as_numbers(self._recording[key]) for key in keys},
             "reference": {label(key): values for key, values in self._kept.items()},
         }
         for side, arrays in sides.items():
             np.savez(os.path.join(folder, f"{side}.npz"), **arrays)
-
-
-def _exportable(tensor: torch.Tensor) -> np.ndarray:
-    values = on_cpu(tensor)
-    return (values.float() if dtype_name(values) == "bfloat16" else values).numpy()
 
 
 def _extents(recording: Recording) -> dict[CallId, tuple[int, int]]:

@@ -8,7 +8,7 @@ import re
 import shutil
 import time
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Sequence, TypeVar
 
 from ..base import compat, devices
 from ..base.recording import Recording, Writer
@@ -47,6 +47,8 @@ from .masks import check_masks
 from .overwrites import find_overwrites
 from .program_noise import other_scatter
 from .recomputation import first_other_result
+
+_Found = TypeVar("_Found")
 
 _ASKS_FOR_A_GRADIENT = re.compile(r"requires?.grad")
 _RECORDING = {
@@ -90,14 +92,14 @@ class TraceStages:
         if runs_through and self._train():
             self._runs.strays = list(self._strays.rows.values()) if self._strays else None
             if LAYERS in self._recorded and self._placed.job.repeats > 1 and self._may_vary():
-                self._stage(VARIATION, "finding where the runs begin to differ", self._locate_variation)
+                self._locate_variation()
             self._find_declined()
         else:
             self._go_on()
 
     def _leave_upset_modules_alone(self) -> bool:
         """Returns whether there are any. All that was recorded is then void."""
-        runs, stepper, folder = self._runs, self._stepper, os.path.join(self._folder, LAYERS)
+        runs, stepper, folder = self._runs, self._stepper, self._path(LAYERS)
         if not (self._placed.execution.sees_ops and compat.CAN_WATCH_OPS) or runs.distinct:
             return False
         before, strays = self._placed.unwatched, self._strays.rows.values() if self._strays else ()
@@ -113,7 +115,7 @@ class TraceStages:
             self._stage(PROBE, "finding the modules that observing upsets", search)
         if self._placed.unwatched == before:
             return False
-        shutil.rmtree(os.path.join(self._folder, WHOLE), ignore_errors=True)
+        shutil.rmtree(self._path(WHOLE), ignore_errors=True)
         runs.failures, runs.recordings, self._recorded, self._plain = {}, [], {}, []
         return True
 
@@ -126,7 +128,7 @@ class TraceStages:
         """If an op ended the step. It comes last, since a model may catch an op's error itself."""
         failure = self._runs.failures.get(LAYERS)
         if failure and failure.op and PLAIN in self._runs.failures:
-            stepper, folder = replace(self._stepper, goes_on=True), os.path.join(self._folder, LAYERS)
+            stepper, folder = replace(self._stepper, goes_on=True), self._path(LAYERS)
             self._stage(
                 GOING_ON, "going on past an op that fails", lambda: record(stepper, folder, (), self._logs)
             )
@@ -163,7 +165,7 @@ class TraceStages:
             return False
         if OWN not in self._recorded or _agree(self._recorded[OWN], self._recorded[WHOLE]):
             self._runs.recordings.remove(OWN)
-            shutil.rmtree(os.path.join(self._folder, OWN))
+            shutil.rmtree(self._path(OWN))
         return True
 
     def _run_unobserved(self) -> bool:
@@ -177,13 +179,7 @@ class TraceStages:
         stepper = self._own if repeats_own else self._stepper
         if not self._repeat(stepper, self._baseline(stepper)):
             return repeats_own and self._needs_input_gradients(PLAIN) and self._run_unobserved()
-        self._check_masks(stepper)
-        self._check_recomputation()
-        self._list_dropouts()
-        self._list_draws()
-        self._check_scatter(stepper)
-        if self._placed.job.check_overwrites:
-            self._stage(kernel_checks.STAGE, "calling the model twice", self._find_overwrites)
+        self._run_further_checks(stepper)
         self._repeated = stepper
         if self._placed.source.seen and not self._stage(PLAIN, "running plainly", self._account_for_the_loop):
             return False
@@ -257,7 +253,7 @@ class TraceStages:
 
     def _record(self, stepper: Stepper, name: str, units: Sequence[str]) -> bool:
         def run() -> None:
-            self._recorded[name] = record(stepper, os.path.join(self._folder, name), units, self._logs)
+            self._recorded[name] = record(stepper, self._path(name), units, self._logs)
 
         if LOST not in self._runs.failures:
             self._runs.recordings.append(name)
@@ -269,7 +265,7 @@ class TraceStages:
         names = [name for name in names if name != OWN or not stepper.adds_input_gradients]
         if not names:
             return {}
-        self._strays = Strays(Recording(os.path.join(self._folder, names[-1])), self._recorded[names[-1]])
+        self._strays = Strays(Recording(self._path(names[-1])), self._recorded[names[-1]])
         return self._recorded[names[-1]]
 
     def _repeat(self, stepper: Stepper, observed: Digests) -> bool:
@@ -295,7 +291,7 @@ class TraceStages:
         """With nothing attached."""
         results = stepper.run_step(None)
         if keeps:
-            with Writer(os.path.join(self._folder, PLAIN)) as writer:
+            with Writer(self._path(PLAIN)) as writer:
                 for key, tensor in results.for_end_to_end().items():
                     writer.add(key, tensor)
         return self._account_for(run, results, stepper)
@@ -307,58 +303,57 @@ class TraceStages:
         return digests
 
     def _locate_variation(self) -> None:
-        self._runs.variation = locate_variation(self._stepper, Recording(os.path.join(self._folder, LAYERS)))
-
-    def _check_recomputation(self) -> None:
         def run() -> None:
-            self._runs.recomputed = first_other_result(self._stepper)
+            self._runs.variation = locate_variation(self._stepper, Recording(self._path(LAYERS)))
 
-        recorded = self._logs.get(os.path.join(self._folder, LAYERS))
-        if LAYERS in self._recorded and recorded and any(call.is_recomputed for call in recorded.calls):
-            self._stage(RECOMPUTATION, "checking what its checkpoints compute", run)
+        self._stage(VARIATION, "finding where the runs begin to differ", run)
 
-    def _list_dropouts(self) -> None:
-        def run() -> None:
-            self._runs.dropouts = list_dropouts(self._stepper)
+    def _run_further_checks(self, repeated: Stepper) -> None:
+        """Each is a stage that runs the model some more, if the job and the recording call for it."""
+        placed, job, runs, stepper = self._placed, self._placed.job, self._runs, self._stepper
+        is_eager, has_layers = placed.execution.sees_ops, LAYERS in self._recorded
 
-        if (
-            self._placed.draws != "replayed"
-            and builds.may_differ(self._placed.job)
-            and LAYERS in self._recorded
-        ):
-            self._stage(DROPOUTS, "listing its dropout", run)
+        if (placed.dropout_rates or not is_eager) and job.backward and job.mode == "train":
+            runs.masks = self._result_of(MASKS, "checking dropout's masks", check_masks, repeated)
+        if MASKS in runs.failures:  # the weights that we moved may be the cause, so it is no crash
+            runs.masks = MaskCheck(error=runs.failures.pop(MASKS).error.splitlines()[-1])
 
-    def _list_draws(self) -> None:
-        def run() -> None:
-            self._runs.draws = list_draws(self._stepper)
+        recorded = self._logs.get(self._path(LAYERS))
+        if has_layers and recorded and any(call.is_recomputed for call in recorded.calls):
+            activity = "checking what its checkpoints compute"
+            runs.recomputed = self._result_of(RECOMPUTATION, activity, first_other_result, stepper)
 
-        may_draw_otherwise = builds.may_differ(self._placed.job) or self._placed.device.type != "cpu"
-        is_wanted = may_draw_otherwise and self._placed.execution.sees_ops and LAYERS in self._recorded
-        recorded = Recording(os.path.join(self._folder, LAYERS)).entries if is_wanted else ()
-        if any(key.role == "draw" for key in recorded):
-            self._stage(DRAWS, "checking that its random numbers change", run)
+        if has_layers and placed.draws != "replayed" and builds.may_differ(job):
+            runs.dropouts = self._result_of(DROPOUTS, "listing its dropout", list_dropouts, stepper)
 
-    def _check_scatter(self, stepper: Stepper) -> None:
-        def run() -> None:
-            self._runs.scatter = other_scatter(stepper)
+        may_draw_otherwise = builds.may_differ(job) or placed.device.type != "cpu"
+        if has_layers and is_eager and may_draw_otherwise and self._has_recorded_draws():
+            runs.draws = self._result_of(
+                DRAWS, "checking that its random numbers change", list_draws, stepper
+            )
 
-        is_converted = not self._placed.execution.sees_ops or self._summary.side.self_compiled
-        if is_converted and self._placed.job.mode == "train" and not self._placed.source.seen:
-            self._stage(SCATTER, "checking the strength of its dropout", run)
+        is_converted = not is_eager or self._summary.side.self_compiled
+        if is_converted and job.mode == "train" and not placed.source.seen:
+            activity = "checking the strength of its dropout"
+            runs.scatter = self._result_of(SCATTER, activity, other_scatter, repeated)
 
-    def _find_overwrites(self) -> None:
-        self._runs.overwrites = find_overwrites(self._stepper)
+        if job.check_overwrites:
+            found = self._result_of(kernel_checks.STAGE, "calling the model twice", find_overwrites, stepper)
+            runs.overwrites = found or []
 
-    def _check_masks(self, stepper: Stepper) -> None:
-        def run() -> None:
-            self._runs.masks = check_masks(stepper)
+    def _has_recorded_draws(self) -> bool:
+        return any(key.role == "draw" for key in Recording(self._path(LAYERS)).entries)
 
-        job = self._placed.job
-        may_hide_draws = self._placed.dropout_rates or not self._placed.execution.sees_ops
-        if may_hide_draws and job.backward and job.mode == "train":
-            self._stage(MASKS, "checking dropout's masks", run)
-        if MASKS in self._runs.failures:  # the weights that we moved may be the cause, so it is no crash
-            self._runs.masks = MaskCheck(error=self._runs.failures.pop(MASKS).error.splitlines()[-1])
+    def _result_of(
+        self, name: str, activity: str, check: Callable[[Stepper], _Found], stepper: Stepper
+    ) -> _Found | None:
+        """Run `check` as a stage. None if the stage failed."""
+        found: list[_Found] = []
+        self._stage(name, activity, lambda: found.append(check(stepper)))
+        return found[0] if found else None
+
+    def _path(self, recording: str) -> str:
+        return os.path.join(self._folder, recording)
 
 
 def _agree(run: Digests, recorded: Digests) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 from ..base import devices
 from ..base.frames import describe_error, is_our_failure
+from ..observe.calls import Call
+from ..observe.observer import Listener
 from ..protocol.codec import decoded
 from ..protocol.errors import NotRecorded, PassTooLong, SetupError
 from ..protocol.records import Failure
@@ -34,6 +36,14 @@ def failure_of(stepper: Stepper, action: Callable[[], Any]) -> Failure | None:
             position["op"] = None
         return decoded(Failure, {**position, "cause": "raised", "error": describe_error(error)})
     return None
+
+
+def try_observed_step(
+    stepper: Stepper, listener: Listener | None = None, units: Sequence[str] = ()
+) -> tuple[list[Call], Failure | None]:
+    """Run one observed step. Returns the calls that it made, and its failure if the model raised."""
+    observer = stepper.observer(listener or Listener(), units)
+    return observer.calls, failure_of(stepper, lambda: stepper.run_step(observer))
 
 
 def leave_inputs_on_cpu(stepper: Stepper, failure: Failure | None) -> bool:

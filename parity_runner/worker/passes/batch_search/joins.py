@@ -10,7 +10,7 @@ import torch
 
 from ...base import nest
 from ...base.micro_batches import ARRAYS, VALUES, can_join, joined, shape_of
-from ...base.tensors import is_inexact, on_cpu
+from ...base.tensors import flat_float64, is_inexact
 from ...observe.outputs import as_tensor, leaves_of
 from ...protocol.batch_layout import ALONG, MEAN, SHARED, SUM, Join
 
@@ -92,7 +92,7 @@ def _distance(first: Any, second: Any) -> float:
 def _tensor_distance(first: torch.Tensor, second: torch.Tensor) -> float:
     if first.shape != second.shape:
         return math.inf
-    ours, theirs = (on_cpu(each).double().reshape(-1).numpy() for each in (first, second))
+    ours, theirs = (flat_float64(each).numpy() for each in (first, second))
     if not is_inexact(first):
         return float((ours != theirs).any()) + float((ours != theirs).sum()) / max(ours.size, 1)
     # A mask's huge values would drown the rest.

@@ -14,11 +14,11 @@ import torch
 from ...base import compat, nest
 from ...base.micro_batches import laid_out_like, shape_of, shares_of, sizes_of
 from ...base.tensors import is_real, is_strided, on_cpu
-from ...observe.draws import is_fused, may_draw
+from ...observe.draws import may_draw, only_draws
 from ...protocol import thresholds
 from ...protocol.batch_layout import ALONG, SHARED
 from ...protocol.errors import SetupError
-from ...protocol.keys import LOSS, ROOT
+from ...protocol.keys import LOSS, ROOT, is_inside
 from ...step.randomness import portable_draws, switch_dropout_off
 from ...step.step import Stepper, attached
 from .joins import CannotJoin, Joined, joins_of
@@ -57,7 +57,7 @@ class Reading:
     def covers(self, other: Reading) -> bool:
         """Whether this split reaches every output that the other does, which may be a whole list."""
         shared = self.outputs.keys() - self.affected
-        return not any(not own or is_inside(f"{name}.", own) for name in shared for own in other.affected)
+        return not any(is_inside(f"{name}.", own) for name in shared for own in other.affected)
 
 
 @dataclass
@@ -160,23 +160,16 @@ class Probe:
         placed = self._placed
         switch_dropout_off(placed.model, only_fused=False)  # until the next reset
         conditions = self._stepper.conditions(placed.model, None, [_constant_draws])
-        with conditions, portable_draws(placed.seed, False, rates_are_off=True), compat.compiling(False):  # noqa: SIM117
-            with torch.set_grad_enabled(placed.job.backward):
-                yield
+        no_dropout = portable_draws(placed.seed, samplers_too=False, rates_are_off=True)
+        with conditions, no_dropout, compat.compiling(False), torch.set_grad_enabled(placed.job.backward):
+            yield
 
 
 def _constant_draws(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
     result = proceed(op, args, kwargs)
-    only_draws = (
-        may_draw(op) and op.namespace == "aten" and not is_fused(op) and compat.op_gives_one_tensor(op)
-    )
-    if only_draws and is_real(result):
+    if may_draw(op) and only_draws(op) and is_real(result):
         result.fill_(_EVERY_DRAW)
     return result
-
-
-def is_inside(name: str, container: str) -> bool:
-    return name.startswith(f"{container}.")
 
 
 def first_line(error: Exception) -> str:

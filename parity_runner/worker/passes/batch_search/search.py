@@ -17,8 +17,9 @@ from ...base.micro_batches import ARRAYS, shape_of, too_few_samples
 from ...base.tensors import is_inexact
 from ...protocol.batch_layout import ALONG, MEAN, SHARED, SUM, BatchLayout
 from ...protocol.errors import SetupError
+from ...protocol.keys import is_inside
 from ...step.step import Stepper
-from .probe import Probe, Reading, first_line, is_inside
+from .probe import Probe, Reading, first_line
 from .splits import Unclear, best_reading
 
 _MOST_LEADS = 8

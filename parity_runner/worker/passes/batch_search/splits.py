@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, Iterator, Mapping, Sequence
 
 from ...base.micro_batches import ARRAYS, shape_of
-from .probe import Probe, Reading, is_inside
+from ...protocol.keys import is_inside
+from .probe import Probe, Reading
 
 _MOST_READINGS = 48
 
