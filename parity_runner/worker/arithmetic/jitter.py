@@ -11,12 +11,11 @@ import torch
 
 from ..base import compat
 from ..base.tensors import dense, is_real, overwrite, random_like
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Precision
 from ..protocol.keys import CallId
 from .point import Arithmetic
 
-# Uniform jitter of this width has the variance of rounding to nearest, over a binade.
-_WIDTH = 0.74
 # Drawing is slow, and a long cycle of prime length does as well as fresh numbers.
 _CYCLE = 32749
 
@@ -89,9 +88,8 @@ class Jitter(Arithmetic):
         """In place, of contiguous float64 values."""
         flat = values.view(-1)
         start = int(self._generator.randint(_CYCLE))
-        steps = (_draws()[start : start + min(_CYCLE, len(flat))] * (self._size * share * _WIDTH)).to(
-            flat.device
-        )
+        width = self._size * share * thresholds.JITTER_WIDTH
+        steps = (_draws()[start : start + min(_CYCLE, len(flat))] * width).to(flat.device)
         whole = len(flat) // _CYCLE * _CYCLE
         for part in (flat[:whole].view(-1, _CYCLE) if whole else flat[:0], flat[whole:]):
             step = steps[: part.size(-1)]
@@ -114,9 +112,8 @@ class Jitter(Arithmetic):
         moved = self.jittered(values)
         sizes = moved.abs()[moved != 0]
         least = float(sizes.min()) if len(sizes) else 0.0  # zeros tie too, and no factor would part them
-        return moved + (moved == 0).double() * random_like(moved, self._of_zeros).double() * (
-            least * self._size
-        )
+        at_zeros = (moved == 0).double() * random_like(moved, self._of_zeros).double()
+        return moved + at_zeros * (least * self._size)
 
     def covers(self, op: Any) -> bool:
         return super().covers(op) and compat.op_family(op) not in _EXACT

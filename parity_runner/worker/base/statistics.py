@@ -14,10 +14,8 @@ from ..protocol.measurements import Measurement
 from .tensors import dense, dtype_name
 
 _CPU_CHUNK = 1 << 18  # elements: its few float64 buffers stay in the cache
-_SAMPLE = 1021
 _UNSQUARABLE = 1e150
 _LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
-_FEWEST_DRAWS, _MOST_DRAWS = 64, 1 << 16
 
 
 def measure(
@@ -126,7 +124,7 @@ def sampling_step(count: int, wanted: int) -> int:
 
 
 def _sample_of(flat: torch.Tensor) -> np.ndarray:
-    return flat[:: sampling_step(flat.numel(), _SAMPLE)].cpu().double().numpy()
+    return flat[:: sampling_step(flat.numel(), thresholds.SAMPLED)].cpu().double().numpy()
 
 
 def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
@@ -144,7 +142,7 @@ def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
         usable = (steps != np.trunc(steps)) & (np.abs(wanted) > form.floor) & (np.abs(wanted) < form.largest)
         is_cut = got[first] == np.ldexp(np.trunc(steps) * form.unit, exponent)
         telling = usable & (np.round(steps) != np.trunc(steps))
-    if telling.sum() < max(thresholds.FEWEST_TO_SHOW_CUTTING, usable.sum() / 4):
+    if telling.sum() < max(thresholds.FEWEST_TO_SHOW_CUTTING, usable.sum() * thresholds.TELLING_SHARE):
         return None
     mantissas = np.abs(mantissa[usable])
     if np.abs(mantissas - np.median(mantissas)).mean() < thresholds.SPREAD_MANTISSAS:
@@ -155,9 +153,9 @@ def share_cut(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
 def are_drawn_otherwise(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether two independent draws of one size differ in their mean or their spread, beyond all chance."""
     got, wanted = (
-        dense(side).reshape(-1)[:_MOST_DRAWS].cpu().double().numpy() for side in (actual, expected)
+        dense(side).reshape(-1)[: thresholds.MOST_DRAWS].cpu().double().numpy() for side in (actual, expected)
     )
-    if len(wanted) < _FEWEST_DRAWS or not np.isfinite(wanted).all():
+    if len(wanted) < thresholds.FEWEST_DRAWS or not np.isfinite(wanted).all():
         return False
     middle = np.median(wanted)
     for first, second in ((got, wanted), (np.abs(got - middle), np.abs(wanted - middle))):
@@ -189,7 +187,7 @@ def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float
     ladder = np.append(present, typical)
     gaps = np.nonzero(ladder[1:] > thresholds.MASK_GAP * np.maximum(ladder[:-1], 1))[0]
     bulk = typical
-    if len(gaps) and gaps[-1] >= max(3, len(present) // 100):
+    if len(gaps) and gaps[-1] >= max(thresholds.FEWEST_IN_BULK, len(present) // thresholds.BULK_ONE_IN):
         bulk = min(typical, float(np.sqrt(np.mean(present[: gaps[-1] + 1] ** 2))))
     return [size + floor, typical + floor, bulk + floor]
 

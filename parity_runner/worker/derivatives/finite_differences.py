@@ -15,6 +15,7 @@ import torch
 
 from ..base.backward_graph import leaves_behind
 from ..base.tensors import dtype_name, on_cpu
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 
 # Unevenly spaced: on an even grid, a rounded line can look exactly straight.
@@ -22,7 +23,6 @@ NODES = np.array([0.0, -1.0, -0.5417, 0.3183, 0.7071, 0.9553])
 _PARABOLA = np.vander(NODES, 3, increasing=True)
 # Applied to the samples, the first row gives the slope, and the others what no parabola explains.
 CONTRASTS = np.vstack([np.linalg.pinv(_PARABOLA)[1], np.linalg.svd(_PARABOLA)[0][:, 3:].T])
-MASK_SIZE = 9e3  # additive masks are -1e4 or beyond
 RESCALE = 1.3717  # changes how a gradient rounds, and nothing else
 
 
@@ -152,7 +152,7 @@ class Line:
             return float(abs(analytic.sum() - sum(np.dot(w, fit.slope) for fit, w in zip(fits, signed))))
 
         noise, slope, value = size_of("noise"), size_of("slope"), size_of("value")
-        has_slope = slope > 5 * noise
+        has_slope = slope > thresholds.CLEAR_SLOPE * noise
         random = np.random.RandomState([*self.seed, 1])
         random_sums = [[weight * _signs(random, weight.shape) for weight in weights] for _ in range(2)]
         analytic = [terms(signed) for signed in random_sums]
@@ -168,15 +168,16 @@ class Line:
         backward_noise = _norm(redone[np.isfinite(redone)])
         # Rounding the input is rounding too, and under a large offset it is most of it.
         values = max(value, slope, slope * self.magnitude / (step * self.size))
+        is_backward_noisy = backward_noise > thresholds.NOISY_BACKWARD * step * noise
+        is_quiet = noise < thresholds.FLAT * max(value, self.magnitude * _norm(np.concatenate(weights)))
         return StepTrial(
             step=step,
             error=max(errors) if np.isfinite(errors).all() else float("inf"),
             noise=noise / signal,
-            backward_noise=backward_noise / signal if backward_noise > 100 * step * noise else 0.0,
+            backward_noise=backward_noise / signal if is_backward_noisy else 0.0,
             rounding=noise / max(values, noise),
             has_slope=has_slope,
-            is_flat=not has_slope
-            and noise < 1e-5 * max(value, self.magnitude * _norm(np.concatenate(weights))),
+            is_flat=not has_slope and is_quiet,
             moved=sum(fit.moved for fit in fits) / max(1, sum(np.count_nonzero(fit.value) for fit in fits)),
         )
 
@@ -187,7 +188,7 @@ class _Fit:
     def __init__(self, centre: np.ndarray, sums: np.ndarray, unit: float, input_size: float) -> None:
         self.shape = centre.shape
         residual = np.sqrt(np.mean(sums[1:] ** 2, axis=0))
-        is_mask = np.abs(centre.ravel()) >= MASK_SIZE
+        is_mask = np.abs(centre.ravel()) >= thresholds.ADDITIVE_MASK
         self.usable = np.isfinite(residual) & ~(is_mask & (residual == 0))
         self.value, self.slope, residual = (
             np.where(self.usable, part, 0.0) for part in (centre.ravel(), sums[0], residual)

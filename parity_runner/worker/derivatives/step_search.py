@@ -17,11 +17,7 @@ from ..protocol import thresholds
 from ..protocol.measurements import DerivativeAnswer
 from .finite_differences import Line, Probed, StepTrial
 
-# Relative to each element. The first suits float64, the second float64 among dense kinks, the third float32.
-STEPS = (1e-5, 1e-7, 2e-3, 4e-4, 1e-4, 2e-2, 1e-9, 1e-1)
 PRECISIONS = ("float64", "float32", "float16")
-MOST_ROUNDING = {"float64": 2e-9, "float32": 2e-5, "float16": float("inf")}
-SHARP_ALLOWANCE = {"float64": 1e-5, "float32": 1e-3, "float16": 3e-2}
 
 
 @dataclass(frozen=True)
@@ -81,8 +77,9 @@ def _movable(probed: Probed, outputs: list[np.ndarray], seed: int) -> np.ndarray
 def _search(line: Line, first_step: float | None) -> LineAnswer:
     # A tensor may be tiny beside what it is added to, or vary little about a large offset.
     reach = max(1.0, line.magnitude) / line.size
-    longer = [reach * step for step in (1e-5, 2e-3, 5e-2) if reach * step > 2 * max(STEPS)]
-    steps = sorted([*STEPS, *longer], key=lambda step: step != first_step)
+    usual = thresholds.DERIVATIVE_STEPS
+    longer = [reach * step for step in thresholds.LONGER_STEPS if reach * step > 2 * max(usual)]
+    steps = sorted([*usual, *longer], key=lambda step: step != first_step)
 
     trials: list[StepTrial] = []
     finding = LineAnswer("not_differentiable", _precision(line.probed.unit))
@@ -92,8 +89,8 @@ def _search(line: Line, first_step: float | None) -> LineAnswer:
             continue
         trials.append(trial)
         finding = _judge(trials, line.probed.unit)
-        is_sharp = finding.trial and _allowance(finding.trial) <= SHARP_ALLOWANCE[finding.precision]
-        if finding.answer == "right" and is_sharp:
+        sharp = thresholds.SHARP_ALLOWANCE[finding.precision]
+        if finding.answer == "right" and finding.trial and _allowance(finding.trial) <= sharp:
             break
     return finding
 
@@ -102,8 +99,8 @@ def _judge(trials: list[StepTrial], unit: float) -> LineAnswer:
     informative = [trial for trial in trials if trial.has_slope or trial.is_flat]
     faults = [trial for trial in informative if not _agrees(trial) and not _is_artefact(trial, trials)]
     if faults:
-        most_moved = max(trial.moved for trial in trials)
-        resolved = [trial for trial in trials if trial.has_slope and trial.moved >= 0.9 * most_moved]
+        enough = thresholds.MOST_MOVED * max(trial.moved for trial in trials)
+        resolved = [trial for trial in trials if trial.has_slope and trial.moved >= enough]
         return LineAnswer("wrong", _precision(_rounding(resolved, unit)), min(faults, key=_allowance))
 
     agreeing = [trial for trial in informative if _agrees(trial)]
@@ -111,9 +108,8 @@ def _judge(trials: list[StepTrial], unit: float) -> LineAnswer:
     if sloped:
         best = min(sloped, key=lambda trial: trial.noise)
         rounding = _rounding(sloped, unit)
-        if (
-            best.error > thresholds.DERIVATIVE_MARGIN * best.noise
-        ):  # too little for a wrong formula, too much for the noise
+        # An error too small for a wrong formula, but too large for the noise, is rounding too.
+        if best.error > thresholds.DERIVATIVE_MARGIN * best.noise:
             rounding = max(rounding, best.error)
         return LineAnswer("right", _precision(rounding), best)
     if agreeing:  # the derivative is zero
@@ -136,15 +132,16 @@ def _agrees(trial: StepTrial) -> bool:
 
 def _is_artefact(suspect: StepTrial, trials: list[StepTrial]) -> bool:
     """Whether a disagreement comes from its step, and not from the formula."""
-    if suspect.step < 30 * suspect.backward_noise:
+    if suspect.step < thresholds.SHORTEST_STEP * suspect.backward_noise:
         return True  # too short for the precision that the backward shows
-    if suspect.moved < 0.5 and any(trial.moved > 0.9 for trial in trials) and not suspect.has_slope:
+    can_move_most = any(trial.moved > thresholds.MOST_MOVED for trial in trials)
+    if suspect.moved < thresholds.FEW_MOVED and can_move_most and not suspect.has_slope:
         return True  # too short to get past the rounding
     for other in trials:
-        if not (_agrees(other) and 5 * max(other.error, other.noise) < suspect.error):
+        if not (_agrees(other) and thresholds.CLEARLY_BETTER * max(other.error, other.noise) < suspect.error):
             continue
         # A long step may have lost the faulty elements to kinks, so it must show the rounding to blame.
-        shows_rounding = 10 * other.noise * other.step > suspect.error * suspect.step
+        shows_rounding = thresholds.SHOWS_ROUNDING * other.noise * other.step > suspect.error * suspect.step
         if other.step <= max(suspect.step, thresholds.KINK_FREE_STEP) or shows_rounding:
             return True
     return False
@@ -161,4 +158,4 @@ def _backward_rounding(trials: list[StepTrial], unit: float) -> float:
 
 
 def _precision(rounding: float) -> str:
-    return next(name for name in PRECISIONS if rounding <= MOST_ROUNDING[name])
+    return next(name for name in PRECISIONS if rounding <= thresholds.MOST_ROUNDING[name])

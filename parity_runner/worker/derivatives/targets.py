@@ -17,13 +17,13 @@ from ..diagnosis.blame import describe_arguments
 from ..observe.calls import Call
 from ..observe.observer import Observer
 from ..passes.single_call import arguments_of
+from ..protocol import thresholds
 from ..protocol.keys import LOSS, CallId, Phase, is_inside
 from ..protocol.measurements import DerivativeAnswer
 from ..protocol.messages import DerivativeCheck, OpAtFault
 from ..step.step import Stepper
 from .step_search import check_derivative
 
-_MOST_USES = 16  # of one function class: its formula is the same at every layer
 _TORCHS_OWN_OPS = ("aten", "prims", "torchvision", "quantized", "c10d", "_c10d_functional", "profiler")
 
 
@@ -90,7 +90,7 @@ class CustomUses:
         if call is None or (call.id.module, kind) in self.uses:
             return None
         has_gradient = any(_is_differentiable(tensor) for _, tensor in nest.tensors_in(_reachable(arguments)))
-        if has_gradient and sum(used is kind for _, used in self.uses) < _MOST_USES:
+        if has_gradient and sum(used is kind for _, used in self.uses) < thresholds.MOST_USES:
             with compat.unobserved():
                 self.uses[call.id.module, kind] = Use(
                     call.id, name, run, _replaced(arguments, {}), source, set()

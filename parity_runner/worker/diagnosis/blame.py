@@ -20,6 +20,7 @@ from ..observe.custom_functions import around_custom_functions
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener, Observer
 from ..passes.single_call import SingleCall
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS, STATISTICS
 from ..protocol.keys import Key, Phase
 from ..protocol.messages import Blame, BlameOp, Check, OpAtFault, OpScript
@@ -58,7 +59,8 @@ class _OpChecker(Listener):
         self._observer: Observer | None = None
         self._lines: dict[int, str | None] = {}
         self._generator = np.random.RandomState(0)
-        self._least_excess = max(32.0, math.sqrt(terms)) if unit < 1e-5 else 2.0
+        if_wide = max(thresholds.WIDE_BLAME, math.sqrt(terms))
+        self._least_excess = if_wide if unit < 1e-5 else thresholds.NARROW_BLAME
         self._unused: dict[tuple[int, str], _WrongOp] = {}  # so far, by the values of the wrong result
         self.worst: _WrongOp | None = None
         self.computing: list[OpAtFault] = []
@@ -119,10 +121,8 @@ class _OpChecker(Listener):
         return result
 
     def _check(self, op: Any, given: Any, args: Sequence[Any], result: Any, found: OpAtFault) -> None:
-        (exact, left), (jittered, jittered_left) = (
-            self._in_float64(op, given, 0.0),
-            self._in_float64(op, given, 2.0**-32),
-        )
+        exact, left = self._in_float64(op, given, 0.0)
+        jittered, jittered_left = self._in_float64(op, given, thresholds.GENTLE_JITTER)
         results = compat.op_results(result)
         for index, actual in enumerate(results[: len(exact)]):
             measured = self._measured(actual, exact[index], jittered[index])
@@ -149,7 +149,7 @@ class _OpChecker(Listener):
         error = measure(on_cpu(actual), expected, dtype)
         noise = measure(jittered, expected, dtype, scales=error.scales)
         unit = max(self._unit, FORMATS[dtype].unit)
-        inner = min(self._unit, 2.0**-24) / 2.0**-32
+        inner = min(self._unit, FORMATS["float32"].unit) / thresholds.GENTLE_JITTER
         limits = {name: unit + inner * max(size, noise.rms) for name, size in noise.errors.items()}
         excess = math.inf if error.non_finite else max(error.errors[n] / limits[n] for n in STATISTICS)
         allowed = {name: max(2 * limits[name], size / 4) for name, size in error.errors.items()}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..protocol import thresholds
+
 _MOST = 0.9
 _ENOUGH = 1 << 20  # values to take a median of
 
@@ -11,7 +13,7 @@ _ENOUGH = 1 << 20  # values to take a median of
 def describe_pattern(actual: np.ndarray, expected: np.ndarray, threshold: float, is_batched: bool) -> str:
     """`threshold` is the relative error above which an element counts as wrong."""
     with np.errstate(all="ignore"):
-        finite = np.isfinite(expected) & (np.abs(expected) < 1e30)
+        finite = np.isfinite(expected) & (np.abs(expected) < thresholds.HUGE)
         spoilt = finite & ~np.isfinite(actual)
         if spoilt.any():
             return f"NaN or infinity in {_place(spoilt, is_batched)}"

@@ -9,12 +9,11 @@ from ..base.tensors import dense
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
+from ..protocol import thresholds
 from ..protocol.keys import Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment
 from .registry import experiment
-
-_SAMPLES = 16
 
 
 @experiment("near_ties")
@@ -34,7 +33,7 @@ def count_unexplained(scope: SingleCall, request: RunExperiment) -> list[Figures
         return {key: int((below[key] | above[key]).sum()) for key in below}
 
     scope.run(Replayer(scope.recording, narrow_down), False)
-    for seed in range(_SAMPLES):
+    for seed in range(thresholds.TIE_SAMPLES):
         if any(counts().values()):
             jitter = Jitter(request.jittered_call, request.precision, amplitude, seed)
             scope.run(Replayer(scope.recording, narrow_down, jitter.parting_ties), False, jitter.within)

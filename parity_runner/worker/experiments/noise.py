@@ -17,6 +17,7 @@ from ..base.tensors import dense, is_inexact
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 from ..protocol.keys import LOSS, ROOT, CallId, Key
 from ..protocol.measurements import Figures
@@ -64,7 +65,7 @@ def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> 
     error, sample = (
         measure(side, exact, target.dtype, scales=target.scales) for side in (recording[key], jittered)
     )
-    if not math.isclose(error.rms, target.rms, rel_tol=0.01):
+    if not math.isclose(error.rms, target.rms, rel_tol=thresholds.SAME_ERROR):
         return None
     return {name: noise * request.precision.unit / size for name, noise in sample.errors.items()}
 
@@ -96,12 +97,13 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
         truth = once if amplitude else once - noise
         if not amplitude:
             error = measure(pair.recorded, truth, target.dtype, scales=target.scales).rms
-            if error > 4 * target.rms + 64 * precision.unit and error > 1e-9:
+            most = thresholds.REDONE_TIMES * target.rms + thresholds.REDONE_UNITS * precision.unit
+            if error > most and error > thresholds.NO_ERROR:
                 return
         gain = 1.0 if amplitude else precision.unit / size
         sample = measure(truth + noise, truth, target.dtype, scales=target.scales)
         found[pair.key] = {name: each * gain for name, each in sample.errors.items()}
-        if not amplitude and sample.rms > sample.signal / 8:
+        if not amplitude and sample.rms > sample.signal * thresholds.TRUE_ZERO:
             # The jitter is far too faint to move a real value this much. So the true value is zero, and
             # what we hold is our own round-off. Scaled up, that is a sample of the candidate's.
             own = measure(truth * 2, truth, target.dtype, scales=target.scales)

@@ -10,9 +10,8 @@ import torch
 from ..base.statistics import largest_in_bulk, measure
 from ..base.tensors import dense, dtype_name
 from ..passes.pair import Pair
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS
-
-_MOST_SPOTS = 256
 
 
 class RecordedError:
@@ -20,9 +19,10 @@ class RecordedError:
         self._error, expected = _error_and_truth(pair)
         # Its spots are its worst elements, each with the factor by which it is off.
         ratio = self._error.abs() / expected.abs().add_(_rms(expected) + 1e-300)
-        self._spots = ratio.topk(min(_MOST_SPOTS, len(ratio)))[1]
+        self._spots = ratio.topk(min(thresholds.MOST_SPOTS, len(ratio)))[1]
         factors = self._error[self._spots] / expected[self._spots]
-        is_telling = (ratio[self._spots] >= ratio[self._spots[:1]] / 2) & (factors.abs() < 0.5)
+        is_large = ratio[self._spots] >= ratio[self._spots[:1]] * thresholds.NEAR_THE_WORST
+        is_telling = is_large & (factors.abs() < thresholds.SPOT_FACTOR)
         self._spots, self._factors = self._spots[is_telling], factors[is_telling]
 
     def persistence(self, trial: Pair) -> float:
@@ -63,7 +63,7 @@ class RecordedError:
 def grid_of(pair: Pair) -> tuple[float, int]:
     """The unit round-off of the narrowest format that holds the candidate's values, and how many say so."""
     assert pair.recorded is not None
-    sample = pair.recorded.reshape(-1)[:: pair.recorded.numel() // 1021 | 1].double().numpy()
+    sample = pair.recorded.reshape(-1)[:: pair.recorded.numel() // thresholds.SAMPLED | 1].double().numpy()
     mantissas = np.frexp(np.unique(np.abs(sample[np.isfinite(sample)])))[0]
     unit = next(2.0**-bits for bits in range(1, 54) if not (np.ldexp(mantissas, bits) % 1).any())
     return unit, len(mantissas)
@@ -72,7 +72,7 @@ def grid_of(pair: Pair) -> tuple[float, int]:
 def is_countable(pair: Pair) -> bool:
     """Whether the true result is integers, not all zero, that the candidate's dtype holds exactly."""
     expected = dense(pair.computed).double()
-    whole = bool(((expected - expected.round()).abs() < 1e-9).all())
+    whole = bool(((expected - expected.round()).abs() < thresholds.NO_ERROR).all())
     return whole and 0.5 < float(expected.abs().max()) <= 1 / _unit_of(pair)
 
 

@@ -10,11 +10,7 @@ import torch
 
 from ..base.tensors import random_like
 from ..protocol.messages import Trial
-
-_NUDGE = 2.0**-5  # several steps even of bfloat16
-RESCALING = 2.0**-1.5  # as far from a power of two as can be
-_SHORT_SUM = 8  # terms
-_EXACT_SUM = 1024  # this many random signs add up to less than 256, up to which bfloat16 counts exactly
+from ..protocol.thresholds import EXACT_SUM, HUGE, NUDGE, RESCALING, SHORT_SUM
 
 
 class Given(NamedTuple):
@@ -35,11 +31,11 @@ def _nudged(given: Given) -> torch.Tensor:
     """Every value moves by a few percent. Round-off is then drawn afresh, and a wrong formula stays wrong."""
     values = given.values
     sample = values.reshape(-1)[:: values.numel() // 4093 | 1].double().numpy()
-    ordinary = sample[np.abs(sample) < 1e30]
+    ordinary = sample[np.abs(sample) < HUGE]
     # Moving by more than the spread would wash a large offset out.
     reach = 2 * float(ordinary.std()) if len(ordinary) else 0.0
-    steps = values.abs().clamp_(max=reach or 1e30).mul_(random_like(values, given.generator).to(values.dtype))
-    return steps.mul_(_NUDGE).add_(values)
+    steps = values.abs().clamp_(max=reach or HUGE).mul_(random_like(values, given.generator).to(values.dtype))
+    return steps.mul_(NUDGE).add_(values)
 
 
 def _sparse(given: Given) -> torch.Tensor:
@@ -68,7 +64,7 @@ def _integer(given: Given) -> torch.Tensor:
     """Only -1, 0 and 1. A sum is then exact in any order, unless it loses terms."""
     whole = random_like(given.values, given.generator).mul_(1.5).round_()
     if given.drives_sum and given.trial.narrow:
-        return _thinned(whole, _EXACT_SUM / given.trial.terms, given.generator)
+        return _thinned(whole, EXACT_SUM / given.trial.terms, given.generator)
     return whole
 
 
@@ -78,7 +74,7 @@ def _rescaled(given: Given) -> torch.Tensor:
 
 
 def _with_short_sums(given: Given) -> torch.Tensor:
-    share = min(0.25, _SHORT_SUM / given.trial.terms)
+    share = min(0.25, SHORT_SUM / given.trial.terms)
     boost = 2.0 ** min(6, round(-math.log2(share) / 2))  # so that a bias does not swamp what is left
     return _thinned(given.values, share, given.generator) * boost
 

@@ -14,9 +14,10 @@ from ..protocol.formats import STATISTICS
 from ..protocol.keys import CallId, Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import Trial
+from ..protocol.thresholds import RESCALING
 from ..step.workload import state_key
 from .recurrence import RecordedError, grid_of, is_countable
-from .trial_data import RESCALING, VARIANTS, varied
+from .trial_data import VARIANTS, varied
 
 
 def record_trial(scope: SingleCall, trial: Trial) -> None:

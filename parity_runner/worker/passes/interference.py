@@ -22,7 +22,7 @@ def is_upset(placed: PlacedModel, found: Measurement | None) -> bool:
     """Whether two runs of one side are further apart than two kernels would be."""
     if found is None or found.non_finite or found.differing:
         return True
-    return found.rms > min(thresholds.UPSET_UNITS * placed.unit, 0.05)
+    return found.rms > min(thresholds.UPSET_UNITS * placed.unit, thresholds.UPSET_AT_MOST)
 
 
 def leave_raising_modules_alone(stepper: Stepper, observed_run: Callable[[], Any]) -> bool:

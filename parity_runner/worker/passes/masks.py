@@ -16,8 +16,6 @@ from ..protocol.formats import FORMATS
 from ..protocol.measurements import MaskCheck
 from ..step.step import Stepper
 
-_STEPS = (1e-3, 3e-4, 1e-4, 3e-3, 1e-2, 3e-2)  # relative to each weight's size, the likeliest to suit first
-
 
 def check_masks(stepper: Stepper) -> MaskCheck | None:
     """None if the model draws nothing."""
@@ -31,7 +29,7 @@ def check_masks(stepper: Stepper) -> MaskCheck | None:
         if not slope.draws or not slope.variables:
             return None
         errors = {}
-        for step in _STEPS:
+        for step in thresholds.SLOPE_STEPS:
             errors[step] = slope.error_at(step)
             if abs(errors[step]) <= allowed:
                 return MaskCheck(allowed, [errors[step]])

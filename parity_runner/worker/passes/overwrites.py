@@ -22,7 +22,6 @@ from ..protocol.keys import ROOT, CallId, Phase
 from ..step.failure import failure_of
 from ..step.step import Stepper, attached
 
-_RUNS = 3  # of each kind, to tell a gradient that varies anyway from one that a second call spoils
 _SHRINKING = 0.75  # changes norms and maxima too, and keeps a probability one
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -75,8 +74,8 @@ def _across_calls(stepper: Stepper) -> Iterator[Overwrite]:
         yield Overwrite(SAVED, "forward", f"{opening}, which raises {failure.error.splitlines()[-1]}")
         return
     if any(_distance(values, together[0].get(name)) for name, values in alone[0].items()):
-        alone += [_copies(_first_call(stepper).backward()) for _ in range(_RUNS - 1)]
-        together += [after_second_call() for _ in range(_RUNS - 1)]
+        alone += [_copies(_first_call(stepper).backward()) for _ in range(thresholds.OVERWRITE_RUNS - 1)]
+        together += [after_second_call() for _ in range(thresholds.OVERWRITE_RUNS - 1)]
         for name in _spoilt(alone, together, stepper.placed.setup.autocast or stepper.placed.dtype):
             yield Overwrite(SAVED, "forward", f"{opening}, and so changes {name}.")
 

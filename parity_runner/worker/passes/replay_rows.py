@@ -13,6 +13,7 @@ from ..base.recording import Recording
 from ..base.statistics import differing_signs, share_cut
 from ..base.tensors import as_numbers, dtype_name, is_all_zero
 from ..observe.calls import Call
+from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 from ..protocol.keys import STEP, CallId, Key
 from ..protocol.measurements import Measurement, TensorRow
@@ -78,9 +79,9 @@ class ReplayRows:
         if found.identical and (is_same_dtype or self._bitwise):
             found.signed_zeros = differing_signs(pair.recorded, pair.computed)
             found.identical = not found.signed_zeros
-        # A result that was only cut is within two units of the truth, and lies on one side of it.
         unit = FORMATS[dtype_name(pair.recorded)].unit
-        if not is_same_dtype and unit / 4 < found.bias and found.peak < 4 * unit:
+        may_be_cut = found.bias > thresholds.CUT_BIAS * unit and found.peak < thresholds.CUT_PEAK * unit
+        if may_be_cut and not is_same_dtype:
             found.share_cut = share_cut(pair.recorded, pair.computed)
         return found
 

@@ -105,6 +105,8 @@ TINY_CONSTANT = 2.0**-10  # as a factor, it leaves less of a fault than a narrow
 BEYOND_QUANTIZATION = 0.5  # even two bits keep a weight nearer than this to its original
 ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if a narrow dtype rounded it
 LEAST_SIZE = 1e-3  # of the largest result of its kind: a true zero is all error on its own scale
+SMALL_BIAS = 1 / 16  # for a zero that is varied: its loss shows in bfloat16, and it switches no unit off
+ROUND_PARTS = 256  # a lone number is taken for a constant if it is a multiple of one over this
 
 # Measuring an error
 
@@ -115,23 +117,50 @@ FEWEST_TO_SHOW_CUTTING = 64  # values whose nearest neighbour lies away from zer
 SPREAD_MANTISSAS = 0.08  # their mean distance from their median. Evenly spread ones give 0.125.
 OTHER_DECISION = 0.25  # operands of a decision that differ by more are not the same op's
 RUINED = 0.25  # an infinity that a later op hides, as in 1 / inf, leaves an error far above this
+SAMPLED = 1021  # elements that stand for a tensor. It is prime, so that they follow no column.
+HUGE = 1e30  # a larger value is a mask's fill, and would drown all others in a norm
+FEWEST_IN_BULK, BULK_ONE_IN = 3, 100  # values below a gap in sizes: fewer are only outliers
+CUT_BIAS, CUT_PEAK = 0.25, 4  # units. A result that was only cut lies on one side of the truth, within two.
+TELLING_SHARE = 0.25  # of the values must tell cutting from rounding. Of evenly spread ones, half do.
+
+# The experiments
+
+JITTER_WIDTH = 0.74  # uniform jitter of this width has the variance of rounding to nearest, over a binade
+GENTLE_JITTER = 2.0**-32  # far above float64's round-off, and too small to leave the linear range
+TIE_SAMPLES = 16  # jitters, to find the range of values that round-off lets an integer take
+SAME_ERROR = 0.01  # relative: a sum of shares whose error is this near the recorded one is its only source
+REDONE_TIMES, REDONE_UNITS = 4, 64  # of the recorded error, plus units: beyond, the call did not repeat
+NO_ERROR = 1e-9  # float64 and a gentle jitter leave less than this of an exact result
+TRUE_ZERO = 1 / 8  # of a tensor's size: a gentle jitter moves only the round-off around a zero this much
+NUDGE = 2.0**-5  # relative: several steps even of bfloat16
+RESCALING = 2.0**-1.5  # as far from a power of two as can be
+SHORT_SUM = 8  # terms: too few for their order to matter
+EXACT_SUM = 1024  # this many random signs add up to less than 256, up to which bfloat16 counts exactly
+MOST_SPOTS = 256  # worst elements that a trial follows. More would dilute a fault in a few.
+NEAR_THE_WORST = 0.5  # of the worst element's error: a smaller one may be honest noise
+SPOT_FACTOR = 0.5  # an element that is off by a larger share of itself is near zero, and shows no factor
+WIDE_BLAME, NARROW_BLAME = 32.0, 2.0  # times an op's noise, to blame it. Only a wide op's sums show.
 
 # Random numbers
 
+FEWEST_DRAWS, MOST_DRAWS = 64, 1 << 16  # values: fewer have no telling mean, and more only cost time
 OTHER_DISTRIBUTION = 8.0  # standard errors between two draws' means or spreads
 COARSE_DRAWS = 2.0**-7  # a draw in bfloat16 may be biased by a step of its grid
 SAME_PROBABILITY = 1e-6  # it may have been through float32
 STUCK_CALLS = 3  # with the same draw: a sparse mask may come twice by chance
 FEWEST_STUCK = 16  # values: fewer may come again by chance
 WIDE_SLOPE, NARROW_SLOPE = 0.01, 0.1  # a redrawn mask with a rate of p puts a gradient off by about p
+SLOPE_STEPS = (1e-3, 3e-4, 1e-4, 3e-3, 1e-2, 3e-2)  # of each weight's size, the likeliest to suit first
 SCATTER_SEEDS = 12  # two such samples of one distribution part less than once in a million
 SCATTER_GAP, SCATTER_MARGIN = 0.01, 2.5  # of the samples' size, and over the round-off without dropout
 
 # Two runs of one side
 
 UPSET_UNITS = 64  # observing may pick another kernel, which changes only the last digits
+UPSET_AT_MOST = 0.05  # in a narrow dtype, that many units would hide any change
 RECOMPUTED, RECOMPUTED_UNITS = 1e-3, 4  # adding in another order changes less
 SPLIT, SPLIT_UNITS = 1e-4, 8  # a wrong split of the batch is off by far more
+OVERWRITE_RUNS = 3  # of each kind, to tell a gradient that varies anyway from one that a second call spoils
 BEYOND_SPREAD = 10  # times the distance between lone runs, for a second call to count
 BEYOND_ROUNDING = 4  # units, since runs that can vary may still happen to agree
 WIDE_ATTRIBUTE, NARROW_ATTRIBUTE = 64.0, 4.0  # units by which one step may part the sides' attributes
@@ -142,6 +171,22 @@ FAR_MORE = 100  # times the moves that a pass should need. It is then taken for 
 KINK_FREE_STEP = 1e-4  # up to here, hardly any element is lost to a kink
 DERIVATIVE_MARGIN = 8.0  # over their noise
 FLOAT32_TERM = 2e-6  # what a right formula may lose by keeping one of its terms in float32
+# Relative to each element. The first suits float64, the second float64 among dense kinks, the third float32.
+DERIVATIVE_STEPS = (1e-5, 1e-7, 2e-3, 4e-4, 1e-4, 2e-2, 1e-9, 1e-1)
+LONGER_STEPS = (1e-5, 2e-3, 5e-2)  # of the tensor's offset, or of 1, where its elements vary by far less
+# A function with more rounding noise than this computes in the next narrower dtype.
+MOST_ROUNDING = {"float64": 2e-9, "float32": 2e-5, "float16": float("inf")}
+# An allowance this small is as good as the dtype permits, so no further step is tried.
+SHARP_ALLOWANCE = {"float64": 1e-5, "float32": 1e-3, "float16": 3e-2}
+ADDITIVE_MASK = 9e3  # such masks are -1e4 or beyond
+CLEAR_SLOPE = 5  # times their noise, for slopes to be more than chance
+FLAT = 1e-5  # of the function's values: with less noise than this, a missing slope is a zero derivative
+NOISY_BACKWARD = 100  # times the forward's rounding, for a backward pass to count as narrower than it
+SHORTEST_STEP = 30  # times the backward's noise: a shorter step is lost in that precision
+FEW_MOVED, MOST_MOVED = 0.5, 0.9  # of the outputs: a step that moves few is lost in their rounding
+CLEARLY_BETTER = 5  # times less error at another step, for that step to overrule a disagreement
+SHOWS_ROUNDING = 10  # a long step whose noise is within this factor of a short one's error explains it
+MOST_USES = 16  # of one custom function that are checked: its formula is the same at every layer
 
 # An optimizer's update
 

@@ -16,8 +16,6 @@ from ..protocol import thresholds
 from .placement import set_mode
 from .snapshot import Snapshot
 
-_SMALL_BIAS = 1 / 16  # large enough to miss in bfloat16, and too small to switch a unit off
-_ROUND = 256  # a single number is a constant if it is a whole number of these parts
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # A buffer that one of these takes is a flag, a count, a mask or a cache, and other values may be invalid.
 _TESTS = ("eq", "ne", "gt", "ge", "lt", "le", "any", "all", "nonzero", "logical_not", "_local_scalar_dense")
@@ -35,11 +33,8 @@ def only_value(tensor: torch.Tensor) -> float | None:
     if float(values[0]) != float(values[-1]) or bool((values != values[0]).any()):
         return None
     value = float(values[0])
-    return (
-        value
-        if len(values) > 1 or abs(value) < thresholds.TINY_CONSTANT or (value * _ROUND).is_integer()
-        else None
-    )
+    is_round = abs(value) < thresholds.TINY_CONSTANT or (value * thresholds.ROUND_PARTS).is_integer()
+    return value if len(values) > 1 or is_round else None
 
 
 def saved_ids(model: torch.nn.Module) -> set[int]:
@@ -102,9 +97,9 @@ def _varied(name: str, tensor: torch.Tensor, value: float, noise: torch.Tensor) 
     if is_zero and may_block:  # behind it, every gradient is next to nothing
         return noise / tensor[0].numel() ** 0.5 if tensor.dim() > 1 and not value else 0.5 + noise / 4
     if is_parameter and tensor.numel() > 1 and (is_zero or abs(value) >= 1):
-        return noise * _SMALL_BIAS if is_zero else value * (1 + noise / 4)
+        return noise * thresholds.SMALL_BIAS if is_zero else value * (1 + noise / 4)
     # It may be a variance, a rate or a share, so it stays positive, and no larger than 1 if it was not.
-    return (1 + noise / 2) * _SMALL_BIAS if is_zero else value * (0.75 + noise / 8)
+    return (1 + noise / 2) * thresholds.SMALL_BIAS if is_zero else value * (0.75 + noise / 8)
 
 
 def vary_alone(tensor: torch.Tensor, seed: int) -> None:

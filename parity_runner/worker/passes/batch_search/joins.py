@@ -12,6 +12,7 @@ from ...base import nest
 from ...base.micro_batches import ARRAYS, VALUES, can_join, joined, shape_of
 from ...base.tensors import flat_float64, is_inexact
 from ...observe.outputs import as_tensor, leaves_of
+from ...protocol import thresholds
 from ...protocol.batch_layout import ALONG, MEAN, SHARED, SUM, Join
 
 
@@ -96,7 +97,7 @@ def _tensor_distance(first: torch.Tensor, second: torch.Tensor) -> float:
     if not is_inexact(first):
         return float((ours != theirs).any()) + float((ours != theirs).sum()) / max(ours.size, 1)
     # A mask's huge values would drown the rest.
-    ordinary, also_ordinary = (np.abs(np.nan_to_num(each)) < 1e30 for each in (ours, theirs))
+    ordinary, also_ordinary = (np.abs(np.nan_to_num(each)) < thresholds.HUGE for each in (ours, theirs))
     if (ordinary != also_ordinary).any() or (np.isnan(ours) != np.isnan(theirs)).any():
         return math.inf
     ours, theirs = np.nan_to_num(ours[ordinary]), np.nan_to_num(theirs[ordinary])
