@@ -150,7 +150,7 @@ def _fork(control: socket.socket, descriptor: int, uses_accelerator: bool) -> in
 
 @contextlib.contextmanager
 def _ending_the_process() -> Iterator[None]:
-    """With Python's own status and last words, but with no wait for the model's threads and children."""
+    """Exit with the status and message that Python would, without waiting for the model's threads."""
     status = 1
     try:
         yield

@@ -19,13 +19,13 @@ _INEXACT_ELSEWHERE = (*_INEXACT_ON_CPU, "hardsigmoid", "hardswish")
 
 
 def exact_form_of(op: Any, device: torch.device) -> Callable[..., Any] | None:
-    """None if the op's own float64 kernel is exact."""
+    """A decomposition to use in place of the op's float64 kernel. None if that kernel is exact."""
     inexact = _INEXACT_ON_CPU if device.type == "cpu" else _INEXACT_ELSEWHERE
     return compat.decomposition_of(op) if compat.op_family(op) in inexact else None
 
 
 def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> torch.Tensor:
-    """A matrix is cut into groups that end at `offs`, and a stack has one matrix for each group."""
+    """`torch._grouped_mm`. A 2-D operand is cut into groups at `offs`; a 3-D one has a matrix per group."""
     if offs is None:
         return a @ b
     groups = [slice(start, end) for start, end in zip([0, *offs.tolist()], offs.tolist())]
@@ -82,7 +82,7 @@ class Float64Ops:
         return _cast(result, torch.float64)
 
     def _shares_kernel(self, op: Any, operand: torch.Tensor) -> bool:
-        """Two sides that run one kernel in float64 are the same program, and must give the same bits."""
+        """Whether a float64 candidate ran this very kernel. We must then too, to get the same bits."""
         header, family = self._followed.header, compat.op_family(op)
         if header.dtype != "float64" or not str(header.device).startswith(operand.device.type):
             return False

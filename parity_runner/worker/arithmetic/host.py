@@ -17,7 +17,7 @@ class OnHost(Arithmetic):
     changes_results = False
 
     def __init__(self, candidate_moved: Callable[[], bool]) -> None:
-        """`candidate_moved` says whether the running call took a tensor to another device there."""
+        """`candidate_moved` says whether, on the candidate, the running call moved a tensor's device."""
         super().__init__()
         self._candidate_moved = candidate_moved
 
@@ -38,7 +38,7 @@ class OnHost(Arithmetic):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """A move copies only where it did for the candidate, or overwriting its result would differ."""
+        """Patch `to`, `cuda` and `cpu`. They copy only where the candidate's did, so that aliases match."""
         plain_to = torch.Tensor.to
 
         def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

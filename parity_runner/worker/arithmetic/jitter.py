@@ -38,12 +38,12 @@ _CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_back
 
 
 def scattered(values: torch.Tensor, size: float, generator: np.random.RandomState) -> torch.Tensor:
-    """In float64, each times a factor within `size` of 1. A mask's infinities stay as they are."""
+    """The values in float64, each times a random factor within `size` of 1. Infinities stay."""
     return values.double() * (1 + random_like(values, generator).double() * size)
 
 
 def jittering_numbers(size: float, seed: int) -> ContextManager[Any]:
-    """Also each result of Python's arithmetic on a number that was read from a tensor."""
+    """A context that jitters Python's arithmetic on the floats that `Tensor.item` returns."""
     generator, plain_item = np.random.RandomState(seed), torch.Tensor.item
 
     def jittered(name: str) -> Any:
@@ -85,7 +85,7 @@ class Jitter(Arithmetic):
         return self._jitter(values.new_empty(values.shape, dtype=torch.float64).copy_(values), share)
 
     def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
-        """In place, of contiguous float64 values."""
+        """Jitter contiguous float64 values in place."""
         flat = values.view(-1)
         start = int(self._generator.randint(_CYCLE))
         width = self._size * share * thresholds.JITTER_WIDTH
@@ -99,14 +99,14 @@ class Jitter(Arithmetic):
         return values
 
     def at_boundary(self, values: torch.Tensor, is_addend: bool) -> torch.Tensor:
-        """Where ops cannot be watched, the call's inputs are all that can be jittered."""
+        """Jitter a recorded tensor if no op will: it is a gradient's share, or the call's ops are unseen."""
         unwatched = self.observer.unwatched if self.observer else ()
         is_hidden = self.call.module in unwatched if self.call else bool(unwatched)
         wanted = values.is_floating_point() and (is_addend or is_hidden or not compat.CAN_WATCH_OPS)
         return self.jittered(values) if wanted else values
 
     def parting_ties(self, values: torch.Tensor, is_addend: bool) -> torch.Tensor:
-        """In place of `at_boundary`. A kernel that cannot be looked into still decides from its inputs."""
+        """As `at_boundary`, but for every input, so that ties also break inside an opaque kernel."""
         if not values.is_floating_point() or not values.numel():
             return values
         moved = self.jittered(values)
@@ -144,7 +144,7 @@ class Jitter(Arithmetic):
 
 
 class SparingJitter(Jitter):
-    """It spares whole numbers. Counts, positions and masks are exact in any run, and decide what follows."""
+    """A jitter that leaves whole numbers alone: counts, positions and masks are exact in any run."""
 
     def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
         moved = super()._jitter(values.clone(), share)

@@ -39,7 +39,7 @@ class Arithmetic:
         return kwargs
 
     def change_result(self, op: Any, args: Sequence[Any], result: torch.Tensor) -> None:
-        """In place, for each result that holds real numbers."""
+        """Change a result in place. It is called for each that holds floating-point numbers."""
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if not self.covers(op):

@@ -44,7 +44,7 @@ class Rounding(Arithmetic):
         self.overflow: dict[str, Any] | None = None  # the first op with a value that is too large
 
     def operands(self, op: Any, args: Sequence[Any]) -> list[Any]:
-        """Autocast narrows them, by casts that the reference does not make."""
+        """Let an operand overflow as autocast's cast would make it. The reference makes no such cast."""
         return [
             arg.to(self._dtype).to(arg.dtype) if is_real(arg) and self._overflows(op, arg) else arg
             for arg in args

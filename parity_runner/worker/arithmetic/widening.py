@@ -19,7 +19,7 @@ _NARROW = {getattr(torch, name) for name in ("float32", "float16", "bfloat16") i
 
 
 class Widening(Arithmetic):
-    """It leaves custom functions alone: their kernels may read raw float32 memory."""
+    """Runs each op in float64, but for those in custom functions, whose kernels may read raw float32."""
 
     changes_results = False
 

@@ -29,9 +29,9 @@ OpHandler = Callable[..., Any]
 
 
 def _run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A dispatch mode switches off two things that kernels rely on.
+    """Run the op with a dispatch key back on that a dispatch mode switches off, and kernels rely on.
 
-    One resolves the conjugates that a kernel takes. The other gives a lazy device's new tensor its views.
+    `Conjugate` resolves conjugated operands. `Functionalize` gives a lazy device's new tensor its views.
     """
     keys = torch._C.DispatchKey
     key = keys.Functionalize if _enters_a_device_without_views(args, kwargs) else keys.Conjugate
@@ -104,7 +104,7 @@ def ops_unhandled() -> Iterator[None]:
 
 
 def unhandle_ops_of_node() -> None:
-    """From a hook before a node of the backward graph. Autograd puts the thread's state back after each."""
+    """Switch our op handlers off for one backward node, from its pre-hook. Autograd puts them back."""
     if _our_innermost_mode():
         torch._C._pop_torch_dispatch_stack(None)
 
@@ -133,7 +133,7 @@ def op_argument_names(op: Any) -> list[str]:
 
 
 def op_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """By name. Those that were left at their defaults may be missing."""
+    """The op's arguments by name. Those that were left at their defaults may be missing."""
     return {**dict(zip(op_argument_names(op), args)), **kwargs}
 
 
@@ -158,7 +158,7 @@ def op_has_tag(op: Any, tag: str) -> bool:
 
 
 def op_has_formula(op: Any) -> bool:
-    """Whether a backward pass was registered for it."""
+    """Whether a backward formula was registered for the op."""
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd"))
 
 
@@ -209,7 +209,7 @@ def writable(tensor: torch.Tensor) -> Any:
 
 @contextlib.contextmanager
 def inference_mode_as_no_grad() -> Iterator[None]:
-    """In inference mode, tensors do not count their versions, and composite ops are not taken apart."""
+    """Make `inference_mode` act as `no_grad`. In it, versions are not counted, nor composite ops split."""
     mode: Any = getattr(torch, "inference_mode", None)
     if mode is None:
         yield
@@ -227,7 +227,7 @@ def inference_mode_as_no_grad() -> Iterator[None]:
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Of a subclass that only wraps others, as a quantised weight does."""
+    """The plain tensors inside a wrapper subclass, such as a quantised weight. Empty for other tensors."""
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
 
@@ -237,7 +237,7 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    """0 for one that has no storage to show, such as a tensor inside vmap."""
+    """0 for a tensor that has no storage to show, such as one inside vmap."""
     try:
         return tensor.untyped_storage().data_ptr()
     except RuntimeError:
@@ -245,14 +245,14 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 def storage_key(value: Any) -> Any:
-    """The same for all tensors over one storage, and never used again. None for all but plain tensors."""
+    """A key that all tensors over one storage share, and no later storage gets. None for subclasses."""
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(value):
         return None
     return StorageWeakRef(value.untyped_storage())
 
 
 def has_no_memory(tensor: torch.Tensor) -> bool:
-    """The gradient of `sgn`, for one, is a tensor that only stands for zeros."""
+    """Whether it is torch's storage-less stand-in for zeros, as the gradient of `sgn` is."""
     return RELEASE >= (1, 11) and tensor._is_zerotensor()
 
 
@@ -261,7 +261,7 @@ def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:
 
 
 def copy_gradient_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
-    """Copying a parameter drops them, and they are part of the backward pass."""
+    """Copying a parameter drops its gradient hooks, which are part of the backward pass."""
     for hook in hooks_of(original):
         copy.register_hook(hook)
     for hook in accumulation_hooks_of(original).values():
@@ -269,7 +269,7 @@ def copy_gradient_hooks(original: torch.Tensor, copy: torch.Tensor) -> None:
 
 
 def accumulation_hooks_of(parameter: torch.Tensor) -> dict[int, Callable[..., Any]]:
-    """The live dict of those that run once its gradient is stored."""
+    """The live dict of the hooks that run once the parameter's `.grad` is stored."""
     return getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
 
 
@@ -286,7 +286,7 @@ def register_first_step_post_hook(optimizer: Any, hook: Callable[..., Any]) -> A
 
 
 def is_in_func_transform() -> bool:
-    """Such as vmap, whose tensors cannot leave it."""
+    """Whether we are inside a `torch.func` transform such as vmap, whose tensors cannot leave it."""
     return CAN_WATCH_OPS and torch._C._functorch.peek_interpreter_stack() is not None
 
 
@@ -299,7 +299,7 @@ def belongs_to_innermost_transform(tensor: torch.Tensor) -> bool:
 
 
 def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Under the innermost transform, if that is `jvp`."""
+    """The tensor's tangent, if the innermost transform is `jvp`."""
     if torch._C._functorch.peek_interpreter_stack().key() != torch._C._functorch.TransformType.Jvp:
         return None
     with ops_unhandled():
@@ -315,7 +315,7 @@ def outside_innermost_transform() -> Any:
 
 
 def communication_hooks_of(module: torch.nn.Module) -> list[tuple[Callable[..., Any], Any]]:
-    """Of a DistributedDataParallel, each with its state."""
+    """The communication hooks of a DistributedDataParallel, each with its state."""
     return list(getattr(module, "_comm_hooks", ()))
 
 
@@ -371,7 +371,10 @@ def metadata_of(node: Any) -> dict[Any, Any]:
 
 
 def set_function_mode(mode: Any, is_on: bool) -> None:
-    """Below the user's modes, which may end at any time. torch wants the default device's lowest of all."""
+    """Add or remove a function mode, below the user's modes, which may end at any time.
+
+    Only the default device's mode stays lower, since torch requires that.
+    """
     stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
     stack = [each for each in reversed(stack) if each is not mode]
     if is_on:
@@ -407,13 +410,13 @@ def functional_call_site() -> tuple[Any, str]:
 
 
 def compiled_module_in(module: torch.nn.Module) -> torch.nn.Module:
-    """The one that `torch.compile` wrapped, or else this one. A scripted module's table has no `get`."""
+    """The module that `torch.compile` wrapped, or else this one. A scripted `_modules` has no `get`."""
     inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
     return module if inner is None else inner
 
 
 def on_each_new_parameter(hook: Callable[..., None]) -> Any:
-    """A context in which `hook(module, name, parameter)` hears of each. From torch 2.0."""
+    """A context that calls `hook(module, name, parameter)` for each one registered. From torch 2.0."""
     register = getattr(torch.nn.modules.module, "register_module_parameter_registration_hook", None)
     return register(hook) if register else contextlib.nullcontext()
 
@@ -423,7 +426,7 @@ def on_each_new_buffer(hook: Callable[..., None]) -> Any:
 
 
 def before_each_module_call(hook: Callable[..., None]) -> Any:
-    """A context in which `hook(module, inputs)` hears of each. From torch 1.7."""
+    """A context that calls `hook(module, inputs)` before any module runs. From torch 1.7."""
     register = getattr(torch.nn.modules.module, "register_module_forward_pre_hook", None)
     return register(hook) if register else contextlib.nullcontext()
 
@@ -444,13 +447,16 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 
 def fill_caches_of_functions() -> None:
-    """torch lists its factories once, when first asked. If ours stood in just then, it would keep those."""
+    """Have torch cache its list of factories, such as `torch.rand`, before we replace one of them.
+
+    If the list held our stand-in, a default device would never reach the real function again.
+    """
     if RELEASE >= (2, 0):
         importlib.import_module("torch.utils._device")._device_constructors()
 
 
 def seeded_device_types() -> list[str]:
-    """Those that `torch.manual_seed` reaches, beside the CPU."""
+    """The device types that `torch.manual_seed` seeds, beside the CPU."""
     return ["cuda", "mps", "xpu", "mtia", torch._C._get_privateuse1_backend_name()]
 
 
@@ -480,7 +486,7 @@ def flags_unfrozen() -> Any:
 
 
 def profiling_executor_switches() -> list[Callable[[bool], bool]]:
-    """Each returns its value before. A release that has none has only TorchScript's legacy executor."""
+    """The setters of TorchScript's profiling executor, if any. Each returns the value that it replaced."""
     if not hasattr(torch._C, "_jit_set_profiling_executor"):
         return []
     return [torch._C._jit_set_profiling_executor, torch._C._jit_set_profiling_mode]
@@ -522,7 +528,7 @@ def compiling(is_on: bool) -> Any:
 
 
 def cuda_graphs_on(device: torch.device) -> Any:
-    """Inductor's manager of them, or None. One more compiled call would overwrite their outputs."""
+    """Inductor's manager of CUDA graphs, or None. The next compiled call overwrites their outputs."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or device.type == "cpu" or not torch._C._is_key_in_tls("tree_manager_containers"):
         return None
@@ -554,7 +560,7 @@ def compile_backend(name: str) -> Callable[..., Any]:
 
 
 def copy_of_graph(graph: Any) -> Any:
-    """It shares the weights of the original."""
+    """A copy of an FX graph module that shares the original's weights."""
     return torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
 
 

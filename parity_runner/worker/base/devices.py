@@ -21,7 +21,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Device:
-    """Any device. It is asked through its own module, such as `torch.cuda`, as far as that can answer."""
+    """Any device. Questions go to its own module, such as `torch.cuda`, where that has the function."""
 
     defers_work = False  # it computes nothing before `finish_step`
 
@@ -29,10 +29,10 @@ class Device:
         self.place, self.module = place, _module_of(place)
 
     def start(self) -> None:
-        """Before the first tensor is put on it."""
+        """Called before the first tensor is put on the device."""
 
     def seed(self, seed: int) -> None:
-        """If `torch.manual_seed` does not reach its generator."""
+        """Seed the device's generator, if `torch.manual_seed` does not."""
 
     def wait(self) -> None:
         """A GPU reports a kernel's error only when it is waited for."""
@@ -67,19 +67,19 @@ class Device:
 
     @property
     def cuda_capability(self) -> tuple[int, int] | None:
-        """A device that reports one is taken to obey CUDA's switches."""
+        """Such as (8, 0). A device that reports a capability is taken to obey CUDA's switches."""
         has_one = hasattr(self.module, "get_device_capability")
         found = self.module.get_device_capability(self.place.index) if has_one else None
         return found if isinstance(found, tuple) else None
 
     @property
     def has_tf32(self) -> bool:
-        """Whether it can narrow float32 operands, if the switches let it."""
+        """Whether the device can compute float32 products in TF32, if the switches allow it."""
         is_recent = (self.cuda_capability or (0, 0)) >= _FIRST_WITH_TF32
         return is_recent and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
     def random_state(self) -> bytes:
-        """Of the CPU's generator and this device's."""
+        """The states of the CPU's generator and of this device's."""
         owners = [owner for owner in (torch, self.module) if hasattr(owner, "get_rng_state")]
         return b"".join(owner.get_rng_state().numpy().tobytes() for owner in owners)
 

@@ -93,7 +93,7 @@ def source_line() -> str | None:
 
 
 def home_of(module: torch.nn.Module, function: Any) -> str | None:
-    """For a module that only torch's containers call: its own `function`, or the line that built it."""
+    """A source line for a module that only torch's containers call: `function`, or the line that built it."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or _is_ours(code.co_filename) or _only_passes_on(code):
         return _built_at.get(id(module))
@@ -115,7 +115,7 @@ def noting_construction() -> ContextManager[None]:
 
 
 def is_our_failure(error: BaseException) -> bool:
-    """Our frames lie around and between the model's, so only the innermost one tells."""
+    """Whether parity_runner raised, and not the model. Their frames alternate, so the innermost decides."""
     paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     if paths and _is_ours(paths[-1]) and isinstance(error, _SLIPS):
         return True

@@ -32,13 +32,13 @@ class ImportLog:
         _wrap(FileFinder, "find_spec", self._searching)
 
     def write_to(self, file: str | None) -> None:
-        """All that was loaded so far, and from now on each file as it comes."""
+        """Write all that was loaded so far to `file`, and from now on each file as it is loaded."""
         self.catch_up()
         self._file, self._began = file, time.time()
         self._write("".join(self._lines.values()), os.O_CREAT)
 
     def catch_up(self) -> None:
-        """With what came by another way: a loader of its own, an archive, or the dynamic linker."""
+        """Log what the wrapped loaders missed: files from a custom loader, an archive or the linker."""
         names = set(sys.modules) - self._modules
         self._modules |= names
         for path in filter(None, map(_origin_of, names)):
@@ -61,7 +61,7 @@ class ImportLog:
             return load(library, name, *args, **kwargs)
 
     def _searching(self, find: Callable[..., Any], finder: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        """A module that turns up here later would take the place of another, or of a fallback."""
+        """Log where a module was looked for in vain: a file added there later would change the import."""
         spec = find(finder, name, *args, **kwargs)
         if (spec is None or spec.loader is None) and not is_installed(finder.path):
             self._add(os.path.abspath(os.path.join(finder.path, name.rpartition(".")[2])), NO_MODULE, False)
@@ -87,7 +87,7 @@ class ImportLog:
                     self._note(replaced or path, is_late=bool(replaced))
 
     def _note(self, path: str, is_late: bool = False) -> None:
-        """`is_late`: it was read a while ago, so a recent edit may have come after that."""
+        """`is_late` says that the file was read a while ago, so a recent edit may have come after that."""
         path = os.path.abspath(path)
         if path not in self._lines:
             stamp, is_new = stamp_of(path), False

@@ -28,7 +28,7 @@ def give_back(device: torch.device) -> None:
 
 
 def suit_allocator_to(trace_bytes: int) -> None:
-    """Gaps make such a heap a third larger than its contents, so a large job maps its big tensors apart."""
+    """For a large job, map big tensors apart. Gaps make a heap a third larger than its contents."""
     if trace_bytes > _LARGE_TRACE_BYTES:
         with contextlib.suppress(AttributeError):
             libc().mallopt(_M_MMAP_THRESHOLD, 1 << 24)

@@ -19,7 +19,7 @@ VALUES = (*ARRAYS, numbers.Number, np.generic)
 
 
 def in_micro_batches(model: Callable[..., Any], count: int, layout: BatchLayout | None) -> Callable[..., Any]:
-    """One backward pass from its outputs adds the parts' gradients up, as accumulating them does."""
+    """The model, run on `count` parts of its batch. A backward pass adds the parts' gradients up."""
     if count == 1:
         return model
     assert layout is not None
@@ -137,7 +137,7 @@ def _mean(sizes: Sequence[int], parts: Sequence[Any]) -> Any:
 
 
 def _shared(sizes: Sequence[int], parts: Sequence[Any]) -> Any:
-    """No part is thrown away: one that differs after all must show, in the value and in the gradients."""
+    """Join an output that should be equal in all parts. A part that differs shows in value and gradient."""
     first, are_equal = parts[0], _are_equal(parts)
     if isinstance(first, torch.Tensor) and is_strided(first) and is_inexact(first):
         mean = _mean(sizes, parts)

@@ -46,7 +46,7 @@ def _rebuilt(value: Any, children: list[tuple[Any, Any]]) -> Any:
 
 
 def child_name(parent: str, label: Any, position: int) -> str:
-    """A cache may be keyed by modules or other objects, whose text is not unique, or varies."""
+    """A dotted name such as `0.logits`. A key that is an object has no stable text, and becomes `<2>`."""
     kind: Any = type(label)
     is_object = kind not in PLAIN and (
         issubclass(kind, (torch.nn.Module, torch.Tensor)) or kind.__repr__ is object.__repr__
@@ -61,7 +61,7 @@ def mapped(value: Any, change: Callable[[str, Any], Any], leaf: Any = torch.Tens
 
 
 def _mapped(item: Any, change: Callable[[str, Any], Any], leaf: Any, name: str, open_objects: bool) -> Any:
-    """Not a closure: one that calls itself is a cycle, and would hold each tensor until a collection."""
+    """Not a closure in `mapped`: a recursive closure is a reference cycle, and would keep tensors alive."""
     if isinstance(item, leaf):
         return change(name or "0", item)
     before = _children(item, open_objects)
@@ -87,7 +87,7 @@ def items_in(value: Any, name: str = "", open_objects: bool = True) -> Iterator[
 
 
 def replaced(value: Any, by_name: Mapping[str, Any], name: str = "") -> Any:
-    """A copy of `value` with these in place of the items that `items_in` names so."""
+    """A copy of `value` with the items in `by_name` swapped in. The names are those of `items_in`."""
     if name in by_name:
         return by_name[name]
     if name and not any(other.startswith(f"{name}.") for other in by_name):
@@ -126,7 +126,7 @@ def merged(
 
 
 def leaves_in(value: Any, leaf: Any) -> list[tuple[str, Any]]:
-    """Those that `mapped` would change."""
+    """Each instance of `leaf` in `value`, with its name. These are the leaves that `mapped` changes."""
     found: list[tuple[str, Any]] = []
     _collect(value, leaf, "", True, found)
     return found

@@ -59,7 +59,7 @@ class _Region:
 
 
 class Pager:
-    """An op handler."""
+    """An op handler that fills each paged tensor just before an op needs it, and empties older ones."""
 
     def __init__(self) -> None:
         self._by_name: dict[Any, _Region] = {}
@@ -76,7 +76,7 @@ class Pager:
         return compat.handling_ops([self] if self.is_in_use else [])
 
     def paged(self, name: Any, shape: Sequence[int], stored: Stored) -> torch.Tensor | None:
-        """It takes the place of any earlier tensor of that name. None if one such had to stay."""
+        """A paged tensor, which replaces any earlier one of that name. None if that one must stay."""
         if name not in self._by_name:
             region = self._by_name[name] = _Region(shape)
             self._by_address[region.address] = region
@@ -93,12 +93,12 @@ class Pager:
         return self._region_of(tensor) is not None
 
     def is_away(self, tensor: torch.Tensor) -> bool:
-        """If so, it has its stored values."""
+        """Whether the tensor is paged out. Its values are then the stored ones."""
         region = self._region_of(tensor)
         return region is not None and region.is_away
 
     def keep_bypassed(self) -> bool:
-        """From now on, keep all that was touched while it was away. If any was, the work must be redone."""
+        """Stop paging each tensor that was read while paged out. True if the work must be redone."""
         for region in self._by_name.values():
             region.note_bypass()
         staying = [region for region in self._by_name.values() if region.must_stay]

@@ -115,16 +115,16 @@ class Recording:
 
     @property
     def workload_header(self) -> WorkloadHeader:
-        """In place of `header`, if this is a trace's workload."""
+        """The header to use if this recording is a trace's workload."""
         return decoded(WorkloadHeader, self._notes)
 
     @property
     def update_header(self) -> UpdateHeader:
-        """In place of `header`, if this is a trace's update."""
+        """The header to use if this recording is a trace's update."""
         return decoded(UpdateHeader, self._notes)
 
     def call(self, call: CallId) -> CallRecord:
-        """A blank one, if the call was not recorded."""
+        """The call's record, which is blank if the call was not recorded."""
         return self.calls.get(call) or CallRecord(call)
 
     @property

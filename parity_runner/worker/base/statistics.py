@@ -56,7 +56,7 @@ def _measure_finite(
     closeness: Sequence[Sequence[float]],
     scales: Sequence[float] | None,
 ) -> Measurement | None:
-    """Of flat tensors. None if `got` is not finite, or too large to square."""
+    """Compare two flat tensors. None if `got` is not finite, or too large to square."""
     count = wanted.numel()
     size, typical, bulk_typical = scales or _scales(got, wanted, wanted_energy, form.floor)
     energy = along = max_abs = peak = bulk = 0.0
@@ -104,7 +104,7 @@ def _argmax(values: torch.Tensor) -> int:
 
 
 def largest_in_bulk(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The size above which elements belong to a population of huge ones. Infinite if there is none."""
+    """The size that parts ordinary elements from huge ones, such as a mask's. Infinite if none is huge."""
     wanted = expected.reshape(-1)
     energy = min(float(torch.dot(wanted, wanted)), _UNSQUARABLE**2)
     _, typical, bulk_typical = _scales(actual.reshape(-1), wanted, energy, 0.0)
@@ -176,7 +176,7 @@ def differing_signs(actual: torch.Tensor, expected: torch.Tensor) -> int:
 
 
 def _scales(got: torch.Tensor, wanted: torch.Tensor, energy: float, floor: float) -> list[float]:
-    """The tensor's RMS, the size of a typical non-zero element, and the same below a gap in sizes."""
+    """The tensor's RMS, the size of a typical non-zero element, and that size without any huge elements."""
     count = wanted.numel()
     sample = np.fmax(np.abs(_sample_of(got)), np.abs(_sample_of(wanted)))
     present = np.sort(sample[(sample > 0) & (sample < _UNSQUARABLE)])

@@ -1,4 +1,4 @@
-"""Moving tensors' values about, with no more than copies on their own device."""
+"""Reading and writing tensors' values. Their own device is asked for nothing but copies."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def raw_bytes(array: np.ndarray) -> Any:
 
 
 def digest(tensor: torch.Tensor) -> str:
-    """Tells runs' results apart. It is no defence against tampering."""
+    """A checksum of the values, to tell runs' results apart. It is no defence against tampering."""
     return f"{zlib.crc32(raw_bytes(as_array(tensor))):08x}"
 
 
@@ -171,12 +171,12 @@ def extent_of(shape: Sequence[int], stride: Sequence[int]) -> int:
 
 
 def offset_of(tensor: torch.Tensor) -> int:
-    """Into its storage, as far as that bears on alignment."""
+    """The tensor's offset into its storage, as far as that bears on alignment."""
     return int(tensor.storage_offset()) % _WIDEST_VECTOR if is_strided(tensor) else 0
 
 
 def copy_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides and alignment."""
+    """A copy on `device`, with the same strides and alignment."""
     return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, device, offset_of(tensor))
 
 

@@ -8,7 +8,7 @@ from . import compat
 
 
 def plain_tensors(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
-    """All that it stands for, by name: under `vmap` the whole batch, and under `jvp` also its tangents."""
+    """The plain tensors behind one, by name: under `vmap` the whole batch, under `jvp` also its tangents."""
     if not compat.is_in_func_transform():
         return [(name, tensor)]
     parts = [(name, tensor)]

@@ -27,7 +27,7 @@ RESCALE = 1.3717  # changes how a gradient rounds, and nothing else
 
 
 class Probed:
-    """A function as one of a single tensor, from and to float64 arrays on the CPU."""
+    """A function of several tensors, as a function of one of them. It takes and gives float64 arrays."""
 
     def __init__(
         self, function: Callable[..., Sequence[torch.Tensor]], tensors: Sequence[torch.Tensor], index: int
@@ -66,7 +66,7 @@ def _restarted(
 ) -> list[torch.Tensor]:
     """The leaves that the function made of its input, by `x.detach().requires_grad_()`.
 
-    It takes derivatives by those, so they are where the formula's gradient arrives.
+    The gradient arrives at those leaves, and not at the input itself.
     """
     found = []
     for leaf in leaves_behind(outputs):
@@ -115,7 +115,7 @@ class Line:
             self.direction, self.aside = _mirrored(self.direction), _mirrored(self.aside)
 
     def trial(self, step: float) -> StepTrial | None:
-        """None where the step leaves the function's domain, or changes the shape of its output."""
+        """Try one step size. None if the step leaves the function's domain, or changes its output's shape."""
         start = self.probed.point + float(np.clip(100 * step, 3e-3, 0.1)) * self.aside
         stride = step * self.direction
         try:
@@ -183,7 +183,7 @@ class Line:
 
 
 class _Fit:
-    """The parabolas of one output, flattened. No use is made of an infinity, or of what a mask swallows."""
+    """The parabolas of one output, flattened. Infinite and masked elements are left out."""
 
     def __init__(self, centre: np.ndarray, sums: np.ndarray, unit: float, input_size: float) -> None:
         self.shape = centre.shape
@@ -205,13 +205,13 @@ class _Fit:
 
 
 def _weights(fits: list[_Fit]) -> list[np.ndarray]:
-    """At most 1, which a float16 backward can hold."""
+    """A weight for each element, inverse to its noise. None exceeds 1, so that float16 can hold them."""
     least = min(fit.noise[fit.usable].min() for fit in fits if fit.usable.any())
     return [np.where(fit.usable, least / fit.noise, 0.0) for fit in fits]
 
 
 def _signs(random: np.random.RandomState, shape: tuple[int, ...]) -> np.ndarray:
-    """From 0.5 to 1 in size: no element is left out, and no two cancel exactly."""
+    """Random values of either sign, from 0.5 to 1 in size: none is left out, and no two cancel exactly."""
     uniform = random.uniform(-0.5, 0.5, shape)
     return uniform + np.copysign(0.5, uniform)
 

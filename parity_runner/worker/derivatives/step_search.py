@@ -32,7 +32,7 @@ class LineAnswer:
 def check_derivative(
     function: Callable[..., Sequence[torch.Tensor]], tensors: Sequence[torch.Tensor], seed: int
 ) -> list[DerivativeAnswer]:
-    """An answer for each tensor.
+    """Check the function's derivative by each of the tensors.
 
     An error that the function or its backward raises at `tensors` themselves is passed on. As in any
     backward pass, parameters that `function` closes over gather a `.grad`.
@@ -48,7 +48,7 @@ def check_derivative(
 
 
 def _check(probed: Probed, seed: int) -> LineAnswer:
-    """The answer of two lines in three: one alone may be blind to a fault, or unlucky in its noise."""
+    """The majority's answer along up to three random lines. One alone may miss a fault, or be unlucky."""
     outputs = probed.values(probed.point)
     movable = _movable(probed, outputs, seed)
     if not movable.any() or not any(output.size for output in outputs):
@@ -67,7 +67,7 @@ def _check(probed: Probed, seed: int) -> LineAnswer:
 
 
 def _movable(probed: Probed, outputs: list[np.ndarray], seed: int) -> np.ndarray:
-    """All but infinite elements, and padding: zeros among other values, which get no gradient on purpose."""
+    """The elements to move: all but infinities and padding, the zeros that get no gradient on purpose."""
     point, random = probed.point, np.random.RandomState(seed)
     gradient = probed.gradient(point, [random.uniform(0.5, 1, output.shape) for output in outputs])
     padding = (point == 0) & (gradient == 0) & point.any()

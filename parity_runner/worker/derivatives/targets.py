@@ -28,7 +28,7 @@ _TORCHS_OWN_OPS = ("aten", "prims", "torchvision", "quantized", "c10d", "_c10d_f
 
 
 class Use(NamedTuple):
-    """Of a custom function or op."""
+    """One call of a custom autograd function or op, with copies of its arguments."""
 
     call: CallId
     name: str
@@ -61,7 +61,7 @@ class CustomUses:
             self._inside_function -= 1
 
     def on_op(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """An op handler. An op inside a function has no formula of its own to answer for."""
+        """An op handler. An op inside a custom function is skipped: the function's formula covers it."""
         is_users = op.namespace not in _TORCHS_OWN_OPS and not self._inside_function
         if self._observer.in_backward:
             return proceed(op, args, kwargs)
@@ -99,12 +99,12 @@ class CustomUses:
 
 
 def _reachable(arguments: dict[Any, Any]) -> dict[Any, Any]:
-    """Autograd looks no deeper than an op's lists, and not into the objects that a function is given."""
+    """The arguments that autograd looks into: tensors and lists, but no other objects."""
     return {label: value for label, value in arguments.items() if isinstance(value, (torch.Tensor, list))}
 
 
 def _replaced(arguments: dict[Any, Any], tensors: Mapping[str, torch.Tensor]) -> dict[Any, Any]:
-    """With these tensors, by name, and copies of the others."""
+    """The arguments with these tensors swapped in, by name, and with copies of the other tensors."""
     return {
         **arguments,
         **nest.mapped(

@@ -47,12 +47,12 @@ class _WrongOp(NamedTuple):
 
 
 def _values_of(tensor: torch.Tensor) -> tuple[int, str]:
-    """Tells one result from another, even where a lazy device gives it a new object."""
+    """A key for a result by its values, since a lazy device may hand it on as a new object."""
     return tensor.numel(), digest(tensor)
 
 
 class _OpChecker(Listener):
-    """An op handler that keeps the ops whose errors are beyond their noise. It listens for their results."""
+    """An op handler that finds ops whose error exceeds their noise, and a listener for their results' use."""
 
     def __init__(self, scope: SingleCall, phase: Phase, unit: float, terms: int) -> None:
         self._call, self._phase, self._unit = scope.call_id, phase, unit
@@ -142,7 +142,7 @@ class _OpChecker(Listener):
                 self._keep(_WrongOp(found, str(op), given, left[index], index, True, *measured))
 
     def _measured(self, actual: Any, expected: Any, jittered: Any) -> tuple[Check, float] | None:
-        """For a tensor that is wrong: what its script is to allow, and its excess."""
+        """None if the tensor is right. Else the limits for its reproducer, and its error over its noise."""
         if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
             return None
         dtype = dtype_name(actual)
@@ -156,7 +156,7 @@ class _OpChecker(Listener):
         return (Check(allowed, error.scales), excess) if excess > self._least_excess else None
 
     def _in_float64(self, op: Any, given: Any, jitter: float) -> tuple[list[Any], list[Any]]:
-        """Its results in float64, and its arguments as it leaves them."""
+        """The op's results in float64, and its arguments as it leaves them."""
 
         def widened(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():

@@ -75,7 +75,7 @@ class ReproducerData:
 
 
 class Written:
-    """Stands among arguments for text that is already written."""
+    """An argument that is already Python source, and goes into the script as it is."""
 
     __slots__ = ("text",)
 

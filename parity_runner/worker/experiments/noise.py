@@ -48,9 +48,9 @@ def noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
 
 
 def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> Figures | None:
-    """For a gradient whose whole error comes from adding recorded shares up. Nothing need run again.
+    """The noise of a gradient whose whole error comes from adding its recorded shares. Nothing is run.
 
-    Its users may lie all over the model, and no smaller call than that would repeat the sum.
+    The calls that use the tensor may lie all over the model, so no single call would repeat the sum.
     """
     recording, key = scope.recording, target.key
     entry = recording.entries.get(key, {})
@@ -71,7 +71,7 @@ def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> 
 
 
 def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
-    """A target that the scope alone does not reproduce gets None."""
+    """Run the call under jitter twice. A target whose value the call alone does not repeat gets None."""
     wanted = {target.key: target for target in request.targets}
     precision, amplitude = request.precision, request.amplitude
     size, own_unit = amplitude or scope.stepper.placed.gentle_jitter, FORMATS[scope.stepper.placed.dtype].unit

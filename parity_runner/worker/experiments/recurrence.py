@@ -61,7 +61,7 @@ class RecordedError:
 
 
 def grid_of(pair: Pair) -> tuple[float, int]:
-    """The unit round-off of the narrowest format that holds the candidate's values, and how many say so."""
+    """The unit round-off of the narrowest format that holds the candidate's values, and their count."""
     assert pair.recorded is not None
     sample = pair.recorded.reshape(-1)[:: pair.recorded.numel() // thresholds.SAMPLED | 1].double().numpy()
     mantissas = np.frexp(np.unique(np.abs(sample[np.isfinite(sample)])))[0]

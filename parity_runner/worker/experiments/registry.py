@@ -28,7 +28,7 @@ def experiment(*names: str, unanchored: bool = False) -> Callable[[Procedure], P
 
 
 def find(name: str, unanchored: bool) -> Procedure | None:
-    """Every name has an anchored form, but few make sense for a whole step."""
+    """The experiment of that name. None if it has no unanchored form and that was asked for."""
     _import_all()
     return _PROCEDURES.get((name, True)) if unanchored else _PROCEDURES[name, False]
 

@@ -15,7 +15,7 @@ from .registry import experiment
 
 @experiment("ties")
 def unconserved_error(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
-    """The error of the call's input gradients once those of equal inputs are added up, relative to them."""
+    """The relative error of the input gradients, once those of equal input values are added together."""
     values, errors, energy = [], [], 0.0
 
     def collect(pair: Pair) -> None:

@@ -23,7 +23,7 @@ class Given(NamedTuple):
 
     @property
     def drives_sum(self) -> bool:
-        """Whether its zeros take terms out of the sums of the pass in question."""
+        """Whether zeroing its elements shortens the sums of the pass that is on trial."""
         return self.role == ("gradient" if self.trial.backward else "input")
 
 

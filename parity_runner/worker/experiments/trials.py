@@ -21,7 +21,7 @@ from .trial_data import VARIANTS, varied
 
 
 def record_trial(scope: SingleCall, trial: Trial) -> None:
-    """The candidate's half."""
+    """The candidate's half of a trial: vary the call's data, run it, and record it."""
     generator = np.random.RandomState(trial.seed)
     parameters = scope.parameters if VARIANTS[trial.variant].varies_parameters else {}
     parameters = {name: p for name, p in parameters.items() if trial.shared is None or name in trial.shared}
@@ -37,7 +37,7 @@ def record_trial(scope: SingleCall, trial: Trial) -> None:
 
 
 class RecordedErrors:
-    """Those of the call that was asked for last, since its trials come one after another."""
+    """A cache of the original errors of one call, since that call's trials come one after another."""
 
     def __init__(self) -> None:
         self._scope: tuple[Recording, CallId] | None = None
@@ -80,7 +80,7 @@ _MORE_FIGURES = {"nudged": _after_nudge, "integer": _on_integers, "rescaled": _a
 def replay_trial(
     scope: SingleCall, trial: Trial, keys: list[Key], recorded: RecordedErrors
 ) -> list[Figures | None]:
-    """The reference's half."""
+    """The reference's half of a trial: replay the candidate's recording of it, and measure each key."""
     recording, parameters = Recording(trial.folder), scope.parameters
     values = {name: recording[state_key(name)] for name in parameters if state_key(name) in recording.entries}
     more_figures = _MORE_FIGURES.get(trial.variant)

@@ -19,7 +19,7 @@ from .registry import experiment
 
 @experiment("noise", "flips", "near_ties", unanchored=True)
 def whole_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
-    """One draw for each target, as `noise` gives. Of integers, it says how many flipped."""
+    """One sample of each target's noise, as from `noise`. For integers, how many of them flipped."""
     stepper, recording, keys = scope.stepper, scope.recording, request.keys
     precision, amplitude = request.precision, request.amplitude
 

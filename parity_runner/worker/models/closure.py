@@ -30,7 +30,7 @@ _CELL = type(_new_cell())
 
 
 def _words_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that it may read, by name or through `getattr`."""
+    """The globals and attributes that the code may read, by name or through `getattr`."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -110,7 +110,7 @@ class Reach:
         ]
 
     def rebound(self, replacements: Mapping[int, Any]) -> Any:
-        """The callable with others in place of the modules and tensors of these ids. Nothing is changed."""
+        """A copy of the callable that uses `replacements`, by id, in place of its modules and tensors."""
         made = {id(v): replacements[id(v)] for _, v in self.found if replacements.get(id(v), v) is not v}
         on_the_way: Set[int] = set()
         queue = list(made)
@@ -260,7 +260,7 @@ class WithLoss(torch.nn.Module):
 
 
 def with_weights_of(loss: Any, model: torch.nn.Module) -> Tuple[torch.nn.Module, Any]:
-    """The model and the loss to use. They are these, unless the loss has weights of its own."""
+    """The model and the loss to use. If the loss has weights of its own, a `WithLoss` holds them too."""
     both = WithLoss(model)
     loss = adopt(both, loss, constants_too=False)
     return (both if len(list(both.parameters())) > len(list(model.parameters())) else model), loss

@@ -138,7 +138,7 @@ def tensors_batch(job: JobAtStep, takes_labels: bool) -> Batch:
 
 
 def without_unused_labels(batch: Batch, function: Callable[..., Any]) -> Batch:
-    """A data set's file has its labels, even where neither the loss nor this function takes them."""
+    """Drop a data file's labels from the arguments, if neither the loss nor `function` takes them."""
     try:
         taken = inspect.signature(function).parameters
     except ValueError:  # one of torch's builtins
@@ -150,7 +150,7 @@ def without_unused_labels(batch: Batch, function: Callable[..., Any]) -> Batch:
 
 
 def _computable(value: Any, label: str) -> torch.Tensor:
-    """Some dtypes are good only for storage, since torch has hardly a kernel for them."""
+    """The tensor in a dtype that torch has kernels for: float8 and wide unsigned integers are converted."""
     if not isinstance(value, torch.Tensor):
         raise SetupError(f"{label} is a {type(value).__name__}, not a tensor.")
     if dtype_name(value).startswith("float8"):

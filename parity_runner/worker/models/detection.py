@@ -14,7 +14,7 @@ OBJECTS_PER_IMAGE = 3
 
 
 def detection_batch(net: Any, shape: tuple[int, ...], args: dict[str, Any], job: JobAtStep) -> Batch:
-    """`args` are those that the model was built with. It normalises its images by itself."""
+    """`args` are the model's constructor arguments. The model normalises its images by itself."""
     source = job.data.source
     if source == "random":
         pixels = torch.rand(batch_size_of(job), *shape)

@@ -48,7 +48,7 @@ class DrawnTensors:
             yield
 
     def in_model(self, model: torch.nn.Module) -> dict[int, bool | None]:
-        """By each tensor's id. None where this release cannot tell."""
+        """Whether each tensor is drawn, by its id. None where this release cannot tell."""
         found: dict[int, bool | None] = {}
         for module in model.modules():
             for name, tensor in compat.own_parameters(module) + compat.own_buffers(module):

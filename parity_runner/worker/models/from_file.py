@@ -61,7 +61,7 @@ def load(model: Model, job: JobAtStep) -> Source:
 
 
 def with_weights_of_loss(source: Source) -> Source:
-    """Of a model file, once its checkpoint is loaded, since this may change the names of the weights."""
+    """Add the weights of a model file's loss. It may rename weights, so load any checkpoint first."""
     if source.loss is None:
         return source
     model, loss = closure.with_weights_of(source.loss, source.model)

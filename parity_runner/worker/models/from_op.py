@@ -25,7 +25,7 @@ model = OpSamples(next(info for info in op_db if info.full_name == {name!r}), {d
 
 
 def checkable_ops() -> dict[str, Any]:
-    """Those that float64 on the CPU can stand as the truth for."""
+    """The ops of torch's table for which float64 on the CPU can stand as the truth."""
     require("expecttest", "model=op", "expecttest")
     table = require(OP_TABLE, "model=op").op_db
     return {info.full_name: info for info in table if _is_checkable(info)}

@@ -57,7 +57,7 @@ def _instantiate(value: Any, imports: list[str]) -> tuple[Any, str]:
 
 
 def locate(target: str, imports: list[str], key: str) -> Any:
-    """The modules that it takes are added to `imports`."""
+    """The object at a dotted path. The modules that had to be imported are added to `imports`."""
     path, *attributes = target.split(".")
     found = require(path, f"{key}._target_={target}")
     imports.append(path)

@@ -47,7 +47,7 @@ def as_module(function: Any) -> torch.nn.Module:
 
 
 def functions_in(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, Any]]:
-    """Those that its modules keep as attributes, each with its module and name."""
+    """The functions that the model's modules keep as attributes, each with its module and name."""
     for module in list(model.modules()):
         compiled = compat.compiled_entries(module)
         for name, value in list(vars(module).items()):
@@ -61,7 +61,7 @@ def functions_in(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str,
 
 
 def adopt_closures(model: torch.nn.Module) -> None:
-    """A layer that keeps a function gets the outside weights that this closes over."""
+    """Register in each layer the outside weights that a function among its attributes closes over."""
     for module, name, function in functions_in(model):
         own = set(map(id, model.parameters()))
         reached = [each for _, each in Reach(function).found]
@@ -86,9 +86,9 @@ def guarded_loss(loss: Callable[..., Any], model: torch.nn.Module) -> Callable[.
 
 
 class _Guard:
-    """Stops a stranger's module before it runs, and a stranger's weight before it gets a gradient.
+    """Refuses a function that uses a module or weight that was not copied along with it.
 
-    It watches one call in each mode. Its hook would have a compiled part compile again on every call.
+    It watches only the first call in each mode, since its hook would make a compiled part compile again.
     """
 
     def __init__(self, who: str) -> None:
@@ -124,7 +124,7 @@ class _Guard:
 
 
 def _belongings_of(roots: Iterable[torch.nn.Module]) -> Iterator[Any]:
-    """Modules and tensors, also in plain lists and attributes, which are copied with their holder."""
+    """All modules and tensors that are copied with `roots`, also those in plain lists and attributes."""
     seen: set[int] = set()
     queue: list[Any] = list(roots)
     while queue:

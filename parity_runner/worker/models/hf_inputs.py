@@ -40,7 +40,7 @@ AUDIO_SAMPLES = 16000
 
 
 def label_kind(net: Any) -> str | None:
-    """None for bare encoders, regression and other heads, whose outputs get a random projection."""
+    """What the model's head predicts. None for bare encoders and other heads, which get our own loss."""
     kind = next((kind for end, kind in LABEL_KINDS.items() if type(net).__name__.endswith(end)), None)
     return None if kind and kind.startswith("class") and net.config.num_labels < 2 else kind
 

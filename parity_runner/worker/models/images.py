@@ -52,7 +52,7 @@ def read_image_folder(
 
 
 def _in_8_bits(image: Any) -> np.ndarray:
-    """Such an image does not say what white is, so its values have to tell."""
+    """Scale an integer or float image to bytes. It does not say what white is, so its values must tell."""
     values = np.asarray(image).astype(np.float64)
     low, high = values.min(), values.max()
     if image.mode == "F":
@@ -67,7 +67,7 @@ def _in_8_bits(image: Any) -> np.ndarray:
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """Through links, but for those that lead back up. Hidden files and folders are left out."""
+    """The files in a folder, following links unless they lead back up. Hidden ones are left out."""
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         above = {os.path.realpath(each) for each in (Path(parent), *Path(parent).parents)}

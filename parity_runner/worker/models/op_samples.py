@@ -39,7 +39,7 @@ class OpSample(nn.Module):
         return self.like.dtype if value is self._dtype else value
 
     def make_telling(self) -> bool:
-        """Try it in float64, and mend what would leave nothing to judge. Returns whether that is enough."""
+        """Try the sample in float64, and mend its NaNs if possible. Returns whether it can be judged."""
         inputs, outputs = self._in_float64()
         if _is_much_nan(outputs):  # many samples lie half outside their op's domain
             self.tensors = [each.abs() if each.is_floating_point() else each for each in self.tensors]

@@ -38,8 +38,8 @@ class SeenStep:
     results: dict[Key, torch.Tensor]
     drew_alike: Callable[[Any], bool]  # whether a copy's last pass drew the loop's random numbers
     rewind: Callable[[], None]  # what the copies share with the loop, before each pass
-    is_compared: bool = False  # with a copy's
-    is_unmatched: bool = False  # that drew others, though nothing of ours had switched them off
+    is_compared: bool = False  # its results were compared with a copy's
+    is_unmatched: bool = False  # the copy drew other numbers, though we had switched none off
 
 
 @dataclass
@@ -53,12 +53,12 @@ class Source:
     make_optimizer: Callable[..., Any] | None = None  # a model file's own, from `optimizer.args`
     seen: SeenStep | None = None
     has_backward: bool = True  # or else it is known to have no gradient, and none is missed
-    keeps_mode: bool = False  # a live reference does, unless the job names one
+    keeps_mode: bool = False  # it stays in train or eval, as a live reference does by default
     drawn: dict[int, bool | None] = field(default_factory=dict)  # by each tensor's id: see `drawn.py`
 
 
 def copied_source(module: ModuleType) -> str:
-    """For a recipe, which comes too late in its script for an import from `__future__`."""
+    """A module's text for a reproducer, without its `__future__` import, which would come too late there."""
     return inspect.getsource(module).replace("from __future__ import annotations\n", "")
 
 

@@ -104,7 +104,7 @@ def _read_torch_file(path: Path) -> Any:
 
 
 def _read_by_the_drivers_torch(path: Path) -> Any:
-    """That release reads it safely, and writes its contents again. Only that copy is unpickled here."""
+    """Have the driver's newer torch read the file safely and save it again. Only that copy is unpickled."""
     python = os.environ.get(DRIVERS_PYTHON)
     if not python:
         raise SetupError(

@@ -20,7 +20,7 @@ FILE_SUFFIXES = (".safetensors", ".json", ".npz", ".pt", ".pth", ".bin", ".ckpt"
 
 
 def names_a_file(weights: str) -> bool:
-    """As opposed to one of torchvision's names, such as `ResNet18_Weights.DEFAULT`."""
+    """Whether `weights` is a path, and not one of torchvision's names such as `ResNet18_Weights.DEFAULT`."""
     path = Path(weights).expanduser()
     return path.suffix.lower() in FILE_SUFFIXES or len(path.parts) > 1 or path.exists()
 
@@ -71,7 +71,7 @@ def _missing(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
 
 
 def _untied(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Loading would let one silently replace the other."""
+    """Pairs of names that the model ties and the file does not. One would silently replace the other."""
     first_names: dict[int, str] = {}
     for name in (name for name in saved if torch.is_tensor(own.get(name))):
         first = first_names.setdefault(id(own[name]), name)

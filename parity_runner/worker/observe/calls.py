@@ -44,7 +44,7 @@ class Call:
     passed_through: list[str] = field(default_factory=list)  # inputs that it returned untouched
     ops: set[str] = field(default_factory=set)
     dtypes: set[str] = field(default_factory=set)  # that its own ops took or gave
-    narrowest: Cast | None = None  # of those dtypes
+    narrowest: Cast | None = None  # the op that used the narrowest of those dtypes
     boundary_dtypes: set[str] = field(default_factory=set)  # of what it and its children take and give
     autocast: str | None = None  # its dtype when the call began, or None if it was off
     used_autocast: str | None = None  # the narrowest that was on then, or for any of the call's own ops
@@ -57,8 +57,8 @@ class Call:
     is_unwatched: bool = False  # observing would upset it, so it runs as it does for its user
     is_recomputed: bool = False  # some of its ops ran as part of a checkpoint's backward pass
     is_in_transform: bool = False  # such as `vmap`, so that it cannot be made again alone
-    ran_without_autocast: bool = False  # any of its forward pass's arithmetic
-    may_compute_narrow: bool = False  # any of its arithmetic, as against casts on the way in and out
+    ran_without_autocast: bool = False  # some arithmetic of its forward pass ran with autocast off
+    may_compute_narrow: bool = False  # some arithmetic may be in 16 bits; casts in and out do not count
     has_cast_down: bool = False
     tf32_switches: tuple[bool, bool] | None = None  # as it found them, on a device that has TF32
     tf32_phases: set[str] = field(default_factory=set)  # in which its ops could use TF32
@@ -80,7 +80,7 @@ class Call:
 
     @property
     def argument_names(self) -> list[str]:
-        """Of its positional arguments."""
+        """The names of the module's positional arguments."""
         function = function_of(self.module)
         code = getattr(inspect.unwrap(function), "__code__", None)
         names = code.co_varnames[: code.co_argcount] if code else ()
@@ -92,7 +92,7 @@ class Call:
 
 
 def function_of(module: torch.nn.Module) -> Any:
-    """The user's own code for it."""
+    """The user's own code for a module: its `forward`, or the function that it wraps."""
     return module.function if isinstance(module, FunctionModule) else module.forward
 
 

@@ -28,12 +28,12 @@ def may_draw(op: Any) -> bool:
 
 
 def is_fused(op: Any) -> bool:
-    """Attention and RNN kernels draw only if they are given a dropout rate."""
+    """Whether the op has dropout built in, as attention and RNN kernels do. It draws only given a rate."""
     return any("dropout" in name for name in compat.op_argument_names(op))
 
 
 def operands_of(op: Any, args: Sequence[Any], kwargs: Any) -> dict[str, torch.Tensor]:
-    """What it draws with, numbers too. Taking another side's draw would hide a difference in those."""
+    """The parameters of a random op, such as `p`. Sharing the draw would hide a difference in them."""
     family = compat.op_family(op)
     given = {**_LEFT_OUT.get(family, {}), **compat.op_defaults(op), **compat.op_arguments(op, args, kwargs)}
     first = given.pop("self", None)  # which otherwise only gives the shape
@@ -58,7 +58,7 @@ def _as_shares(weights: torch.Tensor) -> torch.Tensor:
 def run_sharing_draws(
     run: Callable[[], Any], op: Any, args: Sequence[Any], kwargs: Any, share: Sharer, device: devices.Device
 ) -> tuple[Any, bool]:
-    """The op's result, and whether it drew numbers that it keeps to itself."""
+    """The op's result, and whether it drew random numbers that could not be shared."""
     family, given = compat.op_family(op), compat.op_arguments(op, args, kwargs)
     if family == "native_dropout":
         return _dropout(run, given, share), False
@@ -73,7 +73,7 @@ def run_sharing_draws(
 
 
 def only_draws(op: Any) -> bool:
-    """A fused kernel, and anyone else's op, may also compute something, and its result would hide that."""
+    """Whether a random op's result is just its draw. A fused or third-party op may also compute."""
     return op.namespace == "aten" and not is_fused(op) and compat.op_gives_one_tensor(op)
 
 
@@ -86,13 +86,13 @@ def _dropout(run: Callable[[], Any], given: dict[str, Any], share: Sharer) -> An
 
 
 def _rrelu(run: Callable[[], Any], given: dict[str, Any], share: Sharer) -> Any:
-    """It leaves the slopes that it drew in `noise`, for its backward pass."""
+    """RReLU leaves the slopes that it drew in `noise`, for its backward pass."""
     if not given.get("training"):
         return run()
     operand, slopes = given["self"].clone(), given["noise"]
     output = run()
     if _took_another(share, "rrelu", slopes):
-        overwrite(slopes, slopes.masked_fill(operand > 0, 1))  # the other side's fault, if it is not 1
+        overwrite(slopes, slopes.masked_fill(operand > 0, 1))  # so a wrong slope there shows as a fault
         overwrite(output, operand * slopes)
     return output
 

@@ -1,4 +1,4 @@
-"""Constants that depend on the dtype. With its own, the reference would compute another function."""
+"""Giving the reference the candidate's epsilons and thresholds. Float64's would be another function."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _THRESHOLD_IN_FLOAT32 = {"hardtanh", "hardtanh_backward", "threshold", "threshol
 
 
 def with_candidates_thresholds(family: str, args: Sequence[Any], dtype: str) -> Sequence[Any]:
-    """0.3 is another number in each dtype, and an element may equal the candidate's."""
+    """Round the 0.3 of `x > 0.3` to the candidate's dtype, as an element may equal the rounded number."""
     if family in _THRESHOLD_IN_FLOAT32:
         dtype = "float64" if dtype == "float64" else "float32"
     elif family not in _ROUNDS_ITS_THRESHOLD:
@@ -35,7 +35,7 @@ _watching: list[tuple[Observer, str | None]] = []
 
 
 class _ObservedFinfo(type):
-    """Its class stands in for `torch.finfo`, and still serves a module that imported it during a pass."""
+    """The metaclass of our `torch.finfo`. Code that imports that during a pass can go on using it."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, _finfo)
@@ -52,7 +52,7 @@ class _ObservedFinfo(type):
 
 @contextlib.contextmanager
 def shared_epsilons(observer: Observer, candidate_dtype: str | None) -> Iterator[None]:
-    """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, answer as the candidate was."""
+    """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, give the candidate's values."""
     norms = {} if candidate_dtype in (None, "float64") else {"rms_norm": _rms_norm_as_float32}
     _watching.append((observer, candidate_dtype))
     try:

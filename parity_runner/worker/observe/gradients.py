@@ -80,7 +80,7 @@ class GradientWatch:
         on_node: Callable[[Call, Any], None],
         in_forward: Callable[[], bool],
     ) -> None:
-        """An inner gradient is one that the model takes within its forward pass. It comes with its makers."""
+        """An inner gradient is one that the model takes within its forward pass, by `autograd.grad`."""
         self._in_forward, self._on_inner_gradient = in_forward, on_inner_gradient
         self._on_gradient, self._on_node = on_gradient, on_node
         self.owners: dict[Any, Call] = {}
@@ -91,7 +91,7 @@ class GradientWatch:
         self._reserved: dict[int, Call] = {}  # by the node's number
 
     def reserve(self, numbers: range, owner: Call) -> None:
-        """Those nodes are this call's, even behind a tensor that it leaves in an attribute.
+        """Give the nodes with these numbers to `owner`, even those behind a tensor that it only stores.
 
         A compiled call has one node for all its results, so the other side's must own as much.
         """

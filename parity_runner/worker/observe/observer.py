@@ -44,10 +44,10 @@ class Listener:
         pass
 
     def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
-        """`owner` made it, and `call` takes or gives it. `seen_as` is its key at an earlier boundary."""
+        """A tensor that `owner` made enters or leaves `call`. `seen_as` is its key if it was seen before."""
 
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
-        """May return the gradient to go on with."""
+        """A tensor's gradient has arrived. A listener may return another, for the pass to go on with."""
         return None
 
     def epsilon_dtype(self, call: Call) -> str | None:
@@ -58,7 +58,7 @@ class Listener:
         """An op drew these random numbers."""
 
     def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
-        """The next draw is made with this, such as a probability."""
+        """The next random op takes this parameter, such as a probability."""
 
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         """An op is about to branch on these values, at the thresholds `cuts` if they are known."""
@@ -71,7 +71,7 @@ class Listener:
         """An op raised, and the CPU has run it instead."""
 
     def results(self, results: Results) -> None:
-        """The step is over, and has left these."""
+        """The step is over, and these are its outputs, gradients and state."""
 
 
 class Observer:
@@ -88,9 +88,9 @@ class Observer:
         in_parts: Callable[[Any], Callable[..., Any]] = lambda model: model,
         their_units: Collection[str] = (),
     ) -> None:
-        """`names` are the modules' by id. `units` are run as programs, and not looked into.
+        """`names` maps a module's id to its name. `units` are converted whole, and not looked into.
 
-        `their_units` are those of the recording that is being followed.
+        `their_units` are the units of the recording that is being replayed.
         """
         self._whole = {*units, *their_units} - {ROOT} if compat.CAN_WATCH_OPS else set()
         self.listener, self.device, self.journal = listener, devices.of(device), journal
@@ -108,7 +108,7 @@ class Observer:
 
     @property
     def sees_ops(self) -> bool:
-        """A unit is to run as it does for its user, and an op handler would switch its fast paths off."""
+        """Not if a module is run whole, as a unit: an op handler would switch its fast paths off."""
         return not self._units
 
     @property
@@ -131,7 +131,7 @@ class Observer:
 
     @property
     def recomputer(self) -> CallId:
-        """Meanwhile, the call that set that up."""
+        """While `is_recomputing`: the call whose code applied the checkpoint."""
         assert self._backward_owner is not None
         outermost = self._stack[0] if self._stack else self._backward_owner
         first = next(call for call in self.calls if call.module is outermost.module)
@@ -167,21 +167,21 @@ class Observer:
         return key if unchanged else None
 
     def maker_of(self, value: Any) -> CallId:
-        """Of a tensor, an array or a number that the model returned."""
+        """The call that made a tensor, an array or a number that the model returned."""
         key = self.seen_as(value) if isinstance(value, torch.Tensor) else None
         if key and key.role == "output":
             return key.call
         return self._returned.get(id(value), (None, CallId(ROOT, 0)))[1]
 
     def note_autocast(self, call: Call, in_op: bool = False) -> str | None:
-        """Returns its dtype, if it is on now."""
+        """Note in `call` whether autocast is on now, and return its dtype if so."""
         dtype = compat.autocast_dtype(self.device.place, in_op)
         if dtype in FORMATS:
             call.used_autocast = narrowest(dtype, call.used_autocast or dtype)
         return dtype
 
     def wait_for_device(self) -> None:
-        """Between ops. A kernel that was launched outside any must fail before the journal moves on."""
+        """Called between ops, so that a kernel launched outside any op is not charged to the next."""
         try:
             self.device.wait()
         except Exception as error:
@@ -199,7 +199,7 @@ class Observer:
         self.wait_for_device()
         self.journal.write(call=call.id, op=None, phase=phase, **position)
         if self.has_tf32 and not (self.sees_ops and compat.CAN_WATCH_OPS) and tf32.families():
-            call.tf32_phases.add(phase)  # its ops go unseen, and any of them might
+            call.tf32_phases.add(phase)  # its ops go unseen, and any of them might use TF32
 
     def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = self._names.get(id(module))
@@ -302,7 +302,7 @@ class Observer:
             self._move_to(call.parent, phase="forward" if self._stack else "backward")
 
     def _inner_gradient(self, key: Key, gradient: torch.Tensor, users: list[Call]) -> None:
-        """It is reported like any tensor at a boundary, which also gives its graph's nodes an owner."""
+        """Report a gradient taken in the forward pass as a boundary tensor, so its nodes get an owner."""
         if self.listener.wants_inner_gradients and is_strided(gradient):
             maker = users[0] if len(users) == 1 else self._stack[-1]
             self._cross(key, gradient, maker, maker)

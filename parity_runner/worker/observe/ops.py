@@ -124,7 +124,7 @@ class OpWatch:
 def _note_width(
     call: Call, op: Any, args: Sequence[Any], result: Any, is_autocast: bool, in_backward: bool
 ) -> None:
-    """Whether the call's code keeps its arithmetic out of autocast's reach."""
+    """Note whether the call computes in 16 bits, or keeps its arithmetic out of autocast's reach."""
     made, given = (
         [t.element_size() < 4 for t in side if is_real(t)] for side in (compat.op_results(result), args)
     )

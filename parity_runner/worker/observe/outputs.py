@@ -17,16 +17,16 @@ from ..base.tensors import is_readable
 _HOLD_NO_RESULT = (type(None), type, types.ModuleType, enum.Enum, torch.nn.Module, torch.dtype, torch.device)
 _VALUES = (torch.Tensor, np.ndarray)
 _SCALARS = (numbers.Number, np.generic, str, bytes)
-_FEW_NUMBERS = 16  # are judged each on its own scale, and more as one array
+_FEW_NUMBERS = 16  # up to this many in a list are judged one by one, and more as one array
 
 
 def leaves_of(output: Any) -> list[tuple[str, Any]]:
-    """With the names that `nest` gives. It includes the objects that cannot be opened."""
+    """All values in a model's output, named as `nest` names them. An opaque object counts as one."""
     return [(name or "0", leaf) for name, leaf in _leaves(output, "", 0, frozenset())]
 
 
 def _leaves(value: Any, name: str, depth: int, enclosing: frozenset[int]) -> Iterator[tuple[str, Any]]:
-    """`depth` counts the plain objects around it. Deep in those, all but arrays is taken for settings."""
+    """`depth` counts the plain objects around `value`. Deep in those, only arrays count as results."""
     if isinstance(value, _HOLD_NO_RESULT) or id(value) in enclosing:
         return
     if isinstance(value, torch.Tensor) and getattr(value, "is_nested", False):
@@ -70,7 +70,7 @@ def _attributes(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def as_tensor(leaf: Any) -> torch.Tensor | None:
-    """None if it cannot be read. Text comes as its bytes."""
+    """A leaf of an output as a tensor, or None if it cannot be read. Text comes as its bytes."""
     if isinstance(leaf, torch.Tensor):
         leaf = leaf.dequantize() if getattr(leaf, "is_quantized", False) else leaf
         leaf = leaf.to_dense() if getattr(leaf, "is_mkldnn", False) else leaf

@@ -1,4 +1,4 @@
-"""Ops with several right answers. The reference takes the candidate's, where that is as good as its own."""
+"""Ops with several right answers, such as `argmax` on a tie. The reference takes the candidate's if valid."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) 
 
 
 def share_signs(share: Sharer, family: str, results: Any) -> None:
-    """A column's choice is the position of its largest element, from 1, with that element's sign."""
+    """Flip the columns of an SVD, `eigh` or QR to the other side's signs.
+
+    A column's sign is shared as the position of its largest element, from 1, with that element's sign.
+    """
     first, second = OF_SIGNS[family]
     vectors = results[first]
     if not is_real(vectors) or vectors.dim() < 2 or not vectors.numel():

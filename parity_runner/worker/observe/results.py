@@ -14,7 +14,7 @@ STATE_ROLES = ("buffer", "parameter", "input")
 
 
 class Results:
-    """Its tensors are the model's own, so they hold only until the next pass.
+    """One step's results. The tensors are the model's own, and so are valid only until the next pass.
 
     Their roles are output, text, loss, param_grad, grad_input and STATE_ROLES. A parameter is listed only if
     the step changed it.
@@ -51,7 +51,7 @@ class Results:
         self.add("param_grad", by_parameter)
 
     def could_have(self, key: Key) -> bool:
-        """A weight with no partner on this side has no gradient to miss."""
+        """False for the gradient of a weight that this side lacks, so that it does not count as missing."""
         return key.role != "param_grad" or key.name in self._parameters
 
     def owner_of(self, key: Key) -> CallId:
@@ -75,7 +75,7 @@ class Results:
 
 
 def chain_end(result: Key) -> Key | None:
-    """The tensor of a recording that this result should still be, where the last call left it."""
+    """The key of the recorded tensor that a result should equal, unless it changed after the last call."""
     return {
         "output": result._replace(module=ROOT),
         "input": result._replace(module=ROOT),

@@ -80,13 +80,13 @@ def record(
 
 
 def _eager_calls(stepper: Stepper) -> list[Call]:
-    """A program's ops go unseen, but its source says which precision it asks for."""
+    """The calls of an eager run. They show the precision that a compiled program's source asks for."""
     calls, failure = try_observed_step(replace(stepper, watches_ops=True))
     return [] if failure else calls
 
 
 def _convert_as_in_first_step(stepper: Stepper, units: Sequence[str]) -> None:
-    """The whole program was traced then, and its parts must take the same things for fixed."""
+    """Convert the units on the first step's batch, so that they fix the same shapes as the whole did."""
     batch = stepper.placed.fresh_batch(stepper.placed.first_batch)
     stepper.placed.reset(stepper.placed.model)
     stepper.step(batch, stepper.observer(Listener(), units), None, (), with_state=False)

@@ -1,4 +1,4 @@
-"""The dropout that a model asks for. Where it has to be switched off, this is what can still be compared."""
+"""Listing the dropout that a model asks for. Where it must be off, the sides' lists are still compared."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..step.step import Stepper
 
 
 def list_dropouts(stepper: Stepper) -> list[Dropout] | None:
-    """Of one forward pass of the model's own code, with its rates as built. None if that raises."""
+    """The dropouts in one eager forward pass, with their rates as built. None if the model raises."""
     log = _Log(stepper)
     observer = stepper.observer(log, ())
     with stepper.placed.dropout_on(), log.noting(observer):
@@ -29,7 +29,7 @@ def list_dropouts(stepper: Stepper) -> list[Dropout] | None:
 
 
 class _Log(Listener):
-    """Nothing is dropped meanwhile, so that each side takes every branch."""
+    """Counts the elements that each dropout is given. It drops none, so that each side takes every branch."""
 
     wants_gradients = False
 

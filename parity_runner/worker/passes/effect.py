@@ -21,7 +21,7 @@ _GRADIENTS, _SAMPLED = Key(ROOT, 0, "param_grad", ""), 4096  # values of each
 
 
 class _AsBuilt(SharedDraws):
-    """The buffers get back the digits that the job's dtype took from them, until the next pass."""
+    """Runs with the buffers as they were built, before they were rounded to the job's dtype."""
 
     def __init__(self, recording: Recording, placed: PlacedModel) -> None:
         super().__init__(recording)
@@ -35,7 +35,10 @@ class _AsBuilt(SharedDraws):
 
 
 class _Inheriting(_AsBuilt):
-    """It follows the candidate's decisions, and stops at one that it cannot: a flip changes any amount."""
+    """Measures each tensor's error, taking the candidate's side of each decision, such as a ReLU's.
+
+    It stops at a decision that it cannot follow, since one flip can change a value by any amount.
+    """
 
     def __init__(self, recording: Recording, placed: PlacedModel) -> None:
         super().__init__(recording, placed)
@@ -83,7 +86,7 @@ class _TakingOne(_AsBuilt):
 
 
 def effects_on_outputs(stepper: Stepper, recording: Recording, keys: Sequence[Key]) -> list[float]:
-    """For each, the largest relative change in an output.
+    """For each key, the largest relative change in an output if only that tensor is the candidate's.
 
     A single number may be a loss whose terms cancel, as a policy's do. It matters only if the gradients do.
     """

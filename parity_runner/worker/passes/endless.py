@@ -9,7 +9,7 @@ from ..step.step import Stepper
 
 
 def moves_needed(stepper: Stepper, at_most: int) -> int | None:
-    """By this side's own step. None if it needs more, or raises."""
+    """How many calls and ops this side's own step takes. None if it needs more, or raises."""
     placed, journal = stepper.placed, stepper.journal
     stepper = replace(stepper, widens=placed.setup.dtype == "float64", most_moves=at_most)
     began = journal.moves

@@ -29,12 +29,12 @@ class _Digests(Listener):
             self.found[key] = digest(values)
 
     def repeats(self, key: Key, earlier: str) -> bool:
-        """A call that no longer draws at all has kept its first draw."""
+        """Whether the draw came again. A call that no longer draws at all has cached its first draw."""
         return self.found.get(key) == earlier or self.drew.get(key.call) is False
 
 
 def list_draws(stepper: Stepper) -> Draws:
-    """Over forward passes in a row, with nothing put back between them."""
+    """Which draws change and which are stuck, over forward passes in a row with no reseeding."""
 
     def forward(resets: bool) -> _Digests:
         listener = _Digests()

@@ -1,4 +1,4 @@
-"""Modules that observing upsets. That is not their fault, so they are left alone and judged whole."""
+"""Finding modules that fail or change when observed. They then run unwatched, and are judged whole."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_upset(placed: PlacedModel, found: Measurement | None) -> bool:
 
 
 def leave_raising_modules_alone(stepper: Stepper, observed_run: Callable[[], Any]) -> bool:
-    """For a model that runs when nothing is attached. Returns whether that made the observed run work."""
+    """Stop watching each module that raises only when observed. Returns whether the run then works."""
     placed, before = stepper.placed, set(stepper.placed.unwatched)
     failure = failure_of(stepper, observed_run)
     while failure and ROOT not in placed.unwatched:
@@ -41,7 +41,7 @@ def leave_raising_modules_alone(stepper: Stepper, observed_run: Callable[[], Any
 
 
 def leave_alone_as_reference(stepper: Stepper) -> bool:
-    """After a replay has raised, which the values that it was given may have caused as well."""
+    """The same after a replay has raised, if observing was the cause and not the recorded values."""
 
     def observed_run() -> None:
         stepper.run_step(stepper.observer(Listener(), ()))
@@ -54,7 +54,7 @@ def leave_alone_as_reference(stepper: Stepper) -> bool:
 
 
 def leave_changed_modules_alone(stepper: Stepper, recording: Recording) -> None:
-    """Those that give the recorded values every time that their ops are watched, and never otherwise.
+    """Stop watching modules that always give the recorded values when watched, and never otherwise.
 
     A fault that strikes in some runs, watched or not, is the model's own.
     """
@@ -69,7 +69,7 @@ def leave_changed_modules_alone(stepper: Stepper, recording: Recording) -> None:
 
 
 def _changed_modules(stepper: Stepper, recording: Recording) -> list[str] | None:
-    """In one more run, on the recorded inputs. None if it raises."""
+    """The modules whose results differ in one more run on the recorded inputs. None if that raises."""
     changed: dict[str, None] = {}
 
     def compare(pair: Pair) -> None:
@@ -82,7 +82,7 @@ def _changed_modules(stepper: Stepper, recording: Recording) -> list[str] | None
 
 
 def _leave_alone(placed: PlacedModel, names: Iterable[str]) -> None:
-    """Others of their class would be upset alike, and finding each would cost a run."""
+    """Stop watching these modules and all of their classes, since finding each one would cost a run."""
     kinds = {type(placed.modules[name]) for name in names if name in placed.modules and name != ROOT}
     alike = (name for name, module in placed.modules.items() if type(module) in kinds and name != ROOT)
     placed.unwatched = placed.unwatched.union(names, alike)

@@ -18,7 +18,7 @@ from ..step.step import Stepper
 
 
 def check_masks(stepper: Stepper) -> MaskCheck | None:
-    """None if the model draws nothing."""
+    """Compare the gradient with finite differences, with dropout on. None if the model draws nothing."""
     placed = stepper.placed
     is_narrow = placed.unit > FORMATS["float32"].unit
     allowed = thresholds.NARROW_SLOPE if is_narrow else thresholds.WIDE_SLOPE
@@ -55,7 +55,7 @@ class _Slope:
                 self.variables[key], self._gradients[key] = variable, on_cpu(gradient) / scale
 
     def error_at(self, step: float) -> float:
-        """Of the change that the gradient predicts, along itself, where a wrong mask shows most."""
+        """How far off the loss's change is, for a step along the gradient. A wrong mask shows most there."""
         predicted = measured = 0.0
         for sign in (1, -1):
             values = {key: self._moved(key, sign * step) for key in self.variables}

@@ -24,7 +24,7 @@ class NonFinite:
         self._shared_start: Pair | None = None
 
     def excuses(self, pair: Pair, statistics: Measurement | None) -> bool:
-        """Whether the pair's NaNs differ, and its call was given one that only the candidate had made.
+        """Whether the pair's NaNs differ only after its call was given a NaN that the candidate made.
 
         Kernels differ in how they spread a NaN, and only the first is at fault. Pairs must come in order.
         """

@@ -28,7 +28,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 def find_overwrites(stepper: Stepper) -> list[Overwrite]:
-    """The first of each cause."""
+    """The first overwrite that is found for each cause."""
     found: dict[str, Overwrite] = {}
     for each in [*_in_one_call(stepper), *_across_calls(stepper)]:
         found.setdefault(each.cause, each)
@@ -108,7 +108,7 @@ class _Call:
             with compat.autocast(placed.device, placed.setup.autocast):
                 output = placed.programs.for_call(CallId(ROOT, 0))(*args, **kwargs)
         self.inputs, self.outputs = _named("input", arguments), _named("output", output)
-        # Other ones for other values, or a gradient that ignores the inputs would be overwritten with itself.
+        # The second call gets other seeds, or it might overwrite a gradient with the very same values.
         generator = np.random.RandomState(int(change is not None))
         self.seeds = {
             name: random_like(tensor, generator).to(tensor.dtype).to(tensor.device)
@@ -117,7 +117,7 @@ class _Call:
         }
 
     def backward(self) -> dict[str, torch.Tensor]:
-        """The gradients as the model gave them, and no copies."""
+        """Run the backward pass. Returns the model's own gradient tensors, so that later writes show."""
         placed = self._stepper.placed
         if self.seeds:
             with self._running("backward"):
@@ -137,7 +137,7 @@ class _Call:
 
 
 class _Watched:
-    """By their values, since a kernel that writes through a pointer leaves the version as it was."""
+    """Tells which tensors have changed, by value: a write through a raw pointer leaves the version alone."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors, self._before = tensors, _copies(tensors)

@@ -36,9 +36,9 @@ def problem_between(recorded: torch.Tensor, computed: torch.Tensor) -> str | Non
 def pair_of_results(
     key: Key, owner: CallId, recorded: torch.Tensor | None, computed: torch.Tensor | None
 ) -> Pair | None:
-    """One that the recording lacks is "missing", and one that only it has is "extra".
+    """Pair one result of two runs. It is "missing" if the recording lacks it, "extra" if only that has it.
 
-    None if there is nothing to compare. No gradient is a gradient of zeros.
+    None if there is nothing to compare. An absent gradient equals a gradient of zeros.
     """
     if recorded is not None and computed is not None:
         return Pair(key, owner, key.phase, recorded, computed, problem_between(recorded, computed))

@@ -19,7 +19,7 @@ from ..step.step import Stepper
 
 
 def other_scatter(stepper: Stepper) -> Scatter | None:
-    """None as soon as the two overlap, which takes three or four seeds where all is well."""
+    """How the two scatter, if they differ. Healthy ones overlap after three or four seeds, giving None."""
     placed, device = stepper.placed, devices.of(stepper.placed.device)
 
     def outputs(is_converted: bool, seed: int = placed.seed) -> torch.Tensor:
@@ -68,7 +68,7 @@ def _outputs(stepper: Stepper, is_converted: bool) -> torch.Tensor:
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor, scale: torch.Tensor) -> float:
-    """Over the elements that are finite. Outputs whose shapes are random have no distance."""
+    """Relative to `scale`, over the finite elements. It is 0 for outputs whose shapes are random."""
     if not first.shape == second.shape == scale.shape:
         return 0.0
     finite = torch.isfinite(first + second + scale)
@@ -76,5 +76,5 @@ def _distance(first: torch.Tensor, second: torch.Tensor, scale: torch.Tensor) ->
 
 
 def _gap(first: list[float], second: list[float]) -> float:
-    """Between two samples. It is negative if they overlap."""
+    """The gap between two samples' ranges. It is negative if they overlap."""
     return max(min(first) - max(second), min(second) - max(first))

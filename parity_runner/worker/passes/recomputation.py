@@ -22,7 +22,7 @@ from ..step.step import Stepper
 
 
 def first_other_result(stepper: Stepper) -> Recomputed | None:
-    """The first op that is computed again, and gives what no such op gave in the forward pass."""
+    """The first op whose recomputed result matches none that an op of its kind gave in the forward pass."""
     placed, observer = stepper.placed, stepper.observer(Listener(), ())
     allowed = max(thresholds.RECOMPUTED, thresholds.RECOMPUTED_UNITS * placed.unit)
     earlier: dict[Any, list[torch.Tensor]] = defaultdict(list)
@@ -49,7 +49,7 @@ def first_other_result(stepper: Stepper) -> Recomputed | None:
 
 
 def _is_checkpointed(args: Sequence[Any]) -> bool:
-    """Other code may compute other values on purpose, as an adjoint solver does, or a running mean."""
+    """Whether `torch.utils.checkpoint` runs the op. An adjoint solver recomputes other values on purpose."""
     return any(is_real(arg) and arg.requires_grad for arg in args) and is_called_by(torch.utils.checkpoint)
 
 

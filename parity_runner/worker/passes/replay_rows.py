@@ -88,7 +88,7 @@ class ReplayRows:
     def add_unmatched_gradients(
         self, calls: Sequence[Call], watched: Container[str], visited: Container[Key]
     ) -> None:
-        """Parameters that got a gradient from the candidate alone, after the layers that let it through."""
+        """Add rows for gradients that only the candidate computed: first the layers', then the weights'."""
         entries = self._recording.entries
         totals = [key for key in entries if key.is_total_of_parameter and key.differentiated.name in watched]
         extra = [k for k in totals if k not in visited and not is_all_zero(self._recording[k])]

@@ -40,7 +40,7 @@ class SingleCall:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Those that can be given other values."""
+        """The module's parameters that can be given other values."""
         return {n: p for n, p in self.stepper.placed.parameters_in(self.call.module).items() if is_strided(p)}
 
     def run(
@@ -51,7 +51,7 @@ class SingleCall:
         change: Change = lambda role, values: values,
         recording: Recording | None = None,
     ) -> dict[str, torch.Tensor]:
-        """Returns the gradients that were given to the call's outputs.
+        """Make the call again, and return the gradients that were given to its outputs.
 
         `handler` makes an op handler. `recording` supplies other inputs than those of the pass.
         """

@@ -15,7 +15,7 @@ from ..step.placed_model import PlacedModel
 
 
 def top_tokens(placed: PlacedModel, plain: Recording, ours: Mapping[Key, torch.Tensor]) -> TopTokens | None:
-    """None unless an output has a score for each word of the vocabulary, at each of the batch's tokens."""
+    """How many top tokens differ. None unless an output has the shape (batch, tokens, vocabulary)."""
     tables = [m for m in placed.model.modules() if isinstance(m, torch.nn.Embedding)]
     given = nest.tensors_in(nest.packed(*placed.batch[:2]))
     integers = {name.rpartition(".")[2]: tensor for name, tensor in given if not is_inexact(tensor)}
@@ -38,6 +38,6 @@ def top_tokens(placed: PlacedModel, plain: Recording, ours: Mapping[Key, torch.T
 
 
 def _top(scores: torch.Tensor) -> torch.Tensor:
-    """-1 where there are NaNs."""
+    """The best token at each position, or -1 where there are NaNs."""
     scores = scores.cpu().double()
     return scores.argmax(2).masked_fill((scores != scores).sum(2) > 0, -1)

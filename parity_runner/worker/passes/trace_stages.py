@@ -98,7 +98,7 @@ class TraceStages:
             self._go_on()
 
     def _leave_upset_modules_alone(self) -> bool:
-        """Returns whether there are any. All that was recorded is then void."""
+        """Stop watching modules that observing upsets. Returns True if so, and all must be recorded again."""
         runs, stepper, folder = self._runs, self._stepper, self._path(LAYERS)
         if not (self._placed.execution.sees_ops and compat.CAN_WATCH_OPS) or runs.distinct:
             return False
@@ -120,12 +120,12 @@ class TraceStages:
         return True
 
     def _may_vary(self) -> bool:
-        """A device that defers its work fuses other ops once it is observed, so only its plain runs tell."""
+        """Whether the runs differ. A lazy device fuses other ops when observed, so only plain runs count."""
         defers_work = devices.of(self._placed.device).defers_work
         return bool(self._runs.strays and (self._runs.distinct or not defers_work))
 
     def _go_on(self) -> None:
-        """If an op ended the step. It comes last, since a model may catch an op's error itself."""
+        """If an op raised, record again with the CPU running it. It is last, as a model may catch errors."""
         failure = self._runs.failures.get(LAYERS)
         if failure and failure.op and PLAIN in self._runs.failures:
             stepper, folder = replace(self._stepper, goes_on=True), self._path(LAYERS)
@@ -189,7 +189,7 @@ class TraceStages:
         return True
 
     def _account_for_the_loop(self) -> None:
-        """Its own results count as one more run's, if it drew the same random numbers as ours do."""
+        """Count the watched loop's own results as one more run, if it drew the same numbers as we do."""
         seen, results = self._placed.source.seen, self._repeated.run_step(None)
         assert seen
         is_off = self._placed.dropout_rates or self._placed.has_fused_dropout
@@ -208,7 +208,7 @@ class TraceStages:
             )
 
     def _train(self) -> bool:
-        """Returns whether the model ran through. The optimizer need not have."""
+        """Run the step that training goes on from, and its update. Returns False if the step raised."""
 
         def run() -> None:
             results = self._repeated.run_step(None)
@@ -226,7 +226,7 @@ class TraceStages:
         return PLAIN not in self._runs.failures
 
     def _needs_input_gradients(self, stage: str) -> bool:
-        """Whether that is why the stage failed. The user's own program must then ask for them too."""
+        """Whether the stage failed for want of input gradients. If so, all later runs ask for them."""
         failures = self._runs.failures
         if LOST in failures or not _ASKS_FOR_A_GRADIENT.search(failures[stage].error):
             return False
@@ -235,7 +235,7 @@ class TraceStages:
         return True
 
     def _stage(self, name: str, activity: str, action: Callable[[], Any]) -> bool:
-        """Returns whether it ran through."""
+        """Run `action`, and note its failure under `name`. Returns whether it ran through."""
         failures = self._runs.failures
         if LOST in failures:
             return False
@@ -288,7 +288,7 @@ class TraceStages:
         return True
 
     def _run_plainly(self, stepper: Stepper, run: str, keeps: bool = False) -> Digests:
-        """With nothing attached."""
+        """Run a step unobserved. With `keeps`, its results are stored for the end-to-end comparison."""
         results = stepper.run_step(None)
         if keeps:
             with Writer(self._path(PLAIN)) as writer:
@@ -357,5 +357,5 @@ class TraceStages:
 
 
 def _agree(run: Digests, recorded: Digests) -> bool:
-    """The recorded run may have more inputs' gradients."""
+    """Whether two runs gave the same bits, ignoring input gradients that only the recorded one took."""
     return run == {key: value for key, value in recorded.items() if key in run or key.role != "grad_input"}

@@ -139,7 +139,7 @@ EXACT_SUM = 1024  # this many random signs add up to less than 256, up to which 
 MOST_SPOTS = 256  # worst elements that a trial follows. More would dilute a fault in a few.
 NEAR_THE_WORST = 0.5  # of the worst element's error: a smaller one may be honest noise
 SPOT_FACTOR = 0.5  # an element that is off by a larger share of itself is near zero, and shows no factor
-WIDE_BLAME, NARROW_BLAME = 32.0, 2.0  # times an op's noise, to blame it. Only a wide op's sums show.
+WIDE_BLAME, NARROW_BLAME = 32.0, 2.0  # times an op's noise, to blame it. A float32 kernel's sums add more.
 
 # Random numbers
 

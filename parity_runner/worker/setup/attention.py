@@ -1,4 +1,4 @@
-"""Fused attention off the CPU: a backward pass that repeats."""
+"""Making the backward pass of a GPU's fused attention give the same bits on each run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _interposed: list[None] = []
 
 @contextlib.contextmanager
 def repeatable_backward() -> Iterator[None]:
-    """These kernels add in a fixed order only if nondeterminism is an error, so for them it is made one.
+    """Make nondeterminism an error inside these kernels, as only then do they add in a fixed order.
 
     For other ops it stays a warning, since many have no deterministic kernel and would raise.
     """
@@ -40,7 +40,7 @@ def _strictly(run: Callable[[], Any]) -> Any:
 
 
 def without_cudnn() -> ContextManager[None]:
-    """Unless deterministic algorithms are off just now, or the user has left no other kernel."""
+    """Switch cuDNN's attention off, if deterministic algorithms are on and the math kernel is left."""
     cuda: Any = torch.backends.cuda
     is_on = getattr(cuda, "cudnn_sdp_enabled", bool)() and cuda.math_sdp_enabled()
     if is_on and torch.are_deterministic_algorithms_enabled():

@@ -50,7 +50,7 @@ def versions() -> dict[str, Any]:
 
 
 def describe(setup: Setup) -> dict[str, Any]:
-    """Flat JSON. Call it inside `applied`, as it reads the switches' real values."""
+    """The versions, device and switches, as flat JSON. Call it inside `switches.applied`."""
     device = torch.device(setup.device)
     cpu = getattr(torch.backends, "cpu", None)
     capability = devices.of(device).cuda_capability

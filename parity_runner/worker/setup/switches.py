@@ -31,7 +31,7 @@ _TUNING_OPTIONS = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise"
 
 @contextmanager
 def applied(setup: Setup) -> Iterator[list[str]]:
-    """Yields notes on what was asked for, matters on this device, and could not be done."""
+    """Set the switches for a while. Yields a note on each that matters here and could not be set."""
     wanted = {key: getattr(setup, key) for key in ("threads", "mkldnn", "legacy_executor")}
     wanted.update(vars(setup.determinism))
     wanted = {key: value for key, value in wanted.items() if value is not None}
@@ -94,7 +94,7 @@ def overruled(setup: Setup, before: dict[str, Any]) -> list[str]:
 
 
 def _asks_for_tuning(compile: Compile) -> bool:
-    """A deterministic Inductor tunes nothing, and would take ATen's kernels in place of those asked about."""
+    """Whether the job wants autotuning. A deterministic Inductor would skip the kernels that it picks."""
     options = [name for name, value in compile.options.items() if value]
     options += [name for name in _TUNING_OPTIONS if tf32.flag(compat.inductor_config(), name)]
     return any("autotune" in name or "tuning" in name for name in (compile.mode or "", *options))

@@ -19,7 +19,7 @@ from ..protocol.formats import obeys_tf32_switch
 
 
 def flag(owner: Any, name: str) -> Any:
-    """None where this release has no such flag. Old cuBLAS flags answer that with an AssertionError."""
+    """The flag's value, or None if this release lacks it. For cuBLAS's, old ones raise AssertionError."""
     try:
         return getattr(owner, name)
     except (AttributeError, AssertionError):
@@ -27,7 +27,7 @@ def flag(owner: Any, name: str) -> Any:
 
 
 def allowed(family: str) -> bool | None:
-    """For "conv", "rnn" or "matmul". None where this release has no TF32."""
+    """Whether TF32 is on for "conv", "rnn" or "matmul". None where this release has no TF32."""
     operator = _operator(family)
     if operator is not None:
         return operator.fp32_precision == "tf32"

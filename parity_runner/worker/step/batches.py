@@ -24,7 +24,7 @@ def scaled_batch(source: Source, step: int, scale: float) -> Batch:
 
 
 def store_batch(batch: Batch, dtypes: Sequence[str], writer: Writer) -> None:
-    """`dtypes` are those of the sides."""
+    """Store the batch, rounded so that it is exact in each of the sides' `dtypes`."""
     contents = (batch.args, batch.kwargs, batch.targets)
     for name, tensor in nest.tensors_in(contents):
         stride = tensor.stride() if is_strided(tensor) else None

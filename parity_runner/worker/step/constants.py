@@ -38,12 +38,12 @@ def only_value(tensor: torch.Tensor) -> float | None:
 
 
 def saved_ids(model: torch.nn.Module) -> set[int]:
-    """Of the tensors that a checkpoint would hold."""
+    """The ids of the tensors that a checkpoint would hold."""
     return {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
 
 
 def variable_constants(source: Source, state: Mapping[str, torch.Tensor]) -> list[str]:
-    """Parameters, and the buffers that a checkpoint would fill. Any other buffer is part of the formula."""
+    """The constants that may be varied: parameters and saved buffers. Other buffers are the formula's."""
     saved = saved_ids(source.model) if state else set()
     found, uncertain = [], {}
     for name, tensor in state.items():
@@ -83,7 +83,7 @@ def _used_as_discrete(source: Source, buffers: Mapping[str, torch.Tensor]) -> se
 
 
 def vary_alike(constants: Mapping[str, torch.Tensor], seed: int) -> None:
-    """For tensors that both sides then load."""
+    """Give random values to constants that both sides will then load."""
     generator = np.random.RandomState(seed % 2**32)
     for name, tensor in constants.items():
         value = only_value(tensor)
@@ -103,7 +103,7 @@ def _varied(name: str, tensor: torch.Tensor, value: float, noise: torch.Tensor) 
 
 
 def vary_alone(tensor: torch.Tensor, seed: int) -> None:
-    """For a tensor with no partner. Its size decides the change, so one under another name follows it."""
+    """Vary a constant that only this side has. Its size seeds the change, so a renamed one gets the same."""
     value = only_value(tensor)
     if value is not None:
         noise = random_like(tensor, np.random.RandomState([seed % 2**32, tensor.numel() % 2**32]))
@@ -113,7 +113,7 @@ def vary_alone(tensor: torch.Tensor, seed: int) -> None:
 def calibrate_batch_norm(
     model: torch.nn.Module, changeable: Iterable[torch.Tensor], batch: Batch
 ) -> list[str]:
-    """With its initial statistics BatchNorm does nothing, and a deep net's values vanish or explode."""
+    """Set fresh BatchNorm statistics from the batch, or a deep net's values would vanish or explode."""
     layers: list[Any] = [m for m in model.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
     allowed = set(map(id, changeable))
     layers = [m for m in layers if {id(m.running_mean), id(m.running_var)} <= allowed]

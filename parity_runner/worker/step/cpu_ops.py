@@ -50,7 +50,7 @@ class CpuStandIn:
             return self._run(op, args, kwargs, narrow[0])
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: Any, narrow: torch.dtype | None) -> Any:
-        """Tensors of the dtype `narrow` go through float32."""
+        """Run the op on CPU copies. Tensors of the dtype `narrow` go through float32."""
         moved: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []  # original, copy, its first values
 
         def there(name: str, value: Any) -> Any:

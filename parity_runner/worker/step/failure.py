@@ -67,7 +67,7 @@ def leave_inputs_on_cpu(stepper: Stepper, failure: Failure | None) -> bool:
 
 @contextlib.contextmanager
 def attempt() -> Iterator[None]:
-    """A module may refuse to run alone or on other data. The experiment then has no result."""
+    """Swallow an experiment's error: a module may refuse to run alone or on other data."""
     try:
         yield
     except SetupError:

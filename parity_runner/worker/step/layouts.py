@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 
 
 def ranks_of_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
-    """By position or keyword, as `input_layout` names them."""
+    """Each input tensor's rank, by position or keyword, as `input_layout` names them."""
     return {name: t.dim() for name, t in nest.tensors_in(nest.packed(args, kwargs)) if is_strided(t)}
 
 
@@ -34,7 +34,7 @@ class InputLayouts:
         self._moved = [in_batch for in_batch, name in names.items() if chosen in (EACH, name)]
 
     def of(self, name: str, tensor: torch.Tensor) -> Layout:
-        """`name` is the tensor's within the batch."""
+        """The layout for the tensor that has this `name` within the batch."""
         if name not in self._moved:
             return Layout(tensor.stride())
         return _layout_of(tensor, self._layout, self._moved.index(name))

@@ -39,7 +39,7 @@ class Loss(FunctionModule):
         return loss
 
     def gradient_of(self, loss: torch.Tensor) -> torch.Tensor | None:
-        """What its backward pass starts from."""
+        """The gradient that the backward pass starts from: `loss_scale`, or None for the usual 1."""
         if not self._scale:
             return None
         if self._scale > FORMATS[dtype_name(loss)].largest:
@@ -62,7 +62,7 @@ class _Projections(NamedTuple):
         return sum(terms[1:], terms[0]) if terms else None
 
     def _projection(self, name: str, output: torch.Tensor) -> torch.Tensor:
-        """A plain sum would not do: after a normalisation it has no gradient."""
+        """The output's sum under random weights. A plain sum has no gradient after a normalisation."""
         if is_complex(output):
             output = torch.view_as_real(output.resolve_conj())
         if self.is_scaled and output.dtype == torch.float16:  # as autocast does for torch's losses

@@ -21,7 +21,7 @@ Replace = Callable[[str, torch.Tensor], "torch.Tensor | None"]
 
 
 def page_weights(pager: Pager, state: Mapping[str, list[torch.Tensor]], workload: Recording) -> list[str]:
-    """Returns the names of those that now rest in the workload."""
+    """Page the large weights out to the workload's file, and return their names."""
     stored = {
         name: tensor
         for name, (tensor, *other_parts) in state.items()
@@ -44,7 +44,7 @@ def page_weights(pager: Pager, state: Mapping[str, list[torch.Tensor]], workload
 def replacing_gradients(
     pager: Pager, parameters: Mapping[str, torch.Tensor], replace: Replace
 ) -> Iterator[None]:
-    """Those of paged weights, each as soon as it has been stored."""
+    """Pass each paged weight's gradient to `replace`, as soon as autograd has stored it."""
 
     def on_stored(name: str, parameter: torch.Tensor) -> None:
         if parameter.grad is not None and is_real(parameter.grad) and not pager.is_paged(parameter.grad):
@@ -62,7 +62,7 @@ def replacing_gradients(
 
 
 def as_recorded(pager: Pager, recording: Recording, name: str, gradient: torch.Tensor) -> torch.Tensor | None:
-    """An anchored gradient has the recorded values, and so can rest in the recording."""
+    """A paged stand-in for a gradient that equals the recorded one, as an anchored one does. Else None."""
     key = Key(ROOT, 0, "parameter", name).total_gradient
     if key not in recording.entries or not widens_to(recording[key], gradient):
         return None

@@ -16,7 +16,7 @@ _MOST_TRIES = 32
 
 
 def move_keeping_ties(model: torch.nn.Module, device: torch.device) -> list[str]:
-    """`Module.to`, which copies a shared tensor once for each holder on some devices. Returns their names."""
+    """`Module.to`, but tied weights stay tied. Returns the names of those that had to be tied again."""
     places = [
         (f"{path}.{name}".lstrip("."), module, name, tensor)
         for path, module in model.named_modules()
@@ -46,7 +46,7 @@ def leave_gpus_out(model: torch.nn.Module, device: torch.device) -> bool:
 
 
 def set_mode(model: torch.nn.Module, training: bool) -> bool:
-    """Returns whether the model let us. An exported program refuses: its mode is part of its graph."""
+    """Returns whether `train()` worked. An exported program refuses: its mode is part of its graph."""
     try:
         model.train(training)
     except Exception:
@@ -57,7 +57,7 @@ def set_mode(model: torch.nn.Module, training: bool) -> bool:
 
 
 def let_rnns_run_backward(model: torch.nn.Module) -> bool:
-    """cuDNN has no backward pass in eval mode. Without dropout, training mode is the same function."""
+    """Put RNNs in training mode without dropout, since cuDNN has no backward pass in eval mode."""
     layers = [m for m in model.modules() if isinstance(m, torch.nn.RNNBase) and not m.training]
     for layer in layers:
         layer.training, layer.dropout = True, 0.0
@@ -77,6 +77,6 @@ def inputs_to_try_on_cpu(error: str, batch: Any) -> Iterator[set[str]]:
 
 
 def input_label(name: str) -> str:
-    """A tensor of (args, kwargs, targets), as the user knows it."""
+    """The user's name for a tensor of (args, kwargs, targets): `0.1` becomes `args[1]`."""
     group, _, inner = name.partition(".")
     return {"0": f"args[{inner}]", "1": inner}.get(group, f"targets.{inner}".rstrip("."))

@@ -33,7 +33,7 @@ class Programs:
         device: torch.device,
         with_constants: bool = False,
     ) -> None:
-        """`with_constants`, an exported layer holds its weights and buffers as the whole program does."""
+        """With `with_constants`, an exported layer holds its own weights, as the whole program does."""
         self._with_constants = with_constants
         self._modules, self._setup, self._device = modules, setup, device
         self._execution = execution = EXECUTIONS[setup.execution]
@@ -53,7 +53,7 @@ class Programs:
 
     @contextlib.contextmanager
     def probed(self) -> Iterator[list[str]]:
-        """On exit, the list has the modules that ran meanwhile, and with no work of the outside backend's."""
+        """Yields a list, which on exit has the modules that the outside backend left wholly to torch."""
         declined: list[str] = []
         own_work: dict[str, list[bool]] = {}
         with patch.object(self, "_own_work", own_work):
@@ -80,7 +80,7 @@ class Programs:
         return _out_of_the_pool(output, (args, kwargs)) if is_replayed else output
 
     def _form_for(self, call: CallId, arguments: list[tuple[str, Any]]) -> Any:
-        """That of its first arguments: the user converts once, and the program then gets every batch."""
+        """The shapes to convert the call for: its first, since a user converts once for all batches."""
         form = tuple(map(_form_of, arguments))
         if self._layers and call.module != ROOT:  # the whole program will refuse other shapes
             return form
@@ -138,7 +138,7 @@ def _overwrites_noted(arguments: Any) -> Iterator[None]:
 
 
 def _out_of_the_pool(output: Any, arguments: Any) -> Any:
-    """A CUDA graph's outputs last only until the next compiled call, and we make more calls than the user."""
+    """Copy a CUDA graph's outputs. The next compiled call overwrites them, and we make extra calls."""
     given = {compat.storage_address(tensor) for _, tensor in nest.tensors_in(arguments)}
     return nest.mapped(output, lambda name, t: t if compat.storage_address(t) in given else t.clone())
 
@@ -158,7 +158,7 @@ def _form_of(leaf: tuple[str, Any]) -> Any:
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, which a compiled kernel takes for granted."""
+    """A copy with the same strides, which a compiled kernel takes for granted."""
     copy = tensor.clone()
     if not is_strided(tensor) or is_complex(tensor) or copy.stride() == tensor.stride():
         return copy

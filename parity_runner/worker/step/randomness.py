@@ -30,7 +30,7 @@ _SAMPLERS: dict[str, Callable[[np.random.RandomState, int], Any]] = {
 
 
 def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> list[Rate]:
-    """Zero the dropout rates, and list them. Fused kernels draw where no op handler can see."""
+    """Zero the dropout rates, and list them. `only_fused` limits that to attention and RNN layers."""
     rates = []
     for module in model.modules():
         kind = type(module).__name__.lower()
@@ -49,7 +49,10 @@ def switch_dropout_off(model: torch.nn.Module, only_fused: bool) -> list[Rate]:
 
 @contextlib.contextmanager
 def without_fused_dropout(on_use: Callable[[str], None]) -> Iterator[None]:
-    """For a rate that no module holds under a name that we know. `on_use` is told the function's name."""
+    """Zero the rate in calls of attention and RNN functions, where `switch_dropout_off` missed it.
+
+    `on_use` is told the name of each function that was given a rate.
+    """
 
     def switched_off(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         # The rate is the only float that these functions take by position.
@@ -76,7 +79,8 @@ def is_active(dropout: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
 def portable_draws(seed: int, samplers_too: bool, rates_are_off: bool) -> Iterator[None]:
     """Switch functional dropout off, and have numpy draw for `torch.rand` and its like.
 
-    The values lie on a grid that every dtype holds exactly. With `rates_are_off`, a rate of 0 may be ours.
+    The values lie on a grid that every dtype holds exactly. `rates_are_off` says that we have zeroed the
+    modules' rates, so that a dropout with a rate of 0 counts as active.
     """
     counts: Counter[tuple[str, int]] = Counter()
 

@@ -40,7 +40,7 @@ class Snapshot:
         return not any(own is tensor and torch.equal(dense(own), initial) for own, initial in self._tensors)
 
     def settings(self) -> list[tuple[str, Any]]:
-        """Its flags, numbers and buffers, which a loop may change between two calls."""
+        """The module's flags, numbers and changed buffers, as they were. A loop may set them per call."""
         plain = [(n, v) for n, v in self._attributes.items() if isinstance(v, (bool, int, float, str))]
         values = {id(tensor): initial for tensor, initial in self._tensors if not is_complex(tensor)}
         buffers = next((items for each, items in self._contents if each is self._attributes["_buffers"]), [])
@@ -88,7 +88,7 @@ def refill(container: Any, copy: Any) -> None:
 
 
 def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:
-    """One that is unchanged is left alone: a frozen config would refuse."""
+    """Put the items back in place. An unchanged container is left alone, as a frozen config would refuse."""
     now = _items(container)
     if len(now) == len(items) and all(a is b and x is y for (a, x), (b, y) in zip(now, items)):
         return

@@ -38,7 +38,7 @@ def wrapped_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def convert_wrapped(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """In float64 they become plain tensors of the values that they stand for."""
+    """Cast wrapper weights, such as quantised ones. For float64 they become plain, dequantised tensors."""
     converted: dict[int, torch.Tensor] = {}
     for full_name, module, name, tensor in list(_wrapped_in(model)):
         if tensor.dtype != dtype and id(tensor) not in converted:
@@ -48,7 +48,7 @@ def convert_wrapped(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 
 def distance_from(name: str, tensor: torch.Tensor, stored: torch.Tensor) -> float:
-    """Nothing can be copied into such a weight, so it must have been made from the reference's."""
+    """A wrapper weight's relative distance from the reference's. It cannot be loaded, so it must be near."""
     ours, theirs = _plain(name, tensor).cpu().double(), stored.double()
     distance = float((ours - theirs).norm() / (theirs.norm() + 1e-300)) if ours.shape == theirs.shape else 1.0
     if distance > thresholds.BEYOND_QUANTIZATION:

@@ -55,7 +55,7 @@ def announcing_large_model(journal: Journal) -> Iterator[None]:
 
 
 def rehearse(model: Model, job: Job) -> Size | None:
-    """Build the model and run it on the meta device, where tensors have no values. It spoils the process."""
+    """Build and run the model on the meta device. This caps the process's memory for good."""
     with contextlib.suppress(Exception), torch.device("meta"):
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
         source = load_source(replace(model, weights=None, pretrained=False), job)

@@ -17,17 +17,17 @@ from ...protocol.batch_layout import ALONG, MEAN, SHARED, SUM, Join
 
 
 class CannotJoin(Exception):
-    """Its message completes a sentence on a way of splitting."""
+    """Its message completes a sentence such as "Split along dimension 0 of the input `x`, ..."."""
 
 
 class Joined(NamedTuple):
     join: Join
-    agrees: bool  # with the whole batch's
+    agrees: bool  # the joined parts equal the whole batch's output
     is_scalar: bool
 
 
 def joins_of(whole: Any, parts: Sequence[Any], sizes: Sequence[int], closeness: float) -> dict[str, Joined]:
-    """By output. One that no join gives back takes the nearest, and will be found wrong."""
+    """How to join each output. If no join gives the whole batch's value, the nearest is taken."""
     found: dict[str, Joined] = {}
 
     def fit(name: str, values: Sequence[Any]) -> Any:
@@ -63,7 +63,7 @@ def _best_join(name: str, whole: Any, parts: Sequence[Any], sizes: Sequence[int]
 
 
 def _possible_joins(whole: Any, parts: Sequence[Any], sizes: Sequence[int]) -> Iterator[Join]:
-    """Those that give the right shape, the most usual first."""
+    """The joins that give the right shape, the most usual first."""
     shape, shapes = shape_of(whole), [shape_of(part) for part in parts]
     for dim, length in enumerate(shape):
         if not can_join(Join(ALONG, dim), [whole, *parts]) or sum(each[dim] for each in shapes) != length:
@@ -82,7 +82,7 @@ def _is_flag(value: Any) -> bool:
 
 
 def _distance(first: Any, second: Any) -> float:
-    """The largest relative error among all that they hold. Whole numbers must be equal."""
+    """The largest relative error among the tensors in two nested values. Whole numbers must be equal."""
     ours, theirs = ([as_tensor(leaf) for _, leaf in leaves_of(each)] for each in (first, second))
     if shape_of(first) != shape_of(second) or len(ours) != len(theirs):
         return math.inf

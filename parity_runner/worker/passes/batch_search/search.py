@@ -1,8 +1,8 @@
 """Which dimension of which input is the batch.
 
 Any dimension along which a model treats its values apart behaves like one, such as the tokens of an MLP.
-If the samples are mixed, taking that one would hide it. So the first dimension of the first input gives way
-only to evidence.
+Splitting that one would hide a model's mixing of samples. So dimension 0 of the first input is taken for
+the batch, unless there is evidence against it. The *lead* is the input whose split the others follow.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class _Search:
         return best
 
     def _with_lead_whole(self, best: Reading, other: str) -> Reading:
-        """The first input may be a table that happens to have the batch's length."""
+        """Try leaving the lead unsplit: it may be a table that happens to have the batch's length."""
         if not best.agrees and best.per_sample:
             with contextlib.suppress(Unclear):
                 reading = self._read(other, best.inputs[other])
@@ -88,7 +88,7 @@ class _Search:
         return best
 
     def _leads(self) -> list[str]:
-        """In order, but with a tuple after its items, and of a list's items only the first's."""
+        """The inputs to try as the lead, with tuples last. Of a list's items, only the first is tried."""
         items = self._items
         names = [name for name in items if self._dims_of(name)]
         tuples = [name for name in names if type(items[name]) is tuple]
@@ -156,7 +156,7 @@ class _Search:
         }
 
     def _better_input(self, first: Reading, second: Reading) -> Reading:
-        """`second` splits a later input. A table's rows are independent too, but do not lead the outputs."""
+        """Choose between splits of an earlier and a later input, which may be only a table of rows."""
         if second.problem or not second.covers(first):
             return first
         is_of_a_list = is_inside(second.lead, first.lead) or is_inside(first.lead, second.lead)
@@ -175,7 +175,7 @@ class _Search:
 
 
 def _leads_outputs(reading: Reading) -> bool:
-    """Whether the first output that has the batch has it first, or where the input does."""
+    """Whether the first per-sample output has its batch in dimension 0, or where the lead has it."""
     return next(iter(reading.per_sample.values()), None) in (0, reading.inputs[reading.lead])
 
 
@@ -192,7 +192,7 @@ def _axis(reading: Reading) -> str:
 
 
 def _notes(reading: Reading, items: dict[str, Any]) -> Iterator[str]:
-    """So that a user sees it if the model's behaviour is not what they meant."""
+    """Describe any unusual split or join, in case the model's behaviour is not what the user meant."""
     whole = [
         name
         for name, item in items.items()

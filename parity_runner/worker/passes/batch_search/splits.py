@@ -18,7 +18,7 @@ class Unclear(Exception):
 
 
 def best_reading(probe: Probe, lead: str, dim: int) -> Reading:
-    """The first that gives the whole batch's results back, or else the nearest."""
+    """The first split of the inputs that gives the whole batch's results back, or else the nearest."""
     items = probe.items
     options = _options(items, lead, dim)
     # Inputs of one shape mostly go together, as the tensors of a cache do.
@@ -80,9 +80,10 @@ def _choices(
 
 
 def _held_against(reading: Reading, earlier: Sequence[Reading]) -> Reading:
-    """Leaving an input whole hides any mixing of its rows, so that needs a reason where splitting it works.
+    """Reject a reading that, for no good reason, leaves whole an input that an earlier one could split.
 
-    The reason is an output for each sample that reads all of it, as of a table.
+    That would hide any mixing of the input's rows. A good reason is a per-sample output that reads all of the
+    input, as of a lookup table.
     """
     for fuller in earlier:
         if reading.problem or not reading.inputs.items() < fuller.inputs.items():
@@ -99,5 +100,5 @@ def _held_against(reading: Reading, earlier: Sequence[Reading]) -> Reading:
 
 
 def _is_credible(reading: Reading) -> bool:
-    """Broadcasting lets many a wrong split run. Its outputs then keep their shapes, and join in no way."""
+    """Whether the split may be right. Broadcasting lets wrong ones run, but their outputs do not join."""
     return bool(reading.per_sample) or all(reading.outputs[name].is_scalar for name in reading.wrong)
