@@ -17,5 +17,5 @@ class Findings:
     revised: dict[Judged, Judged | None] = field(default_factory=dict)  # earlier ones. None withdraws one.
     crashes: list[Failure] = field(default_factory=list)
     culprits: dict[Judged, Culprit] = field(default_factory=dict)  # of faults that no examination shows
-    fail_together: bool = False  # its faults are one culprit, as the results of a whole program are
+    is_of_whole_program: bool = False  # then all its faults share one culprit; see also `Step.examined`
     goes_first: bool = False  # and so names the culprit, among findings with its verdict

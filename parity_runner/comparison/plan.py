@@ -95,4 +95,4 @@ def run_plan(step: Step) -> None:
     for check, conditions in PLAN:
         if all(holds(step) for holds in conditions):
             for found in check(step) or ():
-                step.result.take(found)
+                step.take(found)

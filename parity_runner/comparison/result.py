@@ -62,7 +62,7 @@ class Result:
         if found.shown_in:
             new = [*filter(None, found.revised.values()), *found.judged]
             first_fault = [item for item in new if item.is_fault][:1]
-            self.culprits.add_faults(found.shown_in, first_fault if found.fail_together else new)
+            self.culprits.add_faults(found.shown_in, first_fault if found.is_of_whole_program else new)
         self.culprits.add_rows(found.culprits)
         for failure in found.crashes:
             culprit = self.culprits.add_crash(found.shown_in, failure)

@@ -52,6 +52,12 @@ class Step:
         """By the checks before this one."""
         return self.result.judged
 
+    def take(self, found: Findings) -> None:
+        """Add a check's findings to the result, and remember any new replay of the whole program."""
+        if found.is_of_whole_program and found.shown_in and found.shown_in is not self.layers:
+            self.examined.append(found.shown_in)
+        self.result.take(found)
+
     def finding(self, call: CallId, role: Role, name: str, phase: Phase, finding: Finding) -> Judged:
         """One that rests on no compared tensor. It is exempt if its module is."""
         return Judged.of_call(call, role, name, phase, finding, is_exempt(self.job.tolerance, call))

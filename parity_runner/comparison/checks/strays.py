@@ -25,9 +25,7 @@ def judge_strays(layers: Examination, rows: Sequence[TensorRow]) -> list[Judged]
 
 
 def check_unobserved_runs(step: Step) -> Iterator[Findings]:
-    strays = _judged_strays(step.layers, step.by_reference, step.judged)
-    step.examined += [strays.shown_in] if strays.shown_in and strays.shown_in is not step.layers else []
-    yield strays
+    yield _judged_strays(step.layers, step.by_reference, step.judged)
     yield judge_masks(step)
 
 
@@ -71,4 +69,4 @@ def _as_results(layers: Examination, rows: Sequence[TensorRow], earlier: Sequenc
         replace(item, role="end_to_end", run=row.run, exempt=item.exempt or has_exempt_race)
         for item, row in zip(judged, rows, strict=True)
     ]
-    return Findings(judged, shown_in=layers, fail_together=True)
+    return Findings(judged, shown_in=layers, is_of_whole_program=True)

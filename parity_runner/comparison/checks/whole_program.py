@@ -18,9 +18,7 @@ def check_whole_program(step: Step) -> Iterator[Findings]:
     runs = step.candidate.runs
     for name in (trace.WHOLE, trace.OWN):
         if name in runs.recordings and name not in runs.failures and not step.result.has_fault:
-            found = WholeProgram(step.layers, step.candidate.recording(name)).check()
-            step.examined += filter(None, [found.shown_in])
-            yield found
+            yield WholeProgram(step.layers, step.candidate.recording(name)).check()
 
 
 @dataclass
@@ -81,5 +79,5 @@ def _faults_of(modules: list[str], replay: Examination) -> list[Judged]:
 
 def _as_findings(judged: list[Judged], replay: Examination) -> Findings:
     return Findings(
-        [replace(item, role="end_to_end") for item in judged], shown_in=replay, fail_together=True
+        [replace(item, role="end_to_end") for item in judged], shown_in=replay, is_of_whole_program=True
     )
