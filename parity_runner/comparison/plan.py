@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from .checks import (
     completeness,
     default_kernels,
+    departures,
     derivatives,
     dropouts,
     dropped_branches,
@@ -80,7 +81,9 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (layers.check_reference, []),
     # What the user would ask next
     (one_sided.list_one_sided, []),
-    (follow_up.ask_who_departs, [is_shown]),
+    (departures.ask_who_departs, [is_shown]),
+    (follow_up.try_eager_mode, [is_shown]),
+    (weights.explain_by_weights, [is_shown]),
     (follow_up.add_notes, [is_shown]),
     # Training
     (updates.check_update, [ran]),

@@ -21,6 +21,8 @@ from ..step import Step
 from .dropouts import judge_dropout_rates
 from .wiped_out import with_wiped_out
 
+# The roles of findings that lie in the model itself, so that no device or compiler would change them.
+FORMULA_ROLES = ("formula", "draw", "state")
 _NO_FLOAT64 = (
     "The two formulas could not be compared in float64, so a difference between them shows only if it is "
     "beyond the candidate's round-off."

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ...judge.evidence import Finding
 from ...judge.weights import Relation
+from ...verdicts import FAULTS
 from ...wording import first_few, number, some_names
 from ...worker.protocol import probes
 from ...worker.protocol.keys import CallId, is_inside
@@ -61,7 +62,14 @@ def check_idle_weights(step: Step) -> Iterator[Findings]:
     yield Findings([step.finding_of_weight(idle[0], "backward", finding)], shown_in=direct)
 
 
-def how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: CallId) -> str:
+def explain_by_weights(step: Step) -> None:
+    """End a fault's summary with how the weights differ, unless the candidate computes badly anyway."""
+    result, outcome, paired = step.result, step.result.outcome, step.bench.correspondence
+    if paired.sharing and outcome.verdict in FAULTS and outcome.culprit and result.departs != "candidate":
+        result.conclusion = _how_weights_differ(paired.sharing, paired.varied_alone, outcome.culprit.owner)
+
+
+def _how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: CallId) -> str:
     """In a sentence or two, the culprit's own first."""
 
     def is_elsewhere(name: str) -> bool:
