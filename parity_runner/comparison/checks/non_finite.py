@@ -55,7 +55,7 @@ _IN_THE_LOSS = (
 
 def _is_one_sided(item: Judged) -> bool:
     found = item.observation and item.observation.measured
-    return bool(found and (found.non_finite or found.overflow) and not item.finding.is_blind)
+    return bool(found and found.has_one_sided_extremes and not item.finding.is_blind)
 
 
 def _start_in(result: Result) -> Judged | None:

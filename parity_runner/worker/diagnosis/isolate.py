@@ -94,7 +94,7 @@ def _worst_result(
             continue
         error = measure(actual, expected, dtype)
         size = max(error.errors.values()) if error.signal > 0.5 else 0.0
-        ranked.append((float("inf") if error.non_finite or error.overflow else size, key, error))
+        ranked.append((float("inf") if error.has_one_sided_extremes else size, key, error))
     return max(ranked, key=lambda found: found[0])[1:] if ranked else None
 
 

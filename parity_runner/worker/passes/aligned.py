@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Sequence
 
 from ..base.recording import Recording, Writer
-from ..protocol.keys import GRADIENT_ROLES, OPERAND, STEP, CallId, Key, is_inside
+from ..protocol.keys import GRADIENT_ROLES, OPERAND, CallId, Key, is_inside
 from ..protocol.measurements import Counterpart
 from ..protocol.records import CallRecord
 from .counterparts import place_of, values_of
@@ -62,7 +62,7 @@ class Alignment:
                 else:
                     writer.alias(key, first, **self._details(counterpart))
             for key, entry in self._theirs.entries.items():
-                if key.module == STEP:
+                if key.is_result:
                     writer.add(key, self._theirs[key], owner=entry["owner"])
 
     def _call(self, own: CallRecord) -> CallRecord:

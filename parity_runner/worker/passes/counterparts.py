@@ -17,7 +17,7 @@ import torch
 
 from ..base.recording import Recording
 from ..protocol.formats import FORMATS
-from ..protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, STEP, Key
+from ..protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, Key
 from ..protocol.measurements import Counterpart
 from .pair import Pair, statistics_of
 
@@ -156,7 +156,7 @@ def _distance(key: Key, theirs: torch.Tensor, ours: torch.Tensor) -> float:
     assert found is not None
     if found.exact:
         return float(not found.identical)
-    return math.inf if found.non_finite or found.overflow else found.rms
+    return math.inf if found.has_one_sided_extremes else found.rms
 
 
 def _forward_first(recording: Recording) -> Iterator[Key]:
@@ -164,7 +164,7 @@ def _forward_first(recording: Recording) -> Iterator[Key]:
     in_backward = False
     for key in recording.entries:
         in_backward |= key.role in GRADIENT_ROLES
-        if key.module != STEP and in_backward == (key.role in GRADIENT_ROLES):
+        if not key.is_result and in_backward == (key.role in GRADIENT_ROLES):
             yield key
 
 

@@ -154,7 +154,7 @@ def _row(key: Key, theirs: torch.Tensor | None, ours: torch.Tensor | None) -> En
         return EndToEndRow(key, measure_exact(theirs, ours).max_abs, exact=True)
     found = measure(theirs, ours, dtype_name(theirs))
     energy = found.scales[0] ** 2 * ours.numel()
-    max_abs = math.inf if found.non_finite or found.overflow else found.max_abs
+    max_abs = math.inf if found.has_one_sided_extremes else found.max_abs
     is_spoilt = bool(found.shared_nan or found.shared_infinite)
     return EndToEndRow(
         key, max_abs, found.rms**2 * energy, found.signal**2 * energy, is_spoilt_in_both=is_spoilt

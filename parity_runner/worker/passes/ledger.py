@@ -18,14 +18,14 @@ from ..base.statistics import differing_signs
 from ..base.tensors import dense, dtype_name, is_strided, on_cpu
 from ..observe.results import Results, chain_end
 from ..protocol.formats import FORMATS
-from ..protocol.keys import STEP, CallId, Key
+from ..protocol.keys import CallId, Key
 from ..protocol.measurements import TensorRow
 from .pair import Pair, pair_of_results, statistics_of
 
 
 def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
     unread = {**recording.header.unread, **results.unread}
-    recorded_keys = [key for key in recording.entries if key.module == STEP and results.could_have(key)]
+    recorded_keys = [key for key in recording.entries if key.is_result and results.could_have(key)]
     for key in dict.fromkeys([*results.tensors, *recorded_keys]):
         recorded, computed = recording.get(key), results.tensors.get(key)
         if key.role == "parameter":
@@ -89,13 +89,20 @@ class Strays:
         self.rows[row.key] = worse
 
 
+def recorded_result_pairs(first: Recording, second: Recording) -> Iterator[Pair]:
+    """Pair the results of two recordings. If only one has a result, the pair's `recorded` is None."""
+    for key in {**first.entries, **second.entries}:
+        if key.is_result:
+            owner = CallId(*(first.entries.get(key) or second.entries[key])["owner"])
+            pair = pair_of_results(key, owner, first.get(key), second.get(key))
+            if pair:
+                yield pair
+
+
 def results_apart(judged: Recording, other: Recording) -> list[TensorRow]:
     """A row for each result that differs between two recorded runs."""
-    keys = [key for key in judged.entries if key.module == STEP and key in other.entries]
-    pairs = (
-        pair_of_results(key, CallId(*judged.entries[key]["owner"]), judged[key], other[key]) for key in keys
-    )
-    rows = [_row_of(pair, "another recording") for pair in pairs if pair]
+    pairs = recorded_result_pairs(judged, other)
+    rows = [_row_of(pair, "another recording") for pair in pairs if pair.recorded is not None]
     return [row for row in rows if not (row.statistics and row.statistics.identical)]
 
 
@@ -119,6 +126,6 @@ def _row_of(pair: Pair, run: str) -> TensorRow:
 
 def _size(row: TensorRow) -> float:
     found = row.statistics
-    if not found or found.non_finite or found.overflow:
+    if not found or found.has_one_sided_extremes:
         return math.inf
     return found.differing if found.exact else max(found.errors.values())

@@ -29,7 +29,8 @@ from ..step.step import Stepper
 from .aligned import Alignment
 from .capture import record
 from .counterparts import Counterparts
-from .pair import pair_of_results, statistics_of
+from .ledger import recorded_result_pairs
+from .pair import statistics_of
 from .recorder import Recorder
 from .replayer import recorded_epsilon_dtype, take_draw
 
@@ -153,13 +154,12 @@ def _results_in(
     theirs: Recording, ours: Recording, partners: Partners
 ) -> Iterator[tuple[Key, Measurement | None]]:
     """None for a result that one side lacks, or that has another shape or dtype there."""
-    for key in {**theirs.entries, **ours.entries}:
-        if key.module != STEP or (key.role == "param_grad" and not partners.is_compared(key.name)):
+    for pair in recorded_result_pairs(theirs, ours):
+        key, first = pair.key, pair.recorded
+        if key.role == "param_grad" and not partners.is_compared(key.name):
             continue
-        pair = pair_of_results(key, key.call, theirs.get(key), ours.get(key))
-        if pair is None or (pair.recorded is None and key.role == "buffer"):
-            continue  # state with no partner is only named
-        first = pair.recorded
+        if key.role == "buffer" and first is None:
+            continue  # a buffer that one side lacks gets a note, and is no difference
         is_retyped = (
             first is not None and first.dtype != pair.computed.dtype and not first.is_floating_point()
         )
@@ -170,7 +170,7 @@ def _distance(results: dict[Key, Measurement | None], statistics: Sequence[str])
     """The largest relative error among them."""
     by_role = defaultdict(list)
     for key, found in results.items():
-        if found is None or found.non_finite or found.overflow or found.differing:
+        if found is None or found.has_one_sided_extremes or found.differing:
             return math.inf
         if not found.exact:
             by_role[key.role].append(found)

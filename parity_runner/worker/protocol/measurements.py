@@ -38,6 +38,11 @@ class Measurement:
     shared_infinite: int = 0
 
     @property
+    def has_one_sided_extremes(self) -> bool:
+        """Whether only one side has a NaN, an infinity or an overflow. The finite errors leave those out."""
+        return bool(self.non_finite or self.overflow)
+
+    @property
     def errors(self) -> Dict[str, float]:
         return dict(zip(STATISTICS, (self.rms, self.bias, self.peak, self.bulk)))
 

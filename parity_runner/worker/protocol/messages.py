@@ -12,7 +12,7 @@ from .batch_layout import BatchLayout
 from .codec import decoded
 from .draw_sharing import draw_sharing
 from .formats import Precision
-from .keys import STEP, CallId, Key, Phase
+from .keys import CallId, Key, Phase
 from .measurements import (
     Counterpart,
     DerivativeAnswer,
@@ -472,7 +472,7 @@ class RunExperiment(AboutCall[List[Optional[Figures]]]):
     @property
     def jittered_call(self) -> Optional[CallId]:
         """None for all calls: any may have had the last word on a result of the step."""
-        return None if self.targets[0].key.module == STEP else self.call
+        return None if self.targets[0].key.is_result else self.call
 
 
 @dataclass
