@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Self
 
 from ..launch.workers import WorkerLost
-from ..sides.optimizers import candidate_optimizer
 from ..sides.room import RoomCheck, builds_in_turn
 from ..sides.sides import RunsScript, Side, Sides
 from ..worker.protocol import trace
 from ..worker.protocol.errors import SetupError
 from ..worker.protocol.messages import DescribeWeights, Prepare, RecordTrace, Reply, Request
+from ..worker.protocol.optimizers import candidate_optimizer
 from ..worker.protocol.records import BuiltWeights, Description, Loaded
 from ..worker.protocol.schema import Job
 from .candidate import Candidate, Yardstick

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..candidates.candidate import Candidate
 from ..candidates.live import Live
-from ..sides.optimizers import reference_optimizer
 from ..sides.sides import Side, Sides, arbiter_for, implementations_differ
 from ..worker.protocol import builds, trace
 from ..worker.protocol.messages import TakeBatchLayout
+from ..worker.protocol.optimizers import reference_optimizer
 from ..worker.protocol.schema import Setup
 from .examine import Examination
 from .free_run import FreeRun

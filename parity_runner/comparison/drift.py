@@ -46,7 +46,5 @@ class FreeTraining:
         """A run that raises drops out. That says nothing of the candidate."""
         trained = side.ask(request)
         if trained.failure:
-            self.notes.append(
-                f"Training freely, the {side.role} raised. {trained.failure.error.splitlines()[-1]}"
-            )
+            self.notes.append(f"Training freely, the {side.role} raised. {trained.failure.last_line}")
         return None if trained.failure else trained

@@ -42,15 +42,9 @@ def look_inside(bench: Bench, direct: Examination) -> Insides:
     job, as_it_is = bench.job, Insides(direct, direct)
     if not direct.header.complete:
         return as_it_is
-    differ, has_other_bits = (
-        bench.insides_may_differ,
-        not all(s.has_equal_values for s in direct.observations),
-    )
-    if (
-        differ
-        and job.tolerance.policy == "calibrated"
-        and (has_other_bits or direct.reference.description.is_arbiter)
-    ):
+    differ = bench.insides_may_differ
+    can_tell = direct.has_other_values or direct.reference.description.is_arbiter
+    if differ and job.tolerance.policy == "calibrated" and can_tell:
         if by_own_model := _by_own_model(bench, direct):
             return by_own_model
         as_it_is.lacks_float64 = not direct.failure

@@ -7,7 +7,6 @@ from ..candidates.candidate import Candidate
 from ..judge.observations import ReplayEvidence
 from ..judge.policy import closeness_pairs, rule_for
 from ..sides.sides import Side
-from ..worker.protocol.formats import FORMATS
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Recorded, ReplayStep
 from ..worker.protocol.records import CallRecord, Description
@@ -28,7 +27,7 @@ class Replay:
 
     def __post_init__(self) -> None:
         side = self.judged_as or self.candidate.description
-        self.pairs = closeness_pairs(self.tolerance, side.modules, list(FORMATS))
+        self.pairs = closeness_pairs(self.tolerance, side.modules)
         bitwise = any(rule_for(self.tolerance, module).policy == "bitwise" for module in side.modules)
         keep_in = str(self.keep_in) if self.keep_in else None
         self.reply = self.reference.ask(
@@ -39,6 +38,11 @@ class Replay:
         evidence = ReplayEvidence(self.reply, side, self.reference.description, self.candidate.runs.variation)
         self.observations, self.coarsest_precision = evidence.observations, evidence.coarsest_precision
         self.unobserved_precision = evidence.unobserved_precision
+
+    @property
+    def has_other_values(self) -> bool:
+        """Whether any tensor differs at all between the two sides."""
+        return not all(seen.has_equal_values for seen in self.observations)
 
     def call(self, call: CallId) -> CallRecord:
         return self.calls.get(call) or CallRecord(call)

@@ -66,7 +66,7 @@ class Result:
         self.culprits.add_rows(found.culprits)
         for failure in found.crashes:
             culprit = self.culprits.add_crash(found.shown_in, failure)
-            finding = Finding("crash", culprit.cause, failure.error.splitlines()[-1])
+            finding = Finding("crash", culprit.cause, failure.last_line)
             self.judged.append(Judged.of_call(failure.call, "crash", "", failure.phase, finding))
             self.crash = self.crash or Crash(culprit, failure.error)
 

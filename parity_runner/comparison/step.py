@@ -86,8 +86,7 @@ class Step:
         """Where the reference rounds too, a float64 side has to say which of the two is off."""
         direct, runs, modules = self.direct, self.candidate.runs, self.candidate.description.modules
         is_calibrated = any(rule_for(self.job.tolerance, module).policy == "calibrated" for module in modules)
-        differs = any(not seen.has_equal_values for seen in direct.observations)
-        has_work = differs or trace.WHOLE in runs.recordings or runs.variation or runs.strays
+        has_work = direct.has_other_values or trace.WHOLE in runs.recordings or runs.variation or runs.strays
         if self.reference.description.is_arbiter or direct.failure or not (is_calibrated and has_work):
             return direct
         retyped = {seen.key.module for seen in direct.observations if seen.problem == "dtype"}

@@ -61,7 +61,7 @@ class Steps:
         bench, job = self._bench, self._bench.job
         if job.steps > 1:
             bench.start_followers()
-        if not (job.has_optimizer and job.steps > 1 and job.end_to_end):
+        if not job.trains_freely:
             return None
         free = FreeTraining(bench, self._scratch / "free")
         self._history.notes = free.notes

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..worker.protocol.keys import CallId, Key, is_inside
+from ..worker.protocol.keys import CallId, Key, is_inside, is_within
 from ..worker.protocol.measurements import Draws, Dropout, Scatter
 from .evidence import Finding
 from .formulas import OTHER_FORMULA
@@ -61,7 +61,7 @@ def assess_scatter(found: Scatter) -> Finding:
 
 
 def _is_near(first: str, second: str) -> bool:
-    return first == second or is_inside(first, second) or is_inside(second, first)
+    return is_within(first, second) or is_inside(second, first)
 
 
 def _by_place(dropouts: Sequence[Dropout]) -> Counter[tuple[str, str]]:

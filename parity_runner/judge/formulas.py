@@ -5,7 +5,15 @@ import math
 from collections.abc import Sequence
 
 from ..worker.protocol import thresholds as t
-from ..worker.protocol.keys import GRADIENT_ROLES, INNER_GRADIENT, OPERAND, ROOT, CallId, Key, is_inside
+from ..worker.protocol.keys import (
+    GRADIENT_ROLES,
+    INNER_GRADIENT,
+    OPERAND,
+    ROOT,
+    CallId,
+    Key,
+    is_within,
+)
 from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
 from .classify import FLOAT32_CONSTANT
@@ -93,9 +101,7 @@ def behind_the_difference(
     }
     found: list[Counterpart] = []
     while modules:  # back through the calls that made them
-        inside = {
-            e.position for e in left if any(e.key.module == m or is_inside(e.key.module, m) for m in modules)
-        }
+        inside = {e.position for e in left if any(is_within(e.key.module, m) for m in modules)}
         found += [each for each in left if each.position in inside]
         modules = {each.key.module for each in left if each.position in inside and each.key.role == "output"}
         left = [each for each in left if each.position not in inside]

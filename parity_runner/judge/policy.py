@@ -80,11 +80,16 @@ def rule_for(tolerance: Tolerance, module: str | None) -> Rule:
     return rule
 
 
-def closeness_pairs(tolerance: Tolerance, modules: list[str], dtypes: list[str]) -> list[tuple[float, float]]:
+def closeness_pairs(tolerance: Tolerance, modules: list[str]) -> list[tuple[float, float]]:
     """Each (rtol, atol) that the worker has to test, since the judge never sees single elements."""
     rules = {rule_for(tolerance, module) for module in modules}
     return sorted(
-        {rule.closeness(dtype) for rule in rules for dtype in dtypes if rule.policy == "assert_close"}
+        {
+            rule.closeness(dtype)
+            for rule in rules
+            for dtype in _TORCH_DEFAULTS
+            if rule.policy == "assert_close"
+        }
     )
 
 

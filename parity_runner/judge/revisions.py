@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..worker.protocol.keys import ROOT, STEP, CallId
+from ..worker.protocol.keys import ROOT, STEP, CallId, module_of
 from ..worker.protocol.measurements import EndToEndRow
 from ..worker.protocol.records import Distinct
 from ..worker.protocol.schema import Tolerance
@@ -45,7 +45,7 @@ def by_absolute_policy(
     """
     rule, ends = rule_for(tolerance, None), []
     for row in rows:
-        owner = CallId(row.key.name.rpartition(".")[0] if row.key.role == "param_grad" else ROOT, 0)
+        owner = CallId(module_of(row.key.name) if row.key.role == "param_grad" else ROOT, 0)
         has_own_rule = any(each.module and matches(owner.module, each.module) for each in tolerance.overrides)
         if not has_own_rule:
             finding = by_threshold("max_abs", row.max_abs, rule.largest_difference)

@@ -51,7 +51,7 @@ def builds_in_turn(job: Job) -> bool:
 def need_of(job: Job, size: Size) -> Room:
     candidate = _Held(0, 0) if job.load_trace else _held(job, job, size, pages=False)
     reference = _held(job.reference, job, size, _pages(job))
-    if job.has_optimizer and job.steps > 1 and job.end_to_end:
+    if job.trains_freely:
         reference = reference._replace(always=reference.always * _COPIES_IN_FREE_TRAINING)
     running = candidate.always + reference.always + max(candidate.in_a_pass, reference.in_a_pass)
     building = size.built_bytes * (1 if builds_in_turn(job) or job.load_trace else 2)

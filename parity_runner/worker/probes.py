@@ -91,7 +91,7 @@ def _own_gradients(session: Session, request: RunProbe[Any]) -> list[str]:
     stepper = replace(session.finished_replay(request.recording).stepper, input_gradients=False)
     stepper.run_step(None, with_state=False)
     weights = session.placed.model.named_parameters()
-    return [session.placed.shared_name(name) for name, weight in weights if weight.grad is not None]
+    return [session.placed.partners.name_of(name) for name, weight in weights if weight.grad is not None]
 
 
 @_attempts(p.EFFECTS)

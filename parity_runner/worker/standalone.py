@@ -19,11 +19,11 @@ from .protocol.messages import (
     GoOn,
     Load,
     Open,
-    OptimizerChoice,
     Prepare,
     RecordTrace,
     TakeBatchLayout,
 )
+from .protocol.optimizers import candidate_optimizer
 from .protocol.records import Origin
 from .protocol.schema import Model
 from .requests import answer
@@ -57,8 +57,7 @@ def _record(origin: Origin, model: Model, folder: str) -> None:
     prepare = Prepare.between(folder, description, job.reference, can_watch_ops=True)
     answer(session, DescribeWeights(prepare.dtypes, prepare.built_dtypes))
     answer(session, prepare)
-    optimizer = OptimizerChoice(job.optimizer, is_plain=False) if job.has_optimizer else None
-    answer(session, Load(folder, optimizer=optimizer))
+    answer(session, Load(folder, optimizer=candidate_optimizer(job)))
     if job.micro_batches > 1:
         answer(session, TakeBatchLayout(answer(session, FindBatch(job.micro_batches))))
     answer(session, RecordTrace(folder, True, origin))

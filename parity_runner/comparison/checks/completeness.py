@@ -67,4 +67,4 @@ def _why_unobserved(layers: Examination) -> str:
         if "out of meta tensor" in failure.error
         else ""
     )
-    return f"{opening}{cause} Observing raised {failure.error.splitlines()[-1]}"
+    return f"{opening}{cause} Observing raised {failure.last_line}"

@@ -8,7 +8,7 @@ from ...judge.dropouts import assess_draws, assess_dropouts, assess_scatter
 from ...judge.evidence import Finding
 from ...judge.gaps import gap
 from ...worker.protocol import probes, trace
-from ...worker.protocol.keys import ROOT, CallId
+from ...worker.protocol.keys import ROOT, CallId, module_of
 from ..findings import Findings
 from ..step import Step
 
@@ -40,7 +40,7 @@ def judge_dropout_rates(step: Step, earlier: Sequence[Judged]) -> list[Judged]:
     call, finding = found
     made_by_both = set(direct.calls).difference(direct.reply.only_recorded)
     while call.module and call not in made_by_both:  # its caller decides whether it runs
-        call = CallId(call.module.rpartition(".")[0], 0)
+        call = CallId(module_of(call.module), 0)
     return [step.finding(call, "draw", "dropout", "forward", finding)]
 
 
@@ -62,7 +62,7 @@ def judge_masks(step: Step) -> Findings:
     runs = step.candidate.runs
     found, masks = Findings(shown_in=step.layers), runs.masks
     for stage in _UNTRIED.keys() & runs.failures.keys():
-        error = runs.failures[stage].error.splitlines()[-1]
+        error = runs.failures[stage].last_line
         found.judged.append(
             gap("forward", "untried", f"The model raised in a check of {_UNTRIED[stage]}: {error}")
         )

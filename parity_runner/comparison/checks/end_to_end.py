@@ -15,7 +15,7 @@ def measure_end_to_end(step: Step) -> Iterator[Findings]:
     found = result.end_to_end = step.free_run.differences(step.direct, step.insides.draws)
     if found.losses:
         result.loss, reference_loss = found.losses
-        result.drift = Drift(None if job.has_optimizer and job.steps > 1 else reference_loss)
+        result.drift = Drift(None if job.trains_freely else reference_loss)
     if found.failure:
         result.error = f"The reference raises when it runs on its own.\n{found.failure.error}"
     elif job.tolerance.policy == "absolute":

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.updates import UPDATE
-from ...worker.protocol.keys import LOSS, ROOT, CallId, Phase
+from ...worker.protocol.keys import LOSS, ROOT, CallId, Phase, module_of
 from ..explain.names import named_call
 from ..findings import Findings
 from ..result import Result
@@ -43,7 +43,7 @@ def explain_unrepeated(result: Result, spoilt_gradient: str | None, is_distribut
         f"The gradient of `{spoilt_gradient}` has a NaN or an infinity, and not when the call is made again. "
         f"It comes from {others}code outside the model, or a fault that does not repeat."
     )
-    owner = CallId(spoilt_gradient.rpartition(".")[0], 0)
+    owner = CallId(module_of(spoilt_gradient), 0)
     _blame(result, owner, "backward", Finding("inconclusive", "outside", detail))
 
 

@@ -12,7 +12,6 @@ from ...reproduce_update import write_update_reproducer
 from ...sides.sides import RunsScript
 from ...verdicts import PASSES
 from ...worker.protocol import thresholds, trace
-from ...worker.protocol.formats import FORMATS
 from ...worker.protocol.measurements import UpdateRow
 from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed
 from ...worker.protocol.records import Description, OptimizerClass
@@ -50,7 +49,7 @@ def check_update(step: Step) -> Iterator[Findings]:
 def update_request(
     folder: Path, tolerance: Tolerance, modules: list[str], output_dir: Path | None
 ) -> ReplayUpdate:
-    pairs = closeness_pairs(tolerance, modules, list(FORMATS))
+    pairs = closeness_pairs(tolerance, modules)
     data_path = str(output_dir / "reproducers" / "update.npz") if output_dir else None
     return ReplayUpdate(str(folder), list(map(list, pairs)), data_path)
 

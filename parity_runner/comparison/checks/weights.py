@@ -8,9 +8,9 @@ from ...judge.weights import Relation
 from ...verdicts import FAULTS
 from ...wording import first_few, number, some_names
 from ...worker.protocol import probes
-from ...worker.protocol.keys import CallId, is_inside
+from ...worker.protocol.keys import CallId, is_within, module_of
 from ..findings import Findings
-from ..pairing.weights import Sharing, module_of
+from ..pairing.weights import Sharing
 from ..step import Step
 
 _MOST_DESCRIBED = 3
@@ -73,7 +73,7 @@ def _how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: 
     """In a sentence or two, the culprit's own first."""
 
     def is_elsewhere(name: str) -> bool:
-        return module_of(name) != culprit.module and not is_inside(module_of(name), culprit.module)
+        return not is_within(module_of(name), culprit.module)
 
     clauses = [f"`{name}` {_how(sharing, name)}" for name in sorted(sharing.kept, key=is_elsewhere)]
     opening = (

@@ -136,7 +136,7 @@ class Culprits:
             same.modules = list(dict.fromkeys([*same.modules, *row.modules]))
             return same
         if crashes:  # the run's `error` is the first one's
-            row.pattern = None if is_missing else failure.error.splitlines()[-1]
+            row.pattern = None if is_missing else failure.last_line
         # A script would say no more of a further op that is missing than its name does.
         wants_script = not crashes or (not is_missing and len(crashes) < _MOST_EXAMINED)
         if replay and replay.reference.is_usable and wants_script:

@@ -11,7 +11,7 @@ from ...reproduce import FiniteDifferences, write_reproducer
 from ...sides.sides import RunsScript
 from ...worker.protocol.keys import LOSS, CallId, Phase, module_name
 from ...worker.protocol.messages import CallScript, OpScript, SaveCall
-from ...worker.protocol.records import Failure, TraceSummary
+from ...worker.protocol.records import Description, Failure
 from ..replay import Replay
 
 
@@ -31,25 +31,20 @@ class Reproducers:
 
     def of_tensor(self, seen: Observation, op: OpScript | None) -> str | None:
         """The op alone, else its call, else each enclosing one: a fault may need what came before it."""
-        summary, run_script = self.replay.candidate.summary, self.replay.candidate.run_script
-        if op and (path := offered(self._write(op, self.call, seen.phase, summary), run_script)):
+        if path := self._offer(op, self.call, seen.phase):
             return path
         own = (2 if seen.precision.is_narrow else 32) * seen.precision.unit
         # An enclosing module has more round-off, so its script needs a looser tolerance.
         enclosing = max(8 * own, min(seen.measured.rms if seen.measured else 0.0, 1.0) / 16)
         for call in self._outward():
-            script = self._save_call(call, seen.phase, own if call == self.call else enclosing, summary)
-            if script and (path := offered(self._write(script, call, seen.phase, summary), run_script)):
+            script = self._save_call(call, seen.phase, own if call == self.call else enclosing)
+            if path := self._offer(script, call, seen.phase):
                 return path
         return None
 
     def of_crash(self, failure: Failure) -> str | None:
-        summary, run_script = self.replay.candidate.summary, self.replay.candidate.run_script
         for call in self._outward():
-            script = self._save_call(call, failure.phase, None, summary)
-            if script and (
-                path := offered(self._write(script, call, failure.phase, summary), run_script, failure)
-            ):
+            if path := self._offer(self._save_call(call, failure.phase, None), call, failure.phase, failure):
                 return path
         return None
 
@@ -65,10 +60,11 @@ class Reproducers:
         # The check ran on the reference, and so does its script.
         side = self.replay.reference
         summary = self.replay.candidate.summary._replace(side=side.description)
-        script = self._save_call(self.call, "backward", None, summary)
-        if script is None or not script.seeds:
+        script = self._save_call(self.call, "backward", None, side.description)
+        if script is None or not script.seeds or self.data_path is None:
             return None
-        return offered(self._write(script, self.call, "backward", summary, differences), side.run_script)
+        path = write_reproducer(self.data_path, script, self.call.module, "backward", summary, differences)
+        return offered(path, side.run_script)
 
     def _outward(self) -> Iterator[CallId]:
         call: CallId | None = self.call
@@ -77,24 +73,24 @@ class Reproducers:
             call = self.replay.call(call).parent
 
     def _save_call(
-        self, call: CallId, phase: Phase, floor: float | None, summary: TraceSummary
+        self, call: CallId, phase: Phase, floor: float | None, side: Description | None = None
     ) -> CallScript | None:
         """`floor` is the least error that the script allows. With none, the call only has to finish."""
-        if self.data_path is None or not summary.side.recipe or call.module == LOSS:
+        side = side or self.replay.candidate.summary.side
+        if self.data_path is None or not side.recipe or call.module == LOSS:
             return None
-        request = SaveCall(self.replay.recording, call, phase, summary.side.dtype, floor, str(self.data_path))
+        request = SaveCall(self.replay.recording, call, phase, side.dtype, floor, str(self.data_path))
         return self.replay.reference.ask(request)
 
-    def _write(
-        self,
-        script: OpScript | CallScript,
-        call: CallId,
-        phase: Phase,
-        summary: TraceSummary,
-        differences: FiniteDifferences | None = None,
-    ) -> Path:
-        assert self.data_path
-        return write_reproducer(self.data_path, script, call.module, phase, summary, differences)
+    def _offer(
+        self, script: OpScript | CallScript | None, call: CallId, phase: Phase, crash: Failure | None = None
+    ) -> str | None:
+        """Write the script, and keep it if it shows the fault under the candidate's set-up."""
+        if script is None or self.data_path is None:
+            return None
+        candidate = self.replay.candidate
+        path = write_reproducer(self.data_path, script, call.module, phase, candidate.summary, None)
+        return offered(path, candidate.run_script, crash)
 
 
 def offered(script: Path, run_script: RunsScript | None, crash: Failure | None = None) -> str | None:

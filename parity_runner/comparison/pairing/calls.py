@@ -18,7 +18,7 @@ from ...judge.formulas import (
     trusted,
 )
 from ...wording import counted, some_names
-from ...worker.protocol.keys import LOSS, ROOT, CallId, is_inside
+from ...worker.protocol.keys import LOSS, ROOT, CallId, is_inside, module_of
 from ...worker.protocol.measurements import Counterpart
 from ...worker.protocol.messages import Align, Pairing, PairUp, Recorded
 from ..examine import Examination
@@ -93,7 +93,7 @@ class PairedUp:
             self.direct.candidate.description.state,
             map(reference.partners.name_of, reference.description.state),
         )
-        theirs, ours = ({name.rpartition(".")[0] for name in side} for side in sides)
+        theirs, ours = ({module_of(name) for name in side} for side in sides)
         return any(
             e.key.role == "output" and e.key.module in theirs ^ ours and has_faded(e, self.reply)
             for e in names_of_a_tensor

@@ -14,7 +14,7 @@ from ...wording import some_names
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.messages import DescribeWeights
 from ...worker.protocol.partners import Partners
-from ...worker.protocol.records import BuiltWeights, Description, Loaded
+from ...worker.protocol.records import BuiltWeights, Description, Loaded, releases_differ
 from ..examine import Examination
 from .calls import PairedUp
 from .names import match_names
@@ -53,9 +53,9 @@ class Correspondence:
         if built := candidate.built_weights():
             own = reference.ask(DescribeWeights(built.dtypes, theirs.built_dtypes, found.partners))
             own = found._rename(own, renamed_by_value(built.tensors, own.tensors))
-            releases_differ = theirs.is_another_release_than(ours)
+            are_two_releases = releases_differ(theirs.environment, ours.environment)
             found.sharing = Sharing(
-                built, own, candidate.shares_weights, releases_differ, found.partners.joined
+                built, own, candidate.shares_weights, are_two_releases, found.partners.joined
             )
             found._keep(found.sharing)
             found._vary(found.sharing, varies_all, candidate.settled.varied if candidate.settled else [])

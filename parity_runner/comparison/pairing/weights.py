@@ -11,16 +11,13 @@ from dataclasses import dataclass, field
 from ...judge.weights import Difference, Relation, difference_between, with_common_factors
 from ...worker.protocol import thresholds
 from ...worker.protocol.formats import FORMATS
+from ...worker.protocol.keys import module_of
 from ...worker.protocol.records import BuiltWeight, BuiltWeights
 
 _COUNTER = "num_batches_tracked"  # converters drop it, and only a BatchNorm with no momentum reads it
 # Two draws from one seed are no more alike than this. Any other relation is the work of the user's code.
 _OF_MERE_DRAWS = (Relation.UNRELATED, Relation.CORRELATED, Relation.LAST_DIGITS, Relation.OTHER_CONSTANT)
 _OF_FOLDING = (Relation.SCALED, Relation.CLOSE, Relation.CORRELATED, Relation.LAST_DIGITS)
-
-
-def module_of(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def renamed_by_value(

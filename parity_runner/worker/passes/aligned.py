@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Sequence
 
 from ..base.recording import Recording, Writer
-from ..protocol.keys import GRADIENT_ROLES, OPERAND, CallId, Key, is_inside
+from ..protocol.keys import GRADIENT_ROLES, OPERAND, CallId, Key, is_within
 from ..protocol.measurements import Counterpart
 from ..protocol.records import CallRecord
 from .counterparts import place_of, values_of
@@ -99,6 +99,6 @@ class Alignment:
         """The smallest call that holds all of a tensor's users, on both sides."""
         users = their_users | {share.module for share in shares}
         call = shares[0].call if shares else None
-        while call and not all(user == call.module or is_inside(user, call.module) for user in users):
+        while call and not all(is_within(user, call.module) for user in users):
             call = self._ours.call(call).parent
         return call

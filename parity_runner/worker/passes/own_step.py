@@ -17,7 +17,7 @@ from ..base.tensors import dense, on_cpu
 from ..observe.calls import Call
 from ..protocol import thresholds
 from ..protocol.formats import STATISTICS
-from ..protocol.keys import GRADIENT_ROLES, STEP, Key
+from ..protocol.keys import GRADIENT_ROLES, STEP, Key, module_of
 from ..protocol.measurements import Counterpart, Measurement
 from ..protocol.messages import OtherDraw, Pairing, PairUp
 from ..protocol.partners import Partners
@@ -93,7 +93,7 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
         ours = Recording(request.own)
     found, unfit = Counterparts(theirs, ours).at_boundaries()
     operands, numbers = Counterparts(theirs, ours).of_operands(draws)
-    modules = {name.rpartition(".")[0] for name in placed.partners.derived}
+    modules = {module_of(name) for name in placed.partners.derived}
     made = {e["offset"] for key, e in ours.entries.items() if key.role == "output" and key.module in modules}
     found = [replace(each, is_derived=ours.entries[each.key]["offset"] in made) for each in found]
     results = dict(_results_in(theirs, ours, placed.partners))

@@ -126,3 +126,13 @@ def module_name(call: CallId) -> str:
 def is_inside(module: str, ancestor: str) -> bool:
     """Whether `module` is a strict descendant of `ancestor`, by their names."""
     return module not in (ancestor, LOSS) and (ancestor == ROOT or module.startswith(ancestor + "."))
+
+
+def is_within(module: str, ancestor: str) -> bool:
+    """Whether `module` is `ancestor` itself, or a descendant of it."""
+    return module == ancestor or is_inside(module, ancestor)
+
+
+def module_of(name: str) -> str:
+    """The module that holds a weight or a submodule: "block.fc" for "block.fc.weight"."""
+    return name.rpartition(".")[0]

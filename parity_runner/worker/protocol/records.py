@@ -31,6 +31,11 @@ class Failure:
     op: Optional[str] = None
     op_error: Optional[str] = None  # as the op raised it, before autograd's thread could lose it
 
+    @property
+    def last_line(self) -> str:
+        """The error without its traceback."""
+        return self.error.splitlines()[-1]
+
 
 @dataclass
 class Cast:
@@ -200,9 +205,6 @@ class Description:
     @property
     def execution(self) -> Execution:
         return EXECUTIONS[self.setup.execution]
-
-    def is_another_release_than(self, other: "Description") -> bool:
-        return releases_differ(self.environment, other.environment)
 
     @property
     def is_arbiter(self) -> bool:

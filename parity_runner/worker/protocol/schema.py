@@ -155,3 +155,8 @@ class Job(Setup):
     @property
     def has_optimizer(self) -> bool:
         return self.optimizer.name not in (None, "none")
+
+    @property
+    def trains_freely(self) -> bool:
+        """Whether copies of the reference also train on their own, to measure drift."""
+        return self.has_optimizer and self.steps > 1 and self.end_to_end

@@ -26,7 +26,7 @@ from ..protocol.batch_layout import BatchLayout
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
 from ..protocol.formats import AS_BUILT, FORMATS, nominal
-from ..protocol.keys import LOSS
+from ..protocol.keys import LOSS, module_of
 from ..protocol.partners import Partners
 from ..protocol.records import Loaded, Unmatched
 from ..protocol.schema import Job, Setup
@@ -97,15 +97,12 @@ class PlacedModel:
     def take_names(self, partners: Partners) -> None:
         """From here on, everything is known by the candidate's names."""
         self.partners = partners
-        self.modules = {self.shared_name(name): module for name, module in self.model.named_modules()}
+        self.modules = {self.partners.name_of(name): module for name, module in self.model.named_modules()}
         self.modules[LOSS] = self.loss
         self.names = {id(module): name for name, module in self.modules.items()}
         self.programs = Programs(self.modules, self.setup, self.device)
         self.programs_with_constants = Programs(self.modules, self.setup, self.device, with_constants=True)
         self._programs_with_dropout = Programs(self.modules, self.setup, self.device)
-
-    def shared_name(self, own_name: str) -> str:
-        return self.partners.name_of(own_name)
 
     def shared_state(self) -> dict[str, list[torch.Tensor]]:
         """The parameters and buffers that hold the same values on both sides, by the candidate's names."""
@@ -158,7 +155,7 @@ class PlacedModel:
         if not is_in_mode:  # eval() may change a weight, as when it merges an adapter in
             self._set_by_mode = {name: on_cpu(p).clone() for name, p in self.changed_parameters().items()}
         watched = self.partners.one_to_one
-        parameters = {id(p): self.shared_name(name) for name, p in self.model.named_parameters()}
+        parameters = {id(p): self.partners.name_of(name) for name, p in self.model.named_parameters()}
         self._parameter_names = {
             key: name for key, name in parameters.items() if watched is None or name in watched
         }
@@ -205,9 +202,9 @@ class PlacedModel:
                 f"The model has weights in {' and '.join(weights)}, and all were cast to {self.dtype}. "
                 "dtype=as_built keeps them as they are."
             )
-        wrapped = {self.shared_name(n): t for n, t in subclasses.wrapped_weights(self.model).items()}
+        wrapped = {self.partners.name_of(n): t for n, t in subclasses.wrapped_weights(self.model).items()}
         for name, tensor in wrapped.items():
-            values, module = stored.get(workload.state_key(name)), name.rpartition(".")[0]
+            values, module = stored.get(workload.state_key(name)), module_of(name)
             distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values)
             if is_quantized(tensor):
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
@@ -293,7 +290,7 @@ class PlacedModel:
     def changed_parameters(self) -> dict[str, torch.Tensor]:
         changed: dict[str, torch.Tensor] = {}
         for own_name, parameter in self.model.named_parameters():
-            name = self.shared_name(own_name)
+            name = self.partners.name_of(own_name)
             if is_wrapper(parameter) or name in self.partners.joined or self.pager.is_away(parameter):
                 continue
             initial, now = self.initial_parameter(name), on_cpu(parameter)
@@ -303,7 +300,7 @@ class PlacedModel:
 
     def changed_statistics(self) -> list[str]:
         return [
-            self.shared_name(f"{path}.{name}".lstrip("."))
+            self.partners.name_of(f"{path}.{name}".lstrip("."))
             for path, module in self.model.named_modules()
             for name, buffer in compat.own_buffers(module)
             if is_statistic(name) and is_real(buffer) and self._snapshots[id(module)].has_changed(buffer)

@@ -1,9 +1,11 @@
 """Which optimizer each side trains with."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
-from ..worker.protocol.messages import OPTIMIZER_FORMS, OptimizerChoice
-from ..worker.protocol.schema import Job
+from .messages import OPTIMIZER_FORMS, OptimizerChoice
+from .schema import Job
 
 
 def candidate_optimizer(job: Job) -> OptimizerChoice | None:
