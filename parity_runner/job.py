@@ -45,11 +45,14 @@ def run_job(
 def compared(
     job: Job, output_dir: Path | None, progress: Progress | None, live: Callable[[Model], Worker] | None
 ) -> tuple[Job, History]:
-    """The job as it was run, which a loaded trace has a say in, and what was found."""
+    """Run the comparison. Returns the job as it ran (a loaded trace overrides keys) and the findings.
+
+    Returns the job as it ran, since a loaded trace overrides keys, and the findings.
+    """
     job, history, unvaried = _compared_once(job, output_dir, progress, live, varies_all=False)
     if not (unvaried and _may_hide_a_fault(history)):
         return job, history
-    # The user's own weights have had the first word. Constants may still hide a fault.
+    # The user's own weights showed no fault, but constants may hide one. Run again with those varied.
     varied = _compared_once(replace(job, save_trace=None), output_dir, progress, live, varies_all=True)[1]
     if all(each.decisive.outcome.verdict in PASSES for each in (history, varied)):
         history.notes.append(f"It also passes with random values in {some_names(unvaried)}.")
@@ -69,7 +72,7 @@ def _compared_once(
     live: Callable[[Model], Worker] | None,
     varies_all: bool,
 ) -> tuple[Job, History, list[str]]:
-    """And the constants that it left for a second run."""
+    """As `compared`, and also returns the names of the constants that it left unvaried."""
     history, unvaried = History(job.tolerance.fail_on), []
     try:
         with contextlib.ExitStack() as stack:

@@ -1,4 +1,7 @@
-"""What is on trial. Each kind of candidate has a file here, and nothing else asks which kind it has."""
+"""The kinds of candidate, the side under test. Each has a file here, and no other code tells them apart.
+
+Each has a file here, and other code never asks which it has.
+"""
 
 import contextlib
 from pathlib import Path
@@ -9,7 +12,7 @@ from .live import Live
 from .saved import Saved
 from .saving import Saving
 
-# A job gets the first that `takes` it.
+# A job gets the first kind whose `takes` accepts it.
 KINDS: tuple[type[Candidate], ...] = (Saved, Saving, Live)
 
 

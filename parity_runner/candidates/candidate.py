@@ -13,20 +13,20 @@ from ..worker.protocol.messages import Recorded, Reply, Request
 from ..worker.protocol.records import BuiltWeights, Description, Loaded, Runs, TraceSummary
 from ..worker.protocol.schema import Job
 
-Yardstick = Callable[[], Side]  # gives an idle side that shows how many calls and ops a pass should need
+Yardstick = Callable[[], Side]  # gives an idle side, to count the calls and ops of a healthy pass
 
 
 class Candidate(ABC):
-    """The defaults suit one that is only a trace, and can run nothing."""
+    """The side under test. The default methods suit a candidate that is only a trace, and cannot run."""
 
     # Whether the job's model can be built again here as the candidate was: eagerly, or with other weights.
     is_rebuildable: ClassVar[bool] = False
 
     def __init__(self, job: Job, folder: Path) -> None:
-        self.job = job  # as it is run, which a candidate may have a say in
-        self.folder = self.first_folder = folder  # of the present step's trace, and of the first's
-        self.stored: TraceSummary | None = None  # once there is a trace
-        self.answers: dict[str, Any] = {}  # by label, for a saved trace to keep
+        self.job = job  # the job as it really runs: a saved trace overrides some keys
+        self.folder = self.first_folder = folder  # the traces of the current step and of step 1
+        self.stored: TraceSummary | None = None  # None until this step has been recorded
+        self.answers: dict[str, Any] = {}  # results of experiments by label, kept in a saved trace
         self.notes: list[str] = []  # for the report
 
     @classmethod
@@ -49,26 +49,26 @@ class Candidate(ABC):
         """Call `pair_up`, and give both sides the weights and the batch. Returns the reference's reply."""
 
     def built_weights(self) -> BuiltWeights | None:
-        """None if it cannot describe them. Both sides then take the trace's."""
+        """Its weights as they were built. If None, both sides simply load the trace's weights."""
         return self.description.weights
 
     @property
     def shares_weights(self) -> bool | None:
-        """As the key `share_weights`."""
+        """The value of the key `share_weights` that holds for this candidate."""
         return self.job.share_weights
 
     @property
     def settled(self) -> Loaded | None:
-        """What was chosen before this job began, such as the constants that were varied."""
+        """What a saved trace fixed when it was recorded, such as the varied constants. None if live."""
         return self.summary.loaded
 
     @property
     def is_the_jobs_model(self) -> bool:
-        """Whether a side that builds the job's model gets this candidate's."""
+        """Whether building `job.model` here gives the same model as this candidate's."""
         return True
 
     def keep(self, request: Request[None]) -> None:  # noqa: B027
-        """A setting for the rest of the job, such as where its batch lies."""
+        """Apply a setting, such as the batch's layout, for the rest of the job."""
 
     # Each step
 
@@ -82,20 +82,20 @@ class Candidate(ABC):
         return False
 
     def ask(self, request: Request[Reply]) -> Reply | None:
-        """None if it cannot run."""
+        """Send the candidate a request. Returns None if it cannot run."""
         return None
 
     @property
     def run_script(self) -> RunsScript | None:
-        """How to try a reproducer under its set-up."""
+        """A function that runs a reproducer under the candidate's set-up, if that is possible here."""
         return None
 
     def finish_step(self) -> None:  # noqa: B027
-        """Once the step has been compared, or has failed to be."""
+        """Called after each step's comparison, even one that raised."""
 
     @abstractmethod
     def go_on(self, step: int, reference: Side, others: Sequence[Side]) -> None:
-        """To that step, and take those sides along."""
+        """Advance to training step `step`, together with the reference and the other sides."""
 
     # Its trace
 
@@ -113,7 +113,7 @@ class Candidate(ABC):
         return self.summary.runs
 
     def recording(self, name: str) -> Recorded:
-        """One of this step's, such as `trace.LAYERS`."""
+        """One of the current step's recordings, such as `trace.LAYERS`."""
         return Recorded(str(self.folder / name), self.runs.input_gradients and name != trace.OWN)
 
     def folder_of(self, step: int) -> Path:

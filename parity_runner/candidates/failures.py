@@ -10,7 +10,7 @@ _NAMES_A_DEVICE = re.compile("on the same device|Input type .* and weight type")
 
 
 def crash_in(summary: TraceSummary | None) -> Failure | None:
-    """How a trace's own program failed, placed as exactly as any of its runs can place it.
+    """The candidate's crash, if any, taken from whichever of its runs locates it best.
 
     A failure of the recording by layer alone is the observer's doing, and no crash.
     """
@@ -31,12 +31,12 @@ def crash_in(summary: TraceSummary | None) -> Failure | None:
 
 
 def further_crashes(runs: Runs, header: RecordingHeader) -> list[Failure]:
-    """Those that the step met when it went on past its first."""
+    """The crashes after the first, found by running on with the CPU standing in for failing ops."""
     return [*header.failed_ops, *filter(None, [runs.failures.get(trace.GOING_ON)])]
 
 
 def fallbacks_in(runs: Runs, header: RecordingHeader) -> list[str]:
-    """The ops that the backend sent to the CPU, without those that we did."""
+    """The ops that the backend itself sent to the CPU, without those that we sent there after a crash."""
     return sorted(set(header.ops_on_cpu) - {failure.op for failure in further_crashes(runs, header)})
 
 
@@ -45,7 +45,7 @@ def is_bad_input(reference: Failure | None, candidate: Failure | None) -> bool:
 
 
 def error_message(reference: Failure | None, candidate: Failure | None, dtype: str) -> str | None:
-    """Why the job could not run, unless it could, or the failure is the candidate's crash."""
+    """The job's error message if the reference raised. None if it did not, or if the verdict is a crash."""
     if reference is None:
         return None
     module = reference.call.module

@@ -35,7 +35,7 @@ class Live(Candidate):
 
     @classmethod
     def of(cls, side: Side, job: Job, scratch: Path) -> Self:
-        """To put another side on trial, which has loaded already."""
+        """Treat a side that has already loaded, such as the reference, as a candidate."""
         candidate = cls(job, scratch / side.role)
         candidate._side = side
         return candidate
@@ -65,7 +65,10 @@ class Live(Candidate):
         return [finish() for finish in loading][-1]
 
     def _load_in_turn(self, reference: Side, room: RoomCheck) -> Loaded:
-        """Only one built model is in memory at a time. Both are the same, so one can speak for the other."""
+        """Load with one built model in memory at a time. They are equal, so one describes both.
+
+        Both are the same, so the reference describes both.
+        """
         self._side.postpone()
         room.rehearse()
         room.check(reference.description.size)
@@ -85,7 +88,7 @@ class Live(Candidate):
             room.rehearse()
 
     def built_weights(self) -> BuiltWeights:
-        """The worker keeps the answer for its trace."""
+        """The worker also stores the answer in its trace."""
         dtypes = [self.job.dtype, self.job.reference.dtype]
         return self._side.ask(DescribeWeights(dtypes, self.description.built_dtypes))
 
@@ -127,7 +130,7 @@ class Live(Candidate):
 
     @property
     def run_script(self) -> RunsScript:
-        """Once the side has hung, any script may, whichever fault it is for."""
+        """If the candidate has hung once, every reproducer is run as one that may hang."""
         has_hung = any(failure.cause == "hung" for failure in self.runs.failures.values())
         return lambda script, may_hang: self._side.run_script(script, may_hang or has_hung)
 
@@ -145,7 +148,7 @@ class Live(Candidate):
         self._leave(earlier)
 
     def _leave(self, earlier: Path) -> None:
-        """The later steps lie inside the first one's folder."""
+        """Delete a finished step's recordings, but not the later steps, which lie in step 1's folder."""
         is_first = earlier == self.first_folder
         for part in earlier.iterdir() if is_first else [earlier]:
             if part.is_dir() and part.name != trace.STEPS:

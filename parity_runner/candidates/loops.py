@@ -1,4 +1,4 @@
-"""A side that loops for ever makes progress all the time, so only a float64 run can show it up."""
+"""Detecting an endless loop. It never stops making progress, so no timeout would catch it."""
 
 import contextlib
 import json
@@ -14,11 +14,11 @@ from ..worker.protocol.records import Runs
 from ..worker.protocol.thresholds import FAR_MORE
 from .candidate import Yardstick
 
-_LINES_PER_MOVE = 10  # of a recording's index. A pass writes far fewer.
+_LINES_PER_MOVE = 10  # index lines kept for each call or op. A healthy pass writes far fewer.
 
 
 class LoopWatch:
-    """It ends the worker if a pass of its trace makes far more calls and ops than the yardstick's."""
+    """Kills the candidate's worker if a pass makes far more calls and ops than the reference needs."""
 
     def __init__(self, worker: Worker, yardstick: Yardstick) -> None:
         self._worker, self._yardstick = worker, yardstick
@@ -33,7 +33,7 @@ class LoopWatch:
         return f"It had made over {FAR_MORE} times the calls and ops that the reference needs."
 
     def finish(self, runs: Runs, folder: Path) -> None:
-        """If it ended the worker, name the call that loops."""
+        """Stop watching. If the worker was killed, put the call that loops into its failure."""
         self._worker.check_loops_with(None)
         if self._needed is None:
             return
@@ -43,7 +43,7 @@ class LoopWatch:
             looping = _cut_short(folder / failure.stage, _LINES_PER_MOVE * self._needed)
             if failure.phase == "forward":
                 failure.call = looping
-        failure.op = failure.node = None  # it was stopped in one of many
+        failure.op = failure.node = None  # the op in which it happened to be stopped means nothing
 
 
 def _cut_short(folder: Path, lines: int) -> CallId:

@@ -47,7 +47,7 @@ class Saved(Candidate):
         room.check(reference.description.size)
         pair_up()
         loaded, own = reference.start_loading(self.folder)(), self.description.state
-        # A weight that the trace's model has, and its workload lacks, is one that it kept for itself.
+        # A weight that the trace's model lists, but its workload lacks, was kept unshared on purpose.
         lone = [e.name for e in loaded.unmatched if e.is_parameter and not (e.here and e.name in own)]
         if lone and not self.job.reference.model:
             raise SetupError(f"The trace is of another model: only one of the two has {some_names(lone)}.")
@@ -77,7 +77,7 @@ class Saved(Candidate):
             side.go_on(self.folder, last)
 
     def _take_code_from(self, reference: Side) -> None:
-        """Its reproducers are then built from this job's own model and keys."""
+        """Have reproducers use this job's model and keys, and never code that the trace names."""
         self.description.setup = _with_own_code(self.description.setup, self.job)
         self.description.recipe = None if self.job.reference.model else reference.description.recipe
 
@@ -100,13 +100,13 @@ def _job_as_recorded(job: Job, summary: TraceSummary) -> tuple[Job, list[str]]:
 
 
 def _with_own_code(setup: Setup, job: Job) -> Setup:
-    """Each of these keys can name code to load or a program to start, so the trace has no say in them."""
+    """Take `imports`, `env` and `compile.options` from the job: a trace must not choose code to run."""
     compile_keys = replace(setup.compile, options=job.compile.options)
     return replace(setup, imports=job.imports, env=job.env, compile=compile_keys)
 
 
 def _optimizer_as_recorded(job: Job, recorded: Optimizer) -> Optimizer:
-    """Loading runs no code, so a trace may name none, nor give arguments to code that is not torch's."""
+    """The trace's optimizer. One that names the user's code is refused, unless this job names it too."""
     if job.has_optimizer and recorded.name == "none":
         raise SetupError("The trace was recorded without an optimizer, so it has no update to judge.")
     may_name_code = recorded._target_ or (recorded.name == "file" and recorded.args)

@@ -28,7 +28,7 @@ class Saving(Live):
         return candidate
 
     def _load_alone(self) -> None:
-        self.built_weights()  # no reference of this job asks for them, but a later one will
+        self.built_weights()  # unused in this job, but a job that loads the trace needs them
         super()._load_alone()
 
     def finish_step(self) -> None:

@@ -17,7 +17,7 @@ from .pairing.correspondence import Correspondence
 
 
 class Bench:
-    """Making one starts the candidate and the reference, which then build their models together."""
+    """Owns a job's sides. The constructor starts the candidate and the reference, which build in parallel."""
 
     def __init__(self, candidate: Candidate, sides: Sides, scratch: Path) -> None:
         self.job, self.candidate, self.sides, self.scratch = candidate.job, candidate, sides, scratch
@@ -30,13 +30,14 @@ class Bench:
         self.reference.optimizer = reference_optimizer(self.job)
 
     def pair_up(self, varies_all: bool) -> None:
-        """Before either side loads anything."""
+        """Work out which weights correspond. Call this before either side loads the workload."""
         if builds.may_differ(self.job):
             self.correspondence = Correspondence.between(self.candidate, self.reference, varies_all)
             self.reference.partners = self.correspondence.partners
 
     @property
     def insides_may_differ(self) -> bool:
+        """Whether the sides may rightly differ in their inner tensors, and agree only in their results."""
         return implementations_differ(self.job) or bool(self.correspondence.kept)
 
     @property
@@ -45,14 +46,17 @@ class Bench:
         return [side for side in self._started.values() if side.is_usable]
 
     def start(self, role: str, setup: Setup, of_reference: bool = False, **job_changes: Any) -> Side:
-        """Once in a job."""
+        """Return the extra side with this role and set-up, which is started on first use."""
         name = repr((role, setup, of_reference and self.insides_may_differ))
         if name not in self._started:
             self._started[name] = self.loaded(role, setup, of_reference, **job_changes)
         return self._started[name]
 
     def start_followers(self) -> None:
-        """Those that a later step may need. Started then, they would lack what modules keep in attributes."""
+        """Start the extra sides that later steps may need.
+
+        Started late, they would lack the state that modules keep in plain attributes.
+        """
         if not self.reference.description.is_arbiter:
             self.arbiter()
         if self.candidate.is_rebuildable and not self.candidate.description.execution.sees_ops:
@@ -61,7 +65,7 @@ class Bench:
     def loaded(
         self, role: str, setup: Setup, of_reference: bool = False, trains: bool = False, **job_changes: Any
     ) -> Side:
-        """With the candidate's model, or else with the reference's."""
+        """Start a new side and load the workload. It has the candidate's model, unless `of_reference`."""
         model = self._reference_model if of_reference else self.job.model
         side = self.sides.start(role, setup, model, **job_changes)
         if of_reference:
@@ -80,12 +84,15 @@ class Bench:
         return self.start("eager", replace(self.job.setup, execution="eager"), repeats=1)
 
     def widened(self) -> Side:
-        """The candidate's model in float64. A trace's device and release may be elsewhere."""
+        """The candidate's model in float64. For a saved trace, on the reference's device and release.
+
+        For a saved trace, it runs on the reference's device and release.
+        """
         setup = (self.job if self.candidate.is_rebuildable else self.job.reference).setup
         return self.start("arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches))
 
     def examine(self, input_gradients: bool, keep_in: Path | None, free_run: FreeRun) -> Examination:
-        """The candidate's present step, by the reference."""
+        """Record the candidate's current step, and replay it on the reference."""
 
         def yardstick() -> Side:
             free_run.finish_early_run()
@@ -97,7 +104,7 @@ class Bench:
         return self._replayed(self.candidate, self.reference, keep_in)
 
     def examine_other(self, side: Side, arbiter: Side) -> Examination:
-        """Put another side in the candidate's place."""
+        """Record `side` as if it were the candidate, and replay that on `arbiter`."""
         other = Live.of(side, self.job, self.scratch)
         other.record(
             self.candidate.runs.input_gradients,
@@ -110,6 +117,6 @@ class Bench:
         return Examination(candidate, reference, layers, self.job.tolerance, self.scratch, keep_in)
 
     def _yardstick(self, reference: Side) -> Side:
-        """A fused rewrite needs far fewer calls and ops than the candidate does."""
+        """The side on which to count a healthy pass's ops. A fused rewrite would count far too few."""
         sees_ops = reference.description.can_watch_ops and reference.description.execution.sees_ops
         return reference if sees_ops and not implementations_differ(self.job) else self.widened()

@@ -14,10 +14,10 @@ _TWINS = 2  # each costs a model in float64, and one alone may be spared by luck
 
 
 class FreeTraining:
-    """The reference once more, and twins of it that are jittered at the candidate's precision."""
+    """Trains a copy of the reference on its own, and twins that get the candidate's amount of round-off."""
 
     def __init__(self, bench: Bench, folder: Path) -> None:
-        """While the candidate is at its first step. `folder` is for the reference's latest weights."""
+        """Start the sides, during the candidate's first step. `folder` is for the copy's latest weights."""
         job, self._folder = bench.job, str(folder)
         setup = job.reference.setup
         setups = {"free reference": setup, **{f"twin {n + 1}": arbiter_for(setup) for n in range(_TWINS)}}
@@ -27,7 +27,7 @@ class FreeTraining:
         self.notes: list[str] = []
 
     def step(self, setting: FreeRunSetting, precision: Precision) -> Drift:
-        """`precision` is the candidate's."""
+        """Train each side for one step. The twins are jittered at `precision`, the candidate's."""
         update = str(Path(setting.trace, trace.UPDATE))
         own = self._reference and self._train(self._reference, TrainFreely(setting, update, self._folder))
         if not own:

@@ -22,7 +22,7 @@ class Examination(Replay):
         return judge(self, self.observations)
 
     def judged_where(self, is_wanted: Callable[[Observation], bool]) -> list[Judged]:
-        """It spares the others their experiments."""
+        """Judge only some tensors, which saves the experiments that the others would need."""
         return judge(self, list(filter(is_wanted, self.observations)))
 
     @property
@@ -30,10 +30,11 @@ class Examination(Replay):
         return [item for item in self.judged if item.is_fault]
 
     def of(self, recording: Recorded) -> Self:
-        """Of another recording of the same candidate."""
+        """Examine another recording of the same candidate, with the same reference."""
         return type(self)(self.candidate, self.reference, recording, self.tolerance, self.scratch)
 
     def by(self, reference: Side) -> Self:
+        """Examine the same recording with another reference."""
         return type(self)(self.candidate, reference, self.recording, self.tolerance, self.scratch)
 
     def record_again(
@@ -43,7 +44,9 @@ class Examination(Replay):
         with_constants: bool = False,
         like: Recorded | None = None,
     ) -> Recorded | Failure | None:
-        """One more step, in which each of `units` runs as one program. None if the candidate cannot run.
+        """Record another step, in which each of `units` runs as one program.
+
+        None if the candidate cannot run.
 
         It takes the input gradients that the recording `like` took, or else those of this one.
         """

@@ -13,9 +13,9 @@ class Findings:
     judged: list[Judged] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     lead_note: str | None = None  # goes before all others, since a summary has room for few
-    shown_in: Examination | None = None  # in which its faults can be looked into, for their culprits
-    revised: dict[Judged, Judged | None] = field(default_factory=dict)  # earlier ones. None withdraws one.
+    shown_in: Examination | None = None  # the replay in which to find the faults' ops and scripts
+    revised: dict[Judged, Judged | None] = field(default_factory=dict)  # old to new; None withdraws
     crashes: list[Failure] = field(default_factory=list)
-    culprits: dict[Judged, Culprit] = field(default_factory=dict)  # of faults that no examination shows
+    culprits: dict[Judged, Culprit] = field(default_factory=dict)  # ready-made rows, if no replay helps
     is_of_whole_program: bool = False  # then all its faults share one culprit; see also `Step.examined`
-    goes_first: bool = False  # and so names the culprit, among findings with its verdict
+    goes_first: bool = False  # put before earlier findings, to be the culprit if the verdicts are equal

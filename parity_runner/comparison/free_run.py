@@ -7,8 +7,8 @@ from ..sides.sides import Side
 from ..worker.protocol.messages import CompareEndToEnd, Differences, FreeRunSetting, RunAhead
 from .replay import Replay
 
-# Bytes in the forward pass's trace. A smaller job has no time to save. In a larger one, memory is the scarcer
-# thing, and the sides take turns.
+# The sizes of the forward pass's trace, in bytes, at which the reference runs during the recording. A smaller
+# job would save no time, and a larger one needs the memory.
 _OVERLAPS = range(100_000_000, 2_000_000_000)
 
 
@@ -20,17 +20,17 @@ class FreeRun:
         self._found: Differences | None = None
 
     def begin(self, forward_bytes: int) -> None:
-        """Writing the trace keeps one core busy, and the reference can use the others."""
+        """Start the run early, if it pays: writing the trace uses one core, and leaves the others idle."""
         if forward_bytes in _OVERLAPS and self._reference.setup.device == "cpu":
             self._run_ahead = self._reference.worker.send(RunAhead(self._usual))
 
     def finish_early_run(self) -> bool:
-        """Wait for it, as the reference is needed for something else. Returns whether its results stand."""
+        """Wait for the early run, if there is one. Returns whether its results can be used."""
         reply, self._run_ahead = self._run_ahead, None
         return bool(reply and reply())
 
     def collect(self) -> None:
-        """Once the candidate has finished. The reference need then keep no results through its replay."""
+        """Compare the early run once the candidate has finished, to free its memory before the replay."""
         runs = self._candidate.runs
         if self.finish_early_run() and not (runs.failures or runs.unwatched):
             self._found = self._reference.ask(CompareEndToEnd(self._usual))

@@ -17,7 +17,7 @@ class StepRow(NamedTuple):
 class History:
     def __init__(self, fail_on: Collection[str], first: Result | None = None) -> None:
         self._failing = set(FAULTS).intersection(fail_on)
-        self.latest = first or Result()  # which is still being filled in
+        self.latest = first or Result()  # the current step, still being filled in
         self.notes: list[str] = []  # on the steps as a whole
         self._decisive: Result | None = None
         self._steps: list[StepRow] = []
@@ -33,12 +33,12 @@ class History:
 
     @property
     def has_failed(self) -> bool:
-        """Before the latest step."""
+        """Whether a step before the latest has failed."""
         return self._decisive is not None and self._decisive.outcome.verdict in self._failing
 
     @property
     def decisive(self) -> Result:
-        """The first step that fails, since later faults may follow from it. Or else the worst."""
+        """The step that gives the job its verdict: the first that fails, or else the worst."""
         if self._decisive is None or self.has_failed:
             return self._decisive or self.latest
         earlier, latest = self._weight(self._decisive), self._weight(self.latest)
@@ -46,7 +46,7 @@ class History:
         return self.latest if takes_over else self._decisive
 
     def _weight(self, result: Result) -> tuple[bool, bool, int]:
-        """A step in which too little could be seen, as once units have died, counts least."""
+        """Rank a step. One in which too little could be seen, as with dead ReLUs, ranks lowest."""
         outcome = result.outcome
         return outcome.verdict in self._failing, not outcome.unseen_phase, -VERDICTS.index(outcome.verdict)
 

@@ -22,16 +22,16 @@ from .replay import Replay
 
 
 def judge(replay: Replay, observations: Sequence[Observation], are_strays: bool = False) -> list[Judged]:
-    """Strays are results of unobserved runs, measured against the recorded run's."""
+    """Judge each observation. `are_strays` if they compare an unobserved run with the recorded one."""
     same_forward = all(seen.phase == "backward" for seen in observations)
     return _judged(_Inquiry(replay, are_strays, same_forward), observations)
 
 
 def judge_formulas(replay: Replay) -> list[Judged]:
-    """Of a replay in which both sides computed in float64. Other functions have other gradients anyway."""
+    """Judge a replay in which both sides ran in float64. Gradients count only if the forward passes agree."""
     inquiry = _Inquiry(replay, are_strays=False, same_forward=False, are_formulas=True)
     observations = replay.observations
-    if replay.candidate.summary.loaded.unmatched:  # each side has rounded such weights for itself
+    if replay.candidate.summary.loaded.unmatched:  # each side rounded its unpaired weights itself
         observations = [
             replace(seen, precision=seen.precision._replace(operand_unit=seen.precision.unit))
             for seen in observations
@@ -69,7 +69,7 @@ class _Inquiry:
     precedents: Precedents = field(default_factory=Precedents)
 
     def findings_of(self, observations: Sequence[Observation]) -> list[Finding]:
-        """In order, so the first tensor that shows a fault, the culprit, has an inquiry of its own."""
+        """Judge in the order of computing, so that the culprit gets its own experiments, and no precedent."""
         cases = [Case(seen, self._computation(seen)) for seen in observations]
         unsettled: dict[tuple[CallId, bool], deque[Case]] = defaultdict(deque)
         for case in cases:
@@ -103,7 +103,7 @@ class _Inquiry:
     def _waiting_with(
         self, first: Case, experiment: Experiment, of_its_call: deque[Case]
     ) -> list[Observation]:
-        """One run serves them all. The backward pass is left for later, when it may have a precedent."""
+        """The call's tensors that need the same experiment in the same pass, so that one run serves all."""
 
         def needs(case: Case) -> Hashable:
             return case.seen.phase, case.seen.precision, case.seen.tries(experiment)
@@ -138,7 +138,7 @@ class _Inquiry:
     def _trial(
         self, call: CallId, experiment: Experiment, waiting: list[Observation]
     ) -> list[Figures | None]:
-        """A saved trace has no live side, but may have kept the results."""
+        """Have both sides run the call on other data. A saved trace can only give results that it kept."""
         first, recording = waiting[0], self.replay.recording
         candidate, reference = self.replay.candidate, self.replay.reference
         part = Path(recording.folder).name

@@ -1,4 +1,4 @@
-"""Sides whose insides differ, which is no fault while their results agree.
+"""Comparing sides whose inner tensors differ, such as two implementations. Only the results must agree.
 
 Two questions take the place of one replay. Does the candidate compute its own formula well? Its own model in
 float64 answers that. Are the two formulas the same? That widened model and the reference answer that.
@@ -21,10 +21,10 @@ from .pairing.calls import PairedUp
 
 @dataclass
 class Insides:
-    direct: Examination  # of the candidate's recording, as it is, by the reference's model
-    layers: Examination  # the one that judges the candidate's layers
+    direct: Examination  # the reference's replay of the candidate's recording as it is
+    layers: Examination  # the replay chosen to judge the candidate's layers
     paired: PairedUp | None = None
-    widened: Side | None = None  # if it is that side's step that was paired up
+    widened: Side | None = None  # the candidate's model in float64, if its step was the one paired up
     lacks_float64: bool = False
     passes_directly: bool = False
 
@@ -38,7 +38,7 @@ class Insides:
 
 
 def look_inside(bench: Bench, direct: Examination) -> Insides:
-    """Where the direct replay passes, it has shown that the candidate computes well."""
+    """Choose the replay that judges the candidate's layers: the direct one, wherever that passes."""
     job, as_it_is = bench.job, Insides(direct, direct)
     if not direct.header.complete:
         return as_it_is
@@ -51,17 +51,17 @@ def look_inside(bench: Bench, direct: Examination) -> Insides:
     if not (differ or _has_other_shapes(direct)) or _passes(direct):
         return as_it_is
     paired = bench.correspondence.of_calls(direct, direct.recording.folder)
-    keeps_own = bench.correspondence.kept  # buffers, which the direct replay compares
+    keeps_own = bench.correspondence.kept  # unshared buffers, which the direct replay would compare
     if paired.reply.failure or (paired.is_one_to_one and not (paired.draws or keeps_own)):
         return as_it_is
     aligned = paired.replayed(direct.of, as_units=True)
-    # In one model, the first changed shape is the place to look.
+    # With one model on both sides, a changed shape is a fault unless the aligned replay passes.
     is_better = not aligned.failure if differ else _passes(aligned)
     return replace(as_it_is, layers=aligned, paired=paired) if is_better else as_it_is
 
 
 def _by_own_model(bench: Bench, direct: Examination) -> Insides | None:
-    """None if either model has no float64 form. An old release cannot be kept in float64."""
+    """Bring in the candidate's own model in float64. None if either model cannot run so, or torch is old."""
     candidate, reference = direct.candidate.description, direct.reference.description
     can_widen = reference.is_arbiter and reference.can_watch_ops and candidate.can_watch_ops
     if not can_widen or direct.header.quantized or not direct.candidate.is_the_jobs_model:
@@ -84,7 +84,7 @@ def _by_own_model(bench: Bench, direct: Examination) -> Insides | None:
     layers = direct if passes and is_covered else direct.by(widened)
     if layers.failure and not passes:
         return None
-    # A pass in which a tensor was too coarse to judge says nothing against a difference in float64.
+    # A direct pass outweighs a difference in float64 only if no tensor was too coarse to judge.
     is_sharp = passes and not any(
         is_wiped_out(i.observation, i.finding) for i in direct.judged if i.observation
     )

@@ -1,4 +1,4 @@
-"""Having one side find where the batch lies, for all that run it in parts."""
+"""Finding the batch dimension of each input and output, for the sides that run in micro-batches."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from .findings import Findings
 
 
 def share_batch_layout(bench: Bench) -> Findings:
-    """Once the sides have loaded. If the batch is not found, the job runs it whole, and cannot pass."""
+    """Give the layout to all sides, once loaded. If none is found, the batch runs whole and cannot pass."""
     job, candidate = bench.job, bench.candidate
     if job.micro_batches == job.reference.micro_batches == 1:
         return Findings()
@@ -46,7 +46,7 @@ def _found(bench: Bench) -> BatchLayout:
 
 
 def _searchers(bench: Bench) -> Iterator[Side]:
-    """The model that is split, in float64 if it can be. The candidate's own kernels are on trial."""
+    """The sides to search on, best first. Never the candidate, whose kernels may be wrong."""
     job = bench.job
     with contextlib.suppress(SetupError):
         if job.reference.model and job.micro_batches > 1:

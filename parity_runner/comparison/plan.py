@@ -27,7 +27,7 @@ from .checks import (
 from .findings import Findings
 from .step import Step
 
-Check = Callable[[Step], Iterable[Findings] | None]  # one that only measures or explains returns None
+Check = Callable[[Step], Iterable[Findings] | None]  # a check with no findings returns None
 Condition = Callable[[Step], bool]
 
 
@@ -46,7 +46,7 @@ def is_faultless(step: Step) -> bool:
 
 
 def is_shown(step: Step) -> bool:
-    """After one step has failed, the later ones are judged, and not explained."""
+    """Whether this step's faults are explained. They are not once an earlier step has failed."""
     return step.result.culprits.are_examined
 
 

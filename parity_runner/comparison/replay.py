@@ -15,7 +15,7 @@ from ..worker.protocol.schema import Tolerance
 
 @dataclass
 class Replay:
-    """Making one replays the recording."""
+    """A replay and the observations from it. The constructor has the reference run it."""
 
     candidate: Candidate
     reference: Side

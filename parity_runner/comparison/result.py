@@ -14,7 +14,7 @@ from .findings import Findings
 
 @dataclass
 class Drift:
-    """After one step."""
+    """The losses and the distances between weights after one step of free training."""
 
     reference_loss: float | None = None
     weight_distance: float | None = None
@@ -29,7 +29,7 @@ class Crash(NamedTuple):
 
 @dataclass
 class Result:
-    """It is filled in as the job goes, so a job that stops still has a report."""
+    """One step's findings. It is filled in as the job goes, so a job that stops still has a report."""
 
     step: int = 1
     judged: list[Judged] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Result:
     conclusion: str = ""  # a sentence to end the summary with
     departs: str | None = None
     batch_size: int | None = None
-    ops_on_cpu: list[str] = field(default_factory=list)  # that the backend itself sent there
+    ops_on_cpu: list[str] = field(default_factory=list)  # the ops that the backend itself ran on the CPU
     notes: list[str] = field(default_factory=list)
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Result:
             self.crash = self.crash or Crash(culprit, failure.error)
 
     def followed_by(self, later: "Result") -> "Result":
-        """With what was found in the rest of its step."""
+        """Merge in `later`, the findings on the rest of the same step, such as a watched loop's update."""
         return replace(
             self,
             judged=[*self.judged, *later.judged],

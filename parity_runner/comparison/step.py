@@ -21,7 +21,7 @@ from .result import Result
 
 
 class Step:
-    """Making one records the candidate's step, and has the reference replay it."""
+    """The constructor records the candidate's step, and has the reference replay it."""
 
     def __init__(
         self, bench: Bench, result: Result, reference_loaded: Loaded, free: FreeTraining | None
@@ -30,16 +30,17 @@ class Step:
         self.candidate, self.reference = bench.candidate, bench.reference
         self.reference_loaded = reference_loaded
         self.free_run, self.free_training = FreeRun(self.candidate, self.reference), free
-        self.direct = self._examined()  # the candidate's layers, by the reference as the job sets it up
+        self.direct = self._examined()  # replayed by the reference, just as the job sets it up
         result.error = failures.error_message(self.direct.failure, self.crash, self.job.reference.dtype)
         self.is_bad_input = failures.is_bad_input(self.direct.failure, self.crash)
-        # The same, by the reference's model in float64 if that is needed and can be had.
+        # Replayed by the reference's model in float64, if the reference is narrower. Else the same as
+        # `direct`.
         self.by_reference = self.direct if self.is_bad_input else self._with_arbiter()
         as_it_is = Insides(self.by_reference, self.by_reference)
         self.insides = as_it_is if self.crash else look_inside(bench, self.by_reference)
         self.layers = self.insides.layers  # the examination that judges the candidate's layers
-        self.examined = [self.layers]  # and then those of its whole program
-        self.of_formulas: Examination | None = None  # that shows where two implementations part
+        self.examined = [self.layers]  # followed by the replays of the whole program, as checks yield them
+        self.of_formulas: Examination | None = None  # the replay that shows where two formulas differ
         if self.layers is not self.by_reference:
             result.error = None  # the reference raised only on the other implementation's inner values
 
@@ -49,7 +50,7 @@ class Step:
 
     @property
     def judged(self) -> Sequence[Judged]:
-        """By the checks before this one."""
+        """The findings of the checks that have run so far."""
         return self.result.judged
 
     def take(self, found: Findings) -> None:
@@ -59,7 +60,7 @@ class Step:
         self.result.take(found)
 
     def finding(self, call: CallId, role: Role, name: str, phase: Phase, finding: Finding) -> Judged:
-        """One that rests on no compared tensor. It is exempt if its module is."""
+        """Place a finding that is not about a compared tensor. It is exempt if its module is."""
         return Judged.of_call(call, role, name, phase, finding, is_exempt(self.job.tolerance, call))
 
     def finding_of_weight(self, name: str, phase: Phase, finding: Finding) -> Judged:

@@ -20,7 +20,7 @@ class Steps:
         self._output_dir, self._scratch = output_dir, bench.scratch
 
     def run(self, room: RoomCheck, varies_all: bool) -> None:
-        """`varies_all` takes in the constants that the other side may rightly be unable to follow."""
+        """Compare each step. `varies_all` is as in `Correspondence.between`."""
         bench, history = self._bench, self._history
         self._enter(1)
         loaded = self._candidate.load(bench.reference, room, lambda: self._pair_up(varies_all))
@@ -48,7 +48,7 @@ class Steps:
         self._bench.scratch.mkdir()
 
     def _pair_up(self, varies_all: bool) -> None:
-        self._describe_sides()  # for the report, should pairing fail
+        self._describe_sides()  # already now, so that the report has them if pairing or loading fails
         self._bench.pair_up(varies_all)
 
     def _describe_sides(self) -> None:

@@ -16,7 +16,7 @@ _FEWER_DIGITS = "It keeps fewer digits of its operands or its result than it was
 
 
 def _noise(name: str, cause: str, detail: str, confirmed_by: Question) -> Explanation:
-    """An error that a nudge draws afresh is lost digits, however they were lost."""
+    """A row for lost precision: the error changes at random when the inputs are nudged, as noise does."""
     return Explanation(
         name,
         "precision_loss",
@@ -98,8 +98,8 @@ _LOST_DIGITS = (
     ),
     _noise("a noisy accumulator", "accumulator", _LONG_SUMS, Suspect.shrinks_in_short_sums),
     _noise("narrowed operands", "narrowing", _FEWER_DIGITS, lambda s: True),
-    # Cutting digits off always errs toward zero, so it lasts as a fault does. But it shows in the result's
-    # own digits, or spares operands that have none to lose.
+    # Truncation always errs toward zero, so a nudge leaves its error in place, as with a wrong formula. Two
+    # things tell them apart: the result fits a coarser grid, or operands with few digits come out right.
     Explanation(
         "digits cut off",
         "precision_loss",
@@ -177,7 +177,7 @@ def classify(suspect: Suspect) -> Finding:
 
 
 def explain_non_finite(seen: Observation, finding: Finding) -> Finding:
-    """`finding` is the mismatch that NaNs or infinities on one side are, unless they are explained."""
+    """Turn `finding`, a mismatch for one-sided NaNs, into lost precision if rounding each op repeats them."""
     suspect = Suspect(seen, 1.0)
     for each in BREAKDOWNS:
         if each.holds(suspect):

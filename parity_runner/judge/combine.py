@@ -23,10 +23,10 @@ class Judged:
     finding: Finding
     observation: Observation | None = None  # if it rests on a compared tensor
     exempt: bool = False
-    role: Role | None = None  # in place of its key's, for the checks that are not of one layer's tensor
+    role: Role | None = None  # overrides `key.role`, for findings that are not about a layer's tensor
     side: str = "candidate"
-    run: str | None = None  # of a result that is not the recorded run's
-    formula: OpAtFault | None = None  # that was held against finite differences
+    run: str | None = None  # the unobserved run that gave this result, if any
+    formula: OpAtFault | None = None  # the backward formula that was tested by finite differences
 
     @classmethod
     def of_call(
@@ -36,11 +36,12 @@ class Judged:
 
     @property
     def place(self) -> tuple[object, ...]:
-        """Tells it from all other findings of a run, even once its verdict has been revised."""
+        """An identity that is unique within a run, and survives a revision of the verdict."""
         return self.key, self.owner, self.role, self.side, self.run
 
     @property
     def counts(self) -> bool:
+        """Whether it bears on the run's verdict."""
         return not self.exempt and not self.finding.is_blind
 
     @property

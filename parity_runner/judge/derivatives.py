@@ -22,8 +22,8 @@ def assess_derivative(check: DerivativeCheck, dtype: str) -> Finding:
             "straight-through estimator, name the function or its module in derivatives_exempt."
         )
         return Finding("mismatch", "wrong_formula", detail, *figures)
-    # Only for a custom formula. In a whole module, a cast is seen directly, and torch's own float32
-    # constants would be taken for one.
+    # Only a custom formula is blamed for its dtype. In a whole module a cast is seen directly, and torch's
+    # own float32 constants would be mistaken for one.
     if check.formula.op and FORMATS[found.precision].unit > FORMATS[dtype].unit:
         detail = f"The formula is right, but it computes in {found.precision}."
         return Finding("precision_loss", "narrowing", detail, *figures)

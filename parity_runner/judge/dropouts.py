@@ -16,7 +16,10 @@ _NOT_STUCK = "It draws new random numbers in every call, and the reference alway
 def assess_dropouts(
     candidate: Sequence[Dropout], reference: Sequence[Dropout]
 ) -> tuple[CallId, Finding] | None:
-    """One side may drop in a layer of its own what the other drops inside a kernel, so the totals count."""
+    """Compare the sides' dropout by totals: one may do in a layer what the other does in a kernel.
+
+    Totals count, since one may do in a layer what the other does in a kernel.
+    """
     theirs, ours = (_by_place(side) for side in (candidate, reference))
     places = [place for place in {**theirs, **ours} if theirs[place] != ours[place]]
     kinds = [{m: {kind for name, kind in side if name == m} for m, _ in places} for side in (theirs, ours)]
@@ -41,7 +44,7 @@ def assess_dropouts(
 
 
 def assess_draws(candidate: Draws, reference: Draws) -> tuple[Key, Finding] | None:
-    """A side that draws the same numbers in each call, where the other draws new ones. Names may differ."""
+    """Find a side that repeats its random numbers in each call, where the other draws new ones."""
     for own, other, detail in ((candidate, reference, _STUCK), (reference, candidate, _NOT_STUCK)):
         only_fresh = {key.module for key in other.fresh} - {key.module for key in other.stuck}
         for key in own.stuck:
@@ -65,7 +68,7 @@ def _is_near(first: str, second: str) -> bool:
 
 
 def _by_place(dropouts: Sequence[Dropout]) -> Counter[tuple[str, str]]:
-    """By module and kind. Six digits of a rate count, as it may have been through float32."""
+    """Count the elements under dropout, by module and rate. Rates keep six digits, as float32 would."""
     found: Counter[tuple[str, str]] = Counter()
     for each in (each for each in dropouts if each.rate):
         found[each.module, f"{each.function} at a rate of {each.rate:.6g}"] += each.elements

@@ -33,27 +33,27 @@ class Observation:
     reference_shape: list[int] | None = None
     dtype: str | None = None
     reference_dtype: str | None = None
-    terms: int = 1  # in the longest sum that its call can hold
+    terms: int = 1  # an upper bound on the terms in any one sum of its call
     reduction: int = 1  # how many times smaller it is than its call's largest tensor
     is_opaque: bool = False  # its call ran as one program, with nothing anchored inside
     decisions_shared: bool = True  # the reference took the candidate's side of each near tie
     hides_draws: bool = False  # a kernel of its call drew random numbers that the reference could not take
-    weight_error: float | None = None  # if its call's weights are quantised: how far from the reference's
+    weight_error: float | None = None  # relative error of its call's weights, if they are quantised
     cast: Cast | None = None  # where its call brings in a narrower dtype than was asked for
-    distinct: int = 1  # values that it took, from equal inputs
-    spread: Limits = field(default_factory=dict)  # how far apart they were
+    distinct: int = 1  # how many different values it took in repeats on equal inputs
+    spread: Limits = field(default_factory=dict)  # how far apart those values were
     # By experiment, its results so far. None is the result of one that could not be done.
     experiments: dict[str, list[Figures | None]] = field(default_factory=dict)
 
     @property
     def statistics(self) -> Measurement:
-        """Only for one that has no `problem`."""
+        """`measured`, for an observation that has no `problem`."""
         assert self.measured is not None
         return self.measured
 
     @property
     def errors(self) -> Limits:
-        """As measured, but at least half the spread between repeats: one of those is wrong by that much."""
+        """The measured errors, but at least half the spread between repeats: one repeat is that wrong."""
         return {n: max(error, self.spread.get(n, 0.0) / 2) for n, error in self.statistics.errors.items()}
 
     @property
@@ -110,9 +110,9 @@ class Finding:
     error: float | None = None
     allowance: float | None = None
     smallest_visible_fault: float | None = None
-    precedent: CallId | None = None  # the call whose verdict it was given, with no inquiry of its own
+    precedent: CallId | None = None  # the earlier call whose verdict was copied, to save experiments
 
     @property
     def is_blind(self) -> bool:
-        """Nothing could be seen here, as against something seen and not understood."""
+        """Whether it is inconclusive because nothing could be seen, and not for unclear evidence."""
         return self.verdict == "inconclusive" and self.cause in ("unseen", DECLINED)

@@ -9,6 +9,7 @@ from .evidence import Finding, Limits, Observation
 def weighed(
     seen: Observation, limits: Limits, verdict: str, cause: str, detail: str | None = None
 ) -> Finding:
+    """A finding that quotes the statistic which is largest in relation to its limit."""
     errors = seen.errors
     statistic = max(errors, key=lambda name: errors[name] / limits[name])
     visible = _visible(seen, min(limits["rms"], limits["bias"]))
@@ -16,7 +17,10 @@ def weighed(
 
 
 def acquitted(seen: Observation, limits: Limits, cause: str, resolution: float | None = None) -> Finding:
-    """`resolution` is the smallest fault that the evidence would have shown, if less than the limits."""
+    """A pass, or `inconclusive` if the limits are too wide for any fault to show.
+
+    `resolution` is the smallest fault that the evidence would have shown, if that is less than the limits.
+    """
     verdict = "nondeterministic" if seen.distinct > 1 else "round_off"
     found = weighed(seen, limits, verdict, "summation_order" if seen.distinct > 1 else cause)
     if seen.statistics.identical and seen.distinct == 1:

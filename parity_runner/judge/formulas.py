@@ -46,10 +46,10 @@ def _means_the_same(counterpart: Counterpart, pairing: Pairing) -> bool:
         pairing.distance if key.role in (*GRADIENT_ROLES, INNER_GRADIENT) else pairing.forward_distance
     )
     if counterpart.is_derived and counterpart.error > in_results:
-        return False  # it may have taken on part of a later layer's work, however little
+        return False  # part of a later layer may have been folded into its weights
     if pairing.has_other_weights and key.role in ("input", "output"):  # it may be permuted or scaled
         return counterpart.error <= t.GROSS
-    # A later call undoes such a difference, as when a scale has moved from one layer to the next.
+    # A difference far above the results' is undone later, as when a scale has moved to the next layer.
     return counterpart.error <= max(t.GROSS, t.UNDONE * in_results)
 
 
@@ -62,7 +62,7 @@ def _gives_another_shape(call: CallId, pairing: Pairing) -> bool:
 
 
 def doubted(pairing: Pairing) -> list[Counterpart]:
-    """Those that differ far more than the results do. They mean something else, or else the fault fades."""
+    """The counterparts that differ far more than the results: another meaning, or a fault that fades."""
     forward = (each for each in pairing.counterparts if each.fits and each.key.role in ("input", "output"))
     return [
         each
@@ -85,7 +85,7 @@ def _errors_in(observations: Sequence[Observation]) -> dict[Key, float]:
 def behind_the_difference(
     pairing: Pairing, without: Sequence[Observation], with_all: Sequence[Observation]
 ) -> list[Counterpart]:
-    """The doubted counterparts that mean the same after all. The replays lack them, and have them.
+    """The doubted counterparts that do mean the same, from replays `without` and `with_all` of them anchored.
 
     Anchoring at a fault takes the error out of what follows. Anchoring at a tensor that means something else
     puts an error into the call that would have undone the difference.
@@ -109,7 +109,7 @@ def behind_the_difference(
 
 
 def first_other_shape(pairing: Pairing, observations: Sequence[Observation]) -> list[Counterpart]:
-    """A call that differs grossly, and got inputs of another shape, may only have inherited that."""
+    """Where shapes first differ, if the first grossly wrong call got inputs of another shape."""
     gross = (s for s in observations if s.phase == "forward" and s.measured and s.measured.rms > t.GROSS)
     first = next(gross, None)
     inputs = [
@@ -132,7 +132,7 @@ def first_other_shape(pairing: Pairing, observations: Sequence[Observation]) -> 
 
 
 def assess_kept_gradient(error: float, pairing: Pairing) -> Finding | None:
-    """Of a weight that each side keeps, where all else agrees."""
+    """Judge the gradient of a weight that each side keeps for itself, given that all else agrees."""
     if error <= t.UNDONE * max(pairing.distance, t.SAME_FORMULA):
         return None
     return Finding(
@@ -141,7 +141,7 @@ def assess_kept_gradient(error: float, pairing: Pairing) -> Finding | None:
 
 
 def without_zeros(gradients: Sequence[Observation]) -> list[Observation]:
-    """One formula may give exact zeros where another leaves float64's round-off, and no jitter shows that."""
+    """Drop gradients that are truly zero: one formula gives exact zeros, and another float64's round-off."""
     largest = max((s.measured.scales[0] for s in gradients if s.measured and s.measured.signal), default=0.0)
 
     def is_zero(found: Measurement | None) -> bool:
@@ -155,7 +155,10 @@ def without_zeros(gradients: Sequence[Observation]) -> list[Observation]:
 
 
 def assess_other_draw(draw: OtherDraw, pairing: Pairing) -> Finding:
-    """If the results agree on the same draw, nothing makes up for the other argument."""
+    """Judge a draw whose argument differs between the sides: a mismatch, if nothing makes up for it.
+
+    It is a mismatch if no later code makes up for that.
+    """
     detail = (
         f"It calls `{draw.key.op_family}` with {draw.theirs:.6g} as {draw.key.argument}, "
         f"and the reference with {draw.ours:.6g}."
@@ -166,7 +169,7 @@ def assess_other_draw(draw: OtherDraw, pairing: Pairing) -> Finding:
 
 
 def _keeps_another_share(pairing: Pairing) -> bool:
-    """Scaling can make up for a sampler's range, but not for a mask's rate. One side may invert its mask."""
+    """Whether the masks' rates differ, which no scaling makes up for. p and 1 - p count as the same rate."""
     masks = [each for each in pairing.other_draws if each.key.op_family == "bernoulli"]
     theirs, ours = (
         [round(abs(p - 0.5), 6) for p in rates]
@@ -176,7 +179,7 @@ def _keeps_another_share(pairing: Pairing) -> bool:
 
 
 def weigh_formulas(seen: Observation, scale: float) -> Finding:
-    """`seen` has the difference in float64, and the candidate's precision."""
+    """Judge the difference between two formulas in float64, by the round-off of the candidate's dtype."""
     s = Suspect(seen, scale)
     limits, conditioning = s.screen, 1.0
     if not seen.is_within(limits):

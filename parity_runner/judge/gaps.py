@@ -11,6 +11,7 @@ from .evidence import Finding, Observation
 
 
 def gap(phase: Phase, cause: str, detail: str) -> Judged:
+    """An `inconclusive` finding for something that could not be checked. `detail` becomes the summary."""
     return Judged.of_call(CallId(ROOT, 0), "gap", cause, phase, Finding("inconclusive", cause, detail))
 
 
@@ -33,7 +34,7 @@ def gaps_in(replayed: Replayed, observations: Sequence[Observation], backward: b
 
 
 def gaps_of_nans(nan: SharedNan, start: str) -> list[Judged]:
-    """`start` is a sentence on where they begin."""
+    """A gap if NaNs on both sides fill most outputs or gradients. `start` says where they begin."""
     shares: Sequence[tuple[Phase, str, float]] = (
         ("forward", "outputs", nan.share_of_outputs),
         ("backward", "gradients", nan.share_of_gradients),

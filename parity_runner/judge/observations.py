@@ -21,7 +21,7 @@ def scope_of(key: Key, owner: CallId) -> CallId:
 
 
 def of_stray(row: TensorRow, precision: Precision) -> Observation:
-    """A result of an unobserved run, in which nothing was anchored."""
+    """The observation for a result of an unobserved run, in which nothing was anchored."""
     return replace(_of_row(row, precision), is_opaque=True, decisions_shared=False)
 
 
@@ -52,7 +52,7 @@ class ReplayEvidence:
         self._autocast = {
             call: each.used_autocast for call, each in self._calls.items() if each.used_autocast
         }
-        if not replayed.header.saw_ops:  # only the reference could then see a layer turn it on
+        if not replayed.header.saw_ops:  # then only the reference saw the model turn autocast on
             self._autocast.update(replayed.own_autocast)
         self._autocast_dtypes = set(self._autocast.values())
         given = [
@@ -68,7 +68,9 @@ class ReplayEvidence:
         self.observations = [self._observation(row) for row in replayed.rows]
 
     def _precision(self, call: CallRecord, phase: Phase, heeds_autocast: bool = True) -> Precision:
-        """Under `as_built`, a call is asked for the narrowest dtype among its weights and its boundaries.
+        """The precision asked of a call. Under `as_built`, that of its narrowest weight, input or output.
+
+        Under `as_built`, the narrowest among its weights, inputs and outputs.
 
         The model's own autocast covers the calls under it, and those that are handed its results.
         """
@@ -82,7 +84,7 @@ class ReplayEvidence:
         return precision_of(setup, call, phase, self._header.saw_ops)
 
     def _observation(self, row: TensorRow) -> Observation:
-        if row.key.is_result:  # any call may have made it, but a gradient has been judged up to its hooks
+        if row.key.is_result:  # any call may have made an output; only hooks can change a .grad
             call = CallRecord(row.owner, hides_ops=True)
             plain = Precision.of(nominal(self._candidate.setup.dtype, [row.dtype or ""]))
             seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
@@ -116,7 +118,7 @@ class ReplayEvidence:
         )
 
     def _has_parts(self, module: str) -> bool:
-        """Whether it ran as one program, though it holds other modules."""
+        """Whether the module ran as one program, though it holds other modules."""
         return (module in self._header.units or module in self._unwatched) and (
             module == ROOT or any(is_inside(inner, module) for inner in self._candidate.modules)
         )
@@ -131,7 +133,7 @@ class ReplayEvidence:
 
 
 def _with_dtypes_of_rows(replayed: Replayed) -> dict[CallId, CallRecord]:
-    """Autograd adds gradients up outside any op of their owner's, so its ops do not show all its dtypes."""
+    """The calls, with their tensors' dtypes added: autograd sums gradients outside any op of the call's."""
     made: dict[CallId, list[str]] = defaultdict(list)
     for row in replayed.rows:
         if not row.key.is_result:

@@ -48,12 +48,12 @@ class Rule(NamedTuple):
 
     @property
     def between_runs(self) -> "Rule":
-        """Fixed tolerances are for the two sides' differences, and only `bitwise` forbids a run to vary."""
+        """The rule for two runs of one side. Fixed tolerances do not apply there, but `bitwise` does."""
         return self if self.policy == "bitwise" else self._replace(policy="calibrated")
 
     @property
     def between_formulas(self) -> "Rule":
-        """No explanation of a kernel's error applies where both sides compute in float64."""
+        """The rule for two formulas in float64, where no kernel's round-off can be the excuse."""
         return self._replace(policy=_FORMULAS) if self.policy == "calibrated" else self
 
     @property

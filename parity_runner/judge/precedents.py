@@ -1,4 +1,4 @@
-"""One inquiry for one fault, however many calls show it.
+"""Copying a fault's verdict to later calls that show the same fault, to save their experiments.
 
 Only a conviction is carried over. A tensor passes on its own evidence, or not at all.
 """
@@ -20,7 +20,7 @@ class Case:
 
     @property
     def kind(self) -> Hashable:
-        """All that the judge knows of it before any experiment, but for its error and its sizes."""
+        """What two cases must have in common, besides their errors and sizes, to share a verdict."""
         seen = self.seen
         circumstances = seen.is_opaque, seen.decisions_shared, seen.hides_draws, seen.weight_error
         return (
@@ -53,7 +53,11 @@ class Precedents:
 
 
 def _covers(earlier: Observation, finding: Finding, seen: Observation) -> bool:
-    """A longer sum has excuses that the earlier one lacked. And no fault hides behind a `mismatch`."""
+    """Whether `earlier`'s verdict can be copied to `seen`.
+
+    Not if `seen` has longer sums, which might excuse it. It must be the same tensor of its call, or be in a
+    module that is a `mismatch` anyway.
+    """
     is_its_counterpart = (seen.key.role, seen.key.name) == (earlier.key.role, earlier.key.name)
     is_already_wrong = seen.owner.module == earlier.owner.module and finding.verdict == "mismatch"
     return (

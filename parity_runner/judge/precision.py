@@ -29,7 +29,7 @@ def precision_of(setup: Setup, call: CallRecord, phase: Phase, saw_ops: bool) ->
 
 
 def _autocast_dtype(asked: str, dtypes: Collection[str] | None) -> str | None:
-    """A kernel may keep more digits than autocast asks for: cuDNN's RNNs always take float16.
+    """The dtype that autocast gave a call, if any. It may be finer than asked: cuDNN's RNNs take float16.
 
     Where its ops went unseen, and so `dtypes` is None, any call may have been cast.
     """

@@ -10,11 +10,11 @@ from ..worker.protocol.schema import Tolerance
 from .combine import Judged, observations_in
 from .policy import by_threshold, is_exempt, matches, rule_for
 
-_STATE = ("buffer", "parameter", "input")  # which the plain runs do not compare
+_STATE = ("buffer", "parameter", "input")  # roles that the end-to-end runs do not compare
 
 
 def with_variation(judged: Sequence[Judged], distinct: Sequence[Distinct]) -> list[Judged]:
-    """Give parameter gradients the counts of the plain runs, which take in all variation before them.
+    """Add to each parameter's gradient how many values it took in the unobserved repeats.
 
     Where no module was seen to vary on equal inputs, the results that did vary are `nondeterministic`.
     """
@@ -24,7 +24,7 @@ def with_variation(judged: Sequence[Judged], distinct: Sequence[Distinct]) -> li
     def revised(item: Judged) -> Judged:
         seen = item.observation
         if seen and seen.key.role == "param_grad":
-            name = seen.key.differentiated.name  # within its module, unless that only borrows it
+            name = seen.key.differentiated.name  # relative to its module, unless the weight is another's
             values = max(seen.distinct, counts.get(f"{seen.key.module}.{name}", 1), counts.get(name, 1))
             seen = replace(seen, distinct=values)
         varies = (seen and seen.distinct > 1) or (not counts and item.role == "end_to_end")
@@ -39,7 +39,7 @@ def with_variation(judged: Sequence[Judged], distinct: Sequence[Distinct]) -> li
 def by_absolute_policy(
     judged: Sequence[Judged], rows: Sequence[EndToEndRow], tolerance: Tolerance
 ) -> tuple[list[Judged], dict[Judged, Judged | None]]:
-    """The plain runs decide, and the layers only say where the difference starts.
+    """Under policy=absolute, the end-to-end differences decide, and layers only show where they start.
 
     Returns the findings on those runs, and the earlier ones that they excuse.
     """

@@ -27,7 +27,7 @@ def observation_of(row: UpdateRow) -> Observation:
 
 
 def assess_update(row: UpdateRow, rule: Rule, pairs: Sequence[tuple[float, float]], draws: bool) -> Finding:
-    """A fixed tolerance is for the stored values, as a test of the weights would have it."""
+    """Judge one tensor of an update. A fixed tolerance applies to the new value, and not to its change."""
     found = (
         _calibrated(row, rule.scale)
         if rule.policy == "calibrated"
@@ -66,12 +66,12 @@ def _calibrated(row: UpdateRow, scale: float) -> Finding:
 
 
 def share_lost(rows: Sequence[UpdateRow]) -> float:
-    """Of all the elements that should move."""
+    """The share of the elements that should have moved and did not."""
     return sum(row.lost for row in rows) / max(sum(row.moving for row in rows), 1)
 
 
 def swallowing(rows: Sequence[UpdateRow]) -> list[UpdateRow]:
-    """The weights to blame, if a narrow dtype loses most of the whole update. float32 loses what it must."""
+    """The weights to blame, if a dtype narrower than float32 loses most of the whole update."""
     narrow = [row if Precision.of(row.dtype).is_narrow else replace(row, lost=0) for row in rows]
     return (
         [row for row in narrow if share_lost([row]) > t.SWALLOWED] if share_lost(narrow) > t.SWALLOWED else []

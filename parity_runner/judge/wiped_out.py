@@ -1,4 +1,4 @@
-"""A tensor in which honest rounding leaves nothing of the true values. Its formula is unfit for its dtype."""
+"""Judging a tensor whose true values are drowned by correct rounding: its formula is unfit for its dtype."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from .experiments import FLIPS
 
 
 def is_wiped_out(seen: Observation, finding: Finding) -> bool:
-    """As against one whose true values are zero, or whose error comes from a flipped decision."""
+    """Whether round-off drowns the tensor. Not if its true values are zero, or a flipped decision is why."""
     found, is_rounding = seen.measured, finding.is_blind or finding.cause == "rounding"
     if not (is_rounding and found and seen.phase == "forward") or seen.key.is_result or seen.tries(FLIPS):
         return False
@@ -19,7 +19,7 @@ def is_wiped_out(seen: Observation, finding: Finding) -> bool:
 
 
 def suddenly_lost(errors: Sequence[InheritedError]) -> Iterator[InheritedError]:
-    """Tensors whose own call is exact enough, and which the rounding of what it was given wipes out."""
+    """The tensors whose unanchored error jumps far above all before it, as rounded inputs wipe them out."""
     earlier = 0.0
     for each in (each for each in errors if each.signal > t.HAS_TRUE_VALUES):
         if each.rms > max(t.BLIND, t.SUDDEN * earlier):
@@ -43,7 +43,7 @@ def assess_inherited(lost: InheritedError, effect: float) -> Finding | None:
 
 
 def assess_effect(seen: Observation, finding: Finding, effect: float) -> Finding:
-    """`effect` is how far that tensor moves the model's outputs, with the round-off that it inherited."""
+    """Make the finding a fault if `effect`, how far its error moves the model's outputs, is large."""
     if effect <= max(t.MARGIN * screen(seen)["rms"], t.MATTERS):
         return finding
     detail = (

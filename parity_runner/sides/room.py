@@ -21,7 +21,7 @@ from .sides import Sides, interpreters_of
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _BYTES = {"float64": 8, "float32": 4}  # and at least 2 for any other
-_ADVISED_SHARE = 0.8  # of what is free
+_ADVISED_SHARE = 0.8  # the share of the free room that an advised job may take
 _COPIES_IN_FREE_TRAINING = 4  # the reference, the free one and its twins
 
 
@@ -75,14 +75,14 @@ def refuse_what_cannot_finish(job: Job, size: Size, room: Room) -> None:
 
 class RoomCheck:
     def __init__(self, job: Job, sides: Sides, scratch: Path) -> None:
-        """Before the sides take any memory."""
+        """Measure the free room, so call this before the sides take any memory."""
         self._job, self._sides, self._room, self._has_rehearsed = job, sides, Room.here(scratch), False
 
     def check(self, size: Size) -> None:
         refuse_what_cannot_finish(self._job, size, self._room)
 
     def rehearse(self) -> None:
-        """It costs a process and a few seconds, so only a job that may be too large has one."""
+        """Estimate the job's size on the meta device, once, and check it. That costs a few seconds."""
         size, self._has_rehearsed = None if self._has_rehearsed else self._sides.rehearse(), True
         if size:
             self.check(size)
@@ -98,7 +98,7 @@ def _pages(job: Job) -> bool:
 
 
 def _held(side: Setup, job: Job, size: Size, pages: bool) -> _Held:
-    """The saved activations go as the gradients come, so only the larger of the two counts."""
+    """The bytes that a side holds. Activations are freed as gradients arrive, so only the larger counts."""
     if side.device != "cpu":
         return _Held(0, 0)
     width, paged = _BYTES.get(side.dtype, 2), size.paged * pages
@@ -121,7 +121,7 @@ def _trace_bytes(job: Job, size: Size) -> float:
 
 
 def _what_would_fit(job: Job, size: Size, room: Room) -> Iterator[str]:
-    """Advice allows for what the estimates leave out: as many activations again."""
+    """Yield changes that would make the job fit. The estimates are low, so activations count twice."""
 
     def fits(job: Job, size: Size) -> bool:
         likely = replace(size, activations=size.activations * 2, saved=size.saved * 2)

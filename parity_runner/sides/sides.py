@@ -53,7 +53,7 @@ def implementations_differ(job: Job) -> bool:
 
 
 def arbiter_for(setup: Setup) -> Setup:
-    """The same release and code, computing as exactly as it can."""
+    """The float64 set-up with the same torch release and imports, on the CPU if the device lacks float64."""
     has_float64 = setup.device.split(":")[0] in ("cpu", "cuda")
     device = setup.device if has_float64 else "cpu"
     return Setup(
@@ -68,7 +68,10 @@ def arbiter_for(setup: Setup) -> Setup:
 
 
 class Side:
-    """A worker that an experiment kills, or whose device it breaks, is replaced when it is next needed."""
+    """One model in one worker. If an experiment kills the worker, the next request starts a new one.
+
+    If an experiment kills the worker, a new one takes over at the next request.
+    """
 
     def __init__(
         self,
@@ -84,18 +87,18 @@ class Side:
         self.role, self.setup, self._worker = role, setup, new_worker()
         self._new_worker, self._is_replaceable = new_worker, is_replaceable
         self._opened: Callable[[], Description] = functools.cache(self._worker.send(opening))
-        self._catch_up: list[Request[Any]] = [opening]  # for a replacement
+        self._catch_up: list[Request[Any]] = [opening]  # the requests to repeat on a new worker
         self._awaits_replacement, self._first_worker = False, self._worker
-        # What it is to load the workload with.
+        # Set these before `start_loading`.
         self.partners = Partners()
         self.optimizer: OptimizerChoice | None = None
 
     def builds_a_large_model(self) -> bool:
-        """Known early in its build. Only to be asked before `description`."""
+        """Whether the model is large, which is known early in its build. Ask before reading `description`."""
         return bool(self._worker.wait_for(IS_LARGE))
 
     def postpone(self) -> None:
-        """End its build. A new worker starts over when the side is next needed."""
+        """Stop building the model, to free memory. A new worker starts over when the side is next needed."""
 
         def open_anew() -> Description:
             self._worker = self._first_worker = self._new_worker()
@@ -126,7 +129,7 @@ class Side:
         return self._worker
 
     def keep(self, request: Request[None]) -> None:
-        """Ask it now, and of any worker that replaces this one."""
+        """Send a request now, and again to any worker that replaces this one."""
         self._catch_up.append(request)
         self.ask(request)
 
@@ -136,7 +139,7 @@ class Side:
         return self.worker.send(request)
 
     def go_on(self, trace: Path, follows: Recorded | None = None, prepares_from: Path | None = None) -> None:
-        """To the step that is recorded in `trace`. `GoOn` explains the others."""
+        """Advance to the step whose trace is in `trace`. `GoOn` explains the other arguments."""
         self._catch_up = [
             replace(each, trace=str(trace)) if isinstance(each, Load) else each for each in self._catch_up
         ]
@@ -198,7 +201,7 @@ class Sides:
         )
 
     def rehearse(self) -> Size | None:
-        """The job's size, where a new process can find it without building the model in earnest."""
+        """The job's size, from a run on the meta device in a new process. None if that cannot be done."""
         job = self._job
         if self._live:
             return None
@@ -216,7 +219,7 @@ class Sides:
 
 
 def script_runner(role: str, job: Job, setup: Setup, model: Model, scratch: Path) -> RunsScript:
-    """In a new process with that side's Python, even if the side runs in ours."""
+    """A function that runs reproducers in a new process with this set-up's Python."""
 
     def run(script: Path, may_hang: bool) -> ScriptEnd:
         timeout = min(job.timeout, _LONGEST_HANG_S if may_hang else math.inf)

@@ -34,7 +34,7 @@ def _answers(probe: p.Probe[Reply]) -> Callable[[Answer[Reply]], None]:
 
 
 def _attempts(probe: p.Probe[Reply | None]) -> Callable[[Answer[Reply]], None]:
-    """For one that the model may refuse."""
+    """Register an answer that gives None if the model raises."""
 
     def register(answer: Answer[Reply]) -> None:
         def attempted(session: Session, request: RunProbe[Any]) -> Reply | None:

@@ -225,7 +225,7 @@ def _count_moves(session: Session, request: m.CountMoves) -> int | None:
 
 @_answers(m.RunAhead)
 def _run_ahead(session: Session, request: m.RunAhead) -> bool:
-    if session.placed.pager.is_in_use:  # it keeps no gradient, and there is none yet to compare one with
+    if session.placed.pager.is_in_use:  # a paged model drops gradients, with none yet to compare
         return False
     run = FreeRun(session.stepper(), request.setting)
     session.free_run = run if run.found_all and not run.failure else None

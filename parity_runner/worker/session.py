@@ -43,7 +43,7 @@ _MOST_WARNINGS = 20
 
 
 class FinishedReplay(NamedTuple):
-    stepper: Stepper  # under the conditions that it needed
+    stepper: Stepper  # set up as the replay finally ran, with or without widening
     recording: Recording
     calls: CallLog
     custom_uses: list[Use]
@@ -59,7 +59,7 @@ class Session:
         self.forget_passes()
 
     def forget_passes(self) -> None:
-        # These only save time. What they lack is made again.
+        # These are caches. Whatever they lack is computed again.
         self.call_logs: CallLogs = {}
         self.own_recordings: dict[str, Recording] = {}
         self.free_run: FreeRun | None = None
@@ -78,7 +78,7 @@ class Session:
                 self.warnings()
 
     def with_weights_at_hand(self, work: Callable[[], Reply]) -> Reply:
-        """Do the work, and again if it met a paged weight while that was away."""
+        """Do the work, and repeat it if code read a paged weight while that was not in memory."""
         if not (self._is_open and self.placed.pager.is_in_use):
             return work()
         while True:
@@ -150,14 +150,17 @@ class Session:
         return Stepper(self.placed, self.journal, input_gradients)
 
     def following(self, recorded: Recorded) -> Stepper:
-        """As a reference to that recording, and as wide as this side's dtype."""
+        """A stepper to act as that recording's reference. In float64 it widens the model's own casts.
+
+        On a float64 side it widens the model's casts.
+        """
         widens = self.placed.setup.dtype == "float64"
         return replace(
             self.stepper(recorded.input_gradients), widens=widens, followed=Recording(recorded.folder)
         )
 
     def own_call(self, recorded: Recorded, call: CallId) -> SingleCall:
-        """As the candidate: a call of one of its own recordings."""
+        """On the candidate: set up one call of its own recording, to be run again alone."""
         folder, stepper = recorded.folder, self.stepper(recorded.input_gradients)
         if folder not in self.own_recordings:
             self.own_recordings[folder] = Recording(folder)
@@ -172,7 +175,7 @@ class Session:
         return SingleCall(stepper, recording, calls, calls.repeatable(call), recording.header.units)
 
     def replayed_call(self, recorded: Recorded, call: CallId) -> SingleCall:
-        """As the reference: a call of another side's recording."""
+        """On the reference: set up one call of another side's recording, to be run again alone."""
         replay = self.finished_replay(recorded)
         return SingleCall(replay.stepper, replay.recording, replay.calls, replay.calls.repeatable(call))
 
@@ -182,7 +185,7 @@ class Session:
         return self._replays[recorded]
 
     def replay(self, request: ReplayStep) -> Replayed:
-        """As the reference: compare each tensor of a recording, going on from the recorded values."""
+        """On the reference: compare each tensor of a recording, and go on from the recorded values."""
         recording, self.free_run = Recording(request.recording.folder), None
         if self._source is None:  # the caller's own process is left as it is
             memory.suit_allocator_to(recording.size)

@@ -81,12 +81,12 @@ class StepCheck:
         self._job = self._job_with({})
         self.findings = StepFindings(model, step, self._job.tolerance)
         self.path = GradientPath(tape, model, self.findings, self._of_edits)
-        self._worst: Result | None = None  # of the programs
+        self._worst: Result | None = None  # the worst result among this step's programs
         self._batches = 0
         self._forward_only: Counter[Any] = Counter()
         self._notes: list[str] = []
         self._deferred: list[Callable[[], None]] | None = None
-        self.has_non_finite = False  # but for an overflow that a scaler is there to catch
+        self.has_non_finite = False  # not set by an overflow that GradScaler is there to catch
         self.is_chosen = self.has_moved_weights = False
 
     @property
@@ -106,7 +106,7 @@ class StepCheck:
         return self._deferred is not None
 
     def defer(self) -> None:
-        """Its programs wait until its update shows that they are worth their time."""
+        """Queue the checks of this step's programs until `catch_up`, as they may not be worth their time."""
         self._deferred = []
 
     def catch_up(self) -> None:
@@ -121,14 +121,14 @@ class StepCheck:
             self._deferred.append(functools.partial(check, *args))
 
     def _job_with(self, setup: dict[str, Any]) -> Job:
-        """With torch's switches as the loop has them."""
+        """The job for these set-up keys. It leaves torch's switches as the loop has them."""
         options = {**self._keys, "determinism": "stock", **setup}
         return job_from(options, type(self._model).__name__, has_reference_model=False)
 
     def of_backward(
         self, seen: BackwardPass, taken_out: Sequence[Entry], is_finite: bool, scale: float
     ) -> None:
-        """`taken_out` are calls whose results the loop made numbers or arrays of."""
+        """Check one backward pass. `taken_out` are calls whose results the loop made numbers or arrays of."""
         spoilt = (
             None
             if is_finite
@@ -147,7 +147,8 @@ class StepCheck:
         for obstacle in seen.obstacles if seen.is_thorough else ():
             self.findings.gap(obstacle)
         self._of_forward_only([*seen.excerpt.left_out, *taken_out], is_finite)
-        # Where code between two calls is missing, the second would take the first one's NaN for the batch's.
+        # If code between two calls was not recorded, check each call that gave a NaN alone. Otherwise the
+        # second would blame the first one's NaN on the batch.
         for call in (
             filter(has_spoilt_outputs, seen.excerpt.included) if seen.obstacles and not is_finite else ()
         ):
@@ -177,7 +178,7 @@ class StepCheck:
             self.has_non_finite = True
 
     def _of_forward_only(self, calls: Sequence[Entry], is_finite: bool = True) -> None:
-        """Those that no gradient passes through, such as a teacher's or a target net's."""
+        """Check a sample of the calls that no gradient passes through, such as a teacher's."""
         by_callee: dict[Any, list[Entry]] = defaultdict(list)
         for call in dict.fromkeys(calls):
             by_callee[call.callee] += [call] if call.is_thorough and not call.is_checked else []
@@ -210,7 +211,7 @@ class StepCheck:
         self._in_time(self._of_forward_pass, excerpt)
 
     def of_dropped(self, call: Entry) -> None:
-        """One with a NaN or an infinity, which the loop noticed, and ran no backward pass for."""
+        """Check a call whose NaN or infinity made the loop skip the backward pass."""
         self._of_forward_pass(Excerpt.of_call(self._model, call), is_finite=False)
         self.has_non_finite = True
 
@@ -218,7 +219,10 @@ class StepCheck:
         return next((name for name, p in self._model.named_parameters() if not are_finite([p])), None)
 
     def _take(self, job: Job, result: Result, wins_ties: bool) -> None:
-        """The loop ran this program. If its copy does not, that is no fault of the loop's."""
+        """Keep the worst result so far. A crash is only a gap, since the loop itself ran this program.
+
+        A crash is only a gap: the loop itself ran this program.
+        """
         if result.crash or (result.error and not result.has_fault):
             error = result.crash.error if result.crash else result.error
             self.findings.gap(
@@ -234,7 +238,10 @@ class StepCheck:
         gradients: Mapping[torch.Tensor, torch.Tensor],
         leaves: Sequence[torch.Tensor],
     ) -> tuple[Job, Result]:
-        """`seeds` start its backward pass, and `gradients` are what that gave in the loop."""
+        """Compare a part of the tape. `seeds` start its backward pass; `gradients` are the loop's own.
+
+        `seeds` start its backward pass, and `gradients` are the loop's own.
+        """
         with self._leaving_no_mark(), excerpt.as_it_began(leaves):
             assembly = Assembly(excerpt)
             program = assembly.program
@@ -290,7 +297,7 @@ class StepCheck:
 
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
-        """Nor on the other ranks, which would never join a copy's collective, or take it for their own."""
+        """Keep the caller's state as it is, and forbid collectives, which other ranks would never join."""
 
         def refuse(*args: Any, **kwargs: Any) -> None:
             raise RuntimeError("It talks to other ranks, and each rank checks for itself.")

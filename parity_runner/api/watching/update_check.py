@@ -27,7 +27,7 @@ def check_update(
     modules: list[str],
     folder: Path | None,
 ) -> bool:
-    """Returns whether it should have moved any weight. `folder` gets a reproducer."""
+    """Judge the update, and return whether it should have moved any weight. `folder` gets a reproducer."""
     labels = [findings.name_of(weight) for weight in weights_of(optimizer)]
 
     def trainer(of: Any) -> Trainer:

@@ -1,1 +1,1 @@
-"""The checks of a comparison. Each returns what it found, and changes nothing else."""
+"""The checks of a comparison. Each takes a `Step` and yields `Findings`; `plan.py` has their order."""

@@ -44,6 +44,7 @@ def _gaps(replays: Sequence[Examination], backward: bool) -> Findings:
 
 
 def _compared_with_themselves(replay: Examination) -> list[str]:
+    """The ops with no float64 form, for which both sides ran the very same float32 kernel."""
     theirs, ours = replay.candidate.description, replay.reference.description
     is_same_place = all(
         getattr(theirs.setup, key) == getattr(ours.setup, key) for key in ("device", "python", "env")

@@ -1,4 +1,4 @@
-"""A look at the kernels that users get, where deterministic algorithms have torch run others.
+"""Checking the kernels that users normally get, where `deterministic_algorithms` has replaced them.
 
 Off the CPU it swaps some kernels for decompositions, so a fault in one of those would never show.
 """
@@ -20,13 +20,13 @@ _SWAPPED = "calls_with_other_ops"  # its label in a saved trace
 
 
 def check_default_kernels(step: Step) -> Iterator[Findings]:
-    """Results that only vary are left out, as the job itself repeats."""
+    """Record the step again with the usual kernels. Mere run-to-run variation is expected, and ignored."""
     swapped = _swapped_calls(step.layers)
     if not swapped:
         return
     names = some_names(list(dict.fromkeys(module_name(call) or "the model" for call in swapped)))
     opening = f"Deterministic algorithms replace the usual kernels in {names}"
-    # Any other policy holds the job's own set-up to its limit, and not one that nobody asked for.
+    # A fixed tolerance was chosen for the job's own set-up, so it is not applied to other kernels.
     swapped = [c for c in swapped if rule_for(step.job.tolerance, module_name(c)).policy == "calibrated"]
     if not swapped:
         yield Findings(lead_note=f"{opening}. To check those too, set determinism=stock.")
@@ -49,6 +49,7 @@ def check_default_kernels(step: Step) -> Iterator[Findings]:
 
 
 def _swapped_calls(layers: Examination) -> list[CallId]:
+    """The calls that run other ops once deterministic algorithms are switched off."""
     candidate = layers.candidate
     is_swapping = (
         candidate.description.environment.get("deterministic_algorithms") and candidate.job.device != "cpu"
@@ -58,6 +59,6 @@ def _swapped_calls(layers: Examination) -> list[CallId]:
         return []
     if candidate.can_run:
         found = candidate.ask(probes.CALLS_WITH_USUAL_KERNELS.of(layers.recording))
-        # If one of those kernels killed the worker, only a recording can say which.
+        # No answer means that a usual kernel killed the worker. Check all calls, to find which.
         candidate.answers[_SWAPPED] = list(layers.calls) if found is None else found
     return [CallId(*call) for call in candidate.answers.get(_SWAPPED, ())]

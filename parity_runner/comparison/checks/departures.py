@@ -16,7 +16,7 @@ def ask_who_departs(step: Step) -> None:
 
 
 def _who_departs(step: Step, culprit: Judged) -> str | None:
-    """Which side is at odds with its own float64, or with finite differences."""
+    """The side that disagrees with its own float64 or with finite differences, or "both" or "neither"."""
     decisive = step.examined[-1]
     if culprit.role == "state":
         return "neither"
@@ -27,7 +27,7 @@ def _who_departs(step: Step, culprit: Judged) -> str | None:
     is_same_code = not step.bench.insides_may_differ and not step.result.releases_differ
     if culprit.role == "derivative":
         return "both" if is_same_code else "reference"
-    if culprit.run or culprit.role == "masks":  # it is at odds with itself
+    if culprit.run or culprit.role == "masks":  # the candidate disagrees with its own other runs
         return "candidate"
     if is_same_code:
         return "candidate" if decisive.reference.description.is_arbiter else None
@@ -39,7 +39,7 @@ def _who_departs(step: Step, culprit: Judged) -> str | None:
 
 
 def _whose_formula_is_wrong(step: Step, examined: Examination, culprit: Judged) -> str:
-    """Of two that differ. Only a backward formula can be wrong by itself."""
+    """When two formulas differ, test each by finite differences. Only a backward one can fail that."""
     if culprit.phase == "forward" or culprit.key.is_result:
         return "neither"
     sides = (

@@ -23,7 +23,7 @@ _RECOMPUTED = "then gives other values. A checkpointed function must compute the
 
 
 def judge_dropout_rates(step: Step, earlier: Sequence[Judged]) -> list[Judged]:
-    """Where dropout was on, a draw that could not be shared may be one that a side lacks."""
+    """Compare the sides' dropout rates, if dropout was switched off or a draw could not be shared."""
     direct, runs, theirs = step.by_reference, step.candidate.runs, step.candidate.runs.dropouts
     if trace.DROPOUTS in runs.stages and theirs is None:
         return [gap("forward", "unshared_draw", _UNLISTED.format("candidate"))]
@@ -39,13 +39,13 @@ def judge_dropout_rates(step: Step, earlier: Sequence[Judged]) -> list[Judged]:
         return []
     call, finding = found
     made_by_both = set(direct.calls).difference(direct.reply.only_recorded)
-    while call.module and call not in made_by_both:  # its caller decides whether it runs
+    while call.module and call not in made_by_both:  # blame a caller that both sides have
         call = CallId(module_of(call.module), 0)
     return [step.finding(call, "draw", "dropout", "forward", finding)]
 
 
 def check_draws(step: Step) -> Iterator[Findings]:
-    """With one model on both sides, only the candidate's device could make a draw stick."""
+    """Find a side that draws the same random numbers in every call, where the other draws new ones."""
     direct, theirs = step.by_reference, step.candidate.runs.draws
     if theirs is None or not (step.bench.correspondence.is_of_two_builds or theirs.stuck):
         return
@@ -59,6 +59,7 @@ def check_draws(step: Step) -> Iterator[Findings]:
 
 
 def judge_masks(step: Step) -> Findings:
+    """Report the candidate's own checks of its randomness: dropout's strength, checkpoints and masks."""
     runs = step.candidate.runs
     found, masks = Findings(shown_in=step.layers), runs.masks
     for stage in _UNTRIED.keys() & runs.failures.keys():

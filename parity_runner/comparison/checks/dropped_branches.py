@@ -8,7 +8,7 @@ from ..step import Step
 
 
 def check_dropped_branches(step: Step) -> Iterator[Findings]:
-    """Record the step again with every branch kept, and judge the blind tensors by that."""
+    """Record the step again with every branch kept, and judge the unseen gradients from that."""
     blind = {i.key: i for i in step.judged if i.finding.is_blind and i.role is None and i.phase == "backward"}
     if not (blind and step.layers.header.drops_branch):
         return

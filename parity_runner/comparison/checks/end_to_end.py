@@ -1,4 +1,4 @@
-"""How far apart the two sides end when nothing holds them together."""
+"""How far apart the two sides' results are when each runs on its own, with no anchoring."""
 
 from collections.abc import Iterator
 

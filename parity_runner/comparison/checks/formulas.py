@@ -31,14 +31,14 @@ _TRY_EVAL = "The formulas were compared only up to the first draw that could not
 
 
 def check_formulas(step: Step) -> Iterator[Findings]:
-    """A difference counts unless the sides' weights or their dropout leave it in doubt what that means."""
+    """Report where the formulas differ. If unrelated weights or dropout may be why, it is inconclusive."""
     formulas, doubt = _compared(step), step.bench.correspondence.doubt
     step.of_formulas = formulas.shown_in
     dropouts = (
         [] if step.crash or step.result.error else judge_dropout_rates(step, [*step.judged, *formulas.judged])
     )
     doubts = [gap("forward", "other_weights", doubt)] if doubt else []
-    if step.candidate.runs.dropouts is not None:  # one side's may have stayed on
+    if step.candidate.runs.dropouts is not None:  # dropout may have stayed on for one side
         doubts += [item for item in dropouts if item.finding.verdict == "inconclusive"]
     differences = (
         [] if step.insides.is_judged_by_own_model else [item for item in step.judged if item.is_fault]
@@ -95,6 +95,7 @@ def _kept_gradients(step: Step, pairing: Pairing) -> list[Judged]:
 
 
 def _replay_of_widened(direct: Examination, widened: Side, paired: PairedUp) -> Examination:
+    """The reference's replay of the candidate's model in float64, judged at the candidate's precision."""
     candidate = direct.candidate.summary
     # A script could not give a weight with no partner the values that it had.
     recipe = None if candidate.loaded.unmatched else widened.description.recipe

@@ -1,4 +1,4 @@
-"""Each layer on the inputs that the candidate gave it, and how its run ended."""
+"""The basic checks: each layer's findings, their culprits, run-to-run variation and crashes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,7 +21,7 @@ def judge_layers(step: Step) -> Iterator[Findings]:
 
 
 def name_culprits(step: Step) -> None:
-    """Only now, since the checks in between may have excused a layer."""
+    """Add the layers' faults to the culprits. This waits for the checks that may excuse a layer."""
     step.result.culprits.add_faults(step.layers, step.judged)
 
 
@@ -35,7 +35,7 @@ def report_crash(step: Step) -> Iterator[Findings]:
 
 
 def crashes_in(layers: Examination) -> Findings:
-    """The candidate's first, and those that it met when it went on past that."""
+    """The candidate's first crash, and any more that it met when it was made to run on."""
     candidate, failure = layers.candidate, failures.crash_in(layers.candidate.stored)
     if failure is None:
         return Findings()
@@ -49,7 +49,7 @@ def crashes_in(layers: Examination) -> Findings:
 
 
 def check_reference(step: Step) -> Iterator[Findings]:
-    """One that rounds too was judged by an arbiter, and may be the side that is off."""
+    """Judge a reference that is narrower than float64 against the arbiter: it may be the wrong side."""
     if step.by_reference is step.direct:
         return
     examined = step.bench.examine_other(step.reference, step.by_reference.reference)

@@ -15,7 +15,10 @@ _AFTERMATH = Finding("inconclusive", "unseen", "Not compared. It comes after a N
 
 
 def explain_non_finite(result: Result, spoilt_weight: str | None) -> bool:
-    """Returns whether the step, made again, has any. `spoilt_weight` had one before the step began."""
+    """Say where the NaNs or infinities start, and return whether the replayed step has any.
+
+    `spoilt_weight` names a weight that already had one before the step.
+    """
     start = _start_in(result)
     if start is None:
         return False
@@ -34,7 +37,10 @@ def explain_non_finite(result: Result, spoilt_weight: str | None) -> bool:
 
 
 def explain_unrepeated(result: Result, spoilt_gradient: str | None, is_distributed: bool) -> None:
-    """The loss, or else this parameter's gradient, is not finite, but all that is made again is."""
+    """Report a NaN or infinity that the user's loop had, and our copy of the step did not.
+
+    It was in the gradient of the parameter `spoilt_gradient`, or in the loss if that is None.
+    """
     if spoilt_gradient is None:
         _blame(result, CallId(ROOT, 0), "forward", Finding("inconclusive", "outside", _IN_THE_LOSS))
         return
@@ -59,7 +65,7 @@ def _is_one_sided(item: Judged) -> bool:
 
 
 def _start_in(result: Result) -> Judged | None:
-    """An infinity counts only if it leads on to the NaN, or to the end. Masks are made of them."""
+    """The tensor where the trouble starts. An infinity that vanishes again, as a mask's does, is skipped."""
     first_infinite = None
     for item in result.judged:
         found = item.observation and item.observation.measured
@@ -100,7 +106,7 @@ def _finding_of_shared(result: Result, start: Judged, spoilt_weight: str | None)
 
 
 def _is_finite_in_float64(result: Result) -> bool:
-    """With nothing anchored, in the first kind of result that the candidate spoils."""
+    """Whether the unanchored reference stays finite in the first kind of result that is not finite."""
     rows = [row for row in result.end_to_end.rows if row.key.role != "loss"]
     role = next((row.key.role for row in rows if row.is_spoilt_in_both or math.isinf(row.max_abs)), None)
     return role is not None and not any(row.is_spoilt_in_both for row in rows if row.key.role == role)

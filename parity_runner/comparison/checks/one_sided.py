@@ -34,7 +34,7 @@ def _of_state(candidate: Loaded, reference: Loaded, kept: list[str]) -> Findings
 
 
 def check_untracked_statistics(step: Step) -> Iterator[Findings]:
-    """Running statistics that the reference updates, where the candidate has nothing that could hold them."""
+    """Report running statistics that the reference updates, if the candidate has no buffer for them."""
     state, unmatched = step.candidate.description.state, step.candidate.summary.loaded.unmatched
     if any(each.here and not each.is_parameter for each in unmatched):
         return

@@ -1,4 +1,4 @@
-"""Every layer that overflows in float16. Behind the first, the candidate's own step has only NaNs."""
+"""Listing all layers that overflow in float16. A normal step shows only the first: NaNs hide the rest."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Layers that fail only when they are converted alone, which their user never does."""
+"""Excusing layers that fail only when compiled or exported alone, which the user never does."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,12 +13,12 @@ from ..step import Step
 from .strays import judge_strays
 from .whole_program import WholeProgram
 
-_MOST_TRIED = 8  # each costs a step, and the others keep their verdict
+_MOST_TRIED = 8  # modules. Each costs a step, and those beyond keep their verdict.
 _ALONE = Finding("inconclusive", "unseen", "It is wrong when converted alone, and not in the whole program.")
 
 
 def check_parts_alone(step: Step) -> Iterator[Findings]:
-    """A fault is set aside only if the whole program passes, and would not have with this fault in it."""
+    """Excuse a layer if the whole program passes, and the layer's fault is large enough to have shown."""
     layers = step.layers
     runs, units = layers.candidate.runs, set(layers.header.units) - {ROOT}
     faults = [i for i in step.judged if i.is_fault and i.observation and i.owner.module in units]

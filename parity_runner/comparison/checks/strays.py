@@ -1,4 +1,4 @@
-"""Judging the results of unobserved runs that are not the recorded run's.
+"""Judging strays: results of a run with no hooks attached that differ from the recorded run's.
 
 That run has been judged, so a stray result passes if round-off could move it as far from there.
 """
@@ -30,7 +30,7 @@ def check_unobserved_runs(step: Step) -> Iterator[Findings]:
 
 
 def _judged_strays(layers: Examination, by_reference: Examination, earlier: Sequence[Judged]) -> Findings:
-    """The candidate's own model may have judged its `layers`, but cannot say which weights should train."""
+    """Judge the strays. `by_reference` is needed because only the reference knows which weights train."""
     rows = layers.candidate.runs.strays or []
     lacking = [
         r for r in rows if r.problem == "in_some_runs" and r.dtype is None and r.key.role == "param_grad"
@@ -48,6 +48,7 @@ def _judged_strays(layers: Examination, by_reference: Examination, earlier: Sequ
 
 
 def _located(layers: Examination, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
+    """Judge the strays, and where they fail, try to name the module that causes it."""
     candidate, program = layers.candidate, WholeProgram(layers, layers.recording)
     # Observing switches compiled code and fast paths off. To test those, modules are run again as units.
     is_repeatable = rows and candidate.description.execution.sees_ops and not candidate.runs.distinct

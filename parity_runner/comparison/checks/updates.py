@@ -22,7 +22,7 @@ from ..explain.reproducers import offered
 from ..findings import Findings
 from ..step import Step
 
-_NOTABLE_SHARE = 0.005  # of the updates that are lost: any dtype loses a few
+_NOTABLE_SHARE = 0.005  # share of lost updates that gets a note; any dtype loses a few
 _SKIPPED = "The scaled gradients overflowed, so the update was skipped, as GradScaler does."
 _OWN_STATE = "The optimizers differ, so each kept its own state, and only the weights were compared."
 
@@ -61,7 +61,7 @@ def _is_named_by(job: Job, kind: OptimizerClass) -> bool:
 
 @dataclass
 class Update:
-    """Making one judges the reply."""
+    """The findings on one optimizer update. The constructor judges the reference's reply."""
 
     request: ReplayUpdate
     reply: UpdateReplayed
@@ -107,7 +107,7 @@ class Update:
     def findings(
         self, calls: Calls, side: Description, job: Job, run_script: RunsScript | None
     ) -> Iterator[Findings]:
-        """The last three arguments are for its reproducer."""
+        """Yield the findings and notes. `side`, `job` and `run_script` are needed for the reproducer."""
         optimizer, (shown, script) = self.reply.header.optimizer, self._reproducer(side, job, run_script)
         rows = {}
         for item in (item for item in self.judged if item.is_fault):
@@ -141,7 +141,10 @@ class Update:
     def _reproducer(
         self, side: Description, job: Job, run_script: RunsScript | None
     ) -> tuple[Judged | None, str | None]:
-        """The fault that it shows, and its path within the output folder."""
+        """Write a script for one wrong update. Returns that finding and the script's relative path.
+
+        Returns that finding, and the path within the output folder.
+        """
         script = self.reply.script
         if not (script and self.request.data_path):
             return None, None

@@ -1,4 +1,4 @@
-"""What the sides' weights, as they were built, have to say about a comparison."""
+"""Findings and notes on how the two sides' weights differed as they were built."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ def check_weights(step: Step) -> Iterator[Findings]:
 
 
 def check_idle_weights(step: Step) -> Iterator[Findings]:
-    """Weights with no partner that get no gradient, where the reference trains just that many values more."""
+    """Report unpaired weights that get no gradient, if the reference trains its own unpaired ones."""
     direct, sharing = step.by_reference, step.bench.correspondence.sharing
     if not (sharing and step.job.backward):
         return
@@ -70,7 +70,7 @@ def explain_by_weights(step: Step) -> None:
 
 
 def _how_weights_differ(sharing: Sharing, varied_alone: Sequence[str], culprit: CallId) -> str:
-    """In a sentence or two, the culprit's own first."""
+    """Describe the differing weights in a sentence or two, starting with the culprit's own."""
 
     def is_elsewhere(name: str) -> bool:
         return not is_within(module_of(name), culprit.module)

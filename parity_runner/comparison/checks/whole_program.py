@@ -23,11 +23,11 @@ def check_whole_program(step: Step) -> Iterator[Findings]:
 
 @dataclass
 class WholeProgram:
-    layers: Examination  # it knows which module calls which
+    layers: Examination  # the layer-by-layer replay, which knows which module calls which
     recording: Recorded
 
     def check(self) -> Findings:
-        """The whole program's tensors, after those of the innermost failing part."""
+        """Judge the whole program. If it fails, the findings of its innermost failing part come first."""
         replay, judged = self.judged_whole()
         if not any(item.is_fault for item in judged):
             return _as_findings(judged, replay)
@@ -39,7 +39,7 @@ class WholeProgram:
         return replay, [item for item in replay.judged if item.owner.module == ROOT or item.key.is_result]
 
     def check_parts(self, modules: list[str]) -> Findings:
-        """The faults of these modules, each run as one program, or else of the innermost part that fails."""
+        """Run each module as one program. Descend into a failing one for as long as a part fails too."""
         found = Findings()
         while isinstance(parts := self.record(modules, with_constants=True), Recorded):
             replay = self.layers.of(parts)
@@ -59,7 +59,7 @@ class WholeProgram:
             failure = replace(inner, error=failure.error)
 
     def record(self, modules: list[str], with_constants: bool = False) -> Recorded | Failure | None:
-        """A step in which each of these runs as a program of its own."""
+        """Record a step in which each of these modules is converted and run as one program."""
         if not modules:
             return None
         with_constants &= isinstance(self.layers.candidate.description.execution, Exported)

@@ -1,4 +1,4 @@
-"""Tensors that rounding has swamped. One that is too faint to matter is only unseen. Any other is lost."""
+"""Tensors whose true values are drowned in round-off: a `precision_loss` if that moves the outputs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ _MOST_TRIED = 8  # modules. Each costs a step.
 
 
 def with_wiped_out(replay: Examination, judged: Sequence[Judged]) -> list[Judged]:
-    """The same findings, revised."""
+    """Return `judged`, with each wiped-out tensor that moves the model's outputs made a fault."""
     first_of_module: dict[str, Judged] = {}
     for item in judged:
         if item.observation and not item.exempt and is_wiped_out(item.observation, item.finding):
@@ -39,7 +39,7 @@ def with_wiped_out(replay: Examination, judged: Sequence[Judged]) -> list[Judged
 
 
 def check_inherited_errors(step: Step) -> Iterator[Findings]:
-    """Anchoring hides a loss that takes two layers: one rounds off digits that the next needs."""
+    """Find a loss that anchoring hides: one layer rounds off digits that a later layer needs."""
     replay, judged, end_to_end = step.layers, step.judged, step.result.end_to_end.rows
     if not _can_tell(replay):
         return

@@ -45,7 +45,7 @@ class Culprit:
 
     @property
     def way(self) -> tuple[object, ...]:
-        """What fails, and how. With no op to name, the kind of layer stands for it."""
+        """What makes two rows one culprit: the op (or else the kind of layer), the verdict and the pass."""
         return (self.op or (self.module_type, self.cause), self.verdict, self.phase)
 
     @classmethod
@@ -63,13 +63,16 @@ class Culprit:
 
 class Culprits:
     def __init__(self, output_dir: Path | None, are_examined: bool = True) -> None:
-        """With no `output_dir`, no reproducers are written. A step that will not be shown examines none."""
+        """With no `output_dir`, no reproducers are written. Without `are_examined`, faults get no rows."""
         self.output_dir, self.are_examined = output_dir, are_examined
         self.rows: list[Culprit] = []
-        self._by_place: dict[tuple[object, ...], Culprit] = {}  # of the finding that each was made from
+        self._by_place: dict[tuple[object, ...], Culprit] = {}  # by `Judged.place` of the row's finding
 
     def notes(self, has_recipe: bool) -> list[str]:
-        """On reproducers, where the job writes any. Without a recipe, no script can build the model."""
+        """A note on the culprits with no reproducer. Without a recipe, no script can build the model.
+
+        `has_recipe`: whether a script can build the model.
+        """
         lacking = [
             row.modules[0] or "(root)"
             for row in self.rows
@@ -102,7 +105,7 @@ class Culprits:
             self._add(items[0], self._culprit_of(replay, items))
 
     def add_rows(self, rows: Mapping[Judged, Culprit]) -> None:
-        """For faults that no replay shows."""
+        """Add rows that a check made itself, for faults that no replay shows, such as an update's."""
         for item, row in rows.items():
             self._add(item, row)
             self.rows.sort(key=lambda each: VERDICTS.index(each.verdict))
@@ -137,7 +140,7 @@ class Culprits:
             return same
         if crashes:  # the run's `error` is the first one's
             row.pattern = None if is_missing else failure.last_line
-        # A script would say no more of a further op that is missing than its name does.
+        # A missing op after the first crash gets no script, as its name says it all.
         wants_script = not crashes or (not is_missing and len(crashes) < _MOST_EXAMINED)
         if replay and replay.reference.is_usable and wants_script:
             row.reproducer = self._reproducers(replay, call).of_crash(failure)
@@ -155,7 +158,7 @@ class Culprits:
         if first.formula:
             row.blame(first.formula)
             row.pattern, row.reproducer = finding.detail, reproducers.of_derivative(finding)
-        elif seen is None or first.run:  # no call can be made again to show it
+        elif seen is None or first.run:  # it cannot be shown by running one call again
             row.pattern = finding.detail
         elif seen.key.is_result:
             row.pattern = _pattern(replay, seen, finding)
@@ -195,7 +198,7 @@ def _groups_of(replay: Replay, judged: Sequence[Judged]) -> list[list[Judged]]:
 
 
 def _is_wrong_by_itself(replay: Replay, item: Judged) -> bool:
-    """Of a backward pass that reads what a faulty forward pass made."""
+    """Whether a backward pass is wrong on its own, and not only because its forward pass was."""
     seen = item.observation
     if seen is None or item.run or seen.key.is_result or item.role:
         return False
@@ -207,7 +210,8 @@ def _blame(replay: Replay, seen: Observation, finding: Finding, data_path: Path 
         return Blame(OpAtFault(seen.cast.op, f"in {seen.cast.dtype}", seen.cast.source))
     if finding.cause == "overflow" and seen.results(ROUNDED):
         return Blame(decoded(OpAtFault, seen.results(ROUNDED)[0]["overflowed_in"]))
-    label = json.dumps([Path(replay.recording.folder).name, "op", seen.owner, seen.phase])  # in a saved trace
+    # Saved traces use it.
+    label = json.dumps([Path(replay.recording.folder).name, "op", seen.owner, seen.phase])
     path = str(data_path) if data_path else None
     found = replay.candidate.ask(
         BlameOp(replay.recording, seen.owner, seen.phase, seen.precision.unit, seen.terms, path)

@@ -18,7 +18,7 @@ def named_call(calls: Calls, call: CallId) -> str:
 
 
 def named_tensor(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -> str:
-    """As its owner knows it. `others` show whether an output is the only one."""
+    """Name a tensor as the code of `owner` sees it. `others` show whether an output is the only one."""
     if key.is_result:
         return _result(calls, key, owner)
     tensor = key.differentiated

@@ -22,7 +22,7 @@ class Reproducers:
     replay: Replay
     call: CallId
     output_dir: Path | None
-    number: int  # of the culprit
+    number: int  # the culprit's number, for the file's name
 
     @property
     def data_path(self) -> Path | None:
@@ -30,7 +30,7 @@ class Reproducers:
         return self.output_dir and self.output_dir / "reproducers" / f"culprit{self.number}_{name[-80:]}.npz"
 
     def of_tensor(self, seen: Observation, op: OpScript | None) -> str | None:
-        """The op alone, else its call, else each enclosing one: a fault may need what came before it."""
+        """Try the op alone, then its call, then each enclosing call: a fault may need what came before it."""
         if path := self._offer(op, self.call, seen.phase):
             return path
         own = (2 if seen.precision.is_narrow else 32) * seen.precision.unit
@@ -75,7 +75,10 @@ class Reproducers:
     def _save_call(
         self, call: CallId, phase: Phase, floor: float | None, side: Description | None = None
     ) -> CallScript | None:
-        """`floor` is the least error that the script allows. With none, the call only has to finish."""
+        """Save a call's tensors. `floor` is the script's least tolerance, or None for no comparison.
+
+        `floor` is the script's least tolerance; with None it only has to finish.
+        """
         side = side or self.replay.candidate.summary.side
         if self.data_path is None or not side.recipe or call.module == LOSS:
             return None
@@ -94,7 +97,7 @@ class Reproducers:
 
 
 def offered(script: Path, run_script: RunsScript | None, crash: Failure | None = None) -> str | None:
-    """Its path within the output folder, unless it fails to show the fault and is deleted.
+    """Run the script, and return its path within the output folder. Delete it if it shows no fault.
 
     A loaded trace has no side to run it on, so its script is offered as it is.
     """

@@ -27,10 +27,10 @@ from ..findings import Findings
 
 @dataclass
 class PairedUp:
-    """Making one has the reference run a step of its own."""
+    """The pairing of two recordings' tensors. The constructor has the reference record its own step."""
 
-    direct: Examination  # of the candidate's recording as it is
-    theirs: str  # the folder of the recording to pair with: that one, or its model's in float64
+    direct: Examination  # the reference's replay of the candidate's recording as it is
+    theirs: str  # the folder to pair with: that recording, or one of the candidate's model in float64
 
     def __post_init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="pairing-", dir=self.direct.scratch))
@@ -56,7 +56,11 @@ class PairedUp:
         return not self.reply.unfit and len(plain) == len(self.reply.counterparts)
 
     def replayed(self, replay_of: Callable[[Recorded], Examination], as_units: bool) -> Examination:
-        """`as_units` is for rounded values, whose errors add up in a call in which nothing pairs up."""
+        """Replay the other side's step, anchored at the tensors that mean the same on both sides.
+
+        With `as_units`, a call with no paired tensor inside is judged as one program, since its round-off
+        adds up.
+        """
 
         numbers = itertools.count()
 
@@ -75,7 +79,8 @@ class PairedUp:
             if bold and not bold.failure
             else []
         )
-        # Later anchors may hide that the first of them means something else, and so may a ReLU.
+        # Test the earliest doubted tensor alone: later anchors, or a ReLU, may hide that it means something
+        # else.
         first = [each for each in found if each.position == min(e.position for e in found)]
         if self._are_other_layers(first) or (
             first != found
@@ -87,7 +92,7 @@ class PairedUp:
         return anchored_at(self._trusted) if found else cautious
 
     def _are_other_layers(self, names_of_a_tensor: list[Counterpart]) -> bool:
-        """Namesakes of which only one has weights, as when a layer has left a Sequential."""
+        """Whether two modules share only their name: one has weights, as when a Sequential is renumbered."""
         reference = self.direct.reference
         sides = (
             self.direct.candidate.description.state,
@@ -100,7 +105,7 @@ class PairedUp:
         )
 
     def _outputs(self) -> dict[str, list[Counterpart]]:
-        """By module, of those that pair up."""
+        """The outputs that pair up, by module."""
         outputs = defaultdict(list)
         for each in self._trusted:
             if each.key.role == "output" and each.fits and each.key.module not in (ROOT, LOSS):
@@ -108,7 +113,7 @@ class PairedUp:
         return outputs
 
     def _unpaired(self) -> dict[str, str]:
-        """Why, by module."""
+        """For each module that does not pair up, the reason."""
         paired, units = self._outputs(), self.direct.header.units
         theirs = dict.fromkeys(call.module for call in self.direct.calls)
         ours = dict.fromkeys(record.call.module for record in self.reply.calls)
@@ -128,7 +133,7 @@ class PairedUp:
         return reasons
 
     def _paired_only_whole(self) -> list[str]:
-        """The modules that call others, none of which pairs up."""
+        """The modules that pair up themselves, though none of the modules that they call does."""
         paired = [ROOT, *self._outputs()]
         callers = {each.parent.module for each in self.direct.calls.values() if each.parent}
         return [m for m in paired if m in callers and not any(is_inside(inner, m) for inner in paired)]
@@ -156,7 +161,7 @@ class PairedUp:
 
 
 def _of_paired(outputs: list[Counterpart]) -> Finding:
-    """It says nothing of the values, and so leaves the run's verdict alone."""
+    """A finding that only records the pairing. It is `identical`, so it never changes the verdict."""
     first = outputs[0]
     if first.dimension is None:
         return Finding("identical", None, "Its calls pair up.")

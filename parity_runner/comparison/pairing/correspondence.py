@@ -43,7 +43,10 @@ class Correspondence:
 
     @classmethod
     def between(cls, candidate: Candidate, reference: Side, varies_all: bool) -> Self:
-        """`varies_all` takes in the constants that the other side may rightly be unable to follow."""
+        """Pair the weights. `varies_all` also varies constants that a right converter may have dropped.
+
+        With `varies_all`, also vary constants that the other side may rightly not follow.
+        """
         theirs, ours, other_model = (
             candidate.description,
             reference.description,
@@ -67,7 +70,7 @@ class Correspondence:
         return found
 
     def of_calls(self, direct: Examination, theirs: str) -> PairedUp:
-        """With the recording in the folder `theirs`. The reference runs a step of its own for that."""
+        """Pair the reference's calls with the recording in the folder `theirs`. This costs it a step."""
         return PairedUp(direct, theirs)
 
     @property
@@ -85,7 +88,7 @@ class Correspondence:
         return self.partners.varied_alone
 
     def compares_all_of(self, weights: list[str]) -> bool:
-        """Whether the reference has a gradient to hold against each one's."""
+        """Whether each of these weights' gradients can be compared with one of the reference's."""
         return all(map(self.partners.is_compared, weights))
 
     def _rename(self, weights: BuiltWeights, names: dict[str, str]) -> BuiltWeights:
@@ -111,7 +114,7 @@ class Correspondence:
             self.doubt = _UNRELATED.format("" if sharing.wanted else ", or set share_weights=true")
 
     def _keep_what_the_trace_lacks(self, loaded: Loaded, reference: Description) -> None:
-        """A weight that the candidate kept for itself was not stored."""
+        """Mark the weights that a saved trace lacks as kept: each side then uses its own values."""
         partners, lacking = self.partners, [each for each in loaded.unmatched if each.here]
         own = set(map(partners.name_of, reference.state))
         partners.kept = partners.uncompared = [each.name for each in lacking if each.name in own]
@@ -129,6 +132,7 @@ class Correspondence:
             self.doubt = _ONLY_VARIED.format(some_names(in_doubt))
 
     def _compare_training(self, candidate: Description, reference: Description) -> None:
+        """Work out whose gradients can be compared, and which weights only one side trains."""
         partners, sharing = self.partners, self.sharing
         paired = set(map(partners.name_of, reference.state)).intersection(candidate.state)
         trained = {
@@ -140,13 +144,13 @@ class Correspondence:
             frozen = trained[other] - trained[side]
             if trained[side] - paired:  # it trains weights of its own, such as adapters, in their place
                 compared -= frozen
-            elif sharing:  # no gradient of these is compared, so none would be missed
+            elif sharing:  # these gradients are not compared, so no replay would notice
                 uncompared = {*partners.uncompared, *getattr(sharing, side).attributes}
                 self.untrained.update(dict.fromkeys(sorted(frozen & uncompared), side))
         partners.compared = sorted(compared)
 
     def _refuse_unshared_training(self, candidate: Description, reference: Description) -> None:
-        """After one update of a weight that only one side trains, the sides would be different functions."""
+        """Refuse training unless all trained weights are shared: one update would make the models differ."""
         partners = self.partners
         theirs, ours = set(candidate.trained), set(map(partners.name_of, reference.trained))
         if partners.derived:
@@ -165,9 +169,9 @@ class Correspondence:
 
 
 def _uncompared(sharing: Sharing, varied: list[str]) -> list[str]:
-    if not sharing.kept_of("parameter"):  # the two sides' statistics then describe the same values
+    if not sharing.kept_of("parameter"):  # with equal parameters, running statistics can be compared
         return sharing.kept_of("buffer")
-    # A converter that permutes or scales its weights leaves no mark on a constant.
+    # Permuting or scaling may leave a constant unchanged, so equal constants need not mean the same.
     constants = [
         name for name, (_, ours) in sharing.pairs.items() if ours.constant is not None and ours.is_saved
     ]

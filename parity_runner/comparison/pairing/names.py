@@ -28,11 +28,11 @@ def unwrapped(name: str) -> str:
 
 
 def _matched(own_names: Iterable[str], candidates: Iterable[str], rename: Rename) -> dict[str, str]:
-    """The candidate's name for each. One that it lacks stays as `rename` leaves it."""
+    """Map each of `own_names` to the candidate's name. One with no match stays as `rename` leaves it."""
     renamed = {own: _renamed(own, rename) for own in own_names}
     known = list(candidates)
     taken = set(known) & set(renamed.values())
-    # Of a wrapper and the module in it, the outer ones pair up. They come first.
+    # A wrapper and its module have the same unwrapped name. Pair them in order, outermost first.
     free: dict[str, list[str]] = {}
     for name in known:
         if name not in taken:
@@ -67,7 +67,7 @@ def _joined(own_names: list[str], candidates: Iterable[str], rename: Rename) -> 
 
 
 def _after(prefix: str, name: str) -> str | None:
-    """The rest of a name that lies under `prefix`, which may leave the wrappers' levels out."""
+    """What follows `prefix` in `name`, or None. The prefix may leave out levels such as `_orig_mod`."""
     for spelling in (name, unwrapped(name)):
         if name != ROOT and f"{spelling}.".startswith(f"{prefix}."):
             return spelling[len(prefix) :]

@@ -15,7 +15,7 @@ from ...worker.protocol.keys import module_of
 from ...worker.protocol.records import BuiltWeight, BuiltWeights
 
 _COUNTER = "num_batches_tracked"  # converters drop it, and only a BatchNorm with no momentum reads it
-# Two draws from one seed are no more alike than this. Any other relation is the work of the user's code.
+# The relations that two random initialisations can have. Any other is the work of the user's code.
 _OF_MERE_DRAWS = (Relation.UNRELATED, Relation.CORRELATED, Relation.LAST_DIGITS, Relation.OTHER_CONSTANT)
 _OF_FOLDING = (Relation.SCALED, Relation.CLOSE, Relation.CORRELATED, Relation.LAST_DIGITS)
 
@@ -47,14 +47,14 @@ def renamed_by_value(
 
 @dataclass
 class Sharing:
-    """All names are the candidate's."""
+    """How the two sides' weights relate, and what follows from that. All names are the candidate's."""
 
     candidate: BuiltWeights
     reference: BuiltWeights
     wanted: bool | None  # the key `share_weights`
     releases_differ: bool
     fused: Collection[str]  # the candidate's weights that are several of the reference's
-    differences: dict[str, Difference] = field(init=False)  # of all that pair up and are not equal
+    differences: dict[str, Difference] = field(init=False)  # for each pair that is not equal
     kept: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -70,16 +70,17 @@ class Sharing:
         self.kept = [name for name in self.differences if not self._is_replaced(name)]
 
     def _is_replaced(self, name: str) -> bool:
+        """Whether the candidate takes the reference's values for this weight, which differs."""
         pair = self.pairs[name]
         if self.wanted is False or (self.wanted and "buffer" not in {each.kind for each in pair}):
             return bool(self.wanted)
         relation = self.differences[name].relation
         is_permutation = relation == Relation.REORDERED and "int" in pair[0].dtype  # as `randperm` draws
-        # One seed draws the same first part.
+        # With one seed, a fused weight and its separate parts start with the same numbers.
         starts_alike = relation == Relation.EDITED and name in self.fused
         if relation not in _OF_MERE_DRAWS and not (is_permutation or starts_alike):
             return False
-        # An old release cannot tell. The other side's word counts then, or else all parameters do.
+        # An old torch cannot tell what was drawn. Go by the other side, or else take parameters as drawn.
         known = {each.is_drawn for each in pair if each.constant is None} - {None}
         are_drawn = known == {True} or (not known and pair[0].kind == "parameter")
         constants = sum(each.constant is not None for each in pair)
@@ -119,7 +120,7 @@ class Sharing:
 
     @property
     def _folded_into(self) -> set[str]:
-        """The modules whose weights took on the work of a module that only the other side has."""
+        """The modules into which a one-sided module was folded, as a BatchNorm is into a convolution."""
         holders = {module_of(name) for name in self.pairs}
         if all(module_of(name) in holders for name, each in self.one_sided.items() if each.is_saved):
             return set()
@@ -134,14 +135,14 @@ class Sharing:
 
     @property
     def shared_constants(self) -> list[str]:
-        """Those that can be varied alike. One that the candidate takes from the reference counts too."""
+        """The constant weights that can get the same random values on both sides."""
         allowed = {*self.candidate.variable, *self.differences}.intersection(self.pairs).difference(self.kept)
         folded = self._folded_into
         return [name for name in self.reference.variable if name in allowed and module_of(name) not in folded]
 
     @property
     def lone_constants(self) -> list[str]:
-        """Those that only one side has, unless the other side was computed from them."""
+        """The constant weights to vary on the one side that has them. None, if a module was folded away."""
         variable = [*self.candidate.variable, *self.reference.variable]
         lone = {name: self.one_sided[name] for name in variable if name in self.one_sided}
         # A frozen 1/4 hides nothing, and may stand for a number in the other side's code.
@@ -152,7 +153,7 @@ class Sharing:
 
     @property
     def doubtful_constants(self) -> list[str]:
-        """Those for which we cannot know what the other side's converter would make of other values."""
+        """The constants that a correct converter may have dropped or changed, so varying them is risky."""
         if self.kept_of("parameter", "statistic"):
             return [*self.shared_constants, *self.lone_constants]
         lone = {name: self.one_sided[name] for name in self.lone_constants}

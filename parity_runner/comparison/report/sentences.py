@@ -220,7 +220,7 @@ def _delivery(seen: Observation, finding: Finding, dtype: str, tensor: str) -> s
 
 
 def _tally(culprits: Sequence[Culprit]) -> str:
-    """Of all that a step which crashed has shown."""
+    """Count the culprits by kind, for a step that crashed and has several."""
     kinds = Counter(
         "missing" if row.cause == "unsupported_op" else _STATES[row.verdict]
         for row in culprits

@@ -8,12 +8,12 @@ from ...wording import first_few, number
 from ..history import History, StepRow
 from ..result import Drift
 
-_APART = 0.01  # of the mean loss so far: where a plot shows two curves
-_FAR_AHEAD = 10  # times the twins' distance
+_APART = 0.01  # share of the mean loss so far at which a plot shows two curves
+_FAR_AHEAD = 10  # a distance this many times the twins' gets a sentence of reassurance
 
 
 def with_steps(reason: str, history: History, steps: int) -> str:
-    """`reason` is the summary of the decisive step. A watched loop's report has one, of any number."""
+    """Add the step's number and the drift to `reason`, the summary of the decisive step."""
     result = history.decisive
     verdict = result.outcome.verdict
     if steps == 1 or (verdict == "error" and result.step == 1):
@@ -31,7 +31,7 @@ def with_steps(reason: str, history: History, steps: int) -> str:
 
 
 def gap_by_chance(last: Drift) -> str | None:
-    """For a run whose steps are all right. Distances grow by jumps, and the twins' may be yet to come."""
+    """A sentence for a passing run that drifted far more than its twins. One flipped decision can do that."""
     own, twins = last.weight_distance, last.twin_distance
     if own is None or twins is None or not math.inf > own > _FAR_AHEAD * twins:
         return None

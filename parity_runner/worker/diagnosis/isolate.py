@@ -161,7 +161,7 @@ def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
 
 
 def _state_in(scope: SingleCall) -> dict[str, torch.Tensor]:
-    """As the candidate's module, which the script builds, names and fuses it."""
+    """The call's weights and buffers, named and fused as in the candidate, which the script builds."""
     placed, module = scope.stepper.placed, scope.call.module
     path = next(name for name, each in placed.model.named_modules() if each is module)
     state = {f"{path}.{name}".lstrip("."): tensor for name, tensor in state_of(module).items()}

@@ -66,10 +66,10 @@ class Alignment:
                     writer.add(key, self._theirs[key], owner=entry["owner"])
 
     def _call(self, own: CallRecord) -> CallRecord:
-        """The candidate's says how precise the call should be, and where its source is."""
+        """The record for one of our calls. Its dtypes and source line come from the candidate's call."""
         calls = self._candidate.calls
         theirs = calls.get(own.call) or calls.get(CallId(own.call.module, 0))
-        # With None here, a replay does not miss the call's tensors that were left out.
+        # `is_leaf=None` stops a replay from reporting the tensors that were left out as missing.
         is_leaf = bool(theirs and theirs.is_leaf and own.is_leaf and own.call not in self._incomplete)
         # The decisions inside a call are not aligned.
         record = replace(

@@ -1,4 +1,4 @@
-"""Which tensors of another implementation's recording answer to which of this side's own.
+"""Matching this side's tensors with those in another implementation's recording.
 
 Where a module is called more often on one side, its calls are joined along the dimension that makes the
 shapes agree: the batch for micro-batches, and the sequence for decoding from a cache.
@@ -38,7 +38,10 @@ class Counterparts:
         self._errors: dict[tuple[object, ...], float] = {}  # by place on disk, which a tensor's names share
 
     def at_boundaries(self) -> tuple[list[Counterpart], list[Key]]:
-        """And this side's tensors that have namesakes, which no joining makes them fit."""
+        """Match the modules' inputs, outputs and gradients. Also returns those whose shapes never fit.
+
+        Also returns the tensors whose shapes never fit.
+        """
         found, unfit = [], []
         theirs = _series_in(self._theirs)
         for name, ours in _series_in(self._ours).items():
@@ -50,7 +53,7 @@ class Counterparts:
         return found, unfit
 
     def of_draws(self, their_parts: int, our_parts: int) -> list[Counterpart]:
-        """By name, or else in the order of drawing. The parts are each side's micro-batches."""
+        """Match the random draws by name, or else by order. The arguments count each side's micro-batches."""
         theirs, ours = (
             [k for k in _forward_first(side) if k.role == "draw"] for side in (self._theirs, self._ours)
         )
@@ -67,7 +70,7 @@ class Counterparts:
         return [each for group in joined for each in group if each.key.op_family == each.parts[0].op_family]
 
     def of_operands(self, draws: list[Counterpart]) -> tuple[list[Counterpart], list[Counterpart]]:
-        """What those draws were made with: the tensors, and the single numbers."""
+        """Match the arguments of those draws. Returns the tensors and the scalars apart."""
         tensors, numbers, by_draw = [], [], {(each.key.call, each.key.name): each for each in draws}
         for key in (key for key in self._ours.entries if key.role == OPERAND):
             draw = by_draw.get((key.call, key.name.partition(".")[0]))
@@ -85,7 +88,10 @@ class Counterparts:
         return tensors, numbers
 
     def _is_drawn_alike(self, source: Key, key: Key) -> bool:
-        """One side may have merged dimensions, such as the batch and the heads, but not swapped any."""
+        """Whether two draws match. One may merge dimensions, such as batch and heads, but not swap any.
+
+        One may have merged dimensions, such as batch and heads, but swapped none.
+        """
         if source not in self._theirs.entries or source.op_family != key.op_family:
             return False
         shapes = self._theirs.entries[source]["shape"], self._ours.entries[key]["shape"]
@@ -93,7 +99,7 @@ class Counterparts:
         return max(first) == max(second) and (first <= second or second <= first)
 
     def _ways(self, theirs: list[Key], ours: list[Key]) -> list[list[Counterpart]]:
-        """Each pairs all of `ours`. Only the values can tell which way is meant."""
+        """All ways in which the shapes let `ours` be paired with `theirs`. The caller picks by the values."""
         one_to_one = [
             Counterpart(key, [source], fits=self._fits(source, key)) for key, source in zip(ours, theirs)
         ]
@@ -111,7 +117,7 @@ class Counterparts:
         return theirs["shape"] == ours["shape"] and _kind(theirs["dtype"]) == _kind(ours["dtype"])
 
     def _joined(self, theirs: list[Key], ours: list[Key]) -> list[Counterpart]:
-        """Empty unless one dimension makes the shapes agree."""
+        """Match by concatenating each side's tensors. Empty unless exactly one dimension allows that."""
         sides = [self._theirs.entries[key] for key in theirs], [self._ours.entries[key] for key in ours]
         entries = [*sides[0], *sides[1]]
         if len({(_kind(each["dtype"]), len(each["shape"])) for each in entries}) > 1:
@@ -142,7 +148,10 @@ class Counterparts:
 
 
 def place_of(theirs: Recording, counterpart: Counterpart) -> tuple[object, ...]:
-    """The same for all names of the same values. An empty tensor has the offset of the next."""
+    """Identifies values on disk. The shape is needed, as an empty tensor has the next one's offset.
+
+    It has the shape, as an empty tensor shares the next one's offset.
+    """
     parts = [(theirs.entries[key]["offset"], *theirs.entries[key]["shape"]) for key in counterpart.parts]
     return (*parts, counterpart.dimension, counterpart.start, counterpart.length)
 
@@ -169,7 +178,7 @@ def _forward_first(recording: Recording) -> Iterator[Key]:
 
 
 def _series_in(recording: Recording) -> dict[tuple[str, str, str], list[Key]]:
-    """Each tensor of a module's, over its calls."""
+    """Group the keys by module, role and name: each list is one tensor over all the module's calls."""
     series = defaultdict(list)
     for key in _forward_first(recording):
         if key.role in _AT_BOUNDARIES:
@@ -178,7 +187,7 @@ def _series_in(recording: Recording) -> dict[tuple[str, str, str], list[Key]]:
 
 
 def _groupings(theirs: list[Key], ours: list[Key]) -> Iterator[list[tuple[list[Key], list[Key]]]]:
-    """By use, for a module that has several. One loop may lie around them all, or one within each."""
+    """Ways to group the calls of a module with several uses: interleaved (ABAB), or in runs (AABB)."""
     common = math.gcd(len(theirs), len(ours))
     for uses in (count for count in range(1, common + 1) if common % count == 0):
         yield [(theirs[use::uses], ours[use::uses]) for use in range(uses)]

@@ -1,4 +1,4 @@
-"""How far the two sides end up apart when nothing holds them together."""
+"""How far apart the two sides' results are when each runs on its own, with no anchoring."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class SharedDraws(Listener):
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self.flipped = 0
-        self.found_all = True  # that it looked for in the recording
+        self.found_all = True  # whether the recording had every call, epsilon and draw asked of it
 
     def watches(self, call: CallId) -> bool:
         self.found_all &= call in self._recording.calls
@@ -93,7 +93,10 @@ class FreeRun:
         return self._opened
 
     def _compare_and_drop(self, name: str, gradient: torch.Tensor) -> torch.Tensor | None:
-        """If more is added to it later, the pager has the run made again, and this one kept."""
+        """Compare a large gradient now, to free it. If more is added to it, the pager reruns the step.
+
+        If it later grows, the pager reruns the step and keeps it.
+        """
         key = Key(ROOT, 0, "param_grad", name)
         stand_in = self._placed.pager.paged(key, gradient.shape, None) if key in self._plain.entries else None
         if stand_in is not None:
@@ -138,7 +141,7 @@ def _end_to_end(
     for key in dict.fromkeys([*reference, *candidate.entries]):
         theirs = candidate.get(key)
         ours = dense(reference[key]) if key in reference else None
-        if theirs is None and key.role != "param_grad":  # not asked for, or else the replay's finding
+        if theirs is None and key.role != "param_grad":  # not asked for, or already reported by the replay
             continue
         if key.role != "output":  # a missing gradient is a gradient of zeros
             theirs = torch.zeros_like(ours).cpu() if theirs is None and ours is not None else theirs

@@ -1,4 +1,4 @@
-"""Accounting for each result of each run.
+"""Checking that every result of a step (outputs, gradients, state) is a value that has been judged.
 
 A recorded run's results are paired with the reference's at the end of its replay. The reference has gone on
 from the recorded values, so they are equal unless something happened after the last comparison. Any other run
@@ -34,7 +34,7 @@ def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
         entry = recording.entries.get(key)
         owner = CallId(*entry["owner"]) if entry else results.owner_of(key)
         pair = pair_of_results(key, owner, recorded, computed)
-        # State with no partner is named when it is loaded.
+        # Only a missing gradient or output is reported here. One-sided state is reported on loading.
         absence_matters = key.phase == "backward" or (
             key.role in ("output", "text") and key.name not in unread
         )
@@ -71,7 +71,7 @@ class Strays:
         self.rows: dict[Key, TensorRow] = {}
 
     def add(self, run: str, results: Results, digests: Mapping[Key, str], all_gradients: bool) -> None:
-        """Without `all_gradients`, the run asked for fewer inputs' gradients than the recorded one."""
+        """Add one run's differing results. Without `all_gradients`, it took fewer inputs' gradients."""
         keys = {key for key in {*digests, *self._digests} if digests.get(key) != self._digests.get(key)}
         keys -= {key for key in keys if key.role == "grad_input" and key not in digests and not all_gradients}
         for pair in result_pairs(self._recording, results) if keys else ():
@@ -107,7 +107,7 @@ def results_apart(judged: Recording, other: Recording) -> list[TensorRow]:
 
 
 def _row_of(pair: Pair, run: str) -> TensorRow:
-    """The recorded run has been judged, and so takes the reference's place."""
+    """A row for a stray result. The recorded run has been judged already, and so acts as the reference."""
     stray = on_cpu(pair.computed)
     judged = stray if pair.recorded is None else pair.recorded
     return TensorRow(

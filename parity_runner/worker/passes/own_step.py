@@ -36,7 +36,7 @@ from .replayer import recorded_epsilon_dtype, take_draw
 
 
 class _Follower(Recorder):
-    """Takes the candidate's constants and the given draws, and nothing else."""
+    """Records a step that takes only the candidate's epsilons and the given draws, with no anchoring."""
 
     def __init__(self, candidate: Recording, draws: Recording | None, writer: Writer) -> None:
         super().__init__(writer)
@@ -52,7 +52,10 @@ class _Follower(Recorder):
         super().finished(call)
 
     def _note_outside_draws(self, running: Call | None) -> None:
-        """From Python's or numpy's generator, which no side can take from another."""
+        """Mark the running call if it drew from Python's or numpy's generator, which cannot be shared.
+
+        Such draws cannot be shared.
+        """
         numpys: Any = np.random.get_state()
         state = random.getstate(), numpys[1].tobytes(), numpys[2:]
         if running and state != self._outside_state:
@@ -98,7 +101,7 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
     found = [replace(each, is_derived=ours.entries[each.key]["offset"] in made) for each in found]
     results = dict(_results_in(theirs, ours, placed.partners))
     forward = {key: each for key, each in results.items() if key.role not in GRADIENT_ROLES}
-    in_operands = max((each.error for each in operands), default=0.0)  # results too, as the draws hide them
+    in_operands = max((each.error for each in operands), default=0.0)  # shared draws would hide these
     return Pairing(
         None,
         distance=max(_distance(results, STATISTICS), in_operands),
@@ -124,7 +127,11 @@ def _other_draws(theirs: Recording, ours: Recording, numbers: list[Counterpart])
 
 
 def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[str, float]]:
-    """A reordered weight's gradient is reordered too, and a scaled one's is divided. Any other must exist."""
+    """The gradient's error for each weight that the sides do not share.
+
+    A reordered weight's gradient must be reordered too, and a scaled one's divided by the factor. Any other
+    must only be nonzero on both sides or neither.
+    """
     partners = placed.partners
     groups = partners.grouped(dict(placed.model.named_parameters()))
     sides = {
@@ -153,7 +160,7 @@ def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[st
 def _results_in(
     theirs: Recording, ours: Recording, partners: Partners
 ) -> Iterator[tuple[Key, Measurement | None]]:
-    """None for a result that one side lacks, or that has another shape or dtype there."""
+    """Measure each result. None for one that a side lacks, or that has another shape or dtype there."""
     for pair in recorded_result_pairs(theirs, ours):
         key, first = pair.key, pair.recorded
         if key.role == "param_grad" and not partners.is_compared(key.name):
@@ -167,7 +174,10 @@ def _results_in(
 
 
 def _distance(results: dict[Key, Measurement | None], statistics: Sequence[str]) -> float:
-    """The largest relative error among them."""
+    """The largest relative error among the results. One that is tiny for its role counts less.
+
+    One that is tiny beside others of its role counts less.
+    """
     by_role = defaultdict(list)
     for key, found in results.items():
         if found is None or found.has_one_sided_extremes or found.differing:

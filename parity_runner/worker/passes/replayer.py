@@ -43,7 +43,7 @@ class Replayer(Listener):
         self._complete, self._checks_draws = recording.header.complete, checks_draws
         self.wants_results = self.wants_inner_gradients = recording.header.has_results
         self._overwritten_views = recording.header.overwritten_views
-        self._adrift: dict[CallId, str] = {}  # calls that could not be given the recorded values, and why
+        self._adrift: dict[CallId, str] = {}  # calls that could not be anchored, and why
         self.unrecorded_calls: list[CallId] = []
         self.unread: dict[str, str] = {}
         self.visited: set[Key] = set()
@@ -98,7 +98,10 @@ class Replayer(Listener):
         return None if anchored is None else anchored + own
 
     def _is_inside_unit(self, site: Site, key: Key, share: Share) -> bool:
-        """A compiled program may use its own output, as a loss does the logits, and no hook sees that."""
+        """Whether this share comes from a compiled unit's use of its own output, which no hook sees.
+
+        No hook sees it.
+        """
         maker = site.keys[0]
         is_own_output = maker.role == "output" and maker.call == share.owner.id
         is_unit = maker.module in self._recording.header.units
@@ -107,6 +110,10 @@ class Replayer(Listener):
     def _anchor_gradient(
         self, site: Site, shares: dict[Key, Share], total: torch.Tensor
     ) -> torch.Tensor | None:
+        """Compare a tensor's gradient, share by share: each call that used the tensor contributes one.
+
+        Returns the gradient to go on with, or None to keep the computed one.
+        """
         total_keys = site.total_keys()
         self.visited.update(total_keys, shares)
         entries = self._recording.entries
@@ -185,8 +192,8 @@ class Replayer(Listener):
             return None
         if not site.is_parameter:
             theirs = self._recording.entries.get(site.keys[0])
-            # If theirs needs no gradient, the graph was cut earlier, and that is where to charge it. If it
-            # is a view that was overwritten, no hook sees its gradient.
+            # If the recorded tensor needs no gradient, the graph was cut earlier, and is blamed there. If it
+            # is a view that was overwritten, no hook could see its gradient.
             if theirs is None or not theirs["requires_grad"] or site.keys[0] in self._overwritten_views:
                 return None
         for key, share in shares.items():
@@ -196,7 +203,7 @@ class Replayer(Listener):
         return torch.zeros_like(total)
 
     def _cutter(self, site: Site, user: Call) -> CallId:
-        """Of a gradient that never came: the call that switched gradients off, or detached the tensor."""
+        """The call to blame for a missing gradient: it turned gradients off, or detached the tensor."""
 
         def is_detached(key: Key) -> bool:
             return not self._recording.entries.get(key, {}).get("requires_grad", True)
@@ -234,7 +241,8 @@ class Replayer(Listener):
         call = None if take_draw(self._recording, key, tensor) else owner
         while call is not None:
             self._adrift.setdefault(call.id, "unshared_draw")
-            call = call.parent if self._recording.header.is_aligned else None  # its output may have no anchor
+            # The caller may be unanchored too.
+            call = call.parent if self._recording.header.is_aligned else None
 
     def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         recorded = self._recording.get(key)
@@ -246,7 +254,7 @@ class Replayer(Listener):
             recorded, tensor = (
                 side.contiguous() for side in torch.broadcast_tensors(recorded, on_cpu(tensor))
             )
-        else:  # and so the draw is of no use either
+        else:  # the draw's size differs too, so it is not shared anyway
             return
         if tensor.dim() or recorded.item() != tensor.item():
             problem = self._adrift.get(owner.id, problem_between(recorded, tensor))
@@ -263,7 +271,7 @@ class Replayer(Listener):
         )
         if float((theirs - ours).norm()) <= thresholds.OTHER_DECISION * float(ours.norm()):
             recorded = self._compare(key, owner.id, "forward", tensor)
-            # One that crossed a boundary is anchored already, and other calls may still need it.
+            # A tensor that crossed a module's boundary is anchored already, and other calls may need it.
             if recorded is not None and not seen_as and not isinstance(tensor, torch.nn.Parameter):
                 overwrite(tensor, recorded)
 
@@ -288,7 +296,7 @@ def recorded_epsilon_dtype(recording: Recording, call: Call) -> str | None:
 
 
 def _adder(site: Site, shares: dict[Key, Share]) -> CallId:
-    """The call that answers for the sum of a tensor's gradients."""
+    """The call to blame if the sum of a tensor's gradient shares is wrong."""
     if site.enclosing is not None:
         return site.enclosing.id
     first, *others = (share.owner for share in shares.values())

@@ -7,19 +7,19 @@ ALONG, SUM, MEAN, SHARED = "along", "sum", "mean", "shared"
 
 
 class Join(NamedTuple):
-    """How the parts' values of one output become the whole batch's."""
+    """How to combine one output's values from the micro-batches into the whole batch's value."""
 
     how: str
     dim: int = 0  # for ALONG. A list has only dimension 0.
-    # If the samples take turns along it, as in a flattened [time, batch]: the length of one sample's turn.
+    # If samples are interleaved along `dim`, as in a flattened [time, batch]: the length of each one's run.
     turn: int = 0
 
 
 @dataclass
 class BatchLayout:
     lead: str = ""  # the input whose length is the number of samples
-    inputs: Dict[str, int] = field(default_factory=dict)  # the batch's dimension. All others stay whole.
+    inputs: Dict[str, int] = field(default_factory=dict)  # each split input's batch dimension
     outputs: Dict[str, Join] = field(default_factory=dict)
-    notes: List[str] = field(default_factory=list)  # on all that is not along the first dimension
+    notes: List[str] = field(default_factory=list)  # on batch dimensions other than 0
     problem: Optional[str] = None  # why it was not found. The batch then runs whole.
-    model_raises: bool = False  # on the whole batch already
+    model_raises: bool = False  # the model raises even on the whole batch

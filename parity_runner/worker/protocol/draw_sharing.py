@@ -18,7 +18,7 @@ _WAYS = (
 
 
 def draw_sharing(setups: Sequence[Setup], can_watch_ops: bool) -> str:
-    """The best way that every side allows. The ops of a model that compiles itself cannot be watched."""
+    """The best of `_WAYS` that every side allows. `can_watch_ops` is false if the model compiles itself."""
     limits = [EXECUTIONS[setup.execution].draws for setup in setups]
     limits += ["unfused" for setup in setups if setup.device != "cpu"]
     limits += [] if can_watch_ops else ["off"]

@@ -1,4 +1,4 @@
-"""The errors that are no fault of the model's, nor of ours, and how much of any error's message is kept."""
+"""Our own exceptions, and the shortening of long error messages."""
 
 _KEPT_AT_EACH_END = 2000  # characters
 
@@ -16,7 +16,7 @@ class PassTooLong(Exception):
 
 
 def without_the_middle(message: str) -> str:
-    """A compiler's error may hold a whole program. The cause is at its start or at its end."""
+    """Shorten a long message. A compiler's may hold a whole program, with the cause at its start or end."""
     kept = _KEPT_AT_EACH_END
     if len(message) <= 3 * kept:
         return message

@@ -26,7 +26,7 @@ Example = Callable[[], Tuple[Any, Any]]  # gives copies of a call's args and kwa
 class Execution:
     sees_ops = False  # whether the module runs as written, so that each of its ops can be watched
     has_backward = True
-    keeps_shapes = False  # a program then takes no keywords, and is made anew for other shapes
+    keeps_shapes = False  # its programs take no keywords, and are rebuilt for other input shapes
     draws = "no_dropout"  # how far it can share random draws: see `draw_sharing`
     uses_inductor = False
 
@@ -42,7 +42,7 @@ class Execution:
         return ""
 
     def warm_up_runs(self, setup: Setup) -> int:
-        """Before the program takes its final form."""
+        """How many runs the program needs before it takes its final form."""
         return 0
 
     def outside_backend(self, setup: Setup) -> str | None:
@@ -119,7 +119,7 @@ class Compiled(Execution):
 
 
 def _compile_arguments(setup: Setup) -> dict[str, Any]:
-    """Those that are set."""
+    """The keyword arguments for `torch.compile`, without those that are unset."""
     given = {name: value for name, value in vars(setup.compile).items() if value and name != "dynamic"}
     if setup.compile.dynamic is not None:
         given["dynamic"] = setup.compile.dynamic
@@ -129,7 +129,7 @@ def _compile_arguments(setup: Setup) -> dict[str, Any]:
 
 
 def without_graphs(setup: Setup) -> Setup:
-    """The same kernels with no CUDA graph, for a layer, whose replay would overwrite earlier results."""
+    """The set-up without CUDA graphs, for single layers: a graph's replay overwrites its earlier outputs."""
     given = replace(
         setup.compile, mode=_MODES_WITHOUT_GRAPHS.get(setup.compile.mode or "", setup.compile.mode)
     )
@@ -197,7 +197,7 @@ EXECUTIONS: dict[str, Execution] = {
 
 
 def avoids_cudnn_attention(setup: Setup) -> bool:
-    """Its backward pass cannot be made to repeat, and recent GPUs prefer it unless that is an error.
+    """Whether to keep cuDNN's attention off. Recent GPUs prefer it, and its backward pass is not repeatable.
 
     It is left out only of an eager model, where the check of the usual kernels then covers it.
     """

@@ -16,13 +16,16 @@ VALUES_PER_TOKEN = 256  # what an integer input counts for, since each becomes a
 
 
 def can_page(reference: Setup, job: Job) -> bool:
-    """Training changes every weight, and a compiled program reads them without ops."""
+    """Whether the reference may leave weights on disk until an op needs them.
+
+    Not if it trains, which changes every weight, or is compiled, and so reads them unseen.
+    """
     trains = job.steps > 1 or job.has_optimizer
     how = [reference.device, reference.dtype, reference.execution, reference.memory_format]
     return how == ["cpu", "float64", "eager", "contiguous"] and not trains
 
 
 def is_worth_paging(sizes: Sequence[int]) -> list[bool]:
-    """For each of a model's parameters."""
+    """For each parameter, given all their sizes, whether to leave it on disk until it is needed."""
     is_large = sum(sizes) >= LARGE_MODEL
     return [is_large and size >= LARGE_TENSOR for size in sizes]

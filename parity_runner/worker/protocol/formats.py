@@ -29,8 +29,8 @@ class Precision(NamedTuple):
     """What the user asked of one call."""
 
     dtype: str
-    unit: float  # of one rounding of a result
-    operand_unit: float  # of the roundings inside a kernel
+    unit: float  # the relative error of one rounding of a result
+    operand_unit: float  # the same for the roundings inside a kernel
     accumulator_unit: float
     allowed: Optional[str] = None  # the narrowing that the user switched on, if it applies to this call
 

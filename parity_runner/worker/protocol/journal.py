@@ -21,7 +21,7 @@ class Journal:
         self.moves, self._last_allowed = 0, math.inf
         self.position: dict[str, Any] = {}
         self.pass_s = 0.0  # how long the model's first pass took
-        self.longest_step = 0  # in moves
+        self.longest_step = 0  # the most moves that an observed step has made
 
     def begin(self, activity: str) -> None:
         self.position = {}
@@ -46,7 +46,7 @@ class Journal:
             self._file.write(json.dumps([self.moves, self.position]).encode().ljust(_RECORD_BYTES))
 
     def write_error(self, error: Exception, **position: Any) -> None:
-        """On its way out of a device's backward thread, an error may get lost or end the process."""
+        """Log an op's error at once: on leaving a backward thread, it may get lost or end the process."""
         self.write(op_error=f"{type(error).__name__}: {error}"[:300], **position)
 
 

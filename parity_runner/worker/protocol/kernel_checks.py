@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from .keys import Phase
 
-STAGE = "overwrites"  # of a trace
-KERNEL_ROLES = ("overwrite", "nan")  # of their findings, which are of no compared tensor and need no arbiter
+STAGE = "overwrites"  # the name of this check's stage in a trace
+KERNEL_ROLES = ("overwrite", "nan")  # the roles of these checks' findings, which need no arbiter
 
 # The causes of `check_overwrites`.
 GRADIENT, RESULT, SAVED = "overwritten_gradient", "overwritten_result", "overwritten_saved"
@@ -21,4 +21,4 @@ class Overwrite(NamedTuple):
 
 class NanSource(NamedTuple):
     kind: str
-    op: str = ""  # that gives the first, if one was seen to
+    op: str = ""  # the op that made the first NaN, if it was seen

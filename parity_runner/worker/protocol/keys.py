@@ -32,8 +32,8 @@ ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
-INNER_GRADIENT: Role = "inner_gradient"  # the role of one that the model takes within its forward pass
-OPERAND: Role = "operand"  # the role of what a random op draws with
+INNER_GRADIENT: Role = "inner_gradient"  # a gradient that the model takes within its forward pass
+OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
@@ -41,11 +41,15 @@ _OF_ANOTHER_CALL = re.compile(r"(.*)\[(\d+)\]\.(\w+)\.(.*)")  # module[number].r
 
 
 class CallId(NamedTuple):
+    """One call of a module: CallId("fc", 1) is the second call of `fc`."""
+
     module: str
     number: int
 
 
 class Key(NamedTuple):
+    """One tensor of a call: Key("fc", 0, "output", "0") is the first output of `fc`'s first call."""
+
     module: str
     number: int
     role: Role
@@ -84,7 +88,7 @@ class Key(NamedTuple):
 
     @property
     def inner_target(self) -> "Key":
-        """Of an inner gradient: the tensor that it is the gradient of."""
+        """For an inner gradient, the tensor that it is the gradient of."""
         role, _, name = self.name.rpartition("#")[0].partition(".")
         return self._replace(role=cast(Role, role), name=name)
 
@@ -94,7 +98,7 @@ class Key(NamedTuple):
 
     @property
     def is_share_of_own_input(self) -> bool:
-        """As against a share of the gradient of an inner call's output."""
+        """Whether this is a call's gradient for its own input, and not for an inner call's output."""
         return self.role == "grad_input" and not _OF_ANOTHER_CALL.fullmatch(self.name)
 
     @property
@@ -104,22 +108,22 @@ class Key(NamedTuple):
         return name if (self.role, role) == ("output", "input") and name else None
 
     def operand(self, argument: str) -> "Key":
-        """Of a draw."""
+        """The key of this draw's argument with that name."""
         return self._replace(role=OPERAND, name=f"{self.name}.{argument}")
 
     @property
     def argument(self) -> str:
-        """Of a draw's operand."""
+        """For a draw's operand, the argument's name, such as `p`."""
         return self.name.partition(".")[2]
 
     @property
     def op_family(self) -> str:
-        """Of a draw, its operand, a decision or picks."""
+        """For a draw, an operand, a decision or picks, the op's name, such as `bernoulli`."""
         return self.name.partition("#")[0]
 
 
 def module_name(call: CallId) -> str:
-    """As the tables have it: the loss is code of the root's."""
+    """The call's module as the tables name it. The loss counts as part of the root module."""
     return ROOT if call.module == LOSS else call.module
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Mapping
 
 AS_GIVEN, EXPANDED = "as_given", "expanded"
-# A reference's `gradient_layout`, where the candidate's is moved. The second has an expanded one's values.
+# The reference's `gradient_layout` when the candidate's is unusual. UNIFORM has the same values as an
+# expanded gradient, in ordinary memory.
 ORDINARY = CONTIGUOUS, UNIFORM = "contiguous", "uniform"
-# With the fewest dimensions that a tensor needs for the layout to change it.
+# Each layout, and the fewest dimensions that a tensor needs for the layout to change it.
 LEAST_RANKS = {"transposed": 2, "sliced": 1, "padded": 2, "offset": 0}
 INPUT_LAYOUTS = (AS_GIVEN, *LEAST_RANKS)
 GRADIENT_LAYOUTS = (*INPUT_LAYOUTS, EXPANDED)
@@ -25,13 +26,13 @@ def is_for_each(input_layout: str) -> bool:
 
 
 def for_each(input_layout: str, ranks: Mapping[str, int]) -> list[str]:
-    """One for each input that the layout would change. Where that is only one, it needs no name."""
+    """Expand `sliced@*` to `sliced@x`, `sliced@y`, for each input that it would change. One needs no name."""
     layout, _ = split(input_layout)
     names = [name for name, rank in ranks.items() if layout in LEAST_RANKS and rank >= LEAST_RANKS[layout]]
     return [layout + OF_INPUT + name for name in names] if len(names) > 1 else [layout]
 
 
 def of_reference(gradient_layout: str) -> dict[str, str]:
-    """Its job keeps the values in ordinary memory, or a kernel that ignores strides would be wrong alike."""
+    """The reference's layout keys. It gets ordinary strides, or it would share a kernel's stride bug."""
     ordinary = {AS_GIVEN: AS_GIVEN, EXPANDED: UNIFORM}.get(gradient_layout, CONTIGUOUS)
     return {"input_layout": AS_GIVEN, "gradient_layout": ordinary}

@@ -17,7 +17,7 @@ class Measurement:
     identical: bool
     max_abs: float
     worst_index: Optional[List[int]] = None
-    # Integers and booleans have no round-off, and only these two.
+    # `exact` marks integers and booleans. They have no round-off, so only `differing` counts them.
     exact: bool = False
     differing: int = 0
     # Errors relative to the tensor's size, over its finite elements.
@@ -28,7 +28,7 @@ class Measurement:
     scales: List[float] = field(default_factory=list)  # what `rms`, `peak` and `bulk` are relative to
     signal: float = 0.0  # near 1, unless the true values are zero or underflow
     closeness: List[float] = field(default_factory=list)  # for each (rtol, atol): above 1 is not close
-    share_cut: Optional[float] = None  # of the values that are the truth cut toward zero
+    share_cut: Optional[float] = None  # the share of values that equal the truth truncated toward zero
     signed_zeros: int = 0  # where the sign of a zero is the only difference
     # Whether either side has NaNs, infinities or values at the end of the range, and how those compare.
     has_extremes: bool = False
@@ -60,7 +60,7 @@ class TensorRow:
     dtype: Optional[str]
     reference_dtype: str
     statistics: Optional[Measurement]
-    terms: int = 1  # in the longest sum that its call can hold
+    terms: int = 1  # an upper bound on the terms in any one sum of its call
     reduction: int = 1  # how many times smaller it is than its call's largest tensor
     run: Optional[str] = None  # the unobserved run that it is a result of
 
@@ -75,10 +75,10 @@ class UpdateRow:
     shape: List[int]
     dtype: str
     statistics: Measurement  # of the stored values
-    # Of the element that is furthest beyond its allowance, relative to the change that it should make.
+    # The error and allowance of the element furthest beyond its allowance, relative to its true change.
     error: float
     allowance: float
-    visible: float  # the smallest wrong factor on the change that would put one beyond
+    visible: float  # the smallest wrong factor on the change that would have been noticed
     moving: int = 0  # elements that should change
     lost: int = 0  # of those, the ones that did not, unless the optimizer keeps their change for later
     comes_of_rounding: bool = False  # the reference repeats it, once it rounds each op's result
@@ -88,15 +88,15 @@ class UpdateRow:
 
 @dataclass
 class Counterpart:
-    """What one of a side's tensors is in another implementation's recording."""
+    """One of this side's tensors, and the tensors in another implementation's recording that match it."""
 
     key: Key
     parts: List[Key]  # the other's tensors, which are joined along `dimension` if there is one
     dimension: Optional[int] = None
-    start: int = 0  # of the stretch of the joined parts that is meant
+    start: int = 0  # with `length`, the slice of the joined parts that matches
     length: int = 0
-    fits: bool = True  # or else it is only a namesake, of another shape or dtype
-    is_derived: bool = False  # a module made it whose weights were computed from the other side's
+    fits: bool = True  # false if only the name matches, and the shape or dtype does not
+    is_derived: bool = False  # its module's weights were computed from the other side's
     error: float = 0.0  # relative, with nothing anchored
     position: int = 0  # grows in the order of computing, and is the same for all names of one tensor
 
@@ -128,7 +128,7 @@ class MaskCheck:
     allowed: float = 0.0
     errors: List[float] = field(default_factory=list)
     controls: List[float] = field(default_factory=list)
-    error: Optional[str] = None  # that the model raised
+    error: Optional[str] = None  # the message, if the model raised
 
 
 @dataclass
@@ -150,7 +150,7 @@ class Draws:
 
 @dataclass
 class InheritedError:
-    """Of one of the candidate's tensors, against a reference that was not anchored."""
+    """A tensor's error against an unanchored run, which includes the round-off of earlier layers."""
 
     key: Key
     rms: float
@@ -162,8 +162,8 @@ class Dropout:
     """All of one module's own dropout at one rate, in a forward pass."""
 
     module: str
-    rate: float  # 0 says that it draws by other means, which may be a dropout of its own
-    elements: int  # that it could drop. 1 where only the rate is known, as of stochastic depth.
+    rate: float  # 0 if the module draws in another way, which may be hand-written dropout
+    elements: int  # how many it could drop; 1 if only the rate is known, as in stochastic depth
     function: str = "dropout"
 
 
@@ -172,7 +172,7 @@ class DerivativeAnswer:
     answer: str  # right, wrong, not_differentiable or unchecked
     error: float = 0.0
     allowance: float = 1.0
-    precision: str = "float64"  # that the function really computes in
+    precision: str = "float64"  # the dtype that the function really computes in
     reason: str = ""  # why it is unchecked
 
 
@@ -185,4 +185,4 @@ class EndToEndRow:
     error_energy: float = 0.0  # sums of squares
     energy: float = 0.0
     exact: bool = False
-    is_spoilt_in_both: bool = False  # by NaNs or infinities in the same places
+    is_spoilt_in_both: bool = False  # both sides have NaNs or infinities in the same places

@@ -65,7 +65,7 @@ class Recorded(NamedTuple):
     """Names one recording."""
 
     folder: str
-    input_gradients: bool  # whether its pass asked for those of every float input
+    input_gradients: bool  # whether its pass took the gradient of every float input
 
 
 @dataclass
@@ -74,7 +74,7 @@ class AboutCall(Request[Reply]):
     call: CallId
 
 
-# Of any side
+# Requests to any side
 
 
 @dataclass
@@ -116,6 +116,8 @@ class RunScript(Request[ScriptEnd]):
 
 @dataclass
 class Open(Request[Description]):
+    """The first request to a side: find the device and build the model."""
+
     activity = "building the model"
     job: Job
     setup: Setup
@@ -124,7 +126,10 @@ class Open(Request[Description]):
 
 @dataclass
 class Rehearse(Request[Optional[Size]]):
-    """Of a new worker that has built no model. None if the model cannot be built without values."""
+    """Have a new worker size the job on the meta device. The reply is None if that is impossible.
+
+    The reply is None if the model cannot be built so.
+    """
 
     activity = "estimating the job's size"
     job: Job
@@ -134,7 +139,7 @@ class Rehearse(Request[Optional[Size]]):
 
 @dataclass
 class ListInputs(Request[Dict[str, int]]):
-    """Of a new worker: how many dimensions each input tensor has."""
+    """Ask a new worker how many dimensions each input tensor has."""
 
     activity = "listing the model's inputs"
     job: Job
@@ -142,7 +147,7 @@ class ListInputs(Request[Dict[str, int]]):
 
 @dataclass
 class DescribeWeights(Request[BuiltWeights]):
-    """Before the side prepares or loads a workload. The fields are as in `Prepare`."""
+    """Summarise the weights as built, before `Prepare` or `Load`. The fields are as in `Prepare`."""
 
     activity = "listing its weights"
     dtypes: List[str]
@@ -164,20 +169,20 @@ class TakeBatchLayout(Request[None]):
 
 @dataclass
 class Prepare(Request[bool]):
-    """The reply says whether the batch is a large one."""
+    """Write the workload, the weights and batch that all sides load. The reply is true for a large batch."""
 
     activity = "making the weights and the batch"
     trace: str
-    dtypes: List[str]  # of the sides: values are rounded to the narrowest
+    dtypes: List[str]  # both sides' dtypes: values are rounded to the narrowest
     built_dtypes: Dict[str, str]  # the candidate's, under dtype=as_built
     draws: str
-    leaves_cpu: bool  # whether either side does
+    leaves_cpu: bool  # whether either side runs on another device than the CPU
     shared: List[str]  # the candidate's parameters and buffers
     partners: Partners = field(default_factory=Partners)
 
     @classmethod
     def between(cls, trace: str, candidate: Description, reference: Setup, can_watch_ops: bool) -> "Prepare":
-        """`reference` is that side's set-up, and `can_watch_ops` is said of its release."""
+        """The request for these two sides. `can_watch_ops` is about the reference's torch release."""
         setups = [candidate.setup, reference]
         return cls(
             trace,
@@ -198,29 +203,33 @@ class OptimizerChoice(NamedTuple):
 
 @dataclass
 class Load(Request[Loaded]):
+    """Load the workload's weights and batch, and build the optimizer."""
+
     activity = "loading the weights and the batch"
     trace: str
-    is_reference: bool = False  # or else it is to run just as it does for its user
+    is_reference: bool = False  # if false, the model runs just as it does for its user
     partners: Partners = field(default_factory=Partners)
     optimizer: Optional[OptimizerChoice] = None  # for a side that makes updates
 
 
-# Of the candidate
+# Requests to the candidate
 
 
 @dataclass
 class RecordTrace(Request[None]):
+    """Make all the runs of one step, and store them in the folder `trace`."""
+
     activity = "recording"
     trace: str
     input_gradients: bool
     origin: Origin
-    is_candidate: bool = True  # or else it takes no update
+    is_candidate: bool = True  # false for another side in its place, which makes no update
 
 
 @dataclass
 class RecordedStep:
     failure: Optional[Failure]
-    narrowest: str  # of the dtypes that its ops took or gave
+    narrowest: str  # the narrowest dtype that its ops took or gave
 
 
 @dataclass
@@ -228,9 +237,9 @@ class RecordStep(Request[RecordedStep]):
     activity = "recording one more step"
     into: Recorded
     units: List[str] = field(default_factory=list)  # the modules to run as one program each
-    keeps_branches: bool = False  # from being dropped by stochastic depth
+    keeps_branches: bool = False  # stop stochastic depth from dropping any branch
     with_constants: bool = False  # as in `RecordingHeader`
-    follows: Optional[Recorded] = None  # on a reference: the candidate's, whose constants and draws it takes
+    follows: Optional[Recorded] = None  # for a reference: the recording to take epsilons and draws from
 
 
 @dataclass
@@ -242,7 +251,7 @@ class Trial:
     backward: bool
     terms: int
     narrow: bool
-    folder: str  # in which the candidate records it
+    folder: str  # where the candidate records the trial
     shared: Optional[List[str]] = None  # the parameters that may be varied, if the reference lacks some
 
 
@@ -269,7 +278,7 @@ class OpScript:
 
     op: str
     arguments: List[str]
-    index: Optional[int]  # of the wrong one among its results
+    index: Optional[int]  # which of the op's results is wrong
     check: Check
     is_argument: bool = False  # `index` is that of an argument, which the op overwrites
 
@@ -285,7 +294,7 @@ class OpAtFault:
 class Blame:
     at_fault: OpAtFault
     script: Optional[OpScript] = None
-    is_measured: bool = False  # the op is wrong on the inputs that it got, and not only the one suspect left
+    is_measured: bool = False  # the op was seen to be wrong, and not merely found by elimination
 
 
 @dataclass
@@ -297,7 +306,7 @@ class BlameOp(AboutCall[Blame]):
     data_path: Optional[str]  # where to save the op's tensors
 
 
-# Of the reference
+# Requests to the reference
 
 
 class OwnAutocast(NamedTuple):
@@ -320,14 +329,16 @@ class Replayed:
     only_replayed: List[CallId]
     own_autocast: List[OwnAutocast] = field(default_factory=list)
     in_float32: List[str] = field(default_factory=list)  # the ops that have no float64 form
-    recorded_gradients: List[str] = field(default_factory=list)  # the candidate's parameters that got one
+    recorded_gradients: List[str] = field(default_factory=list)  # the candidate's weights with a .grad
     unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
-    changed_statistics: List[str] = field(default_factory=list)  # if any of the reference's state is its own
-    has_rounded_buffers: bool = False  # the job's dtype took digits from some
+    changed_statistics: List[str] = field(default_factory=list)  # listed only if some state is unpaired
+    has_rounded_buffers: bool = False  # rounding to the job's dtype changed some buffer
 
 
 @dataclass
 class ReplayStep(Request[Replayed]):
+    """Run the step, compare each tensor with the recording, and go on from the recorded value."""
+
     activity = "replaying"
     recording: Recorded
     closeness: List[List[float]] = field(default_factory=list)  # (rtol, atol) pairs to test
@@ -338,7 +349,7 @@ class ReplayStep(Request[Replayed]):
 class OtherDraw(NamedTuple):
     """A draw that pairs up, but is made with another argument on each side."""
 
-    key: Key  # of the operand
+    key: Key  # the argument that differs
     theirs: float
     ours: float
 
@@ -348,7 +359,7 @@ class Pairing:
     failure: Optional[Failure]
     distance: float = 0.0  # the largest relative difference between the two steps' results
     forward_distance: float = 0.0  # the same without the gradients, and without single elements
-    shapes_differ: bool = False  # of the outputs
+    shapes_differ: bool = False  # some output is one-sided, or has another shape or dtype
     counterparts: List[Counterpart] = field(default_factory=list)
     has_draws: bool = False
     has_other_weights: bool = False
@@ -356,7 +367,7 @@ class Pairing:
     other_draws: List[OtherDraw] = field(default_factory=list)
     # By weight that each side keeps: how far apart its gradients are, as far as they can be compared.
     kept_gradients: Dict[str, float] = field(default_factory=dict)
-    unfit: List[Key] = field(default_factory=list)  # tensors with namesakes that no joining makes them fit
+    unfit: List[Key] = field(default_factory=list)  # same name on both sides, but shapes that never fit
     calls: List[CallRecord] = field(default_factory=list)
 
 
@@ -365,10 +376,10 @@ class PairUp(Request[Pairing]):
     """Record a step with nothing anchored, and find its tensors' counterparts in another implementation's."""
 
     activity = "pairing its calls with the candidate's"
-    recording: Recorded  # the candidate's, whose constants it takes
+    recording: Recorded  # the candidate's recording, to take epsilons from
     theirs: str  # the folder of the recording to pair with
-    micro_batches: int  # in that
-    own: str  # the folders to write in
+    micro_batches: int  # how many micro-batches that recording ran in
+    own: str  # the folder for this side's own recording. `draws` is the one for the paired draws.
     draws: str
 
 
@@ -392,17 +403,20 @@ class CompareResults(Request[List[TensorRow]]):
 
 @dataclass
 class FreeRunSetting:
-    """Of the reference's unanchored run."""
+    """The conditions of the reference's unanchored run."""
 
     trace: str
     input_gradients: bool
     widens: bool
-    draws: Optional[str] = None  # the recording to take them from, if not the trace's
+    draws: Optional[str] = None  # the recording to take random draws from, if not the trace's
 
 
 @dataclass
 class CountMoves(Request[Optional[int]]):
-    """Those of its own step. The reply is None if it needs more than `at_most`, or raises."""
+    """Count the calls and ops of this side's step. The reply is None past `at_most`, or if it raises.
+
+    The reply is None beyond `at_most`, or if it raises.
+    """
 
     activity = "counting the calls and ops that it needs"
     at_most: int
@@ -410,7 +424,7 @@ class CountMoves(Request[Optional[int]]):
 
 @dataclass
 class RunAhead(Request[bool]):
-    """Do that run while the candidate is still recording. The reply says whether its results stand."""
+    """Start the unanchored run while the candidate still records. The reply says whether it can be used."""
 
     activity = "running on its own"
     setting: FreeRunSetting
@@ -419,13 +433,13 @@ class RunAhead(Request[bool]):
 @dataclass
 class TopTokens:
     changed: int
-    positions: int  # that were compared, which leaves padding out
+    positions: int  # how many were compared, which leaves padding out
 
 
 @dataclass
 class Differences:
     rows: List[EndToEndRow] = field(default_factory=list)
-    flipped: Optional[int] = None  # decisions
+    flipped: Optional[int] = None  # how many decisions, such as a ReLU's, went the other way
     failure: Optional[Failure] = None
     top_tokens: Optional[TopTokens] = None  # of a language model
     losses: List[float] = field(default_factory=list)  # the candidate's and the reference's, if any
@@ -457,9 +471,9 @@ class RunExperiment(AboutCall[List[Optional[Figures]]]):
     targets: List[Target]
     precision: Precision
     seed: int
-    amplitude: Optional[float]  # of a jitter that is meant to flip decisions
-    unanchored: bool = False  # on the whole step, with nothing to hold round-off back
-    same_forward: bool = False  # but for the forward pass, in which the runs in question agreed
+    amplitude: Optional[float]  # the jitter's size, if it is meant to flip decisions
+    unanchored: bool = False  # run the whole step with no anchoring, so that round-off adds up
+    same_forward: bool = False  # but keep the forward pass, in which the compared runs agreed
 
     @property
     def keys(self) -> List[Key]:
@@ -471,7 +485,7 @@ class RunExperiment(AboutCall[List[Optional[Figures]]]):
 
     @property
     def jittered_call(self) -> Optional[CallId]:
-        """None for all calls: any may have had the last word on a result of the step."""
+        """The call to jitter. None means all, for a result of the step, which any call may have changed."""
         return None if self.targets[0].key.is_result else self.call
 
 
@@ -521,8 +535,8 @@ class SaveCall(AboutCall[Optional[CallScript]]):
 @dataclass
 class DerivativeCheck:
     call: CallId
-    name: str  # of the tensor that was moved
-    formula: OpAtFault  # with no op, for a whole module
+    name: str  # the tensor that was perturbed
+    formula: OpAtFault  # its `op` is None if a whole module was checked
     exempt: bool
     found: DerivativeAnswer
 
@@ -537,10 +551,10 @@ class UpdateScript:
     """What a script needs to make one weight's update again. All but the names are Python source."""
 
     weight: str
-    slot: str  # of the state that is wrong, if it is not the weight
+    slot: str  # the name of the optimizer state that is wrong; empty if the weight is
     values: str
     gradient: str
-    settings: str  # of its parameter group
+    settings: str  # the options of the weight's parameter group
     state: str
 
 
@@ -549,9 +563,9 @@ class UpdateReplayed:
     header: UpdateHeader
     rows: List[UpdateRow] = field(default_factory=list)
     failure: Optional[Failure] = None
-    shares_state: bool = True  # or else the reference's optimizer is another, and keeps its own
+    shares_state: bool = True  # false if the reference has another optimizer, with its own state
     draws: bool = False  # the reference's optimizer drew random numbers
-    computes_in: Optional[str] = None  # a dtype that it uses of its own accord
+    computes_in: Optional[str] = None  # a narrower dtype that the optimizer itself chooses, as Muon does
     script: Optional[UpdateScript] = None
 
 
@@ -565,13 +579,13 @@ class ReplayUpdate(Request[UpdateReplayed]):
 
 @dataclass
 class GoOn(Request[None]):
-    """To the next step, from the weights and the state that the candidate's last step left."""
+    """Advance to the next step, from the weights and the state that the candidate's last step left."""
 
     activity = "going on to the next step"
-    trace: str  # of the next step
-    # Any side but the candidate first runs that last step once more, for what its modules keep in attributes.
+    trace: str  # the folder of the next step's trace
+    # The candidate's last step. Other sides first run it again, to update their modules' plain attributes.
     follows: Optional[Recorded] = None
-    is_anchored: bool = False  # in that run
+    is_anchored: bool = False  # whether that run is anchored to the recording
     prepares_from: Optional[str] = None  # the last step's trace, for the one side that writes the workload
 
 
@@ -587,6 +601,6 @@ class TrainFreely(Request[Trained]):
     activity = "training on its own"
     setting: FreeRunSetting
     apart_from: str  # the recording whose weights its own are measured against
-    keep_in: Optional[str] = None  # the folder for its own
-    jitter: Optional[Precision] = None  # of a twin that imitates the candidate's round-off
+    keep_in: Optional[str] = None  # where to save its own weights
+    jitter: Optional[Precision] = None  # for a twin: the precision whose round-off it imitates
     twin: int = 0

@@ -13,7 +13,7 @@ def candidate_optimizer(job: Job) -> OptimizerChoice | None:
 
 
 def reference_optimizer(job: Job) -> OptimizerChoice | None:
-    """The candidate's, but for the keys that are set. It is plain unless those ask for another form."""
+    """The candidate's optimizer, overridden by `reference.optimizer`. Not fused or foreach, unless asked."""
     own = job.reference.optimizer
     chosen = own if own.name else replace(job.optimizer, args={**job.optimizer.args, **own.args})
     is_plain = not set(own.args).intersection(OPTIMIZER_FORMS)

@@ -13,15 +13,15 @@ class Partners:
     names: Dict[str, str] = field(default_factory=dict)  # from this side's name to the candidate's
     # For a fused weight of the candidate's, such as `qkv`: this side's own names for its parts, in order.
     joined: Dict[str, List[str]] = field(default_factory=dict)
-    compared: Optional[List[str]] = None  # the weights whose gradients mean the same on both sides, or all
-    kept: List[str] = field(default_factory=list)  # they differ, and each side keeps its own values
-    derived: List[str] = field(default_factory=list)  # the parameters among those
-    reordered: List[str] = field(default_factory=list)  # those with the same values in other places
-    scaled: Dict[str, float] = field(default_factory=dict)  # the factor on the candidate's values
-    wide: List[str] = field(default_factory=list)  # those that are not rounded to the candidate's dtype
-    # They have one name, but may mean something else on each side, as may their gradients and new values.
+    compared: Optional[List[str]] = None  # weights whose gradients can be compared; None for all
+    kept: List[str] = field(default_factory=list)  # weights that differ, so each side keeps its own
+    derived: List[str] = field(default_factory=list)  # the kept weights that are parameters
+    reordered: List[str] = field(default_factory=list)  # kept weights with equal values in another order
+    scaled: Dict[str, float] = field(default_factory=dict)  # kept weights: the candidate's factor
+    wide: List[str] = field(default_factory=list)  # kept buffers not rounded to the candidate's dtype
+    # Weights that share a name but may differ in meaning. Their gradients and new values are not compared.
     uncompared: List[str] = field(default_factory=list)
-    varied_alike: Optional[List[str]] = None  # the shared constants to vary, or all
+    varied_alike: Optional[List[str]] = None  # the shared constants to vary; None for all
     varied_alone: List[str] = field(default_factory=list)  # constants that only one side has
 
     def name_of(self, own: str) -> str:

@@ -24,7 +24,7 @@ class RunProbe(Request[Reply]):
 
 
 class Probe(Generic[Reply]):
-    """One whose reply is optional gives None if the model raises."""
+    """A question about a recording. If its reply is Optional, None means that the model raised."""
 
     def __init__(self, activity: str) -> None:
         self.activity = activity
@@ -36,21 +36,21 @@ class Probe(Generic[Reply]):
         return RunProbe(self.activity, recording, call or CallId(ROOT, 0), list(keys))
 
 
-# Of the candidate
+# Probes of the candidate
 
 VARIES_WHEN_STRICT = Probe[Optional[bool]]("repeating under strict determinism")
 CALLS_WITH_USUAL_KERNELS = Probe[List[CallId]]("running without deterministic algorithms")
 OVERFLOWS = Probe[List[CallId]]("looking for all overflows")  # on a recording of the reference's own step
 OWN_DROPOUTS = Probe[Optional[List[Dropout]]]("listing its dropout")
 
-# Of a reference
+# Probes of a reference
 
 DROPOUTS = Probe[Optional[List[Dropout]]]("listing its dropout, as a reference")
 DRAWS = Probe[Optional[Draws]]("listing its random draws")
 NAN_SOURCE = Probe[NanSource]("finding where the NaNs come from")
-# The parameters that get one where only the user's own inputs ask for theirs.
+# The parameters that get a gradient when the inputs require one only as the user set them up.
 OWN_GRADIENTS = Probe[Optional[List[str]]]("running with the user's own input gradients")
-EFFECTS = Probe[Optional[List[float]]]("measuring how much a tensor matters")  # of each key, on the outputs
+EFFECTS = Probe[Optional[List[float]]]("measuring how much a tensor matters")  # on the outputs, by key
 INHERITED_ERRORS = Probe[Optional[List[InheritedError]]]("following round-off from layer to layer")
 DERIVATIVES = Probe[List[DerivativeCheck]]("checking derivatives")  # those that the job asks for
 DERIVATIVES_OF_CALL = Probe[Optional[List[DerivativeCheck]]]("checking one call's derivatives")

@@ -13,7 +13,7 @@ from .schema import Job, Setup
 
 
 def releases_differ(ours: Dict[str, Any], theirs: Dict[str, Any]) -> bool:
-    """Of two sides' environments."""
+    """Whether two sides' environments have other releases of torch or torchvision."""
     return any(ours[name] != theirs[name] for name in {"torch", "torchvision"} & ours.keys() & theirs.keys())
 
 
@@ -24,16 +24,16 @@ class Failure:
     cause: str  # raised, died or hung
     error: str
     activity: str = "starting"
-    stage: Optional[str] = None  # of the trace that was being recorded
+    stage: Optional[str] = None  # the trace's stage that was being recorded, such as `trace.LAYERS`
     call: CallId = CallId(ROOT, 0)  # noqa: RUF009
     phase: Phase = "forward"
-    node: Optional[str] = None  # of the backward graph
+    node: Optional[str] = None  # the autograd node that was running
     op: Optional[str] = None
     op_error: Optional[str] = None  # as the op raised it, before autograd's thread could lose it
 
     @property
     def last_line(self) -> str:
-        """The error without its traceback."""
+        """The error's last line, which is usually the exception's message."""
         return self.error.splitlines()[-1]
 
 
@@ -94,32 +94,32 @@ class RecordingHeader:
     has_results: bool = False  # the step's outputs, gradients and state, as its caller gets them
     unread: Dict[str, str] = field(default_factory=dict)  # the type of each output that cannot be read
     lacks_gradient: bool = False
-    failed_ops: List[Failure] = field(default_factory=list)  # that the CPU then ran in the device's place
-    ops_on_cpu: List[str] = field(default_factory=list)  # that the backend itself sent there
-    is_aligned: bool = False  # it was written from another implementation's, and lacks what did not pair up
-    most_moves: Optional[int] = None  # for its replay, if it is only the start of an endless pass
+    failed_ops: List[Failure] = field(default_factory=list)  # ops that raised, and then ran on the CPU
+    ops_on_cpu: List[str] = field(default_factory=list)  # ops that the backend itself ran on the CPU
+    is_aligned: bool = False  # rewritten from another implementation's, with only paired tensors
+    most_moves: Optional[int] = None  # a limit for its replay, if it is the cut-off start of an endless pass
     complete: bool = False
 
 
 @dataclass
 class WorkloadHeader:
     draws: str  # see `draw_sharing`
-    batch: Any  # its nesting, or None if only the model's code can make it
+    batch: Any  # the batch's structure, or None if only the model's code can make it
     batch_size: Optional[int]
     notes: List[str]
     trains_rnns: bool = False
     input_gradients: List[str] = field(default_factory=list)  # the inputs that came requiring one
-    dtypes: List[str] = field(default_factory=list)  # of the sides: values are rounded to the narrowest
+    dtypes: List[str] = field(default_factory=list)  # both sides': values are rounded to the narrowest
     step: int = 1
     varied: List[str] = field(default_factory=list)  # the constants that are stored with other values
-    varied_alone: List[str] = field(default_factory=list)  # and those that their one side varies as it loads
+    varied_alone: List[str] = field(default_factory=list)  # one-sided constants, varied on loading
 
 
 @dataclass
 class OptimizerClass:
     module: str = ""
     name: str = ""
-    source: Optional[str] = None  # of its `step`
+    source: Optional[str] = None  # the file and line of its `step`
 
 
 @dataclass
@@ -140,16 +140,16 @@ class Origin:
 
 @dataclass
 class Size:
-    """Of a model and its step, in float elements."""
+    """The size of a model and its step, in float elements."""
 
     weights: int = 0
     trained: int = 0
     paged: int = 0  # the weights that a reference can leave in the trace
-    largest: int = 0  # in one parameter
+    largest: int = 0  # the size of the largest parameter
     # Only a rehearsal finds the rest.
     built_bytes: int = 0
-    activations: int = 0  # that its modules give
-    saved: int = 0  # those of them that the backward pass needs
+    activations: int = 0  # the outputs of all its modules
+    saved: int = 0  # the activations that the backward pass needs
     batch_size: Optional[int] = None
 
 
@@ -163,9 +163,9 @@ class BuiltWeight:
     is_saved: bool  # in the state dict
     is_trained: bool
     is_drawn: Optional[bool]  # see `models/drawn.py`. None if its release cannot tell.
-    constant: Optional[float]  # the value of all its elements
+    constant: Optional[float]  # the one value of all its elements, or None if they differ
     digest: str
-    rounded_digest: str  # once it is rounded for the job
+    rounded_digest: str  # of its values after rounding to the job's dtype
     unordered_digest: str
     total: float
     sample: List[float]
@@ -174,7 +174,7 @@ class BuiltWeight:
 
 @dataclass
 class BuiltWeights:
-    dtypes: List[str]  # of the sides, for the rounding
+    dtypes: List[str]  # both sides' dtypes, for `rounded_digest`
     tensors: Dict[str, BuiltWeight] = field(default_factory=dict)
     variable: List[str] = field(default_factory=list)  # the constants that may be given other values
     attributes: List[str] = field(default_factory=list)  # plain tensors, which no optimizer would find
@@ -193,7 +193,7 @@ class Description:
     modules: List[str]
     state: List[str] = field(default_factory=list)  # its parameters and buffers
     trained: List[str] = field(default_factory=list)  # those that require a gradient
-    built_dtypes: Dict[str, str] = field(default_factory=dict)  # of its state, under dtype=as_built
+    built_dtypes: Dict[str, str] = field(default_factory=dict)  # by weight, under dtype=as_built
     self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
     size: Size = field(default_factory=Size)
     weights: Optional[BuiltWeights] = None  # if they were asked for
@@ -257,19 +257,19 @@ class Distinct(NamedTuple):
 class Runs:
     """What the candidate's passes showed."""
 
-    input_gradients: bool  # the recorded passes asked for those of every float input
+    input_gradients: bool  # whether the recorded passes took the gradient of every float input
     recordings: List[str] = field(default_factory=list)
     failures: Dict[str, Failure] = field(default_factory=dict)  # by stage
-    runs: int = 0  # that count as repeats
+    runs: int = 0  # how many runs count as repeats
     distinct: List[Distinct] = field(default_factory=list)  # the results that varied among those
     variation: List[Variation] = field(default_factory=list)
     strays: Optional[List[TensorRow]] = None  # None if the other runs were not held against the recorded one
     masks: Optional[MaskCheck] = None
     recomputed: Optional[Recomputed] = None
-    dropouts: Optional[List[Dropout]] = None  # that it asks for, if those were switched off
+    dropouts: Optional[List[Dropout]] = None  # the model's dropout, if it was switched off
     draws: Optional[Draws] = None  # listed if the reference may draw otherwise
-    scatter: Optional[Scatter] = None  # only if the two differ
-    stages: List[str] = field(default_factory=list)  # that were begun
+    scatter: Optional[Scatter] = None  # only if dropout's strength differs after conversion
+    stages: List[str] = field(default_factory=list)  # the stages that were begun
     overwrites: List[Overwrite] = field(default_factory=list)
     warnings: List[str] = field(default_factory=list)
     unconverted: List[str] = field(default_factory=list)  # the layers that ran eagerly, for want of a program
@@ -277,7 +277,7 @@ class Runs:
     declined: List[str] = field(default_factory=list)  # the units whose programs ran only torch's own ops
     adaptations: List[str] = field(default_factory=list)  # what was changed to make the model run
     left_out: List[str] = field(default_factory=list)  # notes on what the trace's release did not record
-    loss: Optional[float] = None  # of the run that the next step goes on from
+    loss: Optional[float] = None  # from the run that the next step continues
     is_finished: bool = False  # that run and its update ended, and what they left is stored
 
 

@@ -1,4 +1,4 @@
-"""What a file was like when a worker imported it, in a form that can be held against the file later."""
+"""Fingerprints of the files that a worker imported, to tell later whether any has changed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from importlib.machinery import all_suffixes
 
 NO_MODULE = "no module"  # for `folder/name`, where an import looked in vain
-UNKNOWN = "unknown"  # for a file that may have been edited since it was read. It never holds.
+UNKNOWN = "unknown"  # for a file that may have been edited since it was read; it never matches
 
 _GONE = "gone"
 _DIGEST = "sha256 "
@@ -20,7 +20,10 @@ def is_installed(path: str) -> bool:
 
 
 def stamp_of(path: str) -> str:
-    """A digest, which outlasts a checkout. Installed files are too many to read, and libraries too large."""
+    """A content hash, which survives a git checkout. Installed or large files get their size and time.
+
+    Installed or large files get only their size and time.
+    """
     try:
         return _size_and_time(path) if is_installed(path) or _is_large(path) else _digest(path)
     except OSError:

@@ -20,7 +20,7 @@ _SAMPLED = 64  # values of a weight, roughly
 
 
 def describe_weights(source: Source, request: DescribeWeights) -> BuiltWeights:
-    """Under the candidate's names."""
+    """Summarise each parameter and buffer, under the candidate's name for it."""
     model, partners, found = source.model, request.partners, BuiltWeights(request.dtypes)
     state, saved = workload.state_of(model), saved_ids(model)
     for name, parts in partners.grouped(state).items():
@@ -48,7 +48,7 @@ def describe_weights(source: Source, request: DescribeWeights) -> BuiltWeights:
 
 
 def _exact(tensor: torch.Tensor) -> torch.Tensor:
-    """In float32 wherever that holds the values, so that equal ones have equal bytes in any dtype."""
+    """The values in float32 if that is exact, else float64, so equal values hash alike in any dtype."""
     values = dense(tensor).cpu()
     narrow = values.float()
     is_held = values.element_size() < 8 or torch.equal(narrow.to(values.dtype), values)

@@ -56,24 +56,24 @@ class PlacedModel:
         self.dtype = nominal(setup.dtype, self.built_dtypes.values())
         self.take_names(Partners())
         self.draws = "replayed"
-        self.own_input_gradients: list[str] = []  # the inputs that required one as the user gave them
+        self.own_input_gradients: list[str] = []  # the inputs that the user gave with requires_grad
         self.batch: Any = None
-        self.first_batch: Any = None  # from the second step on, if programs keep their first shapes
+        self.first_batch: Any = None  # step 1's batch, if programs keep their first shapes
         self.batch_layout: BatchLayout | None = None
         self.inputs_on_cpu: set[str] = set()
         self.unwatched: set[str] = set()  # as in `RecordingHeader`
         self.notes: list[str] = []  # on what was changed to make the model run
-        self.ops_in_float32: set[str] = set()  # on a reference, for want of a float64 form
+        self.ops_in_float32: set[str] = set()  # ops that a reference ran in float32, lacking float64
         self.quantized: dict[str, float] = {}  # as in `RecordingHeader`
-        self.dropout_rates: list[Rate] = []  # that were switched off
-        self.has_fused_dropout = False  # that was switched off in a call of a function
+        self.dropout_rates: list[Rate] = []  # the dropout rates that we set to zero
+        self.has_fused_dropout = False  # we switched dropout off inside an attention or RNN kernel
         self.unrounded_buffers: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # as built, and as rounded
         self.pager = Pager()
         self._snapshots: dict[int, Snapshot] = {}
         self._left_by_step: list[Snapshot] = []
         self._parameter_names: dict[int, str] = {}
         self._repacked: set[int] = set()  # the ids of the parameters that an outside backend may have changed
-        self._set_by_mode: dict[str, torch.Tensor] = {}  # the parameters that differ from the workload's
+        self._set_by_mode: dict[str, torch.Tensor] = {}  # the parameters that train() or eval() changed
         self._retired: list[torch.Tensor] = []
 
     @property
@@ -83,7 +83,7 @@ class PlacedModel:
 
     @property
     def gentle_jitter(self) -> float:
-        """Far above its own round-off, and too small to leave the linear range."""
+        """A jitter far above this side's own round-off, yet small enough for its effect to be linear."""
         return 2.0**-32 if self.dtype == "float64" and not self.ops_in_float32 else 2.0**-16
 
     def note(self, text: str) -> None:
@@ -95,7 +95,7 @@ class PlacedModel:
         self.note(f"Dropout was switched off in {function}: its draws cannot be shared.")
 
     def take_names(self, partners: Partners) -> None:
-        """From here on, everything is known by the candidate's names."""
+        """Switch to the candidate's names for all modules and weights."""
         self.partners = partners
         self.modules = {self.partners.name_of(name): module for name, module in self.model.named_modules()}
         self.modules[LOSS] = self.loss
@@ -115,7 +115,7 @@ class PlacedModel:
         }
 
     def gradients(self) -> dict[str, torch.Tensor | None]:
-        """Those that can be compared, in the order in which they arrive."""
+        """The parameters' gradients that can be compared, last parameter first, as backward gives them."""
         groups = reversed(list(self.partners.grouped(dict(self.model.named_parameters())).items()))
         return {
             name: workload.gradient_of(name, parts, self._workload)
@@ -185,7 +185,7 @@ class PlacedModel:
         self._left_by_step = [Snapshot(module) for module in self.model.modules()]
 
     def resume(self) -> None:
-        """Go back to what `keep_for_next_step` kept, but for the parameters."""
+        """Restore the modules' state that `keep_for_next_step` saved. Parameters are not part of it."""
         for snapshot in self._left_by_step:
             snapshot.restore()
 
@@ -264,7 +264,7 @@ class PlacedModel:
             parameter.grad = None
 
     def _take_weights_back(self, within: torch.nn.Module) -> None:
-        """A backend that repacked a weight in place remembers that, in its program or by the address.
+        """Give new memory and a new program to each weight that a backend repacked in place.
 
         It would misread the old values if they were only put back, so it gets new memory and a new program.
         """
@@ -307,7 +307,10 @@ class PlacedModel:
         ]
 
     def restore_after_each_pass(self, changed: Mapping[str, torch.Tensor]) -> None:
-        """Few models change a parameter, so `reset` keeps no copy of one until a pass has."""
+        """Have `reset` restore these parameters from now on. Few models change any, so it waits for one.
+
+        Few models change any, so none is copied before.
+        """
         self.is_first_pass = False
         names = {id(parameter): name for name, parameter in changed.items()}
         if self.programs.outside_backend:
@@ -320,7 +323,7 @@ class PlacedModel:
 
     @contextlib.contextmanager
     def dropout_on(self) -> Iterator[None]:
-        """As the model was built, for passes that no reference has to follow."""
+        """Switch dropout back on, for passes that no reference has to follow."""
         kept = self.draws, self.programs, torch.backends.cudnn.enabled
         self.draws, self.programs = "own", self._programs_with_dropout
         # cuDNN's RNNs draw from one state for the whole process, which cannot be saved and put back.
@@ -334,7 +337,7 @@ class PlacedModel:
             self.draws, self.programs, torch.backends.cudnn.enabled = kept
 
     def layer_units(self) -> list[str]:
-        """What is converted for a recording by layer: nothing, or each module that has no children."""
+        """The modules to convert singly for a recording by layer: all leaves, or none in eager mode."""
         if self.execution.sees_ops:
             return []
         return [name for name, module in self.modules.items() if name != LOSS and not list(module.children())]

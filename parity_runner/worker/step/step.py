@@ -39,7 +39,7 @@ class _ForwardIsOver(Exception):
 
 
 class _Attach(torch.autograd.Function):
-    """Makes a tensor an inner one of the graph, so it may be overwritten, without copying it."""
+    """Makes a tensor a non-leaf of the autograd graph without a copy, so the model may change it in place."""
 
     @staticmethod
     def forward(ctx: Any, root: torch.Tensor, holder: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -63,13 +63,13 @@ def attached(tensor: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor
 class Stepper:
     placed: PlacedModel
     journal: Journal
-    input_gradients: bool = True  # of every float input, or only of those that the user asked for
+    input_gradients: bool = True  # take the gradient of every float input, not only the user's
     widens: bool = False  # it keeps the model's own casts from narrowing float64
-    followed: Recording | None = None  # on a side that replays another
-    goes_on: bool = False  # past an op that raises, by running it on the CPU
-    watches_ops: bool | None = None  # by default, if the model runs as it is written
-    with_constants: bool = False  # in each exported layer
-    most_moves: float = math.inf  # in one pass
+    followed: Recording | None = None  # the recording that this side replays, if any
+    goes_on: bool = False  # go on past an op that raises, by running it on the CPU
+    watches_ops: bool | None = None  # None: only if the model runs eagerly
+    with_constants: bool = False  # exported layers hold their weights as constants
+    most_moves: float = math.inf  # the limit on calls and ops in one pass
 
     @property
     def candidate_dtype(self) -> str | None:
@@ -86,19 +86,19 @@ class Stepper:
         return is_wanted and self.placed.job.backward and is_inexact(given) and is_strided(given)
 
     def _was_float32(self, observer: Observer | None, tensor: torch.Tensor) -> bool:
-        """By the tensor's own entry in the trace, or else by all the floats of the running call."""
+        """Whether the candidate had this tensor in float32, by its trace entry or its call's dtypes."""
         if self.followed is None:
             return False
         theirs = self.followed.call(observer.current.id) if observer and observer.current else None
         dtypes = {*(theirs.dtypes or ()), *theirs.boundary_dtypes} & set(FORMATS) if theirs else set()
         # An aligned recording may hold the values of the candidate's model in float64.
         key = observer.seen_as(tensor) if observer and not self.followed.header.is_aligned else None
-        if key in self.followed.entries and "float64" not in dtypes:  # `x.double()` is x here, and not there
+        if key in self.followed.entries and "float64" not in dtypes:  # `x.double()` has x's key only here
             return self.followed.entries[key]["dtype"] == "float32"
         return (dtypes or {self.followed.header.dtype}) == {"float32"}
 
     def _candidate_moved(self, observer: Observer | None) -> bool:
-        """Whether it took a tensor to another device: in the running call, or else in any."""
+        """Whether the candidate changed a tensor's device: in the running call if known, else in any."""
         if self.followed and observer and observer.current and not self.followed.header.is_aligned:
             return self.followed.call(observer.current.id).changes_device
         return bool(self.followed and any(call.changes_device for call in self.followed.calls.values()))
@@ -170,7 +170,7 @@ class Stepper:
                     handlers.insert(int(self.widens), OpWatch(observer, self.candidate_dtype))
                     handlers += [CpuStandIn(observer)] if self.goes_on else []
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
-            # On the values of an endless pass, this one would never end either.
+            # A replay of an endless pass would never end either, so it has a limit.
             followed_for = (self.followed and self.followed.header.most_moves) or math.inf
             stack.enter_context(self.journal.one_pass(min(self.most_moves, followed_for)))
             yield
@@ -188,7 +188,7 @@ class Stepper:
         return self.step(batch, observer, before_backward, handlers, with_state)
 
     def run_forward(self, observer: Observer, resets: bool = True) -> None:
-        """For a listener that needs no backward pass."""
+        """Run only the forward pass and the loss."""
 
         def stop() -> None:
             raise _ForwardIsOver
@@ -255,7 +255,7 @@ class Stepper:
         given: Sequence[str],
         changed: dict[str, torch.Tensor],
     ) -> Results:
-        """`given` names the tensors that `arguments` held at first."""
+        """Gather a step's results. `given` names the tensors that `arguments` held before the step."""
         placed, inputs = self.placed, dict(nest.tensors_in(arguments))
         maker_of = observer.maker_of if observer else lambda value: CallId(ROOT, 0)
         results = Results(output, maker_of, placed.initial_parameter)

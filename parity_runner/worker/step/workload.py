@@ -29,7 +29,8 @@ from .batches import scaled_batch, store_batch
 from .constants import calibrate_batch_norm, is_statistic, variable_constants, vary_alike
 from .subclasses import refuse_sharded
 
-# Fills the digits of float32 weights that float64 adds, or a cast to float32 would lose nothing.
+# In a float64 job, float32 weights are multiplied by this to fill their low digits. Otherwise a hidden cast
+# to float32 would lose nothing, and go unseen.
 _LOW_DIGITS = 1 + 2.0**-30 * np.pi
 
 
@@ -52,7 +53,7 @@ def joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def gradient_of(name: str, parts: Sequence[torch.Tensor], workload: Recording) -> torch.Tensor | None:
-    """In the stored weight's shape: a pointwise convolution may have taken that of a Linear."""
+    """A weight's gradient, in the stored weight's shape: a 1x1 convolution may stand for a Linear."""
     if all(part.grad is None for part in parts):
         return None
     gradient = joined(name, [torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
@@ -66,7 +67,7 @@ def prepare(source: Source, job: Job, request: Prepare, writer: Writer) -> Batch
     batch, state = scaled_batch(source, 1, job.input_scale), state_of(source.model)
     partners = request.partners
     refuse_sharded(source.model, (batch.args, batch.kwargs))
-    # What we change must reach the other side, which may have computed weights of its own from these.
+    # Change only weights that the other side loads. It may have computed its own weights from the others.
     shared = set() if source.seen else set(request.shared).difference(partners.kept)
     allowed = shared if partners.varied_alike is None else shared.intersection(partners.varied_alike)
     changeable = {own: tensor for own, tensor in state.items() if partners.name_of(own) in allowed}
@@ -99,7 +100,7 @@ def prepare(source: Source, job: Job, request: Prepare, writer: Writer) -> Batch
 def _vary(
     source: Source, changeable: Mapping[str, torch.Tensor], batch: Batch, job: Job
 ) -> tuple[list[str], list[str]]:
-    """Returns the names of the constants that it changed, and notes."""
+    """Give constant weights random values, as they hide faults. Returns their names, and notes."""
     constants = {name: changeable[name] for name in variable_constants(source, changeable)}
     parameters = {name: each for name, each in constants.items() if isinstance(each, torch.nn.Parameter)}
     vary_alike(parameters, job.seed)
@@ -138,7 +139,7 @@ def load_state(
 def rounded_buffers(
     model: torch.nn.Module, of_sides: Sequence[str]
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """Those that the job's dtype changes, as they are now and as they will be. Statistics are no formula."""
+    """The buffers that the job's dtype rounds, before and after. Running statistics are left out."""
     found = {}
     for name, buffer in model.named_buffers() if of_sides else ():
         if not is_real(buffer) or is_statistic(name):
@@ -153,7 +154,7 @@ def rounded_buffers(
 
 
 def _round_in_place(tensors: list[torch.Tensor], of_sides: Sequence[str]) -> None:
-    """A weight with no partner must still be the same in the candidate and in its own float64."""
+    """Round an unshared weight to the job's dtype, so the candidate and its float64 copy agree on it."""
     for tensor in tensors:
         if of_sides and tensor.is_floating_point():
             overwrite(tensor, rounded(tensor, dtype_for(dtype_name(tensor), of_sides)))

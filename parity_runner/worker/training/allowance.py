@@ -21,10 +21,10 @@ from ..protocol.formats import FORMATS, Precision
 
 @dataclass(frozen=True)
 class Roundings:
-    """What an update rounds."""
+    """The roundings that an update is allowed."""
 
     precision: Precision
-    stores: int = 1  # half spacings of the stored value
+    stores: int = 1  # roundings of the stored value, each of up to half an ulp
     factor: float = 0.0  # the error of a constant or a norm, which all elements share
 
 
@@ -48,18 +48,18 @@ class Change:
             * roundings.stores
         )
         self.allowed = self._fixed
-        self.is_kept = False  # what the weight lost of its change, by the optimizer
+        self.is_kept = False  # whether the optimizer's state keeps what the weight lost of its change
 
     @property
     def is_beyond(self) -> bool:
         return bool((self.errors > self.allowed).any())
 
     def is_within(self, more: torch.Tensor, factor: float) -> bool:
-        """Whether that much more, and an error of that relative size in its terms, would cover it."""
+        """Whether the errors would pass with `more` added to the allowance, and `factor` times the change."""
         return bool((self.errors <= self.allowed + more + (self.change.abs() + self._typical) * factor).all())
 
     def allow_for(self, jittered_change: torch.Tensor) -> None:
-        """The change that follows from operands which were moved by a few roundings."""
+        """Widen the allowance by how far the change moves when its operands are jittered."""
         spread = _finite(jittered_change - self.change).abs()
         self.allowed = torch.max(self.allowed, self._fixed + spread * thresholds.FLIPPED_SIGN_MARGIN)
 
@@ -82,7 +82,7 @@ class Change:
         return describe_pattern(sides[0].numpy(), sides[1].numpy(), 0.0, is_batched=False)
 
     def is_near(self, other: torch.Tensor) -> bool:
-        """Whether the candidate has those values, NaNs and infinities included, for the most part."""
+        """Whether `other` reproduces most of the candidate's wrong elements, NaNs and infinities included."""
         stored = self._stored.double()
         is_spoilt = ~(stored.abs() < math.inf)
         agrees = ((other - stored).abs() <= self.allowed) | (is_spoilt & ~(other.abs() < math.inf))
@@ -110,7 +110,7 @@ class Change:
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:
-    """NaNs and infinities are counted apart."""
+    """Replace NaNs and infinities by zeros. They are counted elsewhere."""
     return torch.where(values.abs() < math.inf, values, torch.zeros_like(values))
 
 

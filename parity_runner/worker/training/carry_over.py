@@ -26,7 +26,7 @@ _ATTRIBUTE: Role = "attribute"  # a tensor that a module keeps as neither a para
 
 
 def finish_step(placed: PlacedModel, trainer: Trainer | None, folder: str) -> None:
-    """As the candidate, after a plain run: update, store what is left, and go back for the experiments."""
+    """On the candidate: make the update, store the new state, and restore the weights for the experiments."""
     with Writer(os.path.join(folder, trace.UPDATE), placed.job.max_trace_gb) as writer:
         try:
             if trainer:
@@ -45,7 +45,7 @@ def finish_step(placed: PlacedModel, trainer: Trainer | None, folder: str) -> No
 
 
 def follow_step(stepper: Stepper) -> None:
-    """As any other side: run the step once more, for the attributes that it leaves in its modules."""
+    """On any other side: run the step once more, for the attributes that it leaves in its modules."""
     if stepper.followed:
         replayer = Replayer(stepper.followed, lambda pair: None)
         replayer.wants_results = False
@@ -57,7 +57,7 @@ def follow_step(stepper: Stepper) -> None:
 
 
 def prepare_next(placed: PlacedModel, earlier: str, folder: str) -> None:
-    """Write the next step's workload. Both are folders of traces."""
+    """Write the next step's workload into the trace `folder`, from what the trace `earlier` left."""
     header = Recording(os.path.join(earlier, trace.WORKLOAD)).workload_header
     left = Recording(os.path.join(earlier, trace.UPDATE))
     with Writer(os.path.join(folder, trace.WORKLOAD)) as writer:
@@ -79,7 +79,7 @@ def go_on(placed: PlacedModel, folder: str, is_candidate: bool) -> None:
         if values is not None:
             workload.load_into(name, parts, values)
     if not is_candidate and placed.job.optimizer.name != "none":
-        # An update raises each weight's version, which a cache may go by.
+        # Bump each weight's version counter as an update would, since a cache in the model may check it.
         with torch.no_grad():
             for parameter in filter(is_real, placed.model.parameters()):
                 parameter.copy_(parameter.data)
@@ -97,7 +97,7 @@ def _attributes(placed: PlacedModel) -> Iterator[tuple[Key, torch.Tensor]]:
 
 
 def _differ_by_round_off(stored: Recording, key: Key, own: torch.Tensor) -> bool:
-    """Then it is shared, so that round-off does not pile up. Sharing a stale or wrong one would hide it."""
+    """Whether an attribute is near enough to take the candidate's. Taking a wrong one would hide a fault."""
     entry = stored.entries[key]
     if entry["shape"] != list(own.shape):
         return False

@@ -19,7 +19,7 @@ from .update_record import CLIPPED, GRADIENT
 
 
 def clipped_gradients(recorded: RecordedUpdate, trainer: Trainer) -> Iterator[tuple[Key, Change]]:
-    """Once the trainer has prepared the same gradients."""
+    """Compare the candidate's clipped gradients with the trainer's, after its `prepare_gradients`."""
     in_norm = (recorded[key] for key in recorded.keys_by_role[GRADIENT]) if trainer.clip_grad_norm else ()
     roundings = roundings_of_clipping(in_norm, trainer.loss_scale or 1, trainer.dtype)
     for key in (key for key in recorded.keys_by_role[CLIPPED] if 0 not in recorded.entries[key]["shape"]):
@@ -30,7 +30,10 @@ def clipped_gradients(recorded: RecordedUpdate, trainer: Trainer) -> Iterator[tu
 def roundings_of_clipping(
     in_norm: Iterable[torch.Tensor], scale: float = 1, own_dtype: str = "float64"
 ) -> Callable[[str], Roundings]:
-    """By a gradient's dtype. `in_norm` are those whose norm was taken, and `own_dtype` is the judge's."""
+    """A function from a gradient's dtype to the roundings that clipping is allowed.
+
+    `in_norm` are the gradients whose norm was taken, and `own_dtype` is the reference's.
+    """
     of_norm = _error_of_plainest_norm(in_norm, scale, own_dtype)
 
     def roundings(dtype: str) -> Roundings:
@@ -43,7 +46,7 @@ def roundings_of_clipping(
 
 
 def _error_of_plainest_norm(gradients: Iterable[torch.Tensor], scale: float, own_dtype: str) -> float:
-    """Adding the squares one by one loses the smallest. torch's CPU kernels come near that."""
+    """The norm's relative error if its squares are added one by one, as torch's CPU kernels nearly do."""
     lost = total = 0.0
     for stored in gradients:
         squares = (stored.double() / scale).reshape(-1).numpy() ** 2

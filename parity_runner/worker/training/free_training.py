@@ -64,7 +64,7 @@ def _round_as_candidate(trainer: Trainer, update: Recording) -> None:
 
 
 def _distance(trainer: Trainer, other: Recording) -> float:
-    """Of all trained weights as one vector, relative to its length."""
+    """The relative distance between our trained weights and `other`'s, each taken as one long vector."""
     apart = length = 0.0
     for name, parts in trainer.weights.items():
         theirs = other.get(state_key(name))

@@ -46,7 +46,7 @@ def _from_file(source: Source, args: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def make_plain(optimizer: Any) -> None:
-    """With the candidate's kernels, the reference would share their faults."""
+    """Switch fused and foreach kernels off, or the reference would share the candidate's faults."""
     for group in optimizer.param_groups:
         group.update({name: False for name in OPTIMIZER_FORMS if name in group})
 
@@ -56,7 +56,7 @@ def weights_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def parts_of(optimizer: Any) -> list[Any]:
-    """It, and those that it wraps."""
+    """The optimizer, and all optimizers that it wraps."""
     parts = [optimizer]
     for part in parts:
         parts += {v for v in vars(part).values() if isinstance(v, torch.optim.Optimizer) and v not in parts}
@@ -64,7 +64,7 @@ def parts_of(optimizer: Any) -> list[Any]:
 
 
 def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_attributes: bool = False) -> Any:
-    """With groups and state of its own. `replacements` stand in for some of the objects in it, by id.
+    """Copy an optimizer with its groups and state. `replacements` stand in for objects in it, by id.
 
     `copy.deepcopy` would drop a subclass's attributes.
     """

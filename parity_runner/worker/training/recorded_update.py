@@ -29,11 +29,14 @@ class RecordedUpdate(Recording):
         self.given = CLIPPED if self.keys_by_role[CLIPPED] else GRADIENT  # what the optimizer got
 
     def shares_state_with(self, trainer: Trainer) -> bool:
-        """Another optimizer may mean something else by the same names, so it keeps its own."""
+        """Whether both optimizers are of one class. Another may mean other things by its state's names.
+
+        Another class may mean other things by the same state names.
+        """
         return class_of(trainer.optimizer).name == self.update_header.optimizer.name
 
     def load(self, trainer: Trainer, gradients: Role, disturb: Disturb = lambda values: values) -> None:
-        """The weights, the optimizer's state, and the gradients of that role."""
+        """Give the trainer the recorded weights, optimizer state, and gradients of that role."""
         shares_state = self.shares_state_with(trainer)
         for name, parts in trainer.weights.items():
             if update_key(name, BEFORE) in self.entries:

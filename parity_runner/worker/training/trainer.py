@@ -45,7 +45,10 @@ class Trainer:
         return bool(self.clip_grad_norm or self.loss_scale)
 
     def prepare_gradients(self) -> bool:
-        """Returns whether to step. As GradScaler does, it skips a step whose scaled gradients overflowed."""
+        """Unscale and clip. Returns False to skip the step, as GradScaler does after an overflow.
+
+        Returns False if the scaled gradients overflowed: GradScaler then skips the step.
+        """
         weights = [part for parts in self.weights.values() for part in parts]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self.loss_scale:
@@ -68,7 +71,10 @@ class Trainer:
             self.scheduler.step()
 
     def state_of(self, name: str) -> dict[str, torch.Tensor]:
-        """The optimizer's tensors for one weight. Those of a weight's parts have no partner."""
+        """The optimizer's tensors for one weight. Empty if this side holds the weight in several parts.
+
+        Empty if that is one fused weight only on the other side.
+        """
         weight, *others = self.weights[name]
         found = [] if others else nest.tensors_in(self.optimizer.state.get(weight, {}))
         return {slot: tensor for slot, tensor in found if is_strided(tensor)}

@@ -29,7 +29,7 @@ def update_key(weight: str, role: Role, slot: str = "") -> Key:
 
 
 def record_update(trainer: Trainer, writer: Writer, device: torch.device) -> None:
-    """Of a side whose backward pass has just ended."""
+    """Make the optimizer's step after a backward pass, and record what goes in and comes out."""
     write_start(trainer, writer)
     steps = trainer.prepare_gradients()
     if steps:
@@ -82,7 +82,7 @@ def _write_state(trainer: Trainer, writer: Writer, role: Role) -> None:
 
 
 def _plain_entries(entries: dict[str, Any]) -> dict[str, Any]:
-    """Those that JSON can hold."""
+    """The entries that JSON can hold."""
 
     def is_plain(value: Any) -> bool:
         if isinstance(value, (tuple, list)):

@@ -34,7 +34,7 @@ class UpdateReplay:
         self.reply = UpdateReplayed(self._recorded.update_header, shares_state=shares_state)
 
     def run(self) -> None:
-        """It leaves the optimizer's own state, and the schedule, one step further."""
+        """Make the update and fill in `reply`. This advances the optimizer's state and schedule by a step."""
         trainer, recorded, reply = self._trainer, self._recorded, self.reply
         recorded.load(trainer, GRADIENT)
         if not reply.header.is_skipped and trainer.prepare_gradients():
@@ -43,7 +43,7 @@ class UpdateReplay:
                 recorded.load(trainer, CLIPPED)
             trials = UpdateTrials(recorded, trainer)
             self._step()
-            if reply.header.complete:  # or else the candidate raised, and all that was asked is whether we do
+            if reply.header.complete:  # if the candidate raised, we only test whether we do too
                 self._compare(trials)
         trainer.advance_schedule()
 
@@ -78,7 +78,7 @@ class UpdateReplay:
             self.reply.script = save_update(recorded, wrong, suspects[wrong], self._request.data_path)
 
     def _changes(self) -> Iterator[tuple[Key, Change]]:
-        """Each weight, and then its state."""
+        """Yield the change of each weight, followed by those of its optimizer state."""
         recorded, trainer = self._recorded, self._trainer
         for key in recorded.keys_by_role[AFTER]:
             stored, before = recorded[key], recorded[key._replace(role=BEFORE)]

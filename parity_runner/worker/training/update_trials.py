@@ -24,10 +24,10 @@ from .update_record import AFTER
 
 
 class UpdateTrials:
-    """They move the trainer's own weights, and leave its optimizer alone."""
+    """Reruns of one update. They overwrite the trainer's weights, but use copies of its optimizer."""
 
     def __init__(self, recorded: RecordedUpdate, trainer: Trainer) -> None:
-        """Before the trainer takes its step."""
+        """Copy the optimizer, so call this before the trainer takes its step."""
         self._recorded, self._unstepped = recorded, _with_copied_optimizer(trainer)
 
     def _again(self, disturb: Disturb) -> Trainer:
@@ -36,7 +36,7 @@ class UpdateTrials:
         return trainer
 
     def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
-        """Where terms cancel, or a sign is taken near zero, the operands' last digits matter."""
+        """Widen allowances where the update is sensitive: terms cancel, or a sign is taken near zero."""
         for seed, sign in itertools.product(range(thresholds.JITTER_PAIRS), (1, -1)):
             waiting = {key: change for key, change in suspects.items() if change.is_beyond}
             if not waiting:
@@ -56,7 +56,7 @@ class UpdateTrials:
     def within_float32_constants(
         self, suspects: Mapping[Key, Change], memory_of: Callable[[Key], float]
     ) -> list[Key]:
-        """Those that are no further off than float32 would put their constants.
+        """The suspects whose error float32 constants in the optimizer would explain.
 
         A capturable or fused optimizer works its bias corrections out in float32, where 1 - beta^t cancels.
         """
@@ -76,7 +76,7 @@ class UpdateTrials:
         ]
 
     def repeated_by_rounding(self, suspects: Mapping[Key, Change]) -> list[Key]:
-        """Those that come again if each op's result is rounded, as where float16 loses Adam's epsilon."""
+        """The suspects whose error returns if each op is rounded to float16, which loses Adam's epsilon."""
         narrow = [key for key in suspects if self._recorded.entries[key]["dtype"] == "float16"]
         if not narrow or not compat.CAN_WATCH_OPS:
             return []
