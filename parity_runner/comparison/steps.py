@@ -24,7 +24,7 @@ class Steps:
         bench, history = self._bench, self._history
         self._enter(1)
         loaded = self._candidate.load(bench.reference, room, lambda: self._pair_up(varies_all))
-        self._describe_sides()
+        self._describe_sides()  # a large model loads without pairing
         history.latest.batch_size = loaded.batch_size
         history.latest.notes += loaded.workload_notes
         opening_notes, of_batch = history.latest.notes, share_batch_layout(bench)

@@ -62,15 +62,19 @@ class SharedDraws(Listener):
             self.flipped += int(torch.count_nonzero(recorded != indices.cpu()))
 
 
+def for_free_run(stepper: Stepper, setting: FreeRunSetting) -> tuple[Stepper, Recording]:
+    """The stepper for an unanchored run, and the recording that it takes its random draws from."""
+    draws = Recording(setting.draws or os.path.join(setting.trace, trace.LAYERS))
+    stepper = replace(stepper, input_gradients=setting.input_gradients, widens=setting.widens, followed=draws)
+    return stepper, draws
+
+
 class FreeRun:
     """The reference's own step, given the candidate's draws and nothing else."""
 
     def __init__(self, stepper: Stepper, setting: FreeRunSetting) -> None:
         self.setting, self._placed = setting, stepper.placed
-        recording = Recording(setting.draws or os.path.join(setting.trace, trace.LAYERS))
-        stepper = replace(
-            stepper, input_gradients=setting.input_gradients, widens=setting.widens, followed=recording
-        )
+        stepper, recording = for_free_run(stepper, setting)
         listener = SharedDraws(recording)
         is_eager = stepper.placed.execution.sees_ops
         observer = stepper.observer(listener, ()) if is_eager else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import replace
 
 import torch
 
@@ -13,7 +12,7 @@ from ..arithmetic.rounding import rounded
 from ..base import memory
 from ..base.recording import Recording, Writer
 from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
-from ..passes.end_to_end import SharedDraws
+from ..passes.end_to_end import SharedDraws, for_free_run
 from ..protocol import trace
 from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of
@@ -27,8 +26,7 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
     placed, setting = stepper.placed, request.setting
     placed.begin_step(Recording(os.path.join(setting.trace, trace.WORKLOAD)))
     placed.is_first_pass = False  # its weights are not the workload's, and are never put back
-    draws = Recording(setting.draws or os.path.join(setting.trace, trace.LAYERS))
-    stepper = replace(stepper, input_gradients=setting.input_gradients, widens=setting.widens, followed=draws)
+    stepper, draws = for_free_run(stepper, setting)
     reply = Trained()
 
     def step() -> None:
