@@ -45,10 +45,7 @@ def run_job(
 def compared(
     job: Job, output_dir: Path | None, progress: Progress | None, live: Callable[[Model], Worker] | None
 ) -> tuple[Job, History]:
-    """Run the comparison. Returns the job as it ran (a loaded trace overrides keys) and the findings.
-
-    Returns the job as it ran, since a loaded trace overrides keys, and the findings.
-    """
+    """Run the comparison. Returns the job as it ran (a loaded trace overrides keys) and the findings."""
     job, history, unvaried = _compared_once(job, output_dir, progress, live, varies_all=False)
     if not (unvaried and _may_hide_a_fault(history)):
         return job, history

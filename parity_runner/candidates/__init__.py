@@ -1,7 +1,4 @@
-"""The kinds of candidate, the side under test. Each has a file here, and no other code tells them apart.
-
-Each has a file here, and other code never asks which it has.
-"""
+"""The kinds of candidate, the side under test. Each has a file here, and no other code tells them apart."""
 
 import contextlib
 from pathlib import Path

@@ -65,10 +65,7 @@ class Live(Candidate):
         return [finish() for finish in loading][-1]
 
     def _load_in_turn(self, reference: Side, room: RoomCheck) -> Loaded:
-        """Load with one built model in memory at a time. They are equal, so one describes both.
-
-        Both are the same, so the reference describes both.
-        """
+        """Load with one built model in memory at a time. They are equal, so one describes both."""
         self._side.postpone()
         room.rehearse()
         room.check(reference.description.size)

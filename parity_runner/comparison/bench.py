@@ -84,10 +84,7 @@ class Bench:
         return self.start("eager", replace(self.job.setup, execution="eager"), repeats=1)
 
     def widened(self) -> Side:
-        """The candidate's model in float64. For a saved trace, on the reference's device and release.
-
-        For a saved trace, it runs on the reference's device and release.
-        """
+        """The candidate's model in float64. For a saved trace, on the reference's device and release."""
         setup = (self.job if self.candidate.is_rebuildable else self.job.reference).setup
         return self.start("arbiter", replace(arbiter_for(setup), micro_batches=self.job.micro_batches))
 

@@ -16,10 +16,7 @@ _NOT_STUCK = "It draws new random numbers in every call, and the reference alway
 def assess_dropouts(
     candidate: Sequence[Dropout], reference: Sequence[Dropout]
 ) -> tuple[CallId, Finding] | None:
-    """Compare the sides' dropout by totals: one may do in a layer what the other does in a kernel.
-
-    Totals count, since one may do in a layer what the other does in a kernel.
-    """
+    """Compare the sides' dropout by totals: one may do in a layer what the other does in a kernel."""
     theirs, ours = (_by_place(side) for side in (candidate, reference))
     places = [place for place in {**theirs, **ours} if theirs[place] != ours[place]]
     kinds = [{m: {kind for name, kind in side if name == m} for m, _ in places} for side in (theirs, ours)]

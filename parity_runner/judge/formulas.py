@@ -155,10 +155,7 @@ def without_zeros(gradients: Sequence[Observation]) -> list[Observation]:
 
 
 def assess_other_draw(draw: OtherDraw, pairing: Pairing) -> Finding:
-    """Judge a draw whose argument differs between the sides: a mismatch, if nothing makes up for it.
-
-    It is a mismatch if no later code makes up for that.
-    """
+    """Judge a draw whose argument differs between the sides: a mismatch, if nothing makes up for it."""
     detail = (
         f"It calls `{draw.key.op_family}` with {draw.theirs:.6g} as {draw.key.argument}, "
         f"and the reference with {draw.ours:.6g}."

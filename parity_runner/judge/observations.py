@@ -68,12 +68,7 @@ class ReplayEvidence:
         self.observations = [self._observation(row) for row in replayed.rows]
 
     def _precision(self, call: CallRecord, phase: Phase, heeds_autocast: bool = True) -> Precision:
-        """The precision asked of a call. Under `as_built`, that of its narrowest weight, input or output.
-
-        Under `as_built`, the narrowest among its weights, inputs and outputs.
-
-        The model's own autocast covers the calls under it, and those that are handed its results.
-        """
+        """The precision asked of a call. Under `as_built`, that of its narrowest weight, input or output."""
         handed = self._autocast_dtypes.intersection(call.boundary_dtypes)
         autocast = (
             self._autocast.get(call.call) or self._candidate.setup.autocast or min(handed, default=None)

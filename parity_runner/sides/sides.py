@@ -68,10 +68,7 @@ def arbiter_for(setup: Setup) -> Setup:
 
 
 class Side:
-    """One model in one worker. If an experiment kills the worker, the next request starts a new one.
-
-    If an experiment kills the worker, a new one takes over at the next request.
-    """
+    """One model in one worker. If an experiment kills the worker, the next request starts a new one."""
 
     def __init__(
         self,

@@ -150,10 +150,7 @@ class Session:
         return Stepper(self.placed, self.journal, input_gradients)
 
     def following(self, recorded: Recorded) -> Stepper:
-        """A stepper to act as that recording's reference. In float64 it widens the model's own casts.
-
-        On a float64 side it widens the model's casts.
-        """
+        """A stepper to act as that recording's reference. In float64 it widens the model's own casts."""
         widens = self.placed.setup.dtype == "float64"
         return replace(
             self.stepper(recorded.input_gradients), widens=widens, followed=Recording(recorded.folder)

@@ -219,10 +219,7 @@ class StepCheck:
         return next((name for name, p in self._model.named_parameters() if not are_finite([p])), None)
 
     def _take(self, job: Job, result: Result, wins_ties: bool) -> None:
-        """Keep the worst result so far. A crash is only a gap, since the loop itself ran this program.
-
-        A crash is only a gap: the loop itself ran this program.
-        """
+        """Keep the worst result so far. A crash is only a gap, since the loop itself ran this program."""
         if result.crash or (result.error and not result.has_fault):
             error = result.crash.error if result.crash else result.error
             self.findings.gap(
@@ -238,10 +235,7 @@ class StepCheck:
         gradients: Mapping[torch.Tensor, torch.Tensor],
         leaves: Sequence[torch.Tensor],
     ) -> tuple[Job, Result]:
-        """Compare a part of the tape. `seeds` start its backward pass; `gradients` are the loop's own.
-
-        `seeds` start its backward pass, and `gradients` are the loop's own.
-        """
+        """Compare a part of the tape. `seeds` start its backward pass; `gradients` are the loop's own."""
         with self._leaving_no_mark(), excerpt.as_it_began(leaves):
             assembly = Assembly(excerpt)
             program = assembly.program

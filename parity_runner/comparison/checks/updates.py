@@ -141,10 +141,7 @@ class Update:
     def _reproducer(
         self, side: Description, job: Job, run_script: RunsScript | None
     ) -> tuple[Judged | None, str | None]:
-        """Write a script for one wrong update. Returns that finding and the script's relative path.
-
-        Returns that finding, and the path within the output folder.
-        """
+        """Write a script for one wrong update. Returns that finding and the script's relative path."""
         script = self.reply.script
         if not (script and self.request.data_path):
             return None, None

@@ -69,10 +69,7 @@ class Culprits:
         self._by_place: dict[tuple[object, ...], Culprit] = {}  # by `Judged.place` of the row's finding
 
     def notes(self, has_recipe: bool) -> list[str]:
-        """A note on the culprits with no reproducer. Without a recipe, no script can build the model.
-
-        `has_recipe`: whether a script can build the model.
-        """
+        """A note on the culprits with no reproducer. Without a recipe, no script can build the model."""
         lacking = [
             row.modules[0] or "(root)"
             for row in self.rows

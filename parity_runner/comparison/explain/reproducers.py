@@ -75,10 +75,7 @@ class Reproducers:
     def _save_call(
         self, call: CallId, phase: Phase, floor: float | None, side: Description | None = None
     ) -> CallScript | None:
-        """Save a call's tensors. `floor` is the script's least tolerance, or None for no comparison.
-
-        `floor` is the script's least tolerance; with None it only has to finish.
-        """
+        """Save a call's tensors. `floor` is the script's least tolerance, or None for no comparison."""
         side = side or self.replay.candidate.summary.side
         if self.data_path is None or not side.recipe or call.module == LOSS:
             return None

@@ -43,10 +43,7 @@ class Correspondence:
 
     @classmethod
     def between(cls, candidate: Candidate, reference: Side, varies_all: bool) -> Self:
-        """Pair the weights. `varies_all` also varies constants that a right converter may have dropped.
-
-        With `varies_all`, also vary constants that the other side may rightly not follow.
-        """
+        """Pair the weights. `varies_all` also varies constants that a right converter may have dropped."""
         theirs, ours, other_model = (
             candidate.description,
             reference.description,

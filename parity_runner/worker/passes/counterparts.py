@@ -38,10 +38,7 @@ class Counterparts:
         self._errors: dict[tuple[object, ...], float] = {}  # by place on disk, which a tensor's names share
 
     def at_boundaries(self) -> tuple[list[Counterpart], list[Key]]:
-        """Match the modules' inputs, outputs and gradients. Also returns those whose shapes never fit.
-
-        Also returns the tensors whose shapes never fit.
-        """
+        """Match the modules' inputs, outputs and gradients. Also returns those whose shapes never fit."""
         found, unfit = [], []
         theirs = _series_in(self._theirs)
         for name, ours in _series_in(self._ours).items():
@@ -88,10 +85,7 @@ class Counterparts:
         return tensors, numbers
 
     def _is_drawn_alike(self, source: Key, key: Key) -> bool:
-        """Whether two draws match. One may merge dimensions, such as batch and heads, but not swap any.
-
-        One may have merged dimensions, such as batch and heads, but swapped none.
-        """
+        """Whether two draws match. One may merge dimensions, such as batch and heads, but not swap any."""
         if source not in self._theirs.entries or source.op_family != key.op_family:
             return False
         shapes = self._theirs.entries[source]["shape"], self._ours.entries[key]["shape"]
@@ -148,10 +142,7 @@ class Counterparts:
 
 
 def place_of(theirs: Recording, counterpart: Counterpart) -> tuple[object, ...]:
-    """Identifies values on disk. The shape is needed, as an empty tensor has the next one's offset.
-
-    It has the shape, as an empty tensor shares the next one's offset.
-    """
+    """Identifies values on disk. The shape is needed, as an empty tensor has the next one's offset."""
     parts = [(theirs.entries[key]["offset"], *theirs.entries[key]["shape"]) for key in counterpart.parts]
     return (*parts, counterpart.dimension, counterpart.start, counterpart.length)
 

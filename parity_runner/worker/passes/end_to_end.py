@@ -97,10 +97,7 @@ class FreeRun:
         return self._opened
 
     def _compare_and_drop(self, name: str, gradient: torch.Tensor) -> torch.Tensor | None:
-        """Compare a large gradient now, to free it. If more is added to it, the pager reruns the step.
-
-        If it later grows, the pager reruns the step and keeps it.
-        """
+        """Compare a large gradient now, to free it. If more is added to it, the pager reruns the step."""
         key = Key(ROOT, 0, "param_grad", name)
         stand_in = self._placed.pager.paged(key, gradient.shape, None) if key in self._plain.entries else None
         if stand_in is not None:

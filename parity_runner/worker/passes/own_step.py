@@ -52,10 +52,7 @@ class _Follower(Recorder):
         super().finished(call)
 
     def _note_outside_draws(self, running: Call | None) -> None:
-        """Mark the running call if it drew from Python's or numpy's generator, which cannot be shared.
-
-        Such draws cannot be shared.
-        """
+        """Mark the running call if it drew from Python's or numpy's generator, which cannot be shared."""
         numpys: Any = np.random.get_state()
         state = random.getstate(), numpys[1].tobytes(), numpys[2:]
         if running and state != self._outside_state:
@@ -174,10 +171,7 @@ def _results_in(
 
 
 def _distance(results: dict[Key, Measurement | None], statistics: Sequence[str]) -> float:
-    """The largest relative error among the results. One that is tiny for its role counts less.
-
-    One that is tiny beside others of its role counts less.
-    """
+    """The largest relative error among the results. One that is tiny for its role counts less."""
     by_role = defaultdict(list)
     for key, found in results.items():
         if found is None or found.has_one_sided_extremes or found.differing:

@@ -98,10 +98,7 @@ class Replayer(Listener):
         return None if anchored is None else anchored + own
 
     def _is_inside_unit(self, site: Site, key: Key, share: Share) -> bool:
-        """Whether this share comes from a compiled unit's use of its own output, which no hook sees.
-
-        No hook sees it.
-        """
+        """Whether this share comes from a compiled unit's use of its own output, which no hook sees."""
         maker = site.keys[0]
         is_own_output = maker.role == "output" and maker.call == share.owner.id
         is_unit = maker.module in self._recording.header.units

@@ -126,10 +126,7 @@ class Open(Request[Description]):
 
 @dataclass
 class Rehearse(Request[Optional[Size]]):
-    """Have a new worker size the job on the meta device. The reply is None if that is impossible.
-
-    The reply is None if the model cannot be built so.
-    """
+    """Have a new worker size the job on the meta device. The reply is None if that is impossible."""
 
     activity = "estimating the job's size"
     job: Job
@@ -413,10 +410,7 @@ class FreeRunSetting:
 
 @dataclass
 class CountMoves(Request[Optional[int]]):
-    """Count the calls and ops of this side's step. The reply is None past `at_most`, or if it raises.
-
-    The reply is None beyond `at_most`, or if it raises.
-    """
+    """Count the calls and ops of this side's step. The reply is None past `at_most`, or if it raises."""
 
     activity = "counting the calls and ops that it needs"
     at_most: int

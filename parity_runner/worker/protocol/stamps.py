@@ -20,10 +20,7 @@ def is_installed(path: str) -> bool:
 
 
 def stamp_of(path: str) -> str:
-    """A content hash, which survives a git checkout. Installed or large files get their size and time.
-
-    Installed or large files get only their size and time.
-    """
+    """A content hash, which survives a git checkout. Installed or large files get their size and time."""
     try:
         return _size_and_time(path) if is_installed(path) or _is_large(path) else _digest(path)
     except OSError:

@@ -307,10 +307,7 @@ class PlacedModel:
         ]
 
     def restore_after_each_pass(self, changed: Mapping[str, torch.Tensor]) -> None:
-        """Have `reset` restore these parameters from now on. Few models change any, so it waits for one.
-
-        Few models change any, so none is copied before.
-        """
+        """Have `reset` restore these parameters from now on. Few models change any, so it waits for one."""
         self.is_first_pass = False
         names = {id(parameter): name for name, parameter in changed.items()}
         if self.programs.outside_backend:

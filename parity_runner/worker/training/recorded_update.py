@@ -29,10 +29,7 @@ class RecordedUpdate(Recording):
         self.given = CLIPPED if self.keys_by_role[CLIPPED] else GRADIENT  # what the optimizer got
 
     def shares_state_with(self, trainer: Trainer) -> bool:
-        """Whether both optimizers are of one class. Another may mean other things by its state's names.
-
-        Another class may mean other things by the same state names.
-        """
+        """Whether both optimizers are of one class. Another may mean other things by its state's names."""
         return class_of(trainer.optimizer).name == self.update_header.optimizer.name
 
     def load(self, trainer: Trainer, gradients: Role, disturb: Disturb = lambda values: values) -> None:

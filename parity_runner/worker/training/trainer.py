@@ -45,10 +45,7 @@ class Trainer:
         return bool(self.clip_grad_norm or self.loss_scale)
 
     def prepare_gradients(self) -> bool:
-        """Unscale and clip. Returns False to skip the step, as GradScaler does after an overflow.
-
-        Returns False if the scaled gradients overflowed: GradScaler then skips the step.
-        """
+        """Unscale and clip. Returns False to skip the step, as GradScaler does after an overflow."""
         weights = [part for parts in self.weights.values() for part in parts]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self.loss_scale:
@@ -71,10 +68,7 @@ class Trainer:
             self.scheduler.step()
 
     def state_of(self, name: str) -> dict[str, torch.Tensor]:
-        """The optimizer's tensors for one weight. Empty if this side holds the weight in several parts.
-
-        Empty if that is one fused weight only on the other side.
-        """
+        """The optimizer's tensors for one weight. Empty if this side holds the weight in several parts."""
         weight, *others = self.weights[name]
         found = [] if others else nest.tensors_in(self.optimizer.state.get(weight, {}))
         return {slot: tensor for slot, tensor in found if is_strided(tensor)}
