@@ -68,7 +68,10 @@ class ReplayEvidence:
         self.observations = [self._observation(row) for row in replayed.rows]
 
     def _precision(self, call: CallRecord, phase: Phase, heeds_autocast: bool = True) -> Precision:
-        """The precision asked of a call. Under `as_built`, that of its narrowest weight, input or output."""
+        """The precision asked of a call. Under `as_built`, that of its narrowest weight, input or output.
+
+        The model's own autocast covers the calls under it, and those that are handed its results.
+        """
         handed = self._autocast_dtypes.intersection(call.boundary_dtypes)
         autocast = (
             self._autocast.get(call.call) or self._candidate.setup.autocast or min(handed, default=None)

@@ -1,6 +1,6 @@
 """Checking the kernels that users normally get, where `deterministic_algorithms` has replaced them.
 
-Off the CPU it swaps some kernels for decompositions, so a fault in one of those would never show.
+Off the CPU, torch swaps some kernels for decompositions, so a fault in one of those would never show.
 """
 
 from collections.abc import Iterator

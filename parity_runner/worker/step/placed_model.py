@@ -266,7 +266,7 @@ class PlacedModel:
     def _take_weights_back(self, within: torch.nn.Module) -> None:
         """Give new memory and a new program to each weight that a backend repacked in place.
 
-        It would misread the old values if they were only put back, so it gets new memory and a new program.
+        The backend remembers the repacking, by program or by address, and would misread restored values.
         """
         repacked = [parameter for parameter in within.parameters() if id(parameter) in self._repacked]
         for parameter in repacked:
