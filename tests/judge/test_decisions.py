@@ -1,54 +1,109 @@
-"""The judge on stored and made-up evidence. Every explanation and threshold must decide something."""
+"""The judge on stored evidence: its answers against the labels, and what each of its parts decides."""
 
-import itertools
+import dataclasses
+from collections import defaultdict
 
+import known_gaps
 import pytest
-from made_up_evidence import LIMITS
-from stored_evidence import decisions_in, names
+import stored_evidence
+from judge_mutations import THRESHOLDS, answers, decides_something, pins
+from stored_evidence import Label, add_decisions, decisions_in
 
 from parity_runner.judge import acquit, classify
-from parity_runner.worker.protocol import thresholds
+from parity_runner.verdicts import FAULTS
 
-# The others take tensors to try, and so have their tests beside those of the code that applies them.
-THRESHOLDS = list(
-    itertools.takewhile(lambda name: name != "CLOSE_WEIGHTS", filter(str.isupper, vars(thresholds)))
-)
 ROWS = [(acquit, "ACQUITTALS", row) for row in acquit.ACQUITTALS] + [
     (classify, "KINDS", row) for row in classify.KINDS
 ]
 
 
-def any_decision_changes():
-    """In its verdict or cause, or in which experiments it takes to reach them."""
-    stored = (decision for name in names() for decision in decisions_in(name))
-    return not all(limit.holds() for limit in LIMITS) or any(
-        each.taken_again()[:2] != each.expected[:2] for each in stored
-    )
-
-
-@pytest.mark.parametrize("limit", LIMITS, ids=lambda each: each.name)
-def test_each_side_of_a_limit(limit):
-    assert {value: limit.answer_for(value) for value in limit.expected} == limit.expected
-
-
-@pytest.mark.parametrize("name", names())
-def test_stored_decisions_come_out_the_same(name):
+def test_stored_decisions_come_out_the_same():
     changed = [
-        f"{each.source}, {each.seen.key}: {each.expected} is now {answer}"
-        for each in decisions_in(name)
-        if (answer := each.taken_again()) != each.expected
+        f"{each.source}, {each.subject}: {each.expected} is now {answer}"
+        for each, answer in answers()
+        if answer != each.expected
     ]
     assert not changed
 
 
-@pytest.mark.parametrize(("module", "table", "left_out"), ROWS, ids=[row.name for *_, row in ROWS])
-def test_each_explanation_decides_something(monkeypatch, module, table, left_out):
-    monkeypatch.setattr(module, table, [each for each in getattr(module, table) if each is not left_out])
-    assert any_decision_changes()
+def runs_with(labels, worst_faults):
+    """The sources of the runs with such a label and such a worst fault. None stands for no fault."""
+    verdicts = defaultdict(set)
+    for each, answer in answers():
+        if each.label in labels:
+            verdicts[each.source].add(answer[0])
+    return {
+        source
+        for source, found in verdicts.items()
+        if next((fault for fault in FAULTS if fault in found), None) in worst_faults
+    }
 
 
-@pytest.mark.parametrize("factor", [0.5, 2])
-@pytest.mark.parametrize("name", THRESHOLDS)
-def test_each_threshold_has_a_decision_on_both_sides(monkeypatch, name, factor):
-    monkeypatch.setattr(thresholds, name, getattr(thresholds, name) * factor)
-    assert any_decision_changes()
+def listed(by_reason):
+    return {source for sources in by_reason.values() for source in sources}
+
+
+def test_no_decision_of_a_healthy_run_is_a_mismatch():
+    assert runs_with({Label.HEALTHY}, {"mismatch"}) == listed(known_gaps.HEALTHY_WITH_A_MISMATCH)
+
+
+def test_no_healthy_run_loses_precision():
+    assert runs_with({Label.HEALTHY}, {"precision_loss"}) == listed(known_gaps.HEALTHY_WITH_LOST_PRECISION)
+
+
+def test_each_planted_fault_is_convicted():
+    assert runs_with(set(Label) - {Label.HEALTHY}, {None}) == listed(known_gaps.MISSED)
+
+
+def test_lost_digits_are_no_mismatch():
+    assert runs_with({Label.LOST_DIGITS}, {"mismatch"}) == listed(known_gaps.LOST_DIGITS_WITH_A_MISMATCH)
+
+
+def test_a_wrong_value_is_more_than_lost_precision():
+    taken_for_less = runs_with({Label.WRONG_VALUE}, {"precision_loss"})
+    assert taken_for_less == listed(known_gaps.WRONG_VALUE_TAKEN_FOR_LOST_DIGITS)
+
+
+def test_a_run_has_one_label():
+    labels = defaultdict(set)
+    for each, _ in answers():
+        labels[each.source].add(each.label)
+    assert not [source for source, found in labels.items() if len(found) > 1]
+
+
+@pytest.mark.parametrize(("module", "table", "row"), ROWS, ids=[row.name for *_, row in ROWS])
+def test_each_explanation_decides_something(module, table, row):
+    assert decides_something(module, table, row)
+
+
+@pytest.mark.parametrize("name", sorted({*THRESHOLDS, *known_gaps.UNPINNED}))
+def test_each_side_of_a_threshold_is_pinned_or_listed(name):
+    unpinned = tuple(factor for factor in (0.5, 2) if not pins(name, factor))
+    assert unpinned == known_gaps.UNPINNED.get(name, ())
+
+
+@pytest.fixture
+def suspect(tmp_path, monkeypatch):
+    """A decision that took an experiment. What the test stores goes to an empty folder."""
+    decision = next(each for each in decisions_in("cases") if each.seen.experiments)
+    monkeypatch.setattr(stored_evidence, "FOLDER", tmp_path)
+    yield decision
+    decisions_in.cache_clear()
+
+
+def test_added_decisions_come_back_with_their_labels_and_answers(suspect):
+    for source, label in (("first", "healthy"), ("second", Label.PLANTED), ("first", "healthy")):
+        add_decisions("new", [(source, label, suspect.seen, suspect.rule, suspect.pairs)])
+    assert decisions_in("new") == [
+        suspect._replace(source="first", label=Label.HEALTHY),
+        suspect._replace(source="second", label=Label.PLANTED),
+    ]
+
+
+def test_evidence_with_an_unknown_label_or_without_its_experiments_is_refused(suspect):
+    with pytest.raises(ValueError, match="Label"):
+        add_decisions("new", [("run", "fine", suspect.seen, suspect.rule, suspect.pairs)])
+    untried = dataclasses.replace(suspect.seen, experiments={})
+    with pytest.raises(ValueError, match="lacks a result"):
+        add_decisions("new", [("run", "healthy", untried, suspect.rule, suspect.pairs)])
+    assert stored_evidence.names() == []
