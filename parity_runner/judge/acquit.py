@@ -18,7 +18,7 @@ def _is_a_fault_within_noise(s: Suspect) -> bool:
         return False
     # A table that the call computes, such as one of positions, is rounded alike for any data.
     rounded = s.seen.result(ROUNDED)
-    return rounded is not None and rounded["peak"] >= peak / 2
+    return rounded is not None and rounded["peak"] >= t.MOST * peak
 
 
 # Two faults are small enough to pass for rounding, and so are ruled out before it.

@@ -14,7 +14,7 @@ class Experiment(NamedTuple):
 
 NOISE = Experiment("noise")
 FLIPS = Experiment("flips", jitter=1.0)
-NEAR_TIES = Experiment("near_ties", jitter=8.0)  # so wide that a few samples flip all that round-off can
+NEAR_TIES = Experiment("near_ties", jitter=t.NEAR_TIE_JITTER)
 TIES = Experiment("ties")
 ROUNDED = Experiment("rounded")
 

@@ -77,7 +77,7 @@ class Suspect:
     def is_racing(self) -> bool:
         """Whether the repeats differ among themselves by about as much as they are wrong."""
         spread, errors = self.seen.spread, self.seen.statistics.errors
-        return bool(spread) and any(spread[name] > errors[name] / 2 for name in self.failing)
+        return bool(spread) and any(spread[name] > t.MOST * errors[name] for name in self.failing)
 
     def shows_alone(self) -> bool:
         """Whether the call makes the error when it is made alone. The other trials mean nothing otherwise."""
@@ -160,7 +160,7 @@ class Suspect:
     def spares_few_digits(self) -> bool:
         """Whether the error shrinks on inputs with few digits, in absolute terms as well."""
         coarse = self.seen.result(COARSE)
-        is_smaller = coarse is not None and coarse["max_abs"] <= self.seen.statistics.max_abs / 2
+        is_smaller = coarse is not None and coarse["max_abs"] <= t.MOST * self.seen.statistics.max_abs
         return is_smaller and self._shrinks_in(COARSE)
 
     def counts_exactly(self) -> bool | None:
@@ -196,7 +196,7 @@ class Suspect:
             return False
         spoilt, still_spoilt = seen.statistics.non_finite, rounded.get("non_finite", 0)
         if spoilt:  # next to a pole the last bit decides, and kernels may round that otherwise
-            return still_spoilt <= spoilt / 2
+            return still_spoilt <= t.MOST * spoilt
         return not still_spoilt and all(rounded[n] <= t.KEPT * self.errors[n] for n in ("rms", "peak"))
 
     # What do its digits show?
@@ -226,7 +226,7 @@ class Suspect:
         telling = [n for n in self.failing if n in ("rms", "bias") or not is_everywhere]
 
         def most_left(name: str) -> float:
-            halved = max(t.KEPT * errors[name], min(errors[name] / 2, t.ORDINARY * rounding[name]))
+            halved = max(t.KEPT * errors[name], min(t.MOST * errors[name], t.ORDINARY * rounding[name]))
             # Rounding remains in any trial, so an error just above it cannot fall to half its size. It is
             # then enough that the trial is within rounding, if the error also fades, which a fault would not.
             return max(halved, rounding[name]) if self.fades() else halved

@@ -11,12 +11,6 @@ from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import FORMATS
 from ..worker.protocol.records import BuiltWeight
 
-_FEWEST_TO_CORRELATE, _ALIKE = (
-    32,
-    0.7,
-)  # independent draws of so many correlate so well a few times in a million
-_HUGE = 1e30  # as in a mask
-
 
 class Relation(Enum):
     EQUAL = "equal"
@@ -74,7 +68,7 @@ def _of_samples(theirs: np.ndarray, ours: np.ndarray) -> Difference:
         return Difference(Relation.OTHER_CONSTANT, distance)
     if units[0] != units[1] and 0 < distance <= slack:
         return Difference(Relation.ROUNDED, distance)
-    if np.mean(theirs == ours) >= 0.5 and len(set(ours[theirs == ours])) > 1:
+    if np.mean(theirs == ours) >= t.MOSTLY_EQUAL and len(set(ours[theirs == ours])) > 1:
         return Difference(Relation.EDITED, distance)
     factor = float(theirs @ ours / (ours @ ours or 1))
     if len(ours) > 1 and _distance(theirs, factor * ours) <= slack:
@@ -84,8 +78,8 @@ def _of_samples(theirs: np.ndarray, ours: np.ndarray) -> Difference:
         return Difference(Relation.SHIFTED, shift)
     if distance < t.CLOSE_WEIGHTS:
         return Difference(Relation.CLOSE if len(ours) > 2 else Relation.UNRELATED, distance)
-    is_telling = len(ours) >= _FEWEST_TO_CORRELATE and theirs.std() > 0 < ours.std()
-    is_alike = is_telling and abs(np.corrcoef(theirs, ours)[0, 1]) > _ALIKE
+    is_telling = len(ours) >= t.FEWEST_TO_CORRELATE and theirs.std() > 0 < ours.std()
+    is_alike = is_telling and abs(np.corrcoef(theirs, ours)[0, 1]) > t.CORRELATED
     return Difference(Relation.CORRELATED if is_alike else Relation.UNRELATED, distance)
 
 
@@ -106,7 +100,7 @@ def with_common_factors(
 
 
 def _finite(sample: list[float]) -> np.ndarray:
-    return np.clip(np.nan_to_num(np.array(sample, np.float64)), -_HUGE, _HUGE)
+    return np.clip(np.nan_to_num(np.array(sample, np.float64)), -t.HUGE, t.HUGE)
 
 
 def _is_rich(values: np.ndarray) -> bool:

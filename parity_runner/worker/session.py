@@ -103,7 +103,6 @@ class Session:
 
     def open(self, request: Open) -> Description:
         setup = request.setup
-        compat.fill_caches_of_functions()
         with switches.applied(setup):
             before = switches.current_values()
             device = environment.resolve_device(setup)

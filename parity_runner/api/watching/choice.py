@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
+from ...worker.protocol import thresholds
 from ...worker.training.optimizers import weights_of
-
-_PATIENCE = 10  # updates in which a critic may train before its generator does
 
 
 class Choice:
@@ -16,7 +15,7 @@ class Choice:
         self._model, self.steps, self.has_named_optimizer = model, steps or set(), has_named_optimizer
         self.is_default = self.is_searching = steps is None
         self._moved: set[torch.Tensor] = set()  # the weights of the optimizers whose update has been checked
-        self._patience = _PATIENCE
+        self._patience = thresholds.SEARCHED_UPDATES
 
     @property
     def has_seen_an_update(self) -> bool:

@@ -353,7 +353,7 @@ def _has_computed_numbers(excerpt: Excerpt) -> bool:
 
 def _is_typed(number: float) -> bool:
     """Whether a number looks like a literal, such as 0.5, rather than a computed value."""
-    return math.isclose(float(f"{number:.3g}"), number, rel_tol=1e-12)
+    return math.isclose(float(f"{number:.{thresholds.TYPED_DIGITS}g}"), number, rel_tol=1e-12)
 
 
 def _is_computed(use: Use) -> bool:

@@ -76,7 +76,7 @@ def holders_among(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, A
             (f"{label}.{name}", each) for name, each in attributes.items() if name not in _OF_EVERY_MODULE
         ]
         for name, each in [(label, value), (f"{label}.", attributes), *inner]:
-            if isinstance(each, _CONTAINERS) and len(each) < _LONGEST:
+            if isinstance(each, _CONTAINERS) and len(each) <= _LONGEST:
                 yield name, each
 
 

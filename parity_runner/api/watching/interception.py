@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 from ...worker.base import compat, nest
 from ...worker.base.frames import describe_error
 from ...worker.observe.custom_functions import is_the_users, subclasses_of
+from ...worker.protocol import thresholds
 from .entry import CALL, FUNCTION, OP, Entry
 from .holders import functions_of, named_by
 from .program import ByName
-from .tape import STEPS_KEPT, Recording, Tape, is_custom_op
+from .tape import Recording, Tape, is_custom_op
 
 _TAKES_VALUES_OUT = re.compile(r"item|tolist|numpy|__(array|float|int|index|bool|dlpack)__")
 _IS_NO_ARITHMETIC = re.compile(
@@ -74,7 +75,7 @@ class Interception(TorchFunctionMode):
         self._patches, self._thread = self._new_patches() if is_thorough else [], threading.get_ident()
         _apply(self._patches, True)
         self.tape.step, self.tape.is_thorough, self.is_engaged = step, is_thorough, True
-        self.tape.unmark(before=step - STEPS_KEPT)
+        self.tape.unmark(before=step - thresholds.STEPS_KEPT)
         self.listen(is_thorough)
 
     def disengage(self) -> None:

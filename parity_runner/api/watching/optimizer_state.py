@@ -104,7 +104,10 @@ def _has_fewer_digits(new: torch.Tensor, old: torch.Tensor) -> bool:
     if any(torch.equal(new.double(), old.to(dtype).double()) for dtype in narrower):
         return True
     is_coarser = any(torch.equal(new, new.to(dtype).to(new.dtype)) for dtype in narrower) and new.numel() > 1
-    is_quantised = len(old.unique()) >= thresholds.MANY and len(new.unique()) <= len(old.unique()) / 2
+    is_quantised = (
+        len(old.unique()) >= thresholds.MANY
+        and len(new.unique()) <= len(old.unique()) * thresholds.QUANTISED_SHARE
+    )
     return (is_coarser or is_quantised) and _distance(new, old) < thresholds.ROUNDED_STATE
 
 

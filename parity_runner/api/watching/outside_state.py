@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from ...worker.base.tensors import dense, is_strided, overwrite
+from ...worker.protocol import thresholds
 from ...worker.step.snapshot import refill, rewinder_of
 from .holders import holders_among
-
-_LARGEST = 2**24  # elements. A larger tensor is data.
 
 
 class OutsideState:
@@ -69,4 +68,4 @@ def variables_kept(functions: Iterable[Any]) -> Iterator[None]:
 
 def _is_state(value: Any) -> bool:
     is_plain = type(value) is torch.Tensor and is_strided(value) and not value.requires_grad
-    return is_plain and value.numel() <= _LARGEST
+    return is_plain and value.numel() <= thresholds.LARGEST_STATE

@@ -17,9 +17,8 @@ from ...comparison.history import History
 from ...comparison.result import Drift, Result
 from ...job import compared, finished_tables
 from ...judge.updates import UPDATE
-from ...tables.store import write_tables
 from ...verdicts import VERDICTS
-from ...views.files import write_views
+from ...views.files import write_report
 from ...worker.base import compat
 from ...worker.base.frames import describe_error
 from ...worker.models.source import SeenStep
@@ -47,7 +46,6 @@ from .seen_update import SeenUpdate
 from .tape import Tape
 from .update_check import check_update
 
-_SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and high enough for most to survive
 _COLLECTIVES = (
     "all",
     "_all",
@@ -157,7 +155,7 @@ class StepCheck:
             return
         loss_is_finite = are_finite(seen.losses)
         is_scalers = not is_finite and loss_is_finite and scale > 1
-        lowered = min(_SAFE_SCALE, scale / 16) if is_scalers else scale
+        lowered = min(thresholds.SAFE_SCALE, scale / thresholds.SCALE_BACKOFF) if is_scalers else scale
         seeds = {name: seed * (lowered / scale) for name, seed in seen.seeds.items()}
         seeds = {} if is_scalers and not are_finite(seeds.values()) else seeds
         gradients = {} if is_scalers else seen.expected_gradients()
@@ -322,8 +320,7 @@ class StepCheck:
 
     def write(self, report: Report) -> None:
         if self._folder:
-            write_tables(report._tables, self._folder)
-            write_views(report._tables, self._folder)
+            write_report(report._tables, self._folder)
 
 
 def _as_seen(

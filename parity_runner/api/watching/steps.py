@@ -11,6 +11,7 @@ import torch
 
 from ...judge.updates import UPDATE
 from ...worker.base.frames import describe_error
+from ...worker.protocol import thresholds
 from ...worker.training.optimizers import weights_of
 from ..report import Report
 from .choice import Choice
@@ -18,7 +19,6 @@ from .entry import Entry
 from .interception import Interception
 from .optimizer_state import KeptState
 from .step_check import StepCheck
-from .tape import STEPS_KEPT
 
 _SAMPLED_WEIGHTS = 8
 _NOTHING_MOVED = "No update moved the weights, so the optimizer was not put to the test. Watch more steps."
@@ -118,8 +118,8 @@ class Steps:
         step = self.number + self.has_ended
         is_thorough = self.choice.includes(step) or bool(self.chosen and not self.has_ended)
         if not (is_thorough or self._has_one_optimizer):
-            is_awaited = any(entry.step > step - STEPS_KEPT for entry in self.awaited)
-            is_near = not self.choice.steps.isdisjoint(range(step, step + STEPS_KEPT))
+            is_awaited = any(entry.step > step - thresholds.STEPS_KEPT for entry in self.awaited)
+            is_near = not self.choice.steps.isdisjoint(range(step, step + thresholds.STEPS_KEPT))
             is_thorough = is_awaited or is_near or bool(self.chosen)
         is_thorough |= bool(self.chosen and self.chosen.path.has_gradients)  # for another optimizer
         if is_thorough or self.seeks_non_finite:

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...worker.base import compat, nest
 from ...worker.base.frames import source_line
 from ...worker.base.tensors import is_inexact, is_strided
+from ...worker.protocol import thresholds
 from ..random_state import RandomState
 from .entry import CALL, FUNCTION, GIVEN, OP, Entry, Name, Use, takes_values
 from .finite import are_equal
@@ -27,8 +28,6 @@ from .program import Op, copy_of_arguments, holds_objects
 
 # A tensor whose history goes back further is taken as given. Otherwise `total += loss` would keep every
 # entry of the run alive.
-STEPS_KEPT, _CALLS_KEPT = 3, 64
-_LARGEST_COPY = 2**24  # elements of a table, such as a replay buffer, that no gradient reaches
 _STAND_IN = torch.empty(0)
 UNSEEN = (
     "comes from code that could not be followed, such as a compiled or scripted function, a torch.func "
@@ -205,8 +204,8 @@ class Tape:
             filter(None, (entry.origin, writer.origin if writer else None)), default=(self.step, self._calls)
         )
         is_replayable = entry.is_thorough or entry.step == self.step
-        return step >= self.step - STEPS_KEPT and (
-            has_graph or (is_replayable and calls >= self._calls - _CALLS_KEPT)
+        return step >= self.step - thresholds.STEPS_KEPT and (
+            has_graph or (is_replayable and calls >= self._calls - thresholds.CALLS_KEPT)
         )
 
     def _entry(self, kind: str) -> Entry:
@@ -259,7 +258,8 @@ class Tape:
     def _has_large_table(self, operands: list[torch.Tensor]) -> bool:
         bases = (t if compat.view_base(t) is None else compat.view_base(t) for t in operands[:1])
         return any(
-            t is not None and t.numel() > _LARGEST_COPY and not self.knows(t) for t in (*bases, *operands)
+            t is not None and t.numel() > thresholds.LARGEST_STATE and not self.knows(t)
+            for t in (*bases, *operands)
         )
 
     def _follow_memory_of(self, written: torch.Tensor) -> None:

@@ -62,7 +62,7 @@ def judge_masks(step: Step) -> Findings:
     """Report the candidate's own checks of its randomness: dropout's strength, checkpoints and masks."""
     runs = step.candidate.runs
     found, masks = Findings(shown_in=step.layers), runs.masks
-    for stage in _UNTRIED.keys() & runs.failures.keys():
+    for stage in (stage for stage in _UNTRIED if stage in runs.failures):
         error = runs.failures[stage].last_line
         found.judged.append(
             gap("forward", "untried", f"The model raised in a check of {_UNTRIED[stage]}: {error}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...judge.evidence import Finding
 from ...wording import some_names
-from ...worker.protocol import trace
+from ...worker.protocol import thresholds, trace
 from ...worker.protocol.keys import ROOT
 from ...worker.protocol.messages import CompareResults, Recorded
 from ..findings import Findings
@@ -13,7 +13,6 @@ from ..step import Step
 from .strays import judge_strays
 from .whole_program import WholeProgram
 
-_MOST_TRIED = 8  # modules. Each costs a step, and those beyond keep their verdict.
 _ALONE = Finding("inconclusive", "unseen", "It is wrong when converted alone, and not in the whole program.")
 
 
@@ -28,7 +27,7 @@ def check_parts_alone(step: Step) -> Iterator[Findings]:
     replay, judged = whole.judged_whole()
     if replay.failure or any(item.is_fault for item in judged):
         return
-    modules = list(dict.fromkeys(item.owner.module for item in faults))[:_MOST_TRIED]
+    modules = list(dict.fromkeys(item.owner.module for item in faults))[: thresholds.MOST_TRIED]
     alone = [module for module in modules if _would_show(whole, module)]
     note = f"The whole program is right, though converted alone, {some_names(alone)} would be wrong."
     yield Findings(

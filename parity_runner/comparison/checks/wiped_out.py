@@ -11,13 +11,11 @@ from ...judge.wiped_out import (
     moves_outputs_grossly,
     suddenly_lost,
 )
-from ...worker.protocol import probes
+from ...worker.protocol import probes, thresholds
 from ...worker.protocol.keys import Key
 from ..examine import Examination
 from ..findings import Findings
 from ..step import Step
-
-_MOST_TRIED = 8  # modules. Each costs a step.
 
 
 def with_wiped_out(replay: Examination, judged: Sequence[Judged]) -> list[Judged]:
@@ -26,7 +24,7 @@ def with_wiped_out(replay: Examination, judged: Sequence[Judged]) -> list[Judged
     for item in judged:
         if item.observation and not item.exempt and is_wiped_out(item.observation, item.finding):
             first_of_module.setdefault(item.owner.module, item)
-    tried = list(first_of_module.values())[:_MOST_TRIED]
+    tried = list(first_of_module.values())[: thresholds.MOST_TRIED]
     if not (tried and _can_tell(replay)):
         return list(judged)
     effects = _effects_of(replay, [item.key for item in tried])
@@ -52,7 +50,7 @@ def check_inherited_errors(step: Step) -> Iterator[Findings]:
         return  # it would cost a run, and nothing points to such a loss
     by_key = {item.key: item for item in judged if item.observation and item.role is None and not item.exempt}
     errors = replay.reference.ask(probes.INHERITED_ERRORS.of(replay.recording))
-    tried = list(suddenly_lost(errors or []))[:_MOST_TRIED]
+    tried = list(suddenly_lost(errors or []))[: thresholds.MOST_TRIED]
     effects = _effects_of(replay, [each.key for each in tried]) if tried else []
     for lost, effect in zip(tried, effects, strict=False):
         if finding := assess_inherited(lost, effect):

@@ -147,7 +147,9 @@ class Sharing:
         lone = {name: self.one_sided[name] for name in variable if name in self.one_sided}
         # A frozen 1/4 hides nothing, and may stand for a number in the other side's code.
         hiding = [
-            name for name, each in lone.items() if each.is_trained or round(each.constant or 0, 3) in (0, 1)
+            name
+            for name, each in lone.items()
+            if each.is_trained or round(each.constant or 0, thresholds.TYPED_DIGITS) in (0, 1)
         ]
         return [] if self._folded_into else hiding
 

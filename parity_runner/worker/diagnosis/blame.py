@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from dataclasses import replace
 from typing import Any, Callable, NamedTuple, Sequence
@@ -96,7 +97,7 @@ class _OpChecker(Listener):
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         self._note_use(tensors)
         if self._is_checked(phase):
-            source = first_line_of(getattr(cls, phase).__wrapped__.__code__)
+            source = first_line_of(inspect.unwrap(getattr(cls, phase)).__code__)
             self.custom.append(OpAtFault(f"{cls.__name__}.{phase}", describe_arguments(tensors), source))
         return run()
 

@@ -82,5 +82,5 @@ class _Log(Listener):
             return original(*args, **kwargs).fill_(1 - 2.0**-8)  # above any chance to skip a layer
 
         wrappers = {**dict.fromkeys(DROPOUTS, dropout), ATTENTION: attention}
-        with wrapping(functional, wrappers), wrapping(torch, {"rand": rand}):
+        with wrapping(functional, wrappers), wrapping(torch, {"rand": rand, "rand_like": rand}):
             yield

@@ -50,6 +50,7 @@ MORE_FLIPS = 5  # times as many integers as one jitter of the whole step flips
 # What the trials show
 
 KEPT = 1 / 16  # of the error: with less than this left, a trial or an experiment has removed it
+MOST = 1 / 2  # of an error: a cause that makes this much of it, or takes this much away, is the main one
 KEPT_ALONE = 1 / 4  # on the very same data, where most of it should come again
 SAME_AT_LEAST, SAME_AT_MOST = 0.6, 1.6  # of an error that comes again, with honest noise on top of it
 LASTS = 0.85  # of an error after a nudge: a fault lasts entirely, and a narrow sum's loss only in part
@@ -101,6 +102,10 @@ CLOSE_WEIGHTS = 0.1  # relative distance. Independent draws are 1.4 apart.
 LAST_DIGITS = 16 * 2.0**-24  # by which two releases' samplers may part, from the same seed
 NEARLY_ALL = 0.9  # of the weights: with so many unrelated, they are two checkpoints
 FEWEST_TO_TELL = 8  # values. Fewer may be close by chance.
+SAMPLED_OF_WEIGHT = 64  # values, roughly, from which the relation between two weights is judged
+MOSTLY_EQUAL = 0.5  # of those values: the one weight is then an edited copy of the other
+FEWEST_TO_CORRELATE, CORRELATED = 32, 0.7  # independent draws get there a few times in a million
+TYPED_DIGITS = 3  # a number that a person wrote, such as a limit of 0.25, has no more
 TINY_CONSTANT = 2.0**-10  # as a factor, it leaves less of a fault than a narrow dtype's round-off
 BEYOND_QUANTIZATION = 0.5  # even two bits keep a weight nearer than this to its original
 ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if a narrow dtype rounded it
@@ -127,6 +132,9 @@ TELLING_SHARE = 0.25  # of the values must tell cutting from rounding. Of evenly
 
 JITTER_WIDTH = 0.74  # uniform jitter of this width has the variance of rounding to nearest, over a binade
 GENTLE_JITTER = 2.0**-32  # far above float64's round-off, and too small to leave the linear range
+GENTLE_IN_FLOAT32 = 2.0**-16  # the same, on a reference that computes in float32
+NEAR_TIE_JITTER = 8.0  # times the jitter that flips decisions, so that a few samples flip all that can flip
+MOST_TRIED = 8  # modules, where each costs a whole step. Any others keep their verdict.
 TIE_SAMPLES = 16  # jitters, to find the range of values that round-off lets an integer take
 SAME_ERROR = 0.01  # relative: a sum of shares whose error is this near the recorded one is its only source
 REDONE_TIMES, REDONE_UNITS = 4, 64  # of the recorded error, plus units: beyond, the call did not repeat
@@ -200,4 +208,13 @@ CLIPPING_ROUNDINGS = 4  # each tensor's norm, their norm, the factor, and the pr
 NORM_MARGIN = 1.5  # over the error of the plainest norm
 SAME_STATE = 1e-9  # relative, between two float64 steps from states that mean the same
 ROUNDED_STATE = 0.05  # relative. State that is further off is other state.
+
+# Watching a loop
+
+SEARCHED_UPDATES = 10  # to wait for each optimizer, since a critic may train before its generator does
+STEPS_KEPT, CALLS_KEPT = 3, 64  # what was computed longer ago is taken as given
+LARGEST_STATE = 2**24  # elements. A larger tensor with no gradient is data, such as a replay buffer.
+SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and high enough for most to survive
+SCALE_BACKOFF = 16  # a step that overflowed is checked at a scale that is at least so many times lower
+QUANTISED_SHARE = 0.5  # of its distinct values: optimizer state that keeps no more has been quantised
 MOST_FORWARD_ONLY = 8  # calls of one module that `watch` checks. A rollout makes hundreds.

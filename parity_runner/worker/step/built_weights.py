@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Mapping
 
 import numpy as np
 import torch
 
 from ..arithmetic.rounding import dtype_for, rounded
+from ..base.statistics import sampling_step
 from ..base.tensors import as_array, dense, digest, dtype_name, is_strided
 from ..models import Source
+from ..protocol import thresholds
 from ..protocol.messages import DescribeWeights
 from ..protocol.records import BuiltWeight, BuiltWeights
 from . import workload
 from .constants import is_statistic, only_value, saved_ids, variable_constants
-
-_SAMPLED = 64  # values of a weight, roughly
 
 
 def describe_weights(source: Source, request: DescribeWeights) -> BuiltWeights:
@@ -58,9 +57,7 @@ def _exact(tensor: torch.Tensor) -> torch.Tensor:
 def _of_values(values: torch.Tensor) -> Mapping[str, Any]:
     array = as_array(values)
     bits = array.reshape(-1).view(np.uint32)
-    step = array.size // _SAMPLED | 1
-    while array.size > _SAMPLED and math.gcd(step, array.size) > 1:  # or the sample would follow one column
-        step += 2
+    step = sampling_step(array.size, thresholds.SAMPLED_OF_WEIGHT)
     swapped = array.swapaxes(0, 1) if array.ndim > 1 else array
     return {
         "shape": list(array.shape),

@@ -22,6 +22,7 @@ from ..base.tensors import (
 )
 from ..models import Source
 from ..models.seeding import seed_everything, seed_of_step
+from ..protocol import thresholds
 from ..protocol.batch_layout import BatchLayout
 from ..protocol.errors import SetupError
 from ..protocol.executions import EXECUTIONS
@@ -84,7 +85,8 @@ class PlacedModel:
     @property
     def gentle_jitter(self) -> float:
         """A jitter far above this side's own round-off, yet small enough for its effect to be linear."""
-        return 2.0**-32 if self.dtype == "float64" and not self.ops_in_float32 else 2.0**-16
+        is_wide = self.dtype == "float64" and not self.ops_in_float32
+        return thresholds.GENTLE_JITTER if is_wide else thresholds.GENTLE_IN_FLOAT32
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -87,7 +87,7 @@ class Change:
         is_spoilt = ~(stored.abs() < math.inf)
         agrees = ((other - stored).abs() <= self.allowed) | (is_spoilt & ~(other.abs() < math.inf))
         wrong = is_spoilt | (self.errors > self.allowed)
-        return int((agrees & wrong).sum()) > int(wrong.sum()) / 2
+        return int((agrees & wrong).sum()) > thresholds.MOST * int(wrong.sum())
 
     def lost(self) -> torch.Tensor:
         """The elements that should move, and did not."""

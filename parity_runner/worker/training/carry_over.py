@@ -78,7 +78,7 @@ def go_on(placed: PlacedModel, folder: str, is_candidate: bool) -> None:
         values = stored.get(workload.state_key(name))
         if values is not None:
             workload.load_into(name, parts, values)
-    if not is_candidate and placed.job.optimizer.name != "none":
+    if not is_candidate and placed.job.has_optimizer:
         # Bump each weight's version counter as an update would, since a cache in the model may check it.
         with torch.no_grad():
             for parameter in filter(is_real, placed.model.parameters()):
