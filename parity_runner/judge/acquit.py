@@ -144,8 +144,21 @@ _CHANCE = (
     ),
 )
 
+# A jitter draws each rounding apart. Real ones may all go one way, as when a bias is too small to be added.
+_ROUNDED_ALIKE = Explanation(
+    "roundings that go alike",
+    "round_off",
+    "rounding",
+    applies=lambda s: s.seen.precision.is_narrow and not (s.seen.is_opaque or s.seen.hides_draws),
+    limit=lambda s: s.bounds.order,
+    confirmed_by=lambda s: (
+        not s.is_ill_conditioned and s.shows_alone() and s.persists() and s.is_mostly_each_ops_rounding()
+    ),
+    resolution=lambda s: s.bounds.rounding["rms"],
+)
+
 # The cheapest first: one that holds spares the others' experiments.
-ACQUITTALS: Sequence[Explanation] = (_MAGNIFIED, *_SUMMATION_ORDER, *_CHANCE)
+ACQUITTALS: Sequence[Explanation] = (_MAGNIFIED, *_SUMMATION_ORDER, *_CHANCE, _ROUNDED_ALIKE)
 
 
 def acquit(suspect: Suspect) -> Finding | None:

@@ -94,7 +94,7 @@ _LOST_DIGITS = (
         "an unstable formula",
         "unstable",
         "Its error is noise, far above a stable formula's.",
-        lambda s: s.bounds.noise["rms"] > t.ILL_CONDITIONED * s.unit,
+        lambda s: s.is_ill_conditioned,
     ),
     _noise("a noisy accumulator", "accumulator", _LONG_SUMS, Suspect.shrinks_in_short_sums),
     _noise("narrowed operands", "narrowing", _FEWER_DIGITS, lambda s: True),

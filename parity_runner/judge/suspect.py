@@ -41,6 +41,11 @@ class Suspect:
         """The statistics that are beyond rounding."""
         return [name for name, error in self.errors.items() if error > self.bounds.rounding[name]]
 
+    @property
+    def is_ill_conditioned(self) -> bool:
+        """Whether the call's formula itself magnifies rounding."""
+        return self.bounds.noise["rms"] > t.ILL_CONDITIONED * self.unit
+
     def noise_in(self, dtype: str, margin: float) -> Limits:
         """What the call would make in a narrower dtype."""
         return times(self.bounds.noise, margin * FORMATS[dtype].unit / self.unit)
@@ -52,7 +57,7 @@ class Suspect:
         if may_be_chance and not (seen.tries(INTEGER) and self.keeps_its_spots()):
             seen.need(NOISE, t.NOISE_SAMPLES)
         is_near = seen.is_within(times(self.bounds.rounding, t.BEYOND_CHANCE))
-        if seen.size == 1 and is_near and self.bounds.noise["rms"] > t.ILL_CONDITIONED * self.unit:
+        if seen.size == 1 and is_near and self.is_ill_conditioned:
             seen.need(NOISE, t.SAMPLES_OF_ONE)
         return self.bounds.rounding
 
@@ -198,6 +203,14 @@ class Suspect:
         if spoilt:  # next to a pole the last bit decides, and kernels may round that otherwise
             return still_spoilt <= t.MOST * spoilt
         return not still_spoilt and all(rounded[n] <= t.KEPT * self.errors[n] for n in ("rms", "peak"))
+
+    def is_mostly_each_ops_rounding(self) -> bool:
+        """Whether only noise is left, and little of the error, once the reference rounds each op too."""
+        left = self.seen.result(ROUNDED)
+        if left is None or left.get("non_finite"):
+            return False
+        is_noise = all(left[name] <= self.bounds.rounding[name] for name in self.errors)
+        return is_noise and all(left[name] <= t.MOST * self.errors[name] for name in self.failing)
 
     # What do its digits show?
 

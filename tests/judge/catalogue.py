@@ -474,6 +474,34 @@ def int8_inputs(width):
     return forward_of(net, randn(32, width))
 
 
+class _ScaledMean(nn.Module):
+    """Most rows lose the addend, which their mean would keep. The weight's gradient inherits that error."""
+
+    def __init__(self, slip):
+        super().__init__()
+        self.weight, self.slip = nn.Parameter(randn(256)), slip
+
+    def forward(self, x):
+        weight = self.weight * 1
+        if x.dtype != torch.float64 and weight.requires_grad:
+            weight.register_hook(partial(k.scaled, by=self.slip))
+        return weight * (x + 2**-10).mean(0)
+
+
+def _with_a_small_addend(rows, slip):
+    return step_of(_ScaledMean(slip), randn(rows, 256), dtype="bfloat16")
+
+
+@ladder(HEALTHY, doubling(6, 9))
+def bfloat16_addend_lost_in_each_row(rows):
+    return _with_a_small_addend(rows, 0)
+
+
+@ladder(WRONG_VALUE, range(4, 7))
+def bfloat16_addend_lost_and_off_in_bit(bit):
+    return _with_a_small_addend(256, 2**-bit)
+
+
 # Wrong factors. One that is off in bit n is 1 + 2^-n.
 
 PLACES = {"everywhere": ..., "one_column": (..., 3), "one_element": (5, 3)}

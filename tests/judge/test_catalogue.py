@@ -31,6 +31,8 @@ SAMPLE = [
     "operands_rounded float32 11",
     "result_cut bfloat16 8",
     "visible_cast_before_a_sum 16",
+    "bfloat16_addend_lost_in_each_row 256",
+    "bfloat16_addend_lost_and_off_in_bit 5",
     "result_off_in_bit bfloat16 one_column 2",
     "bfloat16_attention_gradient_off_in_bit 2 3",
     "hidden_argmax bfloat16 4096",
