@@ -26,8 +26,11 @@ def migrate_summary(fields: dict[str, Any], workload_index: Path) -> None:
 
 
 def migrate_calls(calls: list[dict[str, Any]], header: dict[str, Any], summary: Path) -> None:
-    """Format 1 has TF32's switches only for the whole job, so each call that obeys one is taken to use it."""
-    unmarked = [call for call in calls if "ops" in call and "tf32_phases" not in call]
+    finished = [call for call in calls if "ops" in call]
+    for call in finished:  # before format 3, a move to another device looks like any cast
+        call.setdefault("changes_device", "_to_copy" in call["ops"])
+    # Format 1 has TF32's switches only for the whole job, so each call that obeys one is taken to use it.
+    unmarked = [call for call in finished if "tf32_phases" not in call]
     for family in json.loads(summary.read_text())["narrowed"] if unmarked else ():
         for call in unmarked:
             if not header.get("saw_ops") or any(obeys_tf32_switch(op, family) for op in call["ops"]):
