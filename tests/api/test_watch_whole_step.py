@@ -228,6 +228,40 @@ def test_a_fault_anywhere_between_the_batch_and_the_loss_is_found(name):
     assert (right.verdict, wrong.verdict) == ("round_off", "mismatch")
 
 
+CALLS = 0
+
+
+def counting(where):
+    """A layer that scales by how often it was called, and keeps that count outside itself."""
+    global CALLS
+    CALLS, count, counts = 0, 0, {"number": 0, "list": []}
+
+    def layer(x):
+        global CALLS
+        nonlocal count
+        CALLS, count, counts["number"] = CALLS + 1, count + 1, counts["number"] + 1
+        counts["list"].append(None)
+        kept = {"global": CALLS, "closure": count, "dict": counts["number"], "nested": len(counts["list"])}
+        return kernel(x * kept[where], "loss")
+
+    return chain(body=mlp(), counting=Lambda(layer))
+
+
+@pytest.mark.parametrize("fault", [None, "loss"])
+@pytest.mark.parametrize("where", ["global", "closure", "dict", "nested"])
+def test_a_count_outside_the_model_is_put_back_for_each_pass_and_for_the_loop(where, fault):
+    with spoiling(fault):
+        (report,) = watched_reports(loop_with(squares, count=3), lambda: counting(where), at_steps=[2])
+    assert culprit(report)[:2] == (("mismatch", "counting") if fault else ("round_off", None)), report
+
+
+def test_a_step_whose_optimizer_never_steps_is_no_pass():
+    model = mlp()
+    with watch(model, torch.optim.SGD(model.parameters())) as watched:
+        squares(model, batches(1)[0]["x"], 1).backward()
+    assert watched.reports[0].verdict == "inconclusive" and "No update moved" in summary(watched.reports[0])
+
+
 def test_a_culprit_outside_any_module_is_named_by_its_line():
     def step(model, x, number):
         return kernel(model(x), "loss").square().mean()

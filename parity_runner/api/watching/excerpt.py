@@ -9,9 +9,8 @@ from ...wording import source_line
 from ...worker.base.tensors import dense
 from ..random_state import RandomState
 from .entry import CALL, Entry, Name, Use
-from .holders import named_by
 from .module_state import ModuleState, Weights, as_they_began
-from .outside_state import OutsideState, variables_kept
+from .outside_state import OutsideState
 from .program import Op
 
 _MIXED_WEIGHTS = (
@@ -140,6 +139,7 @@ class Excerpt:
                 undo.callback(RandomState(device, generators).restore)
             undo.enter_context(as_they_began(self.states, weights, [*self.leaves, *leaves]))
             functions = [each for entry in self.included for each in entry.functions()]
-            undo.enter_context(variables_kept(function for _, function in functions))
-            undo.callback(OutsideState(named_by(functions), lambda tensor: dense(tensor).clone()).restore)
+            undo.callback(OutsideState(functions, lambda tensor: dense(tensor).clone()).restore)
+            for entry in self.included:
+                undo.enter_context(entry.outside.borrowed() if entry.outside else contextlib.nullcontext())
             yield

@@ -157,6 +157,8 @@ class Steps:
     def finish(self) -> None:
         """Complete the reports once the loop is over."""
         self._end_by_hand()
+        if self.choice.is_searching and self.number == 1 and self._had_backward and not self.has_ended:
+            self._idle = self.chosen  # the optimizer never stepped
         if self._idle and not (self._idle.has_fault or self._idle.has_non_finite):
             with self.own_work():
                 self._idle.findings.gap(_NOTHING_MOVED, UPDATE)

@@ -21,7 +21,7 @@ from ...worker.protocol import thresholds
 from ..random_state import RandomState
 from .entry import CALL, FUNCTION, GIVEN, OP, Entry, Name, Use, takes_values
 from .finite import are_equal
-from .holders import LeftBehind, named_by
+from .holders import LeftBehind
 from .module_state import KeptWeights, ModuleState
 from .outside_state import OutsideState
 from .program import Op, copy_of_arguments, holds_objects
@@ -281,7 +281,7 @@ class Tape:
 
     def _keep_outside(self, entry: Entry) -> None:
         functions = entry.functions() if self.is_thorough else []
-        entry.outside = OutsideState(named_by(functions), self._weights.copy) if functions else None
+        entry.outside = OutsideState(functions, self._weights.copy) if functions else None
 
     def add_module(self, entry: Entry, module: torch.nn.Module) -> None:
         """Keep the state and the weights of a module that the entry is about to run."""
@@ -294,6 +294,8 @@ class Tape:
         """Complete an entry after its code has run: note what it drew, overwrote and returned."""
         entry, op = recording.entry, recording.entry.op
         assert op
+        if entry.outside:
+            entry.outside.note_own_changes()
         after = RandomState(op.device, only_torch=True)
         if entry.kind != OP or recording.generators or not after.is_alike_in_torch(recording.random):
             op.random, op.random_after = recording.random, after
