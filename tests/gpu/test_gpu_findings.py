@@ -116,6 +116,11 @@ def test_capturable_radam_loses_digits_once_it_rectifies_and_that_excuses_no_oth
     assert (report.verdict, report.culprit_step) == found, report
 
 
+def test_overwriting_what_cpu_gives_is_another_function_on_a_gpu(on_gpu):
+    report = on_gpu(model_file("lambda x: ((y := x.sin()), y.cpu().mul_(2))[0] + 1"), backward=False)
+    assert report.verdict == "mismatch", report
+
+
 def test_a_factor_beyond_float32s_rounding_is_a_mismatch_in_float64(on_gpu):
     report = on_gpu(model_file("lambda x: x.tanh() * (1 if x.is_cpu else 1 + 1e-6)"), dtype="float64")
     assert report.verdict == "mismatch", report

@@ -76,7 +76,9 @@ def test_the_reference_stays_on_the_cpu_though_the_model_names_a_gpu(on_gpu, fac
     [
         "y.to(GPU).mul_(2)",
         "y.to(device=GPU, dtype=y.dtype).mul_(2)",
-        "y.cpu().mul_(2).to(GPU)",
+        "y.to(GPU, torch.float32).mul_(2)",
+        "torch.as_tensor(y, device=GPU).mul_(2)",
+        "(ones := torch.ones(8)).cpu().mul_(2).sum() * y * ones.to(y)",
         "y * (ones := torch.ones(8)).to(GPU).mul_(2) * ones.sum()",
     ],
 )

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from typing import Any, Callable, Iterator, Sequence
-from unittest.mock import patch
 
 import torch
 
 from ..base import compat, nest
-from ..base.frames import is_called_by_us
+from ..base.patching import wrapping
 from .point import Arithmetic
 
 
@@ -38,29 +37,30 @@ class OnHost(Arithmetic):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Patch `to`, `cuda` and `cpu`. They copy only where the candidate's did, so that aliases match."""
-        plain_to = torch.Tensor.to
+        """`y.cuda()` is y itself if y is there already, so here it copies only where the candidate's may.
 
-        def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-            place = kwargs.get("device", args[0] if args else None)
-            is_named = isinstance(place, (str, int, torch.device)) and (
-                place == "cpu" or _is_elsewhere(place)
-            )
-            if not (is_named and tensor.is_cpu):
+        `y.cpu()` is left alone. If its copying on a GPU changes a result, the program depends on its device.
+        """
+
+        def moved(plain_to: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            if not (tensor.is_cpu and _is_elsewhere(kwargs.get("device", args[0] if args else None))):
                 return plain_to(tensor, *args, **kwargs)
             rest = args if kwargs.pop("device", None) is not None else args[1:]
             result = plain_to(tensor, "cpu", *rest, **kwargs)
             return result.clone() if result is tensor and self._candidate_moved() else result
 
-        def cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-            return to(tensor, "cpu", **kwargs)
+        def cuda(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            return tensor.to("cuda", memory_format=kwargs.get("memory_format", torch.preserve_format))
 
-        def cpu(tensor: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-            return (plain_to if is_called_by_us() else to)(tensor, "cpu", **kwargs)
+        def as_tensor(original: Any, data: Any, dtype: Any = None, device: Any = None) -> torch.Tensor:
+            is_move = isinstance(data, torch.Tensor) and _is_elsewhere(device)
+            return data.to(device, dtype) if is_move else original(data, dtype=dtype, device=device)
 
-        with patch.multiple(torch.Tensor, to=to, cuda=cuda, cpu=cpu):
+        with wrapping(torch.Tensor, {"to": moved, "cuda": cuda}), wrapping(torch, {"as_tensor": as_tensor}):
             yield
 
 
 def _is_elsewhere(place: Any) -> bool:
-    return place is not None and (isinstance(place, int) or torch.device(place).type not in ("cpu", "meta"))
+    if isinstance(place, (str, torch.device)):
+        return torch.device(place).type not in ("cpu", "meta")
+    return type(place) is int  # a GPU's index

@@ -41,14 +41,13 @@ class Widening(Arithmetic):
             method = getattr(torch.Tensor, name)
 
             def cast(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-                asked = [torch.float32] if name == "float" else [*args, *kwargs.values()]
-                asked = [
-                    each for each in asked if not (isinstance(each, torch.device) and each == tensor.device)
-                ]
-                is_same = len(asked) == 1 and asked[0] is torch.float32 and tensor.dtype == torch.float64
+                is_cast = name == "float" or any(each is torch.float32 for each in (*args, *kwargs.values()))
                 is_the_models = not (self._inside_custom_function or is_called_by_us())
-                if is_same and is_the_models and self._was_float32(tensor):
-                    return tensor
+                if is_cast and is_the_models and tensor.dtype == torch.float64 and self._was_float32(tensor):
+                    if name == "float":
+                        return tensor
+                    args = tuple(map(_widened, args))
+                    kwargs = {key: _widened(each) for key, each in kwargs.items()}
                 return method(tensor, *args, **kwargs)
 
             return cast
@@ -78,3 +77,7 @@ class Widening(Arithmetic):
 
 def _default_dtype(dtype: torch.dtype) -> ContextManager[None]:
     return setting(torch.get_default_dtype, torch.set_default_dtype, dtype)
+
+
+def _widened(argument: Any) -> Any:
+    return torch.float64 if argument is torch.float32 else argument

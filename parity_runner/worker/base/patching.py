@@ -29,12 +29,13 @@ def wrapping(owner: Any, wrappers: Mapping[str, Callable[..., Any]]) -> Iterator
 
 
 def _stand_in(original: Any, wrapper: Callable[..., Any]) -> Any:
-    """A Python function is replaced by another, so that a method still gets its `self`."""
+    """A function or a method is replaced by a Python function, so that a method still gets its `self`."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    return stand_in if inspect.isfunction(original) else functools.partial(wrapper, original)
+    is_bound_on_use = inspect.isfunction(original) or inspect.ismethoddescriptor(original)
+    return stand_in if is_bound_on_use else functools.partial(wrapper, original)
 
 
 @contextlib.contextmanager
