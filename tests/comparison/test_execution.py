@@ -120,3 +120,18 @@ class Collects(nn.Module):
 def test_a_compiled_layer_answers_for_a_tensor_that_it_leaves_in_an_attribute(slip, found):
     report = compare(Collects(slip), randn(6, 8), execution="compile", compile={"backend": "aot_eager"})
     assert culprit(report)[:2] == found, report
+
+
+@pytest.mark.slow
+def test_a_model_that_compiles_itself_passes_when_inductor_has_no_cache(run, tmp_path):
+    text = """
+        def build():
+            net = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Tanh()))
+            net[1].compile()
+            return net
+
+        def inputs():
+            return torch.randn(4, 8)
+    """
+    report = run(text, backward=False, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")})
+    assert report.verdict == "round_off", report

@@ -527,6 +527,12 @@ def compiling(is_on: bool) -> Any:
     return torch.compiler.set_stance("default" if is_on else "force_eager")
 
 
+def makes_fake_tensors() -> bool:
+    """Whether a compiler is tracing code with tensors that have no values."""
+    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
+    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None
+
+
 def cuda_graphs_on(device: torch.device) -> Any:
     """Inductor's manager of CUDA graphs, or None. The next compiled call overwrites their outputs."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")

@@ -91,6 +91,8 @@ def portable_draws(seed: int, samplers_too: bool, rates_are_off: bool) -> Iterat
         return input if (args[2] if len(args) > 2 else kwargs.get("inplace")) else input.clone()
 
     def sample(family: str, original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if compat.makes_fake_tensors():  # as when Inductor traces its own patterns, at its first compilation
+            return original(*args, **kwargs)
         with compat.unobserved():
             result = original(*args, **kwargs)
         size = result.numel()
