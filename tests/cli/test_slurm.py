@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -121,6 +122,7 @@ def test_a_preempted_job_is_queued_again(slurm, held_home, partition):
     sweep.held()
     slurm("srun", "--partition=urgent", "--exclusive", "rm", str(held_home / "hold"))
     wait_until(lambda: slurm("squeue", "--noheader", "--format=%T").strip() in ("PENDING", ""))
+    time.sleep(1)  # Slurm kills a job that starts again in the second in which its credential was revoked
     for job in slurm.queue():  # or Slurm would keep it waiting for two minutes
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     assert sweep.finished().column("verdict") == ["round_off"], sweep.output
