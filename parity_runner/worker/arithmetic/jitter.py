@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from typing import Any, ContextManager, Sequence
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from ..base import compat
+from ..base.patching import wrapping
 from ..base.tensors import dense, is_real, overwrite, random_like
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Precision
@@ -44,7 +44,7 @@ def scattered(values: torch.Tensor, size: float, generator: np.random.RandomStat
 
 def jittering_numbers(size: float, seed: int) -> ContextManager[Any]:
     """A context that jitters Python's arithmetic on the floats that `Tensor.item` returns."""
-    generator, plain_item = np.random.RandomState(seed), torch.Tensor.item
+    generator = np.random.RandomState(seed)
 
     def jittered(name: str) -> Any:
         def operator(number: float, other: Any) -> Any:
@@ -60,11 +60,11 @@ def jittering_numbers(size: float, seed: int) -> ContextManager[Any]:
     names = [f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r")]
     number_type = type("Jittered", (float,), {name: jittered(name) for name in names})
 
-    def item(tensor: torch.Tensor) -> Any:
+    def item(plain_item: Any, tensor: torch.Tensor) -> Any:
         value = plain_item(tensor)
         return number_type(value) if isinstance(value, float) else value
 
-    return patch.object(torch.Tensor, "item", item)
+    return wrapping(torch.Tensor, {"item": item})
 
 
 @functools.lru_cache(maxsize=None)

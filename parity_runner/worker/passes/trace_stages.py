@@ -316,7 +316,7 @@ class TraceStages:
         if (placed.dropout_rates or not is_eager) and job.backward and job.mode == "train":
             runs.masks = self._result_of(MASKS, "checking dropout's masks", check_masks, repeated)
         if MASKS in runs.failures:  # the weights that we moved may be the cause, so it is no crash
-            runs.masks = MaskCheck(error=runs.failures.pop(MASKS).error.splitlines()[-1])
+            runs.masks = MaskCheck(error=runs.failures.pop(MASKS).last_line)
 
         recorded = self._logs.get(self._path(LAYERS))
         if has_layers and recorded and any(call.is_recomputed for call in recorded.calls):
