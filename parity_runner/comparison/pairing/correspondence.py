@@ -86,7 +86,7 @@ class Correspondence:
 
     def compares_all_of(self, weights: list[str]) -> bool:
         """Whether each of these weights' gradients can be compared with one of the reference's."""
-        return all(map(self.partners.is_compared, weights))
+        return self.partners.compared_among(weights) == set(weights)
 
     def _rename(self, weights: BuiltWeights, names: dict[str, str]) -> BuiltWeights:
         self.partners.names = {own: names.get(name, name) for own, name in self.partners.names.items()}
@@ -156,9 +156,7 @@ class Correspondence:
                 f"{some_names(partners.derived)}. Leave the optimizer out to see how, or set "
                 "share_weights=true."
             )
-        if unshared := sorted(
-            (ours | theirs) - {name for name in ours & theirs if partners.is_compared(name)}
-        ):
+        if unshared := sorted((ours | theirs) - partners.compared_among(ours & theirs)):
             raise SetupError(
                 f"With an optimizer, both models must train the same weights, and they do not share "
                 f"{some_names(unshared)}. reference.model.rename maps names that differ."

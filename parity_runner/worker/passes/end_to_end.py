@@ -122,11 +122,8 @@ class FreeRun:
         recorded = Recording(whole) if os.path.isdir(whole) else layers
         for key in sorted(key for key in strays if key.role == "grad_input" and key in self._results):
             rows.append(_row(key, recorded.get(key._replace(module=STEP)), dense(self._results[key])))
-        rows = [
-            row
-            for row in rows
-            if row.key.role != "param_grad" or self._placed.partners.is_compared(row.key.name)
-        ]
+        compared = self._placed.partners.compared_among(row.key.name for row in rows)
+        rows = [row for row in rows if row.key.role != "param_grad" or row.key.name in compared]
         for row in (row for row in rows if row.key.role in GRADIENT_ROLES):
             row.max_abs /= self._placed.job.loss_scale or 1
         losses = [

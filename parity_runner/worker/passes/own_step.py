@@ -158,9 +158,10 @@ def _results_in(
     theirs: Recording, ours: Recording, partners: Partners
 ) -> Iterator[tuple[Key, Measurement | None]]:
     """Measure each result. None for one that a side lacks, or that has another shape or dtype there."""
+    compared = partners.compared_among(key.name for key in {**theirs.entries, **ours.entries})
     for pair in recorded_result_pairs(theirs, ours):
         key, first = pair.key, pair.recorded
-        if key.role == "param_grad" and not partners.is_compared(key.name):
+        if key.role == "param_grad" and key.name not in compared:
             continue
         if key.role == "buffer" and first is None:
             continue  # a buffer that one side lacks gets a note, and is no difference

@@ -1,7 +1,7 @@
 """The part of a `Correspondence` that a worker needs: its modules and weights under the candidate's names."""
 
 from dataclasses import dataclass, field
-from typing import Dict, List, Mapping, Optional, TypeVar
+from typing import Dict, Iterable, List, Mapping, Optional, Set, TypeVar
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ class Partners:
         """As `grouped`, of only those that hold the same values on both sides."""
         return {name: parts for name, parts in self.grouped(tensors).items() if name not in self.kept}
 
-    def is_compared(self, name: str) -> bool:
-        return self.compared is None or name in self.compared
+    def compared_among(self, names: Iterable[str]) -> Set[str]:
+        return set(names) if self.compared is None else set(names).intersection(self.compared)
 
     @property
     def one_to_one(self) -> Optional[List[str]]:

@@ -118,11 +118,12 @@ class PlacedModel:
 
     def gradients(self) -> dict[str, torch.Tensor | None]:
         """The parameters' gradients that can be compared, last parameter first, as backward gives them."""
-        groups = reversed(list(self.partners.grouped(dict(self.model.named_parameters())).items()))
+        groups = self.partners.grouped(dict(self.model.named_parameters()))
+        compared = self.partners.compared_among(groups)
         return {
             name: workload.gradient_of(name, parts, self._workload)
-            for name, parts in groups
-            if self.partners.is_compared(name)
+            for name, parts in reversed(list(groups.items()))
+            if name in compared
         }
 
     def parameters_in(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -156,11 +157,9 @@ class PlacedModel:
         self.begin_step(stored)
         if not is_in_mode:  # eval() may change a weight, as when it merges an adapter in
             self._set_by_mode = {name: on_cpu(p).clone() for name, p in self.changed_parameters().items()}
-        watched = self.partners.one_to_one
         parameters = {id(p): self.partners.name_of(name) for name, p in self.model.named_parameters()}
-        self._parameter_names = {
-            key: name for key, name in parameters.items() if watched is None or name in watched
-        }
+        watched = self.partners.compared_among(parameters.values()).difference(self.partners.joined)
+        self._parameter_names = {key: name for key, name in parameters.items() if name in watched}
         dropouts_off = len(self.dropout_rates)
         return Loaded(
             unmatched,
