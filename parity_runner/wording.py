@@ -54,3 +54,8 @@ def joined(items: Sequence[str]) -> str:
 
 def some_names(names: Sequence[str]) -> str:
     return ", ".join(first_few([f"`{name}`" for name in names], 3))
+
+
+def subscript(place: Sequence[int | None]) -> str:
+    """A part of a tensor as Python indexes it, such as `[:, 3]`."""
+    return f"`[{', '.join(':' if index is None else str(index) for index in place)}]`"

@@ -7,11 +7,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..judge.bounds import screen
 from ..judge.combine import Judged
 from ..judge.evidence import Finding, Observation
 from ..judge.experiments import Experiment, flipping_amplitude
 from ..judge.formulas import OTHER_FORMULA, without_zeros
 from ..judge.observations import scope_of
+from ..judge.parts import suspect_places
 from ..judge.policy import Rule, assess, is_exempt, rule_for
 from ..judge.precedents import Case, Precedents
 from ..worker.protocol.formats import FORMATS
@@ -153,7 +155,8 @@ class _Inquiry:
             shared=reference.partners.one_to_one,
         )
         if reference.description.takes_experiments and candidate.ask(RecordTrial(recording, call, trial)):
-            results = reference.ask(ReplayTrial(recording, call, trial, [seen.key for seen in waiting]))
+            places = list(map(suspect_places, waiting))
+            results = reference.ask(ReplayTrial(recording, call, trial, [s.key for s in waiting], places))
             candidate.answers.update(zip(labels, results, strict=True))
             shutil.rmtree(trial.folder)
         return [candidate.answers.get(label) for label in labels]
@@ -165,4 +168,4 @@ def _scope(seen: Observation) -> tuple[CallId, bool]:
 
 def _target(seen: Observation) -> Target:
     dtype = seen.dtype if seen.dtype in FORMATS else "float32"
-    return Target(seen.key, seen.phase, dtype, seen.statistics.scales, seen.statistics.rms)
+    return Target(seen.key, seen.phase, dtype, seen.statistics.scales, seen.statistics.rms, screen(seen))

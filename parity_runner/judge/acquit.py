@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from ..worker.protocol import thresholds as t
 from .bounds import larger
 from .evidence import Finding, Limits
-from .experiments import ROUNDED
+from .experiments import ELEMENTS, ROUNDED
 from .explanation import Explanation, Question
+from .parts import with_parts_judged
 from .suspect import Suspect
 
 
@@ -46,7 +47,11 @@ _MAGNIFIED = Explanation("magnified rounding", "round_off", "rounding", limit=la
 
 
 def _order(
-    name: str, limit: Callable[[Suspect], Limits], confirmed_by: Question, races: bool = False
+    name: str,
+    limit: Callable[[Suspect], Limits],
+    confirmed_by: Question,
+    races: bool = False,
+    is_redrawn: bool = False,
 ) -> Explanation:
     """A long sum's limit would also excuse lost terms or digits, so each needs the support of trials."""
     return Explanation(
@@ -59,6 +64,7 @@ def _order(
         limit=limit,
         confirmed_by=confirmed_by,
         resolution=lambda s: max(s.errors["rms"], s.bounds.rounding["bias"]),
+        reaches_parts=not is_redrawn,
     )
 
 
@@ -91,12 +97,16 @@ _SUMMATION_ORDER = (
         lambda s: not s.shows_alone() and ("bias" not in s.failing or s.errors["bias"] > t.BLIND),
     ),
     _order(
-        "another algorithm", lambda s: s.bounds.reshuffled, lambda s: _has_all_digits(s) and not s.persists()
+        "another algorithm",
+        lambda s: s.bounds.reshuffled,
+        lambda s: _has_all_digits(s) and not s.persists(),
+        is_redrawn=True,
     ),
     _order(
         "a sum that cancels",
         lambda s: s.bounds.any_order,
         lambda s: _is_of_long_sums(s, persists=False) and not s.is_wrong_on_integers(),
+        is_redrawn=True,
     ),
     _order(
         "a sum that stagnates",
@@ -132,6 +142,7 @@ _CHANCE = (
         "flipped_decision",
         applies=lambda s: s.seen.is_opaque or not s.seen.decisions_shared,
         limit=Suspect.harm_of_flips,
+        reaches_parts=True,
     ),
     Explanation(
         "another pick among equals",
@@ -141,6 +152,7 @@ _CHANCE = (
         confirmed_by=Suspect.went_to_an_equal,
         allowance=lambda s: larger(s.bounds.rounding, s.errors),
         resolution=lambda s: s.bounds.rounding["rms"],
+        reaches_parts=True,
     ),
 )
 
@@ -155,17 +167,36 @@ _ROUNDED_ALIKE = Explanation(
         not s.is_ill_conditioned and s.shows_alone() and s.persists() and s.is_mostly_each_ops_rounding()
     ),
     resolution=lambda s: s.bounds.rounding["rms"],
+    reaches_parts=True,
+)
+
+_IN_EACH_ELEMENT = Explanation(
+    "each element within its own deviation",
+    "round_off",
+    "rounding",
+    confirmed_by=Suspect.is_within_each_deviation,
+    allowance=lambda s: larger(s.bounds.rounding, s.errors),
+    resolution=lambda s: max(s.bounds.rounding["bias"], t.MARGIN * s.seen.results(ELEMENTS)[0]["deviation"]),
 )
 
 # The cheapest first: one that holds spares the others' experiments.
-ACQUITTALS: Sequence[Explanation] = (_MAGNIFIED, *_SUMMATION_ORDER, *_CHANCE, _ROUNDED_ALIKE)
+ACQUITTALS: Sequence[Explanation] = (
+    _MAGNIFIED,
+    *_SUMMATION_ORDER,
+    *_CHANCE,
+    _ROUNDED_ALIKE,
+    _IN_EACH_ELEMENT,
+)
 
 
 def acquit(suspect: Suspect) -> Finding | None:
+    """None if round-off cannot explain the tensor as a whole. If it can, one of its parts may still fail."""
     if CUT_OFF.holds(suspect):
         return None
     if _ORDINARY.holds(suspect):
-        return _ORDINARY.finding(suspect)
-    if HIDDEN_IN_NOISE.holds(suspect):
+        reason: Explanation | None = _ORDINARY
+    elif HIDDEN_IN_NOISE.holds(suspect):
         return None
-    return next((each.finding(suspect) for each in ACQUITTALS if each.holds(suspect)), None)
+    else:
+        reason = next((each for each in ACQUITTALS if each.holds(suspect)), None)
+    return reason and with_parts_judged(suspect, reason.finding(suspect), can_tell=not reason.reaches_parts)

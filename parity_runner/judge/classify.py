@@ -96,6 +96,12 @@ _LOST_DIGITS = (
         "Its error is noise, far above a stable formula's.",
         lambda s: s.is_ill_conditioned,
     ),
+    _noise(
+        "cancellation inside a kernel",
+        "unstable",
+        "It loses digits on these values, and not on ordinary ones.",
+        Suspect.spares_ordinary_values,
+    ),
     _noise("a noisy accumulator", "accumulator", _LONG_SUMS, Suspect.shrinks_in_short_sums),
     _noise("narrowed operands", "narrowing", _FEWER_DIGITS, lambda s: True),
     # Truncation always errs toward zero, so a nudge leaves its error in place, as with a wrong formula. Two

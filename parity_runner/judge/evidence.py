@@ -111,6 +111,7 @@ class Finding:
     allowance: float | None = None
     smallest_visible_fault: float | None = None
     precedent: CallId | None = None  # the earlier call whose verdict was copied, to save experiments
+    part: tuple[int | None, ...] | None = None  # where the error lies, if only one part shows it
 
     @property
     def is_blind(self) -> bool:

@@ -42,7 +42,8 @@ class Precedents:
         self._convicted: dict[Hashable, list[tuple[Case, Finding]]] = defaultdict(list)
 
     def add(self, case: Case, finding: Finding) -> None:
-        if finding.verdict in FAULTS and case.is_measured and case.seen.experiments and not finding.precedent:
+        is_own = case.seen.experiments and not finding.precedent
+        if finding.verdict in FAULTS and case.is_measured and is_own and finding.part is None:
             self._convicted[case.kind].append((case, finding))
 
     def finding_for(self, case: Case) -> Finding | None:

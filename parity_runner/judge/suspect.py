@@ -10,10 +10,12 @@ from .evidence import Limits, Observation
 from .experiments import (
     BALANCED,
     COARSE,
+    ELEMENTS,
     FLIPS,
     INTEGER,
     NOISE,
     NUDGED,
+    ORDINARY,
     RESCALED,
     ROUNDED,
     SAME,
@@ -74,15 +76,25 @@ class Suspect:
         least = self.bounds.reshuffled if seen.is_opaque else self.bounds.rounding
         limits = larger(least, *(times(sample, t.FLIP_MARGIN) for sample in samples))
         if not seen.is_within(limits):
-            seen.need(FLIPS, t.FLIP_SAMPLES)
+            # Among few decisions, most samples flip none, and so say nothing.
+            has_few = not samples and seen.precision.is_narrow and self._elements_in_error < t.MANY
+            seen.need(FLIPS, t.SAMPLES_OF_ONE if has_few else t.FLIP_SAMPLES)
         return limits
+
+    def is_within_each_deviation(self) -> bool:
+        """The deviations are those of the worst order of summing, so they must excuse no wrong factor."""
+        found = self.seen.result(ELEMENTS)
+        if found is None or max(found["rms"], found["peak"]) > self.scale:
+            return False
+        is_swamped = t.MARGIN * found["deviation"] > t.BLIND
+        return is_swamped or found["factor"] <= max(self.bounds.rounding["bias"], found["chance_factor"])
 
     # Does it come again?
 
     def is_racing(self) -> bool:
-        """Whether the repeats differ among themselves by about as much as they are wrong."""
-        spread, errors = self.seen.spread, self.seen.statistics.errors
-        return bool(spread) and any(spread[name] > t.MOST * errors[name] for name in self.failing)
+        """Whether the repeats differ by about as much as they are wrong, or beyond any order of summing."""
+        spread, errors, any_order = self.seen.spread, self.seen.statistics.errors, self.bounds.any_order
+        return bool(spread) and any(spread[n] > min(t.MOST * errors[n], any_order[n]) for n in self.failing)
 
     def shows_alone(self) -> bool:
         """Whether the call makes the error when it is made alone. The other trials mean nothing otherwise."""
@@ -109,10 +121,12 @@ class Suspect:
         One rounding can reach many elements, as a softmax's sum reaches its row, and then only the worst
         are beyond their limit. In a narrow dtype, each element's own last rounding outweighs that.
         """
-        seen, errors = self.seen, self.errors
-        elements_in_error = seen.size * (errors["rms"] / max(errors["peak"], errors["rms"])) ** 2
         is_local = not {"rms", "bias"}.intersection(self.failing)
-        return elements_in_error < t.FEW_IN_ERROR or (is_local and not seen.precision.is_narrow)
+        return self._elements_in_error < t.FEW_IN_ERROR or (is_local and not self.seen.precision.is_narrow)
+
+    @property
+    def _elements_in_error(self) -> float:
+        return self.seen.size * (self.errors["rms"] / max(self.errors["peak"], self.errors["rms"])) ** 2
 
     def is_noise(self) -> bool:
         """Whether a nudge draws the error afresh, as large again. One that a tie causes vanishes."""
@@ -167,6 +181,11 @@ class Suspect:
         coarse = self.seen.result(COARSE)
         is_smaller = coarse is not None and coarse["max_abs"] <= t.MOST * self.seen.statistics.max_abs
         return is_smaller and self._shrinks_in(COARSE)
+
+    def spares_ordinary_values(self) -> bool:
+        """Whether the error goes on values of ordinary size and spread. Digits that are cut off would not."""
+        trial = self.seen.result(ORDINARY)
+        return trial is not None and bool(trial["signal"]) and not self._keeps(t.KEPT, trial)
 
     def counts_exactly(self) -> bool | None:
         """None if the call does not map small integers to integers."""

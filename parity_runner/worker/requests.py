@@ -253,7 +253,7 @@ def _run_experiment(session: Session, request: m.RunExperiment) -> list[Figures 
 def _replay_trial(session: Session, request: m.ReplayTrial) -> list[Figures | None]:
     with attempt():
         scope = session.replayed_call(request.recording, request.call)
-        return trials.replay_trial(scope, request.trial, request.keys, session.recorded_errors)
+        return trials.replay_trial(scope, request, session.recorded_errors)
     return [None] * len(request.keys)
 
 

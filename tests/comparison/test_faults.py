@@ -1,7 +1,7 @@
 """Planted faults are found, called by the right name, and charged to the right module."""
 
-import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -274,15 +274,18 @@ def test_one_term_lost_in_a_long_sum():
     assert culprit(summed(lambda terms: terms[:-1].sum(0))) == ("mismatch", "bias", "backward")
 
 
-def test_a_race_that_loses_terms_is_a_mismatch():
-    report = summed(lambda terms: terms[1 + int.from_bytes(os.urandom(2)) % 500 :].sum(0), repeats=4)
+@pytest.mark.parametrize("fewest", [1, 400])  # with 400, the repeats agree on most of their error
+def test_a_race_that_loses_terms_is_a_mismatch(fewest):
+    scheduler = np.random.default_rng(0)
+    report = summed(lambda terms: terms[scheduler.integers(fewest, 500) :].sum(0), repeats=4)
     assert (*culprit(report), report.runs.cause[0]) == ("mismatch", "bias", "backward", "race")
 
 
 def test_a_varying_order_is_nondeterministic():
+    scheduler = np.random.default_rng(0)
+
     def shuffled(terms):
-        generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
-        return one_by_one(terms[torch.randperm(len(terms), generator=generator)] * 1.1) / 1.1
+        return one_by_one(terms[scheduler.permutation(len(terms))] * 1.1) / 1.1
 
     report = summed(shuffled, 5000, repeats=5, determinism="stock")
     assert culprit(report) == ("nondeterministic", "bias", "backward") and report.passed

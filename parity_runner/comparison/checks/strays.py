@@ -20,8 +20,19 @@ from .dropouts import judge_masks
 from .whole_program import WholeProgram
 
 
-def judge_strays(layers: Examination, rows: Sequence[TensorRow]) -> list[Judged]:
-    return judge(layers, [of_stray(row, layers.unobserved_precision) for row in rows], are_strays=True)
+def judge_strays(
+    layers: Examination, rows: Sequence[TensorRow], earlier: Sequence[Judged] = ()
+) -> list[Judged]:
+    """Atomic adds in a narrow dtype round many times, so a layer that was seen to vary so sets the unit."""
+    precision = layers.unobserved_precision
+    spreads = [
+        item.observation.spread.get("rms", 0.0)
+        for item in earlier
+        if item.observation and item.finding.cause in ("summation_order", "accumulator")
+    ]
+    if precision.is_narrow:
+        precision = precision._replace(unit=max([precision.unit, *spreads]))
+    return judge(layers, [of_stray(row, precision) for row in rows], are_strays=True)
 
 
 def check_unobserved_runs(step: Step) -> Iterator[Findings]:
@@ -64,7 +75,7 @@ def _located(layers: Examination, rows: Sequence[TensorRow], earlier: Sequence[J
 
 
 def _as_results(layers: Examination, rows: Sequence[TensorRow], earlier: Sequence[Judged]) -> Findings:
-    judged = judge_strays(layers, rows)
+    judged = judge_strays(layers, rows, earlier)
     has_exempt_race = any(item.exempt and item.finding.cause == "race" for item in earlier)
     judged = [
         replace(item, role="end_to_end", run=row.run, exempt=item.exempt or has_exempt_race)

@@ -205,7 +205,7 @@ def _subject(item: Judged, name: str, tensor: str | None) -> str:
 def _delivery(seen: Observation, finding: Finding, dtype: str, tensor: str) -> str:
     delivered = (
         max(seen.statistics.rms, finding.error or 0.0)
-        if finding.cause == "unstable" and finding.statistic == "rms"
+        if finding.cause == "unstable" and finding.statistic in ("rms", "part")
         else seen.statistics.rms
     )
     cast = seen.cast if finding.cause == "narrowing" else None

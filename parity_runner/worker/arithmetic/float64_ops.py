@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from typing import Any, Callable, Sequence
 
@@ -16,6 +17,10 @@ _REFUSES_FLOAT64 = re.compile(r"\b(double|float\d*|dtype)\b", re.IGNORECASE)
 # The kernels whose 1/6 is a float32 constant in every dtype. torch's decompositions of them are exact.
 _INEXACT_ON_CPU = ("hardsigmoid_backward",)
 _INEXACT_ELSEWHERE = (*_INEXACT_ON_CPU, "hardsigmoid", "hardswish")
+_DISTANCES: dict[str, Callable[..., Any]] = {
+    "_cdist_backward": lambda *given: torch.cdist(*given),
+    "_pdist_backward": lambda *given: torch.pdist(*given),
+}
 
 
 def exact_form_of(op: Any, device: torch.device) -> Callable[..., Any] | None:
@@ -38,6 +43,16 @@ def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: An
         else:
             result[:, group] = a[index] @ b[:, group]
     return result
+
+
+def _with_own_distances(family: str, args: Sequence[Any]) -> Sequence[Any]:
+    """With p=inf, the backward kernel looks for the difference that equals the distance.
+
+    The saved distance has been anchored to the candidate's, which was rounded and so equals none.
+    """
+    if family not in _DISTANCES or args[-2] != math.inf:
+        return args
+    return [*args[:-1], _DISTANCES[family](*args[1:-1])]
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
@@ -67,7 +82,7 @@ class Float64Ops:
         if exact and not self._shares_kernel(op, args[0]):
             return exact(*args, **kwargs)
         try:
-            return proceed(op, args, kwargs)
+            return proceed(op, _with_own_distances(compat.op_family(op), args), kwargs)
         except (RuntimeError, NotImplementedError) as error:
             dtypes = {t.dtype for _, t in nest.tensors_in((args, kwargs)) if t.is_floating_point()}
             is_refused = dtypes == {torch.float64} and _REFUSES_FLOAT64.search(str(error))

@@ -26,7 +26,7 @@ _EXACT = {
     *("hardtanh_backward", "clamp", "neg", "abs", "max", "min", "amax", "amin", "maximum", "minimum", "topk"),
     *("sort", "max_pool2d_with_indices", "select_backward", "slice_backward", "zeros", "zeros_like", "ones"),
     *("ones_like", "new_zeros", "new_ones", "zero", "fill", "full", "tril", "triu", "round", "floor", "ceil"),
-    *("bernoulli", "arange", "lift_fresh_copy", "roll"),
+    *("bernoulli", "arange", "lift_fresh_copy", "roll", "eq"),
 }
 # Ops that, like pointwise ones, hold their intermediate values in the accumulator's precision.
 _WIDE_INSIDE = {
@@ -118,9 +118,12 @@ class Jitter(Arithmetic):
     def covers(self, op: Any) -> bool:
         return super().covers(op) and compat.op_family(op) not in _EXACT
 
+    def is_wide_inside(self, op: Any) -> bool:
+        return compat.op_family(op) in _WIDE_INSIDE or compat.op_has_tag(op, "pointwise")
+
     def operands(self, op: Any, args: Sequence[Any]) -> list[Any]:
         """Jittered operands stand for the roundings inside a kernel, which cancellation there magnifies."""
-        is_wide = compat.op_family(op) in _WIDE_INSIDE or compat.op_has_tag(op, "pointwise")
+        is_wide = self.is_wide_inside(op)
         largest, args = max((arg.numel() for arg in args if is_real(arg)), default=0), list(args)
         for position, arg in enumerate(args):
             # Small vectors are left alone: BatchNorm updates its statistics without declaring it.

@@ -11,9 +11,9 @@ import torch
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Format
 from ..protocol.measurements import Measurement
+from .parts import Parts, relative_errors
 from .tensors import dense, dtype_name
 
-_CPU_CHUNK = 1 << 18  # elements: its few float64 buffers stay in the cache
 _UNSQUARABLE = 1e150
 _LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
 
@@ -24,6 +24,7 @@ def measure(
     dtype: str,
     closeness: Sequence[Sequence[float]] = (),
     scales: Sequence[float] | None = None,
+    with_parts: bool = False,
 ) -> Measurement:
     """Compare tensors of one shape, `actual` having been computed in `dtype`.
 
@@ -32,13 +33,13 @@ def measure(
     shape, form = tuple(actual.shape), FORMATS[dtype]
     wanted = dense(expected).reshape(-1).double()
     got = dense(actual).reshape(-1).to(wanted.device)
-    energy = _energy(wanted)
+    energy, parts = _energy(wanted), Parts(shape if with_parts else ())
     may_be_extreme = not energy < min(form.largest / 4, _LARGEST_ORDINARY) ** 2
     found = None
     if not (may_be_extreme and _has_extremes(wanted, form)):
-        found = _measure_finite(got, wanted, energy, form, closeness, scales)
+        found = _measure_finite(got, wanted, energy, form, closeness, scales, parts)
     if found is None:
-        found = _measure_with_extremes(got.double(), wanted, form, closeness, scales)
+        found = _measure_with_extremes(got.double(), wanted, form, closeness, scales, parts)
     flat_index = found.worst_index or []
     found.worst_index = [int(i) for i in np.unravel_index(flat_index[0], shape)] if shape and len(got) else []
     return found
@@ -55,6 +56,7 @@ def _measure_finite(
     form: Format,
     closeness: Sequence[Sequence[float]],
     scales: Sequence[float] | None,
+    parts: Parts,
 ) -> Measurement | None:
     """Compare two flat tensors. None if `got` is not finite, or too large to square."""
     count = wanted.numel()
@@ -62,7 +64,7 @@ def _measure_finite(
     energy = along = max_abs = peak = bulk = 0.0
     worst = 0
     excess = [0.0] * len(closeness)
-    step = _CPU_CHUNK if wanted.device.type == "cpu" else 1 << 26
+    step, squared_errors = parts.chunk(wanted.device), []
     buffers = wanted.new_empty((2, max(1, min(step, count))))
     for start in range(0, count, step):
         part = wanted[start : start + step]
@@ -72,6 +74,8 @@ def _measure_finite(
         along += float(torch.dot(error, part))
         if not math.isfinite(energy):
             return None
+        if parts:
+            squared_errors.append(parts.sums(torch.mul(error, error, out=scratch)))
         largest = float(error.abs_().max())
         max_abs = max(max_abs, largest)
         for i, (rtol, atol) in enumerate(closeness):
@@ -83,7 +87,10 @@ def _measure_finite(
             highest = float(ratio.max())
             if highest > peak:  # rarely, and finding its place takes longer
                 peak, worst = highest, start + _argmax(ratio)
-    norm = size * math.sqrt(max(count, 1))
+    norm, worst_part = size * math.sqrt(max(count, 1)), 0.0 if parts else None
+    if parts and energy:
+        in_parts = np.sqrt(parts.means(squared_errors))
+        worst_part = float(relative_errors(in_parts, parts.rms(wanted), form.floor).max())
     return Measurement(
         identical=max_abs == 0,
         max_abs=max_abs,
@@ -92,10 +99,17 @@ def _measure_finite(
         bias=abs(along) / math.sqrt(wanted_energy) / norm if wanted_energy else 0.0,
         peak=peak,
         bulk=bulk,
+        worst_part=worst_part,
         scales=[size, typical, bulk_typical],
         signal=math.sqrt(wanted_energy) / norm,
         closeness=excess,
     )
+
+
+def factor_in(error: torch.Tensor, truth: torch.Tensor) -> float:
+    """The multiple of `truth` that comes nearest to `error`."""
+    energy = float((truth * truth).sum())
+    return float((error * truth).sum()) / energy if energy else 0.0
 
 
 def _argmax(values: torch.Tensor) -> int:
@@ -198,6 +212,7 @@ def _measure_with_extremes(
     form: Format,
     closeness: Sequence[Sequence[float]],
     scales: Sequence[float] | None,
+    parts: Parts,
 ) -> Measurement:
     """Count how NaNs, infinities and values at the end of the range disagree, and measure the rest."""
     limit = min(form.largest, _LARGEST_ORDINARY)
@@ -215,7 +230,7 @@ def _measure_with_extremes(
     wrong = ~(ordinary | agreed | overflowed)
     shared_infinite = int((agreed & (got.abs() == math.inf)).sum())
     got, wanted = got.masked_fill(~ordinary, 0), wanted.masked_fill(~ordinary, 0)
-    found = _measure_finite(got, wanted, _energy(wanted), form, closeness, scales)
+    found = _measure_finite(got, wanted, _energy(wanted), form, closeness, scales, parts)
     assert found is not None
     found.has_extremes, found.shared_nan = True, int(both_nan.sum())
     found.shared_infinite = shared_infinite

@@ -7,11 +7,13 @@ import math
 import numpy as np
 import torch
 
-from ..base.statistics import largest_in_bulk, measure
+from ..base.parts import part_of
+from ..base.statistics import factor_in, largest_in_bulk, measure
 from ..base.tensors import dense, dtype_name
-from ..passes.pair import Pair
+from ..passes.pair import Pair, real_shape
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS
+from ..protocol.measurements import Place
 
 
 class RecordedError:
@@ -34,6 +36,21 @@ class RecordedError:
         # Weighted toward the largest errors, since a fault may sit in a few elements among honest noise.
         weighted = (before / largest).pow_(3)
         return float(torch.dot(weighted, after)) / float(torch.dot(weighted, before))
+
+    def parts_in(self, trial: Pair, places: list[Place]) -> list[dict[str, float]]:
+        """In each of these parts: the trial's relative error, its wrong factor, and its slope on this one."""
+        shape, found = real_shape(trial.computed), []
+        tensors = [each.view(shape) for each in (self._error, *_error_and_truth(trial))]
+        for place in places:
+            before, after, truth = (part_of(each, place) for each in tensors)
+            found.append(
+                {
+                    "error": float(after.norm()) / (float(truth.norm()) or math.inf),
+                    "factor": factor_in(after, truth),
+                    "persistence": factor_in(after, before),
+                }
+            )
+        return found
 
     def change_in(self, trial: Pair, factor: float) -> dict[str, float]:
         """How far the trial's error is from this one times `factor`, for each of STATISTICS."""

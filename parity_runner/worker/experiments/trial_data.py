@@ -68,6 +68,12 @@ def _integer(given: Given) -> torch.Tensor:
     return whole
 
 
+def _ordinary(given: Given) -> torch.Tensor:
+    """Values below 1 with all their digits, and no offset for a formula to cancel. Signs and zeros stay."""
+    sizes = torch.from_numpy(np.asarray(given.generator.uniform(size=tuple(given.values.shape))))
+    return torch.where(given.values.abs() < HUGE, given.values.sign() * sizes.to(given.values), given.values)
+
+
 def _rescaled(given: Given) -> torch.Tensor:
     """The gradient times one factor. Lost terms scale along with it, and a sum's roundings do not."""
     return given.values * RESCALING if given.role == "gradient" else given.values
@@ -96,6 +102,8 @@ class Variant(NamedTuple):
 VARIANTS = {
     "same": Variant(None),  # shows whether the call makes its error when it is made alone
     "nudged": Variant(_nudged, varies_parameters=True),
+    "parts_nudged": Variant(_nudged, varies_parameters=True),
+    "ordinary": Variant(_ordinary),
     "sparse": Variant(_sparse),
     "balanced": Variant(_balanced),
     "rescaled": Variant(_rescaled),

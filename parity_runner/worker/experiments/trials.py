@@ -12,8 +12,8 @@ from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
 from ..protocol.formats import STATISTICS
 from ..protocol.keys import CallId, Key
-from ..protocol.measurements import Figures
-from ..protocol.messages import Trial
+from ..protocol.measurements import Figures, Place
+from ..protocol.messages import ReplayTrial, Trial
 from ..protocol.thresholds import RESCALING
 from ..step.workload import state_key
 from .recurrence import RecordedError, grid_of, is_countable
@@ -56,7 +56,7 @@ class RecordedErrors:
         return self._errors
 
 
-def _after_nudge(pair: Pair, before: RecordedError | None) -> Figures:
+def _after_nudge(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
     grid, grid_values = grid_of(pair)
     return {
         "grid": grid,
@@ -65,22 +65,31 @@ def _after_nudge(pair: Pair, before: RecordedError | None) -> Figures:
     }
 
 
-def _on_integers(pair: Pair, before: RecordedError | None) -> Figures:
+def _on_integers(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
     return {"countable": is_countable(pair), **(before.spots_in(pair) if before else {})}
 
 
-def _after_rescaling(pair: Pair, before: RecordedError | None) -> Figures:
+def _after_rescaling(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
     return {"change": before.change_in(pair, RESCALING) if before else dict.fromkeys(STATISTICS, 0.0)}
 
 
+def _in_parts(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
+    assert before is not None
+    return {"parts": before.parts_in(pair, places)}
+
+
 # Every trial gives the fields of a Measurement. These also relate its error to the recorded one.
-_MORE_FIGURES = {"nudged": _after_nudge, "integer": _on_integers, "rescaled": _after_rescaling}
+_MORE_FIGURES = {
+    "nudged": _after_nudge,
+    "integer": _on_integers,
+    "rescaled": _after_rescaling,
+    "parts_nudged": _in_parts,
+}
 
 
-def replay_trial(
-    scope: SingleCall, trial: Trial, keys: list[Key], recorded: RecordedErrors
-) -> list[Figures | None]:
+def replay_trial(scope: SingleCall, request: ReplayTrial, recorded: RecordedErrors) -> list[Figures | None]:
     """The reference's half of a trial: replay the candidate's recording of it, and measure each key."""
+    trial, keys, places = request.trial, request.keys, dict(zip(request.keys, request.places))
     recording, parameters = Recording(trial.folder), scope.parameters
     values = {name: recording[state_key(name)] for name in parameters if state_key(name) in recording.entries}
     more_figures = _MORE_FIGURES.get(trial.variant)
@@ -90,7 +99,7 @@ def replay_trial(
     def compare(pair: Pair) -> None:
         statistics = statistics_of(pair) if pair.key in keys else None
         if statistics and not statistics.exact:
-            more = more_figures(pair, before.get(pair.key)) if more_figures else {}
+            more = more_figures(pair, before.get(pair.key), places[pair.key]) if more_figures else {}
             found[pair.key] = {**vars(statistics), **more}
 
     with holding(parameters, values):

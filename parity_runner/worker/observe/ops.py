@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections import Counter
 from typing import Any, Callable, Sequence
@@ -59,6 +60,11 @@ class OpWatch:
                 overwrite(clone[1], args[0])
         if self._candidate_dtype:
             args = with_candidates_thresholds(family, args, call.decides_in or self._candidate_dtype)
+            if family == "eq" and self._observer.in_backward and "dist" in call.ops:
+                # It looks for the difference that equals the distance, which is the candidate's rounded one.
+                args = [
+                    arg.to(getattr(torch, self._candidate_dtype)) if is_real(arg) else arg for arg in args
+                ]
         try:
             result = self._run(functools.partial(proceed, op, args, kwargs), call, op, args, kwargs)
         except Exception as error:
@@ -109,6 +115,8 @@ class OpWatch:
             return False
         if family == "_to_copy":
             return is_real(args[0]) and not kwargs.get("dtype", args[0].dtype).is_floating_point
+        if family in ("norm", "linalg_vector_norm"):  # of infinite order, it picks an element
+            return is_real(args[0]) and any(order in (math.inf, -math.inf) for order in args[1:2])
         return family in _DECISIONS and any(is_real(arg) for arg in args[:2])
 
     def _report_operands(self, key: Key, call: Call, family: str, args: Sequence[Any]) -> None:

@@ -48,9 +48,11 @@ def pair_of_results(
     return Pair(key, owner, key.phase, None, present, "missing" if recorded is None else "extra")
 
 
-def statistics_of(pair: Pair, closeness: Sequence[Sequence[float]] = ()) -> Measurement | None:
+def statistics_of(
+    pair: Pair, closeness: Sequence[Sequence[float]] = (), with_parts: bool = False
+) -> Measurement | None:
     if pair.problem or pair.recorded is None:
         return None
     if not pair.recorded.is_floating_point():
         return measure_exact(pair.recorded, pair.computed)
-    return measure(pair.recorded, pair.computed, dtype_name(pair.recorded), closeness)
+    return measure(pair.recorded, pair.computed, dtype_name(pair.recorded), closeness, with_parts=with_parts)

@@ -72,7 +72,7 @@ class ReplayRows:
         )
 
     def _statistics_of(self, pair: Pair) -> Measurement | None:
-        found = statistics_of(pair, self._closeness)
+        found = statistics_of(pair, self._closeness, with_parts=True)
         if pair.recorded is None or found is None or found.exact:
             return found
         is_same_dtype = pair.recorded.dtype == pair.computed.dtype

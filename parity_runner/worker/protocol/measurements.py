@@ -8,6 +8,8 @@ from .keys import CallId, Key, Phase, Role
 
 # One experiment's result for one tensor. Each experiment names its own figures.
 Figures = Dict[str, Any]
+# Where a part of a tensor lies: for each dimension an index, or None for all of it.
+Place = List[Optional[int]]
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Measurement:
     bias: float = 0.0  # the part of `rms` that lies along the true values, as a wrong factor does
     peak: float = 0.0  # of the worst element, relative to that element plus a typical one
     bulk: float = 0.0  # the same, where "typical" leaves out huge values, such as a mask's
+    worst_part: Optional[float] = None  # the largest `rms` of a channel, row or token, relative to that part
     scales: List[float] = field(default_factory=list)  # what `rms`, `peak` and `bulk` are relative to
     signal: float = 0.0  # near 1, unless the true values are zero or underflow
     closeness: List[float] = field(default_factory=list)  # for each (rtol, atol): above 1 is not close

@@ -18,6 +18,7 @@ from .measurements import (
     DerivativeAnswer,
     EndToEndRow,
     Figures,
+    Place,
     SharedNan,
     TensorRow,
     UpdateRow,
@@ -454,6 +455,7 @@ class Target:
     dtype: str
     scales: List[float]
     rms: float
+    screen: Dict[str, float]  # the errors that need no explaining
 
 
 @dataclass
@@ -488,6 +490,7 @@ class ReplayTrial(AboutCall[List[Optional[Figures]]]):
     activity = "replaying a suspect on other data"
     trial: Trial
     keys: List[Key]
+    places: List[List[Place]]  # for each key, its parts that are suspects
 
 
 @dataclass

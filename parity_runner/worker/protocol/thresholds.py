@@ -36,6 +36,11 @@ STAGNATION = 1 / 8  # of the textbook bound, which has every rounding go the sam
 STALLED_RMS = 0.25  # a narrow sum that is off by more has lost its leading digit
 MOST_CONCENTRATED = 8.0  # lost terms touch most elements, so their worst exceeds their rms by no more
 
+# Parts of a tensor, and single elements
+
+PART_SCREEN = 2.0  # times the screen for the whole: among thousands of parts, some are small by chance
+PART_DEVIATIONS = 6.0  # one rounding may reach a whole row, so a part's error can be a single normal draw
+
 # Flipped decisions
 
 FLIP_SAMPLES = 4  # each holds other flips, and one may do far more harm than the rest
@@ -148,6 +153,18 @@ MOST_SPOTS = 256  # worst elements that a trial follows. More would dilute a fau
 NEAR_THE_WORST = 0.5  # of the worst element's error: a smaller one may be honest noise
 SPOT_FACTOR = 0.5  # an element that is off by a larger share of itself is near zero, and shows no factor
 WIDE_BLAME, NARROW_BLAME = 32.0, 2.0  # times an op's noise, to blame it. A float32 kernel's sums add more.
+
+# The deviation of each element
+
+ONE_ROUNDING = 0.43  # units: the deviation of rounding to nearest, over a binade
+FEWEST_NOISE_DRAWS, MOST_NOISE_DRAWS = 4, 16  # from 16, one estimate in a thousand is half the truth
+ELEMENT_DEVIATIONS, RARE_DEVIATIONS = 8.0, 20.0  # such estimates give a long tail, which many elements reach
+MANY_ELEMENTS = 30_000  # above this, the second of those limits holds
+MOST_PARTS = 8  # that are tried in one tensor
+KERNEL_DRAWS = 4  # runs of one op, to find how its operands move its results
+PLACE_ROUNDINGS = 3  # a place is a rounded ratio times an index, plus an offset
+PLACE_REACH = 2.0  # units by which those roundings can move a point
+FAST_EXPONENTIAL = 20.0  # roundings: fused attention approximates exp, and torch's CPU form by that many
 
 # Random numbers
 

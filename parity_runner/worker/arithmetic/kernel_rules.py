@@ -1,0 +1,143 @@
+"""How much the roundings inside a kernel move each element of its results."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..base import compat
+from ..base.tensors import is_real, random_like
+from ..protocol import thresholds
+from .attention import variances_of_attention
+from .kernel import Kernel, Variances, of_sum
+
+# Variances are resampled linearly, since a cubic's negative weights would cancel them.
+_LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
+
+
+def _sums(kernel: Kernel) -> Variances:
+    """Each element is a sum of products. On squared operands the op gives the sum of its terms' squares."""
+    squares, counts = kernel.run_on(torch.square), kernel.run_on(lambda t: (t != 0).to(t.dtype))
+    return [
+        of_sum(result, each.abs(), count.abs()) * kernel.inner if is_real(result) else None
+        for result, each, count in zip(kernel.results, squares, counts)
+    ]
+
+
+def _means(kernel: Kernel) -> Variances:
+    result = kernel.results[0]
+    count = max(kernel.arguments["self"].numel() // max(result.numel(), 1), 1)
+    return [of_sum(result, kernel.run_on(torch.square)[0] / count, count) * kernel.inner]
+
+
+def _statistics(kernel: Kernel) -> Variances:
+    """A norm or a softmax first sums its operands, in ways that differ from kernel to kernel.
+
+    A sum's rounding does about as much as an error in each of its terms, and in its total.
+    """
+    tensors = [t for t in (*kernel.arguments.values(), *kernel.results) if is_real(t) and t.numel()]
+    largest = max(tensors, key=torch.numel)
+    count = largest.numel() // min(map(torch.numel, tensors))
+    if "softmax" in kernel.family and largest.dim():
+        count = largest.size(kernel.arguments["dim"])
+    generator, step = np.random.RandomState(0), _gentle_step(largest)
+
+    def moved(values: torch.Tensor) -> torch.Tensor:
+        is_summed = values.numel() == largest.numel()
+        return values * (1 + step * _signs(values, generator)) if is_summed else values.clone()
+
+    slopes = _mean_squares(kernel, [kernel.run_on(moved) for _ in range(thresholds.KERNEL_DRAWS)])
+    return [
+        None if each is None else of_sum(result, 3 * each / step**2, count) * kernel.inner
+        for result, each in zip(kernel.results, slopes)
+    ]
+
+
+def _gentle_step(values: torch.Tensor) -> float:
+    return thresholds.GENTLE_JITTER if values.dtype == torch.float64 else thresholds.GENTLE_IN_FLOAT32
+
+
+def _signs(like: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
+    return (random_like(like, generator) < 0).to(like).mul_(2).sub_(1)
+
+
+def _mean_squares(kernel: Kernel, runs: Sequence[list[Any]]) -> Variances:
+    """For each result, the mean square of its distance from those of other runs."""
+    return [
+        sum(((run[index] - result) ** 2 for run in runs), torch.zeros_like(result)) / len(runs)
+        if is_real(result)
+        else None
+        for index, result in enumerate(kernel.results)
+    ]
+
+
+def _resampling(kernel: Kernel) -> Variances:
+    """The place at which it samples is rounded, by more the further it is from the origin.
+
+    The result then moves along the slope of the image. The backward pass spills into the neighbours instead.
+    """
+    given, is_backward = next(iter(kernel.arguments.values())), "backward" in kernel.family
+    image, mode, corners = given, _LINEAR[given.dim()], kernel.arguments["align_corners"]
+    if is_backward:
+        linear = getattr(torch.ops.aten, f"upsample_{mode}{given.dim() - 2}d_backward")
+        spread = linear(given**2, given.shape[2:], kernel.results[0].shape, corners)
+        image = torch.max(kernel.run_on(torch.square)[0].abs(), spread)
+    variance = torch.zeros_like(image)
+    for dim in range(2, image.dim()):
+        size = image.size(dim)
+        first, second = image.narrow(dim, 0, size - 1), image.narrow(dim, 1, size - 1)
+        places = torch.arange(1, size).to(image).view(-1, *[1] * (image.dim() - 1 - dim))
+        between = (first + second if is_backward else (second - first) ** 2) * places**2
+        for start in (0, 1):
+            variance.narrow(dim, start, size - 1).add_(between)
+    if not is_backward:
+        variance = functional.interpolate(
+            variance, kernel.results[0].shape[2:], mode=mode, align_corners=corners
+        )
+    return [variance * (thresholds.PLACE_ROUNDINGS * kernel.inner)]
+
+
+def _placing(name: str, origin: Callable[[Kernel], float]) -> Callable[[Kernel], Variances]:
+    """The rule for a kernel that works out from the argument `name` in which cell or bin each point falls.
+
+    Points are really moved, both ways and as far as rounding can, so that all that can change cells do.
+    """
+
+    def rule(kernel: Kernel) -> Variances:
+        points, generator = kernel.arguments[name], np.random.RandomState(0)
+        reach = (points.abs() + origin(kernel)) * (thresholds.PLACE_REACH * kernel.precision.unit)
+        moves = [reach * _signs(points, generator) for _ in range(thresholds.KERNEL_DRAWS)]
+        runs = [kernel.run({name: points + way * move}) for move in moves for way in (1, -1)]
+        return [
+            None if each is None else each / kernel.precision.unit**2 for each in _mean_squares(kernel, runs)
+        ]
+
+    return rule
+
+
+def _lowest_bin(kernel: Kernel) -> float:
+    return abs(kernel.arguments.get("min") or float(kernel.arguments["self"].min()))
+
+
+_RULES: Sequence[tuple[str, Callable[[Kernel], Variances]]] = (
+    (r"_scaled_dot_product_flash_attention_for_cpu(_backward)?", variances_of_attention),
+    (
+        r"(add|b|badd|addb)?mm|(add)?mv|v?dot|convolution(_backward)?|sum|nansum|cumsum"
+        r"|index_add|scatter_add|embedding_dense_backward",
+        _sums,
+    ),
+    (r"mean", _means),
+    (r".*(layer|batch|group|rms|vector)_norm.*|_(log_|safe_)?softmax.*|(var|std)(_mean)?", _statistics),
+    (r"_?upsample_(bi|tri)?(linear|cubic|lanczos).*", _resampling),
+    (r"grid_sampler_\dd(_backward)?", _placing("grid", lambda kernel: 1.0)),
+    (r"histc", _placing("self", _lowest_bin)),
+)
+
+
+def rule_of(op: Any) -> Callable[[Kernel], Variances] | None:
+    family = compat.op_family(op)
+    return next((rule for pattern, rule in _RULES if re.fullmatch(pattern, family)), None)
