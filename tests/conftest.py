@@ -1,11 +1,14 @@
 import gc
 import itertools
 import os
+import random
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 from parity_runner import Report
 from parity_runner.config.catalog import BUILTIN_MODELS
@@ -19,6 +22,28 @@ def pytest_configure(config):
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     if config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Even when derandomized, Hypothesis tries the constants of whichever of our modules are imported by then.
+    if hasattr(providers, "_local_constants"):
+        providers._get_local_constants = lambda: providers._local_constants
+
+
+def _seed():
+    torch.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
+
+
+def pytest_collectstart(collector):
+    # Some files build layers as they are imported, and torch starts each process with another seed.
+    if isinstance(collector, pytest.Module):
+        _seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    # A fixture that tests share is built before `_seeded` runs, after whichever test came last.
+    if fixturedef.scope != "function":
+        _seed()
 
 
 def pytest_collection_finish():
@@ -37,7 +62,7 @@ def old_python():
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    _seed()
 
 
 @pytest.fixture

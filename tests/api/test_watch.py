@@ -381,7 +381,8 @@ def test_a_bad_argument_is_refused_before_the_loop(arguments, words):
 
 def run_script(folder, text, *arguments):
     path = folder / "train.py"
-    path.write_text(f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\n{textwrap.dedent(text)}")
+    first = f"import sys, torch\nsys.path.append({str(Path(__file__).parent)!r})\ntorch.manual_seed(0)\n"
+    path.write_text(first + textwrap.dedent(text))
     return subprocess.Popen([sys.executable, path, *arguments], cwd=folder, stdout=-1, text=True)
 
 

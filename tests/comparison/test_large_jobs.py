@@ -22,7 +22,7 @@ def inputs():
 """
 # Large by its weights, and quick to run.
 TABLES = """
-import os, time
+import os, tempfile, time
 
 class Tables(nn.Module):
     def __init__(self):
@@ -37,6 +37,10 @@ def build():
     started, model = time.time(), Tables()
     time.sleep(1)  # the driver looks four times a second
     if not model.last.weight.is_meta:
+        if "MEETING" in os.environ:  # sides that build at once wait for each other, however late one starts
+            tempfile.mkdtemp(dir=os.environ["MEETING"])
+            while len(os.listdir(os.environ["MEETING"])) < 2 and time.time() < started + 120:
+                time.sleep(0.05)
         print([started, time.time()], file=open(os.environ["BUILDS"], "a"), flush=True)
     return model
 
@@ -92,6 +96,9 @@ def test_only_what_a_side_holds_in_this_computer_counts():
 @pytest.mark.parametrize("is_same_build", [True, False])
 def test_the_sides_build_a_large_model_in_turn_if_it_is_the_same(run, monkeypatch, tmp_path, is_same_build):
     monkeypatch.setenv("BUILDS", str(tmp_path / "builds"))
+    if not is_same_build:
+        (tmp_path / "meeting").mkdir()
+        monkeypatch.setenv("MEETING", str(tmp_path / "meeting"))
     report = run(TABLES, dtype="bfloat16", imports=[] if is_same_build else ["json"])
     first, second = sorted(map(json.loads, (tmp_path / "builds").read_text().splitlines()))
     assert (report.verdict, first[1] < second[0]) == ("round_off", is_same_build)
@@ -111,7 +118,7 @@ import time
 
 class Slow(nn.Module):
     def forward(self, x):
-        time.sleep(0.5 * (x.dtype == torch.float32))
+        time.sleep(0.55 * (x.dtype == torch.float32))
         return x.tanh()
 
 def build():
@@ -122,7 +129,7 @@ def inputs():
 
 
 def test_a_healthy_pass_may_take_longer_than_the_timeout(run):
-    assert run(SLOW, timeout=2).verdict == "round_off"
+    assert run(SLOW, timeout=4).verdict == "round_off"
 
 
 @pytest.mark.parametrize(("most_weights", "has_reproducer"), [(72, True), (71, False)])

@@ -51,7 +51,12 @@ def beside_gpu(request):
     sys.path.append(str(BACKENDS))  # a spawned process starts with ours
     first = (importlib.import_module, ("sim_gpu" if device == "sim" else "torch",))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *first) as pool:
-        yield lambda function, *args: pool.submit(function, device, *args).result()
+
+        def call(function, *args):
+            pool.submit(exec, "import torch; torch.manual_seed(0)").result()
+            return pool.submit(function, device, *args).result()
+
+        yield call
     sys.path.remove(str(BACKENDS))
 
 

@@ -48,12 +48,15 @@ def test_taking_rrelus_draws_does_not_hide_a_fault_in_its_result(on_gpu):
 
 
 SCATTER = """
+    import numpy
+
+    LOSSES = numpy.random.default_rng(0)  # it goes on from run to run, where torch's is seeded again
+
     def build():
         def scatter(x):
             rows = torch.arange(len(x), device=x.device) % 2
             if {loses_updates} and not x.is_cpu:
-                import os
-                x = x.index_fill(0, torch.tensor([byte * 4 for byte in os.urandom(40)], device=x.device), 0)
+                x = x.index_fill(0, torch.tensor(LOSSES.integers(0, 256, 40) * 4, device=x.device), 0)
             return x.new_zeros(2, 64).index_add_(0, rows, x)
         return scatter
 

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .device import fail_later, kernel
 
 _NARROW = (torch.float16, torch.bfloat16)
-_scheduler = np.random.default_rng()
+_scheduler = np.random.default_rng(0)  # another order in each call, and the same orders in each process
 
 
 def in_any_order(count):
