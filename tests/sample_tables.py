@@ -99,6 +99,14 @@ def culprit(**columns):
     }
 
 
+def error_map(tensor="the output", name="channel"):
+    """Of a [4, 6, 100] tensor, with channel 3 wrong, a smaller error in one cell and a NaN in another."""
+    cells = [[0.1 if row == 3 else 0] * 50 for row in range(6)]
+    cells[0][:2] = 2e-5, None
+    axes = [{"dimension": 1, "name": name, "step": 1}, {"dimension": 2, "name": "index", "step": 2}]
+    return json.dumps({"tensor": tensor, "shape": [4, 6, 100], "axes": axes, "floor": 1e-5, "cells": cells})
+
+
 def sample_sweep(verdicts=None, models=("alexnet", "vgg16"), batch_sizes=(1, 4, 16)):
     """`verdicts` gives those that are not round_off, by model and batch size."""
     return concat(
@@ -120,7 +128,15 @@ def run_full_of_markup(**settings):
         "crash",
         settings={"model": MARKUP, **settings},
         tensors=[tensor(0, "backward", 0, verdict="crash", **texts)],
-        culprits=[culprit(modules=[MARKUP], op=MARKUP, source=MARKUP, pattern=MARKUP)],
+        culprits=[
+            culprit(
+                modules=[MARKUP],
+                op=MARKUP,
+                source=MARKUP,
+                pattern=MARKUP,
+                error_map=error_map(MARKUP, MARKUP),
+            )
+        ],
         culprit_module=MARKUP,
         summary=f"It raised {MARKUP}",
         error=f"Traceback\n  {MARKUP}",

@@ -93,6 +93,7 @@ CULPRITS = pa.schema(
         ("error", _FLOAT),
         ("allowance", _FLOAT),
         ("reproducer", _TEXT),  # relative to the run's output_dir
+        ("error_map", _TEXT),  # JSON, a small grid of the tensor's local errors
     ]
 )
 

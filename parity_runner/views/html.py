@@ -11,6 +11,7 @@ from ..tables.tables import Tables
 from ..verdicts import FAULTS, UNDECIDED, VERDICTS
 from .breaking import what_breaks_it
 from .coverage import coverage_of
+from .error_maps import error_maps
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, tensor_listing
 from .plots import pass_plots, sweep_plots
@@ -62,6 +63,7 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
         run=run,
         title=title(run),
         summary_lines=summary_lines(run, Limits(modules=ONE_PAGE.modules)),
+        maps=error_maps(run),
         plots=pass_plots(run, tensors, most_points),
         steps=step_plots(run, most_points),
         present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],

@@ -27,6 +27,7 @@ from .protocol.batch_layout import BatchLayout
 from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
 from .protocol.measurements import Figures, TensorRow
+from .protocol.patterns import Pattern
 from .protocol.probes import RunProbe
 from .protocol.records import BuiltWeights, Description, Loaded, Runs, Size, TraceSummary
 from .session import Session
@@ -258,7 +259,7 @@ def _replay_trial(session: Session, request: m.ReplayTrial) -> list[Figures | No
 
 
 @_answers(m.DescribePattern)
-def _describe_pattern(session: Session, request: m.DescribePattern) -> str | None:
+def _describe_pattern(session: Session, request: m.DescribePattern) -> Pattern | None:
     with attempt():
         return isolate.pattern_of(session.replayed_call(request.recording, request.call), request)
     return None

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from sample_tables import CULPRIT, run_full_of_markup, sample_run, sample_sweep, tensor
+from sample_tables import CULPRIT, culprit, error_map, run_full_of_markup, sample_run, sample_sweep, tensor
 
 from parity_runner.tables.store import concat
 from parity_runner.views.files import write_views
@@ -105,6 +105,24 @@ def test_a_culprit_with_no_error_to_measure_is_marked_too(show):
     )
     expect(page.locator(".culprit text")).to_have_text("features.5")
     assert height(page.locator(".culprit")) < height(page.locator(".mark.round_off"))
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_map_draws_a_wrong_channel_as_a_stripe_in_shades_ordered_by_lightness(show, scheme):
+    rows = [culprit(error_map=error_map()), culprit(), culprit(error_map='{"cells": 3')]
+    page = show(sample_run("mismatch", culprits=rows))
+    page.emulate_media(color_scheme=scheme)
+    (figure,) = page.locator("#maps figure").all()
+    for words in (f"Culprit 1: {CULPRIT}", "dimension 1 (channel): 0 to 5", "0 to 99, 2 to a cell", "NaN"):
+        expect(figure).to_contain_text(words)
+    ground, stripe = (figure.locator(part).bounding_box() for part in (".ground", "path.shade-5"))
+    assert stripe["width"] == pytest.approx(ground["width"], rel=0.02)
+    assert (stripe["y"] - ground["y"]) / ground["height"] == pytest.approx(3 / 6, abs=0.02)
+    colours = figure.locator(".key[class*=shade]").evaluate_all(
+        "keys => keys.map(k => getComputedStyle(k, '::before').backgroundColor.match(/\\d+/g).map(Number))"
+    )
+    lightness = [0.2 * red + 0.7 * green + 0.1 * blue for red, green, blue in colours]
+    assert len(set(lightness)) == 6 and lightness == sorted(lightness, reverse=scheme == "light")
 
 
 def test_the_layer_table_sorts_by_number_and_by_name(show):
@@ -215,6 +233,8 @@ def test_names_and_messages_stay_text(show, jobs):
     for place in (
         ".summary",
         ".facts",
+        "#maps figcaption",
+        "#maps svg",
         ".culprit text",
         "#layers td.name",
         ".more",

@@ -118,7 +118,9 @@ class Update:
                 else (optimizer.source, f"{optimizer.name}.step")
             )
             row = rows[item] = Culprit.of(item, kind, *place)
-            row.pattern = self._rows[item.key].pattern if item.finding.verdict == "mismatch" else None
+            row.show(
+                self._rows[item.key].pattern, f"the {item.key.role.replace('_', ' ')} of `{item.key.name}`"
+            )
             row.reproducer = script if item is shown else None
         yield Findings(self.judged, culprits=rows)
         for note in reversed(self._notes):

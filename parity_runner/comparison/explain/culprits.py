@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...judge.combine import Judged
@@ -15,8 +15,10 @@ from ...wording import some_names
 from ...worker.protocol.codec import decoded
 from ...worker.protocol.keys import CallId, Phase, module_name
 from ...worker.protocol.messages import Blame, BlameOp, DescribePattern, OpAtFault
+from ...worker.protocol.patterns import Pattern, wrong_from
 from ...worker.protocol.records import CallRecord, Failure
 from ..replay import Replay
+from .names import named_tensor
 from .reproducers import Reproducers
 
 # A broken kernel makes one culprit, however many layers use it.
@@ -42,6 +44,7 @@ class Culprit:
     error: float | None = None
     allowance: float | None = None
     reproducer: str | None = None
+    error_map: str | None = None
 
     @property
     def way(self) -> tuple[object, ...]:
@@ -59,6 +62,12 @@ class Culprit:
 
     def blame(self, found: OpAtFault) -> None:
         self.op, self.arguments, self.source = found.op, found.arguments or None, found.source or self.source
+
+    def show(self, found: Pattern | None, tensor: str) -> None:
+        """Lost digits keep the judge's words, which say more than where they were lost."""
+        if found:
+            self.pattern = found.words if self.verdict == "mismatch" else self.pattern
+            self.error_map = json.dumps({"tensor": tensor, **asdict(found.error_map)}, separators=(",", ":"))
 
 
 class Culprits:
@@ -158,16 +167,14 @@ class Culprits:
         elif seen is None or first.run:  # it cannot be shown by running one call again
             row.pattern = finding.detail
         elif seen.key.is_result:
-            row.pattern = _pattern(replay, seen, finding)
+            _describe(row, replay, seen, finding)
         elif len(self.rows) < _MOST_BLAMED:
             is_examined = first.is_fault and len(self.rows) < _MOST_EXAMINED
             blame = _blame(replay, seen, finding, reproducers.data_path if is_examined else None)
             row.blame(blame.at_fault)
             if is_examined and not self._same_as(row):
-                row.pattern, row.reproducer = (
-                    _pattern(replay, seen, finding),
-                    reproducers.of_tensor(seen, blame.script),
-                )
+                _describe(row, replay, seen, finding)
+                row.reproducer = reproducers.of_tensor(seen, blame.script)
             elif reproducers.data_path:
                 reproducers.data_path.unlink(missing_ok=True)
         return row
@@ -218,10 +225,17 @@ def _blame(replay: Replay, seen: Observation, finding: Finding, data_path: Path 
     return found or Blame(decoded(OpAtFault, replay.candidate.answers.get(label, {})))
 
 
-def _pattern(replay: Replay, seen: Observation, finding: Finding) -> str | None:
-    if finding.verdict != "mismatch" or seen.problem or finding.cause == "signed_zero":
-        return finding.detail
-    threshold = max(4 * seen.precision.unit, min(seen.statistics.peak / 8, 1e-3))
+def _describe(row: Culprit, replay: Replay, seen: Observation, finding: Finding) -> None:
+    """Give the row the pattern and the map of the tensor's error."""
+    row.pattern = finding.detail
+    if finding.verdict not in FAULTS or seen.problem or finding.cause == "signed_zero":
+        return
+    threshold = max(4 * seen.precision.unit, wrong_from(seen.statistics.peak))
     backward = seen.phase == "backward" or seen.key.is_result
-    request = DescribePattern(replay.recording, scope_of(seen.key, seen.owner), seen.key, backward, threshold)
-    return replay.reference.ask(request) or finding.detail
+    is_plain = seen.statistics.errors.get(finding.statistic or "", 0.0) > (finding.allowance or 0.0)
+    scope = scope_of(seen.key, seen.owner)
+    found = replay.reference.ask(
+        DescribePattern(replay.recording, scope, seen.key, backward, threshold, is_plain)
+    )
+    keys = [each.key for each in replay.observations]
+    row.show(found, named_tensor(replay.calls, seen.key, seen.owner, keys).rstrip(","))

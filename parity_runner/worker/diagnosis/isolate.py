@@ -14,29 +14,35 @@ from ..observe.observer import Listener
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall, seed_of
-from ..protocol.formats import STATISTICS
+from ..protocol.formats import FORMATS, STATISTICS
 from ..protocol.keys import CallId, Key, Phase, is_inside
 from ..protocol.measurements import Measurement
 from ..protocol.messages import CallScript, Check, DescribePattern, SaveCall, ScriptInput
+from ..protocol.patterns import Pattern
 from ..step.workload import joined, state_of
 from .pattern import describe_pattern
+from .places import axis_nouns
 from .reproducer_data import NotWritable, ReproducerData, Written
 
 _MOST_WEIGHTS = 1 << 28  # 2 GB in float64. A script with more is of no use in a bug report.
 
 
-def pattern_of(scope: SingleCall, request: DescribePattern) -> str | None:
-    key, threshold = request.key, request.threshold
-    found: list[str] = []
+def pattern_of(scope: SingleCall, request: DescribePattern) -> Pattern | None:
+    key = request.key
+    is_batched = not {key.role, key.differentiated.role} & {"param_grad", "buffer", "parameter"}
+    found: list[Pattern | None] = []
 
     def describe(pair: Pair) -> None:
         if pair.key == key and pair.recorded is not None and not pair.problem:
             actual, expected = (on_cpu(side).double().numpy() for side in (pair.recorded, pair.computed))
-            found.append(
-                describe_pattern(
-                    actual, expected, threshold, key.role not in ("param_grad", "buffer", "parameter")
+            nouns = axis_nouns(expected.shape, scope.stepper.placed.model if is_batched else None)
+            form = FORMATS.get(dtype_name(pair.recorded))
+            if form is None:  # integers have no round-off
+                found.append(describe_pattern(actual, expected, 0.0, nouns, is_plain=True))
+            else:
+                found.append(
+                    describe_pattern(actual, expected, request.threshold, nouns, request.is_plain, form.floor)
                 )
-            )
 
     scope.run(Replayer(scope.recording, describe), request.backward)
     return found[0] if found else None

@@ -1,64 +1,111 @@
-"""What a wrong tensor's error looks like, in words."""
+"""What a wrong tensor's error looks like. The words and the map both go by each element's local error."""
 
 from __future__ import annotations
+
+from typing import Sequence
 
 import numpy as np
 
 from ..protocol import thresholds
+from ..protocol.patterns import Pattern, wrong_from
+from .error_map import map_of
+from .local_size import local_sizes, some_of, typical_size
+from .places import MOST, axis_nouns, place_of, share_of
 
-_MOST = 0.9
-_ENOUGH = 1 << 20  # values to take a median of
 
+def describe_pattern(
+    actual: np.ndarray,
+    expected: np.ndarray,
+    threshold: float,
+    nouns: Sequence[str | None] | None = None,
+    is_plain: bool = False,
+    least_size: float = 0.0,
+) -> Pattern | None:
+    """None if nothing differs. No local error up to `threshold` counts as wrong.
 
-def describe_pattern(actual: np.ndarray, expected: np.ndarray, threshold: float, is_batched: bool) -> str:
-    """`threshold` is the relative error above which an element counts as wrong."""
+    `is_plain` says that the fault shows against the size of the whole tensor. It is then not looked for in
+    quiet parts alone, where cancellation can leave a right result with no right digit.
+    `least_size` is where the dtype starts to underflow.
+    """
+    shape, nouns = expected.shape, axis_nouns(expected.shape) if nouns is None else nouns
+    if not expected.size:
+        return None
+    actual, expected = (np.atleast_1d(side).astype(np.float64, copy=False) for side in (actual, expected))
     with np.errstate(all="ignore"):
-        finite = np.isfinite(expected) & (np.abs(expected) < thresholds.HUGE)
-        spoilt = finite & ~np.isfinite(actual)
-        if spoilt.any():
-            return f"NaN or infinity in {_place(spoilt, is_batched)}"
+        finite = np.abs(expected) < thresholds.HUGE
+        spoilt, what = finite & ~np.isfinite(actual), "NaN or infinity"
+        if not spoilt.any():
+            is_due = np.isnan(expected) | (np.isinf(expected) & (np.abs(actual) < thresholds.HUGE))
+            spoilt, what = is_due & np.isfinite(actual), "finite values for NaN or infinity"
+        finite &= ~spoilt
         actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
-        sizes = np.abs(expected)
-        typical = np.quantile(_some_of(sizes[sizes > 0]), 0.25) if (sizes > 0).any() else 0.0
-        error = np.abs(actual - expected)
-        wrong = error > threshold * (sizes + 4 * typical)
-        if not wrong.any():
-            wrong = error >= error.max() / 4
-        place = _place(wrong, is_batched)
-        if not actual[wrong].any():
-            return f"zeros in {place}"
-        factor = float(np.median(_some_of(actual[wrong]) / _some_of(expected[wrong])))
-        is_scaled = np.abs(actual / expected - factor) <= abs(factor - 1) / 4
-        if wrong.sum() > 1 and is_scaled[wrong].mean() > _MOST:
-            everywhere = is_scaled[sizes > 0].mean() > _MOST
-            return f"a constant factor of {factor:.7g}" + ("" if everywhere else f" in {place}")
-    return f"wrong values in {place}"
+        errors, loud = _local_errors(actual, expected, threshold, least_size)
+        largest = float(errors.max())
+        if not (largest or spoilt.any()):
+            return None
+        is_plain = is_plain and bool(loud.any())
+        floor = threshold if is_plain else max(threshold, wrong_from(largest))
+        if spoilt.any():
+            errors[spoilt] = np.inf
+            words, wrong = f"{what} in {place_of(spoilt, nouns or [None]) or share_of(spoilt)}", spoilt
+        else:
+            floor = floor if floor < largest else largest / 4
+            wrong = errors > floor
+            words, wrong = _words(
+                actual, expected, errors, wrong, loud if is_plain else wrong, nouns or [None]
+            )
+    return Pattern(words, map_of(errors.reshape(shape), wrong.reshape(shape), floor, nouns))
 
 
-def _some_of(values: np.ndarray) -> np.ndarray:
-    return values[:: len(values) // _ENOUGH | 1]
+def _local_errors(
+    actual: np.ndarray, expected: np.ndarray, threshold: float, least_size: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each error relative to the local size, and which are wrong even beside the tensor's typical size."""
+    sizes, errors = np.abs(expected), np.abs(actual - expected)
+    typical = typical_size(sizes) or typical_size(errors) or 1.0
+    sizes = np.maximum(local_sizes(sizes, typical), least_size)
+    loud = errors > threshold * (sizes + typical)
+    errors /= sizes
+    return np.minimum(errors, np.finfo(np.float64).max, out=errors), loud
 
 
-def _place(wrong: np.ndarray, is_batched: bool) -> str:
-    count = int(wrong.sum())
-    if count == 1 and wrong.size > 1:
-        return f"one element, {[int(i) for i in np.argwhere(wrong)[0]]}"
-    limits = []
-    for axis, size in enumerate(wrong.shape):
-        hit = np.nonzero(wrong.any(axis=tuple(a for a in range(wrong.ndim) if a != axis)))[0]
-        if len(hit) == 1 and size > 1 and count > 2:
-            limits.append(_index_name(axis, int(hit[0]), size, is_batched))
-    if limits:
-        return ", ".join(limits)
-    if wrong.ndim >= 4 and min(wrong.shape[-2:]) > 2 and not wrong[..., 1:-1, 1:-1].any():
-        return "the border"
-    return f"{count / max(wrong.size, 1):.2%} of the elements ({count:,})"
+def _words(
+    actual: np.ndarray,
+    expected: np.ndarray,
+    errors: np.ndarray,
+    wrong: np.ndarray,
+    sure: np.ndarray,
+    nouns: Sequence[str | None],
+) -> tuple[str, np.ndarray]:
+    """The pattern, and the elements that it speaks of. `sure` is the part of `wrong` that is no round-off."""
+    factor = _factor(actual[sure], expected[sure])
+    present = expected != 0
+    if factor and _is_scaled(actual[present], expected[present], factor):
+        return f"a constant factor of {factor:.7g}", wrong
+    # Round-off can scatter errors over the whole tensor, so a place is also looked for among the worst.
+    worst = sure & (errors > errors[sure].max() / 4)
+    for chosen in (wrong if wrong.sum() * MOST <= sure.sum() else sure, worst):
+        place = place_of(chosen, nouns)
+        # The largest of many scattered errors is always somewhere.
+        if place and (chosen is not worst or chosen.sum() > 1):
+            kind = _kind(actual[chosen], expected[chosen])
+            if kind or chosen is not worst:
+                return f"{kind or 'wrong values'} in {place}", chosen
+            return f"wrong values in {share_of(wrong)}, worst in {place}", chosen
+    return f"{_kind(actual[sure], expected[sure]) or 'wrong values'} in {share_of(wrong)}", wrong
 
 
-def _index_name(axis: int, index: int, size: int, is_batched: bool) -> str:
-    if is_batched and axis == 0:
-        return "the last sample" if index == size - 1 else f"sample {index}"
-    if axis == int(is_batched):
-        return f"channel {index}"
-    edge = {0: "the first index", size - 1: "the last index"}.get(index)
-    return f"the border ({edge} of dimension {axis})" if edge else f"index {index} of dimension {axis}"
+def _kind(actual: np.ndarray, expected: np.ndarray) -> str | None:
+    if (actual == 0).mean() > MOST:
+        return "zeros"
+    factor = _factor(actual, expected)
+    return f"a constant factor of {factor:.7g}" if factor else None
+
+
+def _factor(actual: np.ndarray, expected: np.ndarray) -> float | None:
+    factor = float(np.median(some_of(actual) / some_of(expected)))
+    return factor if len(actual) > 1 and _is_scaled(actual, expected, factor) else None
+
+
+def _is_scaled(actual: np.ndarray, expected: np.ndarray, factor: float) -> bool:
+    return bool((np.abs(actual / expected - factor) <= abs(factor - 1) / 4).mean() > MOST)

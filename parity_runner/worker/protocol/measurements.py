@@ -5,6 +5,7 @@ from typing import Any, Dict, List, Optional
 
 from .formats import STATISTICS
 from .keys import CallId, Key, Phase, Role
+from .patterns import Pattern
 
 # One experiment's result for one tensor. Each experiment names its own figures.
 Figures = Dict[str, Any]
@@ -83,7 +84,7 @@ class UpdateRow:
     lost: int = 0  # of those, the ones that did not, unless the optimizer keeps their change for later
     comes_of_rounding: bool = False  # the reference repeats it, once it rounds each op's result
     suits_float32: bool = False  # it is no further off than float32 constants would put it
-    pattern: Optional[str] = None
+    pattern: Optional[Pattern] = None
 
 
 @dataclass

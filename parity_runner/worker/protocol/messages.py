@@ -23,6 +23,7 @@ from .measurements import (
     UpdateRow,
 )
 from .partners import Partners
+from .patterns import Pattern
 from .records import (
     BuiltWeights,
     CallRecord,
@@ -491,11 +492,12 @@ class ReplayTrial(AboutCall[List[Optional[Figures]]]):
 
 
 @dataclass
-class DescribePattern(AboutCall[Optional[str]]):
+class DescribePattern(AboutCall[Optional[Pattern]]):
     activity = "describing an error's pattern"
     key: Key
     backward: bool
     threshold: float  # the relative error above which an element counts as wrong
+    is_plain: bool  # the fault shows against the size of the whole tensor
 
 
 @dataclass

@@ -17,6 +17,7 @@ from ..base.tensors import dtype_name
 from ..diagnosis.pattern import describe_pattern
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Precision
+from ..protocol.patterns import Pattern
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,11 @@ class Change:
     def smallest_visible_fault(self) -> float:
         return float((self.allowed / self.change.abs()).min())
 
-    def pattern(self) -> str:
+    def pattern(self) -> Pattern | None:
         actual = self._stored.double() - self.true + self.change
         is_right = (self.errors <= self.allowed) & (actual.abs() < math.inf)
         sides = torch.where(is_right, self.change, actual), self.change
-        return describe_pattern(sides[0].numpy(), sides[1].numpy(), 0.0, is_batched=False)
+        return describe_pattern(sides[0].numpy(), sides[1].numpy(), 0.0, is_plain=True)
 
     def is_near(self, other: torch.Tensor) -> bool:
         """Whether `other` reproduces most of the candidate's wrong elements, NaNs and infinities included."""
