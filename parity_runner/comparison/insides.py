@@ -67,9 +67,11 @@ def _by_own_model(bench: Bench, direct: Examination) -> Insides | None:
     if not can_widen or direct.header.quantized or not direct.candidate.is_the_jobs_model:
         return None
     folder = str(bench.scratch / "widened")
+    into = direct.recording._replace(folder=folder)
+    may_be_permuted = not bench.correspondence.compares_all_of(candidate.state)
     try:
         widened = bench.widened()
-        step = widened.ask(RecordStep(direct.recording._replace(folder=folder), follows=direct.recording))
+        step = widened.ask(RecordStep(into, follows=direct.recording, keeps_subjects=may_be_permuted))
     except (SetupError, WorkerLost):
         return None
     # A kernel that keeps to the candidate's dtype would only be compared with itself.

@@ -48,6 +48,7 @@ class Result:
     departs: str | None = None
     batch_size: int | None = None
     ops_on_cpu: list[str] = field(default_factory=list)  # the ops that the backend itself ran on the CPU
+    unused: list[str] = field(default_factory=list)  # the layers whose weights took no part in the step
     notes: list[str] = field(default_factory=list)
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)

@@ -167,8 +167,8 @@ def _record_step(session: Session, request: m.RecordStep) -> m.RecordedStep:
     folder = request.into.folder
     session.own_recordings.pop(folder, None)
     if request.follows:
-        stepper = session.following(request.follows)
-        failure = own_step.record_own_step(stepper, folder, draws=stepper.followed)
+        stepper = session.as_replayed(request.follows)
+        failure = own_step.record_following(stepper, folder, request.keeps_subjects)
     else:
         stepper = session.stepper(request.into.input_gradients)
         stepper = replace(stepper, with_constants=request.with_constants)

@@ -23,6 +23,7 @@ from .passes.interference import leave_alone_as_reference
 from .passes.replay_rows import ReplayRows
 from .passes.replayer import Replayer
 from .passes.single_call import SingleCall
+from .passes.unused_layers import UnusedLayers
 from .protocol import trace
 from .protocol.errors import SetupError
 from .protocol.footprint import can_page
@@ -155,6 +156,10 @@ class Session:
             self.stepper(recorded.input_gradients), widens=widens, followed=Recording(recorded.folder)
         )
 
+    def as_replayed(self, recorded: Recorded) -> Stepper:
+        """As `following`, but it does not widen if a replay has shown that the model cannot take that."""
+        return self._replays[recorded].stepper if recorded in self._replays else self.following(recorded)
+
     def own_call(self, recorded: Recorded, call: CallId) -> SingleCall:
         """On the candidate: set up one call of its own recording, to be run again alone."""
         folder, stepper = recorded.folder, self.stepper(recorded.input_gradients)
@@ -194,9 +199,11 @@ class Session:
             rows = ReplayRows(recording, request.closeness, keep, request.bitwise)
             replayer = Replayer(recording, rows.see, checks_draws=True)
             observer = stepper.observer(replayer, self.placed.layer_units())
-            custom = CustomUses(observer)
+            custom, unused = CustomUses(observer), UnusedLayers(self.placed, recording)
             with around_custom_functions(custom):
-                step = functools.partial(stepper.run_step, observer, handlers=[custom.on_op])
+                step = functools.partial(
+                    stepper.run_step, observer, handlers=[custom.on_op, *unused.handlers]
+                )
                 failure = failure_of(stepper, step)
             if failure is None:
                 watched = self.placed.parameters_in(self.placed.model)
@@ -228,4 +235,5 @@ class Session:
             unwatched=sorted(observer.unwatched),
             has_rounded_buffers=bool(self.placed.unrounded_buffers),
             changed_statistics=self.placed.changed_statistics() if self.loaded.unmatched else [],
+            unused=[] if failure else unused.found(observer),
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...verdicts import FAULTS
+from ...worker.protocol.keys import is_within
 from ...worker.protocol.messages import ListWarnings
 from ..findings import Findings
 from ..report import notes
@@ -28,9 +29,16 @@ def add_notes(step: Step) -> Iterator[Findings]:
         yield Findings(lead_note=notes.on_strict_determinism(candidate))
     yield Findings(notes=result.culprits.notes(has_recipe=bool(candidate.description.recipe)))
     yield Findings(notes=notes.on_conditions(job, candidate, step.examined[-1], step.judged))
+    result.unused = [] if step.crash else _unused_layers(step)
     # These come first, as a misspelt name may be behind the verdict.
     for note in reversed(
         on_unused_patterns(job, candidate.description, step.reference.description, step.judged)
     ):
         yield Findings(lead_note=note)
     result.warnings = {"candidate": candidate.runs.warnings, "reference": step.reference.ask(ListWarnings())}
+
+
+def _unused_layers(step: Step) -> list[str]:
+    """The replay may be another implementation's, whose layers the candidate lacks, or does call."""
+    own = (name for name in step.layers.reply.unused if name in step.candidate.description.modules)
+    return [name for name in own if not any(is_within(call.module, name) for call in step.direct.calls)]

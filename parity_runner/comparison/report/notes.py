@@ -26,6 +26,13 @@ def on_strict_determinism(candidate: Candidate) -> str:
     return f"determinism=strict {'does not remove' if varies else 'removes'} the variation."
 
 
+def on_unused(layers: Sequence[str]) -> list[str]:
+    note = (
+        f"Layers with weights that did not run in this step, and so were not checked: {some_names(layers)}."
+    )
+    return [note] if layers else []
+
+
 def on_conditions(job: Job, candidate: Candidate, layers: Replay, judged: Sequence[Judged]) -> list[str]:
     return [
         *_on_the_reference(job, candidate, layers),

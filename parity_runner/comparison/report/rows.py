@@ -16,6 +16,7 @@ from ...worker.protocol.schema import Job
 from ..history import History
 from ..result import Result
 from . import sentences
+from .notes import on_unused
 from .training import notes_on_steps, with_steps
 
 
@@ -67,7 +68,7 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         "tensors_inconclusive": sum(item.finding.verdict == "inconclusive" for item in result.judged),
         "smallest_visible_fault": statistics.median(visible) if visible else None,
         "error": result.crash.error if result.crash else result.error,
-        "notes": list(dict.fromkeys(result.notes)),
+        "notes": list(dict.fromkeys([*result.notes, *on_unused(result.unused)])),
         "ops_on_cpu": result.ops_on_cpu,
         "config": json.dumps(asdict(job)),
     }

@@ -58,7 +58,10 @@ class Alignment:
                 counterpart = self._kept[key]
                 first = written.setdefault(place_of(self._theirs, counterpart), key)
                 if first == key:
-                    writer.add(key, values_of(self._theirs, counterpart), **self._details(counterpart))
+                    values = (
+                        self._ours[key] if counterpart.is_reordered else values_of(self._theirs, counterpart)
+                    )
+                    writer.add(key, values, **self._details(counterpart))
                 else:
                     writer.alias(key, first, **self._details(counterpart))
             for key, entry in self._theirs.entries.items():

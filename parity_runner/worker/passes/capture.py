@@ -34,6 +34,7 @@ def record(
     units: Sequence[str],
     logs: CallLogs,
     new_recorder: Callable[[Writer], Recorder] = Recorder,
+    handlers: Sequence[compat.OpHandler] = (),
 ) -> Digests:
     """Record one step, running each of `units` as one program. Its calls go to `logs`, even if it raises."""
     placed = stepper.placed
@@ -64,7 +65,9 @@ def record(
         may_fall_back = observer.device.may_fall_back and observer.sees_ops
         try:
             with fallbacks.watching() if may_fall_back else contextlib.nullcontext():
-                results = stepper.run_step(observer, note_graph, [fallbacks] if may_fall_back else [])
+                results = stepper.run_step(
+                    observer, note_graph, [*handlers, fallbacks] if may_fall_back else handlers
+                )
         finally:
             writer.note(ops_on_cpu=list(fallbacks.ops))
             logs[folder] = CallLog(observer.calls)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import random
 from collections import defaultdict
 from dataclasses import replace
@@ -31,6 +32,7 @@ from .capture import record
 from .counterparts import Counterparts
 from .ledger import recorded_result_pairs
 from .pair import statistics_of
+from .permuted_draws import Reordering, Subjects, subjects_folder
 from .recorder import Recorder
 from .replayer import recorded_epsilon_dtype, take_draw
 
@@ -38,9 +40,11 @@ from .replayer import recorded_epsilon_dtype, take_draw
 class _Follower(Recorder):
     """Records a step that takes only the candidate's epsilons and the given draws, with no anchoring."""
 
-    def __init__(self, candidate: Recording, draws: Recording | None, writer: Writer) -> None:
+    def __init__(
+        self, candidate: Recording, draws: Recording | None, subjects: Subjects | None, writer: Writer
+    ) -> None:
         super().__init__(writer)
-        self._candidate, self._draws = candidate, draws
+        self._candidate, self._draws, self._subjects = candidate, draws, subjects
         self._outside_state: object = None
 
     def started(self, call: Call) -> None:
@@ -49,7 +53,14 @@ class _Follower(Recorder):
 
     def finished(self, call: Call) -> None:
         self._note_outside_draws(call)
+        if self._subjects:
+            self._subjects.note_end(call.id)
         super().finished(call)
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        if self._subjects and key.role == "input":
+            self._subjects.note_input(call.id, tensor)
+        super().value(key, tensor, owner, call, seen_as)
 
     def _note_outside_draws(self, running: Call | None) -> None:
         """Mark the running call if it drew from Python's or numpy's generator, which cannot be shared."""
@@ -62,22 +73,41 @@ class _Follower(Recorder):
     def epsilon_dtype(self, call: Call) -> str | None:
         return recorded_epsilon_dtype(self._candidate, call)
 
+    def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        if self._subjects:
+            self._subjects.note_operand(tensor)
+        super().operand(key, tensor, owner)
+
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         if self._draws:
             take_draw(self._draws, key, tensor)
+        if self._subjects:
+            self._subjects.note_draw(key, tensor)
         super().draw(key, tensor, owner)
 
 
-def record_own_step(stepper: Stepper, folder: str, draws: Recording | None) -> Failure | None:
+def record_following(stepper: Stepper, folder: str, keeps_subjects: bool) -> Failure | None:
+    """Record a step with the candidate's draws. With their subjects, a third side can reorder those."""
+    if not keeps_subjects:
+        return _record(stepper, folder, stepper.followed)
+    with Writer(subjects_folder(folder)) as writer:
+        subjects = Subjects(lambda key, draw, subject: writer.add(key, subject))
+        return _record(stepper, folder, stepper.followed, subjects)
+
+
+def _record(
+    stepper: Stepper, folder: str, draws: Recording | None, subjects: Subjects | None = None
+) -> Failure | None:
     assert stepper.followed
-    follower = functools.partial(_Follower, stepper.followed, draws)
-    return failure_of(stepper, lambda: record(stepper, folder, stepper.placed.layer_units(), {}, follower))
+    follower = functools.partial(_Follower, stepper.followed, draws, subjects)
+    units, handlers = stepper.placed.layer_units(), [subjects] if subjects else []
+    return failure_of(stepper, lambda: record(stepper, folder, units, {}, follower, handlers))
 
 
 def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
     assert stepper.followed
     theirs, placed = Recording(request.theirs), stepper.placed
-    failure = record_own_step(stepper, request.own, None)
+    failure = _record(stepper, request.own, None)
     if failure:
         return Pairing(failure)
     ours = Recording(request.own)
@@ -87,10 +117,16 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
     if has_draws:
         Alignment(stepper.followed, theirs, ours, draws).write(request.draws)
     if draws:
-        failure = record_own_step(stepper, request.own, Recording(request.draws))
+        folder = subjects_folder(request.theirs)
+        reordering = Reordering(Recording(folder), draws) if os.path.isdir(folder) else None
+        subjects = Subjects(reordering) if reordering else None
+        failure = _record(stepper, request.own, Recording(request.draws), subjects)
         if failure:
             return Pairing(failure)
         ours = Recording(request.own)
+        if reordering and reordering.changed:
+            draws = [replace(each, is_reordered=each.key in reordering.changed) for each in draws]
+            Alignment(stepper.followed, theirs, ours, draws).write(request.draws)
     found, unfit = Counterparts(theirs, ours).at_boundaries()
     operands, numbers = Counterparts(theirs, ours).of_operands(draws)
     modules = {module_of(name) for name in placed.partners.derived}

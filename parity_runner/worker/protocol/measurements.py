@@ -97,6 +97,7 @@ class Counterpart:
     length: int = 0
     fits: bool = True  # false if only the name matches, and the shape or dtype does not
     is_derived: bool = False  # its module's weights were computed from the other side's
+    is_reordered: bool = False  # a draw that this side took in the order of its own units
     error: float = 0.0  # relative, with nothing anchored
     position: int = 0  # grows in the order of computing, and is the same for all names of one tensor
 

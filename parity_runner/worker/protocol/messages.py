@@ -237,6 +237,7 @@ class RecordStep(Request[RecordedStep]):
     keeps_branches: bool = False  # stop stochastic depth from dropping any branch
     with_constants: bool = False  # as in `RecordingHeader`
     follows: Optional[Recorded] = None  # for a reference: the recording to take epsilons and draws from
+    keeps_subjects: bool = False  # with `follows`: also store what each draw is for, such as dropout's input
 
 
 @dataclass
@@ -330,6 +331,7 @@ class Replayed:
     unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
     changed_statistics: List[str] = field(default_factory=list)  # listed only if some state is unpaired
     has_rounded_buffers: bool = False  # rounding to the job's dtype changed some buffer
+    unused: List[str] = field(default_factory=list)  # the layers whose weights took no part in the step
 
 
 @dataclass

@@ -196,6 +196,10 @@ CLEARLY_BETTER = 5  # times less error at another step, for that step to overrul
 SHOWS_ROUNDING = 10  # a long step whose noise is within this factor of a short one's error explains it
 MOST_USES = 16  # of one custom function that are checked: its formula is the same at every layer
 
+# Draws for a port that permutes its units
+
+SAME_UNITS = 1e-4  # relative: above the rounding of scaled float32 weights, and below any chance likeness
+
 # An optimizer's update
 
 WIDE_CHANGE, NARROW_CHANGE = 32.0, 3.0  # units of an element's change plus a typical one
