@@ -276,17 +276,16 @@ def test_a_loss_may_use_the_model_in_any_way(step):
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_fault_that_only_the_loop_itself_has_is_found(phase):
-    strikes = iter([True])  # like a glitch, it does not come again: no check can rewind an iterator
+    strikes = set()  # like a glitch, it does not come again: a check puts no set back
 
     def once(x):
-        is_struck = next(strikes, False)
+        is_struck = bool(strikes) and strikes.pop()
         if is_struck and phase == "backward":
             x.register_hook(lambda gradient: gradient * 1.01)
         return x.tanh() * (1.01 if is_struck and phase == "forward" else 1)
 
     def step(model, x, number):
-        nonlocal strikes
-        strikes = iter([True])
+        strikes.add(True)
         return squares(model, x, number)
 
     (report,) = watched_reports(loop_with(step, count=1), lambda: Net(once))

@@ -9,9 +9,11 @@ import torch
 
 from ...worker.base import compat, nest
 from .holders import Place, functions_of
+from .iterators import Taken
 from .module_state import ModuleState, Weights
 from .outside_state import OutsideState
 from .program import Op
+from .variables import Variable, variables_reached
 
 # The kinds of entry: a tensor that is taken as it is, a torch op, an autograd.Function, and a module's call
 GIVEN, OP, FUNCTION, CALL = "given", "op", "function", "call"
@@ -45,6 +47,7 @@ class Entry:
     weights: Weights = field(default_factory=dict)
     outputs: dict[Name, tuple[torch.Tensor, int]] = field(default_factory=dict)  # a call's, with versions
     outside: OutsideState | None = None
+    taken: Taken | None = None
     nodes: range = range(0)  # the sequence numbers of the autograd nodes that it created
     writes: bool = False  # to one of its arguments, in place
     origin: tuple[int, int] | None = None  # the step and the count of calls at its oldest ancestor
@@ -98,6 +101,11 @@ class Entry:
         kind = getattr(self.op.function, "__self__", None) if self.op and self.kind == FUNCTION else None
         own = [(name, getattr(kind, name)) for name in ("forward", "backward") if kind]
         return [*given, *own, *(each for state in self.states for each in functions_of(state.module))]
+
+    def variables(self) -> list[Variable]:
+        """All that those functions can get at."""
+        layers = (layer for state in self.states for layer in state.snapshots)
+        return variables_reached((each for _, each in self.functions()), layers)
 
     def intact(self, name: Name) -> torch.Tensor | None:
         """The output of that name, or None if it has been overwritten in place since."""

@@ -1,7 +1,7 @@
 """The part of a tape that some tensors came from."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -9,6 +9,7 @@ from ...wording import source_line
 from ...worker.base.tensors import dense
 from ..random_state import RandomState
 from .entry import CALL, Entry, Name, Use
+from .iterators import replaying
 from .module_state import ModuleState, Weights, as_they_began
 from .outside_state import OutsideState
 from .program import Op
@@ -124,22 +125,29 @@ class Excerpt:
     def autocast(self) -> str | None:
         return next((op.autocast for op in self.ops if op.autocast), None)
 
-    def rewind(self) -> None:
-        for entry in reversed(self.included):
-            if entry.outside:
-                entry.outside.rewind()
-
     @contextlib.contextmanager
-    def as_it_began(self, leaves: Iterable[torch.Tensor] = ()) -> Iterator[None]:
-        """Put the user's modules back as the excerpt's calls found them. On leaving, undo all changes."""
-        weights: Weights = {w: old for entry in reversed(self.included) for w, old in entry.weights.items()}
+    def as_it_began(self, leaves: Iterable[torch.Tensor] = ()) -> Iterator[Callable[[], None]]:
+        """Put the user's modules back as the excerpt's calls found them. On leaving, undo all changes.
+
+        Yields a function to call before each pass, which puts back what a copy shares with the loop.
+        """
+        entries = self.included
+        weights: Weights = {w: old for entry in reversed(entries) for w, old in entry.weights.items()}
         generators = [each for op in self.ops if op.random for each in op.random.generators]
+        found = [entry.outside for entry in entries if entry.outside]
+
+        def rewind() -> None:
+            for outside in reversed(found):
+                outside.rewind()
+            rewind_iterators()
+
         with contextlib.ExitStack() as undo:
             for device in {op.device for op in self.ops}:
                 undo.callback(RandomState(device, generators).restore)
             undo.enter_context(as_they_began(self.states, weights, [*self.leaves, *leaves]))
-            functions = [each for entry in self.included for each in entry.functions()]
-            undo.callback(OutsideState(functions, lambda tensor: dense(tensor).clone()).restore)
-            for entry in self.included:
-                undo.enter_context(entry.outside.borrowed() if entry.outside else contextlib.nullcontext())
-            yield
+            functions = [each for entry in entries for each in entry.functions()]
+            undo.callback(OutsideState(functions, lambda tensor: dense(tensor).clone(), found).restore)
+            variables = [each for entry in entries for each in entry.variables()]
+            taken = [entry.taken for entry in entries if entry.taken]
+            rewind_iterators = undo.enter_context(replaying(variables, taken))
+            yield rewind

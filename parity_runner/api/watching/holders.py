@@ -21,7 +21,7 @@ Place = tuple[str, int]  # a holder and the path within it, and which of the new
 _CONTAINERS = (list, dict, deque)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_LONGEST = 1000  # items. A longer container is a data set or a vocabulary.
+LONGEST = 1000  # items. A longer container is a data set or a vocabulary.
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
@@ -76,7 +76,7 @@ def holders_among(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, A
             (f"{label}.{name}", each) for name, each in attributes.items() if name not in _OF_EVERY_MODULE
         ]
         for name, each in [(label, value), (f"{label}.", attributes), *inner]:
-            if isinstance(each, _CONTAINERS) and len(each) <= _LONGEST:
+            if isinstance(each, _CONTAINERS) and len(each) <= LONGEST:
                 yield name, each
 
 
@@ -86,9 +86,7 @@ def _held_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
         *holders_among(named_by(functions_of(module))),
     ]:
         for name, value in list(holder.items()) if isinstance(holder, dict) else [("", list(holder))]:
-            if name not in _OF_EVERY_MODULE and not (
-                isinstance(value, _CONTAINERS) and len(value) > _LONGEST
-            ):
+            if name not in _OF_EVERY_MODULE and not (isinstance(value, _CONTAINERS) and len(value) > LONGEST):
                 # Drop a list's index, which differs once the list has grown. `LeftBehind` counts instead.
                 yield from (
                     (f"{label} {name} {path}".rstrip("0123456789"), t) for path, t in nest.tensors_in(value)

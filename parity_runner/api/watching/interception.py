@@ -19,7 +19,8 @@ from ...worker.observe.custom_functions import is_the_users, subclasses_of
 from ...worker.protocol import thresholds
 from .entry import CALL, FUNCTION, OP, Entry
 from .holders import functions_of, named_by
-from .program import ByName
+from .iterators import Taken
+from .program import ByName, Op
 from .tape import Recording, Tape, is_custom_op
 
 _TAKES_VALUES_OUT = re.compile(r"item|tolist|numpy|__(array|float|int|index|bool|dlpack)__")
@@ -247,10 +248,24 @@ class Interception(TorchFunctionMode):
             unpatches=bool(self._patches) and any(map(compat.may_be_compiled, module.modules()))
         ):
             recording = self._guarded(begin)
-            result = run()
+            with self._noting_iterators(recording):
+                result = run()
             if recording:
                 self._guarded(self.tape.finish, recording, result)
         return result, recording and recording.entry
+
+    def _noting_iterators(self, recording: Recording | None) -> contextlib.ExitStack:
+        """A context that keeps what the entry's code takes from iterators. A compiler would see the tees."""
+        stack, entry = contextlib.ExitStack(), recording and recording.entry
+
+        def begin(entry: Entry, op: Op) -> None:
+            if not any(compat.compiled_entries(layer) for state in entry.states for layer in state.snapshots):
+                entry.taken = Taken(entry.variables(), op.device)
+                stack.enter_context(entry.taken.noting())
+
+        if entry and entry.is_thorough:
+            self._guarded(begin, entry, entry.op)
+        return stack
 
     @contextlib.contextmanager
     def inner_call(self, module: torch.nn.Module) -> Iterator[None]:
@@ -289,7 +304,8 @@ class Interception(TorchFunctionMode):
             )
             self.running = recording and recording.entry
             try:
-                result = original(*args, **kwargs)
+                with self._noting_iterators(recording):
+                    result = original(*args, **kwargs)
             finally:
                 self.running = None
             if recording:

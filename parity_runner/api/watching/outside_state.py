@@ -25,16 +25,23 @@ class OutsideState:
     """A snapshot of the variables that some functions name, and of the containers and tensors in them."""
 
     def __init__(
-        self, functions: list[tuple[str, Any]], copy_of: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        functions: list[tuple[str, Any]],
+        copy_of: Callable[[torch.Tensor], torch.Tensor],
+        earlier: Iterable["OutsideState"] = (),
     ) -> None:
+        """It also covers the containers of the `earlier` snapshots, which no variable may name any more."""
         variables = list(named_by(functions))
         outer = [each for _, each in holders_among(variables)]
         items = [item for each in outer for item in _values_of(each)]
         nested = [
             each for _, each in holders_among(("", item) for item in items if type(item) in (list, dict))
         ]
-        self._holders = [(each, copy.copy(each)) for each in outer]
-        self._nested = [(each, copy.copy(each)) for each in nested]
+        holders = [*outer, *nested, *(each.holder for state in earlier for each in state._contents)]
+        self._outer = set(map(id, outer))
+        self._contents: list[_Contents] = [
+            _Contents(each) for each in {id(each): each for each in holders}.values()
+        ]
         self._bindings = [
             (read, write, read()) for read, write in _bindings_of(each for _, each in functions)
         ]
@@ -44,15 +51,12 @@ class OutsideState:
 
     def note_own_changes(self) -> None:
         """Once the functions have run. `rewind` undoes what they did, and not what the loop does later."""
-        self._rewinders += self._undoing()
-
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """On leaving, its containers are as on entering, also those that no variable names any more."""
-        with contextlib.ExitStack() as undo:
-            for holder, _ in (*self._holders, *self._nested):
-                undo.callback(refill, holder, copy.copy(holder))
-            yield
+        self._rewinders += [
+            functools.partial(write, old) for read, write, old in self._bindings if read() is not old
+        ]
+        self._rewinders += [
+            functools.partial(each.put_back, names) for each in self._contents if (names := each.changed())
+        ]
 
     def rewind(self) -> None:
         """So that each pass of a copy finds what the loop's call found."""
@@ -61,31 +65,39 @@ class OutsideState:
         for tensor, values in self._tensors:
             if dense(tensor).shape == values.shape and not torch.equal(dense(tensor), values):
                 overwrite(tensor, values)
-        for holder, contents in self._holders:
-            for name in [*holder] if isinstance(holder, dict) else ():
-                if _is_state(holder[name]):
-                    _put(holder, name, contents.get(name, _ABSENT))
+        for each in self._contents:
+            if id(each.holder) in self._outer and isinstance(each.holder, dict):
+                each.put_back([name for name, value in each.holder.items() if _is_state(value)])
 
     def restore(self) -> None:
         """As `rewind`, and undo all other changes since the snapshot too."""
-        for holder, contents in (*self._holders, *self._nested):
-            refill(holder, contents)
+        for each in self._contents:
+            each.put_back()
         for _, write, old in self._bindings:
             write(old)
         self.rewind()
 
-    def _undoing(self) -> Iterator[Undo]:
-        """A function for each variable, entry of a dict and list that is not as it was."""
-        for read, write, old in self._bindings:
-            if read() is not old:
-                yield functools.partial(write, old)
-        for holder, contents in (*self._holders, *self._nested):
-            if isinstance(holder, dict):
-                for name in {**contents, **holder}:
-                    if holder.get(name, _ABSENT) is not contents.get(name, _ABSENT):
-                        yield functools.partial(_put, holder, name, contents.get(name, _ABSENT))
-            elif list(map(id, holder)) != list(map(id, contents)):
-                yield functools.partial(refill, holder, contents)
+
+class _Contents:
+    """What a container held."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder, self._old = holder, copy.copy(holder)
+
+    def changed(self) -> list[Any]:
+        """The keys or positions that hold something else now."""
+        old, new = (
+            each if isinstance(each, dict) else dict(enumerate(each)) for each in (self._old, self.holder)
+        )
+        return [name for name in {**old, **new} if new.get(name, _ABSENT) is not old.get(name, _ABSENT)]
+
+    def put_back(self, names: list[Any] | None = None) -> None:
+        """Of a dict, only the entries with these `names`, if they are given. A list goes back whole."""
+        contents = self._old
+        if names is not None and isinstance(contents, dict):
+            merged = {**self.holder, **{name: contents.get(name, _ABSENT) for name in names}}
+            contents = {name: value for name, value in merged.items() if value is not _ABSENT}
+        refill(self.holder, contents)
 
 
 def _bindings_of(functions: Iterable[Any]) -> Iterator[tuple[Callable[[], Any], Callable[[Any], None]]]:
@@ -105,13 +117,6 @@ def _bindings_of(functions: Iterable[Any]) -> Iterator[tuple[Callable[[], Any], 
 
 def _values_of(holder: Any) -> Iterable[Any]:
     return holder.values() if isinstance(holder, dict) else holder
-
-
-def _put(holder: dict[Any, Any], name: Any, value: Any) -> None:
-    if value is _ABSENT:
-        holder.pop(name, None)
-    else:
-        holder[name] = value
 
 
 def _is_state(value: Any) -> bool:

@@ -25,7 +25,7 @@ from ...worker.models.source import SeenStep
 from ...worker.protocol import thresholds
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import AS_BUILT
-from ...worker.protocol.keys import STEP, Key
+from ...worker.protocol.keys import STEP, Key, is_within
 from ...worker.protocol.schema import Job, Model
 from ...worker.step.loss import seeded_loss
 from ...worker.training.optimizers import weights_of
@@ -83,6 +83,7 @@ class StepCheck:
         self._batches = 0
         self._forward_only: Counter[Any] = Counter()
         self._notes: list[str] = []
+        self._ran: set[str] = set()  # the modules that any of this step's programs called
         self._deferred: list[Callable[[], None]] | None = None
         self.has_non_finite = False  # not set by an overflow that GradScaler is there to catch
         self.is_chosen = self.has_moved_weights = False
@@ -234,7 +235,7 @@ class StepCheck:
         leaves: Sequence[torch.Tensor],
     ) -> tuple[Job, Result]:
         """Compare a part of the tape. `seeds` start its backward pass; `gradients` are the loop's own."""
-        with self._leaving_no_mark(), excerpt.as_it_began(leaves):
+        with self._leaving_no_mark(), excerpt.as_it_began(leaves) as rewind:
             assembly = Assembly(excerpt)
             program = assembly.program
             inputs: Arguments = tuple(assembly.inputs), {}
@@ -242,7 +243,7 @@ class StepCheck:
             if len(float_dtypes([*program.parameters(), *assembly.inputs])) > 1:
                 setup["dtype"] = AS_BUILT
             setup |= {"autocast": excerpt.autocast, "backward": bool(seeds)} | ({} if seeds else {"keep": []})
-            job, seen = self._job_with(setup), _as_seen(assembly, gradients, excerpt.rewind)
+            job, seen = self._job_with(setup), _as_seen(assembly, gradients, rewind)
             recipe = recipe_of_program(program, self._folder) if self._folder else None
             own: dict[str, Any] = {"loss": seeded_loss(seeds or {}), "seen": seen, "recipe": recipe}
 
@@ -254,6 +255,7 @@ class StepCheck:
             self.findings.gap(_GRAPHS, "forward")
         elif seen.is_unmatched:
             self.findings.gap(_DREW_OTHERWISE, "forward")
+        self._ran.update(call.module for call in history.latest.calls)
         history.latest.step, history.latest.drift = self.step, Drift()
         return job, history.latest
 
@@ -310,6 +312,7 @@ class StepCheck:
     def report(self) -> Report:
         rest = self.findings.result
         result = rest if self._worst is None else self._worst.followed_by(rest)
+        result.unused = [name for name in result.unused if not any(is_within(m, name) for m in self._ran)]
         history = History(self._job.tolerance.fail_on, result)
         history.notes = list(self._notes)
         if self._batches > 1:

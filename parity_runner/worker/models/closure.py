@@ -29,17 +29,17 @@ def _new_cell() -> Any:
 _CELL = type(_new_cell())
 
 
-def _words_in(code: types.CodeType) -> Iterator[str]:
+def words_in(code: types.CodeType) -> Iterator[str]:
     """The globals and attributes that the code may read, by name or through `getattr`."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _words_in(constant)
+            yield from words_in(constant)
         elif isinstance(constant, str):
             yield constant
 
 
-def _is_library_code(namespace: Mapping[str, Any]) -> bool:
+def is_library_code(namespace: Mapping[str, Any]) -> bool:
     return str(namespace.get("__file__")).startswith(_LIBRARY_FOLDERS)
 
 
@@ -85,23 +85,23 @@ class Reach:
             return [(f"{name}_{key}", item) for key, item in items if not isinstance(item, _PLAIN)]
         attributes = getattr(value, "__dict__", {})
         if isinstance(value, types.ModuleType) and (
-            "__file__" not in attributes or _is_library_code(attributes)
+            "__file__" not in attributes or is_library_code(attributes)
         ):
             return []
         for kind in type(value).__mro__:
             for word, member in vars(kind).items():
                 if word in self._words and isinstance(member, _METHODS):
                     method = getattr(member, "fget", getattr(member, "__func__", member))
-                    self._words.update(_words_in(method.__code__) if hasattr(method, "__code__") else ())
+                    self._words.update(words_in(method.__code__) if hasattr(method, "__code__") else ())
         slots = [word for kind in type(value).__mro__ for word in vars(kind).get("__slots__", ())]
         named = [(word, getattr(value, word, None)) for word in slots if word in self._words]
         return named + [(word, item) for word, item in attributes.items() if word in self._words]
 
     def _of_function(self, function: Any) -> List[Tuple[str, Any]]:
         code, defaults = function.__code__, function.__defaults__ or ()
-        words = dict.fromkeys(_words_in(code))
+        words = dict.fromkeys(words_in(code))
         self._words.update(words)
-        scope = {} if _is_library_code(function.__globals__) else function.__globals__
+        scope = {} if is_library_code(function.__globals__) else function.__globals__
         return [
             *zip(code.co_freevars, function.__closure__ or ()),
             *zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults),
@@ -162,7 +162,7 @@ class _Rebinding:
 
     def _function(self, old: Any) -> Any:
         scope = old.__globals__
-        moved = [w for w in _words_in(old.__code__) if id(scope.get(w)) in self._changing]
+        moved = [w for w in words_in(old.__code__) if id(scope.get(w)) in self._changing]
         if moved:
             # With a `__name__`, torch.compile would read the globals from the module of that name.
             scope = self._scopes.setdefault(id(scope), {k: v for k, v in scope.items() if k != "__name__"})
