@@ -6,6 +6,7 @@ A set-up may come from someone else's trace, so each of its values is written as
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .wording import subscript
 from .worker.protocol.executions import avoids_cudnn_attention
 from .worker.protocol.formats import AS_BUILT, FORMATS
 from .worker.protocol.keys import Key, Phase
@@ -81,12 +82,12 @@ _BACKWARD = """    gradients = {{
     torch.autograd.backward([outputs[name] for name in names], [gradients[name] for name in names])
 """
 
-_FLATTENED = """expected = torch.from_numpy(saved["expected"]).double()
+_BOTH = """expected = torch.from_numpy(saved["expected"]).double()
 actual = torch.zeros_like(expected) if actual is None else actual.detach().cpu().double()
 if actual.shape != expected.shape:
     sys.exit("expected shape %s, actual shape %s" % (tuple(expected.shape), tuple(actual.shape)))
-expected, actual = expected.reshape(-1), actual.reshape(-1)
 """
+_FLATTENED = "expected, actual = expected{part}.reshape(-1), actual{part}.reshape(-1)\n"
 
 _EQUAL = """differing = int((expected != actual).sum())
 print("expected %s, actual %s" % (expected[:8].tolist(), actual[:8].tolist()))
@@ -182,11 +183,12 @@ def write_reproducer(
     if differences:
         text += _DIFFERENCES.format(arguments=", ".join(script.arguments), **differences._asdict())
     elif script.check and not script.check.allowed:
-        text += _FLATTENED + _EQUAL
+        text += _BOTH + _FLATTENED.format(part="") + _EQUAL
     elif script.check:
         (size, typical, bulk), allowed = script.check.scales, script.check.allowed
         allowed = {**allowed, "peak": allowed["bulk" if bulk < typical else "peak"]}
-        text += _FLATTENED + _CLOSE.format(size=size, typical=bulk, **allowed)
+        text += _BOTH + _FLATTENED.format(part=subscript(script.check.part) if script.check.part else "")
+        text += _CLOSE.format(size=size, typical=bulk, **allowed)
     else:
         text += 'print("expected it to finish, and it did")\n'
     path = data.with_suffix(".py")

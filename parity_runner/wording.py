@@ -58,4 +58,4 @@ def some_names(names: Sequence[str]) -> str:
 
 def subscript(place: Sequence[int | None]) -> str:
     """A part of a tensor as Python indexes it, such as `[:, 3]`."""
-    return f"`[{', '.join(':' if index is None else str(index) for index in place)}]`"
+    return f"[{', '.join(':' if index is None else str(index) for index in place)}]"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..worker.protocol import thresholds as t
 from ..worker.protocol.formats import Precision
 from ..worker.protocol.keys import CallId, Key, Phase
-from ..worker.protocol.measurements import Figures, Measurement
+from ..worker.protocol.measurements import Figures, Measurement, Place
 from ..worker.protocol.records import Cast
 from .experiments import Experiment
 
@@ -112,6 +112,10 @@ class Finding:
     smallest_visible_fault: float | None = None
     precedent: CallId | None = None  # the earlier call whose verdict was copied, to save experiments
     part: tuple[int | None, ...] | None = None  # where the error lies, if only one part shows it
+
+    @property
+    def place(self) -> Place | None:
+        return None if self.part is None else list(self.part)
 
     @property
     def is_blind(self) -> bool:

@@ -89,7 +89,7 @@ def _untried(s: Suspect, number: int, part: Figures) -> Finding | None:
 
 
 def _finding(s: Suspect, part: Figures, verdict: str, cause: str, what: str) -> Finding:
-    detail, limit = f"The error is in its part {subscript(part['place'])}, and {what}.", _limit(s, part)
+    detail, limit = f"The error is in its part `{subscript(part['place'])}`, and {what}.", _limit(s, part)
     return Finding(verdict, cause, detail, "part", part["error"], limit, limit, part=tuple(part["place"]))
 
 

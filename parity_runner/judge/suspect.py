@@ -82,12 +82,14 @@ class Suspect:
         return limits
 
     def is_within_each_deviation(self) -> bool:
-        """The deviations are those of the worst order of summing, so they must excuse no wrong factor."""
+        """The deviations are those of the worst order of summing, so they alone rule out no small fault."""
         found = self.seen.result(ELEMENTS)
         if found is None or max(found["rms"], found["peak"]) > self.scale:
             return False
         is_swamped = t.MARGIN * found["deviation"] > t.BLIND
-        return is_swamped or found["factor"] <= max(self.bounds.rounding["bias"], found["chance_factor"])
+        if not is_swamped and found["factor"] > max(self.bounds.rounding["bias"], found["chance_factor"]):
+            return False
+        return not (self.shows_alone() and (self.shows_few_digits() or self.counts_exactly() is False))
 
     # Does it come again?
 
@@ -185,7 +187,9 @@ class Suspect:
     def spares_ordinary_values(self) -> bool:
         """Whether the error goes on values of ordinary size and spread. Digits that are cut off would not."""
         trial = self.seen.result(ORDINARY)
-        return trial is not None and bool(trial["signal"]) and not self._keeps(t.KEPT, trial)
+        if trial is None or not trial["signal"] or trial.get("non_finite"):
+            return False
+        return all(trial[name] <= t.ORDINARY * self.bounds.rounding[name] for name in self.failing)
 
     def counts_exactly(self) -> bool | None:
         """None if the call does not map small integers to integers."""

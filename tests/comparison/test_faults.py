@@ -1,6 +1,5 @@
 """Planted faults are found, called by the right name, and charged to the right module."""
 
-
 import numpy as np
 import pytest
 import torch

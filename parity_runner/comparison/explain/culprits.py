@@ -174,7 +174,7 @@ class Culprits:
             row.blame(blame.at_fault)
             if is_examined and not self._same_as(row):
                 _describe(row, replay, seen, finding)
-                row.reproducer = reproducers.of_tensor(seen, blame.script)
+                row.reproducer = reproducers.of_tensor(seen, finding, blame.script)
             elif reproducers.data_path:
                 reproducers.data_path.unlink(missing_ok=True)
         return row
@@ -218,7 +218,15 @@ def _blame(replay: Replay, seen: Observation, finding: Finding, data_path: Path 
     label = json.dumps([Path(replay.recording.folder).name, "op", seen.owner, seen.phase])
     path = str(data_path) if data_path else None
     found = replay.candidate.ask(
-        BlameOp(replay.recording, seen.owner, seen.phase, seen.precision.unit, seen.terms, path)
+        BlameOp(
+            replay.recording,
+            seen.owner,
+            seen.phase,
+            seen.precision.unit,
+            seen.terms,
+            path,
+            bool(finding.part),
+        )
     )
     if found:
         replay.candidate.answers[label] = vars(found.at_fault)
@@ -230,12 +238,14 @@ def _describe(row: Culprit, replay: Replay, seen: Observation, finding: Finding)
     row.pattern = finding.detail
     if finding.verdict not in FAULTS or seen.problem or finding.cause == "signed_zero":
         return
-    threshold = max(4 * seen.precision.unit, wrong_from(seen.statistics.peak))
+    threshold = max(
+        4 * seen.precision.unit, wrong_from((finding.part and finding.error) or seen.statistics.peak)
+    )
     backward = seen.phase == "backward" or seen.key.is_result
     is_plain = seen.statistics.errors.get(finding.statistic or "", 0.0) > (finding.allowance or 0.0)
     scope = scope_of(seen.key, seen.owner)
     found = replay.reference.ask(
-        DescribePattern(replay.recording, scope, seen.key, backward, threshold, is_plain)
+        DescribePattern(replay.recording, scope, seen.key, backward, threshold, is_plain, finding.place)
     )
     keys = [each.key for each in replay.observations]
     row.show(found, named_tensor(replay.calls, seen.key, seen.owner, keys).rstrip(","))

@@ -10,6 +10,7 @@ from ...launch.workers import WorkerLost
 from ...reproduce import FiniteDifferences, write_reproducer
 from ...sides.sides import RunsScript
 from ...worker.protocol.keys import LOSS, CallId, Phase, module_name
+from ...worker.protocol.measurements import Place
 from ...worker.protocol.messages import CallScript, OpScript, SaveCall
 from ...worker.protocol.records import Description, Failure
 from ..replay import Replay
@@ -29,7 +30,7 @@ class Reproducers:
         name = re.sub(r"\W+", "_", module_name(self.call), flags=re.ASCII) or "model"
         return self.output_dir and self.output_dir / "reproducers" / f"culprit{self.number}_{name[-80:]}.npz"
 
-    def of_tensor(self, seen: Observation, op: OpScript | None) -> str | None:
+    def of_tensor(self, seen: Observation, finding: Finding, op: OpScript | None) -> str | None:
         """Try the op alone, then its call, then each enclosing call: a fault may need what came before it."""
         if path := self._offer(op, self.call, seen.phase):
             return path
@@ -37,7 +38,10 @@ class Reproducers:
         # An enclosing module has more round-off, so its script needs a looser tolerance.
         enclosing = max(8 * own, min(seen.measured.rms if seen.measured else 0.0, 1.0) / 16)
         for call in self._outward():
-            script = self._save_call(call, seen.phase, own if call == self.call else enclosing)
+            floor = own if call == self.call else enclosing
+            script = self._save_call(
+                call, seen.phase, finding.allowance if finding.part else floor, part=finding.place
+            )
             if path := self._offer(script, call, seen.phase):
                 return path
         return None
@@ -73,13 +77,18 @@ class Reproducers:
             call = self.replay.call(call).parent
 
     def _save_call(
-        self, call: CallId, phase: Phase, floor: float | None, side: Description | None = None
+        self,
+        call: CallId,
+        phase: Phase,
+        floor: float | None,
+        side: Description | None = None,
+        part: Place | None = None,
     ) -> CallScript | None:
         """Save a call's tensors. `floor` is the script's least tolerance, or None for no comparison."""
         side = side or self.replay.candidate.summary.side
         if self.data_path is None or not side.recipe or call.module == LOSS:
             return None
-        request = SaveCall(self.replay.recording, call, phase, side.dtype, floor, str(self.data_path))
+        request = SaveCall(self.replay.recording, call, phase, side.dtype, floor, str(self.data_path), part)
         return self.replay.reference.ask(request)
 
     def _offer(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -13,8 +13,16 @@ from ..protocol.measurements import Place
 CPU_CHUNK = 1 << 18  # elements: its few float64 buffers stay in the cache
 
 
+def index_of(place: Place) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in place)
+
+
 def part_of(tensor: torch.Tensor, place: Place) -> torch.Tensor:
-    return tensor[tuple(slice(None) if index is None else index for index in place)]
+    return tensor[index_of(place)]
+
+
+def has_part(tensor: torch.Tensor, place: Place) -> bool:
+    return tensor.dim() == len(place) and all(i is None or i < size for i, size in zip(place, tensor.shape))
 
 
 class Parts:

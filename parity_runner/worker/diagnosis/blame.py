@@ -13,6 +13,7 @@ import torch
 from ..arithmetic.jitter import scattered
 from ..base import compat, nest
 from ..base.frames import first_line_of, source_line
+from ..base.parts import Parts, part_of
 from ..base.statistics import measure
 from ..base.tensors import copy_on, digest, dtype_name, is_readable, is_real, is_strided, on_cpu
 from ..observe import draws
@@ -24,6 +25,7 @@ from ..passes.single_call import SingleCall
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS, STATISTICS
 from ..protocol.keys import Key, Phase
+from ..protocol.measurements import Place
 from ..protocol.messages import Blame, BlameOp, Check, OpAtFault, OpScript
 from .cpu_forms import run_on_cpu
 from .reproducer_data import NotWritable, ReproducerData
@@ -55,13 +57,14 @@ def _values_of(tensor: torch.Tensor) -> tuple[int, str]:
 class _OpChecker(Listener):
     """An op handler that finds ops whose error exceeds their noise, and a listener for their results' use."""
 
-    def __init__(self, scope: SingleCall, phase: Phase, unit: float, terms: int) -> None:
-        self._call, self._phase, self._unit = scope.call_id, phase, unit
+    def __init__(self, scope: SingleCall, request: BlameOp) -> None:
+        self._call, self._phase, self._unit = scope.call_id, request.phase, request.unit
+        self._in_parts = request.in_parts
         self._observer: Observer | None = None
         self._lines: dict[int, str | None] = {}
         self._generator = np.random.RandomState(0)
-        if_wide = max(thresholds.WIDE_BLAME, math.sqrt(terms))
-        self._least_excess = if_wide if unit < 1e-5 else thresholds.NARROW_BLAME
+        if_wide = max(thresholds.WIDE_BLAME, math.sqrt(request.terms))
+        self._least_excess = if_wide if request.unit < 1e-5 else thresholds.NARROW_BLAME
         self._unused: dict[tuple[int, str], _WrongOp] = {}  # so far, by the values of the wrong result
         self.worst: _WrongOp | None = None
         self.computing: list[OpAtFault] = []
@@ -146,15 +149,18 @@ class _OpChecker(Listener):
         """None if the tensor is right. Else the limits for its reproducer, and its error over its noise."""
         if not isinstance(actual, torch.Tensor) or dtype_name(actual) not in FORMATS:
             return None
-        dtype = dtype_name(actual)
-        error = measure(on_cpu(actual), expected, dtype)
+        dtype, actual = dtype_name(actual), on_cpu(actual)
+        part = _worst_part(actual, expected, jittered) if self._in_parts else None
+        if part:
+            actual, expected, jittered = (part_of(each, part) for each in (actual, expected, jittered))
+        error = measure(actual, expected, dtype)
         noise = measure(jittered, expected, dtype, scales=error.scales)
         unit = max(self._unit, FORMATS[dtype].unit)
         inner = min(self._unit, FORMATS["float32"].unit) / thresholds.GENTLE_JITTER
         limits = {name: unit + inner * max(size, noise.rms) for name, size in noise.errors.items()}
         excess = math.inf if error.non_finite else max(error.errors[n] / limits[n] for n in STATISTICS)
         allowed = {name: max(2 * limits[name], size / 4) for name, size in error.errors.items()}
-        return (Check(allowed, error.scales), excess) if excess > self._least_excess else None
+        return (Check(allowed, error.scales, part), excess) if excess > self._least_excess else None
 
     def _in_float64(self, op: Any, given: Any, jitter: float) -> tuple[list[Any], list[Any]]:
         """The op's results in float64, and its arguments as it leaves them."""
@@ -170,6 +176,15 @@ class _OpChecker(Listener):
         return run_on_cpu(op, args, {name: _widened_option(value) for name, value in kwargs.items()}), args
 
 
+def _worst_part(actual: torch.Tensor, expected: torch.Tensor, jittered: torch.Tensor) -> Place | None:
+    """The part whose error is largest beside its noise."""
+    parts = Parts(expected.shape)
+    if not parts:
+        return None
+    errors, noise = (parts.rms((each.double() - expected).nan_to_num(0, 0, 0)) for each in (actual, jittered))
+    return parts.place(int((errors / (noise + 1e-300)).argmax()))
+
+
 def _widened_option(value: Any) -> Any:
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float64
@@ -182,7 +197,7 @@ def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 def blame_op(scope: SingleCall, request: BlameOp) -> Blame:
     """The op at fault, its arguments and its source line, as far as they can be told."""
-    checker = _OpChecker(scope, request.phase, request.unit, request.terms)
+    checker = _OpChecker(scope, request)
     with around_custom_functions(checker.around_custom):
         scope.run(checker, request.phase == "backward", checker.within)
     if checker.worst:

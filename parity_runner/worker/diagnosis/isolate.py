@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..base import nest
+from ..base.parts import has_part, part_of
 from ..base.statistics import measure, measure_exact
 from ..base.tensors import dense, dtype_name, on_cpu
 from ..observe.calls import Slot
@@ -16,7 +17,7 @@ from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall, seed_of
 from ..protocol.formats import FORMATS, STATISTICS
 from ..protocol.keys import CallId, Key, Phase, is_inside
-from ..protocol.measurements import Measurement
+from ..protocol.measurements import Measurement, Place
 from ..protocol.messages import CallScript, Check, DescribePattern, SaveCall, ScriptInput
 from ..protocol.patterns import Pattern
 from ..step.workload import joined, state_of
@@ -41,7 +42,9 @@ def pattern_of(scope: SingleCall, request: DescribePattern) -> Pattern | None:
                 found.append(describe_pattern(actual, expected, 0.0, nouns, is_plain=True))
             else:
                 found.append(
-                    describe_pattern(actual, expected, request.threshold, nouns, request.is_plain, form.floor)
+                    describe_pattern(
+                        actual, expected, request.threshold, nouns, request.is_plain, form.floor, request.part
+                    )
                 )
 
     scope.run(Replayer(scope.recording, describe), request.backward)
@@ -86,7 +89,7 @@ def _recorded(scope: SingleCall, key: Key, expected: torch.Tensor) -> torch.Tens
 
 
 def _worst_result(
-    scope: SingleCall, results: dict[Key, torch.Tensor], phase: Phase, dtype: str
+    scope: SingleCall, results: dict[Key, torch.Tensor], phase: Phase, dtype: str, part: Place | None
 ) -> tuple[Key, Measurement] | None:
     ranked = []
     for key, expected in results.items():
@@ -94,6 +97,10 @@ def _worst_result(
             continue
         actual = _recorded(scope, key, expected)
         actual = expected * 2 if actual is None or actual.shape != expected.shape else actual
+        if part:
+            if not has_part(expected, part):
+                continue
+            actual, expected = part_of(actual, part), part_of(expected, part)
         if not expected.is_floating_point():
             error = measure_exact(actual, expected)
             ranked.append((error.differing / max(expected.numel(), 1), key, error))
@@ -151,14 +158,14 @@ def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
     if floor is not None:
         outside = _Outside()
         scope.run(outside, request.phase == "backward")
-        worst = _worst_result(scope, outside.tensors, request.phase, request.dtype)
+        worst = _worst_result(scope, outside.tensors, request.phase, request.dtype, request.part)
         if worst is None or outside.draws:  # a script could not repeat the draws
             return None
         script.result, error = worst
         data.add("expected", outside.tensors[script.result])
         floors = {name: floor * (4 if name in ("peak", "bulk") else 1) for name in STATISTICS}
         allowed = {name: max(least, error.errors[name] / 4) for name, least in floors.items()}
-        script.check = Check({} if error.exact else allowed, error.scales)
+        script.check = Check({} if error.exact else allowed, error.scales, request.part)
     scope.stepper.placed.reset(call.module)
     for name, tensor in _state_in(scope).items():
         data.add(f"state.{name}", tensor)

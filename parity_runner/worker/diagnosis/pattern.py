@@ -6,7 +6,9 @@ from typing import Sequence
 
 import numpy as np
 
+from ..base.parts import index_of
 from ..protocol import thresholds
+from ..protocol.measurements import Place
 from ..protocol.patterns import Pattern, wrong_from
 from .error_map import map_of
 from .local_size import local_sizes, some_of, typical_size
@@ -20,12 +22,13 @@ def describe_pattern(
     nouns: Sequence[str | None] | None = None,
     is_plain: bool = False,
     least_size: float = 0.0,
+    part: Place | None = None,
 ) -> Pattern | None:
     """None if nothing differs. No local error up to `threshold` counts as wrong.
 
     `is_plain` says that the fault shows against the size of the whole tensor. It is then not looked for in
     quiet parts alone, where cancellation can leave a right result with no right digit.
-    `least_size` is where the dtype starts to underflow.
+    `least_size` is where the dtype starts to underflow. `part` is where the judge found the fault.
     """
     shape, nouns = expected.shape, axis_nouns(expected.shape) if nouns is None else nouns
     if not expected.size:
@@ -43,6 +46,9 @@ def describe_pattern(
         largest = float(errors.max())
         if not (largest or spoilt.any()):
             return None
+        if part:
+            loud, is_plain = np.zeros_like(loud), True
+            loud[index_of(part)] = errors[index_of(part)] > threshold
         is_plain = is_plain and bool(loud.any())
         floor = threshold if is_plain else max(threshold, wrong_from(largest))
         if spoilt.any():

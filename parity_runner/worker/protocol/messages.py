@@ -270,6 +270,7 @@ class Check:
 
     allowed: Dict[str, float]
     scales: List[float]
+    part: Optional[Place] = None  # the only part of the tensor that is compared
 
 
 @dataclass
@@ -304,6 +305,7 @@ class BlameOp(AboutCall[Blame]):
     unit: float
     terms: int
     data_path: Optional[str]  # where to save the op's tensors
+    in_parts: bool = False  # the fault shows only in a part of its tensor
 
 
 # Requests to the reference
@@ -503,6 +505,7 @@ class DescribePattern(AboutCall[Optional[Pattern]]):
     backward: bool
     threshold: float  # the relative error above which an element counts as wrong
     is_plain: bool  # the fault shows against the size of the whole tensor
+    part: Optional[Place]  # or else the part in which it was found
 
 
 @dataclass
@@ -531,6 +534,7 @@ class SaveCall(AboutCall[Optional[CallScript]]):
     dtype: str
     floor: Optional[float]  # the least error that the script should allow; None for no check
     data_path: str
+    part: Optional[Place] = None  # the part of a result that shows the fault, if the whole does not
 
 
 @dataclass
