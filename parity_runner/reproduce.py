@@ -36,7 +36,8 @@ def tensor(name, dtype, shape, stride, offset):
 _MODULE = """if not isinstance(model, torch.nn.Module):
     function, model = getattr(model, "apply", model), torch.nn.Module()
     model.forward = function
-{mode}module = dict(model.named_modules())[{module!r}]{cast}
+{mode}module = dict(model.named_modules())[{module!r}]
+{cast}\
 for name, value in list(module.named_parameters()) + list(module.named_buffers()):
     if "state." + name in saved and type(value.data) is torch.Tensor:
         value.data.copy_(torch.from_numpy(saved["state." + name]))
@@ -68,6 +69,12 @@ for _ in range({runs}):
 
 _MODE = """if model.training != {training}:
     model.train({training})
+"""
+
+_CAST_MOST = """kept_wide = {kept!r}
+for name, value in list(model.named_parameters()) + list(model.named_buffers()):
+    if value.is_floating_point():
+        value.data = value.data.to(getattr(torch, kept_wide.get(name, {dtype!r})))
 """
 
 _TRAIN_RNNS = """for layer in module.modules():  # cuDNN's have no backward pass in eval mode
@@ -263,7 +270,7 @@ def _module_call(script: CallScript, module: str, summary: TraceSummary) -> str:
     text = execution.definitions() + _MODULE.format(
         module=module,
         mode="" if summary.loaded.refuses_train else _MODE.format(training=is_training),
-        cast="" if setup.dtype == AS_BUILT else f".to({_dtype(setup.dtype)})",
+        cast=_cast(summary.side),
         prepare=channels_last if setup.memory_format == "channels_last" else "",
         rnns=_TRAIN_RNNS if summary.loaded.trains_rnns and not is_training else "",
         program=execution.source(setup),
@@ -275,6 +282,14 @@ def _module_call(script: CallScript, module: str, summary: TraceSummary) -> str:
         backward=_BACKWARD.format(seeds=seeds) if seeds else "",
     )
     return f"{text}\nactual = {_result(script.result, module)}\n" if script.result else text + "\n"
+
+
+def _cast(side: Description) -> str:
+    if side.setup.dtype == AS_BUILT:
+        return ""
+    if side.built_dtypes:
+        return _CAST_MOST.format(kept=side.built_dtypes, dtype=side.setup.dtype)
+    return f"module = module.to({_dtype(side.setup.dtype)})\n"
 
 
 def _dtype(name: str) -> str:

@@ -1,9 +1,10 @@
 """From a worker's rows to observations: each tensor, with all that bears on how it is judged."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
-from ..worker.protocol.formats import FORMATS, Precision, nominal
+from ..worker.protocol.formats import AS_BUILT, FORMATS, Precision, nominal
 from ..worker.protocol.keys import ROOT, CallId, Key, Phase, is_inside
 from ..worker.protocol.measurements import TensorRow, Variation
 from ..worker.protocol.messages import Replayed
@@ -58,7 +59,7 @@ class ReplayEvidence:
         given = [
             row.dtype or "" for row in replayed.rows if row.key.role == "input" and row.key.call == row.owner
         ]
-        self._built = {*candidate.built_dtypes.values(), *given}
+        self._built = {*candidate.built_dtypes.values(), *given, candidate.setup.dtype}
         precisions = [self._precision(call, "backward") for call in self._calls.values()]
         plain = Precision.of(candidate.dtype)
         self.coarsest_precision = max(precisions, key=lambda each: each.unit, default=plain)
@@ -67,8 +68,13 @@ class ReplayEvidence:
         self.unobserved_precision = max([self.coarsest_precision, *autocast], key=lambda each: each.unit)
         self.observations = [self._observation(row) for row in replayed.rows]
 
+    def _dtype_among(self, dtypes: Collection[str]) -> str:
+        """The side's dtype, or the narrowest of these if some of its weights were not cast to that."""
+        is_mixed = self._candidate.built_dtypes and FORMATS.keys() & dtypes
+        return nominal(AS_BUILT if is_mixed else self._candidate.setup.dtype, dtypes)
+
     def _precision(self, call: CallRecord, phase: Phase, heeds_autocast: bool = True) -> Precision:
-        """The precision asked of a call. Under `as_built`, that of its narrowest weight, input or output.
+        """The precision asked of a call. With mixed dtypes, that of its narrowest weight, input or output.
 
         The model's own autocast covers the calls under it, and those that are handed its results.
         """
@@ -77,14 +83,14 @@ class ReplayEvidence:
             self._autocast.get(call.call) or self._candidate.setup.autocast or min(handed, default=None)
         )
         # A dtype that no weight and no input has comes from a cast, and was not built in.
-        dtype = nominal(self._candidate.setup.dtype, self._built.intersection(call.boundary_dtypes))
+        dtype = self._dtype_among(self._built.intersection(call.boundary_dtypes))
         setup = Setup(dtype=dtype, autocast=autocast if heeds_autocast else None)
         return precision_of(setup, call, phase, self._header.saw_ops)
 
     def _observation(self, row: TensorRow) -> Observation:
         if row.key.is_result:  # any call may have made an output; only hooks can change a .grad
             call = CallRecord(row.owner, hides_ops=True)
-            plain = Precision.of(nominal(self._candidate.setup.dtype, [row.dtype or ""]))
+            plain = Precision.of(self._dtype_among([row.dtype or ""]))
             seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
         else:
             call = self._calls.get(row.owner) or CallRecord(row.owner)

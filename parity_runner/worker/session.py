@@ -26,7 +26,6 @@ from .passes.single_call import SingleCall
 from .protocol import trace
 from .protocol.errors import SetupError
 from .protocol.footprint import can_page
-from .protocol.formats import AS_BUILT
 from .protocol.journal import Journal
 from .protocol.keys import LOSS, CallId
 from .protocol.messages import Load, Open, OwnAutocast, Recorded, Replayed, ReplayStep, Reply
@@ -121,7 +120,7 @@ class Session:
                 modules=[name for name in self.placed.modules if name != LOSS],
                 state=list(state),
                 trained=[name for name, tensor in state.items() if tensor.requires_grad],
-                built_dtypes=self.placed.built_dtypes if setup.dtype == AS_BUILT else {},
+                built_dtypes=self.placed.built_dtypes,
                 self_compiled=[name for name, m in self.placed.modules.items() if compat.compiled_entries(m)],
                 size=size_of(source.model),
             )

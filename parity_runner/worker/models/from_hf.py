@@ -7,7 +7,9 @@ from typing import Any
 
 from ..protocol.error_hints import as_setup_error, require
 from ..protocol.errors import SetupError
+from ..protocol.formats import AS_BUILT
 from ..protocol.schema import Model
+from .hf_dtypes import NARROW, dtype_keyword, wide_if_loaded_in, wide_tensors
 from .hf_inputs import hf_batch, label_kind
 from .losses import logits_loss
 from .source import JobAtStep, Source
@@ -38,19 +40,26 @@ def load(model: Model, job: JobAtStep) -> Source:
 
     pretrained = model.pretrained and not model.weights
     hint = " with its weights (model.pretrained=false takes random ones)" if pretrained else ""
+    # Every side starts from the candidate's model, unless the reference is to keep the stored dtype.
+    is_narrow = pretrained and job.dtype in NARROW and job.reference.dtype != AS_BUILT
     with as_setup_error(f"Cannot load {model.name}{hint}"):
         architecture = _architecture(transformers, config)
-        as_stored = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": "auto"}
+        dtype = dtype_keyword(job.dtype if is_narrow else "auto")
         net = (
-            architecture.from_pretrained(name, config=config, **as_stored)
-            if pretrained
-            else architecture(config)
+            architecture.from_pretrained(name, config=config, **dtype) if pretrained else architecture(config)
         )
+    as_loaded = {job.dtype: wide_tensors(net)} if is_narrow else {}
+
+    def kept_wide(dtype: str) -> dict[str, str]:
+        with as_setup_error(f"Cannot build {model.name} in {dtype}"):
+            return as_loaded[dtype] if dtype in as_loaded else wide_if_loaded_in(dtype, architecture, config)
+
     return Source(
         model=net,
         make_batch=lambda: hf_batch(net, name, model, job),
         loss=logits_loss if label_kind(net) else None,
         recipe=RECIPE.format(name=name, args=args, architecture=architecture.__name__),
+        kept_wide=kept_wide,
     )
 
 

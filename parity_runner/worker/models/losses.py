@@ -1,4 +1,7 @@
-"""Losses made of few and ordinary ops, since a young backend has few kernels."""
+"""Losses made of few and ordinary ops, since a young backend has few kernels.
+
+In a step, outputs of 16 bits reach them in float32: see `step/loss.py`.
+"""
 
 from __future__ import annotations
 
@@ -25,3 +28,6 @@ def logits_loss(output: Any, labels: torch.Tensor) -> torch.Tensor:
 
 def detection_loss(output: Mapping[str, torch.Tensor], _targets: None) -> torch.Tensor:
     return reduce(operator.add, output.values())
+
+
+BUILT_IN = (classification_loss, logits_loss, detection_loss)

@@ -55,6 +55,8 @@ class Source:
     has_backward: bool = True  # or else it is known to have no gradient, and none is missed
     keeps_mode: bool = False  # it stays in train or eval, as a live reference does by default
     drawn: dict[int, bool | None] = field(default_factory=dict)  # by each tensor's id: see `drawn.py`
+    # From a side's dtype: the parameters and buffers that are not cast to it, with the dtypes that they keep.
+    kept_wide: Callable[[str], dict[str, str]] = field(default=lambda dtype: {})
 
 
 def copied_source(module: ModuleType) -> str:

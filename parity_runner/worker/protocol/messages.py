@@ -171,7 +171,7 @@ class Prepare(Request[bool]):
     activity = "making the weights and the batch"
     trace: str
     dtypes: List[str]  # both sides' dtypes: values are rounded to the narrowest
-    built_dtypes: Dict[str, str]  # the candidate's, under dtype=as_built
+    built_dtypes: Dict[str, str]  # the candidate's, as in `Description`
     draws: str
     leaves_cpu: bool  # whether either side runs on another device than the CPU
     shared: List[str]  # the candidate's parameters and buffers

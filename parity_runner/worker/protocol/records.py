@@ -113,6 +113,8 @@ class WorkloadHeader:
     step: int = 1
     varied: List[str] = field(default_factory=list)  # the constants that are stored with other values
     varied_alone: List[str] = field(default_factory=list)  # one-sided constants, varied on loading
+    kept_wide: List[str] = field(default_factory=list)  # the weights that the candidate's dtype spares
+    loss_in_float32: bool = False  # a built-in loss widens outputs of 16 bits
 
 
 @dataclass
@@ -193,7 +195,8 @@ class Description:
     modules: List[str]
     state: List[str] = field(default_factory=list)  # its parameters and buffers
     trained: List[str] = field(default_factory=list)  # those that require a gradient
-    built_dtypes: Dict[str, str] = field(default_factory=dict)  # by weight, under dtype=as_built
+    # By weight that is not cast to the side's dtype: all under as_built, else those that its library spares.
+    built_dtypes: Dict[str, str] = field(default_factory=dict)
     self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
     size: Size = field(default_factory=Size)
     weights: Optional[BuiltWeights] = None  # if they were asked for

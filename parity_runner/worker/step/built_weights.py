@@ -7,7 +7,7 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
-from ..arithmetic.rounding import dtype_for, rounded
+from ..arithmetic.rounding import rounded
 from ..base.statistics import sampling_step
 from ..base.tensors import as_array, dense, digest, dtype_name, is_strided
 from ..models import Source
@@ -25,7 +25,7 @@ def describe_weights(source: Source, request: DescribeWeights) -> BuiltWeights:
     for name, parts in partners.grouped(state).items():
         tensor, drawn = workload.joined(name, parts), {source.drawn.get(id(part), False) for part in parts}
         is_parameter = isinstance(parts[0], torch.nn.Parameter)
-        dtype = dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)
+        dtype = workload.shared_dtype(name, tensor, request)
         found.tensors[name] = BuiltWeight(
             kind="parameter" if is_parameter else "statistic" if is_statistic(name) else "buffer",
             dtype=dtype_name(tensor),

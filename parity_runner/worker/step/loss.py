@@ -12,6 +12,7 @@ import torch
 from ..base import compat, nest
 from ..base.tensors import dtype_name, is_complex, is_strided, on_cpu, random_like
 from ..models.functions import FunctionModule
+from ..models.losses import BUILT_IN
 from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
 from ..protocol.layout_names import EXPANDED, UNIFORM
@@ -28,11 +29,20 @@ class Loss(FunctionModule):
         is_uniform = layout in (EXPANDED, UNIFORM)
         function = None if is_uniform else function  # only a sum has such a gradient
         super().__init__(function or _Projections(seed, bool(scale), is_uniform).total)
-        self._is_ours, self._scale, self._layout = function is None, scale, layout
+        self._is_projection, self._is_ours = function is None, function is None or function in BUILT_IN
+        self._scale, self._layout = scale, layout
+        self.in_float32 = True  # as in `WorkloadHeader`
 
     def forward(self, output: Any, targets: Any) -> torch.Tensor | None:
-        loss = self.function(with_gradients_laid_out(output, self._layout), targets)
-        if self._is_ours:
+        output = with_gradients_laid_out(output, self._layout)
+        if self._is_projection:  # the user's own containers may be hard to rebuild
+            output = dict(nest.tensors_in(output))
+        # The user did not choose our loss, so it must lose no digits. In bfloat16, a log-probability of -40
+        # is rounded by up to 1/8, and its gradient is then off by 13%.
+        if self._is_ours and self.in_float32:
+            output = nest.mapped(output, _at_least_float32)
+        loss = self.function(output, targets)
+        if self._is_projection:
             return loss
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise SetupError("The model's loss must be a tensor of one element.")
@@ -65,7 +75,7 @@ class _Projections(NamedTuple):
         """The output's sum under random weights. A plain sum has no gradient after a normalisation."""
         if is_complex(output):
             output = torch.view_as_real(output.resolve_conj())
-        if self.is_scaled and output.dtype == torch.float16:  # as autocast does for torch's losses
+        if self.is_scaled and output.dtype == torch.float16:  # even without `in_float32`
             output = output.float()
         generator = np.random.RandomState([self.seed % 2**32, zlib.crc32(name.encode())])
         # Multiples of 1/128 and a power of two are the same numbers in every dtype.
@@ -103,6 +113,11 @@ class _Seeded(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         with compat.unobserved():
             return (None, *(seed.clone() for seed in ctx.seeds))
+
+
+def _at_least_float32(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    is_narrow = _has_gradient(tensor) and dtype_name(tensor) in ("bfloat16", "float16")
+    return tensor.float() if is_narrow else tensor
 
 
 def _has_gradient(tensor: torch.Tensor) -> bool:

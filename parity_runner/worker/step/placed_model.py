@@ -53,7 +53,8 @@ class PlacedModel:
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
         self.loss = Loss(source.loss, job.seed, job.loss_scale, job.gradient_layout)
-        self.built_dtypes = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
+        built = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
+        self.built_dtypes = source.kept_wide(setup.dtype) if self._cast_to else built  # as in `Description`
         self.dtype = nominal(setup.dtype, self.built_dtypes.values())
         self.take_names(Partners())
         self.draws = "replayed"
@@ -175,7 +176,7 @@ class PlacedModel:
         """Each pass from here on has this workload's batch, and starts from the model as it is now."""
         header = stored.workload_header
         self._workload, self.own_input_gradients = stored, header.input_gradients
-        self._set_by_mode = {}
+        self._set_by_mode, self.loss.in_float32 = {}, header.loss_in_float32
         self.seed, self.is_first_pass = seed_of_step(self.job.seed, header.step), True
         if self.execution.keeps_shapes and self.first_batch is None:
             self.first_batch = self.batch
@@ -197,7 +198,8 @@ class PlacedModel:
             workload.load_into(name, [parameter], initial)
 
     def _load_state(self, stored: Recording, may_page: bool) -> list[Unmatched]:
-        weights = sorted({dtype_name(p) for p in self.model.parameters()} & set(FORMATS))
+        cast = [p for name, p in self.model.named_parameters() if name not in self.built_dtypes]
+        weights = sorted(set(map(dtype_name, cast)) & set(FORMATS))
         if self._cast_to and len(weights) > 1:
             self.note(
                 f"The model has weights in {' and '.join(weights)}, and all were cast to {self.dtype}. "
@@ -216,16 +218,18 @@ class PlacedModel:
         paged = page_weights(self.pager, self.shared_state(), stored) if may_page else []
         state = {name: parts for name, parts in state.items() if name not in paged}
         if self.setup.dtype == "float64":
-            self.unrounded_buffers = workload.rounded_buffers(self.model, stored.workload_header.dtypes)
-        for tensor in own.values():
-            tensor.data = tensor.data if self.pager.is_paged(tensor) else self._converted(tensor.data)
+            self.unrounded_buffers = workload.rounded_buffers(self.model, stored.workload_header)
+        for name, tensor in own.items():
+            if not self.pager.is_paged(tensor):
+                tensor.data = self._converted(tensor.data, self.built_dtypes.get(name))
         return workload.load_state(state, stored, self.partners, taken={*wrapped, *paged})
 
-    def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _converted(self, tensor: torch.Tensor, kept_in: str | None = None) -> torch.Tensor:
         if is_complex(tensor):
             dtype = torch.complex128 if self.dtype == "float64" else torch.complex64
             return tensor.to(dtype) if self._cast_to else tensor
-        tensor = tensor.to(self._cast_to) if self._cast_to and tensor.is_floating_point() else tensor
+        if self._cast_to and tensor.is_floating_point():
+            tensor = tensor.to(getattr(torch, kept_in) if kept_in else self._cast_to)
         if self.setup.memory_format != "channels_last" or tensor.dim() not in (4, 5):
             return tensor
         if not hasattr(torch, "channels_last_3d"):

@@ -20,10 +20,11 @@ from ..base.tensors import (
 )
 from ..models import Batch, Source
 from ..protocol.errors import SetupError
+from ..protocol.formats import AS_BUILT
 from ..protocol.keys import ROOT, Key
-from ..protocol.messages import Prepare
+from ..protocol.messages import DescribeWeights, Prepare
 from ..protocol.partners import Partners
-from ..protocol.records import Unmatched
+from ..protocol.records import Unmatched, WorkloadHeader
 from ..protocol.schema import Job
 from .batches import scaled_batch, store_batch
 from .constants import calibrate_batch_norm, is_statistic, variable_constants, vary_alike
@@ -62,6 +63,18 @@ def gradient_of(name: str, parts: Sequence[torch.Tensor], workload: Recording) -
     return gradient.reshape(stored["shape"]) if stored and has_other_rank else gradient
 
 
+def shared_dtype(
+    name: str,
+    tensor: torch.Tensor,
+    request: Prepare | DescribeWeights,
+    wide_on_reference: Collection[str] = (),
+) -> str:
+    """The narrowest dtype in which a side holds this weight."""
+    are_kept = name in request.built_dtypes, name in wide_on_reference
+    of_sides = [AS_BUILT if is_kept else dtype for dtype, is_kept in zip(request.dtypes, are_kept)]
+    return dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), of_sides)
+
+
 def prepare(source: Source, job: Job, request: Prepare, writer: Writer) -> Batch:
     """Store the state and a batch, both rounded so that either side can hold them."""
     batch, state = scaled_batch(source, 1, job.input_scale), state_of(source.model)
@@ -81,11 +94,15 @@ def prepare(source: Source, job: Job, request: Prepare, writer: Writer) -> Batch
         is_inexact(t) for _, t in nest.tensors_in((batch.args, batch.kwargs))
     ):
         notes.append("input_scale has no effect: the model has no float input.")
+    candidate_dtype, reference_dtype = request.dtypes
+    wide_on_reference = set(map(partners.name_of, source.kept_wide(reference_dtype)))
+    kept_wide = [] if candidate_dtype == AS_BUILT else list(request.built_dtypes)
+    writer.note(kept_wide=kept_wide, loss_in_float32=True)
     for name, parts in partners.shared(state).items():
         if name in partners.varied_alone:
             continue
         tensor, is_parameter = joined(name, parts), isinstance(parts[0], torch.nn.Parameter)
-        dtype = dtype_for(request.built_dtypes.get(name, dtype_name(tensor)), request.dtypes)
+        dtype = shared_dtype(name, tensor, request, wide_on_reference)
         values = rounded(tensor, dtype)
         is_free = is_parameter and name in shared and not partners.derived
         if dtype == "float64" and is_free and dtype_name(tensor) == "float32":
@@ -120,14 +137,16 @@ def load_state(
 
     `taken` names those that this side has, and has got in another way.
     """
-    unmatched, of_sides = [], workload.workload_header.dtypes
+    unmatched, header = [], workload.workload_header
     for name, parts in state.items():
         values = None if name in partners.kept else workload.get(state_key(name))
         if values is None:
-            unmatched.append(
-                Unmatched(name, here=True, is_parameter=isinstance(parts[0], torch.nn.Parameter))
-            )
-            _round_in_place(parts, () if name in partners.wide else of_sides)
+            is_parameter = isinstance(parts[0], torch.nn.Parameter)
+            unmatched.append(Unmatched(name, here=True, is_parameter=is_parameter))
+            # An unshared buffer may be the other model's form of one that the candidate keeps wide.
+            may_be_wide = bool(header.kept_wide) and not is_parameter
+            if not (may_be_wide or name in header.kept_wide or name in partners.wide):
+                _round_in_place(parts, header.dtypes)
         else:
             load_into(name, parts, values)
     for key, entry in workload.entries.items():
@@ -137,14 +156,14 @@ def load_state(
 
 
 def rounded_buffers(
-    model: torch.nn.Module, of_sides: Sequence[str]
+    model: torch.nn.Module, header: WorkloadHeader
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """The buffers that the job's dtype rounds, before and after. Running statistics are left out."""
     found = {}
-    for name, buffer in model.named_buffers() if of_sides else ():
-        if not is_real(buffer) or is_statistic(name):
+    for name, buffer in model.named_buffers() if header.dtypes else ():
+        if not is_real(buffer) or is_statistic(name) or name in header.kept_wide:
             continue
-        dtype = dtype_for(dtype_name(buffer), of_sides)
+        dtype = dtype_for(dtype_name(buffer), header.dtypes)
         if dtype not in (dtype_name(buffer), "float64"):  # or else there is no need to copy it
             built = buffer.detach().cpu().double().clone()
             narrow = rounded(built, dtype).double()
