@@ -3,10 +3,12 @@
 model=file model.path=benchmarks/planted.py '+model.args={name: resnet18, faults: [...]}'
 """
 
+import contextlib
 import functools
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,6 +18,13 @@ import torchvision
 KINDS = ("scaled", "channel", "border", "dropped", "narrowed")
 PLACES = ("forward", "backward", "parameter")
 _CLASSES = 10
+_IDLE = (
+    torch.nn.Identity,
+    torch.nn.Dropout,
+    torch.nn.Flatten,
+    torchvision.ops.StochasticDepth,
+    torchvision.ops.Permute,
+)
 
 _shape = [4, 3, 64, 64]
 
@@ -58,6 +67,19 @@ class Fault:
         flat = terms.detach().flatten().clone()
         flat[(terms * alive).flatten().nonzero().flatten()[-max(1, round(self.size**2 * len(flat))) :]] = 0
         return flat.view(terms.shape)
+
+
+@dataclass(frozen=True)
+class FaultInPart(Fault):
+    """A wrong factor in one channel, or in one token or pixel of one sample."""
+
+    index: tuple[int | None, ...]  # None takes the whole of that dimension
+    share: float  # the part's root mean square over the whole tensor's, in a healthy step
+
+    def _region(self, values: torch.Tensor) -> torch.Tensor:
+        region = torch.zeros_like(values, dtype=torch.bool)
+        region[tuple(slice(None) if at is None else at for at in self.index)] = True
+        return region
 
 
 def _swapped(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -150,16 +172,73 @@ def sites_in(tensors: list[dict[str, Any]], model: torch.nn.Module) -> list[tupl
     return sorted(sites)
 
 
+def faults_in_parts(
+    model: torch.nn.Module, step: Callable[[], None], count: int, size: float, generator: random.Random
+) -> list[FaultInPart]:
+    """Faults for `plant_by_hooks`, each in another layer and in a part that is not zero when `step` runs."""
+    seen, faults = _tensors_of_layers(model, step), []
+    for name in generator.sample(sorted(seen), min(count, len(seen))):
+        place = generator.choice(sorted(seen[name]))
+        values = seen[name][place]
+        kind = generator.choice(("channel", "token")) if values.dim() > 2 else "channel"
+        channel_axis = 1 if _has_channels_first(model, name, values) else values.dim() - 1
+        whole = [axis for axis in range(values.dim()) if (axis == channel_axis) == (kind == "token")]
+        squares = values.double().square().mean(whole, keepdim=True)
+        at = generator.choice(squares.nonzero().tolist())
+        index = tuple(None if axis in whole else each for axis, each in enumerate(at))
+        share = float((squares[tuple(at)] / squares.mean()).sqrt())
+        faults.append(FaultInPart(name, place, kind, size, 0, index, float(f"{share:.2g}")))
+    return faults
+
+
+def _tensors_of_layers(
+    model: torch.nn.Module, step: Callable[[], None]
+) -> dict[str, dict[str, torch.Tensor]]:
+    """By childless layer that is called once and computes something: its output and its input's gradient."""
+    seen: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    calls: Counter[str] = Counter()
+
+    def note(name: str, place: str, values: Any) -> None:
+        if (
+            isinstance(values, torch.Tensor)
+            and values.is_floating_point()
+            and values.dim() > 1
+            and values.any()
+        ):
+            seen[name][place] = values.detach().clone()
+
+    def on_input(name: str, layer: torch.nn.Module, args: Any) -> Any:
+        calls[name] += 1
+        if not (args and isinstance(args[0], torch.Tensor) and args[0].requires_grad):
+            return None
+        first = args[0].clone()
+        first.register_hook(functools.partial(note, name, "backward"))
+        return (first.clone(), *args[1:])
+
+    def on_output(name: str, layer: torch.nn.Module, args: Any, output: Any) -> None:
+        note(name, "forward", output[0] if isinstance(output, tuple) else output)
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in model.named_modules():
+            is_idle = isinstance(layer, _IDLE) or "parametrizations" in name
+            if not (is_idle or list(layer.children())):
+                hooks.enter_context(layer.register_forward_pre_hook(functools.partial(on_input, name)))
+                hooks.enter_context(layer.register_forward_hook(functools.partial(on_output, name)))
+        step()
+    return {name: places for name, places in seen.items() if calls[name] == 1}
+
+
+def _has_channels_first(model: torch.nn.Module, name: str, values: torch.Tensor) -> bool:
+    """An activation does not say, so it is taken to be as the convolution beside it."""
+    layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    if list(layer.parameters()):
+        return isinstance(layer, (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.BatchNorm2d, torch.nn.GroupNorm))
+    return values.dim() == 4 or any(isinstance(each, torch.nn.Conv1d) for each in parent.children())
+
+
 def choose_faults(name: str, shape: list[int], count: int, size: float, seed: int) -> list[dict[str, Any]]:
     """Seeded sites, among the layers that a training step calls and that compute something."""
     model = build(name, shape)
-    idle = (
-        torch.nn.Identity,
-        torch.nn.Dropout,
-        torch.nn.Flatten,
-        torchvision.ops.StochasticDepth,
-        torchvision.ops.Permute,
-    )
     called: dict[str, bool] = {}  # and whether its input has a gradient, which a table of constants lacks
 
     def note(path: str, module: torch.nn.Module, args: Any) -> None:
@@ -168,7 +247,7 @@ def choose_faults(name: str, shape: list[int], count: int, size: float, seed: in
 
     for path, module in model.named_modules():
         is_layer = type(module).__module__.startswith("torch") and not list(module.children())
-        if is_layer and not isinstance(module, idle):
+        if is_layer and not isinstance(module, _IDLE):
             module.register_forward_pre_hook(functools.partial(note, path))
     model.to("meta")(torch.empty(shape, device="meta", requires_grad=True))
     generator = random.Random(f"{name} {size} {seed}")
