@@ -59,9 +59,9 @@ def _cross_entropy(labels: torch.Tensor) -> Loss:
     return loss
 
 
-def _tokenized(name: str, texts: list[str]) -> tuple[dict[str, Any], torch.Tensor]:
+def _tokenized(name: str, texts: list[str], **settings: str) -> tuple[dict[str, Any], torch.Tensor]:
     """The model's inputs, and the tokens as labels."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right", **settings)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = tokenizer(texts, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt")
     inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
@@ -151,8 +151,11 @@ def speech_ctc(name: str, dtype: torch.dtype) -> Loaded:
 
 
 def speech_seq2seq(name: str, dtype: torch.dtype) -> Loaded:
-    model, (_, tokens) = _from_hub(name, dtype), _tokenized(name, [SPOKEN])
-    heard = _heard(name, model)
+    model = _from_hub(name, dtype)
+    heard, (_, tokens) = (
+        _heard(name, model),
+        _tokenized(name, [f" {SPOKEN}"], language="en", task="transcribe"),
+    )
     if model.config.model_type == "whisper":  # it pads to 30 s, so its later positions are cut off
         listener, positions = model.get_encoder(), model.config.max_source_positions * SECONDS // 30
         listener.embed_positions = torch.nn.Embedding.from_pretrained(
