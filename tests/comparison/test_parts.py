@@ -1,0 +1,155 @@
+"""Faults in one channel, row, token or tile, and right kernels whose errors are as uneven."""
+
+import pytest
+import torch
+from nets import Lambda, Spoilt, assert_reproduces, chain, culprit, model_file, randn
+from torch import nn
+from torch.nn import functional
+
+from parity_runner import compare
+
+EVERY = slice(None)
+
+
+def scaled_in(where, size):
+    def spoil(values):
+        spoilt = values.to(torch.float64, copy=True)
+        spoilt[where] *= 1 + size
+        return spoilt.to(values.dtype)
+
+    return spoil
+
+
+def batch_norm():
+    weight = torch.logspace(0.5, -2, 33)
+    return lambda x: functional.batch_norm(x, None, None, weight.to(x), training=True), randn(4, 33, 7, 7) + 1
+
+
+def linear():
+    weight = randn(128, 128, seed=1).bfloat16()
+    return lambda x: x @ weight.to(x), randn(65, 128)
+
+
+def rms_norm():
+    weight, x = torch.ones(192), randn(64, 192)
+    weight[-1], x[:, :4] = 1 / 16, x[:, :4] * 30
+    return lambda x: functional.rms_norm(x, [192], weight.to(x), 1e-5), x
+
+
+def attention():
+    key, value = randn(2, 1, 2, 64, 32, seed=1).bfloat16()
+    key, loudness = 2 * key + key[:, :, :1], torch.ones(64, 1)
+    loudness[40] = 1 / 8
+
+    def attend(query):
+        mixed = functional.scaled_dot_product_attention(query, key.to(query), value.to(query), is_causal=True)
+        return mixed * loudness.to(query)
+
+    return attend, randn(1, 2, 64, 32)
+
+
+def tiny_column():
+    return lambda x: x * x.new_tensor([2.0**13] * 7 + [2.0**-10]), randn(64, 8)
+
+
+def quiet_token():
+    x = randn(4, 16, 32)
+    x[2, 5] *= 1e-4
+    return torch.sinh, x
+
+
+FAULTS = {
+    "a quiet channel": (batch_norm, "float32", "backward", (EVERY, -1), 1e-4, "[:, 32, :, :]"),
+    "the last row": (linear, "float32", "backward", -1, 1e-5, "[64, :]"),
+    "a tile": (linear, "float32", "forward", (slice(32, 48), slice(64, 128)), 1e-5, "part `["),
+    "a channel beside huge ones": (rms_norm, "bfloat16", "forward", (EVERY, -1), 0.2, "[:, 191]"),
+    "one query": (attention, "bfloat16", "backward", (EVERY, EVERY, 40), 0.2, "40, :]"),
+    "a tiny column": (tiny_column, "float32", "forward", (EVERY, 7), 1.0, "[:, 7]"),
+    "one token of one sample": (quiet_token, "float32", "forward", (2, 5), 1e-3, "[2, 5, :]"),
+}
+
+
+def report_on(build, dtype, phase, where, size, **keys):
+    function, x = build()
+    return compare(chain(layer=Spoilt(scaled_in(where, size), phase, function)), x, dtype=dtype, **keys)
+
+
+def visible_in(report, phase):
+    return report.tensors.query("module == 'layer' and phase == @phase").smallest_visible_fault.max()
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_in_one_part_is_found_and_placed(name):
+    build, dtype, phase, where, size, place = FAULTS[name]
+    report = report_on(build, dtype, phase, where, size)
+    assert culprit(report) == ("mismatch", "layer", phase)
+    assert place in report.runs.summary[0]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_right_layer_passes_and_promises_no_more_than_holds_for_the_part(name):
+    build, dtype, phase, where, *_ = FAULTS[name]
+    healthy = report_on(build, dtype, phase, where, 0.0)
+    assert healthy.passed
+    assert report_on(build, dtype, phase, where, 1.1 * visible_in(healthy, phase)).verdict == "mismatch"
+
+
+def test_a_quiet_channel_with_another_channels_values_is_a_mismatch():
+    def repeated(values):
+        return torch.cat([values[:, :-1], values[:, -2:-1]], 1)
+
+    x = randn(64, 16)
+    x[:, -2:] *= 1e-7
+    assert culprit(compare(chain(layer=Spoilt(repeated)), x)) == ("mismatch", "layer", "forward")
+
+
+def test_one_row_with_few_digits_is_lost_precision():
+    def narrowed(values):
+        return torch.cat([values[:-1], values[-1:].half().float()])
+
+    report = compare(chain(layer=Spoilt(narrowed)), randn(512, 32))
+    assert culprit(report) == ("precision_loss", "layer", "forward")
+    assert "[511, :]" in report.runs.summary[0]
+
+
+def test_a_right_kernel_may_spread_its_errors_from_loud_parts_to_quiet_ones():
+    def through_the_spectrum(values):
+        return torch.fft.irfft(torch.fft.rfft(values))
+
+    x = randn(64, 32)
+    x[:, 7] *= 1e-3
+    report = compare(chain(layer=Spoilt(through_the_spectrum)), x)
+    assert report.verdict == "round_off"
+    assert visible_in(report, "forward") > 1e-4
+
+
+def test_a_part_that_cancels_is_round_off():
+    weight = randn(64, 32, seed=1)
+    weight[:, 3] = 1
+    x = randn(48, 64)
+    report = compare(chain(layer=Lambda(lambda x: x @ weight.to(x))), x - x.mean(1, keepdim=True) + 1e-6)
+    assert report.verdict == "round_off"
+
+
+def test_a_wrong_part_that_cannot_be_tried_is_no_pass():
+    function, x = tiny_column()
+
+    def refusing(values):
+        if not torch.equal(values.float(), x):
+            raise ValueError("It takes no other data.")
+        return function(values)
+
+    layer = Spoilt(scaled_in((EVERY, 7), 1.0), function=refusing)
+    assert compare(chain(layer=layer), x, backward=False).verdict == "inconclusive"
+
+
+def test_the_script_shows_a_fault_in_a_quiet_part(run):
+    layer = """
+        class Scale(nn.Module):
+            def forward(self, x):
+                return x * x.new_tensor([1e4] * 7 + [1e-3 if x.dtype == torch.float64 else 2e-3])
+    """
+    report = run(model_file("nn.Sequential(Scale())", "torch.randn(64, 8)", layer), backward=False)
+    assert culprit(report) == ("mismatch", "0", "forward")
+    assert "column 7" in report.culprits.pattern[0]
+    assert_reproduces(report)
