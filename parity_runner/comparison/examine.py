@@ -11,6 +11,7 @@ from ..sides.sides import Side
 from ..worker.protocol.messages import Recorded, RecordStep
 from ..worker.protocol.records import Failure
 from .inquiry import judge
+from .other_choices import with_other_choices
 from .replay import Replay
 
 
@@ -19,11 +20,11 @@ class Examination(Replay):
 
     @cached_property
     def judged(self) -> list[Judged]:
-        return judge(self, self.observations)
+        return self.judged_where(lambda seen: True)
 
     def judged_where(self, is_wanted: Callable[[Observation], bool]) -> list[Judged]:
         """Judge only some tensors, which saves the experiments that the others would need."""
-        return judge(self, list(filter(is_wanted, self.observations)))
+        return with_other_choices(self, judge(self, list(filter(is_wanted, self.observations))))
 
     @property
     def faults(self) -> list[Judged]:

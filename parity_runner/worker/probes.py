@@ -12,10 +12,11 @@ from .passes.dropouts import list_dropouts
 from .passes.effect import effects_on_outputs, inherited_errors
 from .passes.fresh_draws import list_draws
 from .passes.nan_source import source_of_nans
+from .passes.other_choices import explained_by_choice
 from .passes.overflows import calls_that_overflow
 from .protocol import probes as p
 from .protocol.kernel_checks import NanSource
-from .protocol.keys import CallId
+from .protocol.keys import CallId, Key
 from .protocol.measurements import Draws, Dropout, InheritedError
 from .protocol.messages import DerivativeCheck
 from .protocol.probes import RunProbe
@@ -104,6 +105,11 @@ def _effects(session: Session, request: RunProbe[Any]) -> list[float]:
 def _inherited_errors(session: Session, request: RunProbe[Any]) -> list[InheritedError]:
     replay = session.finished_replay(request.recording)
     return inherited_errors(replay.stepper, replay.recording)
+
+
+@_attempts(p.OTHER_CHOICES)
+def _other_choices(session: Session, request: RunProbe[Any]) -> list[Key]:
+    return explained_by_choice(session.replayed_call(request.recording, request.call), request.keys)
 
 
 @_answers(p.DERIVATIVES)

@@ -226,6 +226,7 @@ class Session:
                 key.name for key in recording.entries if key.is_result and key.role == "param_grad"
             ],
             unwatched=sorted(observer.unwatched),
+            unshared_choices=list(replayer.unshared_choices),
             has_rounded_buffers=bool(self.placed.unrounded_buffers),
             changed_statistics=self.placed.changed_statistics() if self.loaded.unmatched else [],
         )

@@ -13,6 +13,7 @@ import torch
 from ...judge.updates import UPDATE
 from ...wording import first_few
 from ...worker.base import compat
+from ...worker.training.choices import SeenChoices
 from ...worker.training.optimizers import weights_of
 from ..report import Report
 from .backward_pass import BackwardPass
@@ -37,6 +38,7 @@ class Watch:
         self._updates: dict[Any, SeenUpdate] = {}  # by the optimizer
         self._own_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # this is asked often in each step
         self._stepped_in_backward: Any = None
+        self._in_update = contextlib.ExitStack()  # a step that raises leaves it open
         self._is_open = self._is_in_backward = self._has_updated = self._is_update_kept = False
 
     @property
@@ -66,6 +68,7 @@ class Watch:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         steps = self._steps
         self._undo.close()
+        self._in_update.close()
         try:
             if error is None or isinstance(error, Exception):
                 self._calls.check_dropped()
@@ -208,6 +211,7 @@ class Watch:
 
     def _before_update(self, optimizer: Any, closure_calls: int) -> None:
         steps = self._steps
+        self._in_update.close()
         if not steps.number:  # the gradients come from code that we did not see
             steps.note_work()
         is_own, self._has_updated = self._trains_model(optimizer), True
@@ -230,8 +234,12 @@ class Watch:
                 steps.kept_state.check(optimizer, steps.chosen.findings)
                 if is_own and steps.choice.would_show_something(optimizer) and not update.is_skipped:
                     steps.chosen.catch_up()
+        update.choices = SeenChoices()
+        if steps.chosen:
+            self._in_update.enter_context(update.choices.watching())
 
     def _after_update(self, optimizer: Any) -> None:
+        self._in_update.close()
         steps, is_kept, self._is_update_kept = self._steps, self._is_update_kept, False
         is_own = self._trains_model(optimizer)
         if is_kept:

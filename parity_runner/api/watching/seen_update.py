@@ -8,12 +8,14 @@ import torch
 from ...worker.base import nest
 from ...worker.base.tensors import dense, dtype_name, is_inexact, is_wrapper
 from ...worker.protocol.formats import FORMATS
+from ...worker.training.choices import SeenChoices
 from ...worker.training.optimizers import copy_of, make_plain, parts_of, weights_of
 
 
 class SeenUpdate:
     def __init__(self) -> None:
         self.obstacle: str | None = None  # why the step cannot be made again
+        self.choices = SeenChoices()  # of the step's decompositions
         self._originals: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []  # used again at each step: new memory costs more than copying
 

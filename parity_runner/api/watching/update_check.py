@@ -36,6 +36,7 @@ def check_update(
     with tempfile.TemporaryDirectory() as scratch:
         with Writer(scratch) as writer:
             write_start(trainer(seen.as_it_was()), writer)
+            seen.choices.write(writer)
             write_end(trainer(optimizer), writer, is_skipped=False)
         request = update_request(Path(scratch), job.tolerance, modules, folder)
         replay = UpdateReplay(trainer(seen.in_float64()), request)

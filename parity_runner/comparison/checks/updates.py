@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ...judge.choices import UNSHARED_CHOICE
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.policy import closeness_pairs, is_exempt, rule_for
 from ...judge.updates import SWALLOWED, UPDATE, assess_update, observation_of, share_lost, swallowing
 from ...reproduce_update import write_update_reproducer
 from ...sides.sides import RunsScript
-from ...verdicts import PASSES
+from ...verdicts import FAULTS, PASSES
 from ...worker.protocol import thresholds, trace
+from ...worker.protocol.keys import Key
 from ...worker.protocol.measurements import UpdateRow
 from ...worker.protocol.messages import ReplayUpdate, UpdateReplayed
 from ...worker.protocol.records import Description, OptimizerClass
@@ -81,6 +83,11 @@ class Update:
     def _judged(self, row: UpdateRow) -> Judged:
         seen, pairs = observation_of(row), [(rtol, atol) for rtol, atol in self.request.closeness]
         finding = assess_update(row, rule_for(self.tolerance, seen.owner.module), pairs, self.reply.draws)
+        if (
+            finding.verdict in FAULTS
+            and Key(row.weight, 0, row.role, row.slot) in self.reply.unshared_choices
+        ):
+            finding = UNSHARED_CHOICE
         return Judged(
             seen.key, seen.owner, UPDATE, finding, seen, is_exempt(self.tolerance, seen.owner), row.role
         )

@@ -30,6 +30,8 @@ def named_tensor(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -
         return f"the draw of `{key.op_family}`"
     if key.role == OPERAND:
         return f"the argument `{key.argument}` of `{key.op_family}`"
+    if key.factor_index is not None:
+        return f"result {key.factor_index} of `{key.op_family}`"
     if key.role == "decision":
         return f"an operand of `{key.op_family}`"
     return f"the buffer `{key.name}`" if key.role == "buffer" else _at_boundary(calls, key, owner, others)

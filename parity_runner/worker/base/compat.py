@@ -26,6 +26,7 @@ _BOOKKEEPING = re.compile("empty|_propagate_xla_data")
 
 # Called as handler(proceed, op, args, kwargs); proceed(op, args, kwargs) runs the op.
 OpHandler = Callable[..., Any]
+_interposed: dict[str, list[OpHandler]] = {}  # by op. It can have only one kernel, which calls the latest.
 
 
 def _run_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -175,23 +176,31 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
 
 
 @contextlib.contextmanager
-def interposed(names: Sequence[str], around: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """Have `around(run)` run these ATen ops' kernels, in compiled code too, if this release can."""
+def interposed(names: Sequence[str], handler: OpHandler) -> Iterator[None]:
+    """Send these ATen ops' kernels through the handler, in compiled code too, if this release can."""
     if RELEASE < (2, 5):
         yield
         return
 
-    def kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(lambda: op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs))
+    def kernel(name: str, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        below = keys.remove(torch._C.DispatchKey.BackendSelect)
+        handle = _interposed[name][-1]
+        return handle(lambda op, args, kwargs: op.redispatch(below, *args, **kwargs), op, args, kwargs)
 
+    # Dynamo would otherwise compile the handler, if the op runs between two graphs.
+    uncompiled = torch.compiler.disable(kernel) if "torch._dynamo" in sys.modules else kernel
     library = torch.library.Library("aten", "IMPL")
-    try:
-        for name in names:  # every op passes this key, just above its device's
-            own_kernel = functools.partial(kernel, getattr(torch.ops.aten, name).default)
-            library.impl(name, own_kernel, "BackendSelect", with_keyset=True)
+    with contextlib.ExitStack() as undo:
+        for name in names:
+            family, _, overload = name.partition(".")
+            op = getattr(getattr(torch.ops.aten, family), overload or "default")
+            handlers = _interposed.setdefault(name, [])
+            handlers.append(handler)
+            undo.callback(handlers.pop)
+            if len(handlers) == 1:  # every op passes this key, just above its device's
+                library.impl(name, functools.partial(uncompiled, name, op), "BackendSelect", with_keyset=True)
+        undo.callback(library._destroy)
         yield
-    finally:
-        library._destroy()
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -444,6 +453,20 @@ def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
+
+
+def with_lobpcg_tolerance(tolerance: float) -> Any:
+    """A context in which `lobpcg` stops at this tolerance by default, whatever its matrix's dtype."""
+    module: Any = sys.modules.get("torch._lobpcg")
+    if not hasattr(module, "_lobpcg"):
+        return contextlib.nullcontext()
+    solve = module._lobpcg
+
+    def stopping_there(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(solve).bind(*args, **kwargs).arguments
+        return solve(**{**given, "tol": tolerance if given.get("tol") is None else given["tol"]})
+
+    return patch.object(module, "_lobpcg", stopping_there)
 
 
 def fill_caches_of_functions() -> None:

@@ -10,6 +10,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 import torch
 
+from ..algebra.decomposition import DECOMPOSITIONS, Decomposition
 from ..arithmetic.jitter import scattered
 from ..base import compat, nest
 from ..base.frames import first_line_of, source_line
@@ -125,6 +126,11 @@ class _OpChecker(Listener):
         exact, left = self._in_float64(op, given, 0.0)
         jittered, jittered_left = self._in_float64(op, given, thresholds.GENTLE_JITTER)
         results = compat.op_results(result)
+        if compat.op_family(op) in DECOMPOSITIONS:  # another right choice is no fault
+            decomposition = Decomposition(lambda *call: exact, op, *given)
+            decomposition.run()
+            decomposition.move_to_nearest([on_cpu(each) for each in results])
+            jittered = exact
         for index, actual in enumerate(results[: len(exact)]):
             measured = self._measured(actual, exact[index], jittered[index])
             if measured:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch.nn import functional
 
+from ..base import compat
 from ..base.patching import wrapping
 from .observer import Observer
 
@@ -30,6 +31,7 @@ def with_candidates_thresholds(family: str, args: Sequence[Any], dtype: str) -> 
     return [float(torch.tensor(a, dtype=getattr(torch, dtype))) if type(a) is float else a for a in args]
 
 
+_LOBPCG_IN_FLOAT32 = 1.2e-7**0.5  # its default tolerance
 _finfo = torch.finfo
 _watching: list[tuple[Observer, str | None]] = []
 
@@ -54,9 +56,12 @@ class _ObservedFinfo(type):
 def shared_epsilons(observer: Observer, candidate_dtype: str | None) -> Iterator[None]:
     """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, give the candidate's values."""
     norms = {} if candidate_dtype in (None, "float64") else {"rms_norm": _rms_norm_as_float32}
+    tolerance = compat.with_lobpcg_tolerance(_LOBPCG_IN_FLOAT32) if norms else contextlib.nullcontext()
     _watching.append((observer, candidate_dtype))
     try:
-        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})), wrapping(functional, norms):
+        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})), wrapping(
+            functional, norms
+        ), tolerance:
             yield
     finally:
         _watching.pop()

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from ..algebra.decomposition import Decomposition
 from ..base import compat, devices, nest
 from ..base.frames import home_of, source_line
 from ..base.tensors import dtype_name, is_readable, is_strided
@@ -66,6 +67,10 @@ class Listener:
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:
         """An op chose these elements. May return another choice, to be taken if it is as good."""
         return None
+
+    def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
+        """An op whose results are right in many ways is due. A listener runs it, and may change them."""
+        op.run()
 
     def op_failed(self, failure: Failure) -> None:
         """An op raised, and the CPU has run it instead."""

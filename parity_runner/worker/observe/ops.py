@@ -16,7 +16,7 @@ from ..protocol.formats import FORMATS
 from ..protocol.keys import Key
 from ..protocol.records import Cast
 from ..setup import tf32
-from . import draws, picks
+from . import draws, linear_algebra, picks
 from .calls import Call
 from .dtype_constants import with_candidates_thresholds
 from .observer import Observer
@@ -43,6 +43,7 @@ class OpWatch:
         self._observer, self._listener = observer, observer.listener
         self._counts: Counter[tuple[Call, str]] = Counter()
         self._last_clone: tuple[torch.Tensor, torch.Tensor] | None = None  # original and copy
+        self._linear_algebra = linear_algebra.LinearAlgebraWatch(observer, candidate_dtype)
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         call, family = self._observer.current, compat.op_family(op)
@@ -59,6 +60,8 @@ class OpWatch:
                 overwrite(clone[1], args[0])
         if self._candidate_dtype:
             args = with_candidates_thresholds(family, args, call.decides_in or self._candidate_dtype)
+        if family in linear_algebra.FAMILIES and op.namespace == "aten":
+            proceed = functools.partial(self._linear_algebra, proceed)
         try:
             result = self._run(functools.partial(proceed, op, args, kwargs), call, op, args, kwargs)
         except Exception as error:
@@ -66,8 +69,6 @@ class OpWatch:
             raise
         if key and family in picks.OF_ELEMENTS:
             picks.share_elements(self._sharer(key, call), op, args, kwargs, result)
-        elif family in picks.OF_SIGNS:
-            picks.share_signs(self._sharer(self._next_key(call, family), call), family, result)
         elif family == "clone":
             self._last_clone = (args[0], result)
         call.changes_device |= family == "_to_copy" and result.device != args[0].device

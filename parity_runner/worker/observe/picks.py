@@ -7,7 +7,7 @@ from typing import Any, Callable, Optional
 import torch
 
 from ..base import compat
-from ..base.tensors import is_real, on_cpu, overwrite
+from ..base.tensors import overwrite
 
 # Tells the listener of this side's choice, and returns the other side's if that differs.
 Sharer = Callable[[torch.Tensor], Optional[torch.Tensor]]
@@ -20,8 +20,6 @@ _POOLED_DIMS = {
 }
 # These return the positions of the elements that they chose.
 OF_ELEMENTS = {"topk", "sort", "kthvalue", "max", "min", "argmax", "argmin", "median", *_POOLED_DIMS}
-# Decompositions: the result whose columns are right with either sign, and the one whose rows follow them.
-OF_SIGNS = {"_linalg_svd": (0, 2), "_linalg_eigh": (1, None), "linalg_qr": (0, 1)}
 
 
 def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -46,24 +44,3 @@ def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) 
         overwrite(indices, other)
         if unordered:
             overwrite(results[0], theirs)
-
-
-def share_signs(share: Sharer, family: str, results: Any) -> None:
-    """Flip the columns of an SVD, `eigh` or QR to the other side's signs.
-
-    A column's sign is shared as the position of its largest element, from 1, with that element's sign.
-    """
-    first, second = OF_SIGNS[family]
-    vectors = results[first]
-    if not is_real(vectors) or vectors.dim() < 2 or not vectors.numel():
-        return
-    columns = on_cpu(vectors)
-    largest = columns.abs().argmax(-2, keepdim=True)
-    other = share((largest + 1) * torch.where(columns.gather(-2, largest) < 0, -1, 1))
-    if other is None or int(other.abs().max()) > columns.size(-2):
-        return
-    signs = torch.where(columns.gather(-2, other.abs() - 1) * other < 0, -1, 1)
-    overwrite(vectors, columns * signs)
-    if second is not None:
-        rows = results[second][..., : signs.size(-1), :]
-        overwrite(rows, on_cpu(rows) * signs[..., : rows.size(-2)].mT)

@@ -15,12 +15,12 @@ from ..protocol.keys import ROOT, Key
 from ..protocol.measurements import InheritedError
 from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
-from .end_to_end import SharedDraws
+from .end_to_end import SharedChoices
 
 _GRADIENTS, _SAMPLED = Key(ROOT, 0, "param_grad", ""), 4096  # values of each
 
 
-class _AsBuilt(SharedDraws):
+class _AsBuilt(SharedChoices):
     """Runs with the buffers as they were built, before they were rounded to the job's dtype."""
 
     def __init__(self, recording: Recording, placed: PlacedModel) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..algebra.decomposition import Decomposition
+from ..algebra.stored import take_choice
 from ..base import compat
 from ..base.recording import Recording
 from ..base.statistics import measure, measure_exact
@@ -16,7 +18,7 @@ from ..base.tensors import dense, dtype_name, on_cpu
 from ..observe.calls import Call
 from ..observe.observer import Listener
 from ..protocol import trace
-from ..protocol.keys import GRADIENT_ROLES, ROOT, STEP, CallId, Key
+from ..protocol.keys import GRADIENT_ROLES, ROOT, STEP, CallId, Key, Phase
 from ..protocol.measurements import EndToEndRow
 from ..protocol.messages import Differences, FreeRunSetting
 from ..step.failure import failure_of
@@ -62,6 +64,13 @@ class SharedDraws(Listener):
             self.flipped += int(torch.count_nonzero(recorded != indices.cpu()))
 
 
+class SharedChoices(SharedDraws):
+    """Also takes the candidate's choice in a decomposition, as far as it is right for this run's matrix."""
+
+    def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
+        self.found_all &= take_choice(self._recording, key, op)
+
+
 def for_free_run(stepper: Stepper, setting: FreeRunSetting) -> tuple[Stepper, Recording]:
     """The stepper for an unanchored run, and the recording that it takes its random draws from."""
     draws = Recording(setting.draws or os.path.join(setting.trace, trace.LAYERS))
@@ -70,12 +79,12 @@ def for_free_run(stepper: Stepper, setting: FreeRunSetting) -> tuple[Stepper, Re
 
 
 class FreeRun:
-    """The reference's own step, given the candidate's draws and nothing else."""
+    """The reference's own step, given the candidate's draws and free choices, and nothing else."""
 
     def __init__(self, stepper: Stepper, setting: FreeRunSetting) -> None:
         self.setting, self._placed = setting, stepper.placed
         stepper, recording = for_free_run(stepper, setting)
-        listener = SharedDraws(recording)
+        listener = SharedChoices(recording)
         is_eager = stepper.placed.execution.sees_ops
         observer = stepper.observer(listener, ()) if is_eager else None
         self._results: dict[Key, torch.Tensor] = {}

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from ..algebra.decomposition import Decomposition
 from ..base.recording import Writer
 from ..base.tensors import dtype_name, is_readable, offset_of, on_cpu, overwrite
 from ..observe.calls import Call
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results, chain_end
-from ..protocol.keys import Key
+from ..protocol.keys import Key, Phase
 from ..protocol.records import Failure
 
 
@@ -103,6 +104,12 @@ class Recorder(Listener):
 
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
         self._writer.add(key, indices)
+
+    def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
+        self._writer.add(key.decomposed, op.operand)
+        op.run()
+        for index, result in enumerate(op.results):
+            self._writer.add(key.factor(index), result)
 
     def op_failed(self, failure: Failure) -> None:
         if self._failed_ops.setdefault((failure.op, failure.call.module), failure) is failure:

@@ -11,6 +11,8 @@ from typing import Any, Callable
 
 import torch
 
+from ..algebra.decomposition import Decomposition
+from ..algebra.stored import find_stored, has_stored, take_choice
 from ..base.recording import Recording
 from ..base.statistics import are_drawn_otherwise
 from ..base.tensors import dense, is_complex, is_readable, on_cpu, overwrite
@@ -45,6 +47,7 @@ class Replayer(Listener):
         self._overwritten_views = recording.header.overwritten_views
         self._adrift: dict[CallId, str] = {}  # calls that could not be anchored, and why
         self.unrecorded_calls: list[CallId] = []
+        self.unshared_choices: dict[CallId, None] = {}  # calls with a decomposition that was not recorded
         self.unread: dict[str, str] = {}
         self.visited: set[Key] = set()
 
@@ -277,6 +280,24 @@ class Replayer(Listener):
         if recorded is None or recorded.shape != indices.shape or torch.equal(recorded, indices.cpu()):
             return None
         return recorded.to(indices.device)
+
+    def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
+        """Compare the recorded results with the right ones nearest to them, and go on from the recorded."""
+        stored = find_stored(self._recording, key, op)
+        if stored is None:
+            if not take_choice(self._recording, key, op) and not has_stored(self._recording, key):
+                self.unshared_choices[owner.id] = None
+            return
+        is_new = stored.key not in self.visited  # a compiler makes two equal decompositions one
+        self.visited.add(stored.key)
+        if is_new and stored.distance:
+            self._compare(stored.key.decomposed, owner.id, phase, op.operand)
+        op.run(stored.operand)
+        op.move_to_nearest(stored.results)
+        for index, recorded, result in op.pairs_with(stored.results):
+            if is_new:
+                self._compare(stored.key.factor(index), owner.id, phase, result)
+            overwrite(result, recorded)
 
 
 def take_draw(recording: Recording, key: Key, tensor: torch.Tensor) -> bool:

@@ -37,6 +37,7 @@ OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
+_FACTOR = "result"
 _OF_ANOTHER_CALL = re.compile(r"(.*)\[(\d+)\]\.(\w+)\.(.*)")  # module[number].role.name
 
 
@@ -110,6 +111,21 @@ class Key(NamedTuple):
     def operand(self, argument: str) -> "Key":
         """The key of this draw's argument with that name."""
         return self._replace(role=OPERAND, name=f"{self.name}.{argument}")
+
+    @property
+    def decomposed(self) -> "Key":
+        """The key of this decomposition's operand."""
+        return self._replace(name=f"{self.name}.0")
+
+    def factor(self, index: int) -> "Key":
+        """The key of one of this decomposition's results."""
+        return self._replace(name=f"{self.name}.{_FACTOR}{index}")
+
+    @property
+    def factor_index(self) -> Optional[int]:
+        """Which of a decomposition's results this is, if it is one."""
+        _, found, index = self.argument.partition(_FACTOR)
+        return int(index) if found and self.role == "decision" else None
 
     @property
     def argument(self) -> str:

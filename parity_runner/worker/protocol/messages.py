@@ -330,6 +330,7 @@ class Replayed:
     unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
     changed_statistics: List[str] = field(default_factory=list)  # listed only if some state is unpaired
     has_rounded_buffers: bool = False  # rounding to the job's dtype changed some buffer
+    unshared_choices: List[CallId] = field(default_factory=list)  # the trace lacks a decomposition of theirs
 
 
 @dataclass
@@ -560,6 +561,8 @@ class UpdateReplayed:
     shares_state: bool = True  # false if the reference has another optimizer, with its own state
     draws: bool = False  # the reference's optimizer drew random numbers
     computes_in: Optional[str] = None  # a narrower dtype that the optimizer itself chooses, as Muon does
+    # The wrong tensors that another right decomposition could explain, if the candidate's went unseen.
+    unshared_choices: List[Key] = field(default_factory=list)
     script: Optional[UpdateScript] = None
 
 

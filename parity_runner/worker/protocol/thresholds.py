@@ -218,3 +218,12 @@ SAFE_SCALE = 256.0  # low enough for float16's gradients not to overflow, and hi
 SCALE_BACKOFF = 16  # a step that overflowed is checked at a scale that is at least so many times lower
 QUANTISED_SHARE = 0.5  # of its distinct values: optimizer state that keeps no more has been quantised
 MOST_FORWARD_ONLY = 8  # calls of one module that `watch` checks. A rollout makes hundreds.
+
+# Decompositions, such as `eigh`
+
+DECOMPOSITION = 32.0  # units of a matrix's size, times the fourth root of its order, by which one may miss it
+INNER_ROUNDING = 2.0  # roundings of a typical singular value, which such a kernel leaves in each element
+NEARLY_ORTHONORMAL = 0.1  # from a defect up to this, four steps of Newton's method reach float64's round-off
+INDEPENDENT = 2.0**-12  # of our eigenvectors' least singular value. One that is given twice leaves a unit.
+TIED_PIVOT = 2.0**-16  # by which round-off may put an element of L above 1
+LEAST_OF_CHOICE = 1e-3  # of what negating all vectors does to the worst element: one of them does no less

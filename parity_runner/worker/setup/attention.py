@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 
@@ -12,31 +12,21 @@ from ..base.patching import setting
 
 _BACKWARD_OPS = [f"_scaled_dot_product_{kind}_attention_backward" for kind in ("flash", "efficient")]
 _WARNS = 1  # of torch's deterministic debug modes
-_interposed: list[None] = []
 
 
-@contextlib.contextmanager
-def repeatable_backward() -> Iterator[None]:
+def repeatable_backward() -> ContextManager[None]:
     """Make nondeterminism an error inside these kernels, as only then do they add in a fixed order.
 
     For other ops it stays a warning, since many have no deterministic kernel and would raise.
     """
-    if _interposed:  # an op can have only one such kernel
-        yield
-        return
-    _interposed.append(None)
-    try:
-        with compat.interposed(_BACKWARD_OPS, _strictly):
-            yield
-    finally:
-        _interposed.pop()
+    return compat.interposed(_BACKWARD_OPS, _strictly)
 
 
-def _strictly(run: Callable[[], Any]) -> Any:
+def _strictly(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
     if torch.get_deterministic_debug_mode() != _WARNS:
-        return run()
+        return proceed(op, args, kwargs)
     with setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, "error"):
-        return run()
+        return proceed(op, args, kwargs)
 
 
 def without_cudnn() -> ContextManager[None]:

@@ -99,8 +99,8 @@ class CpuFallbacks:
         # torch's own fallback calls the first. One that a backend wrote for itself ends in the second.
         return compat.interposed(["_to_cpu", "_copy_from"], self._around_copy)
 
-    def _around_copy(self, run: Callable[[], Any]) -> Any:
-        copies = run()
+    def _around_copy(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        copies = proceed(op, args, kwargs)
         # A kernel may read one number back, such as the size of its result.
         is_fallback = isinstance(copies, list) or (copies.device.type == "cpu" and copies.numel() > 1)
         if self._running and is_fallback:

@@ -19,6 +19,7 @@ from ..base.recording import Recording
 from ..base.tensors import is_inexact, is_strided
 from ..observe.dtype_constants import shared_epsilons
 from ..observe.library_paths import shared_paths
+from ..observe.linear_algebra import LinearAlgebraWatch
 from ..observe.observer import Listener, Observer
 from ..observe.ops import OpWatch
 from ..observe.plain_path import without_fast_path
@@ -169,6 +170,8 @@ class Stepper:
                     stack.enter_context(shared_paths(observer))
                     handlers.insert(int(self.widens), OpWatch(observer, self.candidate_dtype))
                     handlers += [CpuStandIn(observer)] if self.goes_on else []
+                if not (observer.sees_ops and is_eager):
+                    stack.enter_context(LinearAlgebraWatch(observer, None).in_converted_code())
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
             # A replay of an endless pass would never end either, so it has a limit.
             followed_for = (self.followed and self.followed.header.most_moves) or math.inf

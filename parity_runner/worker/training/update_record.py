@@ -13,6 +13,7 @@ from ..base.tensors import is_strided
 from ..protocol.keys import Key, Role
 from ..protocol.records import OptimizerClass
 from ..step.workload import joined, state_key
+from .choices import SeenChoices
 from .trainer import Trainer
 
 # The roles of a weight's tensors: those that go in, and those that come out, named as in tensors.parquet.
@@ -35,8 +36,11 @@ def record_update(trainer: Trainer, writer: Writer, device: torch.device) -> Non
     if steps:
         if trainer.changes_gradients:
             _write_gradients(trainer, writer, CLIPPED)
-        trainer.optimizer.step()
+        choices = SeenChoices()
+        with choices.watching():
+            trainer.optimizer.step()
         devices.of(device).finish_step()
+        choices.write(writer)
     write_end(trainer, writer, is_skipped=not steps)
     trainer.advance_schedule()
 

@@ -17,6 +17,7 @@ from ..protocol.keys import Key
 from ..protocol.measurements import UpdateRow
 from ..protocol.messages import ReplayUpdate, UpdateReplayed
 from .allowance import Change, Roundings
+from .choices import FollowedChoices
 from .clipping import clipped_gradients
 from .optimizers import weights_of
 from .recorded_update import RecordedUpdate
@@ -30,6 +31,8 @@ class UpdateReplay:
     def __init__(self, trainer: Trainer, request: ReplayUpdate) -> None:
         self._trainer, self._request, self._ops = trainer, request, _OpNotes()
         self._recorded = RecordedUpdate(request.folder)
+        stored = (self._recorded.entries[key]["dtype"] for key in self._recorded.keys_by_role[BEFORE])
+        self._choices = FollowedChoices(self._recorded, narrowest("float64", *stored))
         shares_state = self._recorded.shares_state_with(trainer)
         self.reply = UpdateReplayed(self._recorded.update_header, shares_state=shares_state)
 
@@ -41,7 +44,7 @@ class UpdateReplay:
             if recorded.given == CLIPPED:
                 reply.rows += [self._row(key, change) for key, change in clipped_gradients(recorded, trainer)]
                 recorded.load(trainer, CLIPPED)
-            trials = UpdateTrials(recorded, trainer)
+            trials = UpdateTrials(recorded, trainer, self._choices)
             self._step()
             if reply.header.complete:  # if the candidate raised, we only test whether we do too
                 self._compare(trials)
@@ -50,7 +53,7 @@ class UpdateReplay:
     def _step(self) -> None:
         device = devices.of(weights_of(self._trainer.optimizer)[0].device)
         random_state = device.random_state()
-        with compat.handling_ops([self._ops]):
+        with compat.handling_ops([self._ops, self._choices]):
             self._trainer.optimizer.step()
         self.reply.draws = device.random_state() != random_state
 
@@ -69,6 +72,7 @@ class UpdateReplay:
         trials.allow_for_conditioning(suspects)
         rounded = trials.repeated_by_rounding(suspects)
         narrowed = trials.within_float32_constants(suspects, self._memory_of)
+        self.reply.unshared_choices = trials.explained_by_choice(suspects)
         for key, change in suspects.items():
             row = rows[key] = self._row(key, change)
             row.comes_of_rounding, row.suits_float32 = key in rounded, key in narrowed

@@ -13,10 +13,12 @@ import torch
 from ..arithmetic.jitter import jittering_numbers, scattered
 from ..arithmetic.rounding import Rounding
 from ..base import compat
+from ..passes.other_choices import CHOICES, may_come_of_choice
 from ..protocol import thresholds
 from ..protocol.formats import FLOAT32_UNIT
 from ..protocol.keys import Key
 from .allowance import Change
+from .choices import FollowedChoices, RepeatedChoices
 from .optimizers import copy_of, weights_of
 from .recorded_update import Disturb, RecordedUpdate
 from .trainer import Trainer
@@ -26,14 +28,22 @@ from .update_record import AFTER
 class UpdateTrials:
     """Reruns of one update. They overwrite the trainer's weights, but use copies of its optimizer."""
 
-    def __init__(self, recorded: RecordedUpdate, trainer: Trainer) -> None:
+    def __init__(self, recorded: RecordedUpdate, trainer: Trainer, choices: FollowedChoices) -> None:
         """Copy the optimizer, so call this before the trainer takes its step."""
         self._recorded, self._unstepped = recorded, _with_copied_optimizer(trainer)
+        self._choices = choices
 
     def _again(self, disturb: Disturb) -> Trainer:
         trainer = _with_copied_optimizer(self._unstepped)
         self._recorded.load(trainer, self._recorded.given, disturb)
         return trainer
+
+    def _step(self, trainer: Trainer, *handlers: compat.OpHandler, otherwise: int | None = None) -> None:
+        has_choices = self._choices.taken or self._choices.has_cutoff
+        with compat.handling_ops(
+            [*handlers, RepeatedChoices(self._choices, otherwise)] if has_choices else handlers
+        ):
+            trainer.optimizer.step()
 
     def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
         """Widen allowances where the update is sensitive: terms cancel, or a sign is taken near zero."""
@@ -49,7 +59,7 @@ class UpdateTrials:
                 functools.partial(scattered, size=sign * size, generator=np.random.RandomState(seed))
             )
             starts = {key: self._recorded.counterpart(trainer, key) for key in waiting if key.role == AFTER}
-            trainer.optimizer.step()
+            self._step(trainer)
             for key, change in waiting.items():
                 change.allow_for(self._recorded.counterpart(trainer, key) - starts.get(key, 0))
 
@@ -64,7 +74,7 @@ class UpdateTrials:
         for seed in range(thresholds.JITTER_PAIRS if moved else 0):
             trainer = self._again(lambda values: values)
             with jittering_numbers(FLOAT32_UNIT, seed):
-                trainer.optimizer.step()
+                self._step(trainer)
             for key, most in moved.items():
                 moved[key] = torch.max(
                     most, (self._recorded.counterpart(trainer, key) - suspects[key].true).abs()
@@ -81,9 +91,20 @@ class UpdateTrials:
         if not narrow or not compat.CAN_WATCH_OPS:
             return []
         trainer = self._again(lambda values: values)
-        with compat.handling_ops([Rounding(None, "float16")]):
-            trainer.optimizer.step()
+        self._step(trainer, Rounding(None, "float16"))
         return [key for key in narrow if suspects[key].is_near(self._recorded.counterpart(trainer, key))]
+
+    def explained_by_choice(self, suspects: Mapping[Key, Change]) -> list[Key]:
+        """The suspects whose error another decomposition could make, where the candidate's went unseen."""
+        others: dict[Key, list[torch.Tensor]] = {key: [] for key in suspects if self._choices.unseen}
+        for which in CHOICES if others else ():
+            trainer = self._again(lambda values: values)
+            self._step(trainer, otherwise=which)
+            for key, found in others.items():
+                found.append(self._recorded.counterpart(trainer, key))
+        return [
+            key for key in others if may_come_of_choice(self._recorded[key], suspects[key].true, others[key])
+        ]
 
 
 def _with_copied_optimizer(trainer: Trainer) -> Trainer:
