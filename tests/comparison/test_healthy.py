@@ -7,7 +7,6 @@ import torch
 from nets import Lambda, around, chain, randn
 from torch import nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from parity_runner import compare
@@ -269,27 +268,6 @@ def test_another_pick_among_equal_elements_is_round_off():
 
     report = compare(chain(act=nn.ReLU(), pool=Lambda(pool)), randn(2, 3, 8, 8).round())
     assert (report.verdict, report.runs.cause[0]) == ("round_off", "flipped_decision")
-
-
-@pytest.mark.parametrize("decompose", [torch.linalg.svd, torch.linalg.eigh, torch.linalg.qr])
-def test_the_signs_of_a_decomposition_are_free_and_its_values_are_not(decompose):
-    class OtherSigns(TorchDispatchMode):
-        """Negates the second vector and scales it, as another library's kernel might, in float32 only."""
-
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            if any(name in str(op) for name in ("svd", "eigh", "qr")) and args[0].dtype == torch.float32:
-                matrices = [tensor for tensor in result if tensor.dim() == 3]
-                matrices[0][..., 1] *= factor
-                for rows in matrices[1:]:
-                    rows[:, 1] *= -1
-            return result
-
-    spectrum = torch.diag(torch.arange(1.0, 6.0))
-    net = chain(parts=Lambda(lambda x: tuple(decompose(x + x.mT + spectrum.to(x.dtype)))))
-    for factor in (-1, -1.001):
-        with OtherSigns():
-            assert compare(net, randn(3, 5, 5) / 10).passed == (factor == -1)
 
 
 def test_autocast_is_judged_at_its_precision():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, ROOT, CallId, Key
+from ...worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, PRODUCT, ROOT, CallId, Key
 from ...worker.protocol.records import CallRecord
 
 Calls = Mapping[CallId, CallRecord]
@@ -32,6 +32,8 @@ def named_tensor(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -
         return f"the argument `{key.argument}` of `{key.op_family}`"
     if key.factor_index is not None:
         return f"result {key.factor_index} of `{key.op_family}`"
+    if key.role == "decision" and key.argument == PRODUCT:
+        return f"the matrix that the results of `{key.op_family}` stand for"
     if key.role == "decision":
         return f"an operand of `{key.op_family}`"
     return f"the buffer `{key.name}`" if key.role == "buffer" else _at_boundary(calls, key, owner, others)

@@ -50,6 +50,7 @@ class Decomposition:
         self.operand: torch.Tensor = args[0]
         self.options = compat.op_arguments(op, args, kwargs)
         self.returned: Any = None
+        self._miss: Any = None
 
     @property
     def has_values(self) -> bool:
@@ -65,8 +66,7 @@ class Decomposition:
         own = self.operand
         if stored is not None and distance(stored, own):
             self.operand = laid_out(stored, None, own.dtype, own.device)
-        operand = with_inner_rounding(self._proceed, self.operand) if self._is_reference else self.operand
-        self.returned = self._proceed(self._op, [operand, *self._args[1:]], self._kwargs)
+        self.returned = self._proceed(self._op, [self._rounded(self.operand), *self._args[1:]], self._kwargs)
 
     def pairs_with(self, theirs: Theirs) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         """The results that both sides made: the position, theirs and ours."""
@@ -77,7 +77,7 @@ class Decomposition:
         ]
 
     def move_to_nearest(self, theirs: Theirs) -> bool:
-        """Change the results to the right ones that are nearest theirs. Returns whether theirs choose well."""
+        """Change the results to the right ones nearest theirs. Returns whether their choice was right."""
         pairs = self.pairs_with(theirs)
         if all(torch.equal(other.double(), on_cpu(own).double()) for _, other, own in pairs):
             return True
@@ -90,14 +90,28 @@ class Decomposition:
         if is_misshapen or not is_finite:
             return False
         limit = round_off_of(self.operand, dtype_name(pairs[0][1]))
-        nearest, is_right = definitions.nearest_right(self.family, matrix, self.options, own, others, limit)
+        nearest, self._miss = definitions.nearest_right(self.family, matrix, self.options, own, others, limit)
         self._set(nearest)
         for result in self.results if self._is_reference else ():
             if is_inexact(result) and result.numel():
                 is_vector = result.dim() < self.operand.dim()
-                rounded = with_inner_rounding(self._proceed, result.unsqueeze(-2) if is_vector else result)
+                rounded = self._rounded(result.unsqueeze(-2) if is_vector else result)
                 overwrite(result, dense(rounded).reshape(dense(result).shape))
-        return is_right
+        return self._miss is None
+
+    def missed_matrix(self, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The matrix that their results stand for, and ours, if `move_to_nearest` found the two too far apart.
+
+        Where values repeat, vectors move by any amount with round-off, and only this shows a wrong one.
+        """
+        if self._miss is None:
+            return None
+        miss = self._miss if is_complex(self.operand) else np.abs(self._miss) * np.sign(self._miss.real)
+        theirs = stored.double() - _stored_form(miss, self.operand)
+        return theirs.to(stored.dtype), self._rounded(self.operand)
+
+    def _rounded(self, matrices: torch.Tensor) -> torch.Tensor:
+        return with_inner_rounding(self._proceed, matrices) if self._is_reference else matrices
 
     def match(self, theirs: Theirs) -> None:
         """Take only their order and phases."""
@@ -119,8 +133,11 @@ class Decomposition:
     def _set(self, arrays: definitions.Results) -> None:
         for result, array in zip(self.results, arrays):
             if array is not None:
-                parts = np.stack([array.real, array.imag], -1) if is_complex(result) else array
-                overwrite(result, torch.from_numpy(np.array(parts)))
+                overwrite(result, _stored_form(array, result))
+
+
+def _stored_form(array: Any, like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.stack([array.real, array.imag], -1) if is_complex(like) else np.array(array))
 
 
 def _array(values: torch.Tensor, like: torch.Tensor) -> Any:

@@ -23,11 +23,11 @@ _VECTORS = {"_linalg_svd": (0, 2), "_linalg_eigh": (1, None), "linalg_eig": (1, 
 
 def nearest_right(
     family: str, matrix: Array, options: Options, own: Results, theirs: Results, limit: float
-) -> tuple[Results, bool]:
-    """The right results that are nearest to `theirs`, and whether their choice was right for every matrix.
+) -> tuple[Results, Array]:
+    """The right results that are nearest to `theirs`, and by how much theirs miss the matrix, if too much.
 
-    It is right if it misses the matrix by at most `limit` of its size. Any other gets `own`, with the other
-    side's order and phases, so that what differs is the fault alone.
+    They may miss it by `limit` of its size. For any other matrix of the batch, we give `own` with their order
+    and phases. Results that lack their structure altogether miss the whole matrix.
     """
     with np.errstate(all="ignore"):
         own = matched(family, own, theirs)
@@ -40,7 +40,8 @@ def nearest_right(
             return ours
         return np.where(is_right.reshape(is_right.shape + (1,) * (ours.ndim - is_right.ndim)), right, ours)
 
-    return [chosen(*pair) for pair in zip(exact, own)], bool(is_right.all())
+    nearest = [chosen(*pair) for pair in zip(exact, own)]
+    return nearest, None if is_right.all() else np.where(np.isfinite(miss), miss, matrix)
 
 
 def matched(family: str, own: Results, theirs: Results) -> Results:
@@ -231,6 +232,7 @@ def _ldl(matrix: Array, own: Results, theirs: Results, options: Options) -> tupl
     miss = _from_lower(matrix, mirror)
     for index in np.ndindex(*matrix.shape[:-2]):
         miss[index] -= _ldl_product(packed[index], pivots[index].astype(np.int64), mirror)
+    miss[info > 0] = 0  # it reports a zero pivot, and LAPACK then leaves the rest unfinished
     is_sound = (info == 0) | (_diagonal(packed) == 0).any(-1)
     return [np.tril(packed) + miss * np.eye(miss.shape[-1]), pivots, info], _unless(is_sound, miss)
 

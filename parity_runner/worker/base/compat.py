@@ -455,18 +455,9 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
 
 
-def with_lobpcg_tolerance(tolerance: float) -> Any:
-    """A context in which `lobpcg` stops at this tolerance by default, whatever its matrix's dtype."""
-    module: Any = sys.modules.get("torch._lobpcg")
-    if not hasattr(module, "_lobpcg"):
-        return contextlib.nullcontext()
-    solve = module._lobpcg
-
-    def stopping_there(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(solve).bind(*args, **kwargs).arguments
-        return solve(**{**given, "tol": tolerance if given.get("tol") is None else given["tol"]})
-
-    return patch.object(module, "_lobpcg", stopping_there)
+def lobpcg_site() -> tuple[Any, str]:
+    """The module and the name under which `torch.lobpcg` looks its work up."""
+    return sys.modules.get("torch._lobpcg"), "_lobpcg"
 
 
 def fill_caches_of_functions() -> None:

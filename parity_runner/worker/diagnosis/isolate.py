@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
+from ..algebra.decomposition import Decomposition
+from ..algebra.stored import take_choice
 from ..base import nest
+from ..base.recording import Recording
 from ..base.statistics import measure, measure_exact
 from ..base.tensors import dense, dtype_name, on_cpu
 from ..observe.calls import Slot
@@ -45,7 +48,8 @@ def pattern_of(scope: SingleCall, request: DescribePattern) -> str | None:
 class _Outside(Listener):
     """Keeps what can be seen from outside one call, run unanchored: outputs and gradients."""
 
-    def __init__(self) -> None:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
         self.tensors: dict[Key, torch.Tensor] = {}
         self.draws = False
 
@@ -62,6 +66,9 @@ class _Outside(Listener):
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Any) -> None:
         self.draws = True
+
+    def decomposition(self, key: Key, op: Decomposition, owner: Any, phase: Phase) -> None:
+        take_choice(self._recording, key, op)
 
 
 def _recorded(scope: SingleCall, key: Key, expected: torch.Tensor) -> torch.Tensor | None:
@@ -143,7 +150,7 @@ def save_call(scope: SingleCall, request: SaveCall) -> CallScript | None:
     except NotWritable:
         return None
     if floor is not None:
-        outside = _Outside()
+        outside = _Outside(scope.recording)
         scope.run(outside, request.phase == "backward")
         worst = _worst_result(scope, outside.tensors, request.phase, request.dtype)
         if worst is None or outside.draws:  # a script could not repeat the draws

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from typing import Any, Iterator, Sequence
 from unittest.mock import patch
 
@@ -56,15 +57,27 @@ class _ObservedFinfo(type):
 def shared_epsilons(observer: Observer, candidate_dtype: str | None) -> Iterator[None]:
     """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, give the candidate's values."""
     norms = {} if candidate_dtype in (None, "float64") else {"rms_norm": _rms_norm_as_float32}
-    tolerance = compat.with_lobpcg_tolerance(_LOBPCG_IN_FLOAT32) if norms else contextlib.nullcontext()
+    solvers, lobpcg = compat.lobpcg_site()
     _watching.append((observer, candidate_dtype))
     try:
         with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})), wrapping(
             functional, norms
-        ), tolerance:
+        ), wrapping(solvers, {lobpcg: _lobpcg_as_candidate}):
             yield
     finally:
         _watching.pop()
+
+
+def _lobpcg_as_candidate(lobpcg: Any, *args: Any, **kwargs: Any) -> Any:
+    """By default it stops at a tolerance that follows its matrix's dtype."""
+    given = inspect.signature(lobpcg).bind(*args, **kwargs).arguments
+    if (
+        given.get("tol") is None
+        and given["A"].is_floating_point()
+        and torch.finfo(given["A"].dtype).bits < 64
+    ):
+        given["tol"] = _LOBPCG_IN_FLOAT32
+    return lobpcg(**given)
 
 
 def _rms_norm_as_float32(

@@ -55,6 +55,7 @@ def explained_by_choice(scope: SingleCall, keys: Sequence[Key]) -> list[Key]:
     return [
         key
         for key in ours
-        if all(key in other for other in others)
+        if key in scope.recording.entries
+        and all(key in other for other in others)
         and may_come_of_choice(scope.recording[key], ours[key], [other[key] for other in others])
     ]

@@ -298,6 +298,9 @@ class Replayer(Listener):
             if is_new:
                 self._compare(stored.key.factor(index), owner.id, phase, result)
             overwrite(result, recorded)
+        missed = op.missed_matrix(stored.operand) if is_new else None
+        if missed:
+            self._on_pair(Pair(stored.key.product, owner.id, phase, *missed, self._adrift.get(owner.id)))
 
 
 def take_draw(recording: Recording, key: Key, tensor: torch.Tensor) -> bool:

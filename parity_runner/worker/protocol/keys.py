@@ -34,6 +34,7 @@ STEP = "<step>"  # stands for the module in the keys of what the whole step leav
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 INNER_GRADIENT: Role = "inner_gradient"  # a gradient that the model takes within its forward pass
 OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
+PRODUCT = "product"
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
@@ -116,6 +117,11 @@ class Key(NamedTuple):
     def decomposed(self) -> "Key":
         """The key of this decomposition's operand."""
         return self._replace(name=f"{self.name}.0")
+
+    @property
+    def product(self) -> "Key":
+        """The key of the matrix that this decomposition's results stand for. It is never stored."""
+        return self._replace(name=f"{self.name}.{PRODUCT}")
 
     def factor(self, index: int) -> "Key":
         """The key of one of this decomposition's results."""
