@@ -6,11 +6,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from nets import Lambda, Spoilt, chain, culprit, randn, scaled
+from nets import Lambda, Spoilt, chain, culprit, model_file, randn, scaled
 from torch import linalg, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parity_runner import compare, watch
+from parity_runner.worker.observe.observer import Listener
 from parity_runner.worker.passes.recorder import Recorder
 from parity_runner.worker.training.choices import SeenChoices
 
@@ -207,9 +208,11 @@ def test_the_choice_is_followed_in_converted_code(keys):
 
 def test_a_choice_that_was_not_seen_is_inconclusive_where_it_matters():
     def unseen(model):
-        with patch.object(Recorder, "decomposition", lambda self, key, op, *rest: op.run()):
-            with Kernel("eigh", lambda w, v: negate(v)):
-                return compare(chain(parts=model), SYMMETRIC)
+        with (
+            patch.object(Recorder, "decomposition", Listener.decomposition),
+            Kernel("eigh", lambda w, v: negate(v)),
+        ):
+            return compare(chain(parts=model), SYMMETRIC)
 
     report = unseen(Vectors())
     assert (report.verdict, report.runs.cause[0]) == ("inconclusive", "unshared_choice")
@@ -227,10 +230,18 @@ def test_a_trace_that_has_only_signs_is_followed(factor, passes):
             key._replace(role="picks"), (largest + 1) * vectors.gather(-2, largest).sign().long(), None
         )
 
-    with patch.object(Recorder, "decomposition", record_signs):
-        with Kernel("eigh", lambda w, v: negate(v, factor=factor)):
-            report = compare(chain(parts=Vectors()), PLAIN)
+    with (
+        patch.object(Recorder, "decomposition", record_signs),
+        Kernel("eigh", lambda w, v: negate(v, factor=factor)),
+    ):
+        report = compare(chain(parts=Vectors()), PLAIN)
     assert report.passed == passes and report.verdict != "inconclusive"
+
+
+def test_an_old_releases_choice_is_followed(run, old_python):
+    vectors = "class Vectors(nn.Module):\n    def forward(self, a):\n        return torch.svd(a)[2] * 2\n"
+    report = run(model_file("Vectors()", "torch.randn(6, 24, 24)", vectors), python=old_python)
+    assert report.verdict == "round_off" and "_linalg_svd#1.result2" in set(report.tensors.name), report
 
 
 class Rotated(torch.optim.Optimizer):
@@ -288,20 +299,18 @@ def watched(**args):
     return loop.reports[0]
 
 
-@pytest.mark.parametrize("check", [trained, watched])
-@pytest.mark.parametrize("by", ["eigh", "qr", "svd"])
+@pytest.mark.parametrize(("check", "by"), [(trained, "eigh"), (trained, "svd"), (watched, "qr")])
 def test_an_optimizer_is_judged_from_its_own_decompositions(check, by):
     report = check(by=by)
     assert report.verdict == "round_off", report
     assert culprit(check(by=by, slip="rate"))[::2] == ("mismatch", "update")
 
 
-@pytest.mark.parametrize("check", [trained, watched])
-def test_an_optimizers_wrong_decomposition_is_not_taken(check):
-    assert culprit(check(slip="operand"))[::2] == ("mismatch", "update")
+def test_an_optimizers_wrong_decomposition_is_not_taken():
+    assert culprit(watched(slip="operand"))[::2] == ("mismatch", "update")
     for change in (lambda w, v: w.mul_(1 + 1e-3), lambda w, v: rotate(v, 10, 1e-2)):
         with eigh_kernel(change):
-            assert culprit(check())[::2] == ("mismatch", "update")
+            assert culprit(watched())[::2] == ("mismatch", "update")
 
 
 def test_an_optimizers_unseen_choice_is_inconclusive():

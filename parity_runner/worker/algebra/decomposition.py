@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Optional, Sequence
 
 import numpy as np
@@ -35,22 +36,38 @@ def distance(theirs: torch.Tensor, ours: torch.Tensor) -> float:
 
 
 class Decomposition:
+    """Call `run` once, and then change the results at will."""
+
     def __init__(
         self,
+        family: str,
+        operand: torch.Tensor,
+        options: dict[str, Any],
+        compute: Callable[[torch.Tensor], Any],
+        rounded: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        """`family` and `options` are named as in ATen. `rounded` imitates the kernel's rounding."""
+        self.family, self.operand, self.options = _ALIASES.get(family, family), operand, options
+        self._compute, self._rounded = compute, rounded or (lambda matrices: matrices)
+        self.returned: Any = None
+        self._miss: Any = None
+
+    @classmethod
+    def of_op(
+        cls,
         proceed: Callable[..., Any],
         op: Any,
         args: Sequence[Any],
         kwargs: Any,
         is_reference: bool = False,
-    ) -> None:
-        """The arguments are an op handler's. Call `run` once, and then change the results at will."""
-        self._proceed, self._op, self._args, self._kwargs = proceed, op, args, kwargs
-        self._is_reference = is_reference
-        self.family = _ALIASES.get(compat.op_family(op), compat.op_family(op))
-        self.operand: torch.Tensor = args[0]
-        self.options = compat.op_arguments(op, args, kwargs)
-        self.returned: Any = None
-        self._miss: Any = None
+    ) -> Decomposition:
+        return cls(
+            compat.op_family(op),
+            args[0],
+            compat.op_arguments(op, args, kwargs),
+            lambda operand: proceed(op, [operand, *args[1:]], kwargs),
+            functools.partial(with_inner_rounding, proceed) if is_reference else None,
+        )
 
     @property
     def has_values(self) -> bool:
@@ -66,7 +83,7 @@ class Decomposition:
         own = self.operand
         if stored is not None and distance(stored, own):
             self.operand = laid_out(stored, None, own.dtype, own.device)
-        self.returned = self._proceed(self._op, [self._rounded(self.operand), *self._args[1:]], self._kwargs)
+        self.returned = self._compute(self._rounded(self.operand))
 
     def pairs_with(self, theirs: Theirs) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         """The results that both sides made: the position, theirs and ours."""
@@ -92,15 +109,15 @@ class Decomposition:
         limit = round_off_of(self.operand, dtype_name(pairs[0][1]))
         nearest, self._miss = definitions.nearest_right(self.family, matrix, self.options, own, others, limit)
         self._set(nearest)
-        for result in self.results if self._is_reference else ():
-            if is_inexact(result) and result.numel():
-                is_vector = result.dim() < self.operand.dim()
-                rounded = self._rounded(result.unsqueeze(-2) if is_vector else result)
-                overwrite(result, dense(rounded).reshape(dense(result).shape))
+        for result in (each for each in self.results if is_inexact(each) and each.numel()):
+            matrices = result.unsqueeze(-2) if result.dim() < self.operand.dim() else result
+            rounded = self._rounded(matrices)
+            if rounded is not matrices:
+                overwrite(matrices, dense(rounded))
         return self._miss is None
 
     def missed_matrix(self, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The matrix that their results stand for, and ours, if `move_to_nearest` found the two too far apart.
+        """The matrix that their results stand for, and ours, if `move_to_nearest` found them too far apart.
 
         Where values repeat, vectors move by any amount with round-off, and only this shows a wrong one.
         """
@@ -109,9 +126,6 @@ class Decomposition:
         miss = self._miss if is_complex(self.operand) else np.abs(self._miss) * np.sign(self._miss.real)
         theirs = stored.double() - _stored_form(miss, self.operand)
         return theirs.to(stored.dtype), self._rounded(self.operand)
-
-    def _rounded(self, matrices: torch.Tensor) -> torch.Tensor:
-        return with_inner_rounding(self._proceed, matrices) if self._is_reference else matrices
 
     def match(self, theirs: Theirs) -> None:
         """Take only their order and phases."""

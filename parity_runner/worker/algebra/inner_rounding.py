@@ -12,6 +12,7 @@ import torch
 
 from ..base.tensors import dense, is_complex
 from ..protocol import thresholds
+from ..protocol.formats import FLOAT32_UNIT
 
 
 def with_inner_rounding(proceed: Callable[..., Any], matrices: torch.Tensor) -> torch.Tensor:
@@ -20,6 +21,8 @@ def with_inner_rounding(proceed: Callable[..., Any], matrices: torch.Tensor) -> 
     steps = proceed(torch.ops.aten.div.Scalar, [torch.full_like(values, 3), 3], {}) - 1
     if not bool(steps.any()):
         return matrices
+    if values.dtype == torch.float64:  # a larger jitter is meant to flip decisions, and would change the rank
+        steps = steps.clamp(-FLOAT32_UNIT, FLOAT32_UNIT)
     dims = (-3, -2, -1) if is_complex(matrices) else (-2, -1)
     sizes = (values.square().sum(dims, keepdim=True) / min(matrices.shape[-2:])).sqrt()
     moved = values + steps * sizes * thresholds.INNER_ROUNDING

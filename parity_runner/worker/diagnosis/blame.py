@@ -127,7 +127,7 @@ class _OpChecker(Listener):
         jittered, jittered_left = self._in_float64(op, given, thresholds.GENTLE_JITTER)
         results = compat.op_results(result)
         if compat.op_family(op) in DECOMPOSITIONS:  # another right choice is no fault
-            decomposition = Decomposition(lambda *call: exact, op, *given)
+            decomposition = Decomposition.of_op(lambda *call: exact, op, *given)
             decomposition.run()
             decomposition.move_to_nearest([on_cpu(each) for each in results])
             jittered = exact

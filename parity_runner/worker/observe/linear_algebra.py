@@ -9,10 +9,11 @@ import torch
 
 from ..algebra.cutoffs import WITH_CUTOFF, default_cutoff, with_cutoff_of
 from ..algebra.decomposition import DECOMPOSITIONS, Decomposition
+from ..algebra.functions import around_functions
 from ..algebra.inner_rounding import with_inner_rounding
 from ..base import compat
 from ..base.tensors import dense, dtype_name, on_cpu, overwrite
-from ..protocol.keys import Key
+from ..protocol.keys import Key, Phase
 from .calls import Call
 from .observer import Observer
 
@@ -31,6 +32,9 @@ class LinearAlgebraWatch:
         """Compilers leave decompositions to torch's kernels, so they can be seen where no other op is."""
         return compat.interposed(DECOMPOSITIONS, self)
 
+    def in_an_old_release(self) -> ContextManager[None]:
+        return around_functions(self._report)
+
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         call, family = self._observer.current, compat.op_family(op)
         if call is None:
@@ -39,7 +43,7 @@ class LinearAlgebraWatch:
             result = proceed(op, args, kwargs)
             self._filled = None if result.dim() else (call, result, args[1])
             return result
-        decomposition = Decomposition(proceed, op, args, kwargs, self._candidate_dtype is not None)
+        decomposition = Decomposition.of_op(proceed, op, args, kwargs, self._candidate_dtype is not None)
         if not decomposition.has_values:
             return proceed(op, args, kwargs)
         if family in WITH_CUTOFF:
@@ -49,10 +53,15 @@ class LinearAlgebraWatch:
             matrix = with_inner_rounding(proceed, args[0]) if self._candidate_dtype else args[0]
             return proceed(op, [matrix, *args[1:]], kwargs)
         self._share_cutoff_of_rank(call, args[0])
-        phase = "backward" if self._observer.in_backward else "forward"
-        key = self._next_key(call, decomposition.family)
-        self._observer.listener.decomposition(key, decomposition, call, phase)
+        self._report(decomposition)
         return decomposition.returned
+
+    def _report(self, op: Decomposition) -> None:
+        call = self._observer.current
+        if call is None:
+            return op.run()
+        phase: Phase = "backward" if self._observer.in_backward else "forward"
+        self._observer.listener.decomposition(self._next_key(call, op.family), op, call, phase)
 
     def _next_key(self, call: Call, family: str) -> Key:
         self._counts[call, family] += 1

@@ -25,7 +25,7 @@ def may_come_of_choice(recorded: torch.Tensor, ours: torch.Tensor, others: Seque
     """Whether the recorded tensor is about as far from ours as the `others`, which other choices gave."""
     error = measure(recorded, ours, "float64")
     moved = [measure(other, ours, "float64", scales=error.scales) for other in others]
-    is_within = error.rms <= thresholds.MARGIN * sum(each.rms for each in moved)
+    is_within = 0 < error.rms <= thresholds.MARGIN * sum(each.rms for each in moved)
     is_gross = error.peak >= thresholds.LEAST_OF_CHOICE * max(each.peak for each in moved)
     return is_within and is_gross and not error.non_finite
 

@@ -172,6 +172,8 @@ class Stepper:
                     handlers += [CpuStandIn(observer)] if self.goes_on else []
                 if not (observer.sees_ops and is_eager):
                     stack.enter_context(LinearAlgebraWatch(observer, None).in_converted_code())
+                elif not compat.CAN_WATCH_OPS:
+                    stack.enter_context(LinearAlgebraWatch(observer, None).in_an_old_release())
             stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
             # A replay of an endless pass would never end either, so it has a limit.
             followed_for = (self.followed and self.followed.header.most_moves) or math.inf

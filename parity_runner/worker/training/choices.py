@@ -31,7 +31,7 @@ class _Counting:
         self._counts: Counter[str] = Counter()
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        found = Decomposition(proceed, op, args, kwargs) if compat.op_family(op) in _OPS else None
+        found = Decomposition.of_op(proceed, op, args, kwargs) if compat.op_family(op) in _OPS else None
         if found is None or not found.has_values:
             return proceed(op, args, kwargs)
         self._counts[found.family] += 1
