@@ -161,10 +161,11 @@ def test_a_matrix_of_low_rank_passes(function):
     assert report.passed, report
 
 
-def test_a_pseudoinverse_may_lose_what_its_condition_costs_and_no_more():
-    matrix = BASIS * torch.logspace(0, -2, 6) @ BASIS.mT.flip(0)
-    assert compare(linalg.pinv, matrix).verdict == "round_off"
-    assert not compare(Spoilt(scaled(1e-3), function=linalg.pinv), matrix).passed
+@pytest.mark.parametrize("function", [linalg.pinv, linalg.inv, linalg.matrix_exp])
+def test_a_kernel_may_lose_what_its_matrixs_condition_costs_and_no_more(function):
+    matrix = randn(3, 24, 24, seed=1)
+    assert compare(function, matrix).verdict == "round_off"
+    assert not compare(Spoilt(scaled(1e-3), function=function), matrix, backward=False).passed
 
 
 def test_a_cutoff_that_the_candidate_sets_too_high_fails():

@@ -66,7 +66,7 @@ class Decomposition:
             args[0],
             compat.op_arguments(op, args, kwargs),
             lambda operand: proceed(op, [operand, *args[1:]], kwargs),
-            functools.partial(with_inner_rounding, proceed) if is_reference else None,
+            functools.partial(with_inner_rounding, proceed, compat.op_family(op)) if is_reference else None,
         )
 
     @property

@@ -141,7 +141,9 @@ def _orthonormal(columns: Array) -> Array:
 
 
 def _from_lower(matrix: Array, mirror: Callable[[Array], Array]) -> Array:
-    return np.tril(matrix) + mirror(np.tril(matrix, -1))
+    """LAPACK reads one triangle, and of a Hermitian matrix's diagonal only the real part."""
+    half = np.tril(matrix, -1) + matrix * np.eye(matrix.shape[-1]) / 2
+    return half + mirror(half)
 
 
 def _eigh(matrix: Array, own: Results, theirs: Results, options: Options) -> tuple[Results, Array]:

@@ -10,14 +10,14 @@ import torch
 from ..algebra.cutoffs import WITH_CUTOFF, default_cutoff, with_cutoff_of
 from ..algebra.decomposition import DECOMPOSITIONS, Decomposition
 from ..algebra.functions import around_functions
-from ..algebra.inner_rounding import with_inner_rounding
+from ..algebra.inner_rounding import WITH_ONE_ANSWER, with_inner_rounding
 from ..base import compat
 from ..base.tensors import dense, dtype_name, on_cpu, overwrite
 from ..protocol.keys import Key, Phase
 from .calls import Call
 from .observer import Observer
 
-FAMILIES = {*DECOMPOSITIONS, *WITH_CUTOFF, "full"}
+FAMILIES = {*DECOMPOSITIONS, *WITH_CUTOFF, *WITH_ONE_ANSWER, "full"}
 
 
 class LinearAlgebraWatch:
@@ -44,13 +44,14 @@ class LinearAlgebraWatch:
             self._filled = None if result.dim() else (call, result, args[1])
             return result
         decomposition = Decomposition.of_op(proceed, op, args, kwargs, self._candidate_dtype is not None)
-        if not decomposition.has_values:
+        if not decomposition.has_values or args[0].dim() < 2:
             return proceed(op, args, kwargs)
         if family in WITH_CUTOFF:
             dtype = self._dtype_of_cutoff(call, args[0])
             if dtype != dtype_name(dense(args[0])):
                 args, kwargs = with_cutoff_of(dtype, op, args, kwargs)
-            matrix = with_inner_rounding(proceed, args[0]) if self._candidate_dtype else args[0]
+        if family not in DECOMPOSITIONS:
+            matrix = with_inner_rounding(proceed, family, args[0]) if self._candidate_dtype else args[0]
             return proceed(op, [matrix, *args[1:]], kwargs)
         self._share_cutoff_of_rank(call, args[0])
         self._report(decomposition)
