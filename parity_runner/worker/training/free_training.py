@@ -12,7 +12,7 @@ from ..arithmetic.rounding import rounded
 from ..base import memory
 from ..base.recording import Recording, Writer
 from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
-from ..passes.end_to_end import SharedDraws, for_free_run
+from ..passes.end_to_end import SharedChoices, for_free_run
 from ..protocol import trace
 from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of
@@ -30,7 +30,7 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
     reply = Trained()
 
     def step() -> None:
-        observer = stepper.observer(SharedDraws(draws), ()) if placed.execution.sees_ops else None
+        observer = stepper.observer(SharedChoices(draws), ()) if placed.execution.sees_ops else None
         handlers = []
         if request.jitter and observer:
             seed = (placed.seed + request.twin) % 2**32
