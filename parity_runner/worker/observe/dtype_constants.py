@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from typing import Any, Iterator, Sequence
 from unittest.mock import patch
 
 import torch
 from torch.nn import functional
 
+from ..base import compat
 from ..base.patching import wrapping
 from .observer import Observer
 
@@ -30,6 +32,7 @@ def with_candidates_thresholds(family: str, args: Sequence[Any], dtype: str) -> 
     return [float(torch.tensor(a, dtype=getattr(torch, dtype))) if type(a) is float else a for a in args]
 
 
+_LOBPCG_IN_FLOAT32 = 1.2e-7**0.5  # its default tolerance
 _finfo = torch.finfo
 _watching: list[tuple[Observer, str | None]] = []
 
@@ -54,12 +57,27 @@ class _ObservedFinfo(type):
 def shared_epsilons(observer: Observer, candidate_dtype: str | None) -> Iterator[None]:
     """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, give the candidate's values."""
     norms = {} if candidate_dtype in (None, "float64") else {"rms_norm": _rms_norm_as_float32}
+    solvers, lobpcg = compat.lobpcg_site()
     _watching.append((observer, candidate_dtype))
     try:
-        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})), wrapping(functional, norms):
+        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})), wrapping(
+            functional, norms
+        ), wrapping(solvers, {lobpcg: _lobpcg_as_candidate}):
             yield
     finally:
         _watching.pop()
+
+
+def _lobpcg_as_candidate(lobpcg: Any, *args: Any, **kwargs: Any) -> Any:
+    """By default it stops at a tolerance that follows its matrix's dtype."""
+    given = inspect.signature(lobpcg).bind(*args, **kwargs).arguments
+    if (
+        given.get("tol") is None
+        and given["A"].is_floating_point()
+        and torch.finfo(given["A"].dtype).bits < 64
+    ):
+        given["tol"] = _LOBPCG_IN_FLOAT32
+    return lobpcg(**given)
 
 
 def _rms_norm_as_float32(

@@ -34,9 +34,11 @@ STEP = "<step>"  # stands for the module in the keys of what the whole step leav
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 INNER_GRADIENT: Role = "inner_gradient"  # a gradient that the model takes within its forward pass
 OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
+PRODUCT = "product"
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
+_FACTOR = "result"
 _OF_ANOTHER_CALL = re.compile(r"(.*)\[(\d+)\]\.(\w+)\.(.*)")  # module[number].role.name
 
 
@@ -110,6 +112,26 @@ class Key(NamedTuple):
     def operand(self, argument: str) -> "Key":
         """The key of this draw's argument with that name."""
         return self._replace(role=OPERAND, name=f"{self.name}.{argument}")
+
+    @property
+    def decomposed(self) -> "Key":
+        """The key of this decomposition's operand."""
+        return self._replace(name=f"{self.name}.0")
+
+    @property
+    def product(self) -> "Key":
+        """The key of the matrix that this decomposition's results stand for. It is never stored."""
+        return self._replace(name=f"{self.name}.{PRODUCT}")
+
+    def factor(self, index: int) -> "Key":
+        """The key of one of this decomposition's results."""
+        return self._replace(name=f"{self.name}.{_FACTOR}{index}")
+
+    @property
+    def factor_index(self) -> Optional[int]:
+        """Which of a decomposition's results this is, if it is one."""
+        _, found, index = self.argument.partition(_FACTOR)
+        return int(index) if found and self.role == "decision" else None
 
     @property
     def argument(self) -> str:
