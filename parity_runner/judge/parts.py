@@ -47,7 +47,7 @@ def _limit(s: Suspect, part: Figures) -> float:
 def _in_every_nudge(s: Suspect, number: int, holds: Callable[[Figures], bool]) -> bool:
     if not all(holds(trial["parts"][number]) for trial in s.seen.results(PARTS_NUDGED)):
         return False
-    s.seen.need(PARTS_NUDGED, t.NUDGES)
+    s.seen.need(PARTS_NUDGED, t.PART_NUDGES)
     return not s.seen.gave_up(PARTS_NUDGED)
 
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from nets import Lambda, Spoilt, assert_reproduces, chain, culprit, model_file, randn
-from torch import nn
 from torch.nn import functional
 
 from parity_runner import compare
@@ -26,7 +25,7 @@ def batch_norm():
 
 
 def linear():
-    weight = randn(128, 128, seed=1).bfloat16()
+    weight = randn(128, 128, seed=1)
     return lambda x: x @ weight.to(x), randn(65, 128)
 
 
@@ -61,7 +60,7 @@ def quiet_token():
 FAULTS = {
     "a quiet channel": (batch_norm, "float32", "backward", (EVERY, -1), 1e-4, "[:, 32, :, :]"),
     "the last row": (linear, "float32", "backward", -1, 1e-5, "[64, :]"),
-    "a tile": (linear, "float32", "forward", (slice(32, 48), slice(64, 128)), 1e-5, "part `["),
+    "a tile": (linear, "float32", "forward", (slice(32, 36), slice(64, 96)), 1e-5, "part `["),
     "a channel beside huge ones": (rms_norm, "bfloat16", "forward", (EVERY, -1), 0.2, "[:, 191]"),
     "one query": (attention, "bfloat16", "backward", (EVERY, EVERY, 40), 0.2, "40, :]"),
     "a tiny column": (tiny_column, "float32", "forward", (EVERY, 7), 1.0, "[:, 7]"),
@@ -105,7 +104,9 @@ def test_a_quiet_channel_with_another_channels_values_is_a_mismatch():
 
 def test_one_row_with_few_digits_is_lost_precision():
     def narrowed(values):
-        return torch.cat([values[:-1], values[-1:].half().float()])
+        return torch.cat(
+            [values[:-1], torch.from_numpy(values[-1:].numpy().astype("float16").astype("float32"))]
+        )
 
     report = compare(chain(layer=Spoilt(narrowed)), randn(512, 32))
     assert culprit(report) == ("precision_loss", "layer", "forward")
@@ -135,7 +136,7 @@ def test_a_wrong_part_that_cannot_be_tried_is_no_pass():
     function, x = tiny_column()
 
     def refusing(values):
-        if not torch.equal(values.float(), x):
+        if (values - x).abs().max() > 1e-3:
             raise ValueError("It takes no other data.")
         return function(values)
 
@@ -145,10 +146,12 @@ def test_a_wrong_part_that_cannot_be_tried_is_no_pass():
 
 def test_the_script_shows_a_fault_in_a_quiet_part(run):
     layer = """
-        class Scale(nn.Module):
-            def forward(self, x):
-                return x * x.new_tensor([1e4] * 7 + [1e-3 if x.dtype == torch.float64 else 2e-3])
-    """
+import os
+class Scale(nn.Module):
+    def forward(self, x):
+        is_right = x.dtype == torch.float64 or os.environ.get("FIXED")
+        return x * x.new_tensor([1e4] * 7 + [1e-3 if is_right else 2e-3])
+"""
     report = run(model_file("nn.Sequential(Scale())", "torch.randn(64, 8)", layer), backward=False)
     assert culprit(report) == ("mismatch", "0", "forward")
     assert "column 7" in report.culprits.pattern[0]

@@ -64,7 +64,11 @@ def test_a_resize_that_samples_a_little_off_is_a_mismatch():
         ratio = 206 / 48 * (1 if x.dtype == torch.float64 else 1 + 1e-5)
         return functional.interpolate(x, scale_factor=ratio + 1e-9, mode="bilinear")
 
-    assert culprit(compare(chain(layer=Lambda(resize)), randn(1, 2, 48, 48))) == ("mismatch", "layer", "forward")
+    assert culprit(compare(chain(layer=Lambda(resize)), randn(1, 2, 48, 48))) == (
+        "mismatch",
+        "layer",
+        "forward",
+    )
 
 
 def test_points_on_the_edges_of_cells_may_take_either_side():
@@ -104,3 +108,17 @@ def test_cancellation_inside_a_kernel_is_not_called_narrowing():
 
     report = compare(Lambda(near_zero), randn(64, 16) / 4096, backward=False)
     assert (report.verdict, report.runs.cause[0]) == ("precision_loss", "unstable")
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-4])
+def test_a_weight_norm_over_a_long_sum_is_tried_on_other_weights(size):
+    layer = nn.Conv1d(192, 192, 16, bias=False)
+    layer.weight.data *= randn(192, 192, 16).exp()  # trained weights have long tails, so the sum stagnates
+    norm = nn.utils.parametrizations.weight_norm(layer, dim=2).parametrizations.weight[0]
+    norm.register_forward_hook(
+        lambda module, given, out: out if out.dtype == torch.float64 else out * (1 + size)
+    )
+    report = compare(layer, randn(1, 192, 16))
+    assert (report.verdict, report.culprit_module) == (
+        ("mismatch", "parametrizations.weight.0") if size else ("round_off", None)
+    )

@@ -12,7 +12,7 @@ import math
 import torch
 
 from ..protocol import thresholds
-from .kernel import Kernel, Variances, of_sum
+from .kernel import Kernel, Variances, of_sum, swallowed
 
 
 def variances_of_attention(kernel: Kernel) -> Variances:
@@ -53,7 +53,7 @@ class _Head:
         # Relative variances: of each weight apart, and of all in a row together.
         self._apart = of_scores.add_(exponents).add_(thresholds.FAST_EXPONENTIAL**2).mul_(self._inner)
         log_sum.clamp_(-thresholds.ADDITIVE_MASK, thresholds.ADDITIVE_MASK)
-        self._together = (log_sum**2 + self._count / 3 + _swallowed(self._weights, kernel)) * self._inner
+        self._together = (log_sum**2 + self._count / 3 + swallowed(self._weights, 1, kernel)) * self._inner
         self._out = self._weights @ self._value
 
     def output(self) -> torch.Tensor:
@@ -89,9 +89,3 @@ class _Head:
         in_value = (squares * (self._apart + self._together + 1)).T @ gradient**2
         in_value += of_sum(by_value, squares.T @ gradient**2, rows) * inner
         return [in_query * self._scale**2, in_key * self._scale**2, in_value]
-
-
-def _swallowed(weights: torch.Tensor, kernel: Kernel) -> torch.Tensor:
-    """The square of the total weight that is lost, all one way, for being too small to change the sum."""
-    unit = kernel.precision.accumulator_unit
-    return ((weights * (weights < unit)).sum(1, keepdim=True) / unit) ** 2

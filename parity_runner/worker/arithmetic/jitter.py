@@ -10,7 +10,7 @@ import torch
 
 from ..base import compat
 from ..base.patching import wrapping
-from ..base.tensors import dense, is_real, overwrite, random_like
+from ..base.tensors import dense, is_inexact, is_real, is_strided, overwrite, random_like
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Precision
 from ..protocol.keys import CallId
@@ -34,7 +34,7 @@ _WIDE_INSIDE = {
     *("mean", "avg_pool2d", "_adaptive_avg_pool2d", "_to_copy", "_softmax", "_log_softmax", "gelu_backward"),
 }
 # These multiply their first operand by a factor such as 1 + erf(x), which is accurate only next to 1.
-_CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_backward"}
+CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_backward"}
 
 
 def scattered(values: torch.Tensor, size: float, generator: np.random.RandomState) -> torch.Tensor:
@@ -118,6 +118,11 @@ class Jitter(Arithmetic):
     def covers(self, op: Any) -> bool:
         return super().covers(op) and compat.op_family(op) not in _EXACT
 
+    def can_change(self, result: Any) -> bool:
+        """Complex results too, but not those that are only marked as conjugated."""
+        is_plain = isinstance(result, torch.Tensor) and is_strided(result) and not result.is_conj()
+        return is_plain and is_inexact(result)
+
     def is_wide_inside(self, op: Any) -> bool:
         return compat.op_family(op) in _WIDE_INSIDE or compat.op_has_tag(op, "pointwise")
 
@@ -137,7 +142,7 @@ class Jitter(Arithmetic):
     def change_result(self, op: Any, args: Sequence[Any], result: torch.Tensor) -> None:
         if compat.has_no_memory(result):
             return
-        if compat.op_family(op) in _CANCELS_IN_TAIL:
+        if compat.op_family(op) in CANCELS_IN_TAIL:
             jittered = self.jittered(result)
             overwrite(result, jittered.add_(self.jittered(args[0], self._operand_share) - args[0]))
         elif result.is_contiguous() and result.dtype == torch.float64:

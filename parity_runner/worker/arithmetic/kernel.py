@@ -42,3 +42,9 @@ def of_sum(total: torch.Tensor, squares: Any, count: Any) -> torch.Tensor:
     That is the worst of the usual orders. A sum in blocks or in pairs stays below it.
     """
     return total * total * (count / 3) + squares * (count / 6 + 1)
+
+
+def swallowed(weights: torch.Tensor, dim: int, kernel: Kernel) -> torch.Tensor:
+    """For weights that add up to 1: the squared total of those that are lost for being too small to add."""
+    unit = kernel.precision.accumulator_unit
+    return ((weights * (weights < unit)).sum(dim, keepdim=True) / unit) ** 2

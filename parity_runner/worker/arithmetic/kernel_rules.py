@@ -13,7 +13,8 @@ from ..base import compat
 from ..base.tensors import is_real, random_like
 from ..protocol import thresholds
 from .attention import variances_of_attention
-from .kernel import Kernel, Variances, of_sum
+from .jitter import CANCELS_IN_TAIL
+from .kernel import Kernel, Variances, of_sum, swallowed
 
 # Variances are resampled linearly, since a cubic's negative weights would cancel them.
 _LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
@@ -35,7 +36,7 @@ def _means(kernel: Kernel) -> Variances:
 
 
 def _statistics(kernel: Kernel) -> Variances:
-    """A norm or a softmax first sums its operands, in ways that differ from kernel to kernel.
+    """A norm, or a softmax's backward pass, first sums its operands, in ways that differ between kernels.
 
     A sum's rounding does about as much as an error in each of its terms, and in its total.
     """
@@ -55,6 +56,26 @@ def _statistics(kernel: Kernel) -> Variances:
         None if each is None else of_sum(result, 3 * each / step**2, count) * kernel.inner
         for result, each in zip(kernel.results, slopes)
     ]
+
+
+def _softmax(kernel: Kernel) -> Variances:
+    """A whole row shares the error of its sum, whose log torch's CPU kernel rounds to the result's dtype."""
+    result, dim, is_log = kernel.results[0], kernel.arguments["dim"], "log" in kernel.family
+    weights = result.exp() if is_log else result
+    count = result.size(dim) if result.dim() else 1
+    of_row = (count / 3 + thresholds.APPROXIMATED**2 + swallowed(weights, dim, kernel)) * kernel.inner
+    if not is_log:
+        return [of_row * result**2]
+    return [(of_row + 1 + result.amax(dim, keepdim=True) ** 2).expand_as(result)]
+
+
+def _approximated(kernel: Kernel) -> Variances:
+    """Such a function is a polynomial, or a table, that is a few roundings off in the same way each time.
+
+    One that ends in a factor such as 1 + erf(x) is that accurate only next to 1.
+    """
+    given = next(iter(kernel.arguments.values())) if kernel.family in CANCELS_IN_TAIL else kernel.results[0]
+    return [(given * thresholds.APPROXIMATED) ** 2 * kernel.inner]
 
 
 def _gentle_step(values: torch.Tensor) -> float:
@@ -131,7 +152,15 @@ _RULES: Sequence[tuple[str, Callable[[Kernel], Variances]]] = (
         _sums,
     ),
     (r"mean", _means),
-    (r".*(layer|batch|group|rms|vector)_norm.*|_(log_|safe_)?softmax.*|(var|std)(_mean)?", _statistics),
+    (r"_(log_|safe_)?softmax", _softmax),
+    (
+        r".*(layer|batch|group|rms|vector|weight)_norm.*|norm|.*softmax_backward_data|(var|std)(_mean)?",
+        _statistics,
+    ),
+    (
+        "|".join([*CANCELS_IN_TAIL, r"exp2?|log|tanh|sigmoid|erf|sin|cos|pow|rsqrt|silu|softplus"]),
+        _approximated,
+    ),
     (r"_?upsample_(bi|tri)?(linear|cubic|lanczos).*", _resampling),
     (r"grid_sampler_\dd(_backward)?", _placing("grid", lambda kernel: 1.0)),
     (r"histc", _placing("self", _lowest_bin)),

@@ -32,6 +32,9 @@ class Arithmetic:
         is_inside = self.observer is None or (current is not None and self.call in (None, current.id))
         return is_inside and not compat.op_moves_no_data(op)
 
+    def can_change(self, result: Any) -> bool:
+        return is_real(result)
+
     def operands(self, op: Any, args: Sequence[Any]) -> Sequence[Any]:
         return args
 
@@ -39,13 +42,13 @@ class Arithmetic:
         return kwargs
 
     def change_result(self, op: Any, args: Sequence[Any], result: torch.Tensor) -> None:
-        """Change a result in place. It is called for each that holds floating-point numbers."""
+        """Change a result in place. It is called for each that it `can_change`."""
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if not self.covers(op):
             return proceed(op, args, kwargs)
         args = self.operands(op, args)
         results = proceed(op, args, self.options(kwargs))
-        for result in filter(is_real, compat.op_results(results) if self.changes_results else ()):
+        for result in filter(self.can_change, compat.op_results(results) if self.changes_results else ()):
             self.change_result(op, args, result)
         return results

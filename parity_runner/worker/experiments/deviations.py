@@ -7,7 +7,7 @@ root mean square of its moves. Draws go on only while some error is beyond what 
 from __future__ import annotations
 
 import math
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Tuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from ..protocol.formats import FORMATS
 from ..protocol.keys import Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment, Target
+from .noise import alone_or_in_the_model
 from .registry import experiment
 
 
@@ -88,9 +89,20 @@ def drawing(scope: SingleCall, request: RunExperiment, spares_ties: bool) -> Ite
             yield found
 
 
-def _until_settled(
-    draws: Iterator[dict[Key, Deviations]], weigh: Callable[[Deviations], tuple[Figures, bool]]
-) -> dict[Key, Figures]:
+Weigh = Callable[[Deviations], Tuple[Figures, bool]]  # the figures so far, and whether they are final
+
+
+def _weighed(
+    scope: SingleCall, request: RunExperiment, weigh: Weigh, spares_ties: bool
+) -> list[Figures | None]:
+    def sample(outer: SingleCall) -> list[Figures | None]:
+        figures = _until_settled(drawing(outer, request, spares_ties), weigh)
+        return [figures.get(key) for key in request.keys]
+
+    return alone_or_in_the_model(scope, sample, [None] * len(request.targets))
+
+
+def _until_settled(draws: Iterator[dict[Key, Deviations]], weigh: Weigh) -> dict[Key, Figures]:
     figures: dict[Key, Figures] = {}
     settled: set[Key] = set()
     for found in draws:
@@ -105,8 +117,7 @@ def _until_settled(
 @experiment("parts")
 def weigh_parts(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
     """The parts whose error is beyond both the screen and their own deviation, the furthest first."""
-    found = _until_settled(drawing(scope, request, spares_ties=False), _of_parts)
-    return [found.get(key) for key in request.keys]
+    return _weighed(scope, request, _of_parts, spares_ties=False)
 
 
 def _of_parts(found: Deviations) -> tuple[Figures, bool]:
@@ -135,8 +146,7 @@ def _of_parts(found: Deviations) -> tuple[Figures, bool]:
 @experiment("elements")
 def weigh_elements(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
     """The errors in units of each element's own deviation."""
-    found = _until_settled(drawing(scope, request, spares_ties=True), _of_elements)
-    return [found.get(key) for key in request.keys]
+    return _weighed(scope, request, _of_elements, spares_ties=True)
 
 
 def _of_elements(found: Deviations) -> tuple[Figures, bool]:

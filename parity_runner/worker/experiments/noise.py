@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Callable
 
 import torch
 
@@ -37,13 +38,18 @@ def noise(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
     if not request.amplitude:
         with attempt():
             found = [_noise_of_sum(scope, target, request) for target in request.targets]
-    # A call that keeps state in objects of its own may repeat only as part of the whole model.
-    whole = request.call if request.call.module == LOSS else CallId(ROOT, 0)
+    return alone_or_in_the_model(scope, lambda outer: _sample_noise(outer, request), found)
+
+
+def alone_or_in_the_model(
+    scope: SingleCall, sample: Callable[[SingleCall], list[Figures | None]], found: list[Figures | None]
+) -> list[Figures | None]:
+    """Fill the gaps in `found`. A call with state in its own objects may repeat only in the whole model."""
+    whole = scope.call_id if scope.call_id.module == LOSS else CallId(ROOT, 0)
     for outer in dict.fromkeys([scope.call_id, whole]):
         if None in found:
             with attempt():
-                samples = _sample_noise(replace(scope, call_id=outer), request)
-                found = [earlier or sample for earlier, sample in zip(found, samples)]
+                found = [earlier or new for earlier, new in zip(found, sample(replace(scope, call_id=outer)))]
     return found
 
 

@@ -23,9 +23,13 @@ from .trial_data import VARIANTS, varied
 def record_trial(scope: SingleCall, trial: Trial) -> None:
     """The candidate's half of a trial: vary the call's data, run it, and record it."""
     generator = np.random.RandomState(trial.seed)
-    parameters = scope.parameters if VARIANTS[trial.variant].varies_parameters else {}
+    handed = scope.handed_parameters
+    parameters = {**(scope.parameters if VARIANTS[trial.variant].varies_parameters else {}), **handed}
     parameters = {name: p for name, p in parameters.items() if trial.shared is None or name in trial.shared}
-    values = {name: varied("parameter", on_cpu(p), trial, generator) for name, p in parameters.items()}
+    values = {
+        name: varied("input" if name in handed else "parameter", on_cpu(parameter), trial, generator)
+        for name, parameter in parameters.items()
+    }
     with Writer(trial.folder) as writer, holding(parameters, values):
         for name, parameter in parameters.items():
             writer.add(state_key(name), parameter)
@@ -90,7 +94,7 @@ _MORE_FIGURES = {
 def replay_trial(scope: SingleCall, request: ReplayTrial, recorded: RecordedErrors) -> list[Figures | None]:
     """The reference's half of a trial: replay the candidate's recording of it, and measure each key."""
     trial, keys, places = request.trial, request.keys, dict(zip(request.keys, request.places))
-    recording, parameters = Recording(trial.folder), scope.parameters
+    recording, parameters = Recording(trial.folder), {**scope.parameters, **scope.handed_parameters}
     values = {name: recording[state_key(name)] for name in parameters if state_key(name) in recording.entries}
     more_figures = _MORE_FIGURES.get(trial.variant)
     before = recorded.of(scope, keys, trial.backward) if more_figures else {}

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any, Sequence
 
+import numpy as np
 import torch
 
+from ..arithmetic.jitter import scattered
 from ..base.recording import Recording
 from ..base.statistics import measure
 from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
 from ..observe.calls import Call
+from ..protocol import thresholds
+from ..protocol.formats import FORMATS
 from ..protocol.keys import ROOT, Key
 from ..protocol.measurements import InheritedError
 from ..step.placed_model import PlacedModel
@@ -85,14 +89,27 @@ class _TakingOne(_AsBuilt):
         self.value(key, tensor, owner, owner, seen_as)
 
 
+class _MovingTheBatch(_AsBuilt):
+    """Moves each of the model's inputs about as far as one rounding to the candidate's dtype does."""
+
+    def __init__(self, recording: Recording, placed: PlacedModel, seed: int) -> None:
+        super().__init__(recording, placed)
+        self._generator = np.random.RandomState(seed)
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        dtype = self._recording.entries.get(key, {}).get("dtype")
+        if key.role == "input" and key.module == ROOT and dtype in FORMATS and is_real(tensor):
+            overwrite(tensor, scattered(on_cpu(tensor), FORMATS[dtype].unit, self._generator))
+
+
 def effects_on_outputs(stepper: Stepper, recording: Recording, keys: Sequence[Key]) -> list[float]:
     """For each key, the largest relative change in an output if only that tensor is the candidate's.
 
-    A single number may be a loss whose terms cancel, as a policy's do. It matters only if the gradients do.
+    A single number may be a loss whose terms cancel, as a policy's do. It matters only if the weights'
+    gradients move too. With no weights, it matters if it moves further than the batch's last digits move it.
     """
 
-    def results_with(key: Key | None) -> dict[Key, torch.Tensor]:
-        listener = _TakingOne(recording, stepper.placed, key)
+    def results_with(listener: _AsBuilt) -> dict[Key, torch.Tensor]:
         results = stepper.run_step(stepper.observer(listener, ()), with_state=False).tensors
         outputs = {k: dense(t).clone() for k, t in results.items() if k.role == "output" and is_real(t)}
         gradients = [t for k, t in results.items() if k.role == "param_grad"]
@@ -103,15 +120,23 @@ def effects_on_outputs(stepper: Stepper, recording: Recording, keys: Sequence[Ke
     def distance(moved: torch.Tensor | None, own: torch.Tensor) -> float:
         return math.inf if moved is None or moved.shape != own.shape else measure(moved, own, "float64").rms
 
+    def by_the_batch(name: Key) -> float:
+        seeds = range(thresholds.FEWEST_NOISE_DRAWS)
+        runs = (results_with(_MovingTheBatch(recording, stepper.placed, seed)) for seed in seeds)
+        return max(distance(run.get(name), free[name]) for run in runs)
+
     def effect(run: dict[Key, torch.Tensor]) -> float:
         moved = {name: distance(run.get(name), own) for name, own in free.items()}
-        at_most = moved.pop(_GRADIENTS, math.inf)
-        return max(
-            (each if free[n].numel() > 1 else min(each, at_most) for n, each in moved.items()), default=0.0
-        )
+        of_gradients = moved.pop(_GRADIENTS, None)
+        for name in [name for name in moved if free[name].numel() == 1]:
+            if of_gradients is not None:
+                moved[name] = min(moved[name], of_gradients)
+            elif moved[name] <= thresholds.MARGIN * by_the_batch(name):
+                moved[name] = 0.0
+        return max(moved.values(), default=0.0)
 
-    free = results_with(None)
-    return [effect(results_with(key)) for key in keys]
+    free = results_with(_TakingOne(recording, stepper.placed, None))
+    return [effect(results_with(_TakingOne(recording, stepper.placed, key))) for key in keys]
 
 
 def _sample_of(gradient: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,13 @@ class SingleCall:
         """The module's parameters that can be given other values."""
         return {n: p for n, p in self.stepper.placed.parameters_in(self.call.module).items() if is_strided(p)}
 
+    @property
+    def handed_parameters(self) -> dict[str, Any]:
+        """The model's parameters among the call's arguments, as a parametrization gets its weight."""
+        placed, handed = self.stepper.placed, {id(each) for _, each in nest.tensors_in(self.call.arguments)}
+        in_model = placed.parameters_in(placed.model) if handed else {}
+        return {name: each for name, each in in_model.items() if id(each) in handed and is_strided(each)}
+
     def run(
         self,
         listener: Listener,
@@ -76,7 +83,10 @@ class SingleCall:
         inputs = dict(nest.tensors_in(arguments))
         given = {id(tensor): compat.version(tensor) for tensor in inputs.values()}
         placed.reset(call.module)
-        with stepper.conditions(call.module, observer, handlers), torch.set_grad_enabled(call.grad_enabled):
+        handed = self.handed_parameters
+        with stepper.conditions(call.module, observer, handlers, handed), torch.set_grad_enabled(
+            call.grad_enabled
+        ):
             as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
             with compat.autocast(placed.device, call.autocast_under(placed.setup.autocast)), as_it_ran:
                 output = call.module(*args, **kwargs)
@@ -92,6 +102,8 @@ class SingleCall:
             changed = placed.changed_parameters()
             observer.listener.results(stepper.results_of(observer, output, arguments, list(inputs), changed))
         placed.drop_gradients(call.module)
+        for parameter in handed.values():
+            parameter.grad = None
         return seeds
 
 

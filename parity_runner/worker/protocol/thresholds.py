@@ -40,6 +40,7 @@ MOST_CONCENTRATED = 8.0  # lost terms touch most elements, so their worst exceed
 
 PART_SCREEN = 2.0  # times the screen for the whole: among thousands of parts, some are small by chance
 PART_DEVIATIONS = 6.0  # one rounding may reach a whole row, so a part's error can be a single normal draw
+PART_NUDGES = 5  # such a draw looks unchanged one time in six, and several parts of a tensor are tried
 
 # Flipped decisions
 
@@ -164,6 +165,7 @@ MOST_PARTS = 8  # that are tried in one tensor
 KERNEL_DRAWS = 4  # runs of one op, to find how its operands move its results
 PLACE_ROUNDINGS = 3  # a place is a rounded ratio times an index, plus an offset
 PLACE_REACH = 2.0  # units by which those roundings can move a point
+APPROXIMATED = 4.0  # roundings, for a function such as exp or erf: libraries promise one or two last digits
 FAST_EXPONENTIAL = 20.0  # roundings: fused attention approximates exp, and torch's CPU form by that many
 
 # Random numbers

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -126,9 +126,16 @@ class Stepper:
 
     @contextlib.contextmanager
     def conditions(
-        self, module: torch.nn.Module, observer: Observer | None, handlers: Sequence[compat.OpHandler] = ()
+        self,
+        module: torch.nn.Module,
+        observer: Observer | None,
+        handlers: Sequence[compat.OpHandler] = (),
+        handed: Mapping[str, torch.Tensor] | None = None,
     ) -> Iterator[None]:
-        """All the patches and op handlers that a pass over `module` runs under."""
+        """All the patches and op handlers that a pass over `module` runs under.
+
+        `handed` are parameters that it gets as arguments.
+        """
         placed, handlers = self.placed, list(handlers)
         is_eager = placed.execution.sees_ops if self.watches_ops is None else self.watches_ops
         with contextlib.ExitStack() as stack:
@@ -164,7 +171,7 @@ class Stepper:
             elif placed.draws == "unfused":
                 stack.enter_context(without_fused_dropout(placed.note_fused_dropout))
             if observer is not None:
-                stack.enter_context(observer.attached(placed.parameters_in(module)))
+                stack.enter_context(observer.attached({**placed.parameters_in(module), **(handed or {})}))
                 if observer.sees_ops:
                     stack.enter_context(shared_epsilons(observer, self.candidate_dtype))
                     stack.enter_context(shared_paths(observer))
