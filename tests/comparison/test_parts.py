@@ -104,9 +104,8 @@ def test_a_quiet_channel_with_another_channels_values_is_a_mismatch():
 
 def test_one_row_with_few_digits_is_lost_precision():
     def narrowed(values):
-        return torch.cat(
-            [values[:-1], torch.from_numpy(values[-1:].numpy().astype("float16").astype("float32"))]
-        )
+        mantissas, exponents = values[-1:].frexp()
+        return torch.cat([values[:-1], torch.ldexp((mantissas * 2**13).round() / 2**13, exponents)])
 
     report = compare(chain(layer=Spoilt(narrowed)), randn(512, 32))
     assert culprit(report) == ("precision_loss", "layer", "forward")

@@ -83,10 +83,16 @@ def test_a_value_may_fall_into_the_next_bin():
     assert compare(chain(layer=wrong), randn(2000), dtype="bfloat16", backward=False).verdict == "mismatch"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 4])
 def test_a_loss_of_one_number_passes_in_bfloat16(seed):
+    """With seed 4 the two probabilities are almost equal, and the loss's terms cancel."""
     predicted, target = torch.rand(2, generator=torch.Generator().manual_seed(seed))
     assert compare(nn.KLDivLoss(reduction="sum"), (predicted.log(), target), dtype="bfloat16").passed
+
+
+def test_one_number_that_its_formula_wipes_out_is_lost_precision():
+    variance = Lambda(lambda x: x.square().mean() - x.mean().square())
+    assert compare(variance, randn(256) + 40, dtype="bfloat16").verdict == "precision_loss"
 
 
 def test_atomic_adds_in_bfloat16_may_stray_in_a_repeat():

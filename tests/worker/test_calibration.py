@@ -93,7 +93,6 @@ DTYPES = ["float32", "bfloat16", "float16"]
 @pytest.mark.parametrize("name", EXACT)
 def test_the_spread_is_one_where_the_model_is_exact(name, dtype):
     ratios = in_deviations(*EXACT[name], dtype)
-    print("CAL", name, dtype, [(round(rms(r), 2), round(float(r.abs().max()), 1)) for r in ratios])
     assert 0.5 < rms(ratios[0]) < 1.25
 
 
@@ -103,7 +102,6 @@ def test_the_spread_is_one_where_the_model_is_exact(name, dtype):
 )
 def test_the_spread_is_at_most_one_and_the_worst_element_is_within_its_limit(name, dtype):
     ratios = in_deviations(*BOUNDED[name], dtype)
-    print("CAL", name, dtype, [(round(rms(r), 2), round(float(r.abs().max()), 1)) for r in ratios])
     for each in ratios:
         assert 0.05 < rms(each) < 1.5
         assert each.abs().max() < thresholds.ELEMENT_DEVIATIONS

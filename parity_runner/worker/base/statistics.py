@@ -15,7 +15,7 @@ from .parts import Parts, relative_errors
 from .tensors import dense, dtype_name
 
 _UNSQUARABLE = 1e150
-_LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
+LARGEST_ORDINARY = 1e140  # any number of these can be squared and added up
 
 
 def measure(
@@ -34,7 +34,7 @@ def measure(
     wanted = dense(expected).reshape(-1).double()
     got = dense(actual).reshape(-1).to(wanted.device)
     energy, parts = _energy(wanted), Parts(shape if with_parts else ())
-    may_be_extreme = not energy < min(form.largest / 4, _LARGEST_ORDINARY) ** 2
+    may_be_extreme = not energy < min(form.largest / 4, LARGEST_ORDINARY) ** 2
     found = None
     if not (may_be_extreme and _has_extremes(wanted, form)):
         found = _measure_finite(got, wanted, energy, form, closeness, scales, parts)
@@ -126,7 +126,7 @@ def largest_in_bulk(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _has_extremes(wanted: torch.Tensor, form: Format) -> bool:
-    return not float(wanted.abs().max()) < min(form.largest, _LARGEST_ORDINARY)
+    return not float(wanted.abs().max()) < min(form.largest, LARGEST_ORDINARY)
 
 
 def sampling_step(count: int, wanted: int) -> int:
@@ -215,7 +215,7 @@ def _measure_with_extremes(
     parts: Parts,
 ) -> Measurement:
     """Count how NaNs, infinities and values at the end of the range disagree, and measure the rest."""
-    limit = min(form.largest, _LARGEST_ORDINARY)
+    limit = min(form.largest, LARGEST_ORDINARY)
     both_nan = (got != got) & (wanted != wanted)
     both_huge = ((got >= limit / 4) & (wanted > limit)) | ((got <= -limit / 4) & (wanted < -limit))
     # A mask filled with each dtype's own lowest value is the same mask.

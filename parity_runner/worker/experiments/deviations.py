@@ -14,7 +14,7 @@ import torch
 
 from ..arithmetic.kernel_jitter import KernelJitter, Spreads
 from ..base.parts import Parts, part_of, relative_errors
-from ..base.statistics import factor_in
+from ..base.statistics import LARGEST_ORDINARY, factor_in
 from ..base.tensors import dense, is_inexact
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
@@ -34,7 +34,8 @@ class Deviations:
     def __init__(self, target: Target, recorded: torch.Tensor, truth: torch.Tensor, unit: float) -> None:
         self.target, self.floor = target, FORMATS[target.dtype].floor
         error = recorded.to(truth.device).double() - truth
-        self._is_ignored = ~((error.abs() < math.inf) & (truth.abs() < t.HUGE))
+        largest = min(FORMATS[target.dtype].largest, LARGEST_ORDINARY)
+        self._is_ignored = ~((error.abs() <= largest) & (truth.abs() <= largest))  # NaNs too
         self.truth, self.error = (each.masked_fill(self._is_ignored, 0) for each in (truth, error))
         self._own_rounding = (self.truth.abs() + self.floor) * (unit * t.ONE_ROUNDING)
         self._squares, self.draws = torch.zeros_like(truth), 0
@@ -43,7 +44,7 @@ class Deviations:
     def is_as_recorded(self) -> bool:
         """Whether the call, made alone, has the error that it had in the step."""
         rms = float(self.error.norm()) / math.sqrt(self.error.numel()) / self.target.scales[0]
-        return rms <= t.REDONE_TIMES * self.target.rms + t.NO_ERROR or bool(self._is_ignored.any())
+        return rms <= t.REDONE_TIMES * self.target.rms + t.NO_ERROR
 
     def add(self, noise: torch.Tensor) -> None:
         self._squares.add_(noise.masked_fill_(self._is_ignored | (noise != noise), 0).square_())
