@@ -105,11 +105,11 @@ def test_a_quiet_channel_with_another_channels_values_is_a_mismatch():
 def test_one_row_with_few_digits_is_lost_precision():
     def narrowed(values):
         mantissas, exponents = values[-1:].frexp()
-        return torch.cat([values[:-1], torch.ldexp((mantissas * 2**13).round() / 2**13, exponents)])
+        return torch.cat([values[:-1], torch.ldexp((mantissas * 2**12).round() / 2**12, exponents)])
 
-    report = compare(chain(layer=Spoilt(narrowed)), randn(512, 32))
+    report = compare(chain(layer=Spoilt(narrowed)), randn(1024, 32), backward=False)
     assert culprit(report) == ("precision_loss", "layer", "forward")
-    assert "[511, :]" in report.runs.summary[0]
+    assert "[1023, :]" in report.runs.summary[0]
 
 
 def test_a_right_kernel_may_spread_its_errors_from_loud_parts_to_quiet_ones():

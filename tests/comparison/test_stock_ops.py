@@ -83,11 +83,11 @@ def test_a_value_may_fall_into_the_next_bin():
     assert compare(chain(layer=wrong), randn(2000), dtype="bfloat16", backward=False).verdict == "mismatch"
 
 
-@pytest.mark.parametrize("seed", [0, 4])
-def test_a_loss_of_one_number_passes_in_bfloat16(seed):
-    """With seed 4 the two probabilities are almost equal, and the loss's terms cancel."""
-    predicted, target = torch.rand(2, generator=torch.Generator().manual_seed(seed))
-    assert compare(nn.KLDivLoss(reduction="sum"), (predicted.log(), target), dtype="bfloat16").passed
+def test_a_loss_whose_terms_cancel_is_round_off_in_bfloat16():
+    inputs = torch.tensor(0.5596).log(), torch.tensor(0.5591)
+    loss = nn.KLDivLoss(reduction="sum")
+    report = compare(lambda x, target: (loss(x, target), x.exp()), inputs, dtype="bfloat16")
+    assert (report.verdict, report.runs.tensors_inconclusive[0]) == ("round_off", 1)
 
 
 def test_one_number_that_its_formula_wipes_out_is_lost_precision():

@@ -7,7 +7,7 @@ root mean square of its moves. Draws go on only while some error is beyond what 
 from __future__ import annotations
 
 import math
-from typing import Callable, Iterator, Tuple
+from typing import Callable, Dict, Iterator, Optional, Tuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from ..protocol.formats import FORMATS
 from ..protocol.keys import Key
 from ..protocol.measurements import Figures
 from ..protocol.messages import RunExperiment, Target
-from .noise import alone_or_in_the_model
+from .noise import alone_or_in_the_model, sum_of_shares
 from .registry import experiment
 
 
@@ -42,9 +42,9 @@ class Deviations:
 
     @property
     def is_as_recorded(self) -> bool:
-        """Whether the call, made alone, has the error that it had in the step."""
+        """Whether this is the error that the tensor had in the step."""
         rms = float(self.error.norm()) / math.sqrt(self.error.numel()) / self.target.scales[0]
-        return rms <= t.REDONE_TIMES * self.target.rms + t.NO_ERROR
+        return self.target.rms / t.REDONE_TIMES <= rms <= t.REDONE_TIMES * self.target.rms + t.NO_ERROR
 
     def add(self, noise: torch.Tensor) -> None:
         self._squares.add_(noise.masked_fill_(self._is_ignored | (noise != noise), 0).square_())
@@ -55,52 +55,64 @@ class Deviations:
         return torch.max((self._squares / self.draws).sqrt_(), self._own_rounding)
 
 
-def drawing(scope: SingleCall, request: RunExperiment, spares_ties: bool) -> Iterator[dict[Key, Deviations]]:
-    """Yields after 1, 2, 4 and more draws. A target that the call alone does not repeat is left out.
+Run = Callable[[Optional[KernelJitter]], Dict[Key, torch.Tensor]]  # gives the targets' values
+Weigh = Callable[[Deviations], Tuple[Figures, bool]]  # gives the figures so far, and whether they are final
+
+
+def _calling(scope: SingleCall, request: RunExperiment) -> Run:
+    def run(jitter: KernelJitter | None) -> dict[Key, torch.Tensor]:
+        values = {}
+
+        def keep(pair: Pair) -> None:
+            if pair.key in request.keys and not pair.problem and is_inexact(pair.computed):
+                values[pair.key] = dense(pair.computed).double().clone()
+
+        replayer = Replayer(scope.recording, keep, jitter.at_boundary if jitter else None)
+        scope.run(replayer, request.backward, jitter.within if jitter else None)
+        return values
+
+    return run
+
+
+def _adding(scope: SingleCall, request: RunExperiment) -> Run:
+    def run(jitter: KernelJitter | None) -> dict[Key, torch.Tensor]:
+        sums = {key: sum_of_shares(scope, key, jitter) for key in request.keys}
+        return {key: total for key, total in sums.items() if total is not None}
+
+    return run
+
+
+def _drawing(
+    scope: SingleCall, request: RunExperiment, run: Run, spares_ties: bool
+) -> Iterator[dict[Key, Deviations]]:
+    """Yields after 1, 2, 4 and more draws. A target that `run` does not repeat is left out.
 
     With `spares_ties`, a draw is the difference of two runs that break exact ties alike.
     """
     targets, precision = {target.key: target for target in request.targets}, request.precision
-    size = scope.stepper.placed.gentle_jitter
-    spreads: Spreads = {}
-    jittered = None if scope.recording.header.is_aligned else request.jittered_call
-
-    def run(multiple: int, seed: int) -> dict[Key, torch.Tensor]:
-        values = {}
-
-        def keep(pair: Pair) -> None:
-            if pair.key in targets and not pair.problem and is_inexact(pair.computed):
-                values[pair.key] = dense(pair.computed).double().clone()
-
-        if multiple:
-            jitter = KernelJitter(jittered, precision, size * multiple, seed, spreads)
-            scope.run(Replayer(scope.recording, keep, jitter.at_boundary), request.backward, jitter.within)
-        else:
-            scope.run(Replayer(scope.recording, keep), request.backward)
-        return values
-
-    plain = run(0, 0)
+    size, plain = scope.stepper.placed.gentle_jitter, run(None)
+    call = None if scope.recording.header.is_aligned else request.jittered_call
     found = {key: Deviations(targets[key], scope.recording[key], plain[key], precision.unit) for key in plain}
     found = {key: each for key, each in found.items() if each.is_as_recorded}
+    spreads: Spreads = {}
     for draws in range(1, t.MOST_NOISE_DRAWS + 1 if found else 0):
-        first, second = (run(1, draws), run(2, draws)) if spares_ties else (plain, run(1, draws))
+        once = run(KernelJitter(call, precision, size, draws, spreads))
+        other = run(KernelJitter(call, precision, 2 * size, draws, spreads)) if spares_ties else plain
         for key, each in found.items():
-            each.add((second[key] - first[key]).mul_(precision.unit / size))
+            each.add((once[key] - other[key]).mul_(precision.unit / size))
         if not draws & (draws - 1):
             yield found
-
-
-Weigh = Callable[[Deviations], Tuple[Figures, bool]]  # the figures so far, and whether they are final
 
 
 def _weighed(
     scope: SingleCall, request: RunExperiment, weigh: Weigh, spares_ties: bool
 ) -> list[Figures | None]:
-    def sample(outer: SingleCall) -> list[Figures | None]:
-        figures = _until_settled(drawing(outer, request, spares_ties), weigh)
+    def sample(run: Run) -> list[Figures | None]:
+        figures = _until_settled(_drawing(scope, request, run, spares_ties), weigh)
         return [figures.get(key) for key in request.keys]
 
-    return alone_or_in_the_model(scope, sample, [None] * len(request.targets))
+    of_sums = sample(_adding(scope, request))
+    return alone_or_in_the_model(scope, lambda outer: sample(_calling(outer, request)), of_sums)
 
 
 def _until_settled(draws: Iterator[dict[Key, Deviations]], weigh: Weigh) -> dict[Key, Figures]:

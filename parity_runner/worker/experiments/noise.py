@@ -53,23 +53,31 @@ def alone_or_in_the_model(
     return found
 
 
-def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> Figures | None:
-    """The noise of a gradient whose whole error comes from adding its recorded shares. Nothing is run.
+def sum_of_shares(scope: SingleCall, key: Key, jitter: Jitter | None) -> torch.Tensor | None:
+    """A gradient as the sum of its recorded shares. None if it is no such sum.
 
     The calls that use the tensor may lie all over the model, so no single call would repeat the sum.
     """
-    recording, key = scope.recording, target.key
-    entry = recording.entries.get(key, {})
+    entry = scope.recording.entries.get(key, {})
     shares = [Key(*share) for share in entry.get("shares", ())]
     if len(shares) < 2 or entry["hooked_by"]:
         return None
+    total = torch.zeros(entry["shape"], dtype=torch.float64)
+    for share in (scope.recording[share].double() for share in shares):
+        total = jitter.jittered(total + jitter.jittered(share)) if jitter else total + share
+    return total
+
+
+def _noise_of_sum(scope: SingleCall, target: Target, request: RunExperiment) -> Figures | None:
+    """The noise of a gradient whose whole error comes from adding its shares. Nothing is run."""
     size = scope.stepper.placed.gentle_jitter
-    jitter = Jitter(scope.call_id, request.precision, size, request.seed)
-    exact = jittered = torch.zeros(entry["shape"], dtype=torch.float64)
-    for share in (recording[share].double() for share in shares):
-        exact, jittered = exact + share, jitter.jittered(jittered + jitter.jittered(share))
+    exact = sum_of_shares(scope, target.key, None)
+    jittered = sum_of_shares(scope, target.key, Jitter(scope.call_id, request.precision, size, request.seed))
+    if exact is None or jittered is None:
+        return None
     error, sample = (
-        measure(side, exact, target.dtype, scales=target.scales) for side in (recording[key], jittered)
+        measure(side, exact, target.dtype, scales=target.scales)
+        for side in (scope.recording[target.key], jittered)
     )
     if not math.isclose(error.rms, target.rms, rel_tol=thresholds.SAME_ERROR):
         return None
