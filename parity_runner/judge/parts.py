@@ -11,8 +11,10 @@ from dataclasses import replace
 from ..wording import subscript
 from ..worker.protocol import thresholds as t
 from ..worker.protocol.measurements import Figures, Place
+from .bounds import larger
 from .evidence import Finding, Observation
 from .experiments import PARTS, PARTS_NUDGED
+from .findings import acquitted
 from .suspect import Suspect
 
 
@@ -21,7 +23,9 @@ def with_parts_judged(s: Suspect, whole: Finding, can_tell: bool) -> Finding:
     worst, screen = s.seen.statistics.worst_part, s.screen["rms"]
     if worst is None or s.seen.is_opaque or not can_tell:
         return _seeing_no_less_than(whole, _in_a_typical_element(s, whole))
-    weighed = s.seen.result(PARTS) if worst > t.PART_SCREEN * screen else None
+    # A few elements next to a pole can swamp the whole, while most parts are sharp.
+    may_be_sharp = whole.is_blind and s.seen.statistics.signal > t.MOST and s.errors["rms"] < t.BLIND
+    weighed = s.seen.result(PARTS) if may_be_sharp or worst > t.PART_SCREEN * screen else None
     if weighed is None:
         return _seeing_no_less_than(whole, t.PART_DEVIATIONS * max(worst, screen))
     suspects = [
@@ -31,6 +35,8 @@ def with_parts_judged(s: Suspect, whole: Finding, can_tell: bool) -> Finding:
         for number, part in suspects:
             if found := judge(s, number, part):
                 return found
+    if may_be_sharp and t.PART_DEVIATIONS * weighed["typical"] * s.scale < t.BLIND:
+        whole = acquitted(s.seen, larger(s.bounds.rounding, s.errors), "rounding", screen)
     excused = [part["error"] for part in weighed["beyond"]]
     noisiest = t.PART_DEVIATIONS * max(weighed["noisiest"] * s.scale, screen)
     return _seeing_no_less_than(whole, max(noisiest, t.MARGIN * max(excused, default=0)))

@@ -128,3 +128,22 @@ def test_a_weight_norm_over_a_long_sum_is_tried_on_other_weights(size):
     assert (report.verdict, report.culprit_module) == (
         ("mismatch", "parametrizations.weight.0") if size else ("round_off", None)
     )
+
+
+NARROW_OPS = {
+    "logit near a half": (torch.logit, randn(25, 25) / 32 + 0.5),
+    "atanh near its poles": (torch.atanh, (randn(32, 32) * 1.5).tanh().clamp(-0.996, 0.996)),
+}
+
+
+@pytest.mark.parametrize("size", [0.0, 0.1])
+@pytest.mark.parametrize("name", NARROW_OPS)
+def test_an_op_that_cancels_in_bfloat16_passes_and_is_still_seen(name, size):
+    function, x = NARROW_OPS[name]
+    report = compare(chain(layer=Spoilt(scaled(size), "backward", function)), x, dtype="bfloat16")
+    assert report.verdict == ("mismatch" if size else "round_off")
+
+
+def test_a_norm_over_one_value_leaves_only_round_off():
+    layer = Lambda(lambda x: (functional.layer_norm(x, [1], eps=1e-7), x.exp()))
+    assert compare(layer, randn(8, 1) * 9, dtype="bfloat16", backward=False).verdict == "round_off"

@@ -20,7 +20,7 @@ def in_deviations(function, inputs, dtype):
     def weigh(found):
         is_complete = found.draws == thresholds.MOST_NOISE_DRAWS
         ratios.extend([(found.error / found.each)[found.truth != 0]] if is_complete else [])
-        return {"beyond": [], "noisiest": 0.0}, is_complete
+        return {"beyond": [], "noisiest": 0.0, "typical": 0.0}, is_complete
 
     # With no screen for parts, every tensor that has some gets its deviations.
     with mock.patch.object(deviations, "_of_parts", weigh), mock.patch.object(thresholds, "PART_SCREEN", 0):

@@ -58,6 +58,18 @@ def _statistics(kernel: Kernel) -> Variances:
     ]
 
 
+def _layer_norm(kernel: Kernel) -> Variances:
+    """It scales the values and their mean before it subtracts them, so even equal ones leave a remainder."""
+    (of_output, *others), weight = _statistics(kernel), kernel.arguments["weight"]
+    scaled = kernel.arguments["input"] * kernel.results[2] * (1 if weight is None else weight)
+    return [of_output + 2 * scaled**2 * kernel.inner, *others]
+
+
+def _log_of_ratio(kernel: Kernel) -> Variances:
+    """Two roundings of the ratio, in the result's dtype, move its log by as much however small that is."""
+    return [torch.full_like(kernel.results[0], 2)]
+
+
 def _softmax(kernel: Kernel) -> Variances:
     """A whole row shares the error of its sum, whose log torch's CPU kernel rounds to the result's dtype."""
     result, dim, is_log = kernel.results[0], kernel.arguments["dim"], "log" in kernel.family
@@ -153,6 +165,8 @@ _RULES: Sequence[tuple[str, Callable[[Kernel], Variances]]] = (
     ),
     (r"mean", _means),
     (r"_(log_|safe_)?softmax", _softmax),
+    (r"logit", _log_of_ratio),
+    (r"native_layer_norm", _layer_norm),
     (
         r".*(layer|batch|group|rms|vector|weight)_norm.*|norm|.*softmax_backward_data|(var|std)(_mean)?",
         _statistics,

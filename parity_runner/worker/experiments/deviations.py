@@ -153,7 +153,8 @@ def _of_parts(found: Deviations) -> tuple[Figures, bool]:
             }
         )
     is_clear = found.draws >= t.FEWEST_NOISE_DRAWS and excess.max() > t.PART_DEVIATIONS
-    return {"beyond": beyond, "noisiest": float(deviations.max())}, not beyond or is_clear
+    typical = float(np.median(np.where(deviations > 0, deviations, 1.0)))
+    return {"beyond": beyond, "noisiest": float(deviations.max()), "typical": typical}, not beyond or is_clear
 
 
 @experiment("elements")
