@@ -64,7 +64,7 @@ def _order(
         limit=limit,
         confirmed_by=confirmed_by,
         resolution=lambda s: max(s.errors["rms"], s.bounds.rounding["bias"]),
-        reaches_parts=not is_redrawn,
+        may_last=not is_redrawn,
     )
 
 
@@ -142,7 +142,7 @@ _CHANCE = (
         "flipped_decision",
         applies=lambda s: s.seen.is_opaque or not s.seen.decisions_shared,
         limit=Suspect.harm_of_flips,
-        reaches_parts=True,
+        may_last=True,
     ),
     Explanation(
         "another pick among equals",
@@ -152,7 +152,7 @@ _CHANCE = (
         confirmed_by=Suspect.went_to_an_equal,
         allowance=lambda s: larger(s.bounds.rounding, s.errors),
         resolution=lambda s: s.bounds.rounding["rms"],
-        reaches_parts=True,
+        may_last=True,
     ),
 )
 
@@ -167,7 +167,7 @@ _ROUNDED_ALIKE = Explanation(
         not s.is_ill_conditioned and s.shows_alone() and s.persists() and s.is_mostly_each_ops_rounding()
     ),
     resolution=lambda s: s.bounds.rounding["rms"],
-    reaches_parts=True,
+    may_last=True,
 )
 
 _IN_EACH_ELEMENT = Explanation(
@@ -199,4 +199,4 @@ def acquit(suspect: Suspect) -> Finding | None:
         return None
     else:
         reason = next((each for each in ACQUITTALS if each.holds(suspect)), None)
-    return reason and with_parts_judged(suspect, reason.finding(suspect), can_tell=not reason.reaches_parts)
+    return reason and with_parts_judged(suspect, reason.finding(suspect), reason.may_last)

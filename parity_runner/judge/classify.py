@@ -103,6 +103,12 @@ _LOST_DIGITS = (
         Suspect.spares_ordinary_values,
     ),
     _noise("a noisy accumulator", "accumulator", _LONG_SUMS, Suspect.shrinks_in_short_sums),
+    _noise(
+        "noise in some elements",
+        "unstable",
+        "Some of its results lose their digits, and most keep them.",
+        Suspect.spares_most_elements,
+    ),
     _noise("narrowed operands", "narrowing", _FEWER_DIGITS, lambda s: True),
     # Truncation always errs toward zero, so a nudge leaves its error in place, as with a wrong formula. Two
     # things tell them apart: the result fits a coarser grid, or operands with few digits come out right.

@@ -28,7 +28,7 @@ class Explanation:
     # For the report. By default a pass shows its limit, and a fault the limit for rounding.
     allowance: Callable[[Suspect], Limits] | None = None
     resolution: Callable[[Suspect], float] | None = None  # the smallest fault that its evidence would show
-    reaches_parts: bool = False  # the error that it excuses could be far beyond a part's deviation, and last
+    may_last: bool = False  # the error that it excuses can be beyond a part's deviation, and outlast a nudge
 
     def holds(self, s: Suspect) -> bool:
         fits = self.applies(s) and (self.limit is None or s.seen.is_within(self.limit(s)))

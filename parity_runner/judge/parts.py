@@ -6,97 +6,126 @@ whose errors spread from the loud parts to the quiet ones.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..wording import subscript
 from ..worker.protocol import thresholds as t
 from ..worker.protocol.measurements import Figures, Place
 from .bounds import larger
 from .evidence import Finding, Observation
-from .experiments import PARTS, PARTS_NUDGED
+from .experiments import PARTS, PARTS_NUDGED, PARTS_ORDINARY
 from .findings import acquitted
 from .suspect import Suspect
 
 
-def with_parts_judged(s: Suspect, whole: Finding, can_tell: bool) -> Finding:
-    """`whole` has passed the tensor. Unless `can_tell`, what it excused would show in the parts too."""
+@dataclass
+class _Part:
+    s: Suspect
+    number: int  # among the figures of a trial
+    figures: Figures
+    may_last: bool  # the whole passed for an error that a nudge can leave in place, such as stagnation
+
+    @property
+    def error(self) -> float:
+        return self.figures["error"]
+
+    @property
+    def limit(self) -> float:
+        by_deviation = t.PART_DEVIATIONS * self.figures["deviation"] * self.s.scale
+        return max(t.PART_SCREEN * self.s.screen["rms"], by_deviation)
+
+    @property
+    def is_a_factor(self) -> bool:
+        return abs(self.figures["factor"]) > t.MOSTLY_BIAS * self.error
+
+    @property
+    def needs_fresh_data(self) -> bool:
+        """A saturated channel loses its digits alike after any nudge, by no more than the loud ones round."""
+        return self.may_last or self.figures["of_whole"] <= t.PART_SCREEN * self.s.screen["rms"]
+
+    def stands_out(self) -> bool:
+        """Whether it is more than another algorithm could make there, or carry over from the other parts."""
+        is_far = not self.may_last and self.error > t.OTHER_WORST * self.limit
+        return is_far and self.figures["of_whole"] > t.OTHER_WORST * self.s.bounds.reshuffled["rms"]
+
+    def in_every_nudge(self, holds: Callable[[Figures], bool]) -> bool:
+        seen = self.s.seen
+        if not all(holds(trial["parts"][self.number]) for trial in seen.results(PARTS_NUDGED)):
+            return False
+        seen.need(PARTS_NUDGED, t.PART_NUDGES)
+        return not seen.gave_up(PARTS_NUDGED)
+
+    def has_its_factor_in(self, trial: Figures) -> bool:
+        """A wrong factor stays the same factor even where a trial changes the values altogether."""
+        return (
+            self.is_a_factor and t.SAME_AT_LEAST < trial["factor"] / self.figures["factor"] < t.SAME_AT_MOST
+        )
+
+    def lasts(self) -> bool:
+        return self.in_every_nudge(
+            lambda trial: (
+                self.has_its_factor_in(trial) or t.SAME_AT_LEAST < trial["persistence"] < t.SAME_AT_MOST
+            )
+        )
+
+    def shows_on_ordinary_values(self) -> bool:
+        found = self.s.seen.result(PARTS_ORDINARY)
+        trial = found["parts"][self.number] if found else None
+        if trial is None:
+            return False
+        return self.has_its_factor_in(trial) or trial["error"] > t.MOST * min(self.error, 1.0)
+
+    def finding(self, verdict: str, cause: str, what: str) -> Finding:
+        place = self.figures["place"]
+        detail = f"The error is in its part `{subscript(place)}`, and {what}."
+        return Finding(verdict, cause, detail, "part", self.error, self.limit, self.limit, part=tuple(place))
+
+
+def _wrong_again(part: _Part) -> Finding | None:
+    if not part.lasts() or (part.needs_fresh_data and not part.shows_on_ordinary_values()):
+        return None
+    return part.finding("mismatch", "wrong_value", "comes again there on other data")
+
+
+def _noisy_again(part: _Part) -> Finding | None:
+    if not (part.s.seen.decisions_shared and part.stands_out()):  # hidden flips are as large in any trial
+        return None
+    if not part.in_every_nudge(lambda trial: trial["error"] > t.KEPT_ALONE * part.error):
+        return None
+    return part.finding("precision_loss", "unstable", "is noise that the other parts do not have")
+
+
+def _untried(part: _Part) -> Finding | None:
+    seen = part.s.seen
+    is_untried = seen.gave_up(PARTS_NUDGED) or (seen.gave_up(PARTS_ORDINARY) and part.lasts())
+    if not is_untried or part.may_last or not (part.is_a_factor or part.stands_out()):
+        return None
+    return part.finding("inconclusive", "untried", "is beyond round-off, but the trials were not done")
+
+
+def with_parts_judged(s: Suspect, whole: Finding, may_last: bool) -> Finding:
+    """`whole` has passed the tensor."""
     worst, screen = s.seen.statistics.worst_part, s.screen["rms"]
-    if worst is None or s.seen.is_opaque or not can_tell:
+    if worst is None or s.seen.is_opaque:
         return _seeing_no_less_than(whole, _in_a_typical_element(s, whole))
     # A few elements next to a pole can swamp the whole, while most parts are sharp.
     may_be_sharp = whole.is_blind and s.seen.statistics.signal > t.MOST and s.errors["rms"] < t.BLIND
     weighed = s.seen.result(PARTS) if may_be_sharp or worst > t.PART_SCREEN * screen else None
     if weighed is None:
         return _seeing_no_less_than(whole, t.PART_DEVIATIONS * max(worst, screen))
-    suspects = [
-        (number, part) for number, part in enumerate(weighed["beyond"]) if part["error"] > _limit(s, part)
-    ]
+    parts = [_Part(s, number, figures, may_last) for number, figures in enumerate(weighed["beyond"])]
     for judge in (_wrong_again, _noisy_again, _untried):
-        for number, part in suspects:
-            if found := judge(s, number, part):
+        for part in parts:
+            if part.error > part.limit and (found := judge(part)):
                 return found
     if may_be_sharp and t.PART_DEVIATIONS * weighed["typical"] * s.scale < t.BLIND:
         whole = acquitted(s.seen, larger(s.bounds.rounding, s.errors), "rounding", screen)
-    excused = [part["error"] for part in weighed["beyond"]]
     noisiest = t.PART_DEVIATIONS * max(weighed["noisiest"] * s.scale, screen)
-    return _seeing_no_less_than(whole, max(noisiest, t.MARGIN * max(excused, default=0)))
+    return _seeing_no_less_than(whole, max([noisiest, *(t.MARGIN * part.error for part in parts)]))
 
 
 def suspect_places(seen: Observation) -> list[Place]:
     return [part["place"] for weighed in seen.results(PARTS) for part in weighed["beyond"]]
-
-
-def _limit(s: Suspect, part: Figures) -> float:
-    return max(t.PART_SCREEN * s.screen["rms"], t.PART_DEVIATIONS * part["deviation"] * s.scale)
-
-
-def _in_every_nudge(s: Suspect, number: int, holds: Callable[[Figures], bool]) -> bool:
-    if not all(holds(trial["parts"][number]) for trial in s.seen.results(PARTS_NUDGED)):
-        return False
-    s.seen.need(PARTS_NUDGED, t.PART_NUDGES)
-    return not s.seen.gave_up(PARTS_NUDGED)
-
-
-def _is_a_factor(part: Figures) -> bool:
-    return abs(part["factor"]) > t.MOSTLY_BIAS * part["error"]
-
-
-def _wrong_again(s: Suspect, number: int, part: Figures) -> Finding | None:
-    def comes_again(trial: Figures) -> bool:
-        # A wrong factor stays the same factor even where a nudge changes the values altogether.
-        same_factor = (
-            _is_a_factor(part) and 1 / t.SAME_FACTOR < trial["factor"] / part["factor"] < t.SAME_FACTOR
-        )
-        return same_factor or t.SAME_AT_LEAST < trial["persistence"] < t.SAME_AT_MOST
-
-    if not _in_every_nudge(s, number, comes_again):
-        return None
-    return _finding(s, part, "mismatch", "wrong_value", "comes again there on other data")
-
-
-def _stands_out(s: Suspect, part: Figures) -> bool:
-    """Whether it is more than another algorithm could make there, or carry over from the other parts."""
-    is_far = part["error"] > t.OTHER_WORST * _limit(s, part)
-    return is_far and part["of_whole"] > t.OTHER_WORST * s.bounds.reshuffled["rms"]
-
-
-def _noisy_again(s: Suspect, number: int, part: Figures) -> Finding | None:
-    if not (s.seen.decisions_shared and _stands_out(s, part)):  # hidden flips would be as large in any trial
-        return None
-    if not _in_every_nudge(s, number, lambda trial: trial["error"] > t.KEPT_ALONE * part["error"]):
-        return None
-    return _finding(s, part, "precision_loss", "unstable", "is noise that the other parts do not have")
-
-
-def _untried(s: Suspect, number: int, part: Figures) -> Finding | None:
-    if not s.seen.gave_up(PARTS_NUDGED) or not (_is_a_factor(part) or _stands_out(s, part)):
-        return None
-    return _finding(s, part, "inconclusive", "untried", "is beyond round-off, but the trials were not done")
-
-
-def _finding(s: Suspect, part: Figures, verdict: str, cause: str, what: str) -> Finding:
-    detail, limit = f"The error is in its part `{subscript(part['place'])}`, and {what}.", _limit(s, part)
-    return Finding(verdict, cause, detail, "part", part["error"], limit, limit, part=tuple(part["place"]))
 
 
 def _in_a_typical_element(s: Suspect, whole: Finding) -> float:

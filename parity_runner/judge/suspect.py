@@ -86,8 +86,9 @@ class Suspect:
         found = self.seen.result(ELEMENTS)
         if found is None or max(found["rms"], found["peak"]) > self.scale:
             return False
-        is_swamped = t.MARGIN * found["deviation"] > t.BLIND
-        if not is_swamped and found["factor"] > max(self.bounds.rounding["bias"], found["chance_factor"]):
+        if t.MARGIN * found["deviation"] > t.BLIND:
+            return True  # the tensor then counts as unseen
+        if found["factor"] > max(self.bounds.rounding["bias"], found["chance_factor"]):
             return False
         return not (self.shows_alone() and (self.shows_few_digits() or self.counts_exactly() is False))
 
@@ -190,6 +191,15 @@ class Suspect:
         if trial is None or not trial["signal"] or trial.get("non_finite"):
             return False
         return all(trial[name] <= t.ORDINARY * self.bounds.rounding[name] for name in self.failing)
+
+    def spares_most_elements(self) -> bool:
+        """Whether most results are right on ordinary values. Narrowed operands would spoil nearly all."""
+        trial = self.seen.result(ORDINARY)
+        return (
+            trial is not None
+            and bool(trial["signal"])
+            and trial["median"] <= self.bounds.noise["rms"] * t.ILL_CONDITIONED
+        )
 
     def counts_exactly(self) -> bool | None:
         """None if the call does not map small integers to integers."""

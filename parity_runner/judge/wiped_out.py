@@ -7,13 +7,15 @@ from ..worker.protocol import thresholds as t
 from ..worker.protocol.measurements import InheritedError
 from .bounds import screen
 from .evidence import Finding, Observation
-from .experiments import FLIPS
+from .experiments import ELEMENTS, FLIPS
 
 
 def is_wiped_out(seen: Observation, finding: Finding) -> bool:
     """Whether round-off drowns the tensor. Not if its true values are zero, or a flipped decision is why."""
     found, is_rounding = seen.measured, finding.is_blind or finding.cause == "rounding"
     if not (is_rounding and found and seen.phase == "forward") or seen.key.is_result or seen.tries(FLIPS):
+        return False
+    if any(each["has_cells"] for each in seen.results(ELEMENTS)):
         return False
     return found.signal > t.HAS_TRUE_VALUES and found.rms > t.BLIND / t.MARGIN
 

@@ -23,7 +23,9 @@ def variances_of_attention(kernel: Kernel) -> Variances:
     for sample, index in itertools.product(range(query.size(0)), range(query.size(1))):
         shared = index * key.size(1) // query.size(1)  # several heads may use one key
         head = _Head(kernel, sample, index, shared)
-        found = head.backward(kernel.arguments["grad_out"][sample, index]) if is_backward else [head.output()]
+        found = (
+            head.backward(kernel.arguments["grad_out"][sample, index]) if is_backward else [head.forward()]
+        )
         for variance, own, place in zip(variances, found, (index, shared, shared)):
             variance[sample, place] += own
     return variances
@@ -56,15 +58,17 @@ class _Head:
         self._together = (log_sum**2 + self._count / 3 + swallowed(self._weights, 1, kernel)) * self._inner
         self._out = self._weights @ self._value
 
-    def output(self) -> torch.Tensor:
+    def forward(self) -> torch.Tensor:
+        return self._in_accumulator() + self._weights**2 @ self._value**2
+
+    def _in_accumulator(self) -> torch.Tensor:
+        """The output's variance, without the rounding of the weights."""
         squares, value, out = self._weights**2, self._value, self._out
         moved = squares * self._apart
         # A weight that grows takes from the others, so what counts is its value's distance from the output.
         by_weights = moved @ value**2 - 2 * out * (moved @ value) + out**2 * moved.sum(1, keepdim=True)
         terms = squares @ value**2
-        return (
-            by_weights.abs() + terms + self._together * out**2 + of_sum(out, terms, self._count) * self._inner
-        )
+        return by_weights.abs() + self._together * out**2 + of_sum(out, terms, self._count) * self._inner
 
     def backward(self, gradient: torch.Tensor) -> list[torch.Tensor]:
         """The variances of the gradients of the query, the key and the value."""
@@ -76,8 +80,8 @@ class _Head:
         mean_terms = ((gradient * self._out) ** 2).sum(1, keepdim=True)
         of_scores = weights * (of_weights - mean)
         score_squares = of_scores**2
-        in_mean = 2 * mean_terms + of_sum(mean, mean_terms, width) * inner + self._together * mean**2
-        in_mean += (gradient**2 * self.output()).sum(1, keepdim=True)
+        in_mean = of_sum(mean, mean_terms, width) * inner + self._together * mean**2
+        in_mean += (gradient**2 * self._in_accumulator()).sum(1, keepdim=True)
         own = of_sum(of_weights, gradient**2 @ self._value.T**2, width).mul_(squares).mul_(inner)
         own += score_squares * (self._apart + 1)
 

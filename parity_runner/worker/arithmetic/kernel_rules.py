@@ -16,6 +16,7 @@ from .attention import variances_of_attention
 from .jitter import CANCELS_IN_TAIL
 from .kernel import Kernel, Variances, of_sum, swallowed
 
+WITH_CELLS = ("grid_sampler_2d", "grid_sampler_3d", "histc")
 # Variances are resampled linearly, since a cubic's negative weights would cancel them.
 _LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
@@ -143,7 +144,8 @@ def _placing(name: str, origin: Callable[[Kernel], float]) -> Callable[[Kernel],
     def rule(kernel: Kernel) -> Variances:
         points, generator = kernel.arguments[name], np.random.RandomState(0)
         reach = (points.abs() + origin(kernel)) * (thresholds.PLACE_REACH * kernel.precision.unit)
-        moves = [reach * _signs(points, generator) for _ in range(thresholds.KERNEL_DRAWS)]
+        # Equal points go the same way, so the first move takes all together.
+        moves = [reach, *(reach * _signs(points, generator) for _ in range(thresholds.KERNEL_DRAWS - 1))]
         runs = [kernel.run({name: points + way * move}) for move in moves for way in (1, -1)]
         return [
             None if each is None else each / kernel.precision.unit**2 for each in _mean_squares(kernel, runs)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..arithmetic.kernel_jitter import KernelJitter, Spreads
+from ..arithmetic.kernel_rules import WITH_CELLS
 from ..base.parts import Parts, part_of, relative_errors
 from ..base.statistics import LARGEST_ORDINARY, factor_in
 from ..base.tensors import dense, is_inexact
@@ -39,6 +40,7 @@ class Deviations:
         self.truth, self.error = (each.masked_fill(self._is_ignored, 0) for each in (truth, error))
         self._own_rounding = (self.truth.abs() + self.floor) * (unit * t.ONE_ROUNDING)
         self._squares, self.draws = torch.zeros_like(truth), 0
+        self.has_cells = False  # a kernel of the call sorts points into cells or bins
 
     @property
     def is_as_recorded(self) -> bool:
@@ -100,6 +102,7 @@ def _drawing(
         other = run(KernelJitter(call, precision, 2 * size, draws, spreads)) if spares_ties else plain
         for key, each in found.items():
             each.add((once[key] - other[key]).mul_(precision.unit / size))
+            each.has_cells = any(family in WITH_CELLS for family, _ in spreads)
         if not draws & (draws - 1):
             yield found
 
@@ -172,12 +175,14 @@ def _of_elements(found: Deviations) -> tuple[Figures, bool]:
     peak = error.abs() / torch.max(deviation * worst, (truth.abs() + typical) * screen["bulk"])
     scale = deviation.clamp(min=size * screen["rms"] / overall)
     error, truth = error / scale, truth / scale
+    sharing = max(int((truth != 0).sum()), 1) / len(found.truth.unique())  # equal values are rounded alike
     figures = {
         "peak": float(peak.max()),
         "rms": float(error.norm()) / math.sqrt(count) / overall,
         "factor": abs(factor_in(error, truth)),
-        "chance_factor": t.PART_DEVIATIONS / max(float(truth.norm()), t.NO_ERROR),
+        "chance_factor": t.PART_DEVIATIONS * math.sqrt(sharing) / max(float(truth.norm()), t.NO_ERROR),
         "deviation": float(deviation.norm()) / math.sqrt(count) / size,
+        "has_cells": found.has_cells,
     }
     is_hopeless = found.draws > 1 and float(found.error.norm()) > t.BEYOND_CHANCE * float(scale.norm())
     is_sure = found.draws >= t.FEWEST_NOISE_DRAWS or count > t.MANY

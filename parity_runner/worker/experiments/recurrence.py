@@ -86,6 +86,13 @@ def grid_of(pair: Pair) -> tuple[float, int]:
     return unit, len(mantissas)
 
 
+def median_error(pair: Pair) -> float:
+    """Of the elements whose true values are not zero, relative to the tensor's size."""
+    error, expected = _error_and_truth(pair)
+    present = error[expected != 0].abs()
+    return float(present.median()) / _rms(expected) if len(present) and _rms(expected) else 0.0
+
+
 def is_countable(pair: Pair) -> bool:
     """Whether the true result is integers, not all zero, that the candidate's dtype holds exactly."""
     expected = dense(pair.computed).double()

@@ -69,9 +69,16 @@ def _integer(given: Given) -> torch.Tensor:
 
 
 def _ordinary(given: Given) -> torch.Tensor:
-    """Values below 1 with all their digits, and no offset for a formula to cancel. Signs and zeros stay."""
-    sizes = torch.from_numpy(np.asarray(given.generator.uniform(size=tuple(given.values.shape))))
-    return torch.where(given.values.abs() < HUGE, given.values.sign() * sizes.to(given.values), given.values)
+    """Values below 1 with all their digits: no offset for a formula to cancel, and none that saturates it.
+
+    Zeros and masks stay, and so do signs, but for a gradient's. So does a matrix of weights.
+    """
+    values = given.values
+    if given.role == "parameter" and values.dim() > 1:
+        return values
+    drawn = torch.from_numpy(np.asarray(given.generator.uniform(-1, 1, tuple(values.shape)))).to(values)
+    fresh = values.sign() * (drawn if given.role == "gradient" else drawn.abs())
+    return torch.where(values.abs() < HUGE, fresh, values)
 
 
 def _rescaled(given: Given) -> torch.Tensor:
@@ -103,6 +110,7 @@ VARIANTS = {
     "same": Variant(None),  # shows whether the call makes its error when it is made alone
     "nudged": Variant(_nudged, varies_parameters=True),
     "parts_nudged": Variant(_nudged, varies_parameters=True),
+    "parts_ordinary": Variant(_ordinary, varies_parameters=True),
     "ordinary": Variant(_ordinary),
     "sparse": Variant(_sparse),
     "balanced": Variant(_balanced),

@@ -16,7 +16,7 @@ from ..protocol.measurements import Figures, Place
 from ..protocol.messages import ReplayTrial, Trial
 from ..protocol.thresholds import RESCALING
 from ..step.workload import state_key
-from .recurrence import RecordedError, grid_of, is_countable
+from .recurrence import RecordedError, grid_of, is_countable, median_error
 from .trial_data import VARIANTS, varied
 
 
@@ -77,6 +77,10 @@ def _after_rescaling(pair: Pair, before: RecordedError | None, places: list[Plac
     return {"change": before.change_in(pair, RESCALING) if before else dict.fromkeys(STATISTICS, 0.0)}
 
 
+def _on_ordinary_values(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
+    return {"median": median_error(pair)}
+
+
 def _in_parts(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
     assert before is not None
     return {"parts": before.parts_in(pair, places)}
@@ -88,6 +92,8 @@ _MORE_FIGURES = {
     "integer": _on_integers,
     "rescaled": _after_rescaling,
     "parts_nudged": _in_parts,
+    "parts_ordinary": _in_parts,
+    "ordinary": _on_ordinary_values,
 }
 
 
