@@ -155,3 +155,39 @@ class Scale(nn.Module):
     assert culprit(report) == ("mismatch", "0", "forward")
     assert "column 7" in report.culprits.pattern[0]
     assert_reproduces(report)
+
+
+def saturating(offset):
+    x = randn(32, 32)
+    x[:, -1] += offset
+    return x
+
+
+SATURATED = {
+    "a gate": nn.GLU(),
+    "a loss": Lambda(lambda x: functional.binary_cross_entropy_with_logits(-x, x * 0, reduction="none")),
+    "a kernel that shows no steps": Lambda(
+        lambda x: functional.softplus(-x) if x.dtype == torch.float64 else (1 + (-x).exp()).log()
+    ),
+}
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("float32", 20), ("bfloat16", 9)])
+@pytest.mark.parametrize("name", SATURATED)
+def test_a_saturated_channel_may_lose_what_the_others_round_off(name, dtype, offset):
+    assert compare(chain(layer=SATURATED[name]), saturating(offset), dtype=dtype).verdict == "round_off"
+
+
+def test_a_saturated_channel_that_is_always_zero_is_a_mismatch():
+    layer = Spoilt(scaled_in((EVERY, -1), -1.0), function=lambda x: functional.softplus(-x))
+    assert culprit(compare(chain(layer=layer), saturating(20))) == ("mismatch", "layer", "forward")
+
+
+@pytest.mark.parametrize("size", [0.0, -1.0])
+def test_a_lost_channel_is_found_beside_a_constant_one_that_swamps_the_whole(size):
+    x = randn(2, 16, 6, 6)
+    x[:, 1], x[:, 3] = 3.7, x[:, 3] / 100 + 20
+    layer = Spoilt(
+        scaled_in((EVERY, 7), size), "backward", lambda x: functional.batch_norm(x, None, None, training=True)
+    )
+    assert (compare(layer, x, dtype="bfloat16").verdict == "mismatch") == bool(size)

@@ -147,3 +147,17 @@ def test_an_op_that_cancels_in_bfloat16_passes_and_is_still_seen(name, size):
 def test_a_norm_over_one_value_leaves_only_round_off():
     layer = Lambda(lambda x: (functional.layer_norm(x, [1], eps=1e-7), x.exp()))
     assert compare(layer, randn(8, 1) * 9, dtype="bfloat16", backward=False).verdict == "round_off"
+
+
+def test_points_halfway_between_pixels_may_take_either():
+    def shifted(x, theta):
+        grid = functional.affine_grid(theta, x.shape, align_corners=False)
+        return functional.grid_sample(x, grid, "nearest", align_corners=False)
+
+    inputs = randn(1, 2, 12, 20), torch.tensor([[[1, 0, 0.05], [0, 1, 0]]])
+    assert compare(Lambda(shifted), inputs).verdict in ("round_off", "inconclusive")
+
+
+def test_distances_that_cancel_in_a_few_elements_are_not_called_narrowing():
+    report = compare(chain(layer=Lambda(lambda x: torch.cdist(x, x))), randn(30, 16), backward=False)
+    assert (report.verdict, report.runs.cause[0]) == ("precision_loss", "unstable")

@@ -25,6 +25,7 @@ class Kernel:
     arguments: dict[str, Any]
     results: list[Any]
     run: Callable[[dict[str, Any]], list[Any]]  # runs it again, with some arguments replaced
+    call: Callable[[Callable[..., Any]], Any]  # calls another function with its arguments
     precision: Precision
 
     @property

@@ -68,4 +68,6 @@ def _kernel(
         return compat.op_results(proceed(op, positional, {name: given[name] for name in kwargs}))
 
     arguments = compat.op_arguments(op, args, kwargs)
-    return Kernel(compat.op_family(op), arguments, run({}), run, precision)
+    return Kernel(
+        compat.op_family(op), arguments, run({}), run, lambda other: other(*args, **kwargs), precision
+    )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from dataclasses import replace
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -11,11 +13,16 @@ from torch.nn import functional
 
 from ..base import compat
 from ..base.tensors import is_real, random_like
+from ..observe import draws
 from ..protocol import thresholds
 from .attention import variances_of_attention
-from .jitter import CANCELS_IN_TAIL
+from .jitter import CANCELS_IN_TAIL, Jitter
 from .kernel import Kernel, Variances, of_sum, swallowed
 
+# Activations and losses, and their backward passes.
+_OF_SEVERAL_STEPS = (
+    r"lu(_backward)?$|sigmoid|logit|softplus_|tanh_|mish|swish|entropy|(?<!nll)_loss|logaddexp|logsumexp|lerp"
+)
 WITH_CELLS = ("grid_sampler_2d", "grid_sampler_3d", "histc")
 # Variances are resampled linearly, since a cubic's negative weights would cancel them.
 _LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
@@ -66,9 +73,14 @@ def _layer_norm(kernel: Kernel) -> Variances:
     return [of_output + 2 * scaled**2 * kernel.inner, *others]
 
 
-def _log_of_ratio(kernel: Kernel) -> Variances:
-    """Two roundings of the ratio, in the result's dtype, move its log by as much however small that is."""
-    return [torch.full_like(kernel.results[0], 2)]
+def _by_formula(formula: Callable[..., Any], kernel: Kernel) -> Variances:
+    """A kernel with no rule of its own may round each step of torch's formula, such as 1 - sigmoid(x)."""
+    step, runs = _gentle_step(kernel.results[0]), []
+    for seed in range(thresholds.KERNEL_DRAWS + 1):
+        with compat.handling_ops([Jitter(None, kernel.precision, step, seed)] if seed else []):
+            runs.append(compat.op_results(kernel.call(formula)))
+    found = _mean_squares(replace(kernel, results=runs[0]), runs[1:])
+    return [None if each is None else each / (step * thresholds.ONE_ROUNDING) ** 2 for each in found]
 
 
 def _softmax(kernel: Kernel) -> Variances:
@@ -97,6 +109,10 @@ def _gentle_step(values: torch.Tensor) -> float:
 
 def _signs(like: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
     return (random_like(like, generator) < 0).to(like).mul_(2).sub_(1)
+
+
+def _alternating(like: torch.Tensor, dim: int) -> torch.Tensor:
+    return (1 - torch.arange(like.size(dim)) % 2 * 2).to(like).view(-1, *[1] * (like.dim() - 1 - dim))
 
 
 def _mean_squares(kernel: Kernel, runs: Sequence[list[Any]]) -> Variances:
@@ -144,11 +160,15 @@ def _placing(name: str, origin: Callable[[Kernel], float]) -> Callable[[Kernel],
     def rule(kernel: Kernel) -> Variances:
         points, generator = kernel.arguments[name], np.random.RandomState(0)
         reach = (points.abs() + origin(kernel)) * (thresholds.PLACE_REACH * kernel.precision.unit)
-        # Equal points go the same way, so the first move takes all together.
-        moves = [reach, *(reach * _signs(points, generator) for _ in range(thresholds.KERNEL_DRAWS - 1))]
+        # All together, as equal points go; each against its neighbours; and at random.
+        signs = [1, *(_alternating(points, dim) for dim in range(points.dim())), _signs(points, generator)]
+        moves = [reach * each for each in signs]
         runs = [kernel.run({name: points + way * move}) for move in moves for way in (1, -1)]
         return [
-            None if each is None else each / kernel.precision.unit**2 for each in _mean_squares(kernel, runs)
+            torch.stack([(run[index] - result) ** 2 for run in runs]).amax(0) / kernel.precision.unit**2
+            if is_real(result)
+            else None
+            for index, result in enumerate(kernel.results)
         ]
 
     return rule
@@ -167,7 +187,6 @@ _RULES: Sequence[tuple[str, Callable[[Kernel], Variances]]] = (
     ),
     (r"mean", _means),
     (r"_(log_|safe_)?softmax", _softmax),
-    (r"logit", _log_of_ratio),
     (r"native_layer_norm", _layer_norm),
     (
         r".*(layer|batch|group|rms|vector|weight)_norm.*|norm|.*softmax_backward_data|(var|std)(_mean)?",
@@ -183,6 +202,10 @@ _RULES: Sequence[tuple[str, Callable[[Kernel], Variances]]] = (
 )
 
 
+@functools.lru_cache(maxsize=None)
 def rule_of(op: Any) -> Callable[[Kernel], Variances] | None:
     family = compat.op_family(op)
-    return next((rule for pattern, rule in _RULES if re.fullmatch(pattern, family)), None)
+    own = next((rule for pattern, rule in _RULES if re.fullmatch(pattern, family)), None)
+    has_steps = re.search(_OF_SEVERAL_STEPS, family) and not (compat.op_writes(op) or draws.may_draw(op))
+    formula = None if own or not has_steps else compat.decomposition_of(op)
+    return own or (formula and functools.partial(_by_formula, formula))
