@@ -13,7 +13,7 @@ from ..worker.protocol import thresholds as t
 from ..worker.protocol.measurements import Figures, Place
 from .bounds import larger
 from .evidence import Finding, Observation
-from .experiments import PARTS, PARTS_NUDGED, PARTS_ORDINARY
+from .experiments import PARTS, PARTS_NUDGED, PARTS_ORDINARY, TIES
 from .findings import acquitted
 from .suspect import Suspect
 
@@ -106,7 +106,8 @@ def _untried(part: _Part) -> Finding | None:
 def with_parts_judged(s: Suspect, whole: Finding, may_last: bool) -> Finding:
     """`whole` has passed the tensor."""
     worst, screen = s.seen.statistics.worst_part, s.screen["rms"]
-    if worst is None or s.seen.is_opaque:
+    is_in_ties = s.seen.tries(TIES) and s.went_to_an_equal()  # which showed that nothing else is wrong
+    if worst is None or s.seen.is_opaque or is_in_ties:
         return _seeing_no_less_than(whole, _in_a_typical_element(s, whole))
     # A few elements next to a pole can swamp the whole, while most parts are sharp.
     may_be_sharp = whole.is_blind and s.seen.statistics.signal > t.MOST and s.errors["rms"] < t.BLIND

@@ -198,7 +198,7 @@ class Suspect:
         return (
             trial is not None
             and bool(trial["signal"])
-            and trial["median"] <= self.bounds.noise["rms"] * t.ILL_CONDITIONED
+            and trial["median"] <= self.bounds.noise["rms"] * t.MARGIN
         )
 
     def counts_exactly(self) -> bool | None:

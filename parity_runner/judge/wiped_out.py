@@ -15,9 +15,12 @@ def is_wiped_out(seen: Observation, finding: Finding) -> bool:
     found, is_rounding = seen.measured, finding.is_blind or finding.cause == "rounding"
     if not (is_rounding and found and seen.phase == "forward") or seen.key.is_result or seen.tries(FLIPS):
         return False
-    if any(each["has_cells"] for each in seen.results(ELEMENTS)):
-        return False
-    return found.signal > t.HAS_TRUE_VALUES and found.rms > t.BLIND / t.MARGIN
+    return not has_changed_cells(seen) and found.signal > t.HAS_TRUE_VALUES and found.rms > t.BLIND / t.MARGIN
+
+
+def has_changed_cells(seen: Observation) -> bool:
+    """Whether points on the edge of a cell or a bin fell on its other side, which is a flipped decision."""
+    return any(each["has_cells"] for each in seen.results(ELEMENTS))
 
 
 def suddenly_lost(errors: Sequence[InheritedError]) -> Iterator[InheritedError]:

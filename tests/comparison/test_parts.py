@@ -3,6 +3,7 @@
 import pytest
 import torch
 from nets import Lambda, Spoilt, assert_reproduces, chain, culprit, model_file, randn
+from torch import nn
 from torch.nn import functional
 
 from parity_runner import compare

@@ -538,6 +538,49 @@ def bfloat16_norm_gradient_with_one_column_off_in_bit(batch, bit):
     return step_of(layer, randn(batch, 512), dtype="bfloat16")
 
 
+# Parts of a tensor, and single elements
+
+
+def _with_a_quiet_column(kernel, dtype):
+    x = randn(64, 32)
+    x[:, 3] *= 2**-12
+    return forward_of(k.Kernel(torch.sinh, kernel), x, dtype=dtype)
+
+
+@ladder(WRONG_VALUE, range(15, 20), "float32")
+@ladder(WRONG_VALUE, range(3, 8), "bfloat16")
+def quiet_column_off_in_bit(dtype, bit):
+    return _with_a_quiet_column(lambda x: k.scaled(x.sinh(), 2**-bit, PLACES["one_column"]), dtype)
+
+
+@ladder(HEALTHY, ["float32", "bfloat16"])
+def quiet_column_beside_the_rounding_of_one(dtype):
+    return _with_a_quiet_column(k.in_float32(lambda x: (x.exp() - (-x).exp()) / 2), dtype)
+
+
+@ladder(HEALTHY, [12, 20], "float32")
+@ladder(HEALTHY, [7, 12], "bfloat16")
+def saturated_column(dtype, offset):
+    x = randn(64, 32)
+    x[:, 3] -= offset
+    return forward_of(k.Kernel(functional.softplus, lambda x: (1 + x.exp()).log()), x, dtype=dtype)
+
+
+@ladder(HEALTHY, [100, 206, 500])
+def resized_to(size):
+    return forward_of(chain(layer=nn.Upsample(size=(size, 50), mode="bilinear")), randn(1, 2, 48, 150))
+
+
+@ladder(HEALTHY, [2, 4, 8, 16])
+def attention_with_a_shared_offset(offset):
+    return step_of(k.Formula(k.attention), randn(3, 1, 2, 64, 16) + offset * randn(3, 1, 2, 1, 16))
+
+
+@ladder(LOST_DIGITS, [30])
+def distances_to_themselves(count):
+    return forward_of(chain(layer=k.Formula(lambda x: torch.cdist(x, x))), randn(count, 16))
+
+
 # Decisions
 
 

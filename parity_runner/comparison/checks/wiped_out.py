@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from ...judge.combine import Judged
 from ...judge.wiped_out import (
     assess_effect,
     assess_inherited,
+    has_changed_cells,
     is_wiped_out,
     moves_outputs_grossly,
     suddenly_lost,
@@ -50,7 +52,11 @@ def check_inherited_errors(step: Step) -> Iterator[Findings]:
         return  # it would cost a run, and nothing points to such a loss
     by_key = {item.key: item for item in judged if item.observation and item.role is None and not item.exempt}
     errors = replay.reference.ask(probes.INHERITED_ERRORS.of(replay.recording))
-    tried = list(suddenly_lost(errors or []))[: thresholds.MOST_TRIED]
+    flipped = {
+        key for key, item in by_key.items() if item.observation and has_changed_cells(item.observation)
+    }
+    before_flips = list(takewhile(lambda each: each.key not in flipped, errors or []))
+    tried = list(suddenly_lost(before_flips))[: thresholds.MOST_TRIED]
     effects = _effects_of(replay, [each.key for each in tried]) if tried else []
     for lost, effect in zip(tried, effects, strict=False):
         if finding := assess_inherited(lost, effect):

@@ -71,13 +71,13 @@ def _integer(given: Given) -> torch.Tensor:
 def _ordinary(given: Given) -> torch.Tensor:
     """Values below 1 with all their digits: no offset for a formula to cancel, and none that saturates it.
 
-    Zeros and masks stay, and so do signs, but for a gradient's. So does a matrix of weights.
+    Masks stay, and so do the signs of all but a gradient. So does a matrix of weights.
     """
     values = given.values
     if given.role == "parameter" and values.dim() > 1:
         return values
     drawn = torch.from_numpy(np.asarray(given.generator.uniform(-1, 1, tuple(values.shape)))).to(values)
-    fresh = values.sign() * (drawn if given.role == "gradient" else drawn.abs())
+    fresh = drawn if given.role == "gradient" else torch.where(values < 0, -drawn.abs(), drawn.abs())
     return torch.where(values.abs() < HUGE, fresh, values)
 
 
