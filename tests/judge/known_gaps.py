@@ -23,9 +23,6 @@ HEALTHY_WITH_LOST_PRECISION = {
         "healthy maxvit_t bfloat16 train 0",
         "healthy maxvit_t bfloat16 eval 0",
     ],
-    "A false alarm: one hidden decision flipped, and no sample of the flips held one.": [
-        "hidden_relu bfloat16 256"
-    ],
 }
 
 MISSED = {
@@ -34,14 +31,13 @@ MISSED = {
         "result_rounded float32 18",
         "result_off_in_bit float32 one_element 16",
         "result_off_in_bit float32 everywhere 20",
+        "quiet_column_off_in_bit bfloat16 7",
+        "quiet_column_off_in_bit float32 19",
         "exp_minus_one_below_bit 6",
         *rungs("distances_from_a_product", 2, 4),
         *rungs("other_constant_off_in_bit", 24, *range(33, 39)),
     ],
     "It is within the noise of an ill-conditioned call.": [
-        *rungs("bfloat16_attention_gradient_off_in_bit 5", 3, 4, 5, 6),
-        *rungs("bfloat16_attention_gradient_off_in_bit 3", 5, 6),
-        "bfloat16_attention_gradient_off_in_bit 2 6",
         "bfloat16_norm_gradient_with_one_column_off_in_bit 8 5",
         "bfloat16_sigmoid_saturates_at 4",
         "float16_product_underflows_below_bit 8",
@@ -56,12 +52,13 @@ MISSED = {
         *rungs("distances_from_a_product", 8, 16),
         *rungs("operands_rounded float32", 16, 17),
         *rungs("operand_of_a_tangent_rounded", 21, 22),
-        *rungs("last_row_of_an_operand_rounded bfloat16", 1, 3, 4),
-        *rungs("last_row_of_an_operand_rounded float32", 12, 13, 14),
+        *rungs("last_row_of_an_operand_rounded bfloat16", 3, 4),
+        "last_row_of_an_operand_rounded float32 14",
         *rungs("sum_without_last_term positive", 262144, 1048576),
         "decoder/qwen3_moe bfloat16, border parameter of model.layers.1.self_attn.q_norm",
     ],
     "A short sum, or a parameter's gradient, may be added up in a narrow dtype.": [
+        "atomic_adds bfloat16 256",
         "bfloat16_sum_in_bfloat16 falling 64",
         "bfloat16_sum_in_bfloat16 signed 64",
         *rungs("bfloat16_sum_in_bfloat16 positive", 128, 256),
@@ -90,6 +87,7 @@ LOST_DIGITS_WITH_A_MISMATCH = {
     "It is further off than the coarsest format in use would put it.": [
         "exp_minus_one_below_bit 22",
         "result_rounded bfloat16 2",
+        "last_row_of_an_operand_rounded bfloat16 1",
         "operands_rounded float32 2",
         *rungs("operands_rounded bfloat16", 2, 3, 4),
         *rungs("strassen bfloat16", 3, 4),
@@ -98,9 +96,8 @@ LOST_DIGITS_WITH_A_MISMATCH = {
         "sum_in_float16 positive 4096",
         *rungs("visible_cast_before_a_sum", 512, 1024),
     ],
-    "No trial can show its narrow accumulator: it refuses them, or the error is an unobserved run's.": [
+    "No trial can show its narrow accumulator: it refuses them.": [
         *rungs("sum_that_refuses_trials bfloat16 signed", 256, 512),
-        "atomic_adds bfloat16 256",
     ],
 }
 
@@ -116,11 +113,13 @@ WRONG_VALUE_TAKEN_FOR_LOST_DIGITS = {
 
 # By threshold, the factors that change no stored decision.
 UNPINNED = {
-    "SAMPLES_OF_ONE": (0.5, 2),
+    "SAMPLES_OF_ONE": (0.5,),
     "BEYOND_CHANCE": (0.5,),
     "MANY": (0.5,),
     "SPREAD_NOISE": (2,),
-    "OTHER_WORST": (0.5, 2),
+    "PART_DEVIATIONS": (0.5,),
+    "PART_NUDGES": (0.5,),
+    "FLIP_MARGIN": (2,),
     "HEAVY_TAIL": (2,),
     "STAGNATION": (0.5,),
     "MOST_CONCENTRATED": (0.5,),

@@ -36,6 +36,7 @@ SAMPLE = [
     "result_off_in_bit bfloat16 one_column 2",
     "bfloat16_attention_gradient_off_in_bit 2 3",
     "hidden_argmax bfloat16 4096",
+    "hidden_relu bfloat16 256",
     "hidden_relu bfloat16 16384",
     "pool_picks_the_last_of_equals 1",
     "traced_net_off_in_bit float32 12",

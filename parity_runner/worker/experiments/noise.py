@@ -128,7 +128,9 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
 
     # Where calls do not pair up, a tensor has the round-off of all since the last one that was anchored.
     jittered = None if scope.recording.header.is_aligned else request.jittered_call
-    for multiple, on_pair in ((1, keep), (2, subtract)):
+    # A decision very near its tie flips in both runs alike, so the later samples of flips start from nearer.
+    is_late = amplitude and request.seed >= thresholds.FLIP_SAMPLES
+    for multiple, on_pair in zip((thresholds.NEAREST_FLIP, 1) if is_late else (1, 2), (keep, subtract)):
         jitter = Jitter(jittered, precision, size * multiple, request.seed)
         scope.run(Replayer(scope.recording, on_pair, jitter.at_boundary), request.backward, jitter.within)
     return [found.get(key) for key in request.keys]

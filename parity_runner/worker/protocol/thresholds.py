@@ -140,6 +140,7 @@ JITTER_WIDTH = 0.74  # uniform jitter of this width has the variance of rounding
 GENTLE_JITTER = 2.0**-32  # far above float64's round-off, and too small to leave the linear range
 GENTLE_IN_FLOAT32 = 2.0**-16  # the same, on a reference that computes in float32
 NEAR_TIE_JITTER = 8.0  # times the jitter that flips decisions, so that a few samples flip all that can flip
+NEAREST_FLIP = 2.0**-10  # of that jitter: enough to break an exact tie, and to flip nothing else
 MOST_TRIED = 8  # modules, where each costs a whole step. Any others keep their verdict.
 TIE_SAMPLES = 16  # jitters, to find the range of values that round-off lets an integer take
 SAME_ERROR = 0.01  # relative: a sum of shares whose error is this near the recorded one is its only source
