@@ -42,7 +42,12 @@ TUNING = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "causal_lm",
 }
 # Chosen only after the judge was tuned.
-HELD_OUT: dict[str, str] = {}
+HELD_OUT = {
+    "google/vit-base-patch16-224": "image",
+    "FacebookAI/roberta-base": "encoder",
+    "openai/whisper-base": "speech_seq2seq",
+    "google-t5/t5-small": "seq2seq",
+}
 SETS = {"tuning": TUNING, "held_out": HELD_OUT}
 MODELS = {**TUNING, **HELD_OUT}
 
