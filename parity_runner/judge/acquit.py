@@ -199,4 +199,4 @@ def acquit(suspect: Suspect) -> Finding | None:
         return None
     else:
         reason = next((each for each in ACQUITTALS if each.holds(suspect)), None)
-    return reason and with_parts_judged(suspect, reason.finding(suspect), reason.may_last)
+    return with_parts_judged(suspect, reason.finding(suspect), reason.may_last) if reason else None

@@ -70,6 +70,9 @@ class Parts:
         matrix = chunk.view(-1, self.columns)
         return matrix.sum(1), matrix.sum(0)
 
+    def sums_of_zeros(self, chunk: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return chunk.new_zeros(len(chunk) // self.columns), chunk.new_zeros(self.columns)
+
     def rms(self, values: torch.Tensor) -> np.ndarray:
         """The root mean square of each part."""
         chunks = values.reshape(-1).split(self.chunk(values.device))

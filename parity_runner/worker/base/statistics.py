@@ -74,9 +74,10 @@ def _measure_finite(
         along += float(torch.dot(error, part))
         if not math.isfinite(energy):
             return None
-        if parts:
-            squared_errors.append(parts.sums(torch.mul(error, error, out=scratch)))
         largest = float(error.abs_().max())
+        if parts:  # half of a net's tensors have no error at all
+            squares = torch.mul(error, error, out=scratch) if largest else None
+            squared_errors.append(parts.sums_of_zeros(error) if squares is None else parts.sums(squares))
         max_abs = max(max_abs, largest)
         for i, (rtol, atol) in enumerate(closeness):
             excess[i] = max(excess[i], float((error / (part.abs() * rtol + max(atol, 1e-300))).max()))
