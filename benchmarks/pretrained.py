@@ -37,6 +37,7 @@ TUNING = {
     "sentence-transformers/all-MiniLM-L6-v2": "encoder",
     "distilbert/distilbert-base-uncased": "encoder",
     "openai/whisper-tiny": "speech_seq2seq",
+    "openai/whisper-base": "speech_seq2seq",
     "facebook/wav2vec2-base-960h": "speech_ctc",
     "distilbert/distilgpt2": "causal_lm",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "causal_lm",
@@ -45,7 +46,7 @@ TUNING = {
 HELD_OUT = {
     "google/vit-base-patch16-224": "image",
     "FacebookAI/roberta-base": "encoder",
-    "openai/whisper-base": "speech_seq2seq",
+    "openai-community/gpt2": "causal_lm",
     "google-t5/t5-small": "seq2seq",
 }
 SETS = {"tuning": TUNING, "held_out": HELD_OUT}

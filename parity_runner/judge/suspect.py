@@ -88,9 +88,20 @@ class Suspect:
             return False
         if t.MARGIN * found["deviation"] > t.BLIND:
             return True  # the tensor then counts as unseen
-        if found["factor"] > max(self.bounds.rounding["bias"], found["chance_factor"]):
+        if found["factor"] > self.bounds.rounding["bias"] and not self._may_make_its_factor(found):
             return False
         return not (self.shows_alone() and (self.shows_few_digits() or self.counts_exactly() is False))
+
+    def _may_make_its_factor(self, found: Figures) -> bool:
+        """Terms too small to add are all lost one way, but not on ordinary values. A wrong factor stays."""
+        may_be_chance = found["factor"] <= found["chance_factor"]
+        if may_be_chance and self.seen.precision.is_narrow:  # as a rounded constant's, which stays too
+            return True
+        trial = self.seen.result(ORDINARY) if self.shows_alone() else None
+        if trial is None or not trial["signal"] or trial.get("non_finite"):
+            return may_be_chance
+        stays = t.SAME_AT_LEAST < trial["bias"] / found["factor"] < t.SAME_AT_MOST and self.seen.size > t.MANY
+        return not stays if may_be_chance else trial["bias"] <= self.screen["bias"]
 
     # Does it come again?
 

@@ -161,3 +161,12 @@ def test_points_halfway_between_pixels_may_take_either():
 def test_distances_that_cancel_in_a_few_elements_are_not_called_narrowing():
     report = compare(chain(layer=Lambda(lambda x: torch.cdist(x, x))), randn(30, 16), backward=False)
     assert (report.verdict, report.runs.cause[0]) == ("precision_loss", "unstable")
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-4])
+def test_a_confident_softmax_over_a_large_vocabulary_loses_its_smallest_weights(size):
+    logits, labels = randn(8, 50_000), torch.arange(8)
+    logits[labels, labels] = torch.linspace(16, 19, 8)
+    layer = Spoilt(scaled(size), function=lambda x: x.softmax(1))
+    assert compare(chain(layer=layer), logits, backward=False).passed == (not size)
+    assert compare(chain(layer=Lambda(lambda x: functional.cross_entropy(x, labels))), logits).passed
