@@ -1,5 +1,6 @@
 """The questions that the explanations ask of an error. One that needs a further experiment raises `Needs`."""
 
+import math
 from functools import cached_property
 
 from ..worker.protocol import thresholds as t
@@ -84,10 +85,14 @@ class Suspect:
     def is_within_each_deviation(self) -> bool:
         """The deviations are those of the worst order of summing, so they alone rule out no small fault."""
         found = self.seen.result(ELEMENTS)
-        if found is None or max(found["rms"], found["peak"]) > self.scale:
+        if found is None:
             return False
-        if t.MARGIN * found["deviation"] > t.BLIND:
-            return True  # the tensor then counts as unseen
+        excess = max(found["rms"], found["peak"]) / self.scale
+        if t.MARGIN * found["deviation"] > t.BLIND:  # the tensor then counts as unseen
+            # Points on the edges of cells may all fall one way, and a sum over them then adds that up.
+            return excess <= (math.sqrt(self.seen.terms) if found["has_cells"] else 1)
+        if excess > 1:
+            return False
         if found["factor"] > self.bounds.rounding["bias"] and not self._may_make_its_factor(found):
             return False
         return not (self.shows_alone() and (self.shows_few_digits() or self.counts_exactly() is False))

@@ -76,6 +76,19 @@ def test_points_on_the_edges_of_cells_may_take_either_side():
     assert compare(layer, (randn(1, 2, 28, 28), IDENTITY)).verdict == "round_off"
 
 
+@pytest.mark.parametrize("size", [0.0, 1e-3])
+def test_a_sum_over_such_points_may_take_one_side_for_all(size):
+    def warped(x, theta):
+        grid = functional.affine_grid(theta, x.shape, align_corners=False)
+        return functional.grid_sample(
+            x * (1 if x.dtype == torch.float64 else 1 + size), grid, align_corners=False
+        )
+
+    inputs = randn(4, 1, 28, 28), torch.eye(2, 3).repeat(4, 1, 1)
+    report = compare(Lambda(warped), inputs, loss=lambda output: output.square().mean())
+    assert report.verdict == ("mismatch" if size else "round_off")
+
+
 def test_a_value_may_fall_into_the_next_bin():
     layer = Lambda(lambda x: torch.histc(x, 50, -3, 3))
     assert compare(chain(layer=layer), randn(2000), dtype="bfloat16", backward=False).verdict == "round_off"
