@@ -16,8 +16,8 @@ HEALTHY_WITH_A_MISMATCH = {
 HEALTHY_WITH_LOST_PRECISION = {
     "The order is honest, but its roundings all go one way, and the sum does lose digits.": [
         *rungs("sum_in_sequence falling", 4096, 8192, 16384, 32768),
-        *rungs("sum_in_sequence heavy_tailed", 8192, 16384, 32768),
-        *rungs("sum_in_sequence near_equal", 32768, 65536, 131072),
+        *rungs("sum_in_sequence heavy_tailed", 16384, 32768),
+        *rungs("sum_in_sequence near_equal", 65536, 131072),
     ],
     "torch's CPU kernels add these gradients up in bfloat16, and the sums do stall.": [
         "healthy maxvit_t bfloat16 train 0",
