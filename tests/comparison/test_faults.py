@@ -301,8 +301,12 @@ def test_strict_determinism_removes_the_variation_of_indexing():
         def forward(self, index):
             return self.rows[index].sin()
 
-    index = torch.randint(0, 5, (100_000,))
-    stock = compare(chain(lookup=Lookup()), index, determinism="stock", threads=2, repeats=8)
+    # On a busy machine the threads may run one after the other. With more work, they have to take turns.
+    for count in (100_000, 400_000, 1_600_000):
+        index = torch.randint(0, 5, (count,))
+        stock = compare(chain(lookup=Lookup()), index, determinism="stock", threads=2, repeats=8)
+        if stock.verdict != "round_off":
+            break
     assert culprit(stock) == ("nondeterministic", "lookup", "backward")
     assert "determinism=strict removes the variation." in stock.runs.notes[0]
     assert compare(chain(lookup=Lookup()), index, threads=2, repeats=4).verdict == "round_off"
