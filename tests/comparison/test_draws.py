@@ -230,6 +230,13 @@ def test_the_dropout_that_a_compiler_makes_is_held_against_the_models_own(dropou
     assert report.runs.cause[0] == ("not_compiled" if dropout is honest else "distribution"), report
 
 
+def test_a_comparison_leaves_dynamo_knowing_the_real_functions():
+    torch.compiler.reset()
+    torch._dynamo.trace_rules.clear_lru_cache()  # as starting a process group does
+    compare(around(nn.Dropout(0.2)), randn(6, 8), execution="compile", compile={"backend": "aot_eager"})
+    assert {F.dropout, torch.rand} <= set(torch._dynamo.trace_rules.get_torch_obj_rule_map())
+
+
 def test_a_check_of_ours_that_cannot_be_made_is_no_pass(monkeypatch):
     def raising(stepper):
         stepper.placed.model(torch.zeros(1))

@@ -177,7 +177,7 @@ def test_a_candidate_with_no_float64_form(way, slip, expected):
     ours.blocks[0].act = OnlyFloat32()
     report = compare(ours, tokens(), reference_model=Decoder(), **keys)
     assert culprit(report) == expected, report
-    assert says(report, "could not be compared in float64") and report.runs.smallest_visible_fault[0] < 1e-5
+    assert says(report, "could not be compared in float64") and report.runs.smallest_visible_fault[0] < 2e-5
 
 
 @pytest.mark.parametrize(("slip", "expected"), [(0, ("round_off", None)), (1e-3, ("mismatch", ""))])

@@ -461,12 +461,16 @@ def lobpcg_site() -> tuple[Any, str]:
 
 
 def fill_caches_of_functions() -> None:
-    """Have torch cache its list of factories, such as `torch.rand`, before we replace one of them.
+    """Have torch cache its lists of functions, such as `torch.rand`, before we replace one of them.
 
-    If the list held our stand-in, a default device would never reach the real function again.
+    If a list held our stand-in, a default device or Dynamo would never know the real function again. Starting
+    a process group empties Dynamo's.
     """
     if RELEASE >= (2, 0):
         importlib.import_module("torch.utils._device")._device_constructors()
+    rules = getattr(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map", None)
+    if rules:
+        rules()
 
 
 def seeded_device_types() -> list[str]:

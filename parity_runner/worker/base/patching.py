@@ -19,7 +19,7 @@ def wrapping(owner: Any, wrappers: Mapping[str, Callable[..., Any]]) -> Iterator
 
     A name that `owner` lacks, as it may in an old release, is skipped.
     """
-    if owner is torch:
+    if owner in (torch, torch.nn.functional):
         compat.fill_caches_of_functions()
     with contextlib.ExitStack() as undo:
         for name, wrapper in wrappers.items():
