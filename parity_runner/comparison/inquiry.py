@@ -150,7 +150,7 @@ class _Inquiry:
             seed=first.tries(experiment),
             backward=first.phase == "backward",
             terms=first.terms,
-            narrow=first.precision.is_narrow,
+            precision=first.precision,
             folder=str(self.replay.scratch / "trial"),
             shared=reference.partners.one_to_one,
         )

@@ -126,8 +126,11 @@ _LOST_DIGITS = (
         "an accumulator that stalls or drifts",
         "precision_loss",
         "accumulator",
-        limit=lambda s: s.bounds.one_sided,
-        confirmed_by=lambda s: s.shows_alone() and s.shrinks_in_short_sums() and s.keeps_its_terms(),
+        limit=Suspect.harm_of_its_accumulator,
+        # A cast also rounds the terms, so then short sums keep part of the error.
+        confirmed_by=lambda s: (
+            s.shows_alone() and (s.shrinks_in_short_sums() or s.seen.cast) and s.keeps_its_terms()
+        ),
         detail=_LONG_SUMS,
     ),
     FLOAT32_CONSTANT,
@@ -154,7 +157,7 @@ _UNTRIED = (
     ),
 )
 
-# However gross the error, the formula is right if rounding each op's result is enough to make it.
+# However gross the error, the formula is right if the dtype's range or rounding is enough to make it.
 BREAKDOWNS = (
     Explanation(
         "an overflow between two ops",
@@ -171,6 +174,16 @@ BREAKDOWNS = (
         "unstable",
         confirmed_by=Suspect.comes_of_rounding_each_op,
         detail="Rounding each op's result is enough to give this error.",
+    ),
+    Explanation(
+        "an overflow inside a kernel",
+        "precision_loss",
+        "overflow",
+        confirmed_by=Suspect.goes_once_in_range,
+        detail=lambda s: (
+            f"Its values are large enough to overflow {s.seen.precision.dtype} inside a kernel, "
+            "and it is right once they are scaled down."
+        ),
     ),
 )
 
@@ -189,7 +202,7 @@ def classify(suspect: Suspect) -> Finding:
 
 
 def explain_non_finite(seen: Observation, finding: Finding) -> Finding:
-    """Turn `finding`, a mismatch for one-sided NaNs, into lost precision if rounding each op repeats them."""
+    """Turn `finding`, a mismatch for one-sided NaNs, into lost precision if the dtype is their cause."""
     suspect = Suspect(seen, 1.0)
     for each in BREAKDOWNS:
         if each.holds(suspect):

@@ -43,6 +43,15 @@ class _Part:
         """A saturated channel loses its digits alike after any nudge, by no more than the loud ones round."""
         return self.may_last or self.figures["of_whole"] <= t.PART_SCREEN * self.s.screen["rms"]
 
+    @property
+    def may_share_the_excuse(self) -> bool:
+        """Whether what excused the whole could give this part its error, as far as its figures show."""
+        if not self.may_last:
+            return False
+        # A flip takes whole elements away. That looks like a factor only where they are most of the part.
+        may_be_a_flip = not self.s.seen.decisions_shared and self.error > t.MOSTLY_BIAS
+        return not self.is_a_factor or may_be_a_flip or self.error <= self.s.bounds.stalling["peak"]
+
     def stands_out(self) -> bool:
         """Whether it is more than another algorithm could make there, or carry over from the other parts."""
         is_far = not self.may_last and self.error > t.OTHER_WORST * self.limit
@@ -98,7 +107,7 @@ def _noisy_again(part: _Part) -> Finding | None:
 def _untried(part: _Part) -> Finding | None:
     seen = part.s.seen
     is_untried = seen.gave_up(PARTS_NUDGED) or (seen.gave_up(PARTS_ORDINARY) and part.lasts())
-    if not is_untried or part.may_last or not (part.is_a_factor or part.stands_out()):
+    if not is_untried or part.may_share_the_excuse or not (part.is_a_factor or part.stands_out()):
         return None
     return part.finding("inconclusive", "untried", "is beyond round-off, but the trials were not done")
 

@@ -13,6 +13,7 @@ from .experiments import (
     COARSE,
     ELEMENTS,
     FLIPS,
+    IN_RANGE,
     INTEGER,
     NOISE,
     NUDGED,
@@ -81,6 +82,15 @@ class Suspect:
             has_few = not samples and seen.precision.is_narrow and self._elements_in_error < t.MANY
             seen.need(FLIPS, t.SAMPLES_OF_ONE if has_few else t.FLIP_SAMPLES)
         return limits
+
+    def harm_of_its_accumulator(self) -> Limits:
+        """A sum that is kept in 16 bits gives itself away: its results have no more digits than that."""
+        own, narrowest = self.bounds.one_sided, FORMATS["bfloat16"].unit
+        may_be_narrower = self.seen.reduction > 1 and self.seen.is_within(times(own, narrowest / self.unit))
+        if self.seen.is_within(own) or not (may_be_narrower and self.shows_alone()):
+            return own
+        grid = min(self.seen.results(NUDGED)[0]["grid"], narrowest)
+        return times(own, grid / self.unit) if grid >= t.CLEARLY_COARSER * self.unit else own
 
     def is_within_each_deviation(self) -> bool:
         """The deviations are those of the worst order of summing, so they alone rule out no small fault."""
@@ -216,6 +226,21 @@ class Suspect:
             and bool(trial["signal"])
             and trial["median"] <= self.bounds.noise["rms"] * t.MARGIN
         )
+
+    def goes_once_in_range(self) -> bool:
+        """Whether the call is ruined, also when made alone, and right once nothing in it can overflow."""
+        seen = self.seen
+        # Without a NaN to show for it, only float16 has so little range that a kernel's squares leave it.
+        may_be_hidden = seen.precision.dtype == "float16" and self.errors["rms"] > t.RUINED
+        if seen.is_opaque or not (seen.statistics.non_finite or may_be_hidden):
+            return False
+        scaled = seen.result(IN_RANGE)
+        if scaled is None or not scaled["signal"] or scaled.get("non_finite") or scaled.get("overflow"):
+            return False
+        if scaled["rms"] > t.SHORT_NARROW_SUM * self.screen["rms"]:
+            return False
+        same = seen.result(SAME)
+        return same is not None and bool(same.get("non_finite") or same["rms"] > t.RUINED)
 
     def counts_exactly(self) -> bool | None:
         """None if the call does not map small integers to integers."""

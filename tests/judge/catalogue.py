@@ -186,6 +186,17 @@ def sum_that_refuses_trials_without_last_term(count):
     return _summed_within_one(lambda terms: terms[:-1].sum(0), "positive", count)
 
 
+@ladder(WRONG_VALUE, [1, 2])
+def sum_that_refuses_trials_with_a_quiet_column_off_in_bit(bit):
+    terms = randn(32, 16, 16).clamp(-1, 1)
+    terms[..., 3] *= 2**-8
+
+    def add_up(x):
+        return k.scaled(k.in_sequence(x.flatten(1)).view(16, 16), 2**-bit, PLACES["one_column"])
+
+    return forward_of(k.Kernel(k.total, k.within_one(add_up)), terms, dtype="bfloat16")
+
+
 # Other algorithms
 
 
@@ -287,8 +298,30 @@ def rounding_lands_on_a_pole(name):
 
 @ladder(LOST_DIGITS, doubling(7, 13, 2))
 def float16_squares_overflow(scale):
-    layer = k.Formula(lambda x: x * x.square().mean(1, keepdim=True).rsqrt())
-    return forward_of(layer, randn(32, 16) * scale, dtype="float16")
+    return forward_of(k.Formula(_by_root_mean_square), randn(32, 16) * scale, dtype="float16")
+
+
+def _by_root_mean_square(x):
+    return x * x.square().mean(1, keepdim=True).rsqrt()
+
+
+@ladder(LOST_DIGITS, [512, 8192])
+def float16_squares_overflow_in_a_kernel(scale):
+    kernel = k.Kernel(lambda x: x / (x.norm(dim=1, keepdim=True) / 4), _by_root_mean_square)
+    return forward_of(kernel, randn(32, 16) * scale, dtype="float16")
+
+
+@ladder(LOST_DIGITS, ["float32", "bfloat16", "float16"])
+def exponentials_overflow_in_a_kernel(dtype):
+    kernel = k.Kernel(lambda x: x.softmax(1), lambda x: x.exp() / x.exp().sum(1, keepdim=True))
+    return forward_of(kernel, randn(32, 16) * 50, dtype=dtype)
+
+
+@ladder(WRONG_VALUE, ["zeros", "negatives", "values_above_two"])
+def kernel_beside_large_values_gives_nan_for(kind):
+    is_spoilt = {"zeros": lambda x: x == 0, "negatives": lambda x: x < 0, "values_above_two": lambda x: x > 2}
+    kernel = k.Kernel(torch.sin, lambda x: x.sin().masked_fill(is_spoilt[kind](x), torch.nan))
+    return forward_of(kernel, (randn(32, 16) * 8).round() * (1 if kind == "values_above_two" else 50))
 
 
 @ladder(LOST_DIGITS, range(11, 16))
@@ -390,6 +423,12 @@ def bfloat16_large_offset_after_a_small(offset):
 @ladder(LOST_DIGITS, range(2, 8), "bfloat16")
 def result_rounded(dtype, bits):
     return forward_of(k.Kernel(torch.sin, lambda x: k.with_bits(x.sin(), bits)), randn(64, 32), dtype=dtype)
+
+
+@ladder(LOST_DIGITS, [8, 11])
+def result_of_cancelling_terms_rounded(bits):
+    kernel = k.Kernel(lambda x: x * x - 1, lambda x: k.with_bits(x * x - 1, bits))
+    return forward_of(kernel, 1 + randn(64, 32) / 64)
 
 
 @ladder(LOST_DIGITS, [2, 3, 4, 8, 11, 14, 15, 16, 17], "float32")

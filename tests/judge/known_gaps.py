@@ -80,6 +80,7 @@ MISSED = {
         "square_swamped_by_one_of_bit 40",
         "sum_that_refuses_trials bfloat16 signed 128",
         "sum_that_refuses_trials_without_last_term 16384",
+        *rungs("sum_that_refuses_trials_with_a_quiet_column_off_in_bit", 1, 2),
     ],
 }
 
@@ -91,10 +92,6 @@ LOST_DIGITS_WITH_A_MISMATCH = {
         "operands_rounded float32 2",
         *rungs("operands_rounded bfloat16", 2, 3, 4),
         *rungs("strassen bfloat16", 3, 4),
-    ],
-    "A float16 sum stalls, and is further off than the bounds for a cast or a float32 accumulator.": [
-        "sum_in_float16 positive 4096",
-        *rungs("visible_cast_before_a_sum", 512, 1024),
     ],
     "No trial can show its narrow accumulator: it refuses them.": [
         *rungs("sum_that_refuses_trials bfloat16 signed", 256, 512),

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..base.tensors import random_like
+from ..protocol.formats import FORMATS
 from ..protocol.messages import Trial
 from ..protocol.thresholds import EXACT_SUM, HUGE, NUDGE, RESCALING, SHORT_SUM
 
@@ -63,7 +64,7 @@ def _coarse(given: Given) -> torch.Tensor:
 def _integer(given: Given) -> torch.Tensor:
     """Only -1, 0 and 1. A sum is then exact in any order, unless it loses terms."""
     whole = random_like(given.values, given.generator).mul_(1.5).round_()
-    if given.drives_sum and given.trial.narrow:
+    if given.drives_sum and given.trial.precision.is_narrow:
         return _thinned(whole, EXACT_SUM / given.trial.terms, given.generator)
     return whole
 
@@ -79,6 +80,20 @@ def _ordinary(given: Given) -> torch.Tensor:
     drawn = torch.from_numpy(np.asarray(given.generator.uniform(-1, 1, tuple(values.shape)))).to(values)
     fresh = drawn if given.role == "gradient" else torch.where(values < 0, -drawn.abs(), drawn.abs())
     return torch.where(values.abs() < HUGE, fresh, values)
+
+
+def _in_range(given: Given) -> torch.Tensor:
+    """A tensor whose exponentials or summed squares could overflow is halved until they cannot.
+
+    Zeros, ties, signs and digits all stay, so a fault that needs one of those does too.
+    """
+    values, top = given.values, FORMATS[given.trial.precision.dtype].largest
+    limit = min(math.log(top), math.sqrt(top / given.trial.terms))
+    is_ordinary = values.abs() < HUGE
+    largest = float(values[is_ordinary].abs().max()) if bool(is_ordinary.any()) else 0.0
+    if largest <= limit:
+        return values
+    return torch.where(is_ordinary, values * 2.0 ** -math.ceil(math.log2(largest / min(limit, 1))), values)
 
 
 def _rescaled(given: Given) -> torch.Tensor:
@@ -112,6 +127,7 @@ VARIANTS = {
     "parts_nudged": Variant(_nudged, varies_parameters=True),
     "parts_ordinary": Variant(_ordinary, varies_parameters=True),
     "ordinary": Variant(_ordinary),
+    "in_range": Variant(_in_range),
     "sparse": Variant(_sparse),
     "balanced": Variant(_balanced),
     "rescaled": Variant(_rescaled),

@@ -250,7 +250,7 @@ class Trial:
     seed: int
     backward: bool
     terms: int
-    narrow: bool
+    precision: Precision
     folder: str  # where the candidate records the trial
     shared: Optional[List[str]] = None  # the parameters that may be varied, if the reference lacks some
 
