@@ -1,11 +1,16 @@
-"""Packing a job and the worker into one file, to record a trace on a computer that has nothing of ours."""
+"""Files for a candidate that runs elsewhere: a program that records its trace, or the batch for its engine."""
 
 import zipfile
 from pathlib import Path
 
 from .candidates.origin import origin_of
 from .config.validate import ConfigError
+from .launch.workers import WorkerLost
+from .scratch import scratch_folder
+from .sides.sides import Sides
 from .worker.protocol.codec import encoded
+from .worker.protocol.errors import SetupError
+from .worker.protocol.ports import SaveBatch
 from .worker.protocol.schema import Job
 
 _WORKER = Path(__file__).with_name("worker")
@@ -23,7 +28,23 @@ sys.exit(main(sys.argv[0], sys.argv[1:]))
 """
 
 
+def save_batch(job: Job) -> list[str]:
+    """Write the batch to `job.save_batch`, and describe its arrays."""
+    path = str(job.save_batch)
+    if not path.endswith(".npz"):
+        raise ConfigError(f"save_batch={path} must name an .npz file.")
+    if Path(path).exists():
+        raise ConfigError(f"save_batch={path} already exists. Remove it or name another file.")
+    try:
+        with scratch_folder(None) as scratch, Sides(job, scratch, lambda step: None, None) as sides:
+            worker = sides.worker("reference", job.reference.setup, job.reference.model or job.model)
+            return worker.ask(SaveBatch(job, path))
+    except (SetupError, WorkerLost) as error:
+        raise ConfigError(str(error)) from None
+
+
 def export_recorder(job: Job, target: Path) -> None:
+    """Pack the job and the worker into one file, for a computer that has nothing of ours."""
     model_file = Path(job.model.path) if job.model.source == "file" and job.model.path else None
     if model_file and not model_file.is_file():
         raise ConfigError(f"model.path: there is no file {model_file}.")

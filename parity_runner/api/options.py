@@ -22,6 +22,7 @@ _COMMAND_LINE_ONLY = (
     "python",
     "env",
     "load_trace",
+    "save_batch",
     "export_recorder",
     "timeout",
 )

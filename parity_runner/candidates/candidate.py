@@ -10,6 +10,7 @@ from ..sides.room import RoomCheck
 from ..sides.sides import RunsScript, Side, Sides
 from ..worker.protocol import trace
 from ..worker.protocol.messages import Recorded, Reply, Request
+from ..worker.protocol.ports import PairedByValue
 from ..worker.protocol.records import BuiltWeights, Description, Loaded, Runs, TraceSummary
 from ..worker.protocol.schema import Job
 
@@ -28,6 +29,7 @@ class Candidate(ABC):
         self.stored: TraceSummary | None = None  # None until this step has been recorded
         self.answers: dict[str, Any] = {}  # results of experiments by label, kept in a saved trace
         self.notes: list[str] = []  # for the report
+        self.by_value: PairedByValue | None = None  # if its trace was made by pairing its values
 
     @classmethod
     @abstractmethod

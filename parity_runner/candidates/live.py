@@ -80,7 +80,8 @@ class Live(Candidate):
     def _prepare(self, built: Description, reference: Side, room: RoomCheck) -> None:
         theirs = reference.description
         request = Prepare.between(str(self.folder), built, theirs.setup, theirs.can_watch_ops)
-        is_large_batch = reference.ask(replace(request, partners=reference.partners))
+        keywords = built.argument_names if self.job.reference.model else None
+        is_large_batch = reference.ask(replace(request, partners=reference.partners, keywords=keywords))
         if is_large_batch:
             room.rehearse()
 

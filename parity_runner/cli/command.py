@@ -7,6 +7,7 @@ from pathlib import Path
 from ..config.validate import ConfigError, checked
 from ..launch.server import warm_up
 from ..sides.sides import interpreters_of
+from ..wording import printable
 from ..worker.protocol.errors import SetupError
 from . import arguments
 from .hydra_adapter.compose import Composer, plain_errors, rehearse
@@ -26,6 +27,8 @@ def main(words: list[str]) -> int:
     plan = Plan.of(options.overrides, options.multirun, options.file, options.folders)
     if plan.config.export_recorder:
         return _export(plan)
+    if plan.config.save_batch:
+        return _save_batch(plan)
 
     # Only now, so that a refusal waits neither for torch nor for Arrow.
     if plan.runs_here:
@@ -45,6 +48,16 @@ def _export(plan: Plan) -> int:
     target = Path(job.export_recorder or "")
     export_recorder(job, target)
     print(f"Wrote {target}. On the other computer, run: python {target.name} NEW_FOLDER")
+    return 0
+
+
+def _save_batch(plan: Plan) -> int:
+    from ..export import save_batch
+
+    if plan.is_sweep:
+        raise ConfigError("save_batch writes one job's batch, so it cannot go with a sweep.")
+    job = checked(rehearse(plan.config))
+    print(printable(f"Wrote {job.save_batch}, with {', '.join(save_batch(job))}."))
     return 0
 
 

@@ -49,7 +49,14 @@ def _own_code() -> str:
 
 
 def _model_files(model: Model) -> list[Any]:
-    code = _contents([Path(model.path)]) if model.path else None
+    is_code = model.path and model.source in ("file", "jax")
+    # An ONNX file's weights may lie beside it.
+    beside = sorted(Path(model.path).parent.glob("*data")) if model.path and model.source == "onnx" else []
+    code = (
+        _contents([Path(model.path or "")])
+        if is_code
+        else [_stamps(model.path), *map(_stamps, map(str, beside))]
+    )
     lists_shards = model.weights and model.weights.lower().endswith(".json")
     weights = os.path.dirname(model.weights or "") if lists_shards else model.weights
     return [code, _stamps(weights), _stamps(model.name)]

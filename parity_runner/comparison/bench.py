@@ -10,6 +10,7 @@ from ..sides.sides import Side, Sides, arbiter_for, implementations_differ
 from ..worker.protocol import builds, trace
 from ..worker.protocol.messages import TakeBatchLayout
 from ..worker.protocol.optimizers import reference_optimizer
+from ..worker.protocol.ports import TakeOutputs
 from ..worker.protocol.schema import Setup
 from .examine import Examination
 from .free_run import FreeRun
@@ -23,6 +24,7 @@ class Bench:
         self.job, self.candidate, self.sides, self.scratch = candidate.job, candidate, sides, scratch
         self.correspondence = Correspondence()
         self.batch_layout: TakeBatchLayout | None = None  # if any side runs in micro-batches
+        self._outputs: TakeOutputs | None = None  # if the reference's lie in other containers
         self._started: dict[str, Side] = {}
         self._reference_model = self.job.reference.model or self.job.model
         candidate.start(sides)
@@ -72,8 +74,8 @@ class Bench:
             side.partners = self.reference.partners
         side.optimizer = self.reference.optimizer if trains else None
         side.start_loading(self.candidate.folder)()
-        if self.batch_layout:
-            side.keep(self.batch_layout)
+        for request in filter(None, [self.batch_layout, self._outputs if of_reference else None]):
+            side.keep(request)
         return side
 
     def arbiter(self) -> Side:
@@ -98,6 +100,13 @@ class Bench:
         overlaps = input_gradients and self.job.end_to_end
         self.candidate.record(input_gradients, yardstick, free_run.begin if overlaps else None)
         free_run.collect()
+        direct = self._replayed(self.candidate, self.reference, keep_in)
+        outputs = self.correspondence.of_outputs(direct)
+        if outputs is None:
+            return direct
+        self._outputs = outputs
+        self.reference.keep(outputs)
+        free_run.forget()
         return self._replayed(self.candidate, self.reference, keep_in)
 
     def examine_other(self, side: Side, arbiter: Side) -> Examination:

@@ -35,6 +35,10 @@ class FreeRun:
         if self.finish_early_run() and not (runs.failures or runs.unwatched):
             self._found = self._reference.ask(CompareEndToEnd(self._usual))
 
+    def forget(self) -> None:
+        """The early run no longer holds."""
+        self._found = None
+
     def setting(self, replay: Replay, draws: str | None) -> FreeRunSetting:
         return FreeRunSetting(
             self._usual.trace, replay.recording.input_gradients, replay.reply.widened, draws

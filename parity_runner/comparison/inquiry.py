@@ -17,7 +17,7 @@ from ..judge.parts import suspect_places
 from ..judge.policy import Rule, assess, is_exempt, rule_for
 from ..judge.precedents import Case, Precedents
 from ..worker.protocol.formats import FORMATS
-from ..worker.protocol.keys import CallId, module_name
+from ..worker.protocol.keys import ROOT, CallId, module_name
 from ..worker.protocol.measurements import Figures
 from ..worker.protocol.messages import RecordTrial, ReplayTrial, RunExperiment, Target, Trial
 from .replay import Replay
@@ -26,7 +26,13 @@ from .replay import Replay
 def judge(replay: Replay, observations: Sequence[Observation], are_strays: bool = False) -> list[Judged]:
     """Judge each observation. `are_strays` if they compare an unobserved run with the recorded one."""
     same_forward = all(seen.phase == "backward" for seen in observations)
-    return _judged(_Inquiry(replay, are_strays, same_forward), observations)
+    inquiry = _Inquiry(replay, are_strays, same_forward)
+    if not replay.header.is_by_value:
+        return _judged(inquiry, observations)
+    # Its backward pass is not anchored, so a fault in the forward pass would spoil every gradient.
+    forward = _judged(inquiry, [seen for seen in observations if seen.phase == "forward"])
+    backward = [seen for seen in observations if seen.phase == "backward"]
+    return forward if any(item.is_fault for item in forward) else forward + _judged(inquiry, backward)
 
 
 def judge_formulas(replay: Replay) -> list[Judged]:
@@ -154,7 +160,8 @@ class _Inquiry:
             folder=str(self.replay.scratch / "trial"),
             shared=reference.partners.one_to_one,
         )
-        if reference.description.takes_experiments and candidate.ask(RecordTrial(recording, call, trial)):
+        can_try = reference.description.takes_experiments and not first.is_by_value
+        if can_try and candidate.ask(RecordTrial(recording, call, trial)):
             places = list(map(suspect_places, waiting))
             results = reference.ask(ReplayTrial(recording, call, trial, [s.key for s in waiting], places))
             candidate.answers.update(zip(labels, results, strict=True))
@@ -163,7 +170,8 @@ class _Inquiry:
 
 
 def _scope(seen: Observation) -> tuple[CallId, bool]:
-    return scope_of(seen.key, seen.owner), seen.key.is_result
+    """Tensors that were paired by value share the experiments on the whole model."""
+    return CallId(ROOT, 0) if seen.is_by_value else scope_of(seen.key, seen.owner), seen.key.is_result
 
 
 def _target(seen: Observation) -> Target:

@@ -18,6 +18,7 @@ from .checks import (
     outside_backend,
     overflows,
     parts_alone,
+    ports,
     strays,
     updates,
     weights,
@@ -58,6 +59,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (parts_alone.check_parts_alone, [was_replayed]),
     (outside_backend.name_changed_weights, []),
     (layers.name_culprits, []),
+    (ports.check_foreign_port, []),
     (dropped_branches.check_dropped_branches, [was_replayed]),
     (overflows.list_overflows, [was_replayed]),
     # The user's own program, with nothing attached
@@ -84,6 +86,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (departures.ask_who_departs, [is_shown]),
     (follow_up.try_eager_mode, [is_shown]),
     (weights.explain_by_weights, [is_shown]),
+    (ports.explain_by_pairs, [is_shown]),
     (follow_up.add_notes, [is_shown]),
     # Training
     (updates.check_update, [ran]),

@@ -35,6 +35,8 @@ class Result:
     judged: list[Judged] = field(default_factory=list)
     calls: dict[CallId, CallRecord] = field(default_factory=dict)
     graph: list[dict[str, Any]] = field(default_factory=list)
+    pairs: list[dict[str, Any]] = field(default_factory=list)  # rows of pairs.parquet
+    dtype: str | None = None  # that a port's own files showed it to have
     culprits: Culprits = field(default_factory=lambda: Culprits(None))
     crash: Crash | None = None
     error: str | None = None
@@ -64,7 +66,7 @@ class Result:
             new = [*filter(None, found.revised.values()), *found.judged]
             first_fault = [item for item in new if item.is_fault][:1]
             self.culprits.add_faults(found.shown_in, first_fault if found.is_of_whole_program else new)
-        self.culprits.add_rows(found.culprits)
+        self.culprits.add_rows(found.culprits, found.goes_first)
         for failure in found.crashes:
             culprit = self.culprits.add_crash(found.shown_in, failure)
             finding = Finding("crash", culprit.cause, failure.last_line)

@@ -17,6 +17,7 @@ from .examine import Examination
 from .findings import Findings
 from .free_run import FreeRun
 from .insides import Insides, look_inside
+from .pairing.values import ValuePairs
 from .result import Result
 
 
@@ -41,6 +42,7 @@ class Step:
         self.layers = self.insides.layers  # the examination that judges the candidate's layers
         self.examined = [self.layers]  # followed by the replays of the whole program, as checks yield them
         self.of_formulas: Examination | None = None  # the replay that shows where two formulas differ
+        self.by_value: ValuePairs | None = None  # if names failed
         if self.layers is not self.by_reference:
             result.error = None  # the reference raised only on the other implementation's inner values
 

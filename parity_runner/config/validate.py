@@ -14,12 +14,13 @@ from ..verdicts import VERDICTS
 from ..worker.protocol.executions import EXECUTIONS
 from ..worker.protocol.formats import AS_BUILT
 from ..worker.protocol.layout_names import GRADIENT_LAYOUTS, INPUT_LAYOUTS, OF_INPUT
+from ..worker.protocol.ports import FOREIGN_SOURCES
 from ..worker.protocol.schema import Data, Job, Model, Optimizer, Override, Setup, Tolerance
 from .catalog import BUILTIN_MODELS, torchvision_models
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 POLICIES = ("calibrated", "bitwise", "assert_close", "absolute")
-MODEL_SOURCES = ("torchvision", "builtin", "file", "timm", "hf", "target", "op")
+MODEL_SOURCES = ("torchvision", "builtin", "file", "timm", "hf", "target", "op", *FOREIGN_SOURCES)
 OPTIMIZERS = ("none", "sgd", "adam", "adamw", "file", "target")
 
 # Far above real use: they turn a slip of the finger into a message, not a full disk or a week's wait.
@@ -48,6 +49,16 @@ _EXECUTION_SPELLINGS = {
     "onnx": "onnxruntime",
 }
 _FORMAT_SPELLINGS = {"contiguous_format": "contiguous", "nchw": "contiguous", "nhwc": "channels_last"}
+_PORT_FILES = {
+    "arrays": "an .npz or .safetensors file, or a folder of .npy files",
+    "onnx": "an ONNX file",
+    "jax": "a Python file whose build() returns (function, weights)",
+}
+# The keys that only a torch model can obey.
+_NOT_FOR_PORTS = (
+    *("execution", "micro_batches", "memory_format", "steps", "loss_scale", "share_weights", "input_layout"),
+    *("gradient_layout", "check_overwrites", "save_trace", "load_trace", "export_recorder"),
+)
 _NOTHING = ("none", "null", "false", "off", "no", "")  # YAML reads `off` and `no` as false
 
 
@@ -58,7 +69,9 @@ class ConfigError(ValueError):
 def checked(job: Job) -> Job:
     """A copy of the job with canonical spellings and absolute paths. Raises ConfigError for a bad value."""
     job = copy.deepcopy(job)
-    _check_model(job.model, "model")
+    job.save_batch = _path("save_batch", job.save_batch)
+    if not (job.save_batch and job.reference.model):  # which needs only the reference
+        _check_model(job.model, "model")
     if job.model.rename:
         raise ConfigError("model.rename has no effect: the map of names goes in reference.model.rename.")
     if job.reference.model is not None:
@@ -70,6 +83,7 @@ def checked(job: Job) -> Job:
     if job.model.source == "op":  # each release has other samples
         job.reference.python = job.reference.python or job.python
     _check_tolerance(job.tolerance)
+    _check_port(job)
     _check_training(job)
     job.end_to_end = job.end_to_end or job.tolerance.policy == "absolute"  # which judges by that run
     for setup in (job, job.reference):
@@ -123,8 +137,11 @@ def _check_model(model: Model, key: str) -> None:
     model.source = _choice(f"{key}.source", model.source, MODEL_SOURCES)
 
     # A sweep over several models sets model.path for all of them.
-    model.path = _path(f"{key}.path", model.path) if model.source == "file" else None
-    if model.source == "file":
+    model.path = _path(f"{key}.path", model.path) if model.source in ("file", *FOREIGN_SOURCES) else None
+    if model.source in FOREIGN_SOURCES:
+        if model.path is None:
+            raise ConfigError(f"{key}={model.source} needs {key}.path=, {_PORT_FILES[model.source]}.")
+    elif model.source == "file":
         if model.path is None:
             raise ConfigError(f"{key}=file needs {key}.path=FILE.py, which defines build() and inputs().")
     elif model.source == "target":
@@ -205,6 +222,28 @@ def _check_setup(setup: Setup, side: str) -> None:
             f"{side}determinism.cublas_workspace={switches.cublas_workspace} is not of the form "
             ":SIZE:COUNT. The deterministic ones are :4096:8 and :16:8."
         )
+
+
+def _check_port(job: Job) -> None:
+    source, other = job.model.source, job.reference.model
+    if other and other.source in FOREIGN_SOURCES:
+        raise ConfigError(
+            f"reference.model={other.source} is not valid: the reference must be a torch model."
+        )
+    if source not in FOREIGN_SOURCES:
+        return
+    if other is None:
+        raise ConfigError(
+            f"model={source} needs the torch original as reference.model, such as reference.model.path=."
+        )
+    unusable = [key for key in _NOT_FOR_PORTS if getattr(job, key) != getattr(Job(), key)]
+    unusable += ["optimizer"] * job.has_optimizer + ["model.weights"] * bool(job.model.weights)
+    unusable += ["reference.model.rename"] * bool(other.rename) + ["reference.micro_batches"] * (
+        job.reference.micro_batches > 1
+    )
+    if unusable:
+        raise ConfigError(f"{unusable[0]} is for torch models, so it cannot go with model={source}.")
+    job.backward, job.derivatives = job.backward and source == "jax", "none"
 
 
 def _check_training(job: Job) -> None:

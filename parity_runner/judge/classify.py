@@ -89,6 +89,17 @@ _LOST_DIGITS = (
         limit=lambda s: s.noise_in(_cast_dtype(s), t.CAST_MARGIN),
         detail=lambda s: f"It computes in {_cast_dtype(s)}.",
     ),
+    Explanation(
+        "roundings to a narrower dtype",
+        "precision_loss",
+        "narrowing",
+        applies=lambda s: s.seen.is_by_value,
+        confirmed_by=Suspect.narrower_dtype,
+        detail=lambda s: (
+            f"Its error is made of roundings to {s.narrower_dtype()}. "
+            f"If that is meant, set dtype={s.narrower_dtype()}."
+        ),
+    ),
     _noise("results with few digits", "narrowing", _FEWER_DIGITS, Suspect.shows_few_digits),
     _noise(
         "an unstable formula",

@@ -36,6 +36,7 @@ class Observation:
     terms: int = 1  # an upper bound on the terms in any one sum of its call
     reduction: int = 1  # how many times smaller it is than its call's largest tensor
     is_opaque: bool = False  # its call ran as one program, with nothing anchored inside
+    is_by_value: bool = False  # it was paired by value, so the candidate's own call is unknown
     decisions_shared: bool = True  # the reference took the candidate's side of each near tie
     hides_draws: bool = False  # a kernel of its call drew random numbers that the reference could not take
     weight_error: float | None = None  # relative error of its call's weights, if they are quantised

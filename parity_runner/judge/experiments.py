@@ -19,6 +19,7 @@ TIES = Experiment("ties")
 ROUNDED = Experiment("rounded")
 PARTS = Experiment("parts")
 ELEMENTS = Experiment("elements")
+NARROWINGS = Experiment("narrowings")
 
 SAME = Experiment("same", is_trial=True)
 NUDGED = Experiment("nudged", is_trial=True)

@@ -99,6 +99,8 @@ class ReplayEvidence:
                 call = replace(call, dtypes=None)
             is_wide = call.leaves_autocast and row.dtype in ("float32", "float64")
             seen = _of_row(row, self._precision(call, row.phase, heeds_autocast=not is_wide))
+        if self._header.is_by_value:  # the other side may have rounded its weights otherwise
+            seen.is_by_value, seen.precision = True, seen.precision._replace(operand_unit=seen.precision.unit)
         seen.problem = row.problem or ("dtype" if self._has_another_dtype(row) else None)
         module = scope_of(row.key, row.owner).module
         seen.is_opaque = self._has_parts(module) or (
@@ -130,7 +132,12 @@ class ReplayEvidence:
     def _has_another_dtype(self, row: TensorRow) -> bool:
         """Floating dtypes have to agree only between like set-ups, where the reference widens nothing."""
         dtypes, ours, theirs = {row.dtype, row.reference_dtype}, self._candidate.setup, self._reference.setup
-        if len(dtypes) == 1 or row.phase == "backward" or row.key.role == "parameter":
+        if (
+            len(dtypes) == 1
+            or row.phase == "backward"
+            or row.key.role == "parameter"
+            or self._header.is_by_value
+        ):
             return False
         is_alike = ours.dtype == theirs.dtype and not (ours.autocast or theirs.autocast)
         return dtypes <= _INTEGERS or (is_alike and not self._reference.is_arbiter and dtypes <= set(FORMATS))

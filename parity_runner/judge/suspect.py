@@ -15,6 +15,7 @@ from .experiments import (
     FLIPS,
     IN_RANGE,
     INTEGER,
+    NARROWINGS,
     NOISE,
     NUDGED,
     ORDINARY,
@@ -292,6 +293,18 @@ class Suspect:
         """Whether its values all end in zeros where the dtype has digits, and no error is beyond those."""
         grid = self.seen.results(NUDGED)[0]["grid"]
         return grid > self.unit and self.errors["peak"] <= 2 * grid
+
+    def narrower_dtype(self) -> str | None:
+        """The dtype whose digits its values have, or whose roundings its error lies along."""
+        for dtype in ("float16", "bfloat16"):
+            unit = FORMATS[dtype].unit
+            if unit > self.unit and self.seen.is_within(self.noise_in(dtype, t.CAST_MARGIN)):
+                found = self.seen.result(NARROWINGS) or {}
+                along = found.get(dtype, {"share": 0.0, "chance": 0.0})
+                is_along = along["share"] > max(t.OF_ROUNDINGS, t.PART_DEVIATIONS * along["chance"])
+                if is_along or (found.get("grid") == unit and self.seen.size >= t.MANY):
+                    return dtype
+        return None
 
     def shows_few_digits(self) -> bool:
         """Whether a coarser grid is beyond doubt, and accounts for the whole error."""

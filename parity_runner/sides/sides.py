@@ -175,23 +175,24 @@ class Sides:
         for worker in self._workers:
             worker.close()
 
-    def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
-        def new_worker() -> Worker:
-            worker = (
-                self._live(model)
-                if self._live
-                else _new_process(role, setup, model, self._scratch, self._job.timeout, self._show)
-            )
-            self._workers.append(worker)
-            return worker
+    def worker(self, role: str, setup: Setup, model: Model) -> Worker:
+        """A worker that has built no model yet."""
+        worker = (
+            self._live(model)
+            if self._live
+            else _new_process(role, setup, model, self._scratch, self._job.timeout, self._show)
+        )
+        self._workers.append(worker)
+        return worker
 
+    def start(self, role: str, setup: Setup, model: Model, **job_changes: Any) -> Side:
         if role in _REFERENCES:
             job_changes |= of_reference(self._job.gradient_layout)
         opening = Open(replace(self._job, **job_changes), setup, model)
         return Side(
             role,
             setup,
-            new_worker,
+            functools.partial(self.worker, role, setup, model),
             opening,
             not self._live,
             script_runner(role, self._job, setup, model, self._scratch),

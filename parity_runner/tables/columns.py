@@ -124,4 +124,23 @@ STEPS = pa.schema(
     ]
 )
 
-SCHEMAS = {"runs": RUNS, "tensors": TENSORS, "culprits": CULPRITS, "graph": GRAPH, "steps": STEPS}
+# What was paired by value, and what was not. One side's name is null for a tensor that has no partner.
+PAIRS = pa.schema(
+    [
+        ("run_id", _TEXT),
+        ("kind", _TEXT),  # weight, tensor or output
+        ("reference", _TEXT),
+        ("candidate", _TEXT),
+        ("view", _TEXT),  # how the candidate's values lie, compared with the reference's
+        ("distance", _FLOAT),  # relative to the values' spread
+    ]
+)
+
+SCHEMAS = {
+    "runs": RUNS,
+    "tensors": TENSORS,
+    "culprits": CULPRITS,
+    "graph": GRAPH,
+    "steps": STEPS,
+    "pairs": PAIRS,
+}

@@ -18,6 +18,7 @@ class Tables:
     culprits: pa.Table
     graph: pa.Table
     steps: pa.Table
+    pairs: pa.Table
 
     @classmethod
     def from_rows(cls, **rows: Iterable[Mapping[str, Any]]) -> "Tables":

@@ -13,7 +13,7 @@ from .breaking import what_breaks_it
 from .coverage import coverage_of
 from .error_maps import error_maps
 from .grid import verdict_grid
-from .listings import graph_listing, job_listing, tensor_listing
+from .listings import graph_listing, job_listing, pair_listing, tensor_listing
 from .plots import pass_plots, sweep_plots
 from .run import Run, runs_of
 from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, summary_lines
@@ -69,6 +69,7 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
         present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],
         tensors=tensor_listing(tensors, most_rows),
         graph=graph_listing(run, most_rows),
+        pairs=pair_listing(run, most_rows),
         differing=[row for row in environment if row[1] != row[2]],
         shared=[row[:2] for row in environment if row[1] == row[2]],
     )

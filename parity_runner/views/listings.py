@@ -112,6 +112,27 @@ def graph_listing(run: Run, most_rows: int | None) -> Listing:
     return {"columns": columns, "rows": rows}
 
 
+def pair_listing(run: Run, most_rows: int | None) -> Listing:
+    columns = {
+        "kind": "choice",
+        "reference": "name",
+        "candidate": "name",
+        "view": "choice",
+        "distance": "number",
+    }
+    rows = [
+        [
+            pair["kind"],
+            pair["reference"],
+            pair["candidate"],
+            pair["view"] or "unpaired",
+            _short(pair["distance"]),
+        ]
+        for pair in run.pair_table.slice(0, most_rows).to_pylist()
+    ]
+    return {"columns": columns, "rows": rows}
+
+
 def job_listing(sweep: Sweep) -> Listing:
     columns = {"job": "job", **dict.fromkeys(sweep.keys, "choice"), "verdict": "verdict"}
     columns |= {

@@ -25,6 +25,7 @@ class Run:
     tensor_table: pa.Table
     graph_table: pa.Table
     step_table: pa.Table
+    pair_table: pa.Table
 
     @property
     def verdict(self) -> str:
@@ -68,7 +69,7 @@ def runs_of(tables: Tables) -> list[Run]:
     culprits = defaultdict(list)
     for culprit in tables.culprits.to_pylist():
         culprits[culprit["run_id"]].append(culprit)
-    split = [_split_by_run(table) for table in (tables.tensors, tables.graph, tables.steps)]
+    split = [_split_by_run(table) for table in (tables.tensors, tables.graph, tables.steps, tables.pairs)]
     return [
         Run(row, culprits[row["run_id"]], *(table[row["run_id"]] for table in split))
         for row in _run_rows(tables.runs)

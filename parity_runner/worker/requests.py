@@ -11,8 +11,12 @@ from typing import Any, Callable, TypeVar
 from .base import memory
 from .base.recording import Recording, Writer
 from .diagnosis import blame, isolate
+from .engines import run_port
 from .experiments import registry, trials
 from .models import from_file, from_op, load_source
+from .pairing.by_value import pair_by_value
+from .pairing.containers import find_outputs
+from .pairing.weights import store_weights
 from .passes import capture, endless, own_step
 from .passes.aligned import Alignment
 from .passes.batch_search.search import find_batch
@@ -22,7 +26,7 @@ from .passes.recorder import Recorder
 from .passes.trace_stages import TraceStages
 from .probes import ANSWERS
 from .protocol import messages as m
-from .protocol import trace
+from .protocol import ports, trace
 from .protocol.batch_layout import BatchLayout
 from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
@@ -33,9 +37,11 @@ from .protocol.records import BuiltWeights, Description, Loaded, Runs, Size, Tra
 from .session import Session
 from .setup import environment
 from .step import weighing, workload
+from .step.batches import by_position, save_batch
 from .step.built_weights import describe_weights
 from .step.failure import attempt, failure_of
 from .step.layouts import ranks_of_inputs
+from .step.output_views import OutputViews
 from .training import carry_over
 from .training.free_training import train_freely
 from .training.update_replay import UpdateReplay
@@ -125,6 +131,8 @@ def _list_inputs(session: Session, request: m.ListInputs) -> dict[str, int]:
 @_answers(m.Prepare)
 def _prepare(session: Session, request: m.Prepare) -> bool:
     placed = session.placed
+    if request.keywords is not None:
+        placed.source = replace(placed.source, make_batch=by_position(placed.source, request.keywords))
     with Writer(os.path.join(request.trace, trace.WORKLOAD)) as writer:
         writer.note(draws=request.draws, trains_rnns=request.leaves_cpu and placed.job.backward)
         batch = workload.prepare(placed.source, placed.job, request, writer)
@@ -203,7 +211,38 @@ def _replay_step(session: Session, request: m.ReplayStep) -> m.Replayed:
 
 @_answers(m.PairUp)
 def _pair_up(session: Session, request: m.PairUp) -> m.Pairing:
-    return own_step.pair_up(session.following(request.recording), request)
+    pairing = own_step.pair_up(session.following(request.recording), request)
+    if request.weights and not pairing.failure:
+        store_weights(session.placed, request.weights)
+    return pairing
+
+
+@_answers(ports.PairByValue)
+def _pair_by_value(session: Session, request: ports.PairByValue) -> ports.PairedByValue:
+    return pair_by_value(session.following(request.follows), request)
+
+
+@_answers(ports.FindOutputs)
+def _find_outputs(session: Session, request: ports.FindOutputs) -> list[ports.PairRow]:
+    return find_outputs(session.as_replayed(request.recording), request)
+
+
+@_answers(ports.TakeOutputs)
+def _take_outputs(session: Session, request: ports.TakeOutputs) -> None:
+    session.placed.output_views = OutputViews(Recording(request.folder))
+    session.forget_passes()
+
+
+@_answers(ports.RunPort)
+def _run_port(session: Session, request: ports.RunPort) -> ports.PortRun:
+    return run_port(request, session.journal)
+
+
+@_answers(ports.SaveBatch)
+def _save_batch(session: Session, request: ports.SaveBatch) -> list[str]:
+    job = request.job
+    environment.import_all(job.reference.imports)
+    return save_batch(load_source(job.reference.model or job.model, job), job, request.path)
 
 
 @_answers(m.Align)

@@ -15,6 +15,7 @@ from .base.recording import Recording
 from .derivatives.targets import CustomUses, Use
 from .experiments.trials import RecordedErrors
 from .models import Source, load_source
+from .models.functions import argument_names
 from .observe.calls import CallLog
 from .observe.custom_functions import around_custom_functions
 from .passes.capture import CallLogs, retrace
@@ -28,7 +29,7 @@ from .protocol import trace
 from .protocol.errors import SetupError
 from .protocol.footprint import can_page
 from .protocol.journal import Journal
-from .protocol.keys import LOSS, CallId
+from .protocol.keys import LOSS, ROOT, CallId
 from .protocol.messages import Load, Open, OwnAutocast, Recorded, Replayed, ReplayStep, Reply
 from .protocol.records import Description, Loaded
 from .setup import environment, switches
@@ -124,6 +125,8 @@ class Session:
                 built_dtypes=self.placed.built_dtypes,
                 self_compiled=[name for name, m in self.placed.modules.items() if compat.compiled_entries(m)],
                 size=size_of(source.model),
+                argument_names=argument_names(source.model),
+                lacks_loss=source.loss is None,
             )
         self._is_open = True
         return self.description
@@ -177,6 +180,7 @@ class Session:
     def replayed_call(self, recorded: Recorded, call: CallId) -> SingleCall:
         """On the reference: set up one call of another side's recording, to be run again alone."""
         replay = self.finished_replay(recorded)
+        call = CallId(ROOT, 0) if replay.recording.header.is_by_value else call
         return SingleCall(replay.stepper, replay.recording, replay.calls, replay.calls.repeatable(call))
 
     def finished_replay(self, recorded: Recorded) -> FinishedReplay:

@@ -10,7 +10,7 @@ from .formulas import FORMULA_ROLES
 
 def ask_who_departs(step: Step) -> None:
     result, culprit = step.result, step.result.outcome.culprit
-    is_open = step.job.tolerance.policy == "calibrated" and not result.departs
+    is_open = step.job.tolerance.policy == "calibrated" and not (result.departs or step.candidate.by_value)
     if is_open and culprit and culprit.is_fault and culprit.role not in KERNEL_ROLES:
         result.departs = _who_departs(step, culprit)
 
@@ -18,7 +18,7 @@ def ask_who_departs(step: Step) -> None:
 def _who_departs(step: Step, culprit: Judged) -> str | None:
     """The side that disagrees with its own float64 or with finite differences, or "both" or "neither"."""
     decisive = step.examined[-1]
-    if culprit.role == "state":
+    if culprit.role in ("state", "call") or (culprit.observation and culprit.observation.is_by_value):
         return "neither"
     if culprit.role in FORMULA_ROLES and step.of_formulas:
         return _whose_formula_is_wrong(step, step.of_formulas, culprit)

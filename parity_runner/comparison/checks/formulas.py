@@ -19,6 +19,7 @@ from ..inquiry import judge_formulas
 from ..pairing.calls import PairedUp
 from ..step import Step
 from .dropouts import judge_dropout_rates
+from .ports import placed_by_value
 from .wiped_out import with_wiped_out
 
 # The roles of findings that lie in the model itself, so that no device or compiler would change them.
@@ -32,7 +33,7 @@ _TRY_EVAL = "The formulas were compared only up to the first draw that could not
 
 def check_formulas(step: Step) -> Iterator[Findings]:
     """Report where the formulas differ. If unrelated weights or dropout may be why, it is inconclusive."""
-    formulas, doubt = _compared(step), step.bench.correspondence.doubt
+    formulas, doubt = placed_by_value(step, _compared(step)), step.bench.correspondence.doubt
     step.of_formulas = formulas.shown_in
     dropouts = (
         [] if step.crash or step.result.error else judge_dropout_rates(step, [*step.judged, *formulas.judged])

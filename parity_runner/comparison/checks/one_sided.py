@@ -13,8 +13,12 @@ from ..step import Step
 
 
 def list_one_sided(step: Step) -> Iterator[Findings]:
-    yield _of_state(step.candidate.summary.loaded, step.reference_loaded, step.bench.correspondence.kept)
-    yield step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
+    known = [*step.bench.correspondence.kept, *(step.by_value.weights if step.by_value else ())]
+    yield _of_state(step.candidate.summary.loaded, step.reference_loaded, known)
+    if step.by_value:
+        yield step.by_value.report()
+    else:
+        yield step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
 
 
 def _of_state(candidate: Loaded, reference: Loaded, kept: list[str]) -> Findings:

@@ -110,11 +110,11 @@ class Culprits:
         for items in _groups_of(replay, judged if self.are_examined else ()):
             self._add(items[0], self._culprit_of(replay, items))
 
-    def add_rows(self, rows: Mapping[Judged, Culprit]) -> None:
+    def add_rows(self, rows: Mapping[Judged, Culprit], go_first: bool = False) -> None:
         """Add rows that a check made itself, for faults that no replay shows, such as an update's."""
         for item, row in rows.items():
             self._add(item, row)
-            self.rows.sort(key=lambda each: VERDICTS.index(each.verdict))
+            self.rows.sort(key=lambda each: (VERDICTS.index(each.verdict), not (go_first and each is row)))
 
     def _add(self, item: Judged, row: Culprit) -> None:
         same = self._by_place[item.place] = self._same_as(row) or row

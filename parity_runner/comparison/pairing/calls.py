@@ -31,6 +31,7 @@ class PairedUp:
 
     direct: Examination  # the reference's replay of the candidate's recording as it is
     theirs: str  # the folder to pair with: that recording, or one of the candidate's model in float64
+    keeps_weights: bool = False  # the reference also stores its weights, to be paired by value
 
     def __post_init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="pairing-", dir=self.direct.scratch))
@@ -40,7 +41,9 @@ class PairedUp:
             self.direct.candidate.job.micro_batches,
             own=str(self._folder / "own"),
             draws=str(self._folder / "draws"),
+            weights=str(self._folder / "weights") if self.keeps_weights else None,
         )
+        self.own, self.weights = self._request.own, self._request.weights
         self.reply: Pairing = self.direct.reference.ask(self._request)
         self._trusted = trusted(self.reply)
 

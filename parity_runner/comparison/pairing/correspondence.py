@@ -4,8 +4,9 @@ Weights are paired once, as they were built, before either side takes anything f
 tensors and their draws are paired for each recording, if their names and shapes do not simply agree.
 """
 
+import tempfile
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from ...candidates.candidate import Candidate
 from ...judge.weights import Relation
@@ -14,10 +15,12 @@ from ...wording import some_names
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.messages import DescribeWeights
 from ...worker.protocol.partners import Partners
+from ...worker.protocol.ports import FindOutputs, TakeOutputs
 from ...worker.protocol.records import BuiltWeights, Description, Loaded, releases_differ
 from ..examine import Examination
 from .calls import PairedUp
 from .names import match_names
+from .values import pair_rows
 from .weights import Sharing, renamed_by_value
 
 _UNRELATED = (
@@ -40,6 +43,8 @@ class Correspondence:
     doubt: str | None = None  # why a difference between the two models' results would decide nothing
     unvaried: list[str] = field(default_factory=list)  # constants that are left for a second run
     untrained: dict[str, str] = field(default_factory=dict)  # by weight, the one side that does not train it
+    names_fail: bool = False  # some module or parameter has no namesake, so values have to pair them
+    output_rows: list[dict[str, Any]] = field(default_factory=list)  # for the table of pairs
 
     @classmethod
     def between(cls, candidate: Candidate, reference: Side, varies_all: bool) -> Self:
@@ -62,13 +67,31 @@ class Correspondence:
         elif other_model:
             found._keep_what_the_trace_lacks(candidate.summary.loaded, ours)
         found._compare_training(theirs, ours)
+        if other_model:
+            found.partners.drops_loss = theirs.lacks_loss
+            found.names_fail = found._has_lone_names(theirs, ours)
         if candidate.job.has_optimizer:
             found._refuse_unshared_training(theirs, ours)
         return found
 
     def of_calls(self, direct: Examination, theirs: str) -> PairedUp:
         """Pair the reference's calls with the recording in the folder `theirs`. This costs it a step."""
-        return PairedUp(direct, theirs)
+        return PairedUp(direct, theirs, keeps_weights=self.names_fail and theirs != direct.recording.folder)
+
+    def of_outputs(self, direct: Examination) -> TakeOutputs | None:
+        """Pair the outputs by value, if they lie in other containers. Returns what the reference must take."""
+        unfit = [s for s in direct.observations if s.key.is_result and s.key.role == "output" and s.problem]
+        if not (unfit and direct.candidate.job.reference.model):
+            return None
+        folder = tempfile.mkdtemp(prefix="outputs-", dir=direct.scratch.parent)  # it outlasts the step
+        rows = direct.reference.ask(FindOutputs(direct.recording, folder))
+        self.output_rows = pair_rows(rows, are_candidates=False)
+        return TakeOutputs(folder) if rows else None
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether any weight goes with one of the other side's, or neither side has any."""
+        return not self.sharing or bool(self.sharing.pairs) or not self.sharing.one_sided
 
     @property
     def kept(self) -> list[str]:
@@ -87,6 +110,10 @@ class Correspondence:
     def compares_all_of(self, weights: list[str]) -> bool:
         """Whether each of these weights' gradients can be compared with one of the reference's."""
         return self.partners.compared_among(weights) == set(weights)
+
+    def _has_lone_names(self, candidate: Description, reference: Description) -> bool:
+        lone_modules = set(candidate.modules).difference(map(self.partners.name_of, reference.modules))
+        return bool(lone_modules or set(candidate.trained).difference(self.partners.compared or ()))
 
     def _rename(self, weights: BuiltWeights, names: dict[str, str]) -> BuiltWeights:
         self.partners.names = {own: names.get(name, name) for own, name in self.partners.names.items()}

@@ -114,5 +114,7 @@ def _on_what_was_left_out(
         yield "The model cannot give gradients for its inputs, so none were compared."
     if job.backward and not runs.failures and not any(item.phase == "backward" for item in judged):
         yield "No output has a gradient."
-    if not candidate.is_rebuildable and any(seen.gave_up(NUDGED) for seen in observations_in(judged)):
+    if not (candidate.is_rebuildable or candidate.by_value) and any(
+        seen.gave_up(NUDGED) for seen in observations_in(judged)
+    ):
         yield "The trace lacks some experiments that need the live candidate; they were not done."

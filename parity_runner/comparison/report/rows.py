@@ -35,6 +35,7 @@ def tables_of(job: Job, history: History, run: dict[str, Any]) -> Tables:
         steps=[{**identity, **step._asdict(), **asdict(step.drift)} for step in history.steps],
         culprits=[{**identity, **asdict(row)} for row in result.culprits.rows],
         graph=[{**identity, **row, "module": module_name(CallId(row["module"], 0))} for row in result.graph],
+        pairs=[{**identity, **row} for row in result.pairs],
     )
 
 

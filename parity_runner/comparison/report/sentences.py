@@ -45,7 +45,7 @@ def summary(result: Result, outcome: Outcome, job: Job) -> str:
 
 
 def _reason(result: Result, outcome: Outcome, job: Job) -> str:
-    dtype = job.autocast or job.dtype
+    dtype = job.autocast or result.dtype or job.dtype
     if result.crash:
         return f"{_crash(result.crash)} {_tally(result.culprits.rows)}".strip()
     if outcome.verdict == "error":

@@ -37,6 +37,10 @@ _WIDE_INSIDE = {
 CANCELS_IN_TAIL = {"gelu", "gelu_backward", "silu_backward", "mish", "mish_backward"}
 
 
+def rounds(op: Any) -> bool:
+    return compat.op_family(op) not in _EXACT
+
+
 def scattered(values: torch.Tensor, size: float, generator: np.random.RandomState) -> torch.Tensor:
     """The values in float64, each times a random factor within `size` of 1. Infinities stay."""
     return values.double() * (1 + random_like(values, generator).double() * size)
@@ -116,7 +120,7 @@ class Jitter(Arithmetic):
         return moved + at_zeros * (least * self._size)
 
     def covers(self, op: Any) -> bool:
-        return super().covers(op) and compat.op_family(op) not in _EXACT
+        return super().covers(op) and rounds(op)
 
     def can_change(self, result: Any) -> bool:
         """Complex results too, but not those that are only marked as conjugated."""

@@ -41,9 +41,7 @@ _model_folders: set[Path] = set()
 
 def load(model: Model, job: JobAtStep) -> Source:
     path = existing_path(model.path, "model.path")
-    file = _import_file(path)
-    seed_everything(job.seed)  # whether or not the import ran just now, and whatever it drew
-    built = _call(file, "build", (), model.args)
+    file, built = _import_file(path), built_by(path, model.args, job.seed)
     if built is None:
         raise SetupError(f"build() in {path} returned None. It must return a module or a function.")
 
@@ -58,6 +56,12 @@ def load(model: Model, job: JobAtStep) -> Source:
         + _closure_recipe(module, built),
         make_optimizer=lambda **args: _call(file, "optimizer", (module,), args),
     )
+
+
+def built_by(path: Path, args: Mapping[str, Any], seed: int) -> Any:
+    file = _import_file(path)
+    seed_everything(seed)  # whether or not the import ran just now, and whatever it drew
+    return _call(file, "build", (), args)
 
 
 def with_weights_of_loss(source: Source) -> Source:

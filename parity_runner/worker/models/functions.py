@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import torch
@@ -44,6 +46,24 @@ def as_module(function: Any) -> torch.nn.Module:
     if not callable(function):
         raise SetupError(f"The model must be a torch.nn.Module or a function, not {type(function).__name__}.")
     return FunctionModule(function) if compat.is_op(function) else FunctionModule(function).adopting()
+
+
+def argument_names(model: torch.nn.Module) -> list[str]:
+    """The names of the model's arguments. `*` stands for any more by position, and `**` for any keyword."""
+    try:
+        taken = inspect.signature(
+            model.function if isinstance(model, FunctionModule) else model.forward
+        ).parameters
+    except (TypeError, ValueError):  # one of torch's builtins
+        return ["*", "**"]
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    return [stars.get(each.kind, name) for name, each in taken.items()]  # type: ignore[call-overload]
+
+
+def names_by_position(names: Iterable[str]) -> Iterator[str]:
+    """A name for each argument that is given by position: its own, or else its number."""
+    own = list(itertools.takewhile(lambda name: not name.startswith("*"), names))
+    return itertools.chain(own, map(str, itertools.count(len(own))))
 
 
 def functions_in(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, Any]]:

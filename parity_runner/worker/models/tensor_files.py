@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..base import compat
+from ..base.tensors import from_array
 from ..protocol.builds import DRIVERS_PYTHON
 from ..protocol.error_hints import as_setup_error, did_you_mean
 from ..protocol.errors import SetupError
@@ -76,7 +77,7 @@ def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
     try:
         from safetensors.torch import load_file
     except (ImportError, AttributeError):  # another interpreter, which needs only torch and numpy
-        return {name: _to_tensor(array) for name, array in plain_safetensors.read_arrays(path).items()}
+        return {name: to_tensor(array) for name, array in plain_safetensors.read_arrays(path).items()}
     with as_setup_error(f"Cannot read {path}, which is truncated or is not a safetensors file"):
         return load_file(str(path))
 
@@ -86,12 +87,12 @@ def _read_npz(path: Path) -> dict[str, torch.Tensor]:
     with np.load(str(path), allow_pickle=False) as archive:
         for name in archive.files:
             with as_setup_error(f"Cannot read {name!r} in {path}"):
-                tensors[name] = _to_tensor(archive[name])
+                tensors[name] = to_tensor(archive[name])
     return tensors
 
 
 def _read_npy(path: Path) -> torch.Tensor:
-    return _to_tensor(np.load(str(path), allow_pickle=False))
+    return to_tensor(np.load(str(path), allow_pickle=False))
 
 
 def _read_torch_file(path: Path) -> Any:
@@ -128,7 +129,11 @@ def _refusal(path: Path, error: str) -> SetupError:
     )
 
 
-def _to_tensor(array: np.ndarray) -> torch.Tensor:
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype.kind == "V" and array.dtype.itemsize == 2:  # numpy stores bfloat16 as two bare bytes
+        return from_array(np.array(array, order="C").view(np.int16), "bfloat16")
+    if array.dtype.kind == "V":  # float8 and the like, which ml_dtypes can convert
+        array = array.astype(np.float32)
     if array.dtype == np.bool_ and not hasattr(torch, "bool"):
         array = array.astype(np.uint8)
     if array.dtype.kind == "u" and array.dtype.itemsize > 1 and not hasattr(torch, "uint16"):

@@ -31,7 +31,7 @@ class ReplayRows:
         self.non_finite = NonFinite(recording)
         self._extra_gradients: list[Pair] = []
         self.rows: list[TensorRow] = []
-        self._extents = _extents(recording)
+        self._extents = extents_in(recording)
         self._to_keep: dict[int, list[Key]] = defaultdict(list)
         for key, entry in recording.entries.items():
             if key.module != STEP and any(fnmatch.fnmatchcase(key.module, pattern) for pattern in keep):
@@ -120,7 +120,7 @@ class ReplayRows:
             np.savez(os.path.join(folder, f"{side}.npz"), **arrays)
 
 
-def _extents(recording: Recording) -> dict[CallId, tuple[int, int]]:
+def extents_in(recording: Recording) -> dict[CallId, tuple[int, int]]:
     """For each call, the most terms that a sum in it can have, judging by shapes, and its largest tensor."""
     shapes: dict[CallId, list[list[int]]] = defaultdict(list)
     for key, entry in recording.entries.items():

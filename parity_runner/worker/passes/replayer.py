@@ -66,7 +66,8 @@ class Replayer(Listener):
             return
         fits = entry["shape"] == list(dense(tensor).shape)
         if not self._is_anchored(entry, seen_as):
-            recorded = self._compare(key, owner.id, "forward", tensor)
+            charged = CallId(*entry["charged_to"]) if "charged_to" in entry else owner.id
+            recorded = self._compare(key, charged, "forward", tensor)
             if recorded is not None and not isinstance(tensor, torch.nn.Parameter):
                 self._adopt(tensor, recorded)
         if not fits:
@@ -188,7 +189,7 @@ class Replayer(Listener):
     def _gradient_never_came(
         self, site: Site, shares: dict[Key, Share], total: torch.Tensor
     ) -> torch.Tensor | None:
-        if not self._complete:
+        if not self._complete or self._recording.header.is_by_value:
             return None
         if not site.is_parameter:
             theirs = self._recording.entries.get(site.keys[0])

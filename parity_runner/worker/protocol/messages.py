@@ -178,6 +178,7 @@ class Prepare(Request[bool]):
     leaves_cpu: bool  # whether either side runs on another device than the CPU
     shared: List[str]  # the candidate's parameters and buffers
     partners: Partners = field(default_factory=Partners)
+    keywords: Optional[List[str]] = None  # that the candidate's forward takes, if it is another model's
 
     @classmethod
     def between(cls, trace: str, candidate: Description, reference: Setup, can_watch_ops: bool) -> "Prepare":
@@ -385,6 +386,7 @@ class PairUp(Request[Pairing]):
     micro_batches: int  # how many micro-batches that recording ran in
     own: str  # the folder for this side's own recording. `draws` is the one for the paired draws.
     draws: str
+    weights: Optional[str] = None  # where to store its weights and their gradients, to be paired by value
 
 
 @dataclass

@@ -23,6 +23,7 @@ class Partners:
     uncompared: List[str] = field(default_factory=list)
     varied_alike: Optional[List[str]] = None  # the shared constants to vary; None for all
     varied_alone: List[str] = field(default_factory=list)  # constants that only one side has
+    drops_loss: bool = False  # the candidate has none, so this side projects its outputs too
 
     def name_of(self, own: str) -> str:
         return self.names.get(own, own)

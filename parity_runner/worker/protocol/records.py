@@ -97,6 +97,8 @@ class RecordingHeader:
     failed_ops: List[Failure] = field(default_factory=list)  # ops that raised, and then ran on the CPU
     ops_on_cpu: List[str] = field(default_factory=list)  # ops that the backend itself ran on the CPU
     is_aligned: bool = False  # rewritten from another implementation's, with only paired tensors
+    is_by_value: bool = False  # those were paired by value, so a call's inputs may be missing
+    has_seeds: bool = False  # its backward pass began with the stored gradients of the outputs, and no loss
     most_moves: Optional[int] = None  # a limit for its replay, if it is the cut-off start of an endless pass
     complete: bool = False
 
@@ -200,6 +202,8 @@ class Description:
     self_compiled: List[str] = field(default_factory=list)  # the modules that the model itself compiles
     size: Size = field(default_factory=Size)
     weights: Optional[BuiltWeights] = None  # if they were asked for
+    argument_names: List[str] = field(default_factory=list)  # of its forward; `**` if it takes any keyword
+    lacks_loss: bool = False  # it has none of its own, so its outputs are projected
 
     @property
     def dtype(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional
 
 @dataclass
 class Model:
-    source: str = "torchvision"  # torchvision, builtin, file, timm, hf, target or op
+    source: str = "torchvision"  # torchvision, builtin, file, timm, hf, target or op; arrays, onnx or jax
     name: Optional[str] = None
     path: Optional[str] = None
     _target_: Optional[str] = None  # dotted path of any constructor
@@ -151,6 +151,7 @@ class Job(Setup):
     save_trace: Optional[str] = None
     load_trace: Optional[str] = None
     export_recorder: Optional[str] = None  # write a program that records this job's trace elsewhere
+    save_batch: Optional[str] = None  # write the batch to an .npz file, for an engine to run on
 
     @property
     def has_optimizer(self) -> bool:

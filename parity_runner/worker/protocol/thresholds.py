@@ -75,6 +75,7 @@ EXACT_COUNT = 2.0**-6  # Winograd's transforms round even integers, by about 3e-
 
 ALWAYS_CUT = 0.98  # a constant that was rounded down also pulls results toward zero, but at most 9 in 10
 CAST_MARGIN = 8.0  # over the noise in the cast's dtype: it may also narrow the sums behind it
+OF_ROUNDINGS = 1 / 8  # of an error: a narrow kernel's first roundings, which alone can be repeated, make more
 FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
 CLEARLY_COARSER = 4.0  # units: honest results end in one zero bit by chance, but hardly in two
 ILL_CONDITIONED = 8.0  # units of noise: above this, the formula itself magnifies rounding
@@ -251,3 +252,22 @@ NEARLY_ORTHONORMAL = 0.1  # from a defect up to this, four steps of Newton's met
 INDEPENDENT = 2.0**-12  # of our eigenvectors' least singular value. One that is given twice leaves a unit.
 TIED_PIVOT = 2.0**-16  # by which round-off may put an element of L above 1
 LEAST_OF_CHOICE = 1e-3  # of what negating all vectors does to the worst element: one of them does no less
+
+# Pairing by value. A distance is relative to the spread of the values.
+
+ALIKE = 0.5  # unrelated tensors are 1.4 apart
+BETTER_FIT = 2.0  # times nearer, for a freer or a partial view to be preferred
+BELOW_CHANCE = 0.25  # of the distance at which rows find a neighbour by chance
+COVERS = 0.9  # of a tensor's elements: with fewer, too much of it would run unanchored
+WIDE_AGREEMENT, NARROW_AGREEMENT = 32.0, 4.0  # units: a pair that is nearer needs no further proof
+SAME_DRIFT = 4.0  # times the distance of the pair before: round-off grows more slowly than that
+SAME_DISTANCE = 1e-4  # relative: copies of one tensor are equally far from their partner
+TELLING_CHANGE = 1.1  # by this factor, anchoring at one pair must change the next one's error to say anything
+WITHOUT_EFFECT = 8.0  # times the limit for agreement: an error that large, which nothing feels, is no error
+MAY_HIDE_A_BREAK = 0.03  # a tensor that is too wrong to pair leaves the next pair at least this far off
+MOST_VETTING_PASSES, MOST_PAIRING_ROUNDS = 8, 6
+SHORTEST_ROW = 8  # values: fewer have too few orders to tell rows apart
+MOST_ROWS = 1 << 14  # of one array that are hashed. It is also cut into longer rows, which are fewer.
+COMMON_HASH = 32  # arrays: a hash that more of them share says nothing
+SHORTLIST = 8  # arrays that are compared with one tensor in full
+FAINT_ROUNDING = 2.0**-16  # of a rounding: too little to change how any later value rounds

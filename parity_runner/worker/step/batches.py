@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
-from typing import Any, Sequence
+from typing import Any, Callable, Collection, Sequence
 
+import numpy as np
 import torch
 
 from ..arithmetic.rounding import dtype_for, rounded
 from ..base import nest
 from ..base.recording import Recording, Writer
-from ..base.tensors import dtype_name, is_complex, is_inexact, is_strided, laid_out
+from ..base.tensors import as_numbers, dtype_name, is_complex, is_inexact, is_strided, laid_out
 from ..models import Batch, Source
+from ..models.functions import argument_names, names_by_position
+from ..protocol.error_hints import as_setup_error
+from ..protocol.errors import SetupError
 from ..protocol.keys import ROOT, Key
+from ..protocol.schema import Job
 
 
 def scaled_batch(source: Source, step: int, scale: float) -> Batch:
@@ -55,6 +61,46 @@ def _skeleton(outline: dict[str, Any]) -> Any:
     if outline["kind"] == "dict":
         return dict(zip(outline["labels"], items))
     return tuple(items) if outline["kind"] == "tuple" else items
+
+
+def stored_arguments(workload: Recording) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The batch's args and kwargs as they were stored, for a side that has no model to make them."""
+    outline = workload.workload_header.batch
+    if outline is None:
+        raise SetupError(
+            "The reference's batch holds objects that only its own code can make. Give it plain tensors."
+        )
+    args, kwargs, _ = nest.mapped(_skeleton(outline), lambda name, _: workload[Key(ROOT, 0, "batch", name)])
+    return args, kwargs
+
+
+def by_position(source: Source, keywords: Collection[str]) -> Callable[..., Batch]:
+    """A `make_batch` for a candidate that takes only these keywords, and has its own names for the others."""
+
+    def make_batch(step: int = 1) -> Batch:
+        batch = source.make_batch(step)
+        if "**" in keywords or set(batch.kwargs) <= set(keywords):
+            return batch
+        names = argument_names(source.model)[len(batch.args) :]
+        moved = list(itertools.takewhile(batch.kwargs.__contains__, names))
+        kept = {name: value for name, value in batch.kwargs.items() if name not in moved}
+        return replace(batch, args=(*batch.args, *(batch.kwargs[name] for name in moved)), kwargs=kept)
+
+    return make_batch
+
+
+def save_batch(source: Source, job: Job, path: str) -> list[str]:
+    """Write the first step's inputs as a job would give them, under their arguments' names."""
+    batch = scaled_batch(source, 1, job.input_scale)
+    named = {**dict(zip(names_by_position(argument_names(source.model)), batch.args)), **batch.kwargs}
+    dtypes = [job.dtype, job.reference.dtype]
+    arrays = {
+        name: as_numbers(rounded(tensor, dtype_for(dtype_name(tensor), dtypes)))
+        for name, tensor in nest.tensors_in(named)
+    }
+    with as_setup_error(f"save_batch={path} cannot be written"), open(path, "xb") as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+    return [f"{name} ({array.dtype} {list(array.shape)})" for name, array in arrays.items()]
 
 
 def load_batch(workload: Recording, source: Source, as_given: bool) -> Any:

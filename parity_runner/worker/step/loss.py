@@ -17,6 +17,7 @@ from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
 from ..protocol.layout_names import EXPANDED, UNIFORM
 from .layouts import with_gradients_laid_out
+from .output_views import Renamed
 
 _UNIFORM_WEIGHT = -0.75  # not 1, which a kernel may take for granted
 
@@ -34,6 +35,7 @@ class Loss(FunctionModule):
         self.in_float32 = True  # as in `WorkloadHeader`
 
     def forward(self, output: Any, targets: Any) -> torch.Tensor | None:
+        output = output.original if isinstance(output, Renamed) and not self._is_projection else output
         output = with_gradients_laid_out(output, self._layout)
         if self._is_projection:  # the user's own containers may be hard to rebuild
             output = dict(nest.tensors_in(output))

@@ -36,6 +36,7 @@ from .batches import load_batch
 from .constants import is_statistic, vary_alone
 from .layouts import InputLayouts
 from .loss import Loss
+from .output_views import OutputViews
 from .paged_weights import page_weights
 from .program import Programs
 from .randomness import Rate, switch_dropout_off
@@ -52,7 +53,6 @@ class PlacedModel:
             subclasses.convert_wrapped(self.model, self._cast_to)
         if any(type(p).__name__ == "UninitializedParameter" for p in self.model.parameters()):
             raise SetupError("The model has lazy layers with no weights yet. Run it once on a batch first.")
-        self.loss = Loss(source.loss, job.seed, job.loss_scale, job.gradient_layout)
         built = {name: dtype_name(t) for name, t in workload.state_of(self.model).items()}
         self.built_dtypes = source.kept_wide(setup.dtype) if self._cast_to else built  # as in `Description`
         self.dtype = nominal(setup.dtype, self.built_dtypes.values())
@@ -62,6 +62,7 @@ class PlacedModel:
         self.batch: Any = None
         self.first_batch: Any = None  # step 1's batch, if programs keep their first shapes
         self.batch_layout: BatchLayout | None = None
+        self.output_views: OutputViews | None = None
         self.inputs_on_cpu: set[str] = set()
         self.unwatched: set[str] = set()  # as in `RecordingHeader`
         self.notes: list[str] = []  # on what was changed to make the model run
@@ -99,7 +100,11 @@ class PlacedModel:
 
     def take_names(self, partners: Partners) -> None:
         """Switch to the candidate's names for all modules and weights."""
-        self.partners = partners
+        self.partners, job = partners, self.job
+        self.has_own_loss = self.source.loss is not None and not partners.drops_loss
+        self.loss = Loss(
+            self.source.loss if self.has_own_loss else None, job.seed, job.loss_scale, job.gradient_layout
+        )
         self.modules = {self.partners.name_of(name): module for name, module in self.model.named_modules()}
         self.modules[LOSS] = self.loss
         self.names = {id(module): name for name, module in self.modules.items()}

@@ -30,6 +30,7 @@ from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
 from ..setup import attention, tf32
 from .cpu_ops import CpuStandIn
+from .loss import seeded_loss
 from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
 from .randomness import portable_draws, without_fused_dropout
@@ -122,7 +123,15 @@ class Stepper:
         )
 
     def _in_parts(self, model: Callable[..., Any]) -> Callable[..., Any]:
-        return in_micro_batches(model, self.placed.micro_batches, self.placed.batch_layout)
+        whole = in_micro_batches(model, self.placed.micro_batches, self.placed.batch_layout)
+        return self.placed.output_views.around(whole) if self.placed.output_views else whole
+
+    @property
+    def _loss(self) -> Callable[[Any, Any], torch.Tensor | None]:
+        followed = self.followed
+        if followed and followed.header.has_seeds:
+            return seeded_loss({key.name: followed[key] for key in followed.entries if key.role == "seed"})
+        return self.placed.loss
 
     @contextlib.contextmanager
     def conditions(
@@ -199,7 +208,9 @@ class Stepper:
         self.placed.reset(self.placed.model)
         return self.step(batch, observer, before_backward, handlers, with_state)
 
-    def run_forward(self, observer: Observer, resets: bool = True) -> None:
+    def run_forward(
+        self, observer: Observer, resets: bool = True, handlers: Sequence[compat.OpHandler] = ()
+    ) -> None:
         """Run only the forward pass and the loss."""
 
         def stop() -> None:
@@ -208,7 +219,7 @@ class Stepper:
         if resets:
             self.placed.reset(self.placed.model)
         with contextlib.suppress(_ForwardIsOver):
-            self.step(self.placed.fresh_batch(), observer, stop, (), with_state=False)
+            self.step(self.placed.fresh_batch(), observer, stop, handlers, with_state=False)
 
     def step(
         self,
@@ -237,7 +248,7 @@ class Stepper:
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(placed.device, placed.setup.autocast):
                 output = model(*args, **kwargs)
-                loss = placed.loss(output, targets) if wants_backward else None
+                loss = self._loss(output, targets) if wants_backward else None
             devices.of(placed.device).finish_step()
             if before_backward:
                 before_backward()
@@ -252,7 +263,7 @@ class Stepper:
         changed = placed.changed_parameters() if with_state or placed.is_first_pass else {}
         placed.restore_after_each_pass(changed)
         results = self.results_of(observer, output, arguments, given, changed)
-        results.add("loss", {"0": loss if placed.source.loss else None})
+        results.add("loss", {"0": loss if placed.has_own_loss else None})
         results.add("grad_input", {name: holder.get("gradient") for name, holder in holders.items()})
         results.loss = loss.detach() if loss is not None and loss.requires_grad else None
         if observer and observer.listener.wants_results:

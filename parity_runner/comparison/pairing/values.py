@@ -1,0 +1,157 @@
+"""What pairing by value found, as findings, notes and rows of the table of pairs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...judge.combine import Judged
+from ...judge.evidence import Finding
+from ...judge.policy import is_exempt
+from ...wording import counted, module_name, some_names
+from ...worker.protocol.keys import LOSS, ROOT, CallId, Key, is_within, module_of
+from ...worker.protocol.ports import PairedByValue, PairRow
+from ..examine import Examination
+from ..explain.culprits import Culprit
+from ..explain.names import named_tensor
+from ..findings import Findings
+
+
+@dataclass
+class ValuePairs:
+    reply: PairedByValue
+    replay: Examination  # of the values that pair
+    is_candidates: bool = False  # the candidate's own model found the pairs, and so its modules name them
+
+    def __post_init__(self) -> None:
+        self._tensors = [row for row in self.reply.rows if row.key]
+        self._partners: dict[Key, list[str]] = {}
+        for row in self.reply.rows:
+            key = Key(ROOT, 0, "parameter", row.ours or "") if row.kind == "weight" else row.key
+            if key and row.ours and row.theirs:
+                self._partners.setdefault(key, []).append(row.theirs)
+
+    @property
+    def _other(self) -> str:
+        return "reference" if self.is_candidates else "candidate"
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether anything shows that the two sides are the same model."""
+        return any(row.is_alike for row in self.reply.rows)
+
+    @property
+    def weights(self) -> list[str]:
+        """The names, on either side, of the weights that pair up."""
+        paired = (row for row in self.reply.rows if row.kind == "weight" and row.view)
+        return [name for row in paired for name in (row.ours, row.theirs) if name]
+
+    def table(self) -> list[dict[str, Any]]:
+        return pair_rows(self.reply.rows, self.is_candidates)
+
+    def at_the_break(self, judged: Sequence[Judged]) -> Findings:
+        """Where a tensor is too wrong to pair, or a gradient parts, the fault lies before the first that is off."""
+        first = next((item for item in judged if item.is_fault), None)
+        if first is None or first.finding.verdict != "mismatch":
+            return Findings()
+        lost, call = self.reply.first_break, self.reply.gradients_part_in
+        if first.phase == "backward" and call and call != first.owner:
+            detail = (
+                f"The gradients agree up to here, and {self._named(first)} is the first weight's that is off."
+            )
+            item = Judged.of_call(call, "call", "gradient", "backward", replace(first.finding, detail=detail))
+        elif lost and lost.before == first.key and lost.charged_to != first.owner:
+            keys = [row.key for row in self._tensors if row.key]
+            tensor = named_tensor(self.replay.calls, lost.key, lost.charged_to, keys)
+            detail = f"Nothing in the {self._other} comes near {tensor}, and what follows from it is off."
+            item = Judged.of_call(
+                lost.charged_to, "call", "unpaired", "forward", Finding("mismatch", "unpaired", detail)
+            )
+        else:
+            return Findings()
+        item = replace(item, exempt=is_exempt(self.replay.tolerance, item.owner))
+        return Findings(
+            [item], culprits={item: self.culprit_of(item)} if item.is_fault else {}, goes_first=True
+        )
+
+    def _named(self, item: Judged) -> str:
+        return named_tensor(self.replay.calls, item.key, item.owner, [])
+
+    def culprit_of(self, item: Judged) -> Culprit:
+        call = self.replay.call(item.owner)
+        return replace(Culprit.of(item, call.kind, call.source), pattern=item.finding.detail)
+
+    def about(self, culprit: Judged) -> str:
+        """The other side's name for the culprit's tensor, and how the culprit's own weights lie there."""
+        names = self._partners.get(culprit.key.differentiated)
+        sentences = [f"In the {self._other}, that is {some_names(names)}."] if names else []
+        moved = [
+            f"`{row.ours}` is the {self._other}'s `{row.theirs}`, {row.view}"
+            if row.theirs
+            else f"`{row.ours}` has the values of none of the {self._other}'s weights"
+            for row in self.reply.rows
+            if row.kind == "weight" and row.ours and module_of(row.ours) == culprit.owner.module
+            if row.view != "same" and self._has_weight_pairs
+        ]
+        return " ".join([*sentences, *(f"{each}." for each in moved[:1])])
+
+    @property
+    def _has_weight_pairs(self) -> bool:
+        return any(row.kind == "weight" and row.view for row in self.reply.rows)
+
+    def report(self) -> Findings:
+        """A row for each module, and a note on how coarse the answer is."""
+        outputs = [row for row in self._tensors if row.key and row.key.role == "output"]
+        findings: dict[str, Finding] = {}
+        for row in outputs:
+            assert row.key
+            if row.key.module not in (ROOT, LOSS) and row.charged_to:
+                findings.setdefault(row.key.module, _of_module(row, row.key.call, row.charged_to))
+        rows = [Judged.of_call(CallId(m, 0), "call", "", "forward", each) for m, each in findings.items()]
+        return Findings(rows, lead_note=" ".join(self._on_coverage(findings)))
+
+    def _on_coverage(self, findings: Mapping[str, Finding]) -> Iterator[str]:
+        paired = {row.key for row in self._tensors if row.theirs}
+        alone = sum(not finding.is_blind for finding in findings.values())
+        side = "candidate" if self.is_candidates else "reference"
+        yield (
+            f"By value, {len(paired):,} of the {side}'s {counted(len({row.key for row in self._tensors}), 'tensor')} "
+            f"pair up, and {alone:,} of its {counted(len(findings), 'layer')} could be judged alone."
+        )
+        held: dict[CallId, set[str]] = {}
+        for row in self._tensors:
+            if row.key and row.charged_to and row.key.role == "output" and row.key.call != row.charged_to:
+                held.setdefault(row.charged_to, set()).add(row.key.module)
+        widest = max(held, key=lambda call: len(held[call]), default=None)
+        if widest and len(held[widest]) > 1:
+            layers = counted(len(held[widest]), "layer")
+            yield f"At worst, a fault is placed in `{module_name(widest.module)}`, among {layers}."
+
+
+def _of_module(row: PairRow, call: CallId, charged_to: CallId) -> Finding:
+    """A finding that only records the pairing, and never changes the verdict."""
+    if row.theirs and is_within(charged_to.module, call.module):
+        return Finding("identical", None, f"Its output pairs up with `{row.theirs}`.")
+    reason = "Its input pairs with nothing" if row.theirs else "Its output pairs with nothing"
+    return Finding(
+        "inconclusive",
+        "unseen",
+        f"{reason}, so it was compared as part of `{module_name(charged_to.module)}`.",
+    )
+
+
+def pair_rows(rows: Sequence[PairRow], are_candidates: bool) -> list[dict[str, Any]]:
+    """Rows of pairs.parquet. `are_candidates` if the candidate's model found them, and not the reference."""
+    sides = ("candidate", "reference") if are_candidates else ("reference", "candidate")
+    return [
+        {
+            "kind": row.kind,
+            **dict(zip(sides, (row.ours, row.theirs), strict=True)),
+            "view": _TURNED.get(row.view or "", row.view) if are_candidates else row.view,
+            "distance": row.distance,
+        }
+        for row in rows
+    ]
+
+
+# The table says how the candidate's values lie, compared with the reference's.
+_TURNED = {"part": "slice", "slice": "part", "padded": "part"}

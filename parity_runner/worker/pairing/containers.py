@@ -1,0 +1,96 @@
+"""Finding a torch port's outputs among the reference's, where the two return other containers."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import torch
+
+from ..base.recording import Recording, Writer
+from ..models.functions import argument_names
+from ..passes.end_to_end import SharedDraws
+from ..protocol.keys import Key
+from ..protocol.ports import FindOutputs, PairRow
+from ..step.failure import failure_of
+from ..step.step import Stepper
+from .fitting import Fitting
+from .forms import Arrays, Link, size_of
+from .matching import Pairs
+from .outputs import match_outputs
+from .stored import Padding, arrays_in, is_float
+
+
+def find_outputs(stepper: Stepper, request: FindOutputs) -> list[PairRow]:
+    """Store a view for each of the candidate's outputs that is one of ours. Empty if none is needed."""
+    placed, recorded = stepper.placed, Recording(request.recording.folder)
+    placed.output_views, folder = None, os.path.join(request.into, "own")
+
+    def run() -> None:
+        results = stepper.run_step(stepper.observer(SharedDraws(recorded), ()), with_state=False)
+        with Writer(folder) as writer:
+            for key in (key for key in results.tensors if key.role == "output"):
+                writer.add(key, results.tensors[key])
+
+    if failure_of(stepper, run):
+        return []
+    own = Recording(folder)
+    keys, their_keys = list(own.entries), [k for k in recorded.entries if k.is_result and k.role == "output"]
+    ours = arrays_in(own, keys, Padding.of(argument_names(placed.model), *placed.batch[:2]))
+    theirs = arrays_in(recorded, their_keys)
+    kinds = [is_float(own, key) for key in keys], [is_float(recorded, key) for key in their_keys]
+    links = [link for each in _paired(ours, theirs, keys, their_keys, kinds).values() for link in each]
+    if all(
+        link.view == "same" and keys[link.ours.number] == their_keys[link.theirs.number] for link in links
+    ):
+        return []
+    with Writer(request.into) as writer:
+        for link in links:
+            _write_view(writer, link, ours, theirs, keys[link.ours.number], their_keys[link.theirs.number])
+    return [
+        PairRow(
+            "output",
+            keys[link.ours.number].name,
+            their_keys[link.theirs.number].name,
+            link.view,
+            link.distance,
+        )
+        for link in links
+    ]
+
+
+def _paired(
+    ours: Arrays, theirs: Arrays, keys: list[Key], their_keys: list[Key], kinds: tuple[list[bool], list[bool]]
+) -> Pairs:
+    """A name that both sides use means the same, unless that output is our padded batch without its padding."""
+    alike = {n: [m for m, kind in enumerate(kinds[1]) if kind == kinds[0][n]] for n in range(len(keys))}
+    named = {n: their_keys.index(key) for n, key in enumerate(keys) if key in their_keys}
+    pairs: Pairs = {}
+    for number, links in match_outputs(ours, theirs, alike).items():
+        is_unpadded = all(link.view == "part" for link in links)
+        is_free = number not in named and not any(link.theirs.number in named.values() for link in links)
+        if (is_unpadded or is_free) and all(link.theirs.are_all for link in links):
+            pairs[number] = links
+    for number in (number for number in alike if number not in pairs):
+        taken = {link.theirs.number for links in pairs.values() for link in links}
+        left = [named[number]] if number in named else [m for m in alike[number] if m not in named.values()]
+        fitting = [m for m in left if m not in taken and theirs.shapes[m] == ours.shapes[number]]
+        if fitting:  # it is too far off to pair by value
+            pairs[number] = [Fitting(ours, number, theirs, fitting[0]).as_it_lies()]
+    return pairs
+
+
+def _write_view(writer: Writer, link: Link, ours: Arrays, theirs: Arrays, key: Key, their_key: Key) -> None:
+    shape, their_shape = ours.shapes[link.ours.number], theirs.shapes[link.theirs.number]
+    is_as_it_lies = link.view in ("same", "reshaped")
+    places = np.zeros(0, np.int64)
+    if not is_as_it_lies:
+        own = link.ours.of(np.arange(size_of(shape)).reshape(shape))
+        places = link.theirs.filled(np.zeros(their_shape, np.int64), own)
+    writer.add(
+        their_key,
+        torch.from_numpy(np.array(places, order="C")),
+        source=key.name,
+        is_as_it_lies=is_as_it_lies,
+        their_shape=their_shape,
+    )

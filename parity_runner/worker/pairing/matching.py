@@ -1,0 +1,95 @@
+"""Which of their arrays hold the values of which of ours. A pair must be each other's best."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Dict, Iterable, List, Sequence
+
+import numpy as np
+
+from ..protocol import thresholds as t
+from .fitting import Fitting, rank
+from .forms import Arrays, Form, Link, Rows, Shape, covered, forms_of, size_of, whole
+from .shortlist import shortlist
+
+Pairs = Dict[int, List[Link]]  # by our array. One that is joined from several of theirs has several links.
+
+
+def match(ours: Arrays, theirs: Arrays, agreement: float, furthest: float = t.ALIKE) -> Pairs:
+    """Arrays that lie alike are paired first, as that is cheap. Only the rest are searched row by row.
+
+    `agreement` is the distance below which no better partner is looked for.
+    """
+    as_one_row = [{n: [whole(shape)] for n, shape in _long_enough(side)} for side in (ours, theirs)]
+    leads = shortlist(ours, theirs, *as_one_row)
+    links = [Fitting(ours, lead.ours, theirs, lead.theirs).as_it_lies() for lead in leads]
+    settled = _settled(chosen(links, ours, theirs, furthest), agreement)
+    taken = {link.ours.number for link in settled}, {link.theirs.number for link in settled}
+    left = [
+        {number: _searchable(shape) for number, shape in _long_enough(side) if number not in numbers}
+        for side, numbers in zip((ours, theirs), taken)
+    ]
+    for lead in shortlist(ours, theirs, *left):
+        links += filter(None, [Fitting(ours, lead.ours, theirs, lead.theirs).best(lead.forms)])
+    return chosen(links, ours, theirs, furthest)
+
+
+def distance_of(links: Sequence[Link]) -> float:
+    return max(link.distance for link in links)
+
+
+def share_covered(links: Sequence[Link], ours: Arrays) -> float:
+    """The share of one of our arrays that its links cover, leaving padding out."""
+    if any(link.ours.chosen is None for link in links):
+        return 1.0
+    if not links:
+        return 0.0
+    number = links[0].ours.number
+    mask, valid = covered((link.ours for link in links), ours.shapes[number]), ours.valid(number)
+    return float((mask if valid is None else mask[valid]).mean())
+
+
+def chosen(links: Iterable[Link], ours: Arrays, theirs: Arrays, furthest: float = t.ALIKE) -> Pairs:
+    """The nearest links, as far as they do not claim the same values. Equal copies may share a partner."""
+
+    def order(link: Link) -> tuple[object, ...]:
+        nearness, view = rank(link)
+        return nearness * (1 if link.ours.are_all else t.BETTER_FIT), view, link.theirs.number
+
+    pairs: Pairs = defaultdict(list)
+    claims: dict[int, list[Link]] = defaultdict(list)
+    for link in sorted((each for each in links if each.distance <= furthest), key=order):
+        own, rivals = pairs[link.ours.number], claims[link.theirs.number]
+        nearer = [each.theirs for each in rivals if each.distance < link.distance * (1 - t.SAME_DISTANCE)]
+        is_needed = share_covered(own, ours) < (t.COVERS if link.ours.are_all else 1)
+        if not is_needed or _is_taken(link.theirs, nearer, theirs.shapes[link.theirs.number]):
+            continue
+        if link.ours.are_all or not _is_taken(
+            link.ours, [e.ours for e in own], ours.shapes[link.ours.number]
+        ):
+            own.append(link)
+            rivals.append(link)
+    return {number: own for number, own in sorted(pairs.items()) if share_covered(own, ours) >= t.COVERS}
+
+
+def _is_taken(rows: Rows, by: Sequence[Rows], shape: Shape) -> bool:
+    if not by or any(each.chosen is None for each in by):
+        return bool(by)
+    return float(np.mean(rows.of(covered(by, shape)))) > t.MOST
+
+
+def _long_enough(arrays: Arrays) -> list[tuple[int, Shape]]:
+    return [(n, shape) for n, shape in enumerate(arrays.shapes) if size_of(shape) >= t.SHORTEST_ROW]
+
+
+def _searchable(shape: Shape) -> list[Form]:
+    return [form for form in forms_of(shape) if form.width >= t.SHORTEST_ROW and form.rows <= t.MOST_ROWS]
+
+
+def _settled(pairs: Pairs, agreement: float) -> list[Link]:
+    """The links that are as near as round-off leaves them, or not much further off than the one before."""
+    settled, before = [], 0.0
+    for (link,) in pairs.values():
+        settled += [link] if link.distance <= max(agreement, t.SAME_DRIFT * before) else []
+        before = link.distance
+    return settled

@@ -1,0 +1,71 @@
+"""Where a fault lies, given which of our tensors pair: between the last that agrees and the first that is off."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from typing import Collection, Mapping, Sequence
+
+from ..protocol import thresholds as t
+from ..protocol.keys import CallId
+from .flow import Flow, Node
+
+
+class Places:
+    def __init__(self, flow: Flow, ends: Collection[int]) -> None:
+        """`ends` are the nodes that pair, and the outputs."""
+        self._flow, self._ends = flow, ends
+        # By end: the unpaired tensors that it is the first to depend on, and so the first to vouch for.
+        self.stretches: dict[int, list[int]] = {}
+        seen = set(ends)
+        for end in sorted(ends):
+            stretch, pending = [], [end]
+            while pending:
+                fresh = [n for n in flow.nodes[pending.pop()].parents if n not in seen and self._counts(n)]
+                seen.update(fresh)
+                stretch += fresh
+                pending += fresh
+            self.stretches[end] = sorted(stretch)
+
+    def _counts(self, number: int) -> bool:
+        """A table is left out: a fault in rotary angles is better named at the attention than at the root."""
+        node = self._flow.nodes[number]
+        return not (node.is_table or node.is_given)
+
+    def charged_with(self, end: int) -> CallId:
+        return self._flow.around([self._flow.nodes[n].maker for n in (end, *self.stretches[end])])
+
+    def expected_before(self, end: int, sizes: Sequence[int], their_sizes: Sequence[int]) -> list[int]:
+        """The tensors on the way to `end` that should have paired.
+
+        One should if its like did in earlier layers. With none to go by, it should if the other side has
+        about as many arrays of its size as we have.
+        """
+        nodes, stretch = self._flow.nodes, self.stretches[end]
+        alike: dict[object, list[bool]] = defaultdict(list)
+        for earlier, unpaired in self.stretches.items():
+            for number in (earlier, *unpaired) if stretch and earlier < end else ():
+                alike[_kind_of(nodes[number])].append(number in self._ends)
+        ours, theirs = Counter(sizes), Counter(their_sizes)
+
+        def is_expected(number: int) -> bool:
+            record, size = alike.get(_kind_of(nodes[number])), sizes[number]
+            return (sum(record) / len(record) if record else theirs[size] / ours[size]) >= t.MOST
+
+        return [number for number in stretch if sizes[number] >= t.SHORTEST_ROW and is_expected(number)]
+
+    def where_gradients_part(self, distances: Mapping[int, float], agreement: float) -> CallId | None:
+        """The call behind the first gradient that is suddenly off, and that passes its error on."""
+        earlier, level = self._flow.earlier_pairs(self._ends), agreement
+        for number in sorted(distances, reverse=True):
+            limit = t.SUDDEN * level
+            if distances[number] <= limit:
+                level = max(level, distances[number])
+            elif any(distances.get(before, 0.0) > limit for before in earlier[number]):
+                users = [self.charged_with(end) for end in self._ends if number in earlier[end]]
+                return self._flow.around(users) if users else None
+        return None
+
+
+def _kind_of(node: Node) -> object:
+    return re.sub(r"\d+", "", node.key.module), node.key.role, node.key.name
