@@ -28,7 +28,8 @@ _COMMAND_LINE_ONLY = (
 )
 
 
-def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -> Job:
+def job_from(options: Mapping[str, Any], model: str | Model, has_reference_model: bool) -> Job:
+    """`model` is a live model's name, or a port's file."""
     values = _plain(options)
     reference = values.get("reference", {})
     if not isinstance(reference, dict):
@@ -47,7 +48,7 @@ def job_from(options: Mapping[str, Any], name: str, has_reference_model: bool) -
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     assert isinstance(job, Job)
-    job.model = Model(source="live", name=name)
+    job.model = model if isinstance(model, Model) else Model(source="live", name=model)
     job.reference.model = (
         Model(source="live", name="reference", rename=rename) if has_reference_model else None
     )

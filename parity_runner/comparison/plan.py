@@ -58,8 +58,8 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (derivatives.check_derivatives, []),
     (parts_alone.check_parts_alone, [was_replayed]),
     (outside_backend.name_changed_weights, []),
-    (layers.name_culprits, []),
     (ports.check_foreign_port, []),
+    (layers.name_culprits, []),
     (dropped_branches.check_dropped_branches, [was_replayed]),
     (overflows.list_overflows, [was_replayed]),
     # The user's own program, with nothing attached

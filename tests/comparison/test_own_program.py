@@ -198,8 +198,12 @@ def test_the_summary_names_the_precision_of_a_models_own_autocast():
 
 def test_the_summary_does_not_claim_layers_that_never_paired_up():
     theirs = around(nn.Tanh())
-    ours = chain(a=theirs.first, b=nn.Tanh(), c=theirs.last)
-    assert compare(ours, randn(6, 8), reference_model=theirs).runs.summary[0].startswith("No layer pairs up")
+
+    def ours(x):
+        return theirs.last._call_impl(theirs.first._call_impl(x).tanh())
+
+    summary = compare(ours, randn(6, 8), reference_model=theirs).runs.summary[0]
+    assert summary.startswith("No layer pairs up"), summary
 
 
 @pytest.mark.slow

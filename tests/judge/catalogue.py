@@ -5,12 +5,14 @@ comes in a ladder of sizes, and a planted fault keeps its label on the rungs whe
 """
 
 import copy
+import tempfile
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import catalogue_kernels as k
+import numpy as np
 import torch
 from stored_evidence import Label
 from torch import nn, randn
@@ -239,6 +241,47 @@ def convolution_by_fft(offset):
 def strassen(dtype, levels):
     kernel = k.Kernel(torch.mm, partial(k.strassen, levels=levels))
     return forward_of(kernel, (randn(64, 64), randn(64, 64)), dtype=dtype)
+
+
+# Dumps, which take no trials
+
+
+def _dumped(layer_as_ported, rows=48, width=64):
+    original, x = (
+        chain(first=nn.Linear(width, width), act=nn.SiLU(), last=nn.Linear(width, 8)),
+        randn(rows, width),
+    )
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        hidden = layer_as_ported(original.first, x)
+        np.savez(f"{folder}/dump.npz", hidden.numpy(), original.last(hidden).numpy())
+        return compare(f"{folder}/dump.npz", x, reference_model=original)
+
+
+@ladder(LOST_DIGITS, ["input", "product", "result"], "float16")
+@ladder(LOST_DIGITS, ["input", "product", "result"], "bfloat16")
+def dump_with_a_rounded(dtype, place):
+    def rounded(values, at):
+        return values.to(getattr(torch, dtype)).float() if at == place else values
+
+    return _dumped(
+        lambda layer, x: rounded(functional.silu(rounded(layer(rounded(x, "input")), "product")), "result")
+    )
+
+
+@ladder(LOST_DIGITS, [1, 2, 4, 6, 8, 12])
+def dump_with_a_rounded_input_and_hidden_roundings(count):
+    def ported(layer, x):
+        product = layer(x.half().float())
+        for step in range(1, count + 1):
+            product = (product * (1 + step / 37)).half().float() / (1 + step / 37)
+        return functional.silu(product)
+
+    return _dumped(ported, rows=4096)
+
+
+@ladder(WRONG_VALUE, [8, 11, 14])
+def dump_with_a_slope_off_in_bit(bit):
+    return _dumped(lambda layer, x: layer(x) * (layer(x) * (1 + 2**-bit)).sigmoid())
 
 
 # Formulas that cancel

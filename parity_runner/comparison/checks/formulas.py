@@ -5,21 +5,21 @@ from dataclasses import replace
 
 from ...candidates.live import Live
 from ...judge.combine import Judged
-from ...judge.formulas import OTHER_FORMULA, assess_kept_gradient, assess_other_draw, is_same
+from ...judge.formulas import assess_kept_gradient, assess_other_draw, is_same
 from ...judge.gaps import gap
 from ...sides.sides import Side
 from ...verdicts import PASSES
-from ...wording import counted, number
+from ...wording import number
 from ...worker.protocol.messages import Pairing
 from ...worker.protocol.records import Runs
 from ..examine import Examination
-from ..explain.names import named_call
 from ..findings import Findings
 from ..inquiry import judge_formulas
 from ..pairing.calls import PairedUp
+from ..report.notes import on_small_differences
 from ..step import Step
 from .dropouts import judge_dropout_rates
-from .ports import placed_by_value
+from .renamed_layers import placed_by_value
 from .wiped_out import with_wiped_out
 
 # The roles of findings that lie in the model itself, so that no device or compiler would change them.
@@ -62,7 +62,8 @@ def _compared(step: Step) -> Findings:
     if is_same(distance) and gradients:
         return Findings(gradients, shown_in=insides.layers)
     if is_same(distance):
-        note = f"The formulas are the same: in float64 the results agree to {number(distance)}."
+        how = f"to {number(distance)}" if distance else "exactly"
+        note = f"The formulas are the same: in float64 the results agree {how}."
         if any(each.is_parameter for each in insides.direct.candidate.summary.loaded.unmatched):
             note += " That is with the present values of the weights that have no partner."
         return Findings(lead_note=note)
@@ -74,7 +75,7 @@ def _compared(step: Step) -> Findings:
     passes = all(item.finding.verdict in PASSES for item in judged if item.counts)
     if passes:
         return Findings(
-            [*judged, *gradients], lead_note=_on_small_differences(replay, judged), shown_in=replay
+            [*judged, *gradients], lead_note=on_small_differences(replay, judged), shown_in=replay
         )
     if insides.passes_directly:  # the candidate itself agrees, so only its float64 form is wrong
         return Findings(notes=[_NO_FLOAT64])
@@ -109,20 +110,4 @@ def _replay_of_widened(direct: Examination, widened: Side, paired: PairedUp) -> 
             direct, candidate=recorded, recording=aligned, keep_in=None, judged_as=candidate.side
         ),
         as_units=False,
-    )
-
-
-def _on_small_differences(replay: Examination, judged: list[Judged]) -> str | None:
-    differing = [item for item in judged if item.finding.cause == OTHER_FORMULA]
-    if not differing:
-        return "The formulas are the same: in float64 each call agrees to within round-off."
-    first = next((item for item in differing if item.finding.verdict == "round_off"), None)
-    if first is None or first.observation is None:  # they are all exempt, and noted as such
-        return None
-    others = {item.owner.module for item in differing if item.phase == first.phase} - {first.owner.module}
-    size, dtype = first.observation.statistics.rms, first.observation.precision.dtype
-    return (
-        f"The formulas differ by {number(size)} in the {first.phase} pass of "
-        f"{named_call(replay.calls, first.owner)}, which is below {dtype} round-off."
-        + (f" They differ in {counted(len(others), 'other module')} too." if others else "")
     )

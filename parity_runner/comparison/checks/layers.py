@@ -22,7 +22,7 @@ def judge_layers(step: Step) -> Iterator[Findings]:
 
 def name_culprits(step: Step) -> None:
     """Add the layers' faults to the culprits. This waits for the checks that may excuse a layer."""
-    step.result.culprits.add_faults(step.layers, step.judged)
+    step.result.culprits.add_faults(step.layers, [item for item in step.judged if item.role != "call"])
 
 
 def mark_variation(step: Step) -> Iterator[Findings]:

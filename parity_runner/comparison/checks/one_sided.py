@@ -13,8 +13,16 @@ from ..step import Step
 
 
 def list_one_sided(step: Step) -> Iterator[Findings]:
-    known = [*step.bench.correspondence.kept, *(step.by_value.weights if step.by_value else ())]
-    yield _of_state(step.candidate.summary.loaded, step.reference_loaded, known)
+    known, loaded = (
+        list(step.bench.correspondence.kept),
+        (step.candidate.summary.loaded, step.reference_loaded),
+    )
+    if (
+        step.by_value and step.by_value.weights
+    ):  # a port's buffers have other names too, and show in its results
+        buffers = [each.name for side in loaded for each in side.unmatched if not each.is_parameter]
+        known += [*step.by_value.weights, *buffers]
+    yield _of_state(*loaded, known)
     if step.by_value:
         yield step.by_value.report()
     else:

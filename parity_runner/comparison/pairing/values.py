@@ -49,32 +49,30 @@ class ValuePairs:
         return pair_rows(self.reply.rows, self.is_candidates)
 
     def at_the_break(self, judged: Sequence[Judged]) -> Findings:
-        """Where a tensor is too wrong to pair, or a gradient parts, the fault lies before the first that is off."""
-        first = next((item for item in judged if item.is_fault), None)
-        if first is None or first.finding.verdict != "mismatch":
+        """A tensor that is too wrong to pair, or a wrong gradient, lies before the first pair that is off."""
+        faults = [item for item in judged if item.is_fault]
+        if not faults or faults[0].finding.verdict != "mismatch":
             return Findings()
-        lost, call = self.reply.first_break, self.reply.gradients_part_in
-        if first.phase == "backward" and call and call != first.owner:
-            detail = (
-                f"The gradients agree up to here, and {self._named(first)} is the first weight's that is off."
-            )
-            item = Judged.of_call(call, "call", "gradient", "backward", replace(first.finding, detail=detail))
+        first, lost, call = faults[0], self.reply.first_break, self.reply.gradients_part_in
+        if first.phase == "backward" and call:
+            tensor = named_tensor(self.replay.calls, first.key, first.owner, [])
+            finding = replace(first.finding, detail=f"The gradients part here, and {tensor} is then off.")
+            item = Judged.of_call(call, "call", "gradient", "backward", finding)
         elif lost and lost.before == first.key and lost.charged_to != first.owner:
             keys = [row.key for row in self._tensors if row.key]
             tensor = named_tensor(self.replay.calls, lost.key, lost.charged_to, keys)
             detail = f"Nothing in the {self._other} comes near {tensor}, and what follows from it is off."
-            item = Judged.of_call(
-                lost.charged_to, "call", "unpaired", "forward", Finding("mismatch", "unpaired", detail)
-            )
+            finding, faults = Finding("mismatch", "unpaired", detail), faults[:1]
+            item = Judged.of_call(lost.charged_to, "call", "unpaired", "forward", finding)
         else:
             return Findings()
-        item = replace(item, exempt=is_exempt(self.replay.tolerance, item.owner))
-        return Findings(
-            [item], culprits={item: self.culprit_of(item)} if item.is_fault else {}, goes_first=True
+        if is_exempt(self.replay.tolerance, item.owner):
+            return Findings()
+        follows = Finding(
+            "inconclusive", "unseen", f"It follows from the fault in `{module_name(item.owner.module)}`."
         )
-
-    def _named(self, item: Judged) -> str:
-        return named_tensor(self.replay.calls, item.key, item.owner, [])
+        revised: dict[Judged, Judged | None] = {each: replace(each, finding=follows) for each in faults}
+        return Findings([item], revised=revised, culprits={item: self.culprit_of(item)}, goes_first=True)
 
     def culprit_of(self, item: Judged) -> Culprit:
         call = self.replay.call(item.owner)

@@ -6,11 +6,13 @@ from dataclasses import replace
 from ...candidates.candidate import Candidate
 from ...judge.combine import Judged, observations_in
 from ...judge.experiments import NUDGED
+from ...judge.formulas import OTHER_FORMULA
 from ...verdicts import FAULTS
-from ...wording import counted, module_name, some_names
+from ...wording import counted, module_name, number, some_names
 from ...worker.protocol import probes, trace
 from ...worker.protocol.keys import PACKS_SEQUENCES
 from ...worker.protocol.schema import Determinism, Job
+from ..explain.names import named_call
 from ..replay import Replay
 
 _COARSE = 0.02
@@ -31,6 +33,22 @@ def on_unused(layers: Sequence[str]) -> list[str]:
         f"Layers with weights that did not run in this step, and so were not checked: {some_names(layers)}."
     )
     return [note] if layers else []
+
+
+def on_small_differences(replay: Replay, judged: Sequence[Judged]) -> str | None:
+    differing = [item for item in judged if item.finding.cause == OTHER_FORMULA]
+    if not differing:
+        return "The formulas are the same: in float64 each call agrees to within round-off."
+    first = next((item for item in differing if item.finding.verdict == "round_off"), None)
+    if first is None or first.observation is None:  # they are all exempt, and noted as such
+        return None
+    others = {item.owner.module for item in differing if item.phase == first.phase} - {first.owner.module}
+    size, dtype = first.observation.statistics.rms, first.observation.precision.dtype
+    return (
+        f"The formulas differ by {number(size)} in the {first.phase} pass of "
+        f"{named_call(replay.calls, first.owner)}, which is below {dtype} round-off."
+        + (f" They differ in {counted(len(others), 'other module')} too." if others else "")
+    )
 
 
 def on_conditions(job: Job, candidate: Candidate, layers: Replay, judged: Sequence[Judged]) -> list[str]:

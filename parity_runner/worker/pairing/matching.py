@@ -61,6 +61,8 @@ def chosen(links: Iterable[Link], ours: Arrays, theirs: Arrays, furthest: float 
     for link in sorted((each for each in links if each.distance <= furthest), key=order):
         own, rivals = pairs[link.ours.number], claims[link.theirs.number]
         nearer = [each.theirs for each in rivals if each.distance < link.distance * (1 - t.SAME_DISTANCE)]
+        if own and link.ours.are_all and link.distance <= own[0].distance * (1 + t.SAME_DISTANCE):
+            rivals.append(link)  # a copy of its partner, which no look-alike may take
         is_needed = share_covered(own, ours) < (t.COVERS if link.ours.are_all else 1)
         if not is_needed or _is_taken(link.theirs, nearer, theirs.shapes[link.theirs.number]):
             continue
@@ -87,9 +89,9 @@ def _searchable(shape: Shape) -> list[Form]:
 
 
 def _settled(pairs: Pairs, agreement: float) -> list[Link]:
-    """The links that are as near as round-off leaves them, or not much further off than the one before."""
-    settled, before = [], 0.0
+    """The links that are as near as round-off leaves them, which grows slowly from one to the next."""
+    settled: list[Link] = []
     for (link,) in pairs.values():
-        settled += [link] if link.distance <= max(agreement, t.SAME_DRIFT * before) else []
-        before = link.distance
+        drift = t.SAME_DRIFT * settled[-1].distance if settled else 0.0
+        settled += [link] if link.distance <= max(agreement, drift) else []
     return settled

@@ -176,9 +176,7 @@ class TensorPairs:
 
     def rows(self) -> Iterator[PairRow]:
         outputs, places = set(self.flow.outputs.values()), self.places
-        charged = {
-            n: places.charged_with(end) for end, stretch in places.stretches.items() for n in (end, *stretch)
-        }
+        charged = {n: places.charged_with(end) for end in self.pairs for n in (end, *places.stretches[end])}
         for number, node in enumerate(self.flow.nodes):
             if node.is_given or not (number in outputs or self._is_float(number)):
                 continue

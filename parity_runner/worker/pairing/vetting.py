@@ -6,11 +6,11 @@ a real partner takes the error out of what follows, and a look-alike puts one in
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from typing import Callable, Collection, Mapping
 
 from ..protocol import thresholds as t
+from ..protocol.formats import FLOAT32_UNIT
 from .flow import Flow
 
 Distances = Mapping[int, float]
@@ -77,10 +77,13 @@ def _unrelated(numbers: list[int], later: Mapping[int, list[int]]) -> list[int]:
 
 
 def _holds(number: int, later: list[int], anchored: Distances, without: Distances, agreement: float) -> bool:
+    is_slight = anchored[number] <= t.WITHOUT_EFFECT * agreement
     if not later:  # it reaches no result
-        return anchored[number] <= t.WITHOUT_EFFECT * agreement
-    least = agreement * t.KEPT**2  # so that two exact results compare as equal
-    gain = (min(without[later[0]], math.inf) + least) / (anchored[later[0]] + least)
-    if not 1 / t.TELLING_CHANGE <= gain <= t.TELLING_CHANGE:
-        return not gain < 1
-    return anchored[number] <= t.WITHOUT_EFFECT * agreement or anchored[later[0]] > anchored[number] * t.KEPT
+        return is_slight
+    after, after_without = anchored[later[0]], without[later[0]]
+    # Anchoring a ReLU's input at its output makes that output exact, though it agreed anyway.
+    if after_without <= agreement and after <= t.WIDE_AGREEMENT * FLOAT32_UNIT:
+        return is_slight
+    if max(after, after_without) > t.TELLING_CHANGE * min(after, after_without):
+        return after < after_without
+    return is_slight or after > anchored[number] * t.KEPT  # a larger fault may drown its effect

@@ -56,9 +56,17 @@ class WeightPairs:
         )
         self._theirs = arrays_in(theirs, keys)
         units = [FORMATS[name].unit for name in (dtype, *{theirs.entries[key]["dtype"] for key in keys})]
+        self._unit = max(units)
         # A norm's weights are all near 1, so their rounding is large beside their spread.
-        self._furthest = min(t.WIDE_AGREEMENT * max(units), t.CLOSE_WEIGHTS)
-        self.pairs = match(self._ours, self._theirs, self._furthest, self._furthest)
+        self._furthest = min(t.WIDE_AGREEMENT * self._unit, t.CLOSE_WEIGHTS)
+        found = match(self._ours, self._theirs, self._furthest, self._furthest)
+        self.pairs = {number: links for number, links in found.items() if all(map(self._is_equal, links))}
+
+    def _is_equal(self, link: Link) -> bool:
+        """But for rounding. A weight that was scaled a little, as by folding, gets another gradient."""
+        ours = link.ours.of(self._ours.read(link.ours.number))
+        theirs = link.theirs.of(self._theirs.read(link.theirs.number))
+        return bool((np.abs(theirs - ours) <= 2 * self._unit * (np.abs(ours) + np.abs(ours).mean())).all())
 
     def pair_the_rest(self, gradients: Mapping[str, torch.Tensor]) -> None:
         """Constant and very short weights have too many equals. Of those, each takes the nearest gradient."""
@@ -72,7 +80,7 @@ class WeightPairs:
             for second in by_value.get(_value_of(self._ours, first), ()):
                 if gradient_key(self.their_names[second]) in self._recording.entries:
                     links.append(Fitting(ours, first, theirs, second).as_it_lies())
-        self.pairs.update(chosen(links, ours, theirs))
+        self.pairs.update(chosen(filter(self._is_equal, links), ours, theirs))
 
     def _their_gradient(self, number: int) -> torch.Tensor:
         return self._recording[gradient_key(self.their_names[number])]
