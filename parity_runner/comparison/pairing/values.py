@@ -9,7 +9,7 @@ from ...judge.evidence import Finding
 from ...judge.policy import is_exempt
 from ...wording import counted, module_name, some_names
 from ...worker.protocol.keys import LOSS, ROOT, CallId, Key, is_within, module_of
-from ...worker.protocol.ports import PairedByValue, PairRow
+from ...worker.protocol.ports import Break, PairedByValue, PairRow
 from ..examine import Examination
 from ..explain.culprits import Culprit
 from ..explain.names import named_tensor
@@ -51,14 +51,14 @@ class ValuePairs:
     def at_the_break(self, judged: Sequence[Judged]) -> Findings:
         """A tensor that is too wrong to pair, or a wrong gradient, lies before the first pair that is off."""
         faults = [item for item in judged if item.is_fault]
-        if not faults or faults[0].finding.verdict != "mismatch":
+        first, lost, call = next(iter(faults), None), self.reply.first_break, self.reply.gradients_part_in
+        if first and first.finding.verdict != "mismatch":
             return Findings()
-        first, lost, call = faults[0], self.reply.first_break, self.reply.gradients_part_in
-        if first.phase == "backward" and call:
+        if first and first.phase == "backward" and call:
             tensor = named_tensor(self.replay.calls, first.key, first.owner, [])
             finding = replace(first.finding, detail=f"The gradients part here, and {tensor} is then off.")
             item = Judged.of_call(call, "call", "gradient", "backward", finding)
-        elif lost and lost.before == first.key and lost.charged_to != first.owner:
+        elif lost and self._comes_first(lost, first):
             keys = [row.key for row in self._tensors if row.key]
             tensor = named_tensor(self.replay.calls, lost.key, lost.charged_to, keys)
             detail = f"Nothing in the {self._other} comes near {tensor}, and what follows from it is off."
@@ -73,6 +73,11 @@ class ValuePairs:
         )
         revised: dict[Judged, Judged | None] = {each: replace(each, finding=follows) for each in faults}
         return Findings([item], revised=revised, culprits={item: self.culprit_of(item)}, goes_first=True)
+
+    def _comes_first(self, lost: Break, first: Judged | None) -> bool:
+        if first is None:  # all that follows it may be too wrong to pair, the output too
+            return lost.is_no_end and bool(self.reply.needed)
+        return lost.before == first.key and lost.charged_to != first.owner
 
     def culprit_of(self, item: Judged) -> Culprit:
         call = self.replay.call(item.owner)

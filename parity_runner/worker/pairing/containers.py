@@ -10,12 +10,12 @@ import torch
 from ..base.recording import Recording, Writer
 from ..models.functions import argument_names
 from ..passes.end_to_end import SharedDraws
-from ..protocol.keys import Key
+from ..protocol.keys import LOSS, Key
 from ..protocol.ports import FindOutputs, PairRow
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from .fitting import Fitting
-from .forms import Arrays, Link, size_of
+from .forms import Arrays, Link, Shape, size_of
 from .matching import Pairs
 from .outputs import match_outputs
 from .stored import Padding, arrays_in, is_float
@@ -44,9 +44,19 @@ def find_outputs(stepper: Stepper, request: FindOutputs) -> list[PairRow]:
         link.view == "same" and keys[link.ours.number] == their_keys[link.theirs.number] for link in links
     ):
         return []
+    is_bare = Key(LOSS, 0, "input", "0") in recorded.entries  # its loss was given a tensor, and no container
     with Writer(request.into) as writer:
         for link in links:
-            _write_view(writer, link, ours, theirs, keys[link.ours.number], their_keys[link.theirs.number])
+            shape, their_shape = ours.shapes[link.ours.number], theirs.shapes[link.theirs.number]
+            is_as_it_lies = link.view in ("same", "reshaped")
+            writer.add(
+                their_keys[link.theirs.number],
+                torch.zeros(0) if is_as_it_lies else _places(link, shape, their_shape),
+                source=keys[link.ours.number].name,
+                is_as_it_lies=is_as_it_lies,
+                their_shape=their_shape,
+                is_bare=is_bare,
+            )
     return [
         PairRow(
             "output",
@@ -80,17 +90,7 @@ def _paired(
     return pairs
 
 
-def _write_view(writer: Writer, link: Link, ours: Arrays, theirs: Arrays, key: Key, their_key: Key) -> None:
-    shape, their_shape = ours.shapes[link.ours.number], theirs.shapes[link.theirs.number]
-    is_as_it_lies = link.view in ("same", "reshaped")
-    places = np.zeros(0, np.int64)
-    if not is_as_it_lies:
-        own = link.ours.of(np.arange(size_of(shape)).reshape(shape))
-        places = link.theirs.filled(np.zeros(their_shape, np.int64), own)
-    writer.add(
-        their_key,
-        torch.from_numpy(np.array(places, order="C")),
-        source=key.name,
-        is_as_it_lies=is_as_it_lies,
-        their_shape=their_shape,
-    )
+def _places(link: Link, shape: Shape, their_shape: Shape) -> torch.Tensor:
+    """For each element of their output, its place in ours."""
+    own = link.ours.of(np.arange(size_of(shape)).reshape(shape))
+    return torch.from_numpy(np.array(link.theirs.filled(np.zeros(their_shape, np.int64), own), order="C"))

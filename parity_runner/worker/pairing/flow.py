@@ -77,6 +77,16 @@ class Flow:
             before.append(frozenset().union(*([n] if n in paired else before[n] for n in node.parents)))
         return {number: before[number] for number in paired}
 
+    def depths(self) -> list[int]:
+        """For each node, how deep the outermost call lies that returns it, or else the one that takes it."""
+        of_calls = {call: len(list(self._outward(call))) for call in self.callers}
+        depths = [of_calls[node.key.call] for node in self.nodes]
+        for key, number in self.numbers.items():
+            depths[number] = (
+                min(depths[number], of_calls[key.call]) if key.role == "output" else depths[number]
+            )
+        return depths
+
     def around(self, calls: Collection[CallId]) -> CallId:
         """The smallest call that holds all of these."""
         chains = [list(self._outward(call)) for call in set(calls)]

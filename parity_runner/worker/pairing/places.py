@@ -38,21 +38,29 @@ class Places:
     def expected_before(self, end: int, sizes: Sequence[int], their_sizes: Sequence[int]) -> list[int]:
         """The tensors on the way to `end` that should have paired.
 
-        One should if its like did in earlier layers. With none to go by, it should if the other side has
-        about as many arrays of its size as we have.
+        One should if its like did in earlier layers. With none to go by, the other side's arrays of its size
+        are taken to be the outputs of our outermost calls, as far as there are enough of them.
         """
-        nodes, stretch = self._flow.nodes, self.stretches[end]
-        alike: dict[object, list[bool]] = defaultdict(list)
-        for earlier, unpaired in self.stretches.items():
-            for number in (earlier, *unpaired) if stretch and earlier < end else ():
-                alike[_kind_of(nodes[number])].append(number in self._ends)
-        ours, theirs = Counter(sizes), Counter(their_sizes)
+        earlier, depths, theirs = self.like_earlier(end), self._flow.depths(), Counter(their_sizes)
+        by_size = defaultdict(list)
+        for size, depth in zip(sizes, depths):
+            by_size[size].append(depth)
+        deepest = {size: sorted(each)[: theirs[size]][-1:] for size, each in by_size.items()}
 
         def is_expected(number: int) -> bool:
-            record, size = alike.get(_kind_of(nodes[number])), sizes[number]
-            return (sum(record) / len(record) if record else theirs[size] / ours[size]) >= t.MOST
+            if earlier[number]:
+                return sum(each in self._ends for each in earlier[number]) >= t.MOST * len(earlier[number])
+            return any(depths[number] <= depth for depth in deepest[sizes[number]])
 
-        return [number for number in stretch if sizes[number] >= t.SHORTEST_ROW and is_expected(number)]
+        return [n for n in self.stretches[end] if sizes[n] >= t.SHORTEST_ROW and is_expected(n)]
+
+    def like_earlier(self, end: int) -> dict[int, list[int]]:
+        """For each tensor on the way to `end`, those of the same name in the layers before."""
+        nodes, alike = self._flow.nodes, defaultdict(list)
+        for earlier, unpaired in self.stretches.items():
+            for number in (earlier, *unpaired) if earlier < end else ():
+                alike[_kind_of(nodes[number])].append(number)
+        return {number: alike[_kind_of(nodes[number])] for number in self.stretches[end]}
 
     def where_gradients_part(self, distances: Mapping[int, float], agreement: float) -> CallId | None:
         """The call behind the first gradient that is suddenly off, and that passes its error on."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Collection, Iterator
 
 from ..base.recording import Recording
@@ -150,13 +151,25 @@ class TensorPairs:
             taken = {link.theirs.number for n in self.flow.outputs.values() for link in self.pairs.get(n, ())}
             left = [n for n in self.results if n not in taken]
             return left if output == self.first_output else [n for n in left if n in self.unclaimed]
-        sizes, size = self._sizes(), size_of(self._ours.shapes[output])
+        sizes, size = self._sizes()[0], size_of(self._ours.shapes[output])
         left = [n for n in reversed(self.unclaimed) if size_of(self._theirs.shapes[n]) == size]
         left = [n for n in left if is_float(self.values, self.keys[n]) == self._is_float(output)]
-        expected = [n for n in self.places.expected_before(output, *sizes) if sizes[0][n] == size]
-        has_its_like = len(left) >= len(expected) * t.COVERS > 0
-        is_evident = sizes[0].count(size) == 1 or left[:1] == [len(self.keys) - 1] or has_its_like
+        is_evident = sizes.count(size) == 1 or (
+            left[:1] == [len(self.keys) - 1] and not self._goes_on(output)
+        )
         return left if self.pairs and is_evident else []
+
+    def _goes_on(self, end: int) -> bool:
+        """Whether they have spare arrays for all that we expect on the way to `end`, and so were not cut short."""
+        sizes, their_sizes = self._sizes()
+        places = self.places
+        needed: Counter[int] = Counter()
+        earlier = places.like_earlier(end)
+        for number in places.expected_before(end, sizes, their_sizes):
+            links = next((self.pairs[n] for n in earlier[number] if n in self.pairs), None)
+            needed.update([their_sizes[link.theirs.number] for link in links] if links else [sizes[number]])
+        spare = Counter(their_sizes[number] for number in self.unclaimed)
+        return sum((needed & spare).values()) >= t.MOST * sum(needed.values()) > 0
 
     def _sizes(self) -> tuple[list[int], list[int]]:
         own = [size_of(shape) * self._is_float(n) for n, shape in enumerate(self._ours.shapes)]
@@ -172,7 +185,10 @@ class TensorPairs:
         if off is None or not expected:
             return None
         charged = Places(self.flow, {*self.pairs, expected[0]}).charged_with(expected[0])
-        return Break(nodes[expected[0]].key, charged, nodes[off].key)
+        call = self.own.call(charged)
+        if call.is_leaf and call.parent and not call.largest_parameter:
+            charged = call.parent  # another activation would still pair, so this one was given other values
+        return Break(nodes[expected[0]].key, charged, nodes[off].key, self._goes_on(off))
 
     def rows(self) -> Iterator[PairRow]:
         outputs, places = set(self.flow.outputs.values()), self.places
@@ -182,12 +198,18 @@ class TensorPairs:
                 continue
             row = PairRow("output" if number in outputs else "tensor", label_of(node.key), None)
             row.key, row.charged_to = node.key, charged.get(number)
-            for link in self.pairs.get(number, ()):
+            # A dump's array that was only taken for the output is no pair.
+            links = (
+                self.pairs.get(number, [])
+                if self.results or self.distances.get(number, 0) < t.ALIKE or number not in outputs
+                else []
+            )
+            for link in links:
                 theirs = label_of(self.keys[link.theirs.number])
                 yield PairRow(
                     row.kind, row.ours, theirs, link.view, self.distances[number], row.key, row.charged_to
                 )
-            if number not in self.pairs:
+            if not links:
                 yield row
         for key in (self.keys[number] for number in self.unclaimed):
             if key.is_result or is_float(self.values, key):

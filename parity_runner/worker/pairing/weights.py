@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from typing import Collection, Iterator, Mapping
 
 import numpy as np
@@ -16,10 +17,10 @@ from ..protocol.keys import STEP, Key
 from ..protocol.ports import PairRow
 from ..step.placed_model import PlacedModel
 from ..step.workload import state_key
-from .fitting import Fitting
 from .forms import Arrays, Link, Rows, as_ours, covered, size_of
 from .matching import chosen, match, share_covered
 from .stored import arrays_in, comparable, is_float
+from .vectors import Vector, are_equal, links_between
 
 
 def gradient_key(weight: str) -> Key:
@@ -66,21 +67,31 @@ class WeightPairs:
         """But for rounding. A weight that was scaled a little, as by folding, gets another gradient."""
         ours = link.ours.of(self._ours.read(link.ours.number))
         theirs = link.theirs.of(self._theirs.read(link.theirs.number))
-        return bool((np.abs(theirs - ours) <= 2 * self._unit * (np.abs(ours) + np.abs(ours).mean())).all())
+        return bool(are_equal(ours, theirs, self._unit).all())
 
     def pair_the_rest(self, gradients: Mapping[str, torch.Tensor]) -> None:
-        """Constant and very short weights have too many equals. Of those, each takes the nearest gradient."""
-        left, links = self._unclaimed(), []
-        ours = self._ours._replace(read=lambda number: comparable(gradients[self.names[number]]))
-        theirs = self._theirs._replace(read=lambda number: comparable(self._their_gradient(number)))
-        by_value: dict[tuple[int, ...], list[int]] = {}
-        for number in left:
-            by_value.setdefault(_value_of(self._theirs, number), []).append(number)
-        for first in (n for n, name in enumerate(self.names) if n not in self.pairs and name in gradients):
-            for second in by_value.get(_value_of(self._ours, first), ()):
-                if gradient_key(self.their_names[second]) in self._recording.entries:
-                    links.append(Fitting(ours, first, theirs, second).as_it_lies())
-        self.pairs.update(chosen(filter(self._is_equal, links), ours, theirs))
+        """`gradients` are ours, by weight."""
+
+        def vector(side: Arrays, number: int, gradient: torch.Tensor) -> Vector:
+            return Vector(number, side.read(number).reshape(-1), comparable(gradient).reshape(-1))
+
+        def is_short(side: Arrays, number: int) -> bool:
+            return 0 < size_of(side.shapes[number]) <= t.LONGEST_VECTOR
+
+        ours = [
+            vector(self._ours, number, gradients[name])
+            for number, name in enumerate(self.names)
+            if number not in self.pairs and name in gradients and is_short(self._ours, number)
+        ]
+        theirs = [
+            vector(self._theirs, number, self._their_gradient(number))
+            for number in self._unclaimed()
+            if gradient_key(self.their_names[number]) in self._recording.entries
+            and is_short(self._theirs, number)
+        ]
+        links = [link for own in ours for other in theirs for link in links_between(own, other, self._unit)]
+        for number, found in chosen(links, self._ours, self._theirs).items():
+            self.pairs[number] = [replace(link, distance=0.0) for link in found]
 
     def _their_gradient(self, number: int) -> torch.Tensor:
         return self._recording[gradient_key(self.their_names[number])]

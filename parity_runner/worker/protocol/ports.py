@@ -77,6 +77,7 @@ class Break(NamedTuple):
     key: Key
     charged_to: CallId
     before: Key  # the pair, or the output, that is off because of it
+    is_no_end: bool  # they have arrays for the layers behind it, so a dump was not just cut short there
 
 
 @dataclass

@@ -268,6 +268,7 @@ MAY_HIDE_A_BREAK = 0.03  # a tensor that is too wrong to pair leaves the next pa
 MOST_VETTING_PASSES, MOST_PAIRING_ROUNDS = 8, 6
 SHORTEST_ROW = 8  # values: fewer have too few orders to tell rows apart
 MOST_ROWS = 1 << 14  # of one array that are hashed. It is also cut into longer rows, which are fewer.
+LONGEST_VECTOR = 1 << 18  # values: a bias or a scale, even one of all layers stacked, has no more
 COMMON_HASH = 32  # arrays: a hash that more of them share says nothing
 SHORTLIST = 8  # arrays that are compared with one tensor in full
 FAINT_ROUNDING = 2.0**-16  # of a rounding: too little to change how any later value rounds

@@ -17,7 +17,6 @@ from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
 from ..protocol.layout_names import EXPANDED, UNIFORM
 from .layouts import with_gradients_laid_out
-from .output_views import Renamed
 
 _UNIFORM_WEIGHT = -0.75  # not 1, which a kernel may take for granted
 
@@ -30,21 +29,20 @@ class Loss(FunctionModule):
         is_uniform = layout in (EXPANDED, UNIFORM)
         function = None if is_uniform else function  # only a sum has such a gradient
         super().__init__(function or _Projections(seed, bool(scale), is_uniform).total)
-        self._is_projection, self._is_ours = function is None, function is None or function in BUILT_IN
+        self.is_projection, self._is_ours = function is None, function is None or function in BUILT_IN
         self._scale, self._layout = scale, layout
         self.in_float32 = True  # as in `WorkloadHeader`
 
     def forward(self, output: Any, targets: Any) -> torch.Tensor | None:
-        output = output.original if isinstance(output, Renamed) and not self._is_projection else output
         output = with_gradients_laid_out(output, self._layout)
-        if self._is_projection:  # the user's own containers may be hard to rebuild
+        if self.is_projection:  # the user's own containers may be hard to rebuild
             output = dict(nest.tensors_in(output))
         # The user did not choose our loss, so it must lose no digits. In bfloat16, a log-probability of -40
         # is rounded by up to 1/8, and its gradient is then off by 13%.
         if self._is_ours and self.in_float32:
             output = nest.mapped(output, _at_least_float32)
         loss = self.function(output, targets)
-        if self._is_projection:
+        if self.is_projection:
             return loss
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise SetupError("The model's loss must be a tensor of one element.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict
+from typing import Any, Callable
 
 import torch
 
@@ -11,22 +11,21 @@ from ..base.recording import Recording
 from ..observe.outputs import leaves_of
 
 
-class Renamed(Dict[str, Any]):
-    """The outputs as the candidate has them. A model's own loss takes the `original`."""
-
-    original: Any
-
-
 class OutputViews:
     def __init__(self, stored: Recording) -> None:
         """Each entry is one of the candidate's outputs: the places of its values in our output `source`."""
         self._views = [(key.name, entry, stored[key]) for key, entry in stored.entries.items()]
+        self._original: list[Any] = []
 
     def around(self, model: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: self._renamed(model(*args, **kwargs))
 
-    def _renamed(self, output: Any) -> Renamed:
-        own, renamed = dict(leaves_of(output)), Renamed()
+    def original(self) -> Any:
+        """The last output as the model gave it, for a loss of its own. It is then let go."""
+        return self._original.pop()
+
+    def _renamed(self, output: Any) -> Any:
+        own, renamed, self._original = dict(leaves_of(output)), {}, [output]
         for name, entry, places in self._views:
             source = own[entry["source"]]
             if entry["is_as_it_lies"]:
@@ -43,5 +42,4 @@ class OutputViews:
         renamed.update(
             {name: leaf for name, leaf in own.items() if name not in taken and name not in renamed}
         )
-        renamed.original = output
-        return renamed
+        return renamed["0"] if list(renamed) == ["0"] and self._views[0][1]["is_bare"] else renamed

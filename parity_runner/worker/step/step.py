@@ -248,7 +248,12 @@ class Stepper:
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(placed.device, placed.setup.autocast):
                 output = model(*args, **kwargs)
-                loss = self._loss(output, targets) if wants_backward else None
+                original = placed.output_views.original() if placed.output_views else output
+                loss = (
+                    self._loss(output if placed.loss.is_projection else original, targets)
+                    if wants_backward
+                    else None
+                )
             devices.of(placed.device).finish_step()
             if before_backward:
                 before_backward()

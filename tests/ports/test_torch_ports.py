@@ -1,0 +1,96 @@
+"""A port in torch, whose modules, weights and outputs all have other names."""
+
+import pytest
+import torch
+from decoders import Original, TorchPort, tokens
+from nets import around, chain, culprit, randn, says
+from torch import nn
+
+from parity_runner import compare
+
+
+def against_original(port, **keys):
+    return compare(port, tokens(), reference_model=Original(), **keys)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_right_port_passes(dtype):
+    report = against_original(TorchPort(), dtype=dtype)
+    assert report.verdict == "round_off" and not says(report, "Only one side"), report
+    views = report.pairs.dropna().set_index(["candidate", "reference"])["view"]
+    assert views["stages.0.mixer.wqkv.weight", "blocks.0.attention.k.weight"] == "permuted"
+    assert views["stages.2.feed.0.kernel", "blocks.2.mlp.up.weight"] == "transposed"
+    assert views["0", "logits"] == "same"
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+@pytest.mark.parametrize(
+    ("slip", "place", "phase"),
+    [
+        ("scale", "mixer", "forward"),
+        ("mask", "mixer", "forward"),
+        ("transposed", "mixer.wo", "forward"),
+        ("epsilon", "between", "forward"),
+        ("activation", "feed.1", "forward"),
+        ("gradient", "feed.1", "backward"),
+        ("weight_gradient", "feed.0", "backward"),
+    ],
+)
+def test_a_slip_is_named_in_the_ports_modules(slip, place, phase, layer):
+    report = against_original(TorchPort(slip, layer))
+    assert culprit(report) == ("mismatch", f"stages.{layer}.{place}", phase), report
+    assert len(report.culprits) == 1
+
+
+def test_the_summary_says_how_the_culprits_weight_lies():
+    summary = against_original(TorchPort("transposed")).runs.summary[0]
+    assert (
+        "`stages.1.mixer.wo.weight` is the reference's `blocks.1.attention.o.weight`, transposed" in summary
+    )
+
+
+def test_other_weights_under_other_names_decide_nothing():
+    port = chain(a=nn.Linear(8, 16), b=nn.Tanh(), c=nn.Linear(16, 4))
+    report = compare(port, randn(12, 8), reference_model=around(nn.Tanh()))
+    assert report.verdict == "inconclusive" and "same checkpoint" in report.runs.summary[0], report
+
+
+def test_the_port_may_have_its_own_name_for_a_keyword():
+    assert compare(TorchPort(), {"input_ids": tokens()}, reference_model=Original()).verdict == "round_off"
+
+
+def two_outputs(x):
+    return {"mean": x.tanh(), "spread": x.exp()}
+
+
+@pytest.mark.parametrize(
+    ("port", "verdict"),
+    [
+        (lambda x: (x.exp(), x.tanh()), "round_off"),
+        (lambda x: [x.tanh().T, x.exp().flatten()], "round_off"),
+        (lambda x: {"mean": x.tanh(), "scale": x.exp()}, "round_off"),
+        (lambda x: {"mean": x.exp(), "scale": x.tanh()}, "mismatch"),
+        (lambda x: {"mean": x.tanh().T, "spread": x.exp()}, "mismatch"),
+        (lambda x: (x.exp(), x.tanh().flip(0)), "mismatch"),
+        (lambda x: (x.exp(), x.tanh() * 1.001), "mismatch"),
+        (lambda x: (x.exp(), x.tanh()[:6]), "mismatch"),
+        (lambda x: x.tanh(), "mismatch"),
+    ],
+)
+def test_outputs_pair_up_across_containers(port, verdict):
+    assert compare(port, randn(12, 8), reference_model=two_outputs).verdict == verdict
+
+
+class OneByOne(TorchPort):
+    def forward(self, input_ids, attention_mask):
+        samples = zip(input_ids, attention_mask, strict=True)
+        return [TorchPort.forward(self, ids[mask == 1][None])[0] for ids, mask in samples]
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(None, "round_off"), ("scale", "mismatch")])
+def test_samples_that_run_alone_pair_with_a_padded_batch(slip, verdict):
+    mask = (torch.arange(12) < torch.tensor([[12], [9]])).long()
+    report = compare(
+        OneByOne(slip), {"input_ids": tokens(), "attention_mask": mask}, reference_model=Original()
+    )
+    assert report.verdict == verdict and report.culprit_module == (slip and "stages.1.mixer"), report
