@@ -32,14 +32,14 @@ from parity_runner.verdicts import FAULTS, PASSES
 from parity_runner.worker.protocol.schema import Job, Model
 
 HERE = Path(__file__).absolute().parent
-SLIPS = {"torch": 32, "fine": 28, "coarse": 20, "bfloat16": 12, "alone": 12, "onnx": 12, "jax": 8}
+SLIPS = {"torch": 32, "fine": 28, "coarse": 20, "bfloat16": 12, "alone": 12, "onnx": 12, "jax": 6}
 DUMPS = ("fine", "coarse", "bfloat16", "alone")
 IN_EVERY_LAYER = 0.25
 # Imported once by the workers' server, and not by each job.
 IMPORTS = [
     "transformers.models.llama.modeling_llama",
     "transformers.models.bert.modeling_bert",
-    "torchvision",
+    *("torchvision", "jax"),
 ]
 
 

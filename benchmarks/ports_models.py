@@ -320,7 +320,9 @@ class ImageStage(Part):
         super().__init__(plan, home)
         count = 2 if self.weight("conv3.weight") is None else 3
         strides = (
-            [1, stride] if stride > 1 and self.slips("stride_moved", home, f"{home}.conv1") else [stride]
+            [1, stride]
+            if stride > 1 and self.slips("stride_moved", home, f"{home}.conv1", f"{home}.conv2")
+            else [stride]
         )
         self.units = nn.ModuleList(
             Unit(plan, f"{home}.conv{n + 1}", f"{home}.bn{n + 1}", [*strides, 1, 1][n]) for n in range(count)

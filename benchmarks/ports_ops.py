@@ -1,4 +1,4 @@
-"""The few operations that the ports need, for torch tensors and JAX arrays alike. Images are channels last."""
+"""The ports' few operations, for torch tensors and JAX arrays alike. Images are channels last."""
 
 import importlib
 

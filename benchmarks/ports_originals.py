@@ -1,4 +1,4 @@
-"""The originals of ports.py: tiny public models, with weights as varied as trained ones. Also a model file."""
+"""The originals of ports.py: tiny public models, with varied weights. Also a model file."""
 
 from collections import OrderedDict
 

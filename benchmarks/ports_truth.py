@@ -1,4 +1,4 @@
-"""What is true of a port, by plain torch in float64: whether a slip matters, and which tensors are the same."""
+"""What plain float64 says of a port: whether a slip matters, and which tensors are the same."""
 
 import copy
 import functools
