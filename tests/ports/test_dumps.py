@@ -145,6 +145,39 @@ def test_samples_that_ran_alone_pair_with_a_padded_batch(check, slip, verdict):
     assert check(values, inputs=ids).verdict != "round_off"  # without the mask, positions are missing
 
 
+class Mixing(nn.Linear):
+    def forward(self, x, attention_mask):
+        return super().forward(x + (x * attention_mask[..., None]).mean(1, keepdim=True)).tanh()
+
+
+def test_a_fault_does_not_spread_to_later_layers_through_the_padding(check):
+    layers, mask = (
+        nn.ModuleList(Mixing(16, 16) for _ in range(3)),
+        torch.tensor([[1] * 12, [1] * 7 + [0] * 5]),
+    )
+
+    def original(x, attention_mask):
+        for layer in layers:
+            x = layer(x, attention_mask)
+        return x
+
+    values = [randn(2, 12, 16)]
+    for layer, factor in zip(layers, (1.01, 1, 1), strict=True):
+        values.append(layer(values[-1], mask).detach() * factor)
+    report = check([each.numpy() for each in values], original, (values[0], mask))
+    assert list(report.tensors.query("verdict == 'mismatch'").module) == ["layers.0"], report
+
+
+def test_a_mask_that_is_made_by_arithmetic_hides_no_fault(check):
+    def attended(x, mask):
+        return (x @ x.T + (1 - mask.to(x)) * -1e9).softmax(-1) @ x
+
+    x, mask = randn(12, 16) / 3, torch.ones(12, 12).tril().long()
+    for factor, verdict in ((1, "round_off"), (1.0001, "mismatch")):
+        values = attended(x, mask) * (1 + (factor - 1) * randn(12, 16, seed=1))
+        assert check([values.numpy()], attended, (x, mask)).verdict == verdict
+
+
 def in_bfloat16(slope=1.0):
     """The values of the original, run in bfloat16."""
     model, values = Original().bfloat16(), []

@@ -36,16 +36,23 @@ def placed_by_value(step: Step, by_name: Findings) -> Findings:
     faults = [item for item in judged if item.is_fault]
     if faults and (first is None or _is_finer(faults[0], first)):
         return Findings(judged, culprits={item: pairs.culprit_of(item) for item in faults})
+    differing = [
+        i for i in judged if i.finding.cause == OTHER_FORMULA and i.phase == "forward" and not i.is_fault
+    ]
+    largest = sorted(differing, key=lambda item: item.finding.error or 0.0)[-1:]
+    note = on_small_differences(pairs.replay, largest) if largest else by_name.lead_note
     if first or faults:
-        return by_name
-    is_small = any(item.finding.cause == OTHER_FORMULA for item in judged)
-    note = on_small_differences(pairs.replay, judged) if is_small else by_name.lead_note
+        return by_name if faults else replace(by_name, lead_note=note)
     return replace(by_name, judged=[*by_name.judged, *_inner(judged, by_name)], lead_note=note)
 
 
 def _is_finer(by_value: Judged, by_name: Judged) -> bool:
     """At the same place, the names' finding stands: it has a pattern, and perhaps a reproducer."""
-    return by_value.phase == by_name.phase and is_inside(by_value.owner.module, by_name.owner.module)
+    # By name, a wrong gradient may show only in the weights before it.
+    is_earlier = by_value.role == "call" and by_name.key.differentiated.role == "parameter"
+    return by_value.phase == by_name.phase and (
+        is_earlier or is_inside(by_value.owner.module, by_name.owner.module)
+    )
 
 
 def _inner(judged: list[Judged], by_name: Findings) -> list[Judged]:

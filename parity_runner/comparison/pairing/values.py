@@ -62,7 +62,8 @@ class ValuePairs:
             keys = [row.key for row in self._tensors if row.key]
             tensor = named_tensor(self.replay.calls, lost.key, lost.charged_to, keys)
             detail = f"Nothing in the {self._other} comes near {tensor}, and what follows from it is off."
-            finding, faults = Finding("mismatch", "unpaired", detail), faults[:1]
+            finding = Finding("mismatch", "unpaired", detail)
+            faults = [each for each in faults if each is first or each.key not in self._partners]
             item = Judged.of_call(lost.charged_to, "call", "unpaired", "forward", finding)
         else:
             return Findings()
@@ -81,7 +82,7 @@ class ValuePairs:
 
     def culprit_of(self, item: Judged) -> Culprit:
         call = self.replay.call(item.owner)
-        return replace(Culprit.of(item, call.kind, call.source), pattern=item.finding.detail)
+        return Culprit.of(item, call.kind, call.source)
 
     def about(self, culprit: Judged) -> str:
         """The other side's name for the culprit's tensor, and how the culprit's own weights lie there."""

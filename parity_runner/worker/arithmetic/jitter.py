@@ -83,6 +83,15 @@ class Jitter(Arithmetic):
         self._of_zeros = np.random.RandomState(seed)
         self._floor = FORMATS[precision.dtype].floor
         self._operand_share = precision.operand_unit / precision.unit
+        self._spares_whole_numbers = False
+
+    def sparing(self, is_wanted: bool = True) -> Jitter:
+        """Leave whole numbers alone: counts, positions and masks are exact in any run.
+
+        That matters where nothing anchors them, since `(1 - mask) * -1e9` magnifies any jitter.
+        """
+        self._spares_whole_numbers = is_wanted
+        return self
 
     def jittered(self, tensor: torch.Tensor, share: float = 1.0) -> torch.Tensor:
         values = dense(tensor)
@@ -97,6 +106,7 @@ class Jitter(Arithmetic):
         whole = len(flat) // _CYCLE * _CYCLE
         for part in (flat[:whole].view(-1, _CYCLE) if whole else flat[:0], flat[whole:]):
             step = steps[: part.size(-1)]
+            step = step * (part != part.round()) if self._spares_whole_numbers else step
             if self._floor > 1e-20:  # float16, whose small values are rounded to a fixed grid
                 part.add_(part.sign() * step * self._floor)
             part.mul_(step + 1)
@@ -153,11 +163,3 @@ class Jitter(Arithmetic):
             self._jitter(result.data)
         else:
             overwrite(result, self.jittered(result))
-
-
-class SparingJitter(Jitter):
-    """A jitter that leaves whole numbers alone: counts, positions and masks are exact in any run."""
-
-    def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
-        moved = super()._jitter(values.clone(), share)
-        return values.copy_(torch.where(values == values.round(), values, moved))

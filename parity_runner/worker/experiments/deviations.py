@@ -12,6 +12,7 @@ from typing import Callable, Dict, Iterator, Optional, Tuple
 import numpy as np
 import torch
 
+from ..arithmetic.jitter import Jitter
 from ..arithmetic.kernel_jitter import KernelJitter, Spreads
 from ..arithmetic.kernel_rules import WITH_CELLS
 from ..base.parts import Parts, part_of, relative_errors
@@ -57,12 +58,12 @@ class Deviations:
         return torch.max((self._squares / self.draws).sqrt_(), self._own_rounding)
 
 
-Run = Callable[[Optional[KernelJitter]], Dict[Key, torch.Tensor]]  # gives the targets' values
+Run = Callable[[Optional[Jitter]], Dict[Key, torch.Tensor]]  # gives the targets' values
 Weigh = Callable[[Deviations], Tuple[Figures, bool]]  # gives the figures so far, and whether they are final
 
 
 def _calling(scope: SingleCall, request: RunExperiment) -> Run:
-    def run(jitter: KernelJitter | None) -> dict[Key, torch.Tensor]:
+    def run(jitter: Jitter | None) -> dict[Key, torch.Tensor]:
         values = {}
 
         def keep(pair: Pair) -> None:
@@ -77,7 +78,7 @@ def _calling(scope: SingleCall, request: RunExperiment) -> Run:
 
 
 def _adding(scope: SingleCall, request: RunExperiment) -> Run:
-    def run(jitter: KernelJitter | None) -> dict[Key, torch.Tensor]:
+    def run(jitter: Jitter | None) -> dict[Key, torch.Tensor]:
         sums = {key: sum_of_shares(scope, key, jitter) for key in request.keys}
         return {key: total for key, total in sums.items() if total is not None}
 
@@ -93,13 +94,18 @@ def _drawing(
     """
     targets, precision = {target.key: target for target in request.targets}, request.precision
     size, plain = scope.stepper.placed.gentle_jitter, run(None)
-    call = None if scope.recording.header.is_aligned else request.jittered_call
+    is_aligned = scope.recording.header.is_aligned
+    call = None if is_aligned else request.jittered_call
     found = {key: Deviations(targets[key], scope.recording[key], plain[key], precision.unit) for key in plain}
     found = {key: each for key, each in found.items() if each.is_as_recorded}
     spreads: Spreads = {}
+
+    def jitter_of(size: float, seed: int) -> Jitter:
+        return KernelJitter(call, precision, size, seed, spreads).sparing(is_aligned)
+
     for draws in range(1, t.MOST_NOISE_DRAWS + 1 if found else 0):
-        once = run(KernelJitter(call, precision, size, draws, spreads))
-        other = run(KernelJitter(call, precision, 2 * size, draws, spreads)) if spares_ties else plain
+        once = run(jitter_of(size, draws))
+        other = run(jitter_of(2 * size, draws)) if spares_ties else plain
         for key, each in found.items():
             each.add((once[key] - other[key]).mul_(precision.unit / size))
             each.has_cells = any(family in WITH_CELLS for family, _ in spreads)

@@ -127,10 +127,11 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
             }
 
     # Where calls do not pair up, a tensor has the round-off of all since the last one that was anchored.
-    jittered = None if scope.recording.header.is_aligned else request.jittered_call
+    is_aligned = scope.recording.header.is_aligned
+    jittered = None if is_aligned else request.jittered_call
     # A decision very near its tie flips in both runs alike, so the later samples of flips start from nearer.
     is_late = amplitude and request.seed >= thresholds.FLIP_SAMPLES
     for multiple, on_pair in zip((thresholds.NEAREST_FLIP, 1) if is_late else (1, 2), (keep, subtract)):
-        jitter = Jitter(jittered, precision, size * multiple, request.seed)
+        jitter = Jitter(jittered, precision, size * multiple, request.seed).sparing(is_aligned)
         scope.run(Replayer(scope.recording, on_pair, jitter.at_boundary), request.backward, jitter.within)
     return [found.get(key) for key in request.keys]

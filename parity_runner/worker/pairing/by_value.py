@@ -89,7 +89,7 @@ class _Rewriting:
                 self._write_forward(writer, as_it_is, outputs, is_whole=True)
         if request.plain:
             self._write_results(request.plain, as_it_is, gradients)
-        reply.rows = [*tensors.rows(), *weights.rows()]
+        reply.rows = [*tensors.rows(reply.first_break), *weights.rows()]
         answered = {*tensors.pairs, *tensors.misshapen}
         lacking = {key.name: number for key, number in self._flow.outputs.items() if number not in answered}
         reply.lacking = {name: self._flow.nodes[number].maker for name, number in lacking.items()}

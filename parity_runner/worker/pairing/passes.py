@@ -40,6 +40,12 @@ class Partner:
     def their_keys(self) -> list[Key]:
         return [self.keys[link.theirs.number] for link in self.links]
 
+    @property
+    def has_gaps(self) -> bool:
+        return self.padding.valid_in(self.shape) is not None or not any(
+            link.ours.are_all for link in self.links
+        )
+
     def values(self, own: torch.Tensor) -> torch.Tensor:
         """In our layout and their dtype. Padding, and whatever else they lack, keeps our `own` values."""
         first = self.recording[self.their_keys[0]]

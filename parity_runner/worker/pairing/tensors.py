@@ -58,7 +58,10 @@ class TensorPairs:
                 break
             most = len(self.pairs)
         self._pair_wrong_outputs()
-        return None
+        if any(partner.has_gaps for partner in self.partners.values()):
+            # Our own values fill the gaps, and must be those that a replay with these anchors will compute.
+            _, self.own, failure = self._passes.record(self.partners)
+        return failure
 
     @property
     def partners(self) -> dict[Key, Partner]:
@@ -129,7 +132,13 @@ class TensorPairs:
         taken = {
             link.theirs.number for links in (*self.pairs.values(), *self._given.values()) for link in links
         }
-        return [n for n, key in enumerate(self.keys) if n not in taken and key not in self.misshapen.values()]
+        places = [self.values.entries[key]["offset"] for key in self.keys]  # an output shares its layer's
+        held = {places[number] for number in taken}
+        return [
+            n
+            for n, key in enumerate(self.keys)
+            if places[n] not in held and key not in self.misshapen.values()
+        ]
 
     def _pair_wrong_outputs(self) -> None:
         """Give an output that is too far off to pair the array that is meant for it, so that it is judged."""
@@ -190,7 +199,18 @@ class TensorPairs:
             charged = call.parent  # another activation would still pair, so this one was given other values
         return Break(nodes[expected[0]].key, charged, nodes[off].key, self._goes_on(off))
 
-    def rows(self) -> Iterator[PairRow]:
+    def _are_proven(self, lost: Break | None) -> set[int]:
+        """The pairs to list. Behind a break, one that is far off may be any look-alike, as may a dump's output."""
+        first = self.flow.numbers[lost.before] if lost else len(self.flow.nodes)
+        declared = set(self.flow.outputs.values()) if self.results else set()
+        return {
+            number
+            for number, distance in self.distances.items()
+            if number in declared or distance < (t.ALIKE if number < first else t.MAY_HIDE_A_BREAK)
+        }
+
+    def rows(self, lost: Break | None) -> Iterator[PairRow]:
+        proven = self._are_proven(lost)
         outputs, places = set(self.flow.outputs.values()), self.places
         charged = {n: places.charged_with(end) for end in self.pairs for n in (end, *places.stretches[end])}
         for number, node in enumerate(self.flow.nodes):
@@ -198,12 +218,7 @@ class TensorPairs:
                 continue
             row = PairRow("output" if number in outputs else "tensor", label_of(node.key), None)
             row.key, row.charged_to = node.key, charged.get(number)
-            # A dump's array that was only taken for the output is no pair.
-            links = (
-                self.pairs.get(number, [])
-                if self.results or self.distances.get(number, 0) < t.ALIKE or number not in outputs
-                else []
-            )
+            links = self.pairs[number] if number in proven else []
             for link in links:
                 theirs = label_of(self.keys[link.theirs.number])
                 yield PairRow(

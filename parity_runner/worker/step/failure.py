@@ -75,9 +75,11 @@ def attempt() -> Iterator[None]:
     except PassTooLong:
         pass
     except Exception as error:
+        if isinstance(error, NotRecorded):
+            return
         if os.environ.get("PARITY_RUNNER_DEBUG"):
             raise
-        if is_our_failure(error) and not isinstance(error, NotRecorded):
+        if is_our_failure(error):
             warnings.warn(
                 f"parity_runner itself failed in an experiment; please report this. {error!r}", stacklevel=1
             )

@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from ..arithmetic.jitter import SparingJitter
+from ..arithmetic.jitter import Jitter
 from ..arithmetic.rounding import rounded
 from ..base import memory
 from ..base.recording import Recording, Writer
@@ -34,7 +34,9 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
         handlers = []
         if request.jitter and observer:
             seed = (placed.seed + request.twin) % 2**32
-            handlers.append(SparingJitter(None, request.jitter, request.jitter.unit, seed).within(observer))
+            handlers.append(
+                Jitter(None, request.jitter, request.jitter.unit, seed).sparing().within(observer)
+            )
         loss = stepper.run_step(observer, handlers=handlers, with_state=False).loss
         reply.loss = None if loss is None else float(on_cpu(loss))
         if trainer.prepare_gradients():
