@@ -22,6 +22,7 @@ from parity_runner.worker.protocol.schema import Job, Model
 
 WIDTH = 64
 REPEATS = 3
+LONG = 30  # seconds, after which a run is not repeated
 
 
 class Link(nn.Module):
@@ -61,7 +62,7 @@ def both_sides(tensors: int, seed: int) -> tuple[list[np.ndarray], list[np.ndarr
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:
     """The median of a few runs' seconds, and the last result."""
     seconds = []
-    for _ in range(REPEATS):
+    while len(seconds) < REPEATS and sum(seconds) < LONG:
         started = time.perf_counter()
         result = run()
         seconds.append(time.perf_counter() - started)
@@ -155,7 +156,7 @@ def time_rewrite(scale: float, seed: int) -> float:
 
 
 def run_speed(seed: int) -> None:
-    print(f"| What | Seconds, median of {REPEATS} | Result |\n|---|---|---|")
+    print(f"| What | Seconds, median of up to {REPEATS} | Result |\n|---|---|---|")
     job, few, many = time_job(2000, seed), time_match(2000, seed), time_match(20_000, seed)
     passing, failing = time_rewrite(1, seed), time_rewrite(1.01, seed)
     print("\n| Ratio | Measured | Aim |\n|---|---|---|")
