@@ -7,6 +7,7 @@ float64 answers that. Are the two formulas the same? That widened model and the 
 from dataclasses import dataclass, replace
 
 from ..judge.combine import combine
+from ..judge.formulas import shows_the_difference
 from ..judge.wiped_out import is_wiped_out
 from ..launch.workers import WorkerLost
 from ..sides.sides import Side
@@ -82,7 +83,9 @@ def _by_own_model(bench: Bench, direct: Examination) -> Insides | None:
     if paired.reply.failure:
         return None
     is_covered = not bench.job.backward or bench.correspondence.compares_all_of(candidate.trained)
-    passes = _passes(direct)
+    # Where nothing is anchored, each experiment takes a whole step.
+    is_plain = bench.correspondence.names_fail and shows_the_difference(paired.reply, direct.observations)
+    passes = not is_plain and _passes(direct)
     layers = direct if passes and is_covered else direct.by(widened)
     if layers.failure and not passes:
         return None

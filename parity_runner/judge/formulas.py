@@ -16,6 +16,7 @@ from ..worker.protocol.keys import (
 )
 from ..worker.protocol.measurements import Counterpart, Measurement
 from ..worker.protocol.messages import OtherDraw, Pairing
+from .bounds import screen
 from .classify import FLOAT32_CONSTANT
 from .evidence import Finding, Observation
 from .findings import acquitted, weighed
@@ -26,6 +27,12 @@ OTHER_FORMULA = "other_formula"
 
 def is_same(error: float) -> bool:
     return error <= t.SAME_FORMULA
+
+
+def shows_the_difference(pairing: Pairing, direct: Sequence[Observation]) -> bool:
+    """Whether the candidate is about as far off as its formula is in float64, and that is beyond its dtype."""
+    errors = ((max(seen.errors.values()), screen(seen)["peak"]) for seen in direct if seen.measured)
+    return any(error >= t.MOST * pairing.distance > t.MOST * limit for error, limit in errors)
 
 
 def trusted(pairing: Pairing) -> list[Counterpart]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from decoders import Original, TorchPort, tokens
-from nets import around, chain, culprit, randn, says
+from nets import Lambda, around, chain, culprit, randn, says
 from torch import nn
 
 from parity_runner import compare
@@ -53,6 +53,13 @@ def test_other_weights_under_other_names_decide_nothing():
     port = chain(a=nn.Linear(8, 16), b=nn.Tanh(), c=nn.Linear(16, 4))
     report = compare(port, randn(12, 8), reference_model=around(nn.Tanh()))
     assert report.verdict == "inconclusive" and "same checkpoint" in report.runs.summary[0], report
+
+
+def test_a_port_that_is_wrong_only_in_float64_passes():
+    original = around(nn.Tanh())
+    odd = Lambda(lambda x: x.tanh() * (1.01 if x.dtype == torch.float64 else 1))
+    port = chain(a=original.first, b=odd, c=original.last)
+    assert compare(port, randn(12, 8), reference_model=original).verdict == "round_off"
 
 
 def test_the_port_may_have_its_own_name_for_a_keyword():

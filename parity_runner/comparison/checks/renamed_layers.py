@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...candidates.live import Live
 from ...judge.combine import Judged
-from ...judge.formulas import OTHER_FORMULA
+from ...judge.formulas import OTHER_FORMULA, is_same
 from ...judge.gaps import gap
 from ...worker.protocol.keys import is_inside
 from ...worker.protocol.ports import PairByValue
@@ -24,12 +24,18 @@ _UNRELATED = (
 def placed_by_value(step: Step, by_name: Findings) -> Findings:
     """For a torch port whose names fail: its model in float64 finds its tensors among the reference's."""
     pairs = _paired_by_value(step)
-    if pairs is None:
+    if pairs is None or step.insides.paired is None:
         return by_name
     step.by_value = pairs
     first = next((item for item in by_name.judged if item.is_fault), None)
     if first and not (pairs.has_pairs or step.bench.correspondence.has_pairs):
         return Findings([gap("forward", "other_weights", _UNRELATED)], goes_first=True)
+    if (
+        step.insides.passes_directly
+        and not by_name.judged
+        and not is_same(step.insides.paired.reply.distance)
+    ):
+        return by_name  # the candidate itself agrees, so only its float64 form is wrong
     judged = [replace(item, role="formula") for item in judge_formulas(pairs.replay)]
     broken = pairs.at_the_break(judged)
     judged = [*broken.judged, *(broken.revised.get(item) or item for item in judged)]

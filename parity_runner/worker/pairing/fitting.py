@@ -23,7 +23,7 @@ def distance(ours: np.ndarray, theirs: np.ndarray, valid: np.ndarray | None = No
     energy = float(error @ error)
     if not energy:
         return 0.0 if len(ours) else math.inf
-    centred = ours - ours.mean()
+    centred = ours - float(ours.sum()) / len(ours)
     return math.sqrt(energy / (float(centred @ centred) or float(ours @ ours) or energy))
 
 
@@ -43,8 +43,13 @@ class Fitting:
         self._ours, self._theirs, self._valid = ours.read(first), theirs.read(second), ours.valid(first)
 
     def best(self, forms: Sequence[tuple[Form, Form]], may_permute: bool = True) -> Link | None:
-        weighed = [self._weighed(link) for pair in forms for link in self._regular(*pair)]
-        best = min(weighed, key=rank, default=None)
+        if all(not (ours.across or theirs.across) for ours, theirs in forms) and forms:
+            return self.as_it_lies()
+        best = None
+        for link in (self._weighed(link) for pair in forms for link in self._regular(*pair)):
+            best = link if best is None or rank(link) < rank(best) else best
+            if best.distance <= t.SAME_DISTANCE:  # no other view could come nearer
+                break
         if may_permute and (best is None or best.distance > t.SAME_DISTANCE):
             freer = (self._permuted(*pair) for pair in forms)
             free = min(map(self._weighed, filter(None, freer)), key=rank, default=None)

@@ -39,6 +39,11 @@ def squeezed(shape: Iterable[int]) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
+@functools.lru_cache(maxsize=4096)
+def _extent(shape: Shape, axes: Shape) -> int:
+    return size_of(shape[axis] for axis in axes)
+
+
 class Form(NamedTuple):
     """One way to read an array as a matrix."""
 
@@ -48,11 +53,11 @@ class Form(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return size_of(self.shape[axis] for axis in self.across)
+        return _extent(self.shape, self.across)
 
     @property
     def width(self) -> int:
-        return size_of(self.shape[axis] for axis in self.along)
+        return _extent(self.shape, self.along)
 
     def matrix(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(self.shape).transpose(self.across + self.along).reshape(-1, self.width)
@@ -89,6 +94,7 @@ def _sampled_places(form: Form) -> tuple[np.ndarray, np.ndarray]:
     return offsets(form.across, np.arange(form.rows))[:, None], offsets(form.along, columns)[None]
 
 
+@functools.lru_cache(maxsize=1024)
 def whole(shape: Shape) -> Form:
     """The array as one row."""
     shape = squeezed(shape)
@@ -116,7 +122,8 @@ class Rows:
 
     @property
     def are_all(self) -> bool:
-        return self.chosen is None or len(np.unique(self.chosen)) == self.form.rows
+        chosen, rows = self.chosen, self.form.rows
+        return chosen is None or (len(chosen) >= rows and len(np.unique(chosen)) == rows)
 
     def of(self, array: np.ndarray) -> np.ndarray:
         matrix = self.form.matrix(array)

@@ -9,29 +9,30 @@ import numpy as np
 
 from ..protocol import thresholds as t
 from .fitting import Fitting, rank
-from .forms import Arrays, Form, Link, Rows, Shape, covered, forms_of, size_of, whole
+from .forms import SAMPLED, Arrays, Form, Link, Rows, Shape, covered, forms_of, size_of, whole
 from .shortlist import shortlist
 
 Pairs = Dict[int, List[Link]]  # by our array. One that is joined from several of theirs has several links.
 
 
 def match(ours: Arrays, theirs: Arrays, agreement: float, furthest: float = t.ALIKE) -> Pairs:
-    """Arrays that lie alike are paired first, as that is cheap. Only the rest are searched row by row.
+    """Each search takes only the arrays that the cheaper ones before it have not settled.
 
     `agreement` is the distance below which no better partner is looked for.
     """
-    as_one_row = [{n: [whole(shape)] for n, shape in _long_enough(side)} for side in (ours, theirs)]
-    leads = shortlist(ours, theirs, *as_one_row)
-    links = [Fitting(ours, lead.ours, theirs, lead.theirs).as_it_lies() for lead in leads]
-    settled = _settled(chosen(links, ours, theirs, furthest), agreement)
-    taken = {link.ours.number for link in settled}, {link.theirs.number for link in settled}
-    left = [
-        {number: _searchable(shape) for number, shape in _long_enough(side) if number not in numbers}
-        for side, numbers in zip((ours, theirs), taken)
-    ]
-    for lead in shortlist(ours, theirs, *left):
-        links += filter(None, [Fitting(ours, lead.ours, theirs, lead.theirs).best(lead.forms)])
-    return chosen(links, ours, theirs, furthest)
+    links: list[Link] = []
+    pairs: Pairs = {}
+    for forms_to_search in (_as_one_row, _in_long_rows, _in_short_rows):
+        settled = _settled(pairs, agreement)
+        taken = {link.ours.number for link in settled}, {e.theirs.number for e in settled if e.theirs.are_all}
+        left = [
+            {number: forms_to_search(shape) for number, shape in _long_enough(side) if number not in numbers}
+            for side, numbers in zip((ours, theirs), taken)
+        ]
+        leads = shortlist(ours, theirs, *left)
+        links += filter(None, (Fitting(ours, e.ours, theirs, e.theirs).best(e.forms) for e in leads))
+        pairs = chosen(links, ours, theirs, furthest) if leads else pairs
+    return pairs
 
 
 def distance_of(links: Sequence[Link]) -> float:
@@ -84,14 +85,26 @@ def _long_enough(arrays: Arrays) -> list[tuple[int, Shape]]:
     return [(n, shape) for n, shape in enumerate(arrays.shapes) if size_of(shape) >= t.SHORTEST_ROW]
 
 
-def _searchable(shape: Shape) -> list[Form]:
-    return [form for form in forms_of(shape) if form.width >= t.SHORTEST_ROW and form.rows <= t.MOST_ROWS]
+def _as_one_row(shape: Shape) -> list[Form]:
+    return [whole(shape)]
+
+
+def _in_long_rows(shape: Shape) -> list[Form]:
+    return [form for form in forms_of(shape) if form.width >= SAMPLED and form.rows <= t.MOST_ROWS]
+
+
+def _in_short_rows(shape: Shape) -> list[Form]:
+    return [
+        form
+        for form in forms_of(shape)
+        if t.SHORTEST_ROW <= form.width < SAMPLED and form.rows <= t.MOST_ROWS
+    ]
 
 
 def _settled(pairs: Pairs, agreement: float) -> list[Link]:
     """The links that are as near as round-off leaves them, which grows slowly from one to the next."""
     settled: list[Link] = []
-    for (link,) in pairs.values():
+    for link in (links[0] for links in pairs.values() if links[0].ours.are_all):
         drift = t.SAME_DRIFT * settled[-1].distance if settled else 0.0
         settled += [link] if link.distance <= max(agreement, drift) else []
     return settled

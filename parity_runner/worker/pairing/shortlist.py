@@ -7,7 +7,7 @@ and rows with other values hardly ever share it. Each hash that two arrays share
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -18,6 +18,7 @@ from .forms import Arrays, Form
 _BITS = 24
 _HASHES, _HASHES_OF_FEW = 3, 12  # for each row. A few rows need more, for one of them to survive a fault.
 _FEW_ROWS = 4
+_PLACE_VALUES = 1 << np.arange(_BITS, dtype=np.int64)
 _FORMS_TRIED = 3  # for one pair of arrays
 
 
@@ -43,12 +44,12 @@ def _compared(columns: int) -> tuple[np.ndarray, np.ndarray]:
 def _hashes_of(sample: np.ndarray, width: int) -> np.ndarray:
     count = _HASHES_OF_FEW if len(sample) <= _FEW_ROWS else _HASHES
     first, second = (columns[: count * _BITS] for columns in _compared(sample.shape[1]))
-    packed = np.zeros((len(sample), count, 8), np.uint8)
     bits = (sample[:, first] > sample[:, second]).reshape(len(sample), count, _BITS)
-    packed[..., : _BITS // 8] = np.packbits(bits, axis=2)
-    orders = packed.view("<i8")[..., 0]
-    kinds = (np.arange(count) + width * _HASHES_OF_FEW) << _BITS
-    return np.unique((orders + kinds)[orders != 0])  # a constant row has no order
+    orders = bits @ _PLACE_VALUES
+    hashes = (orders + ((np.arange(count) + width * _HASHES_OF_FEW) << _BITS))[
+        orders != 0
+    ]  # 0: a constant row
+    return hashes if len(sample) == 1 else np.unique(hashes)
 
 
 def _hashed(arrays: Arrays, forms: Mapping[int, Sequence[Form]], widths: set[int]) -> _Hashes:
@@ -63,20 +64,28 @@ def _hashed(arrays: Arrays, forms: Mapping[int, Sequence[Form]], widths: set[int
     return _Hashes(np.concatenate(values), np.repeat(np.arange(len(owners)), np.array(counts, int)), owners)
 
 
-def _votes(ours: _Hashes, theirs: _Hashes) -> dict[tuple[int, int], float]:
-    """By pair of forms, the share of the smaller one's hashes that both have."""
+def _votes(ours: _Hashes, theirs: _Hashes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Pairs of forms, each with the share of the smaller one's hashes that both have."""
     order = np.argsort(theirs.values)
     values, owners = theirs.values[order], theirs.owners[order]
     first = np.searchsorted(values, ours.values)
     counts = np.searchsorted(values, ours.values, "right") - first
     counts[counts > t.COMMON_HASH] = 0
     places = np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-    pairs, votes = np.unique(
-        np.repeat(ours.owners, counts) * len(theirs.forms) + owners[places], return_counts=True
-    )
+    pairs = np.repeat(ours.owners, counts) * len(theirs.forms) + owners[places]
+    pairs, votes = np.unique(pairs, return_counts=True)
     own, other = np.divmod(pairs, max(len(theirs.forms), 1))
-    shares = votes / np.minimum(np.bincount(ours.owners)[own], np.bincount(theirs.owners)[other])
-    return dict(zip(zip(own.tolist(), other.tolist()), shares.tolist()))
+    hashes = np.minimum(np.bincount(ours.owners)[own], np.bincount(theirs.owners)[other])
+    counts = (votes > 1) | (hashes <= _HASHES_OF_FEW)  # among many rows, one may share a hash by chance
+    return own[counts], other[counts], (votes / hashes)[counts]
+
+
+def _are_near_the_best(side: _Hashes, places: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Where an array's best partner shares nearly all its hashes, one that shares half is no rival."""
+    numbers = np.array([number for number, _ in side.forms], int)[places]
+    best = np.zeros(numbers.max(initial=0) + 1)
+    np.maximum.at(best, numbers, shares)
+    return shares >= best[numbers] * np.maximum(best[numbers] * t.COVERS, 1 / t.BETTER_FIT)
 
 
 def shortlist(
@@ -89,20 +98,20 @@ def shortlist(
     own, other = ({f.width for forms in side.values() for f in forms} for side in (our_forms, their_forms))
     hashes = _hashed(ours, our_forms, own & other), _hashed(theirs, their_forms, own & other)
     forms: dict[tuple[int, int], list[tuple[Form, Form]]] = defaultdict(list)
-    best: dict[tuple[str, int], list[float]] = defaultdict(list)  # the shares of those already taken
-
-    def has_room(side: str, number: int, share: float, most: int) -> bool:
-        taken = best[side, number]
-        return len(taken) < most and (not taken or share * t.BETTER_FIT >= taken[0])
-
-    for places, share in sorted(_votes(*hashes).items(), key=lambda each: -each[1]):
-        (first, our_form), (second, their_form) = (side.forms[place] for side, place in zip(hashes, places))
-        is_new = (first, second) not in forms
-        if is_new and not (
-            has_room("ours", first, share, t.SHORTLIST) or has_room("theirs", second, share, 1)
-        ):
-            continue
-        for each in (("ours", first), ("theirs", second)) if is_new else ():
-            best[each].append(share)
-        forms[first, second].append((our_form, their_form))
+    ours_at, theirs_at, shares = _votes(*hashes)
+    for_ours, for_theirs = (_are_near_the_best(*each, shares) for each in zip(hashes, (ours_at, theirs_at)))
+    kept = np.flatnonzero(for_ours | for_theirs)
+    taken: Counter[tuple[int, int]] = Counter()  # by side and array
+    for vote in kept[np.argsort(-shares[kept], kind="stable")].tolist():
+        (first, our_form), (second, their_form) = (
+            hashes[0].forms[ours_at[vote]],
+            hashes[1].forms[theirs_at[vote]],
+        )
+        has_room = (for_ours[vote] and taken[0, first] < t.SHORTLIST) or (
+            for_theirs[vote] and not taken[1, second]
+        )
+        if (first, second) not in forms and has_room:
+            taken.update([(0, first), (1, second)])
+        if (first, second) in forms or has_room:
+            forms[first, second].append((our_form, their_form))
     return [Lead(*pair, found[:_FORMS_TRIED]) for pair, found in forms.items()]
