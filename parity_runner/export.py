@@ -1,4 +1,4 @@
-"""Files for a candidate that runs elsewhere: a program that records its trace, or the batch for its engine."""
+"""Files for a candidate that runs elsewhere: a program that records its trace, or its batch."""
 
 import zipfile
 from pathlib import Path

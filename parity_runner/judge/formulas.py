@@ -30,7 +30,7 @@ def is_same(error: float) -> bool:
 
 
 def shows_the_difference(pairing: Pairing, direct: Sequence[Observation]) -> bool:
-    """Whether the candidate is about as far off as its formula is in float64, and that is beyond its dtype."""
+    """Whether the candidate is about as far off as its formula is in float64, beyond its own round-off."""
     errors = ((max(seen.errors.values()), screen(seen)["peak"]) for seen in direct if seen.measured)
     return any(error >= t.MOST * pairing.distance > t.MOST * limit for error, limit in errors)
 

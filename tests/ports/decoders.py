@@ -1,4 +1,4 @@
-"""A small decoder, and one port of it that runs in numpy, JAX or torch. `slip` plants a fault in one layer."""
+"""A small decoder, with a port for numpy or JAX and one in torch. `slip` plants a fault in one layer."""
 
 import numpy as np
 import torch
@@ -70,7 +70,7 @@ class Original(nn.Module):
 
 
 def forward(xp, weights, ids, slip=None, layer=1, keep=lambda name, values: values):
-    """The tokens lie in one row, and q, k and v are one product. `keep` gets the original's name for a value."""
+    """The tokens lie in one row, and q, k and v are one product. `keep` gets each value's true name."""
 
     def norm(x, name, epsilon=1e-5):
         return keep(name, x / xp.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weights[f"{name}.weight"])

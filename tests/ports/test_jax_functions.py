@@ -18,7 +18,8 @@ STACK = """
 import torch
 def build():
     torch.manual_seed(0)
-    return torch.nn.Sequential(*(m for _ in range(3) for m in (torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.LayerNorm(16))))
+    nn = torch.nn
+    return nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(16, 16), nn.Tanh(), nn.LayerNorm(16))))
 def inputs():
     return torch.randn(12, 16)
 """

@@ -39,7 +39,7 @@ def _unchecked(step: Step, pairs: ValuePairs) -> Findings:
 
     for name, maker in reply.lacking.items():
         if name in reply.needed and not (is_named(name) or is_exempt(tolerance, maker)):
-            detail = f"Nothing in the candidate comes near the reference's output `{name}`: it is left out, or far off."
+            detail = f"The reference's output `{name}` is left out of the candidate, or is far off there."
             if reply.first_break:
                 place = named_call(pairs.replay.calls, reply.first_break.charged_to)
                 detail += f" The first tensor that pairs with nothing is in {place}."
@@ -58,7 +58,7 @@ def _unchecked(step: Step, pairs: ValuePairs) -> Findings:
         found.judged.append(gap("forward", "unpaired", detail))
     if gradients:
         detail = (
-            f"The gradient of {some_names(gradients)} pairs with none of the reference's, so it was not checked. "
+            f"The gradient of {some_names(gradients)} has no partner, so it was not checked. "
             "Name it in tolerance.exempt, or set backward=false."
         )
         found.judged.append(gap("backward", "unpaired", detail))

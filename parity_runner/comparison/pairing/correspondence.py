@@ -79,7 +79,7 @@ class Correspondence:
         return PairedUp(direct, theirs, keeps_weights=self.names_fail and theirs != direct.recording.folder)
 
     def of_outputs(self, direct: Examination) -> TakeOutputs | None:
-        """Pair the outputs by value, if they lie in other containers. Returns what the reference must take."""
+        """Pair the outputs by value, if they lie in other containers. The reference must take the result."""
         unfit = [s for s in direct.observations if s.key.is_result and s.key.role == "output" and s.problem]
         if not (unfit and direct.candidate.job.reference.model):
             return None

@@ -115,10 +115,11 @@ class ValuePairs:
 
     def _on_coverage(self, findings: Mapping[str, Finding]) -> Iterator[str]:
         paired = {row.key for row in self._tensors if row.theirs}
+        count = len({row.key for row in self._tensors})
         alone = sum(not finding.is_blind for finding in findings.values())
         side = "candidate" if self.is_candidates else "reference"
         yield (
-            f"By value, {len(paired):,} of the {side}'s {counted(len({row.key for row in self._tensors}), 'tensor')} "
+            f"By value, {len(paired):,} of the {side}'s {counted(count, 'tensor')} "
             f"pair up, and {alone:,} of its {counted(len(findings), 'layer')} could be judged alone."
         )
         held: dict[CallId, set[str]] = {}

@@ -1,4 +1,4 @@
-"""Every value of a JAX function and its gradient, from evaluating the function's jaxpr equation by equation."""
+"""Every value of a JAX function and its gradient, from evaluating its jaxpr equation by equation."""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ def _feeds(onnx: Any, port: Port, model: Any, session: Any) -> dict[str, np.ndar
     lacking, left = [n for n in wanted if n not in given], [n for n in given if n not in wanted]
     if len(lacking) > len(left):
         raise SetupError(
-            f"{port.path.name} takes {', '.join(wanted)}, and the reference's batch has only {', '.join(given)}. "
+            f"{port.path.name} takes {', '.join(wanted)}, and the batch has only {', '.join(given)}. "
             "Give a batch with all of them, with data=tensors or the reference's inputs()."
         )
     types = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
@@ -92,14 +92,15 @@ def _feeds(onnx: Any, port: Port, model: Any, session: Any) -> dict[str, np.ndar
         )
         if shape and not fits:
             raise SetupError(
-                f"{port.path.name} takes `{name}` with shape {shape}, and the batch's `{source}` has {list(array.shape)}."
+                f"{port.path.name} takes `{name}` with shape {shape}, "
+                f"and the batch's `{source}` has {list(array.shape)}."
             )
         feeds[name] = np.array(array, onnx.helper.tensor_dtype_to_np_dtype(types[name]), order="C")
     return feeds
 
 
 def _values_from_inputs(model: Any, feeds: dict[str, np.ndarray]) -> list[str]:
-    """The values that depend on the batch, in the order of computing. The others are weights in another form."""
+    """The values that depend on the batch, in order. The others are weights in another form."""
     found: dict[str, None] = {}
     for node in model.graph.node:
         has_subgraph = any(each.HasField("g") for each in node.attribute)  # which may read any value

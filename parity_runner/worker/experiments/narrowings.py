@@ -1,7 +1,8 @@
 """Whether an error is made of roundings to a narrower dtype, where the candidate cannot be run on other data.
 
-Each op's operands are moved a little toward their rounded values. The result then moves by the sum of what all
-those roundings do. Whichever of them the candidate made, its error lies along that sum. A wrong formula's does not.
+Each op's operands are moved a little toward their rounded values. The result then moves by the sum of what
+all those roundings do. Whichever of them the candidate made, its error lies along that sum. A wrong
+formula's does not.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ def _is_statistic(op: Any, arg: torch.Tensor) -> bool:
 
 @experiment("narrowings")
 def weigh_narrowings(scope: SingleCall, request: RunExperiment) -> list[Figures | None]:
-    """For each narrow dtype, the share of the error that lies along its roundings, and that share's chance."""
+    """For each narrow dtype, the share of the error that lies along its roundings, and what chance gives."""
     pairs: dict[Key, Pair] = {}
 
     def keep(pair: Pair) -> None:

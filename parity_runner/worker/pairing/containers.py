@@ -72,7 +72,7 @@ def find_outputs(stepper: Stepper, request: FindOutputs) -> list[PairRow]:
 def _paired(
     ours: Arrays, theirs: Arrays, keys: list[Key], their_keys: list[Key], kinds: tuple[list[bool], list[bool]]
 ) -> Pairs:
-    """A name that both sides use means the same, unless that output is our padded batch without its padding."""
+    """A name that both sides use means the same, unless their output is ours without its padding."""
     alike = {n: [m for m, kind in enumerate(kinds[1]) if kind == kinds[0][n]] for n in range(len(keys))}
     named = {n: their_keys.index(key) for n, key in enumerate(keys) if key in their_keys}
     pairs: Pairs = {}

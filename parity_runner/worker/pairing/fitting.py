@@ -147,7 +147,7 @@ def _transpositions(ours: Form, theirs: Form) -> Iterable[tuple[Form, Form]]:
 def _starts(
     rows: np.ndarray, numbers: np.ndarray, among: np.ndarray, places: np.ndarray, last: int
 ) -> list[int]:
-    """Where the rows with these `numbers` may begin as a stretch of the others, whose numbers are `places`."""
+    """Where the rows with these `numbers` may begin as a stretch of those with the numbers `places`."""
     step = max(1, len(rows) // _PROBES)
     starts = places[_nearest(rows[::step], among)] - numbers[::step]
     values, counts = np.unique(starts[(starts >= 0) & (starts <= last)], return_counts=True)

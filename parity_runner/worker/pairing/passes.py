@@ -59,7 +59,7 @@ class Partner:
 
 
 class _Anchoring(Listener):
-    """Takes the random draws and epsilons of the recording that is followed, and the values of the partners."""
+    """Takes the random draws and epsilons of the recording that is followed, and the partners' values."""
 
     wants_gradients = wants_results = False
 

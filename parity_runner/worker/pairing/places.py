@@ -1,4 +1,4 @@
-"""Where a fault lies, given which of our tensors pair: between the last that agrees and the first that is off."""
+"""Where a fault lies: between the last pair that agrees and the first that is off."""
 
 from __future__ import annotations
 

@@ -76,8 +76,8 @@ def _votes(ours: _Hashes, theirs: _Hashes) -> tuple[np.ndarray, np.ndarray, np.n
     pairs, votes = np.unique(pairs, return_counts=True)
     own, other = np.divmod(pairs, max(len(theirs.forms), 1))
     hashes = np.minimum(np.bincount(ours.owners)[own], np.bincount(theirs.owners)[other])
-    counts = (votes > 1) | (hashes <= _HASHES_OF_FEW)  # among many rows, one may share a hash by chance
-    return own[counts], other[counts], (votes / hashes)[counts]
+    kept = (votes > 1) | (hashes <= _HASHES_OF_FEW)  # among many rows, one may share a hash by chance
+    return own[kept], other[kept], (votes / hashes)[kept]
 
 
 def _are_near_the_best(side: _Hashes, places: np.ndarray, shares: np.ndarray) -> np.ndarray:

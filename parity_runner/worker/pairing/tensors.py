@@ -169,7 +169,7 @@ class TensorPairs:
         return left if self.pairs and is_evident else []
 
     def _goes_on(self, end: int) -> bool:
-        """Whether they have spare arrays for all that we expect on the way to `end`, and so were not cut short."""
+        """Whether they have spare arrays for what we expect before `end`, and so were not cut short."""
         sizes, their_sizes = self._sizes()
         places = self.places
         needed: Counter[int] = Counter()
@@ -200,7 +200,7 @@ class TensorPairs:
         return Break(nodes[expected[0]].key, charged, nodes[off].key, self._goes_on(off))
 
     def _are_proven(self, lost: Break | None) -> set[int]:
-        """The pairs to list. Behind a break, one that is far off may be any look-alike, as may a dump's output."""
+        """The pairs to list. Behind a break, and at a dump's output, a far one may be any look-alike."""
         first = self.flow.numbers[lost.before] if lost else len(self.flow.nodes)
         declared = set(self.flow.outputs.values()) if self.results else set()
         return {

@@ -19,7 +19,7 @@ Measure = Callable[[Collection[int], Collection[int]], Distances]
 
 
 def vetted(flow: Flow, free: Distances, measure: Measure, agreement: float) -> dict[int, float]:
-    """The pairs that hold, each with its distance when all are anchored. `free` has those before anchoring."""
+    """The pairs that hold, each with its distance when all are anchored. `free` has the unanchored ones."""
     outputs, kept, proven = set(flow.outputs.values()), set(free), set()
     anchored = measure(kept, kept)
     for _ in range(t.MOST_VETTING_PASSES):

@@ -109,7 +109,7 @@ class WeightPairs:
         return are_single and have_gradients and share_covered(links, self._ours) == 1
 
     def gradients(self, own: Collection[str]) -> tuple[dict[str, torch.Tensor], list[str]]:
-        """Their gradients in our layout, by our weight; and their weights whose gradients are not among those."""
+        """Their gradients in our layout, by our weight; and their weights that those leave unchecked."""
         claims = Counter(link.theirs.number for links in self.pairs.values() for link in links)
         spare = [n for n in self._unclaimed() if gradient_key(self.their_names[n]) in self._recording.entries]
         copied = {_value_of(self._theirs, number) for number in spare if self._theirs.read(number).std()}
