@@ -81,7 +81,7 @@ class Foreign(Candidate):
         self.by_value = paired = self._reference.ask(request)
         if paired.failure:
             raise SetupError(f"The reference raises on this batch.\n{paired.failure.error}")
-        self._take_dtype(paired.dtype, "Its arrays are")
+        self._take_dtype(paired.dtype, "Most of its arrays are")
         self.runs.recordings = [trace.LAYERS, *([trace.WHOLE] if as_it_is else [])]
 
     def _run(self) -> tuple[str, str | None]:

@@ -99,8 +99,11 @@ class ReplayEvidence:
                 call = replace(call, dtypes=None)
             is_wide = call.leaves_autocast and row.dtype in ("float32", "float64")
             seen = _of_row(row, self._precision(call, row.phase, heeds_autocast=not is_wide))
-        if self._header.is_by_value:  # the other side may have rounded its weights otherwise
-            seen.is_by_value, seen.precision = True, seen.precision._replace(operand_unit=seen.precision.unit)
+        if self._header.is_by_value:
+            own, stored = seen.precision, Precision.of(row.stored_in or "float64")
+            coarser = stored if stored.unit > own.unit else own
+            # The other side may have rounded its weights otherwise.
+            seen.is_by_value, seen.precision = True, coarser._replace(operand_unit=coarser.unit)
         seen.problem = row.problem or ("dtype" if self._has_another_dtype(row) else None)
         module = scope_of(row.key, row.owner).module
         seen.is_opaque = self._has_parts(module) or (

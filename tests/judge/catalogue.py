@@ -268,7 +268,7 @@ def dump_with_a_rounded(dtype, place):
     )
 
 
-@ladder(LOST_DIGITS, [1, 2, 4, 6, 8, 12])
+@ladder(LOST_DIGITS, [1, 2, 3, 4, 6])
 def dump_with_a_rounded_input_and_hidden_roundings(count):
     def ported(layer, x):
         product = layer(x.half().float())

@@ -93,6 +93,9 @@ LOST_DIGITS_WITH_A_MISMATCH = {
         *rungs("operands_rounded bfloat16", 2, 3, 4),
         *rungs("strassen bfloat16", 3, 4),
     ],
+    "In a dump, too little of the error comes from roundings that the reference can repeat.": (
+        rungs("dump_with_a_rounded_input_and_hidden_roundings", 4, 6)
+    ),
     "No trial can show its narrow accumulator: it refuses them.": [
         *rungs("sum_that_refuses_trials bfloat16 signed", 256, 512),
     ],

@@ -218,6 +218,37 @@ def test_a_second_output_must_be_there_or_be_exempt(check):
     assert check(values, original, x, tolerance={"exempt": ["net.extra"]}).verdict == "round_off"
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.01, "mismatch")])
+def test_an_input_that_is_returned_is_checked_too(check, factor, verdict):
+    x = randn(12, 8)
+    assert check([x.tanh().numpy(), x.numpy() * factor], lambda x: (x.tanh(), x), x).verdict == verdict
+
+
+def test_an_output_with_as_many_classes_as_tokens_has_no_padding(check):
+    mask = torch.tensor([[1] * 12, [1] * 7 + [0] * 5])
+
+    def pooled(x, attention_mask):
+        return (x * attention_mask[..., None]).sum(1)
+
+    x = randn(2, 12, 12)
+    assert check([(pooled(x, mask) * (1.1 - 0.1 * mask)).numpy()], pooled, (x, mask)).verdict == "mismatch"
+
+
+def test_a_step_after_the_output_may_be_the_real_output(check):
+    values = dumped()
+    values.append(2 * np.tanh(values[-1][1] / 2))
+    assert check(values).verdict == "inconclusive"
+    assert check(values, tolerance={"exempt": [f"t{len(values) - 1}"]}).verdict == "round_off"
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(None, "round_off"), ("scale", "mismatch")])
+def test_one_narrow_array_does_not_make_the_others_coarse(check, slip, verdict):
+    values = [
+        each.astype("float16") if name == "blocks.0.mlp.act" else each for name, each in dumped(slip=slip)
+    ]
+    assert check(values).verdict == verdict
+
+
 def test_a_folder_as_people_save_it(tmp_path):
     folder = tmp_path / "my dump"
     (folder / "layer").mkdir(parents=True)

@@ -22,7 +22,7 @@ def original():
 def written(original, tmp_path):
     """Writes `original` by hand, as no exporter would name it."""
 
-    def write(middle="Tanh", outputs=("y",), shape=("n", 8), dtype=np.float32, **saving):
+    def write(middle="Tanh", outputs=("y",), shape=("n", 8), dtype=np.float32, original=original, **saving):
         weights = [p.detach().numpy().T.astype(dtype) for p in original.parameters()]
         nodes = [
             helper.make_node("MatMul", ["given", "w0"], ["a"]),
@@ -92,6 +92,17 @@ def test_the_file_as_it_is_has_the_last_word(written, original, monkeypatch):
 )
 def test_the_files_outputs_must_all_be_checked(written, original, outputs, exempt, verdict):
     assert checked(written(outputs=outputs), original, tolerance={"exempt": exempt}).verdict == verdict
+
+
+@pytest.mark.parametrize(("names", "verdict"), [("yc", "round_off"), ("ab", "round_off"), ("cy", "mismatch")])
+def test_an_output_with_a_name_of_the_originals_must_be_that_one(written, names, verdict):
+    original = chain(first=nn.Linear(8, 8), act=nn.Tanh(), last=nn.Linear(8, 8))
+    path = written(outputs=("y", "c"), original=original)
+
+    def named(x):
+        return dict(zip(names, (original(x), original.act(original.first(x))), strict=True))
+
+    assert checked(path, named).verdict == verdict
 
 
 def test_a_batch_of_another_shape_is_a_clear_error(written, original):

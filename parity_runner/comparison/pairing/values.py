@@ -87,6 +87,8 @@ class ValuePairs:
     def about(self, culprit: Judged) -> str:
         """The other side's name for the culprit's tensor, and how the culprit's own weights lie there."""
         names = self._partners.get(culprit.key.differentiated)
+        if self.is_candidates and any(r.key == culprit.key and r.kind == "output" for r in self._tensors):
+            names = None  # the reference has taken the candidate's names for its outputs
         sentences = [f"In the {self._other}, that is {some_names(names)}."] if names else []
         moved = [
             f"`{row.ours}` is the {self._other}'s `{row.theirs}`, {row.view}"

@@ -14,7 +14,7 @@ from ..base.frames import describe_error
 from ..base.recording import Recording, Writer
 from ..base.tensors import dtype_name
 from ..models.tensor_files import existing_path, to_tensor
-from ..pairing.stored import Padding
+from ..pairing.padding import Padding
 from ..protocol.errors import SetupError
 from ..protocol.formats import FORMATS
 from ..protocol.keys import STEP, Key
@@ -50,7 +50,7 @@ class Port:
 
     @property
     def padding(self) -> Padding:
-        return Padding.of(self.argument_names, *stored_arguments(self._workload))
+        return Padding(self.argument_names, *stored_arguments(self._workload))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

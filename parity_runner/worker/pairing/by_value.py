@@ -14,6 +14,7 @@ from ..models.functions import argument_names
 from ..observe.gradients import Share, Site
 from ..passes.replay_rows import extents_in
 from ..passes.replayer import Replayer
+from ..protocol.formats import narrowest
 from ..protocol.keys import LOSS, ROOT, STEP, CallId, Key, module_of
 from ..protocol.ports import PairByValue, PairedByValue, seed_key
 from ..protocol.records import CallRecord, RecordingHeader
@@ -21,20 +22,27 @@ from ..step.failure import failure_of
 from ..step.step import Stepper
 from .fitting import distance
 from .forms import as_ours, covered
+from .leftovers import Leftovers
+from .padding import Padding
 from .passes import Passes
-from .stored import Padding, comparable, label_of
+from .stored import comparable
+from .table import tensor_rows
 from .tensors import TensorPairs, agreement_in
 from .weights import WeightPairs
 
 
 def pair_by_value(stepper: Stepper, request: PairByValue) -> PairedByValue:
     placed, passes = stepper.placed, Passes(stepper, request.folder)
-    padding = Padding.of(argument_names(placed.model), *placed.batch[:2])
+    padding = Padding(argument_names(placed.model), *placed.batch[:2])
     tensors = TensorPairs(passes, Recording(request.values), request.dtype, padding)
     failure = tensors.find()
     if failure:
         return PairedByValue(failure)
-    return _Rewriting(passes.stepper, request, tensors).run()
+    leftovers = Leftovers(tensors)
+    leftovers.pair_wrong_outputs()
+    reply = PairedByValue(tensors.fill_gaps(), dtype=tensors.dtype, first_break=leftovers.first_break())
+    reply.unchecked_outputs = leftovers.made_from_outputs()
+    return reply if reply.failure else _Rewriting(passes.stepper, request, tensors, reply).run()
 
 
 class _KeepingGradients(Replayer):
@@ -66,12 +74,14 @@ class _KeepingGradients(Replayer):
 
 
 class _Rewriting:
-    def __init__(self, stepper: Stepper, request: PairByValue, tensors: TensorPairs) -> None:
+    def __init__(
+        self, stepper: Stepper, request: PairByValue, tensors: TensorPairs, reply: PairedByValue
+    ) -> None:
         assert stepper.followed
         self._stepper, self._followed, self._request = stepper, stepper.followed, request
         self._tensors, self._flow, self._places = tensors, tensors.flow, tensors.places
         self._their_weights = Recording(request.weights)
-        self._reply = PairedByValue(dtype=tensors.dtype, first_break=tensors.first_break())
+        self._reply = reply
         self._seeds = self._their_seeds()
 
     def run(self) -> PairedByValue:
@@ -89,21 +99,26 @@ class _Rewriting:
                 self._write_forward(writer, as_it_is, outputs, is_whole=True)
         if request.plain:
             self._write_results(request.plain, as_it_is, gradients)
-        reply.rows = [*tensors.rows(reply.first_break), *weights.rows()]
+        reply.rows = [*tensor_rows(tensors, reply.first_break), *weights.rows()]
         answered = {*tensors.pairs, *tensors.misshapen}
         lacking = {key.name: number for key, number in self._flow.outputs.items() if number not in answered}
         reply.lacking = {name: self._flow.nodes[number].maker for name, number in lacking.items()}
         reply.needed = [name for name, number in lacking.items() if number in tensors.needed_outputs]
-        reply.unchecked_outputs = self._unchecked_outputs()
+        reply.unchecked_outputs += self._unchecked_outputs()
         return reply
 
     def _unchecked_outputs(self) -> list[str]:
-        """Their outputs that are none of our tensors. One that pairs has a copy among their inner values."""
-        tensors, unclaimed = self._tensors, set(self._tensors.unclaimed)
-        claimed = {label_of(key) for number, key in enumerate(tensors.keys) if number not in unclaimed}
-        return [
-            name for name in (tensors.keys[number].name for number in tensors.results) if name not in claimed
-        ]
+        """Their outputs that hold anything but our tensors, and padding after those."""
+        tensors = self._tensors
+        links = [link for each in tensors.pairs.values() for link in each]
+
+        def is_checked(number: int) -> bool:
+            own = [link for link in links if link.theirs.number == number]
+            mask = covered((link.theirs for link in own), tensors.theirs.shapes[number])
+            is_padded = any(link.view == "padded" for link in own)
+            return is_padded or bool(mask.all()) or tensors.keys[number] in tensors.misshapen.values()
+
+        return [tensors.keys[number].name for number in tensors.results if not is_checked(number)]
 
     def _values_of(self, number: int, recording: Recording) -> torch.Tensor:
         partner = self._tensors.partner(number)
@@ -123,10 +138,16 @@ class _Rewriting:
             writer.note(**vars(call))
         for node in (node for node in nodes if node.is_given):
             writer.add(node.key, own[node.key], requires_grad=False)
+        tensors = self._tensors
+        earlier = self._flow.earlier_pairs(tensors.pairs)
         for number in numbers:
             charged = root if is_whole else self._places.charged_with(number)
-            if not nodes[number].is_given:
-                writer.add(nodes[number].key, self._values_of(number, values), charged_to=charged)
+            returned = (key for key, each in self._flow.outputs.items() if each == number)
+            key = next(returned) if nodes[number].is_given else nodes[number].key  # it may return an input
+            # An array that was rounded for the dump also makes those coarse that are computed from it.
+            dtype = narrowest(*map(tensors.stored_in, [number, *earlier[number]]))
+            details = {"stored_in": dtype} if not tensors.results else {}
+            writer.add(key, self._values_of(number, values), charged_to=charged, **details)
         for number, key in self._tensors.misshapen.items():
             writer.add(
                 nodes[number].key, self._tensors.values[key], charged_to=self._places.charged_with(number)

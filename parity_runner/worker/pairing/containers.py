@@ -18,7 +18,8 @@ from .fitting import Fitting
 from .forms import Arrays, Link, Shape, size_of
 from .matching import Pairs
 from .outputs import match_outputs
-from .stored import Padding, arrays_in, is_float
+from .padding import Padding
+from .stored import arrays_in, is_float
 
 
 def find_outputs(stepper: Stepper, request: FindOutputs) -> list[PairRow]:
@@ -36,7 +37,8 @@ def find_outputs(stepper: Stepper, request: FindOutputs) -> list[PairRow]:
         return []
     own = Recording(folder)
     keys, their_keys = list(own.entries), [k for k in recorded.entries if k.is_result and k.role == "output"]
-    ours = arrays_in(own, keys, Padding.of(argument_names(placed.model), *placed.batch[:2]))
+    padding = Padding(argument_names(placed.model), *placed.batch[:2])
+    ours = arrays_in(own, keys, lambda key: padding.valid_in(own.entries[key]["shape"]))
     theirs = arrays_in(recorded, their_keys)
     kinds = [is_float(own, key) for key in keys], [is_float(recorded, key) for key in their_keys]
     links = [link for each in _paired(ours, theirs, keys, their_keys, kinds).values() for link in each]

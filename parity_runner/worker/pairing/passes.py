@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Collection, Mapping, Sequence
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from ..observe.observer import Listener
 from ..passes.pair import real_shape
 from ..passes.recorder import Recorder
 from ..passes.replayer import recorded_epsilon_dtype, take_draw
+from ..protocol.formats import FLOAT32_UNIT
 from ..protocol.keys import Key
 from ..protocol.records import Failure
 from ..step.failure import failure_of
@@ -23,7 +25,8 @@ from ..step.step import Stepper
 from .fitting import distance
 from .flow import Flow
 from .forms import Link, as_ours
-from .stored import Padding, comparable
+from .padding import Padding
+from .stored import comparable
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Partner:
     shape: tuple[int, ...]  # of ours
     keys: Sequence[Key]  # of their arrays, by the numbers in the links
     recording: Recording
-    padding: Padding
+    valid: np.ndarray | None  # false at the padding
 
     @property
     def their_keys(self) -> list[Key]:
@@ -42,19 +45,16 @@ class Partner:
 
     @property
     def has_gaps(self) -> bool:
-        return self.padding.valid_in(self.shape) is not None or not any(
-            link.ours.are_all for link in self.links
-        )
+        return self.valid is not None or not any(link.ours.are_all for link in self.links)
 
     def values(self, own: torch.Tensor) -> torch.Tensor:
         """In our layout and their dtype. Padding, and whatever else they lack, keeps our `own` values."""
         first = self.recording[self.their_keys[0]]
-        if self.links[0].view in ("same", "reshaped") and self.padding.valid_in(self.shape) is None:
+        if self.links[0].view in ("same", "reshaped") and self.valid is None:
             return first.reshape(self.shape)
         rest = as_numbers(own).astype(as_numbers(first).dtype)
         values = as_ours(self.links, lambda number: as_numbers(self.recording[self.keys[number]]), rest)
-        valid = self.padding.valid_in(self.shape)
-        values = values if valid is None else np.where(valid, values, rest)
+        values = values if self.valid is None else np.where(self.valid, values, rest)
         return torch.from_numpy(np.array(values, order="C")).to(first.dtype)
 
 
@@ -79,8 +79,7 @@ class _Anchoring(Listener):
         partner = self._partners.get(key)
         if partner and partner.shape == real_shape(tensor):  # anchoring may send other tokens to an expert
             values = partner.values(tensor)
-            valid = partner.padding.valid_in(partner.shape)
-            self.distances[key] = distance(comparable(tensor), comparable(values), valid)
+            self.distances[key] = distance(comparable(tensor), comparable(values), partner.valid)
             if key in self._anchors and is_strided(tensor) and not isinstance(tensor, torch.nn.Parameter):
                 overwrite(tensor, values)
 
@@ -112,6 +111,23 @@ class _Tracing(Recorder):
             self._anchoring.value(key, tensor, owner, call, seen_as)
 
 
+class _FindingPadding(_Anchoring):
+    """In a pass with other padding: the tensors that change at the padded positions, and nowhere else."""
+
+    def __init__(self, followed: Recording, own: Recording, padding: Padding) -> None:
+        super().__init__(followed, {}, ())
+        self._own, self._padding = own, padding
+        self.found: set[Key] = set()
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        before, valid = self._own.get(key), self._padding.valid_in(real_shape(tensor))
+        if seen_as is None and before is not None and valid is not None and before.shape == valid.shape:
+            inside, outside = (
+                distance(comparable(before), comparable(tensor), each) for each in (valid, ~valid)
+            )
+            self.found.update([key] if inside <= FLOAT32_UNIT < outside else [])
+
+
 class Passes:
     def __init__(self, stepper: Stepper, folder: str) -> None:
         assert stepper.followed
@@ -126,6 +142,14 @@ class Passes:
             self.stepper = replace(self.stepper, widens=False)
             return self.record(partners)
         return flow, Recording(self._folder), failure
+
+    def padded(self, own: Recording, padding: Padding) -> set[Key]:
+        """The tensors with a row for each token. Shapes cannot tell: there may be as many classes as tokens."""
+        listener = _FindingPadding(self._followed, own, padding)
+        placed = self.stepper.placed
+        with patch.object(placed, "batch", padding.refilled(placed.batch)):
+            self._run(listener, [])
+        return listener.found
 
     def distances(self, partners: Mapping[Key, Partner], anchors: Collection[Key]) -> dict[Key, float]:
         """A partner that the pass does not reach, or no longer fits, is infinitely far."""

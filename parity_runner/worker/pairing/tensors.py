@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Collection, Iterator
+from typing import Collection
+
+import numpy as np
 
 from ..base.recording import Recording
 from ..protocol import thresholds as t
 from ..protocol.formats import FLOAT32_UNIT, FORMATS, narrowest
 from ..protocol.keys import LOSS, Key
-from ..protocol.ports import Break, PairRow
 from ..protocol.records import Failure
 from .fitting import Fitting
 from .forms import Arrays, Link, size_of
 from .matching import Pairs, distance_of, match
-from .outputs import likeliest, match_outputs, may_hold
+from .outputs import match_outputs, may_hold
+from .padding import Padding
 from .passes import Partner, Passes
 from .places import Places
-from .stored import Padding, arrays_in, is_float, label_of
+from .stored import arrays_in, is_float
 from .vetting import vetted
 
 
@@ -34,8 +36,9 @@ class TensorPairs:
         self._passes, self.values, self._asked, self._padding = passes, values, dtype, padding
         found = [key for key, entry in values.entries.items() if _is_a_value(key, entry)]
         self.keys = sorted(found, key=lambda key: not key.is_result)  # of equal copies, the first is taken
-        self._theirs = arrays_in(values, self.keys)
+        self.theirs = arrays_in(values, self.keys)
         self.results = [n for n, key in enumerate(self.keys) if key.is_result]  # none in a dump
+        self._padded: set[Key] = set()
         self.pairs: Pairs = {}
         self.distances: dict[int, float] = {}
         self.misshapen: dict[int, Key] = {}  # our outputs whose partner has another size
@@ -48,7 +51,9 @@ class TensorPairs:
             if failure:
                 return failure
             self.flow, self.own = flow, own
-            self._ours = arrays_in(own, [node.key for node in flow.nodes], self._padding)
+            if self._padding and most < 0:
+                self._padded = self._passes.padded(own, self._padding)
+            self.ours = arrays_in(own, [node.key for node in flow.nodes], self._valid_in)
             self.pairs = found = self._matched()
             free = {number: distance_of(links) for number, links in found.items()}
             self.distances = vetted(flow, free, self._measure, agreement_in(self.dtype))
@@ -57,25 +62,30 @@ class TensorPairs:
             if is_clear or len(self.pairs) <= max(most, 0):
                 break
             most = len(self.pairs)
-        self._pair_wrong_outputs()
-        if any(partner.has_gaps for partner in self.partners.values()):
-            # Our own values fill the gaps, and must be those that a replay with these anchors will compute.
-            _, self.own, failure = self._passes.record(self.partners)
-        return failure
+        return None
 
     @property
     def partners(self) -> dict[Key, Partner]:
         return {self.flow.nodes[number].key: self.partner(number) for number in self.pairs}
 
     def partner(self, number: int) -> Partner:
-        return Partner(self.pairs[number], self._ours.shapes[number], self.keys, self.values, self._padding)
+        return Partner(
+            self.pairs[number], self.ours.shapes[number], self.keys, self.values, self.ours.valid(number)
+        )
+
+    def _valid_in(self, key: Key) -> np.ndarray | None:
+        return self._padding.valid_in(self.own.entries[key]["shape"]) if key in self._padded else None
 
     @property
     def dtype(self) -> str:
-        """The narrowest that was asked for, or that a dump's paired arrays have."""
-        paired = (self.keys[link.theirs.number] for links in self.pairs.values() for link in links)
-        stored = set() if self.results else {self.values.entries[key]["dtype"] for key in paired}
-        return narrowest(self._asked, *stored.intersection(FORMATS))
+        """The one that was asked for, or a narrower one that most of a dump's paired arrays have."""
+        stored = Counter(self.stored_in(number) for number in self.pairs)
+        return narrowest(self._asked, *(name for name, _ in stored.most_common(1)))
+
+    def stored_in(self, number: int) -> str:
+        """The dtype that a dump rounded this pair's values to. A program's own casts are not excused so."""
+        stored = {self.values.entries[key]["dtype"] for key in self.partner(number).their_keys}
+        return narrowest(self._asked, *(() if self.results else stored.intersection(FORMATS)))
 
     @property
     def places(self) -> Places:
@@ -85,7 +95,7 @@ class TensorPairs:
     def first_output(self) -> int | None:
         """The model's main output: its first of several floats."""
         outputs = list(self.flow.outputs.values())
-        floats = [n for n in outputs if self._is_float(n) and size_of(self._ours.shapes[n]) > 1]
+        floats = [n for n in outputs if self.is_float(n) and size_of(self.ours.shapes[n]) > 1]
         return next(iter(floats or outputs), None)
 
     @property
@@ -94,7 +104,7 @@ class TensorPairs:
         first = self.first_output
         return list(self.flow.outputs.values()) if not self.results or first is None else [first]
 
-    def _is_float(self, number: int) -> bool:
+    def is_float(self, number: int) -> bool:
         return is_float(self.own, self.flow.nodes[number].key)
 
     def _measure(self, anchors: Collection[int], measured: Collection[int]) -> dict[int, float]:
@@ -105,26 +115,33 @@ class TensorPairs:
 
     def _matched(self) -> Pairs:
         outputs = set(self.flow.outputs.values())
-        ours = _without(self._ours, [n for n in range(len(self.flow.nodes)) if not self._is_float(n)])
+        ours = _without(self.ours, [n for n in range(len(self.flow.nodes)) if not self.is_float(n)])
         theirs = _without(
-            self._theirs, [n for n, key in enumerate(self.keys) if not is_float(self.values, key)]
+            self.theirs, [n for n, key in enumerate(self.keys) if not is_float(self.values, key)]
         )
         pairs = match(ours, theirs, agreement_in(self._asked))
         taken = {link.theirs.number for n, links in pairs.items() if n not in outputs for link in links}
         among = {number: self._may_be_output(number, pairs.get(number, []), taken) for number in outputs}
         self._given = {n: links for n, links in pairs.items() if self.flow.nodes[n].is_given}
         inner = {n: links for n, links in pairs.items() if n not in outputs and n not in self._given}
-        return dict(sorted({**inner, **match_outputs(self._ours, self._theirs, among)}.items()))
+        return dict(sorted({**inner, **match_outputs(self.ours, self.theirs, among)}.items()))
 
     def _may_be_output(self, number: int, found: list[Link], taken: set[int]) -> list[int]:
         """Their arrays that one of our outputs may be. An inner tensor's partner is not."""
-        alike = [n for n, key in enumerate(self.keys) if is_float(self.values, key) == self._is_float(number)]
+        alike = [n for n, key in enumerate(self.keys) if is_float(self.values, key) == self.is_float(number)]
         if self.results:
-            return [n for n in alike if self.keys[n].is_result]
+            return self._among_results(number, [n for n in alike if self.keys[n].is_result])
         if found and all(link.view != "permuted" for link in found):
             return [link.theirs.number for link in found]
-        shape = self._ours.shapes[number]
-        return [n for n in alike if n not in taken and may_hold(shape, self._theirs.shapes[n])]
+        shape = self.ours.shapes[number]
+        return [n for n in alike if n not in taken and may_hold(shape, self.theirs.shapes[n])]
+
+    def _among_results(self, number: int, results: list[int]) -> list[int]:
+        """A name that both sides use for outputs of one size means the same."""
+        sizes = {key.name: size_of(self.ours.shapes[n]) for key, n in self.flow.outputs.items()}
+        own = {key.name for key, n in self.flow.outputs.items() if n == number}
+        shared = [n for n in results if sizes.get(self.keys[n].name) == size_of(self.theirs.shapes[n])]
+        return [n for n in shared if self.keys[n].name in own] or [n for n in results if n not in shared]
 
     @property
     def unclaimed(self) -> list[int]:
@@ -140,95 +157,17 @@ class TensorPairs:
             if places[n] not in held and key not in self.misshapen.values()
         ]
 
-    def _pair_wrong_outputs(self) -> None:
-        """Give an output that is too far off to pair the array that is meant for it, so that it is judged."""
-        for key, number in self.flow.outputs.items():
-            if number in self.pairs or number in self.misshapen:
-                continue
-            shape, shapes = self._ours.shapes[number], self._theirs.shapes
-            names = {n: self.keys[n].name for n in self._meant_for(number)}
-            meant = likeliest(shape, key.name, names, shapes)
-            if meant is not None and size_of(shapes[meant]) == size_of(shape):
-                self.pairs[number] = [Fitting(self._ours, number, self._theirs, meant).as_it_lies()]
-                self.distances[number] = max(t.ALIKE, distance_of(self.pairs[number]))
-            elif meant is not None and number == self.first_output:
-                self.misshapen[number] = self.keys[meant]
+    def take(self, number: int, theirs: int) -> None:
+        """Pair one of our outputs with an array of its size, however far off that is."""
+        self.pairs[number] = [Fitting(self.ours, number, self.theirs, theirs).as_it_lies()]
+        self.distances[number] = max(t.ALIKE, distance_of(self.pairs[number]))
 
-    def _meant_for(self, output: int) -> list[int]:
-        """A dump does not say which array is the output, and may only have been cut short."""
-        if self.results:
-            taken = {link.theirs.number for n in self.flow.outputs.values() for link in self.pairs.get(n, ())}
-            left = [n for n in self.results if n not in taken]
-            return left if output == self.first_output else [n for n in left if n in self.unclaimed]
-        sizes, size = self._sizes()[0], size_of(self._ours.shapes[output])
-        left = [n for n in reversed(self.unclaimed) if size_of(self._theirs.shapes[n]) == size]
-        left = [n for n in left if is_float(self.values, self.keys[n]) == self._is_float(output)]
-        is_evident = sizes.count(size) == 1 or (
-            left[:1] == [len(self.keys) - 1] and not self._goes_on(output)
-        )
-        return left if self.pairs and is_evident else []
-
-    def _goes_on(self, end: int) -> bool:
-        """Whether they have spare arrays for what we expect before `end`, and so were not cut short."""
-        sizes, their_sizes = self._sizes()
-        places = self.places
-        needed: Counter[int] = Counter()
-        earlier = places.like_earlier(end)
-        for number in places.expected_before(end, sizes, their_sizes):
-            links = next((self.pairs[n] for n in earlier[number] if n in self.pairs), None)
-            needed.update([their_sizes[link.theirs.number] for link in links] if links else [sizes[number]])
-        spare = Counter(their_sizes[number] for number in self.unclaimed)
-        return sum((needed & spare).values()) >= t.MOST * sum(needed.values()) > 0
-
-    def _sizes(self) -> tuple[list[int], list[int]]:
-        own = [size_of(shape) * self._is_float(n) for n, shape in enumerate(self._ours.shapes)]
-        return own, list(map(size_of, self._theirs.shapes))
-
-    def first_break(self) -> Break | None:
-        """The first tensor that should pair and does not, on the way to the first pair that is far off."""
-        places, nodes = self.places, self.flow.nodes
-        ends = [n for n in places.stretches if n in self.pairs or n in self.needed_outputs]
-        least = max(t.MAY_HIDE_A_BREAK, t.WITHOUT_EFFECT * agreement_in(self.dtype) * t.MOST)
-        off = next((n for n in ends if self.distances.get(n, 1.0) > least), None)
-        expected = [] if off is None else places.expected_before(off, *self._sizes())
-        if off is None or not expected:
-            return None
-        charged = Places(self.flow, {*self.pairs, expected[0]}).charged_with(expected[0])
-        call = self.own.call(charged)
-        if call.is_leaf and call.parent and not call.largest_parameter:
-            charged = call.parent  # another activation would still pair, so this one was given other values
-        return Break(nodes[expected[0]].key, charged, nodes[off].key, self._goes_on(off))
-
-    def _are_proven(self, lost: Break | None) -> set[int]:
-        """The pairs to list. Behind a break, and at a dump's output, a far one may be any look-alike."""
-        first = self.flow.numbers[lost.before] if lost else len(self.flow.nodes)
-        declared = set(self.flow.outputs.values()) if self.results else set()
-        return {
-            number
-            for number, distance in self.distances.items()
-            if number in declared or distance < (t.ALIKE if number < first else t.MAY_HIDE_A_BREAK)
-        }
-
-    def rows(self, lost: Break | None) -> Iterator[PairRow]:
-        proven = self._are_proven(lost)
-        outputs, places = set(self.flow.outputs.values()), self.places
-        charged = {n: places.charged_with(end) for end in self.pairs for n in (end, *places.stretches[end])}
-        for number, node in enumerate(self.flow.nodes):
-            if node.is_given or not (number in outputs or self._is_float(number)):
-                continue
-            row = PairRow("output" if number in outputs else "tensor", label_of(node.key), None)
-            row.key, row.charged_to = node.key, charged.get(number)
-            links = self.pairs[number] if number in proven else []
-            for link in links:
-                theirs = label_of(self.keys[link.theirs.number])
-                yield PairRow(
-                    row.kind, row.ours, theirs, link.view, self.distances[number], row.key, row.charged_to
-                )
-            if not links:
-                yield row
-        for key in (self.keys[number] for number in self.unclaimed):
-            if key.is_result or is_float(self.values, key):
-                yield PairRow("output" if key.is_result else "tensor", None, label_of(key))
+    def fill_gaps(self) -> Failure | None:
+        """Our own values stand in for padding, and must be those that a replay with these anchors computes."""
+        failure = None
+        if any(partner.has_gaps for partner in self.partners.values()):
+            _, self.own, failure = self._passes.record(self.partners)
+        return failure
 
 
 def _is_a_value(key: Key, entry: dict[str, object]) -> bool:

@@ -66,6 +66,7 @@ class ReplayRows:
                 dtype=entry.get("dtype", None if pair.recorded is None else dtype_name(pair.recorded)),
                 reference_dtype=dtype_name(pair.computed),
                 statistics=statistics,
+                stored_in=entry.get("stored_in"),
                 terms=terms,
                 reduction=max(1, largest // max(pair.computed.numel(), 1)),
             )

@@ -67,6 +67,7 @@ class TensorRow:
     terms: int = 1  # an upper bound on the terms in any one sum of its call
     reduction: int = 1  # how many times smaller it is than its call's largest tensor
     run: Optional[str] = None  # the unobserved run that it is a result of
+    stored_in: Optional[str] = None  # the narrowest dtype in which a dump holds it or its inputs
 
 
 @dataclass

@@ -84,7 +84,7 @@ class Break(NamedTuple):
 class PairedByValue:
     failure: Optional[Failure] = None
     rows: List[PairRow] = field(default_factory=list)
-    dtype: str = "float64"  # the narrowest of their values that pair
+    dtype: str = "float64"  # that they compute in, as far as their values show
     lacking: Dict[str, CallId] = field(default_factory=dict)  # our outputs with no partner, and their makers
     needed: List[str] = field(default_factory=list)  # those of them that a port may not leave out
     unchecked_outputs: List[str] = field(default_factory=list)  # theirs

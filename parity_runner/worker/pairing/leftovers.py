@@ -1,0 +1,106 @@
+"""What it means that some of our tensors found no partner: a wrong output, or a break in the pairs."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from ..protocol import thresholds as t
+from ..protocol.ports import Break
+from .fitting import distance
+from .forms import size_of
+from .outputs import likeliest
+from .places import Places
+from .stored import is_float, label_of
+from .tensors import TensorPairs, agreement_in
+
+
+class Leftovers:
+    def __init__(self, tensors: TensorPairs) -> None:
+        self._tensors, self._flow = tensors, tensors.flow
+        self._sizes = [size_of(shape) * tensors.is_float(n) for n, shape in enumerate(tensors.ours.shapes)]
+        self._their_sizes = list(map(size_of, tensors.theirs.shapes))
+
+    def pair_wrong_outputs(self) -> None:
+        """Give an output that is too far off to pair the array that is meant for it, so that it is judged."""
+        tensors = self._tensors
+        for key, number in self._flow.outputs.items():
+            if number in tensors.pairs or number in tensors.misshapen:
+                continue
+            among = self._among_results(number) if tensors.results else self._in_dump(number)
+            shape, names = tensors.ours.shapes[number], {n: tensors.keys[n].name for n in among}
+            meant = likeliest(shape, key.name, names, tensors.theirs.shapes)
+            if meant is not None and self._their_sizes[meant] == size_of(shape):
+                tensors.take(number, meant)
+            elif meant is not None and number == tensors.first_output:
+                tensors.misshapen[number] = tensors.keys[meant]
+
+    def _among_results(self, output: int) -> list[int]:
+        """The main output may even be one that holds an inner tensor, as if the last layer were left out."""
+        tensors = self._tensors
+        taken = {link.theirs.number for n in self._flow.outputs.values() for link in tensors.pairs.get(n, ())}
+        free = set(tensors.results if output == tensors.first_output else tensors.unclaimed)
+        return [number for number in tensors.results if number in free - taken]
+
+    def _in_dump(self, output: int) -> list[int]:
+        """A dump does not say which array is the output, and may only have been cut short."""
+        tensors, size = self._tensors, size_of(self._tensors.ours.shapes[output])
+        left = [
+            n
+            for n in reversed(tensors.unclaimed)
+            if self._their_sizes[n] == size
+            and is_float(tensors.values, tensors.keys[n]) == tensors.is_float(output)
+        ]
+        is_last = left[:1] == [len(tensors.keys) - 1] and not self._goes_on(output)
+        return left if tensors.pairs and (is_last or self._sizes.count(size) == 1) else []
+
+    def _goes_on(self, end: int) -> bool:
+        """Whether they have spare arrays for what we expect before `end`, and so were not cut short."""
+        places, pairs = self._tensors.places, self._tensors.pairs
+        earlier = places.like_earlier(end)
+        needed: Counter[int] = Counter()
+        for number in places.expected_before(end, self._sizes, self._their_sizes):
+            links = next((pairs[n] for n in earlier[number] if n in pairs), [])
+            needed.update([self._their_sizes[link.theirs.number] for link in links] or [self._sizes[number]])
+        spare = Counter(self._their_sizes[number] for number in self._tensors.unclaimed)
+        return sum((needed & spare).values()) >= t.MOST * sum(needed.values()) > 0
+
+    def made_from_outputs(self) -> list[str]:
+        """A dump's spare arrays that come after an output and keep its order, as a cap or a softmax does.
+
+        One of those may be what the engine really returns.
+        """
+        tensors, found = self._tensors, []
+        for output in (
+            set() if tensors.results else set(self._flow.outputs.values()).intersection(tensors.pairs)
+        ):
+            size, last = self._sizes[output], tensors.pairs[output][0].theirs.number
+            if size < t.MANY or self._their_sizes[last] != size:
+                continue
+            values = tensors.theirs.read(last)
+            for number in (n for n in tensors.unclaimed if n > last and self._their_sizes[n] == size):
+                spare = tensors.theirs.read(number).reshape(values.shape)
+                steps = np.sign(np.diff(spare)) * np.sign(np.diff(values))
+                is_another = distance(values, spare) > agreement_in(tensors.dtype)
+                found += (
+                    [label_of(tensors.keys[number])]
+                    if is_another and steps.any() and steps.min() >= 0
+                    else []
+                )
+        return found
+
+    def first_break(self) -> Break | None:
+        """The first tensor that should pair and does not, on the way to the first pair that is far off."""
+        tensors, places, nodes = self._tensors, self._tensors.places, self._flow.nodes
+        ends = [n for n in places.stretches if n in tensors.pairs or n in tensors.needed_outputs]
+        least = max(t.MAY_HIDE_A_BREAK, t.WITHOUT_EFFECT * agreement_in(tensors.dtype) * t.MOST)
+        off = next((n for n in ends if tensors.distances.get(n, 1.0) > least), None)
+        expected = [] if off is None else places.expected_before(off, self._sizes, self._their_sizes)
+        if off is None or not expected:
+            return None
+        charged = Places(self._flow, {*tensors.pairs, expected[0]}).charged_with(expected[0])
+        call = tensors.own.call(charged)
+        if call.is_leaf and call.parent and not call.largest_parameter:
+            charged = call.parent  # another activation would still pair, so this one was given other values
+        return Break(nodes[expected[0]].key, charged, nodes[off].key, self._goes_on(off))
