@@ -98,6 +98,7 @@ class Foreign(Candidate):
         finally:
             self._worker.close()
         self.description.environment.update(ran.environment)
+        self.notes += ran.notes
         self._take_dtype(ran.dtype, "Its weights are")
         return str(values), str(as_it_is) if as_it_is.exists() else None
 

@@ -73,6 +73,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (weights.check_weights, []),
     (dropouts.check_draws, [ran]),
     (one_sided.check_untracked_statistics, [ran]),
+    (one_sided.check_renamed_statistics, [ran, is_faultless]),
     (weights.check_idle_weights, [ran]),
     # Faults that no difference between the sides shows
     (layers.report_crash, []),

@@ -94,7 +94,11 @@ _SUMMATION_ORDER = (
         "a sum that could not be tried",
         lambda s: s.bounds.order,
         # A bias may be a wrong factor, unless the sum's own rounding can swamp the true values.
-        lambda s: not s.shows_alone() and ("bias" not in s.failing or s.errors["bias"] > t.BLIND),
+        # A port never takes trials, and in a narrow dtype this limit would pass faults of several percent.
+        lambda s: (
+            not (s.shows_alone() or (s.seen.is_by_value and s.seen.precision.is_narrow))
+            and ("bias" not in s.failing or s.errors["bias"] > t.BLIND)
+        ),
     ),
     _order(
         "another algorithm",

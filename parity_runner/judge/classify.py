@@ -192,8 +192,7 @@ BREAKDOWNS = (
         "overflow",
         confirmed_by=Suspect.goes_once_in_range,
         detail=lambda s: (
-            f"Its values are large enough to overflow {s.seen.precision.dtype} inside a kernel, "
-            "and it is right once they are scaled down."
+            f"It is right once its values are so small that no kernel can overflow {s.seen.precision.dtype}."
         ),
     ),
 )

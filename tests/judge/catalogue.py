@@ -246,7 +246,7 @@ def strassen(dtype, levels):
 # Dumps, which take no trials
 
 
-def _dumped(layer_as_ported, rows=48, width=64):
+def _dumped(layer_as_ported, rows=48, width=64, **keys):
     original, x = (
         chain(first=nn.Linear(width, width), act=nn.SiLU(), last=nn.Linear(width, 8)),
         randn(rows, width),
@@ -254,7 +254,7 @@ def _dumped(layer_as_ported, rows=48, width=64):
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         hidden = layer_as_ported(original.first, x)
         np.savez(f"{folder}/dump.npz", hidden.numpy(), original.last(hidden).numpy())
-        return compare(f"{folder}/dump.npz", x, reference_model=original)
+        return compare(f"{folder}/dump.npz", x, reference_model=original, **keys)
 
 
 @ladder(LOST_DIGITS, ["input", "product", "result"], "float16")
@@ -277,6 +277,13 @@ def dump_with_a_rounded_input_and_hidden_roundings(count):
         return functional.silu(product)
 
     return _dumped(ported, rows=4096)
+
+
+@ladder(WRONG_VALUE, [5, 6])
+def bfloat16_dump_with_noise_in_bit(bit):
+    return _dumped(
+        lambda layer, x: functional.silu(layer(x)) * (1 + 2**-bit * randn(48, 64)), dtype="bfloat16"
+    )
 
 
 @ladder(WRONG_VALUE, [8, 11, 14])

@@ -127,6 +127,15 @@ def test_a_product_before_its_bias_is_not_taken_for_the_layers_output(check):
     assert not report.pairs.dropna().reference.str.contains(r"\.(?:up|down|o) \(output").any()
 
 
+@pytest.mark.parametrize(("last_factor", "verdict"), [(1, "mismatch"), (1 / 8, "round_off")])
+def test_a_large_factor_is_a_fault_unless_it_is_undone(check, last_factor, verdict):
+    net, x = chain(first=nn.Linear(16, 32), last=nn.Linear(32, 8, bias=False)), randn(24, 16)
+    with torch.no_grad():
+        hidden = net.first(x) * 8
+        report = check([hidden.numpy(), (net.last(hidden) * last_factor).numpy()], net, x)
+    assert report.verdict == verdict and report.culprit_module in ("first", None), report
+
+
 def test_a_relus_output_is_not_taken_for_its_input(check):
     net, x = chain(first=nn.Linear(16, 32), act=nn.ReLU(), last=nn.Linear(32, 8)), randn(24, 16)
     net.first.bias.data += 1

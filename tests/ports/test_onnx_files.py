@@ -105,6 +105,20 @@ def test_an_output_with_a_name_of_the_originals_must_be_that_one(written, names,
     assert checked(path, named).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("of_output", "verdict"), [(lambda y: y[:, :5], "inconclusive"), (lambda y: y.reshape(8, 12), "mismatch")]
+)
+def test_an_output_that_holds_more_or_has_the_wrong_axes_does_not_pass(written, original, of_output, verdict):
+    assert checked(written(), lambda x: of_output(original(x))).verdict == verdict
+
+
+def test_a_second_output_that_stops_short_is_a_mismatch(written, original):
+    def with_hidden(x):
+        return original(x), original.act(original.first(x)).exp()
+
+    assert checked(written(outputs=("y", "c")), with_hidden).verdict == "mismatch"
+
+
 def test_a_batch_of_another_shape_is_a_clear_error(written, original):
     assert "takes `given` with shape [4, 8]" in checked(written(shape=(4, 8)), original).runs.error[0]
 

@@ -1,8 +1,10 @@
 """A port in torch, whose modules, weights and outputs all have other names."""
 
+import copy
+
 import pytest
 import torch
-from decoders import Original, TorchPort, tokens
+from decoders import Columns, Original, TorchPort, tokens
 from nets import Lambda, around, chain, culprit, randn, says
 from torch import nn
 
@@ -81,11 +83,40 @@ def two_outputs(x):
         (lambda x: (x.exp(), x.tanh().flip(0)), "mismatch"),
         (lambda x: (x.exp(), x.tanh() * 1.001), "mismatch"),
         (lambda x: (x.exp(), x.tanh()[:6]), "mismatch"),
+        (lambda x: (x.exp(), x.tanh().reshape(8, 12)), "mismatch"),
         (lambda x: x.tanh(), "mismatch"),
     ],
 )
 def test_outputs_pair_up_across_containers(port, verdict):
     assert compare(port, randn(12, 8), reference_model=two_outputs).verdict == verdict
+
+
+def test_a_port_may_leave_zeros_at_the_padding():
+    mask = (torch.arange(12) < torch.tensor([[12], [9]])).long()
+    inputs, original = {"input_ids": tokens(), "attention_mask": mask}, Original()
+    for kept, verdict in ((mask, "round_off"), (mask.roll(-1, 1), "mismatch")):
+
+        def port(input_ids, attention_mask, kept=kept):
+            return {"logits": original(input_ids)["logits"] * kept[..., None]}
+
+        assert compare(port, inputs, reference_model=original).verdict == verdict
+
+
+@pytest.mark.parametrize(("momentum", "verdict"), [(0.1, "round_off"), (0.9, "mismatch")])
+def test_running_statistics_are_compared_under_other_names(momentum, verdict):
+    original = chain(first=nn.Linear(8, 16), norm=nn.BatchNorm1d(16))
+    original.norm.weight.data, original.norm.bias.data = randn(16), randn(16, seed=1)
+    port = chain(a=original.first, b=copy.deepcopy(original.norm))
+    port.b.momentum = momentum
+    assert compare(port, randn(12, 8), reference_model=original).verdict == verdict
+
+
+@pytest.mark.parametrize(("is_tied", "verdict"), [(False, "round_off"), (True, "mismatch")])
+def test_equal_weights_are_told_apart_by_their_gradients(is_tied, verdict):
+    layer = nn.Linear(8, 8)
+    original = chain(first=layer, act=nn.Tanh(), last=layer if is_tied else copy.deepcopy(layer))
+    port = chain(a=Columns(layer), b=nn.Tanh(), c=Columns(layer))
+    assert compare(port, randn(12, 8), reference_model=original).verdict == verdict
 
 
 class OneByOne(TorchPort):

@@ -57,6 +57,19 @@ def check_untracked_statistics(step: Step) -> Iterator[Findings]:
     yield Findings(judged, shown_in=step.by_reference)
 
 
+def check_renamed_statistics(step: Step) -> Iterator[Findings]:
+    """Report running statistics that the two sides keep under other names, and update in other ways."""
+    paired, updated = step.insides.paired, step.by_reference.reply.changed_statistics
+    if paired and step.insides.widened:
+        comparable = set(updated).difference(step.bench.correspondence.varied_alone)
+        for name in [name for name in paired.reply.other_statistics if name in comparable][:1]:
+            detail = (
+                f"None of the candidate's running statistics has the new values of the reference's `{name}`."
+            )
+            finding = Finding("mismatch", "other_formula", detail)
+            yield Findings([step.finding_of_weight(name, "forward", finding)], shown_in=step.by_reference)
+
+
 def _of_calls(replay: Examination) -> Findings:
     found = Findings()
     if replay.candidate.runs.failures or replay.failure:  # a side that stopped early lacks calls anyway

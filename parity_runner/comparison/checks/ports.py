@@ -52,8 +52,8 @@ def _unchecked(step: Step, pairs: ValuePairs) -> Findings:
     )
     if outputs:
         detail = (
-            f"The candidate also gives {some_names(outputs)}, which nothing in the reference comes near. "
-            "To leave such an output out, name it in tolerance.exempt."
+            f"The candidate gives values in {some_names(outputs)} that the reference lacks. "
+            "If that is meant, name it in tolerance.exempt."
         )
         found.judged.append(gap("forward", "unpaired", detail))
     if gradients:

@@ -54,6 +54,8 @@ def placed_by_value(step: Step, by_name: Findings) -> Findings:
 
 def _is_finer(by_value: Judged, by_name: Judged) -> bool:
     """At the same place, the names' finding stands: it has a pattern, and perhaps a reproducer."""
+    if by_value.observation and by_value.observation.problem:  # its words have the sides the other way round
+        return False
     # By name, a wrong gradient may show only in the weights before it.
     is_earlier = by_value.role == "call" and by_name.key.differentiated.role == "parameter"
     return by_value.phase == by_name.phase and (

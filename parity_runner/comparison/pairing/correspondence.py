@@ -17,6 +17,7 @@ from ...worker.protocol.messages import DescribeWeights
 from ...worker.protocol.partners import Partners
 from ...worker.protocol.ports import FindOutputs, TakeOutputs
 from ...worker.protocol.records import BuiltWeights, Description, Loaded, releases_differ
+from ...worker.protocol.thresholds import GROSS
 from ..examine import Examination
 from .calls import PairedUp
 from .names import match_names
@@ -80,8 +81,13 @@ class Correspondence:
 
     def of_outputs(self, direct: Examination) -> TakeOutputs | None:
         """Pair the outputs by value, if they lie in other containers. The reference must take the result."""
-        unfit = [s for s in direct.observations if s.key.is_result and s.key.role == "output" and s.problem]
-        if not (unfit and direct.candidate.job.reference.model):
+        is_unfit = any(s.key.is_result and s.key.role == "output" and s.problem for s in direct.observations)
+        may_skip_padding = "attention_mask" in direct.reference.description.argument_names and any(
+            s.key.role == "output" and s.measured and s.measured.rms > GROSS for s in direct.observations
+        )
+        if direct.header.is_by_value or not (
+            direct.candidate.job.reference.model and (is_unfit or may_skip_padding)
+        ):
             return None
         folder = tempfile.mkdtemp(prefix="outputs-", dir=direct.scratch.parent)  # it outlasts the step
         rows = direct.reference.ask(FindOutputs(direct.recording, folder))

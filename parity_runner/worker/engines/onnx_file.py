@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..protocol.error_hints import as_setup_error, require
 from ..protocol.errors import SetupError
 from .port import Port, is_numeric
 
+_QUANTISED = re.compile("uantize|Integer|NBits|^QLinear")
 _FOLDER_OF_WEIGHTS = "session.model_external_initializers_file_folder_path"
 
 
@@ -29,6 +31,8 @@ def run(port: Port) -> None:
             copy = onnx.TensorProto()
             copy.CopyFrom(weight)  # or reading it would pull its values into the model
             port.add_weight(weight.name, onnx.numpy_helper.to_array(copy, str(port.path.parent)))
+    if any(_QUANTISED.search(node.op_type) for node in model.graph.node):
+        port.reply.notes.append("The file is quantised, and that error cannot be told from a wrong value.")
     feeds, outputs = _feeds(onnx, port, model, session), [each.name for each in model.graph.output]
     inner = [name for name in _values_from_inputs(model, feeds) if name not in outputs]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)

@@ -99,7 +99,10 @@ class _Rewriting:
                 self._write_forward(writer, as_it_is, outputs, is_whole=True)
         if request.plain:
             self._write_results(request.plain, as_it_is, gradients)
-        reply.rows = [*tensor_rows(tensors, reply.first_break), *weights.rows()]
+        reply.rows = [
+            *tensor_rows(tensors, reply.first_break),
+            *(weights.rows() if weights.their_names else ()),
+        ]
         answered = {*tensors.pairs, *tensors.misshapen}
         lacking = {key.name: number for key, number in self._flow.outputs.items() if number not in answered}
         reply.lacking = {name: self._flow.nodes[number].maker for name, number in lacking.items()}
@@ -108,15 +111,17 @@ class _Rewriting:
         return reply
 
     def _unchecked_outputs(self) -> list[str]:
-        """Their outputs that hold anything but our tensors, and padding after those."""
+        """Their outputs that hold anything but our tensors, and zeros around those."""
         tensors = self._tensors
         links = [link for each in tensors.pairs.values() for link in each]
+        of_outputs = [link for link in links if link.ours.number in self._flow.outputs.values()]
 
         def is_checked(number: int) -> bool:
-            own = [link for link in links if link.theirs.number == number]
+            own = [link for link in of_outputs if link.theirs.number == number]
+            own = own or [link for link in links if link.theirs.number == number]
             mask = covered((link.theirs for link in own), tensors.theirs.shapes[number])
-            is_padded = any(link.view == "padded" for link in own)
-            return is_padded or bool(mask.all()) or tensors.keys[number] in tensors.misshapen.values()
+            is_covered = bool(own) and not tensors.theirs.read(number)[~mask].any()
+            return is_covered or tensors.keys[number] in tensors.misshapen.values()
 
         return [tensors.keys[number].name for number in tensors.results if not is_checked(number)]
 
@@ -203,13 +208,13 @@ class _Rewriting:
             return {}
         recording, tensors = Recording(self._request.into), self._tensors
         stepper = replace(self._stepper, followed=recording)
-        listener = _KeepingGradients(recording, tensors, {weights.names[number] for number in weights.pairs})
+        listener = _KeepingGradients(recording, tensors, weights.settled)
         if failure_of(stepper, lambda: stepper.run_step(stepper.observer(listener, ()), with_state=False)):
             return {}
         for name, seed in listener.of_outputs.items() if self._seeds is None else ():
             writer.add(seed_key(name), seed)
         weights.pair_the_rest(listener.of_weights)
-        gradients, self._reply.unchecked_gradients = weights.gradients(listener.users)
+        gradients, self._reply.unchecked_gradients = weights.gradients(listener.users, listener.of_weights)
         for name, gradient in gradients.items():
             owner = self._flow.around(listener.users[name] or [CallId(module_of(name), 0)])
             writer.add(Key(ROOT, 0, "parameter", name).total_gradient, gradient, shares=[], hooked_by=owner)

@@ -15,7 +15,7 @@ from ..protocol.ports import FindOutputs, PairRow
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from .fitting import Fitting
-from .forms import Arrays, Link, Shape, size_of
+from .forms import Arrays, Form, Link, Rows, Shape, size_of
 from .matching import Pairs
 from .outputs import match_outputs
 from .padding import Padding
@@ -42,6 +42,7 @@ def find_outputs(stepper: Stepper, request: FindOutputs) -> list[PairRow]:
     theirs = arrays_in(recorded, their_keys)
     kinds = [is_float(own, key) for key in keys], [is_float(recorded, key) for key in their_keys]
     links = [link for each in _paired(ours, theirs, keys, their_keys, kinds).values() for link in each]
+    links = [_without_zeroed_padding(link, ours, theirs) for link in links]
     if all(
         link.view == "same" and keys[link.ours.number] == their_keys[link.theirs.number] for link in links
     ):
@@ -92,7 +93,18 @@ def _paired(
     return pairs
 
 
+def _without_zeroed_padding(link: Link, ours: Arrays, theirs: Arrays) -> Link:
+    """A port that skips the padding leaves zeros there, and the reference is then to do the same."""
+    valid = ours.valid(link.ours.number)
+    if link.view != "same" or valid is None or theirs.read(link.theirs.number)[~valid].any():
+        return link
+    form, places = Form((valid.size,), (0,), ()), np.flatnonzero(valid)
+    return Link(
+        Rows(link.ours.number, form, places), Rows(link.theirs.number, form, places), "part", link.distance
+    )
+
+
 def _places(link: Link, shape: Shape, their_shape: Shape) -> torch.Tensor:
-    """For each element of their output, its place in ours."""
+    """For each element of their output, its place in ours, or -1 for a zero."""
     own = link.ours.of(np.arange(size_of(shape)).reshape(shape))
-    return torch.from_numpy(np.array(link.theirs.filled(np.zeros(their_shape, np.int64), own), order="C"))
+    return torch.from_numpy(np.array(link.theirs.filled(np.full(their_shape, -1, np.int64), own), order="C"))

@@ -35,6 +35,25 @@ def _nearest(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.concatenate([(block @ among.T - lengths).argmax(1) for block in blocks])
 
 
+def _one_each(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """As `_nearest`, but where several rows want one, the further take a free one that is about as near."""
+    places = _nearest(rows, among)
+    apart = np.linalg.norm(rows - among[places], axis=1)
+    order = np.argsort(apart)
+    losers = np.delete(order, np.unique(places[order], return_index=True)[1])
+    free = np.setdiff1d(np.arange(len(among)), places)
+    if len(losers) and len(free):
+        second = free[_nearest(rows[losers], among[free])]
+        is_near = np.linalg.norm(rows[losers] - among[second], axis=1) <= t.SPOILT * apart[losers]
+        places[losers[is_near]] = second[is_near]
+    return places
+
+
+def _centred(matrix: np.ndarray) -> np.ndarray:
+    matrix = matrix - matrix.mean(0)
+    return matrix - matrix.mean(1, keepdims=True)
+
+
 class Fitting:
     """The links that are worth trying between two arrays. Each is first weighed on a sample of its rows."""
 
@@ -54,7 +73,7 @@ class Fitting:
             freer = (self._permuted(*pair) for pair in forms)
             free = min(map(self._weighed, filter(None, freer)), key=rank, default=None)
             if free and (best is None or free.distance * t.BETTER_FIT < best.distance):
-                best = free if self.measured(free).distance < _by_chance(free) else best
+                best = free if self._detail_apart(free) < _by_chance(free) else best
         return best and self.measured(best)
 
     def plainest(self) -> Link | None:
@@ -71,8 +90,22 @@ class Fitting:
 
     def measured(self, link: Link) -> Link:
         valid = None if self._valid is None else link.ours.of(self._valid)
-        link.distance = distance(link.ours.of(self._ours), link.theirs.of(self._theirs), valid)
+        ours, theirs = link.ours.of(self._ours), link.theirs.of(self._theirs)
+        link.distance = distance(ours, theirs, valid)
+        if link.distance > t.ALIKE:  # a wrong factor may put it anywhere, and vetting shows whether it is one
+            factor = float((ours * theirs).sum()) / (float((theirs * theirs).sum()) or math.inf)
+            is_scaled = factor > 0 and distance(ours, theirs * factor, valid) < t.MAY_HIDE_A_BREAK
+            link.distance = t.ALIKE if is_scaled else link.distance
         return link
+
+    def _detail_apart(self, link: Link) -> float:
+        """The distance without each row's and column's mean. Any rows can be sorted to make those alike."""
+        ours, theirs = link.ours.of(self._ours), link.theirs.of(self._theirs)
+        if self._valid is not None:
+            valid = link.ours.of(self._valid)
+            kept = np.ix_(valid.any(1), valid[valid.any(1)].all(0))
+            ours, theirs = ours[kept], theirs[kept]
+        return distance(_centred(ours), _centred(theirs)) if ours.size else math.inf
 
     @property
     def _unmoved(self) -> str:
@@ -120,8 +153,8 @@ class Fitting:
         if min(len(live), theirs.rows) < 2:
             return None
         if len(live) <= theirs.rows:
-            return self._link(ours, theirs, live, _nearest(own_rows, other_rows), "permuted")
-        return self._link(ours, theirs, live[_nearest(other_rows, own_rows)], None, "permuted")
+            return self._link(ours, theirs, live, _one_each(own_rows, other_rows), "permuted")
+        return self._link(ours, theirs, live[_one_each(other_rows, own_rows)], None, "permuted")
 
     def _samples(self, ours: Form, theirs: Form) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The numbers of our rows that are no padding, and a sample of those and of their rows."""

@@ -60,7 +60,7 @@ class Form(NamedTuple):
         return _extent(self.shape, self.along)
 
     def matrix(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(self.shape).transpose(self.across + self.along).reshape(-1, self.width)
+        return array.reshape(self.shape).transpose(self.across + self.along).reshape(self.rows, self.width)
 
     def array(self, matrix: np.ndarray, shape: Shape) -> np.ndarray:
         """The inverse of `matrix`."""

@@ -10,7 +10,7 @@ from ..protocol import thresholds as t
 from ..protocol.ports import Break
 from .fitting import distance
 from .forms import size_of
-from .outputs import likeliest
+from .outputs import is_regrouping, likeliest
 from .places import Places
 from .stored import is_float, label_of
 from .tensors import TensorPairs, agreement_in
@@ -31,17 +31,25 @@ class Leftovers:
             among = self._among_results(number) if tensors.results else self._in_dump(number)
             shape, names = tensors.ours.shapes[number], {n: tensors.keys[n].name for n in among}
             meant = likeliest(shape, key.name, names, tensors.theirs.shapes)
-            if meant is not None and self._their_sizes[meant] == size_of(shape):
+            if meant is None:
+                continue
+            is_as_large = self._their_sizes[meant] == size_of(shape)
+            if is_as_large and (not tensors.results or is_regrouping(shape, tensors.theirs.shapes[meant])):
                 tensors.take(number, meant)
-            elif meant is not None and number == tensors.first_output:
+            elif is_as_large or number == tensors.first_output:
                 tensors.misshapen[number] = tensors.keys[meant]
 
     def _among_results(self, output: int) -> list[int]:
-        """The main output may even be one that holds an inner tensor, as if the last layer were left out."""
+        """A second output is theirs only by its name, or if it stops short at one of our inner tensors."""
         tensors = self._tensors
         taken = {link.theirs.number for n in self._flow.outputs.values() for link in tensors.pairs.get(n, ())}
-        free = set(tensors.results if output == tensors.first_output else tensors.unclaimed)
-        return [number for number in tensors.results if number in free - taken]
+        names = {key.name for key, number in self._flow.outputs.items() if number == output}
+        unrelated = {
+            n
+            for n in tensors.unclaimed
+            if tensors.keys[n].name not in names and output != tensors.first_output
+        }
+        return [number for number in tensors.results if number not in taken | unrelated]
 
     def _in_dump(self, output: int) -> list[int]:
         """A dump does not say which array is the output, and may only have been cut short."""

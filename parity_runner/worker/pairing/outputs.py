@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from typing import Collection, Mapping, Sequence
 
 from ..protocol import thresholds as t
 from .fitting import Fitting
-from .forms import Arrays, Shape, size_of, squeezed
+from .forms import Arrays, Link, Shape, size_of, squeezed
 from .matching import Pairs, chosen, share_covered
 
 
-def match_outputs(ours: Arrays, theirs: Arrays, among: Mapping[int, Collection[int]]) -> Pairs:
-    """`among` gives, for each of our outputs, their arrays that it may be."""
+def match_outputs(
+    ours: Arrays, theirs: Arrays, among: Mapping[int, Collection[int]], are_results: bool = True
+) -> Pairs:
+    """`among` gives, for each of our outputs, their arrays that it may be. A dump's shapes mean less."""
     fittings = (
         Fitting(ours, first, theirs, second) for first, seconds in among.items() for second in seconds
     )
-    pairs = chosen(filter(None, (each.plainest() for each in fittings)), ours, theirs)
+
+    def has_a_layout(link: Link) -> bool:
+        shapes = ours.shapes[link.ours.number], theirs.shapes[link.theirs.number]
+        return not are_results or link.view != "reshaped" or is_regrouping(*shapes)
+
+    pairs = chosen(filter(has_a_layout, filter(None, (each.plainest() for each in fittings))), ours, theirs)
     return {number: links for number, links in pairs.items() if share_covered(links, ours) == 1}
+
+
+def is_regrouping(first: Shape, second: Shape) -> bool:
+    """Whether one shape only merges axes of the other, unlike a reshape in place of a transpose."""
+    ends, other_ends = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (first, second))
+    return max(ends) == max(other_ends) and (ends <= other_ends or other_ends <= ends)
 
 
 def may_hold(shape: Shape, theirs: Shape) -> bool:

@@ -144,7 +144,7 @@ class Passes:
         return flow, Recording(self._folder), failure
 
     def padded(self, own: Recording, padding: Padding) -> set[Key]:
-        """The tensors with a row for each token. Shapes cannot tell: there may be as many classes as tokens."""
+        """The tensors with a row for each token. Shapes cannot tell: classes may be as many as tokens."""
         listener = _FindingPadding(self._followed, own, padding)
         placed = self.stepper.placed
         with patch.object(placed, "batch", padding.refilled(placed.batch)):

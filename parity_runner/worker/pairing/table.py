@@ -33,9 +33,11 @@ def _proven(tensors: TensorPairs, lost: Break | None) -> set[int]:
     """The pairs to list. Behind a break, and at a dump's output, a far one may be any look-alike."""
     flow = tensors.flow
     first = flow.numbers[lost.before] if lost else len(flow.nodes)
-    declared = set(flow.outputs.values()) if tensors.results else set()
-    return {
-        number
-        for number, distance in tensors.distances.items()
-        if number in declared or distance < (t.ALIKE if number < first else t.MAY_HIDE_A_BREAK)
-    }
+    outputs = set(flow.outputs.values())
+
+    def is_proven(number: int, distance: float) -> bool:
+        if number in outputs and (tensors.results or distance >= t.ALIKE):
+            return bool(tensors.results)
+        return distance < t.MAY_HIDE_A_BREAK or number < first or (number == first and distance < t.ALIKE)
+
+    return {number for number, distance in tensors.distances.items() if is_proven(number, distance)}

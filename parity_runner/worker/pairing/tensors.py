@@ -102,7 +102,8 @@ class TensorPairs:
     def needed_outputs(self) -> list[int]:
         """A port may leave out a second output. In a dump, one that is missing may as well be wrong."""
         first = self.first_output
-        return list(self.flow.outputs.values()) if not self.results or first is None else [first]
+        outputs = list(self.flow.outputs.values()) if not self.results or first is None else [first]
+        return [number for number in outputs if size_of(self.ours.shapes[number])]
 
     def is_float(self, number: int) -> bool:
         return is_float(self.own, self.flow.nodes[number].key)
@@ -124,7 +125,9 @@ class TensorPairs:
         among = {number: self._may_be_output(number, pairs.get(number, []), taken) for number in outputs}
         self._given = {n: links for n, links in pairs.items() if self.flow.nodes[n].is_given}
         inner = {n: links for n, links in pairs.items() if n not in outputs and n not in self._given}
-        return dict(sorted({**inner, **match_outputs(self.ours, self.theirs, among)}.items()))
+        return dict(
+            sorted({**inner, **match_outputs(self.ours, self.theirs, among, bool(self.results))}.items())
+        )
 
     def _may_be_output(self, number: int, found: list[Link], taken: set[int]) -> list[int]:
         """Their arrays that one of our outputs may be. An inner tensor's partner is not."""
@@ -163,7 +166,7 @@ class TensorPairs:
         self.distances[number] = max(t.ALIKE, distance_of(self.pairs[number]))
 
     def fill_gaps(self) -> Failure | None:
-        """Our own values stand in for padding, and must be those that a replay with these anchors computes."""
+        """Our own values stand in for padding, and must be those of a replay with these anchors."""
         failure = None
         if any(partner.has_gaps for partner in self.partners.values()):
             _, self.own, failure = self._passes.record(self.partners)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import zlib
+from collections import defaultdict
 from dataclasses import replace
 from typing import Collection, Iterator, Mapping
 
@@ -17,6 +18,7 @@ from ..protocol.keys import STEP, Key
 from ..protocol.ports import PairRow
 from ..step.placed_model import PlacedModel
 from ..step.workload import state_key
+from .fitting import distance
 from .forms import Arrays, Link, Rows, as_ours, covered, size_of
 from .matching import chosen, match, share_covered
 from .stored import arrays_in, comparable, is_float
@@ -62,6 +64,18 @@ class WeightPairs:
         self._furthest = min(t.WIDE_AGREEMENT * self._unit, t.CLOSE_WEIGHTS)
         found = match(self._ours, self._theirs, self._furthest, self._furthest)
         self.pairs = {number: links for number, links in found.items() if all(map(self._is_equal, links))}
+        self._copies = _copies_in(self._theirs)
+        own_copies = _copies_in(self._ours) if self.pairs else []
+        self._ambiguous = [
+            number
+            for number, links in self.pairs.items()
+            if len(own_copies[number]) > 1 or any(len(self._copies[link.theirs.number]) > 1 for link in links)
+        ]
+
+    @property
+    def settled(self) -> set[str]:
+        """Our weights that have found their partners with no help from their gradients."""
+        return {self.names[number] for number in set(self.pairs).difference(self._ambiguous)}
 
     def _is_equal(self, link: Link) -> bool:
         """But for rounding. A weight that was scaled a little, as by folding, gets another gradient."""
@@ -86,12 +100,24 @@ class WeightPairs:
         theirs = [
             vector(self._theirs, number, self._their_gradient(number))
             for number in self._unclaimed()
-            if gradient_key(self.their_names[number]) in self._recording.entries
-            and is_short(self._theirs, number)
+            if self._has_gradient(number) and is_short(self._theirs, number)
         ]
         links = [link for own in ours for other in theirs for link in links_between(own, other, self._unit)]
+        for number in (n for n in self._ambiguous if self.names[n] in gradients):
+            links += self._to_each_copy(self.pairs.pop(number), comparable(gradients[self.names[number]]))
         for number, found in chosen(links, self._ours, self._theirs).items():
             self.pairs[number] = [replace(link, distance=0.0) for link in found]
+
+    def _to_each_copy(self, links: list[Link], gradient: np.ndarray) -> Iterator[Link]:
+        """Cloned layers have equal weights, and only their gradients tell them apart."""
+        for link in links:
+            for copy in filter(self._has_gradient, self._copies[link.theirs.number]):
+                theirs = replace(link.theirs, number=copy)
+                apart = distance(link.ours.of(gradient), theirs.of(comparable(self._their_gradient(copy))))
+                yield replace(link, theirs=theirs, distance=min(apart, t.ALIKE))
+
+    def _has_gradient(self, number: int) -> bool:
+        return gradient_key(self.their_names[number]) in self._recording.entries
 
     def _their_gradient(self, number: int) -> torch.Tensor:
         return self._recording[gradient_key(self.their_names[number])]
@@ -100,45 +126,41 @@ class WeightPairs:
         taken = {link.theirs.number for links in self.pairs.values() for link in links}
         return [number for number in range(len(self.their_names)) if number not in taken]
 
-    def _is_comparable(self, links: list[Link], claims: Counter[int]) -> bool:
-        """A gradient is shared out among copies, so a weight that either side holds twice is left out."""
-        are_single = all(claims[link.theirs.number] == 1 or not link.theirs.are_all for link in links)
-        have_gradients = all(
-            gradient_key(self.their_names[e.theirs.number]) in self._recording.entries for e in links
-        )
-        return are_single and have_gradients and share_covered(links, self._ours) == 1
+    def gradients(
+        self, own: Collection[str], unsettled: Mapping[str, torch.Tensor]
+    ) -> tuple[dict[str, torch.Tensor], list[str]]:
+        """Their gradients in our layout, by our weight; and the weights of either side that stay unchecked.
 
-    def gradients(self, own: Collection[str]) -> tuple[dict[str, torch.Tensor], list[str]]:
-        """Their gradients in our layout, by our weight; and their weights that those leave unchecked."""
-        claims = Counter(link.theirs.number for links in self.pairs.values() for link in links)
-        spare = [n for n in self._unclaimed() if gradient_key(self.their_names[n]) in self._recording.entries]
-        copied = {_value_of(self._theirs, number) for number in spare if self._theirs.read(number).std()}
+        `own` names our weights that have a gradient, and `unsettled` holds those that `settled` leaves out.
+        """
         found = {}
-        parts: dict[int, list[Rows]] = {number: [] for number in claims}
+        parts: dict[int, list[Rows]] = defaultdict(list)
         for number, links in self.pairs.items():
-            name = self.names[number]
-            has_a_copy = copied and _value_of(self._ours, number) in copied
-            if name in own and self._is_comparable(links, claims) and not has_a_copy:
+            have_gradients = self.names[number] in own and all(
+                self._has_gradient(e.theirs.number) for e in links
+            )
+            if have_gradients and share_covered(links, self._ours) == 1:
                 rest = np.zeros(self._ours.shapes[number])
                 values = as_ours(links, lambda each: as_numbers(self._their_gradient(each)), rest)
                 dtype = self._their_gradient(links[0].theirs.number).dtype
-                found[name] = torch.from_numpy(np.array(values, order="C")).to(dtype)
+                found[self.names[number]] = torch.from_numpy(np.array(values, order="C")).to(dtype)
                 for link in links:
                     parts[link.theirs.number].append(link.theirs)
-        return found, list(self._unchecked(parts))
+        alone = {name: gradient for name, gradient in unsettled.items() if name not in found}
+        return found, self._unchecked(parts, alone)
 
-    def _unchecked(self, parts: Mapping[int, list[Rows]]) -> Iterator[str]:
+    def _unchecked(self, parts: Mapping[int, list[Rows]], alone: Mapping[str, torch.Tensor]) -> list[str]:
         """A gradient that is next to nothing, as a key's bias gets, needs no check."""
-        numbers = [
-            n for n, name in enumerate(self.their_names) if gradient_key(name) in self._recording.entries
-        ]
+        numbers = list(filter(self._has_gradient, range(len(self.their_names))))
         sizes, rests = [0.0], {}
         for number in numbers:
             gradient = np.abs(comparable(self._their_gradient(number)))
             sizes.append(float(gradient.max(initial=0)))
             rests[number] = float(gradient[~covered(parts.get(number, ()), gradient.shape)].max(initial=0))
         least = self._furthest * max(sizes)
-        return (self.their_names[number] for number, rest in rests.items() if rest > least)
+        theirs = [self.their_names[number] for number, rest in rests.items() if rest > least]
+        ours = [name for name, each in alone.items() if np.abs(comparable(each)).max(initial=0) > least]
+        return theirs or (ours if numbers else [])
 
     def rows(self) -> Iterator[PairRow]:
         for number, name in enumerate(self.names):
@@ -149,8 +171,10 @@ class WeightPairs:
         yield from (PairRow("weight", None, self.their_names[number]) for number in self._unclaimed())
 
 
-def _value_of(arrays: Arrays, number: int) -> tuple[int, ...]:
-    """The same for weights that hold the same values in any order, to within bfloat16's rounding."""
-    values = arrays.read(number)
-    ends = torch.tensor([values.min(initial=np.inf), values.max(initial=-np.inf)]).bfloat16()
-    return (size_of(arrays.shapes[number]), *ends.view(torch.int16).tolist())
+def _copies_in(arrays: Arrays) -> list[list[int]]:
+    """For each array, all that have its very values."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for number, shape in enumerate(arrays.shapes):
+        groups[shape, zlib.crc32(np.ascontiguousarray(arrays.read(number)).data)].append(number)
+    of_each = {number: group for group in groups.values() for number in group}
+    return [of_each[number] for number in range(len(arrays.shapes))]

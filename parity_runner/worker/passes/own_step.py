@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..base.recording import Recording, Writer
-from ..base.tensors import dense, on_cpu
+from ..base.tensors import dense, flat_float64, is_real, on_cpu
 from ..observe.calls import Call
 from ..protocol import thresholds
 from ..protocol.formats import STATISTICS
@@ -24,6 +24,7 @@ from ..protocol.messages import OtherDraw, Pairing, PairUp
 from ..protocol.partners import Partners
 from ..protocol.records import Failure
 from ..step import workload
+from ..step.constants import is_statistic
 from ..step.failure import failure_of
 from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
@@ -146,6 +147,7 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
         draws=draws,
         other_draws=list(_other_draws(theirs, ours, numbers)),
         kept_gradients=dict(_kept_gradients(theirs, placed)),
+        other_statistics=list(_other_statistics(theirs, ours)),
         unfit=unfit,
         calls=list(ours.calls.values()),
     )
@@ -157,6 +159,26 @@ def _other_draws(theirs: Recording, ours: Recording, numbers: list[Counterpart])
         first, second = float(theirs[source]), float(ours[each.key])
         if not math.isclose(first, second, rel_tol=thresholds.SAME_PROBABILITY):
             yield OtherDraw(source, first, second)
+
+
+def _other_statistics(theirs: Recording, ours: Recording) -> Iterator[str]:
+    """Our running statistics with no namesake, whose values after the step are not among those of theirs."""
+
+    def lone(side: Recording, other: Recording) -> dict[str, np.ndarray]:
+        keys = (
+            key for key in side.entries if key.is_result and key.role == "buffer" and key not in other.entries
+        )
+        return {
+            key.name: flat_float64(side[key]).numpy()
+            for key in keys
+            if is_statistic(key.name) and is_real(side[key])
+        }
+
+    pool = np.sort(np.concatenate([np.zeros(0), *lone(theirs, ours).values()]))
+    for name, values in lone(ours, theirs).items() if len(pool) else ():
+        slack = thresholds.LAST_DIGITS * float(np.abs(values).max(initial=0))
+        if (np.searchsorted(pool, values - slack) == np.searchsorted(pool, values + slack, "right")).any():
+            yield name
 
 
 def _kept_gradients(theirs: Recording, placed: PlacedModel) -> Iterator[tuple[str, float]]:

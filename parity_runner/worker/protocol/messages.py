@@ -372,6 +372,8 @@ class Pairing:
     other_draws: List[OtherDraw] = field(default_factory=list)
     # By weight that each side keeps: how far apart its gradients are, as far as they can be compared.
     kept_gradients: Dict[str, float] = field(default_factory=dict)
+    # Running statistics whose new values none of the candidate's has, under any name.
+    other_statistics: List[str] = field(default_factory=list)
     unfit: List[Key] = field(default_factory=list)  # same name on both sides, but shapes that never fit
     calls: List[CallRecord] = field(default_factory=list)
 

@@ -30,6 +30,7 @@ class PortRun:
     environment: Dict[str, Any]
     dtype: Optional[str] = None  # that most of its weights have
     failure: Optional[Failure] = None
+    notes: List[str] = field(default_factory=list)
 
 
 @dataclass

@@ -37,7 +37,7 @@ class OutputViews:
             else:
                 with compat.unobserved():
                     places = places.to(source.device)
-                renamed[name] = torch.take(source, places)
+                renamed[name] = torch.take(source, places).masked_fill(places < 0, 0)
         taken = {entry["source"] for _, entry, _ in self._views}
         renamed.update(
             {name: leaf for name, leaf in own.items() if name not in taken and name not in renamed}
