@@ -56,7 +56,7 @@ def run_port(case: Case, slips: list) -> torch.nn.Module:
 
 def cases(seed: int) -> Iterator[Case]:
     for kind, count in SLIPS.items():
-        chance, used = random.Random(f"{seed} {kind}"), set()
+        chance, used = random.Random(f"{seed} {kind}"), {}
         yield from ({"kind": kind, "name": name, "seed": seed, "slips": []} for name in NAMES)
         for number in range(count):
             # The two forms of BERT take turns, so that each architecture gets a third.
@@ -70,10 +70,10 @@ def cases(seed: int) -> Iterator[Case]:
                 home = chance.choice([home for each, home in sites if each == slip])
                 like = re.sub(r"(layers?)\.\d", r"\1.\\d", home) if chance.random() < IN_EVERY_LAYER else home
                 slips = [list(site) for site in sites if site[0] == slip and re.fullmatch(like, site[1])]
-                is_new = (name, slip) not in used or chance.random() < 0.1
+                is_new = (name, slip) not in used or (chance.random() < 0.1 and slips not in used[name, slip])
                 if is_new and truth.effect(name, seed, slips, dtype_of(kind), in_gradient) > truth.CLEARLY:
                     break
-            used.add((name, slip))
+            used.setdefault((name, slip), []).append(slips)
             yield {**case, "slips": slips}
 
 

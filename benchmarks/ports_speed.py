@@ -144,6 +144,7 @@ def time_rewrite(scale: float, seed: int) -> float:
 
     torch.manual_seed(seed)
     sizes = {"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 64, "vocab_size": 1000}
+    sizes |= {"bos_token_id": None, "eos_token_id": None}
     original = transformers.GPT2Model(transformers.GPT2Config(**sizes, use_cache=False)).eval()
     for weight in original.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
