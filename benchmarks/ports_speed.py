@@ -53,10 +53,11 @@ def both_sides(tensors: int, seed: int) -> tuple[list[np.ndarray], list[np.ndarr
     for module in list(model.modules())[1:]:
         module.register_forward_hook(lambda module, args, output: seen.append(output.numpy()))
     with torch.no_grad():
-        model(inputs())
         model.double()(inputs().double())
-    narrow, order = seen[:tensors], np.random.default_rng(seed).permutation(tensors).tolist()
-    return seen[tensors:], [narrow[n] if n % 3 else narrow[n].swapaxes(1, 2).copy() for n in order], order
+    # Rounded, and not computed in float32: a chain this deep is chaotic, and would drift beyond any pairing.
+    narrow = [each.astype(np.float32) for each in seen]
+    order = np.random.default_rng(seed).permutation(tensors).tolist()
+    return seen, [narrow[n] if n % 3 else narrow[n].swapaxes(1, 2).copy() for n in order], order
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:
