@@ -1,6 +1,6 @@
 """Ports that others wrote, each healthy and with a fault planted: ONNX, transformers, llama.cpp and MLX.
 
-    python benchmarks/real_ports.py onnx resnet
+    python benchmarks/real_ports.py onnx resnet-float32-stride     # a port's runs, and one run
     python benchmarks/real_ports.py llama.cpp --llama PREFIX     # the folder with include/ and lib/
     python benchmarks/real_ports.py mlx --mlx-python PYTHON      # an interpreter with mlx-lm
     python benchmarks/real_ports.py table
@@ -40,6 +40,10 @@ class Run(NamedTuple):
     port: str
     precision: str
     fault: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, self))
 
 
 RUNS = [
@@ -139,7 +143,7 @@ PORTS = {"onnx": onnx_keys, "resnet": resnet_keys, "llama.cpp": llama_keys, "mlx
 
 def check(run: Run, args: argparse.Namespace) -> Case:
     """The seconds are those of the command, without making the port's files."""
-    folder = args.folder / "-".join(filter(None, run))
+    folder = args.folder / run.name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     keys = PORTS[run.port](run, folder, args)
@@ -150,7 +154,7 @@ def check(run: Run, args: argparse.Namespace) -> Case:
     if not (folder / "report" / "pairs.parquet").exists():
         return {"verdict": "error", "culprit": "", "pairs": "", "seconds": seconds}
     report, pairs = load_report(folder / "report"), pd.read_parquet(folder / "report" / "pairs.parquet")
-    culprit = f"`{report.culprit_module}`, {report.culprit_phase}" if report.culprit_phase else ""
+    culprit = f"`{report.culprit_module or '(root)'}`, {report.culprit_phase}" if report.culprit_phase else ""
     return {"verdict": report.verdict, "culprit": culprit, "pairs": count(pairs), "seconds": seconds}
 
 
@@ -171,14 +175,14 @@ def print_table(results: list[Case]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("only", nargs="*", help=f"{', '.join(PORTS)}, or `table` for no runs")
+    parser.add_argument("only", nargs="*", help=f"{', '.join(PORTS)}, runs, or `table` for no runs")
     parser.add_argument("--llama", type=lambda text: Path(text).resolve(), default=sys.prefix)
     parser.add_argument("--mlx-python", type=lambda text: Path(text).absolute(), default=sys.executable)
     parser.add_argument("--folder", type=lambda text: Path(text).resolve(), default="outputs/real_ports")
     args = parser.parse_args()
-    if unknown := set(args.only).difference({"table"}, PORTS):
-        parser.error(f"there is no port called {', '.join(sorted(unknown))}")
-    cases = [run._asdict() for run in RUNS if not args.only or run.port in args.only]
+    if unknown := set(args.only).difference({"table"}, PORTS, (run.name for run in RUNS)):
+        parser.error(f"there is no port or run called {', '.join(sorted(unknown))}")
+    cases = [run._asdict() for each in args.only or PORTS for run in RUNS if each in (run.port, run.name)]
     path = args.folder / "runs.jsonl"
     run_once(path, cases, lambda case: check(Run(**case), args))
     print_table(finished(path))

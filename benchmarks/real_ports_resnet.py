@@ -12,7 +12,9 @@ _PARTS = {"conv": "convolution", "bn": "normalization"}
 
 def converted(name: str) -> str:
     """transformers' name for one of timm's tensors."""
-    name = name.replace("downsample.0", "shortcut.convolution").replace("downsample.1", "shortcut.normalization")
+    name = name.replace("downsample.0", "shortcut.convolution").replace(
+        "downsample.1", "shortcut.normalization"
+    )
     name = re.sub(r"^(conv|bn)1", lambda m: f"resnet.embedder.embedder.{_PARTS[m[1]]}", name)
     name = re.sub(r"\.(conv|bn)(\d)", lambda m: f".layer.{int(m[2]) - 1}.{_PARTS[m[1]]}", name)
     name = re.sub(r"^layer(\d)", lambda m: f"resnet.encoder.stages.{int(m[1]) - 1}.layers", name)
