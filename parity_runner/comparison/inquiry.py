@@ -10,17 +10,20 @@ from pathlib import Path
 from ..judge.bounds import screen
 from ..judge.combine import Judged
 from ..judge.evidence import Finding, Observation
-from ..judge.experiments import Experiment, flipping_amplitude
+from ..judge.experiments import ELEMENTS, Experiment, flipping_amplitude
 from ..judge.formulas import OTHER_FORMULA, without_zeros
 from ..judge.observations import scope_of
 from ..judge.parts import suspect_places
 from ..judge.policy import Rule, assess, is_exempt, rule_for
 from ..judge.precedents import Case, Precedents
+from ..verdicts import FAULTS
 from ..worker.protocol.formats import FORMATS
 from ..worker.protocol.keys import ROOT, CallId, module_name
 from ..worker.protocol.measurements import Figures
 from ..worker.protocol.messages import RecordTrial, ReplayTrial, RunExperiment, Target, Trial
 from .replay import Replay
+
+_AFTER_A_FAULT = Finding("inconclusive", "untried", "It comes after a fault, so it was not looked into.")
 
 
 def judge(replay: Replay, observations: Sequence[Observation], are_strays: bool = False) -> list[Judged]:
@@ -75,6 +78,8 @@ class _Inquiry:
     same_forward: bool
     are_formulas: bool = False
     precedents: Precedents = field(default_factory=Precedents)
+    has_fault: bool = False
+    has_weighed: bool = False
 
     def findings_of(self, observations: Sequence[Observation]) -> list[Finding]:
         """Judge in the order of computing, so that the culprit gets its own experiments, and no precedent."""
@@ -86,9 +91,12 @@ class _Inquiry:
         for case in cases:
             of_its_call = unsettled[_scope(case.seen)]
             while isinstance(answer := self._answer(case), Experiment):
-                self._do(answer, self._waiting_with(case, answer, of_its_call))
+                is_first = _is_costly(case.seen, answer) and not self.has_weighed  # it may spare the rest
+                self.has_weighed |= is_first
+                self._do(answer, [case.seen] if is_first else self._waiting_with(case, answer, of_its_call))
             of_its_call.popleft()
             self.precedents.add(case, answer)
+            self.has_fault |= answer.verdict in FAULTS and not self.is_exempt(case.seen)
             findings.append(answer)
         return findings
 
@@ -106,7 +114,10 @@ class _Inquiry:
 
     def _answer(self, case: Case) -> Finding | Experiment:
         answer = assess(case.seen, self._rule(case.seen), self.replay.pairs)
-        return answer if isinstance(answer, Finding) else self.precedents.finding_for(case) or answer
+        if isinstance(answer, Finding):
+            return answer
+        is_spared = self.has_fault and _is_costly(case.seen, answer)
+        return self.precedents.finding_for(case) or (_AFTER_A_FAULT if is_spared else answer)
 
     def _waiting_with(
         self, first: Case, experiment: Experiment, of_its_call: deque[Case]
@@ -167,6 +178,11 @@ class _Inquiry:
             candidate.answers.update(zip(labels, results, strict=True))
             shutil.rmtree(trial.folder)
         return [candidate.answers.get(label) for label in labels]
+
+
+def _is_costly(seen: Observation, experiment: Experiment) -> bool:
+    """In a narrow dtype a port's error is near its noise, so weighing it takes many runs of the model."""
+    return seen.is_by_value and seen.precision.is_narrow and experiment == ELEMENTS
 
 
 def _scope(seen: Observation) -> tuple[CallId, bool]:

@@ -147,14 +147,20 @@ _LOST_DIGITS = (
     FLOAT32_CONSTANT,
 )
 
+
+def _may_be_untried_flips(s: Suspect) -> bool:
+    """A flipped route gives a port's pairs other shapes, so no run with it ends. It spoils few elements."""
+    if s.seen.is_by_value and s.seen.gave_up(FLIPS) and s.elements_in_error < t.FEW_FLIPS * s.seen.size:
+        return not s.seen.is_off_by_a_factor
+    return s.seen.is_opaque and not s.seen.results(FLIPS) and s.errors["rms"] < t.MORE_THAN_FLIPS
+
+
 _UNTRIED = (
     Explanation(
         "flips that could not be tried",
         "inconclusive",
         "untried",
-        applies=lambda s: (
-            s.seen.is_opaque and not s.seen.results(FLIPS) and s.errors["rms"] < t.MORE_THAN_FLIPS
-        ),
+        applies=_may_be_untried_flips,
         detail="Flipped decisions could explain it, but were not tried.",
     ),
     Explanation(

@@ -80,7 +80,7 @@ class Suspect:
         limits = larger(least, *(times(sample, t.FLIP_MARGIN) for sample in samples))
         if not seen.is_within(limits):
             # Among few decisions, most samples flip none, and so say nothing.
-            has_few = not samples and seen.precision.is_narrow and self._elements_in_error < t.MANY
+            has_few = not samples and seen.precision.is_narrow and self.elements_in_error < t.MANY
             seen.need(FLIPS, t.SAMPLES_OF_ONE if has_few else t.FLIP_SAMPLES)
         return limits
 
@@ -152,10 +152,10 @@ class Suspect:
         are beyond their limit. In a narrow dtype, each element's own last rounding outweighs that.
         """
         is_local = not {"rms", "bias"}.intersection(self.failing)
-        return self._elements_in_error < t.FEW_IN_ERROR or (is_local and not self.seen.precision.is_narrow)
+        return self.elements_in_error < t.FEW_IN_ERROR or (is_local and not self.seen.precision.is_narrow)
 
     @property
-    def _elements_in_error(self) -> float:
+    def elements_in_error(self) -> float:
         return self.seen.size * (self.errors["rms"] / max(self.errors["peak"], self.errors["rms"])) ** 2
 
     def is_noise(self) -> bool:

@@ -78,6 +78,7 @@ MISSED = {
     ],
     "The run is inconclusive, and so no pass.": [
         "square_swamped_by_one_of_bit 40",
+        *rungs("bfloat16_dump_with_noise_in_bit", 5, 6),
         "sum_that_refuses_trials bfloat16 signed 128",
         "sum_that_refuses_trials_without_last_term 16384",
         *rungs("sum_that_refuses_trials_with_a_quiet_column_off_in_bit", 1, 2),

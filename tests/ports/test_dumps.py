@@ -1,5 +1,6 @@
 """model=arrays: an engine's values under any names, against the torch original."""
 
+import copy
 import io
 import os
 import subprocess
@@ -134,6 +135,39 @@ def test_a_large_factor_is_a_fault_unless_it_is_undone(check, last_factor, verdi
         hidden = net.first(x) * 8
         report = check([hidden.numpy(), (net.last(hidden) * last_factor).numpy()], net, x)
     assert report.verdict == verdict and report.culprit_module in ("first", None), report
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(16, 4), nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x):
+        weights, chosen = self.router(x).softmax(-1).topk(2)
+        self.chosen, total = chosen.sort().values, torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            token, rank = torch.where(chosen == number)
+            total.index_add_(0, token, expert(x[token]) * weights[token, rank, None])
+        return total
+
+
+@pytest.mark.parametrize(("factor", "is_fault"), [(1, False), (1.3, True)])
+def test_a_route_that_rounding_flips_is_no_fault(check, factor, is_fault):
+    original, x, values = Experts(), randn(1024, 16), []
+    engine = copy.deepcopy(original).bfloat16()
+    for layer in (engine.router, *engine.experts):
+        layer.register_forward_hook(lambda layer, given, output: values.append(output))
+    values.append(engine(x.bfloat16()) * factor)
+    original(x)
+    assert not torch.equal(engine.chosen, original.chosen)
+    report = check([each.detach().float().numpy() for each in values], original, x, dtype="bfloat16")
+    assert (report.verdict == "mismatch") == is_fault, report
+
+
+def test_an_empty_output_needs_no_partner(check):
+    layer, x = nn.Linear(16, 8), randn(24, 16)
+    original = chain(first=layer, last=Lambda(lambda y: (y, y[:0])))
+    assert check([layer(x).detach().numpy()], original, x).verdict == "round_off"
 
 
 def test_a_relus_output_is_not_taken_for_its_input(check):

@@ -35,7 +35,7 @@ tanh_with_a_wrong_gradient.defvjp(lambda x: (jnp.tanh(x),) * 2, lambda y, g: (g 
 def build(slip=None):
     def layer(x, w):
         kernel = (w["kernel"] + jax.lax.stop_gradient(w["kernel"])) / 2 if slip == "weight" else w["kernel"]
-        x = x @ (kernel * 2 if slip == "folded" else kernel) + w["bias"]
+        x = x @ (kernel * 2 if slip == "folded" else kernel) + w.get("bias", values[1])
         x = (tanh_with_a_wrong_gradient if slip == "gradient" else jnp.tanh)(x)
         x = x - x.mean(-1, keepdims=True)
         return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w["scale"] + w["shift"], None
@@ -50,6 +50,8 @@ def build(slip=None):
     values = [p.detach().numpy() for p in original.build().parameters()]
     weights = [dict(zip(("kernel", "bias", "scale", "shift"), values[4 * n :])) for n in range(3)]
     weights = [{**w, "kernel": w["kernel"].T / (2 if slip == "folded" else 1)} for w in weights]
+    if slip == "closed over":
+        del weights[0]["bias"]
     return function, jax.tree.map(lambda *each: np.stack(each), *weights) if slip == "scan" else weights
 """
 
@@ -86,6 +88,7 @@ def test_a_wrong_gradient_is_named_where_it_starts(check):
         ("weight", {}, ("mismatch", "6", "backward")),
         ("folded", {}, ("inconclusive", "", "backward")),
         ("folded", {"backward": False}, ("round_off", None, None)),
+        ("closed over", {}, ("inconclusive", "", "backward")),
         ("raises", {}, ("crash", "", "forward")),
     ],
 )

@@ -7,6 +7,7 @@ root mean square of its moves. Draws go on only while some error is beyond what 
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Callable, Dict, Iterator, Optional, Tuple
 
 import numpy as np
@@ -62,16 +63,25 @@ Run = Callable[[Optional[Jitter]], Dict[Key, torch.Tensor]]  # gives the targets
 Weigh = Callable[[Deviations], Tuple[Figures, bool]]  # gives the figures so far, and whether they are final
 
 
+class _AllSeen(BaseException):
+    """Ends a pass early. A model's own handlers do not catch it."""
+
+
 def _calling(scope: SingleCall, request: RunExperiment) -> Run:
+    may_stop = scope.recording.header.is_by_value and not request.backward  # the call is the whole model
+
     def run(jitter: Jitter | None) -> dict[Key, torch.Tensor]:
         values = {}
 
         def keep(pair: Pair) -> None:
             if pair.key in request.keys and not pair.problem and is_inexact(pair.computed):
                 values[pair.key] = dense(pair.computed).double().clone()
+                if may_stop and len(values) == len(request.keys):
+                    raise _AllSeen
 
         replayer = Replayer(scope.recording, keep, jitter.at_boundary if jitter else None)
-        scope.run(replayer, request.backward, jitter.within if jitter else None)
+        with suppress(_AllSeen):
+            scope.run(replayer, request.backward, jitter.within if jitter else None)
         return values
 
     return run
