@@ -7,7 +7,7 @@
 
 The dumps are made by the code in docs/guides/port-recipes.md. Each finished run is a line in
 outputs/real_ports/runs.jsonl, so a stopped benchmark goes on where it was. It needs the `benchmarks` extra,
-and for llama.cpp the package gguf and g++. It downloads the models from Hugging Face.
+and for llama.cpp g++. It downloads the models from Hugging Face.
 """
 
 import argparse

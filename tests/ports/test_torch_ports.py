@@ -119,6 +119,23 @@ def test_equal_weights_are_told_apart_by_their_gradients(is_tied, verdict):
     assert compare(port, randn(12, 8), reference_model=original).verdict == verdict
 
 
+def test_a_weight_that_is_stored_in_another_form_is_named_as_unchecked():
+    class Offset(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.offset = nn.Parameter(gain.detach() - 1)
+
+        def forward(self, x):
+            return nn.functional.layer_norm(x, (16,)) * (1 + self.offset)
+
+    original = chain(first=nn.Linear(8, 16), norm=nn.LayerNorm(16, bias=False))
+    original.norm.weight.data = 1 + randn(16).div(8).bfloat16().float()
+    report = compare(
+        chain(a=original.first, b=Offset(original.norm.weight)), randn(12, 8), reference_model=original
+    )
+    assert report.verdict == "round_off" and "gradient of `norm.weight` has no partner" in str(report), report
+
+
 class OneByOne(TorchPort):
     def forward(self, input_ids, attention_mask):
         samples = zip(input_ids, attention_mask, strict=True)

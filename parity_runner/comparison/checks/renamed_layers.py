@@ -6,6 +6,7 @@ from ...candidates.live import Live
 from ...judge.combine import Judged
 from ...judge.formulas import OTHER_FORMULA, is_same
 from ...judge.gaps import gap
+from ...wording import some_names
 from ...worker.protocol.keys import is_inside
 from ...worker.protocol.ports import PairByValue
 from ...worker.protocol.records import Runs
@@ -49,7 +50,10 @@ def placed_by_value(step: Step, by_name: Findings) -> Findings:
     note = on_small_differences(pairs.replay, largest) if largest else by_name.lead_note
     if first or faults:
         return by_name if faults else replace(by_name, lead_note=note)
-    return replace(by_name, judged=[*by_name.judged, *_inner(judged, by_name)], lead_note=note)
+    unchecked = pairs.reply.unchecked_gradients
+    notes = [f"The gradient of {some_names(unchecked)} has no partner to check."] if unchecked else []
+    judged = [*by_name.judged, *_inner(judged, by_name)]
+    return replace(by_name, judged=judged, notes=[*by_name.notes, *notes], lead_note=note)
 
 
 def _is_finer(by_value: Judged, by_name: Judged) -> bool:

@@ -172,4 +172,6 @@ class Sharing:
             return list(lone)
         # These may be mere tables of ones, which no checkpoint would change.
         helpers = {name for name, each in self.candidate.tensors.items() if not each.is_trained}
+        if theirs == ours:  # only their names differ, so one side's are not varied without the other's
+            helpers |= {name for name, each in lone.items() if not each.is_trained}
         return [name for name, each in lone.items() if each.kind == "buffer" or name in helpers]
