@@ -238,6 +238,6 @@ class Session:
             unwatched=sorted(observer.unwatched),
             unshared_choices=list(replayer.unshared_choices),
             has_rounded_buffers=bool(self.placed.unrounded_buffers),
-            changed_statistics=self.placed.changed_statistics() if self.loaded.unmatched else [],
+            changed_statistics=self.placed.changed_statistics(),
             unused=[] if failure else unused.found(observer),
         )

@@ -173,8 +173,11 @@ def test_running_statistics_are_compared_too(mode):
     assert compare(port, randn(6, 8), reference_model=original, mode=mode, share_weights=True).passed
 
 
-def test_statistics_that_the_candidate_does_not_track_are_missing():
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_statistics_that_the_candidate_does_not_track_are_missing(is_trained):
     ours, theirs = (around(nn.BatchNorm1d(16, track_running_stats=tracks)) for tracks in (False, True))
+    if is_trained:
+        theirs(randn(6, 8))
     report = compare(ours, randn(6, 8), reference_model=theirs, share_weights=True)
     assert culprit(report) == ("mismatch", "middle", "forward"), report
 

@@ -50,8 +50,8 @@ def check_untracked_statistics(step: Step) -> Iterator[Findings]:
     state, unmatched = step.candidate.description.state, step.candidate.summary.loaded.unmatched
     if any(each.here and not each.is_parameter for each in unmatched):
         return
-    judged = []
-    for name in (name for name in step.by_reference.reply.changed_statistics if name not in state):
+    judged, updated = [], step.by_reference.reply.changed_statistics if unmatched else []
+    for name in (name for name in updated if name not in state):
         detail = f"The reference updates `{name}`, and the candidate has none."
         judged.append(step.finding_of_weight(name, "forward", Finding("mismatch", "missing", detail)))
     yield Findings(judged, shown_in=step.by_reference)
@@ -59,10 +59,9 @@ def check_untracked_statistics(step: Step) -> Iterator[Findings]:
 
 def check_renamed_statistics(step: Step) -> Iterator[Findings]:
     """Report running statistics that the two sides keep under other names, and update in other ways."""
-    paired, updated = step.insides.paired, step.by_reference.reply.changed_statistics
+    paired, varied = step.insides.paired, step.bench.correspondence.varied_alone
     if paired and step.insides.widened:
-        comparable = set(updated).difference(step.bench.correspondence.varied_alone)
-        for name in [name for name in paired.reply.other_statistics if name in comparable][:1]:
+        for name in [name for name in paired.reply.other_statistics if name not in varied][:1]:
             detail = (
                 f"None of the candidate's running statistics has the new values of the reference's `{name}`."
             )

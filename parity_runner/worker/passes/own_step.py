@@ -147,7 +147,7 @@ def pair_up(stepper: Stepper, request: PairUp) -> Pairing:
         draws=draws,
         other_draws=list(_other_draws(theirs, ours, numbers)),
         kept_gradients=dict(_kept_gradients(theirs, placed)),
-        other_statistics=list(_other_statistics(theirs, ours)),
+        other_statistics=sorted(set(_other_statistics(theirs, ours)) & set(placed.changed_statistics())),
         unfit=unfit,
         calls=list(ours.calls.values()),
     )

@@ -334,7 +334,7 @@ class Replayed:
     in_float32: List[str] = field(default_factory=list)  # the ops that have no float64 form
     recorded_gradients: List[str] = field(default_factory=list)  # the candidate's weights with a .grad
     unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
-    changed_statistics: List[str] = field(default_factory=list)  # listed only if some state is unpaired
+    changed_statistics: List[str] = field(default_factory=list)
     has_rounded_buffers: bool = False  # rounding to the job's dtype changed some buffer
     unused: List[str] = field(default_factory=list)  # the layers whose weights took no part in the step
     unshared_choices: List[CallId] = field(default_factory=list)  # the trace lacks a decomposition of theirs
