@@ -136,6 +136,15 @@ def test_a_weight_that_is_stored_in_another_form_is_named_as_unchecked():
     assert report.verdict == "round_off" and "gradient of `norm.weight` has no partner" in str(report), report
 
 
+def test_a_slight_fault_that_the_outputs_hide_is_still_named_in_the_forward_pass():
+    torch.manual_seed(0)
+    first, last = nn.Linear(8, 64), nn.Linear(64, 8)
+    norms = [nn.LayerNorm(64, eps, elementwise_affine=False) for eps in (1e-5, 1.1e-5)]
+    original = chain(first=first, norm=norms[0], act=nn.Tanh(), last=last)
+    port = chain(a=copy.deepcopy(first), b=norms[1], c=nn.Tanh(), d=copy.deepcopy(last))
+    assert culprit(compare(port, randn(12, 8), reference_model=original)) == ("mismatch", "b", "forward")
+
+
 class OneByOne(TorchPort):
     def forward(self, input_ids, attention_mask):
         samples = zip(input_ids, attention_mask, strict=True)

@@ -60,11 +60,11 @@ def _is_finer(by_value: Judged, by_name: Judged) -> bool:
     """At the same place, the names' finding stands: it has a pattern, and perhaps a reproducer."""
     if by_value.observation and by_value.observation.problem:  # its words have the sides the other way round
         return False
+    if by_value.phase != by_name.phase:  # a slight difference may show by name only in the gradients
+        return by_value.phase == "forward"
     # By name, a wrong gradient may show only in the weights before it.
     is_earlier = by_value.role == "call" and by_name.key.differentiated.role == "parameter"
-    return by_value.phase == by_name.phase and (
-        is_earlier or is_inside(by_value.owner.module, by_name.owner.module)
-    )
+    return is_earlier or is_inside(by_value.owner.module, by_name.owner.module)
 
 
 def _inner(judged: list[Judged], by_name: Findings) -> list[Judged]:

@@ -64,10 +64,14 @@ def _hashed(arrays: Arrays, forms: Mapping[int, Sequence[Form]], widths: set[int
     return _Hashes(np.concatenate(values), np.repeat(np.arange(len(owners)), np.array(counts, int)), owners)
 
 
+def _sorted(hashes: _Hashes) -> _Hashes:
+    order = np.argsort(hashes.values)
+    return _Hashes(hashes.values[order], hashes.owners[order], hashes.forms)
+
+
 def _votes(ours: _Hashes, theirs: _Hashes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Pairs of forms, each with the share of the smaller one's hashes that both have."""
-    order = np.argsort(theirs.values)
-    values, owners = theirs.values[order], theirs.owners[order]
+    ours, (values, owners, _) = _sorted(ours), _sorted(theirs)  # a search in order stays in the cache
     first = np.searchsorted(values, ours.values)
     counts = np.searchsorted(values, ours.values, "right") - first
     counts[counts > t.COMMON_HASH] = 0
