@@ -164,6 +164,39 @@ def test_a_route_that_rounding_flips_is_no_fault(check, factor, is_fault):
     assert (report.verdict == "mismatch") == is_fault, report
 
 
+@pytest.mark.parametrize(
+    ("spare", "verdict"),
+    [
+        (lambda y, bias: 2 * (y / 2).tanh(), "inconclusive"),
+        (lambda y, bias: y + randn(64, 24) / 50, "inconclusive"),
+        (lambda y, bias: y - bias, "round_off"),
+        (lambda y, bias: randn(64, 24), "round_off"),
+    ],
+)
+def test_a_spare_array_that_may_be_the_real_output_is_no_pass_wherever_it_lies(check, spare, verdict):
+    net, x = chain(last=nn.Linear(16, 24)), randn(64, 16)
+    with torch.no_grad():
+        assert check([spare(net(x), net.last.bias).numpy(), net(x).numpy()], net, x).verdict == verdict
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_the_mask_does_not_cover_a_decoders_tokens(check, factor):
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(1000, 16)
+
+        def forward(self, input_ids, attention_mask, decoder_input_ids):
+            source = (self.table(input_ids) * attention_mask[..., None]).mean(1, keepdim=True)
+            return (self.table(decoder_input_ids) + source).tanh()
+
+    net, mask = Translator(), (torch.arange(12) < torch.tensor([[12], [9]])).long()
+    inputs = {"input_ids": tokens(), "attention_mask": mask, "decoder_input_ids": tokens().flip(1)}
+    output = net(**inputs).detach()
+    output[1, 9:] *= factor
+    assert check([output.numpy()], net, inputs).passed == (factor == 1)
+
+
 def test_an_empty_output_needs_no_partner(check):
     layer, x = nn.Linear(16, 8), randn(24, 16)
     original = chain(first=layer, last=Lambda(lambda y: (y, y[:0])))

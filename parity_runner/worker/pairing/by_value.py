@@ -41,7 +41,7 @@ def pair_by_value(stepper: Stepper, request: PairByValue) -> PairedByValue:
     leftovers = Leftovers(tensors)
     leftovers.pair_wrong_outputs()
     reply = PairedByValue(tensors.fill_gaps(), dtype=tensors.dtype, first_break=leftovers.first_break())
-    reply.unchecked_outputs = leftovers.made_from_outputs()
+    reply.unchecked_outputs = leftovers.rivals_of_outputs()
     return reply if reply.failure else _Rewriting(passes.stepper, request, tensors, reply).run()
 
 

@@ -98,6 +98,8 @@ def _without_zeroed_padding(link: Link, ours: Arrays, theirs: Arrays) -> Link:
     valid = ours.valid(link.ours.number)
     if link.view != "same" or valid is None or theirs.read(link.theirs.number)[~valid].any():
         return link
+    if valid.ndim < 3:  # it may hold each sample's classes, which happen to be as many as its tokens
+        return link
     form, places = Form((valid.size,), (0,), ()), np.flatnonzero(valid)
     return Link(
         Rows(link.ours.number, form, places), Rows(link.theirs.number, form, places), "part", link.distance

@@ -74,28 +74,22 @@ class Leftovers:
         spare = Counter(self._their_sizes[number] for number in self._tensors.unclaimed)
         return sum((needed & spare).values()) >= t.MOST * sum(needed.values()) > 0
 
-    def made_from_outputs(self) -> list[str]:
-        """A dump's spare arrays that come after an output and keep its order, as a cap or a softmax does.
-
-        One of those may be what the engine really returns.
-        """
+    def rivals_of_outputs(self) -> list[str]:
+        """A dump's spare arrays that may be what the engine really returns."""
         tensors, found = self._tensors, []
-        for output in (
-            set() if tensors.results else set(self._flow.outputs.values()).intersection(tensors.pairs)
-        ):
-            size, last = self._sizes[output], tensors.pairs[output][0].theirs.number
-            if size < t.MANY or self._their_sizes[last] != size:
+        outputs = set() if tensors.results else set(self._flow.outputs.values()).intersection(tensors.pairs)
+        for output in sorted(outputs):
+            size, partner = self._sizes[output], tensors.pairs[output][0].theirs.number
+            if size < t.MANY or self._their_sizes[partner] != size:
                 continue
-            values = tensors.theirs.read(last)
-            for number in (n for n in tensors.unclaimed if n > last and self._their_sizes[n] == size):
-                spare = tensors.theirs.read(number).reshape(values.shape)
-                steps = np.sign(np.diff(spare)) * np.sign(np.diff(values))
-                is_another = distance(values, spare) > agreement_in(tensors.dtype)
-                found += (
-                    [label_of(tensors.keys[number])]
-                    if is_another and steps.any() and steps.min() >= 0
-                    else []
-                )
+            values = tensors.theirs.read(partner)
+            for number in (n for n in tensors.unclaimed if self._their_sizes[n] == size):
+                spare, least = tensors.theirs.read(number).reshape(values.shape), agreement_in(tensors.dtype)
+                apart = distance(values, spare)
+                is_like_no_other = self._sizes.count(size) == 1 and apart < t.ALIKE
+                is_another_run = is_like_no_other and not _differ_by_a_bias(values, spare, least)
+                if apart > least and (is_another_run or _is_made_from(values, spare)):
+                    found.append(label_of(tensors.keys[number]))
         return found
 
     def first_break(self) -> Break | None:
@@ -112,3 +106,15 @@ class Leftovers:
         if call.is_leaf and call.parent and not call.largest_parameter:
             charged = call.parent  # another activation would still pair, so this one was given other values
         return Break(nodes[expected[0]].key, charged, nodes[off].key, self._goes_on(off))
+
+
+def _is_made_from(values: np.ndarray, spare: np.ndarray) -> bool:
+    """Whether it keeps their order, and their ties, as a cap does. A ReLU's input breaks ties."""
+    steps, spare_steps = np.sign(np.diff(values)), np.sign(np.diff(spare))
+    return bool(spare_steps.any() and ((spare_steps == steps) | (spare_steps == 0)).all())
+
+
+def _differ_by_a_bias(values: np.ndarray, spare: np.ndarray, agreement: float) -> bool:
+    added, axes = values - spare, range(values.ndim)
+    biases = (added.mean(tuple(other for other in axes if other != axis), keepdims=True) for axis in axes)
+    return any(distance(values, spare + bias) <= agreement for bias in biases if bias.size < values.size)

@@ -13,6 +13,7 @@ from ..models.functions import names_by_position
 from .forms import Shape
 
 _MASK = "attention_mask"  # other masks have no fixed meaning: in some, true marks the padding
+_OTHER_SEQUENCE = "decoder_"  # in the names of inputs that have a mask of their own
 
 
 class Padding:
@@ -41,7 +42,7 @@ class Padding:
 
         def changed(name: str, tensor: torch.Tensor) -> torch.Tensor:
             valid = self.valid_in(tuple(tensor.shape))
-            if valid is None or tensor is self._mask:
+            if valid is None or tensor is self._mask or _OTHER_SEQUENCE in name:
                 return tensor
             other = (
                 tensor + 1
