@@ -17,14 +17,14 @@ def list_one_sided(step: Step) -> Iterator[Findings]:
         list(step.bench.correspondence.kept),
         (step.candidate.summary.loaded, step.reference_loaded),
     )
-    if (
-        step.by_value and step.by_value.weights
-    ):  # a port's buffers have other names too, and show in its results
+    if step.by_value and step.by_value.weights:
+        # A port's buffers have other names too, and show in its results.
         buffers = [each.name for side in loaded for each in side.unmatched if not each.is_parameter]
         known += [*step.by_value.weights, *buffers]
     yield _of_state(*loaded, known)
-    if step.by_value:
-        yield step.by_value.report()
+    by_value = step.by_value and step.by_value.report()
+    if by_value and (by_value.judged or step.candidate.by_value):  # a bare function has no layers to list
+        yield by_value
     else:
         yield step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
 
