@@ -197,6 +197,26 @@ def test_the_mask_does_not_cover_a_decoders_tokens(check, factor):
     assert check([output.numpy()], net, inputs).passed == (factor == 1)
 
 
+def test_a_second_output_is_not_blamed_for_a_gross_fault_long_before_it(check):
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.pooler = nn.ModuleList(nn.Linear(16, 16) for _ in range(4)), nn.Linear(16, 8)
+
+        def states(self, x):
+            states = [x := block(x) for block in self.blocks]
+            return [*states, self.pooler(x)]
+
+        def forward(self, x):
+            return tuple(self.states(x)[-2:])
+
+    original, x = Pooled(), randn(24, 16)
+    engine = copy.deepcopy(original)
+    engine.blocks[1].weight.data = engine.blocks[1].weight.data.T * 3
+    report = check([each.detach().numpy() for each in engine.states(x)], original, x)
+    assert culprit(report) == ("mismatch", "blocks.1", "forward"), report
+
+
 def test_an_empty_output_needs_no_partner(check):
     layer, x = nn.Linear(16, 8), randn(24, 16)
     original = chain(first=layer, last=Lambda(lambda y: (y, y[:0])))

@@ -78,7 +78,9 @@ class ValuePairs:
     def _comes_first(self, lost: Break, first: Judged | None) -> bool:
         if first is None:  # all that follows it may be too wrong to pair, the output too
             return lost.is_no_end and bool(self.reply.needed)
-        return lost.before == first.key and lost.charged_to != first.owner
+        keys = [row.key for row in self._tensors]
+        from_there = keys[keys.index(lost.before) :] if lost.before in keys else [lost.before]
+        return first.key in from_there and lost.charged_to != first.owner
 
     def culprit_of(self, item: Judged) -> Culprit:
         call = self.replay.call(item.owner)
