@@ -7,6 +7,7 @@ from ...judge.evidence import Finding
 from ...wording import some_names
 from ...worker.protocol.keys import CallId, Role, is_inside
 from ...worker.protocol.records import Loaded
+from ...worker.protocol.thresholds import MOST
 from ..examine import Examination
 from ..findings import Findings
 from ..step import Step
@@ -22,11 +23,20 @@ def list_one_sided(step: Step) -> Iterator[Findings]:
         buffers = [each.name for side in loaded for each in side.unmatched if not each.is_parameter]
         known += [*step.by_value.weights, *buffers]
     yield _of_state(*loaded, known)
-    by_value = step.by_value and step.by_value.report()
-    if by_value and (by_value.judged or step.candidate.by_value):  # a bare function has no layers to list
-        yield by_value
-    else:
-        yield step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
+    yield _of_modules(step)
+
+
+def _of_modules(step: Step) -> Findings:
+    """Where most names pair up, their rows say more: they also list the reference's own modules."""
+    by_value = step.by_value.report() if step.by_value else None
+    if by_value and step.candidate.by_value:
+        return by_value
+    by_name = step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
+    if not (by_value and by_value.judged):  # a bare function has no layers to list
+        return by_name
+    if sum(not item.finding.is_blind for item in by_name.judged) > MOST * len(by_name.judged):
+        by_value.judged = by_name.judged
+    return by_value
 
 
 def _of_state(candidate: Loaded, reference: Loaded, kept: list[str]) -> Findings:
