@@ -40,7 +40,7 @@ def parse(text: str, path: Path, package: str = "") -> dict[str, Any]:
     """`package` is the key under which the file's content lands; "" is the top level."""
     try:
         for token in yaml.scan(text):
-            if isinstance(token, yaml.ScalarToken) and token.plain:
+            if isinstance(token, yaml.ScalarToken) and token.plain and token.start_mark and token.end_mark:
                 _refuse_no_break_space(text, path, token.start_mark.index, token.end_mark.index)
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
