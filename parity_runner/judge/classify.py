@@ -196,9 +196,10 @@ BREAKDOWNS = (
         "an overflow inside a kernel",
         "precision_loss",
         "overflow",
-        confirmed_by=Suspect.goes_once_in_range,
+        confirmed_by=Suspect.what_overflows,
         detail=lambda s: (
-            f"It is right once its values are so small that no kernel can overflow {s.seen.precision.dtype}."
+            f"It breaks down just where the {s.what_overflows()} of its values overflow "
+            f"{s.seen.precision.dtype}."
         ),
     ),
 )

@@ -26,12 +26,16 @@ NUDGED = Experiment("nudged", is_trial=True)
 PARTS_NUDGED = Experiment("parts_nudged", is_trial=True)
 PARTS_ORDINARY = Experiment("parts_ordinary", is_trial=True)
 ORDINARY = Experiment("ordinary", is_trial=True)
-IN_RANGE = Experiment("in_range", is_trial=True)
 SPARSE = Experiment("sparse", is_trial=True)
 BALANCED = Experiment("balanced", is_trial=True)
 RESCALED = Experiment("rescaled", is_trial=True)
 COARSE = Experiment("coarse", is_trial=True)
 INTEGER = Experiment("integer", is_trial=True)
+# For each kind of value that a kernel may hold, a trial on either side of where that kind overflows.
+EDGES_OF_RANGE = {
+    kind: (Experiment(f"{kind}_fit", is_trial=True), Experiment(f"{kind}_overflow", is_trial=True))
+    for kind in ("exponentials", "squares")
+}
 
 
 def flipping_amplitude(precision: Precision) -> float:

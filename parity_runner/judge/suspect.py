@@ -11,9 +11,9 @@ from .evidence import Limits, Observation
 from .experiments import (
     BALANCED,
     COARSE,
+    EDGES_OF_RANGE,
     ELEMENTS,
     FLIPS,
-    IN_RANGE,
     INTEGER,
     NARROWINGS,
     NOISE,
@@ -228,20 +228,22 @@ class Suspect:
             and trial["median"] <= self.bounds.noise["rms"] * t.MARGIN
         )
 
-    def goes_once_in_range(self) -> bool:
-        """Whether the call is ruined, also when made alone, and right once nothing in it can overflow."""
+    def what_overflows(self) -> str | None:
+        """The kind of value at whose edge of range the call breaks down. A missing clamp has another."""
         seen = self.seen
         # Without a NaN to show for it, only float16 has so little range that a kernel's squares leave it.
         may_be_hidden = seen.precision.dtype == "float16" and self.errors["rms"] > t.RUINED
         if seen.is_opaque or not (seen.statistics.non_finite or may_be_hidden):
+            return None
+        for kind, (within, beyond) in EDGES_OF_RANGE.items():
+            if self._is_right_in(seen.result(within)) and _is_ruined_in(seen.result(beyond)):
+                return kind
+        return None
+
+    def _is_right_in(self, trial: Figures | None) -> bool:
+        if trial is None or not trial["signal"] or trial.get("non_finite") or trial.get("overflow"):
             return False
-        scaled = seen.result(IN_RANGE)
-        if scaled is None or not scaled["signal"] or scaled.get("non_finite") or scaled.get("overflow"):
-            return False
-        if scaled["rms"] > t.SHORT_NARROW_SUM * self.screen["rms"]:
-            return False
-        same = seen.result(SAME)
-        return same is not None and bool(same.get("non_finite") or same["rms"] > t.RUINED)
+        return trial["rms"] <= t.SHORT_NARROW_SUM * self.screen["rms"]
 
     def counts_exactly(self) -> bool | None:
         """None if the call does not map small integers to integers."""
@@ -344,3 +346,7 @@ class Suspect:
         # Among few elements, any noise has a large part along the true values.
         may_be_noise = self.seen.size <= t.MANY and trial["bias"] <= t.MOSTLY_BIAS * trial["rms"]
         return not may_be_noise and 1 / t.SAME_FACTOR < trial["bias"] / bias < t.SAME_FACTOR
+
+
+def _is_ruined_in(trial: Figures | None) -> bool:
+    return trial is not None and bool(trial.get("non_finite") or trial["rms"] > t.RUINED)

@@ -367,6 +367,18 @@ def exponentials_overflow_in_a_kernel(dtype):
     return forward_of(kernel, randn(32, 16) * 50, dtype=dtype)
 
 
+@ladder(WRONG_VALUE, ["float32 60", "float32 100", "float32 1000", "float16 5", "float16 60", "float16 1000"])
+def kernel_lacks_a_clamp_at(dtype_and_edge):
+    dtype, edge = dtype_and_edge.split()
+    kernel = k.Kernel(lambda x: (x / int(edge)).clamp(-1, 1).asin(), lambda x: (x / int(edge)).asin())
+    return forward_of(kernel, randn(32, 16) * int(edge), dtype=dtype)
+
+
+@ladder(WRONG_VALUE, [20, 80])
+def exponential_kernel_lacks_a_cap_at(cap):
+    return forward_of(k.Kernel(lambda x: x.clamp(max=cap).exp(), torch.exp), randn(32, 16) * 60)
+
+
 @ladder(WRONG_VALUE, ["zeros", "negatives", "values_above_two"])
 def kernel_beside_large_values_gives_nan_for(kind):
     is_spoilt = {"zeros": lambda x: x == 0, "negatives": lambda x: x < 0, "values_above_two": lambda x: x > 2}

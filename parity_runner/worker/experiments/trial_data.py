@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Callable, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..base.tensors import random_like
 from ..protocol.formats import FORMATS
 from ..protocol.messages import Trial
 from ..protocol.thresholds import EXACT_SUM, HUGE, NUDGE, RESCALING, SHORT_SUM
+
+PAST_THE_EDGE = 1.02  # far enough that no rounding to 16 bits brings a value back
 
 
 class Given(NamedTuple):
@@ -82,18 +85,29 @@ def _ordinary(given: Given) -> torch.Tensor:
     return torch.where(values.abs() < HUGE, fresh, values)
 
 
-def _in_range(given: Given) -> torch.Tensor:
-    """A tensor whose exponentials or summed squares could overflow is halved until they cannot.
+def _within_range(root: Callable[[float], float], given: Given) -> torch.Tensor:
+    """As large as values can be while no sum of their exponentials, or squares, overflows.
 
-    Zeros, ties, signs and digits all stay, so a fault that needs one of those does too.
+    `root` is the inverse of that function. The tensor is halved until it fits, so zeros, ties, signs and
+    digits all stay. Its two extremes stay just below the edge, so a fault that needs a large value does too.
     """
-    values, top = given.values, FORMATS[given.trial.precision.dtype].largest
-    limit = min(math.log(top), math.sqrt(top / given.trial.terms))
-    is_ordinary = values.abs() < HUGE
-    largest = float(values[is_ordinary].abs().max()) if bool(is_ordinary.any()) else 0.0
+    values, room = given.values, FORMATS[given.trial.precision.dtype].largest / 4
+    limit, is_ordinary = root(max(room / given.trial.terms, math.e)), values.abs() < HUGE
+    ordinary = torch.where(is_ordinary, values, torch.zeros_like(values)).reshape(-1)
+    largest = float(ordinary.abs().max()) if len(ordinary) else 0.0
     if largest <= limit:
         return values
-    return torch.where(is_ordinary, values * 2.0 ** -math.ceil(math.log2(largest / min(limit, 1))), values)
+    halved = ordinary * 2.0 ** -math.ceil(math.log2(largest / limit))
+    for place in (ordinary.argmin(), ordinary.argmax()):
+        halved[place] = ordinary[place].clamp(-root(room), root(room))
+    return torch.where(is_ordinary, halved.view(values.shape), values)
+
+
+def _just_beyond_range(root: Callable[[float], float], given: Given) -> torch.Tensor:
+    """Values are clamped just past that edge. An overflow stays, and a fault that needs more goes."""
+    values, top = given.values, FORMATS[given.trial.precision.dtype].largest
+    edge = min(root(top) * PAST_THE_EDGE, HUGE)
+    return torch.where(values.abs() < HUGE, values.clamp(-edge, edge), values)
 
 
 def _rescaled(given: Given) -> torch.Tensor:
@@ -127,7 +141,10 @@ VARIANTS = {
     "parts_nudged": Variant(_nudged, varies_parameters=True),
     "parts_ordinary": Variant(_ordinary, varies_parameters=True),
     "ordinary": Variant(_ordinary),
-    "in_range": Variant(_in_range),
+    "exponentials_fit": Variant(partial(_within_range, math.log)),
+    "exponentials_overflow": Variant(partial(_just_beyond_range, math.log)),
+    "squares_fit": Variant(partial(_within_range, math.sqrt)),
+    "squares_overflow": Variant(partial(_just_beyond_range, math.sqrt)),
     "sparse": Variant(_sparse),
     "balanced": Variant(_balanced),
     "rescaled": Variant(_rescaled),
