@@ -1,12 +1,12 @@
 """Ports whose tensors are paired by value: planted slips, and the time that pairing takes.
 
-    python benchmarks/ports.py slips --seed 2     # seeds 0 and 1 served for tuning
+    python benchmarks/ports.py slips --seed 5     # seeds 0 to 4 served for tuning
     python benchmarks/ports.py slips --only 7 31  # these alone, each with its summary
     python benchmarks/ports.py speed
 
 A slip counts only if, in float64, it moves the results by 10 times the round-off of the port's dtype.
 Its place is right if it is the module that holds it: for a coarse dump, the block. A pair is wrong if its two
-tensors share their values neither in the port nor in its healthy twin, both run in float64.
+tensors share their values in float64 neither in the port, nor with none or only one of its layers slipping.
 """
 
 import argparse
@@ -131,11 +131,12 @@ def report_on(case: Case, folder: Path) -> Report:
 def checked_pairs(case: Case, report: Report) -> tuple[int, list[str]]:
     """How many pairs were checked, and the wrong ones. An ONNX file's or a jaxpr's values are not known."""
     kind, name, seed, slips = case.values()
+    variants = [[], slips, *([slip] for slip in slips if len(slips) > 1)]
     if kind in DUMPS:
-        twins = [dump_of(case, each, torch.float64) for each in ([], slips)]
+        twins = [dump_of(case, each, torch.float64) for each in variants]
     elif kind == "torch":
         batch = truth.batch_of(name, seed, torch.float64)
-        twins = [truth.tensors_of(truth.port_of(name, seed, s, torch.float64), batch) for s in ([], slips)]
+        twins = [truth.tensors_of(truth.port_of(name, seed, s, torch.float64), batch) for s in variants]
     else:
         return 0, []
     originals, rows = (

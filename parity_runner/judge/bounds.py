@@ -41,7 +41,8 @@ class Bounds:
     reshuffled: Limits  # of any other stable way to compute it, Winograd's and FFT's too
     stagnating: Limits  # of a long sum of one sign, in which the smallest terms get lost
     stalling: Limits  # the same, and for a narrow parameter's gradient, of a sum kept in its own dtype
-    any_order: Limits  # all of those, and a long sum whose partial sums dwarf its total
+    as_written: Limits  # those of its own sums, also where their partial sums dwarf the total
+    any_order: Limits  # all of the above
     narrow_accumulator: Limits  # of a sum that is kept in the tensor's own dtype
     one_sided: Limits  # the same, where near-equal terms all round one way and the partial sums then cancel
     few_digits: Limits  # of the same formula in the coarsest format in use
@@ -70,6 +71,7 @@ def bounds(seen: Observation, scale: float) -> Bounds:
         reshuffled=times(reshuffled, scale),
         stagnating=times(larger(order, _lasting(seen, stagnating, noise)), scale),
         stalling=times(larger(order, _lasting(seen, stalling, noise)), scale),
+        as_written=times(larger(order, stalling, cancelling), scale),
         any_order=times(larger(reshuffled, stalling, cancelling), scale),
         narrow_accumulator=times(noise, terms),
         one_sided=times(noise, terms * math.sqrt(min(terms, seen.reduction))),

@@ -169,7 +169,7 @@ _UNTRIED = (
         "untried",
         applies=lambda s: not s.seen.is_opaque,
         limit=lambda s: s.bounds.any_order,
-        confirmed_by=lambda s: not s.shows_alone(),
+        confirmed_by=lambda s: not (s.shows_alone() or s.has_a_factor_beyond_any_sum()),
         detail="A long sum could explain the error, but the trials to tell were not done.",
     ),
 )

@@ -119,6 +119,11 @@ class Suspect:
         stays = t.SAME_AT_LEAST < trial["bias"] / found["factor"] < t.SAME_AT_MOST and self.seen.size > t.MANY
         return not stays if may_be_chance else trial["bias"] <= self.screen["bias"]
 
+    def has_a_factor_beyond_any_sum(self) -> bool:
+        """Another algorithm, such as Winograd's, makes more noise. It does not scale many elements alike."""
+        is_factor = self.seen.is_off_by_a_factor and self.seen.size > t.MANY
+        return is_factor and self.errors["bias"] > self.bounds.as_written["bias"]
+
     # Does it come again?
 
     def is_racing(self) -> bool:

@@ -119,21 +119,22 @@ def test_equal_weights_are_told_apart_by_their_gradients(is_tied, verdict):
     assert compare(port, randn(12, 8), reference_model=original).verdict == verdict
 
 
-def test_a_weight_that_is_stored_in_another_form_is_named_as_unchecked():
+@pytest.mark.parametrize(("cut", "verdict"), [(0, "round_off"), (0.01, "inconclusive"), (1, "inconclusive")])
+def test_a_weight_that_is_stored_in_another_form_needs_a_true_gradient(cut, verdict):
     class Offset(nn.Module):
         def __init__(self, gain):
             super().__init__()
             self.offset = nn.Parameter(gain.detach() - 1)
 
         def forward(self, x):
-            return nn.functional.layer_norm(x, (16,)) * (1 + self.offset)
+            return nn.functional.layer_norm(x, (16,)) * (1 + self.offset.lerp(self.offset.detach(), cut))
 
     original = chain(first=nn.Linear(8, 16), norm=nn.LayerNorm(16, bias=False))
     original.norm.weight.data = 1 + randn(16).div(8).bfloat16().float()
     report = compare(
         chain(a=original.first, b=Offset(original.norm.weight)), randn(12, 8), reference_model=original
     )
-    assert report.verdict == "round_off" and "gradient of `norm.weight` has no partner" in str(report), report
+    assert report.verdict == verdict and says(report, "gradient of `norm.weight` has no partner"), report
 
 
 def test_a_slight_fault_that_the_outputs_hide_is_still_named_in_the_forward_pass():

@@ -12,7 +12,7 @@ from ...worker.protocol.keys import LOSS, ROOT, CallId, Key, is_within, module_o
 from ...worker.protocol.ports import Break, PairedByValue, PairRow
 from ..examine import Examination
 from ..explain.culprits import Culprit
-from ..explain.names import named_tensor
+from ..explain.names import named_call, named_tensor
 from ..findings import Findings
 
 
@@ -37,7 +37,7 @@ class ValuePairs:
     @property
     def has_pairs(self) -> bool:
         """Whether anything shows that the two sides are the same model."""
-        return any(row.is_alike for row in self.reply.rows)
+        return self.reply.has_pairs or self._has_weight_pairs
 
     @property
     def weights(self) -> list[str]:
@@ -59,10 +59,7 @@ class ValuePairs:
             finding = replace(first.finding, detail=f"The gradients part here, and {tensor} is then off.")
             item = Judged.of_call(call, "call", "gradient", "backward", finding)
         elif lost and self._comes_first(lost, first):
-            keys = [row.key for row in self._tensors if row.key]
-            tensor = named_tensor(self.replay.calls, lost.key, lost.charged_to, keys)
-            detail = f"Nothing in the {self._other} comes near {tensor}, and what follows from it is off."
-            finding = Finding("mismatch", "unpaired", detail)
+            finding = Finding("mismatch", "unpaired", self._detail_of(lost))
             faults = [each for each in faults if each is first or each.key not in self._partners]
             item = Judged.of_call(lost.charged_to, "call", "unpaired", "forward", finding)
         else:
@@ -75,12 +72,20 @@ class ValuePairs:
         revised: dict[Judged, Judged | None] = {each: replace(each, finding=follows) for each in faults}
         return Findings([item], revised=revised, culprits={item: self.culprit_of(item)}, goes_first=True)
 
+    def _detail_of(self, lost: Break) -> str:
+        if lost.right_call:
+            layer = named_call(self.replay.calls, lost.right_call)
+            return f"{layer} is right, but the {self._other} gives it other values: `{lost.given}`."
+        keys = [row.key for row in self._tensors if row.key]
+        tensor = named_tensor(self.replay.calls, lost.key, lost.charged_to, keys)
+        return f"Nothing in the {self._other} comes near {tensor}, and what follows from it is off."
+
     def _comes_first(self, lost: Break, first: Judged | None) -> bool:
         if first is None:  # all that follows it may be too wrong to pair, the output too
             return lost.is_no_end and bool(self.reply.needed)
         keys = [row.key for row in self._tensors]
         from_there = keys[keys.index(lost.before) :] if lost.before in keys else [lost.before]
-        return first.key in from_there and lost.charged_to != first.owner
+        return first.key in from_there and (lost.charged_to != first.owner or lost.right_call is not None)
 
     def culprit_of(self, item: Judged) -> Culprit:
         call = self.replay.call(item.owner)

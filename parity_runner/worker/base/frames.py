@@ -21,7 +21,8 @@ _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _OUR_API = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "api", "watching") + os.sep
 _OUR_MODELS = os.path.join(_OURS, "models", "small_nets")
 _TORCH = os.path.dirname(os.path.abspath(torch.__file__)) + os.sep
-_MODEL_ENTRIES = ("run_step", "_call_again", "load_source")  # the frames above these are our caller's
+# The frames above these are our caller's.
+_MODEL_ENTRIES = ("run_step", "run_forward", "_call_again", "load_source")
 
 # These only keep books. They never call the model, and reach its device only through other files.
 _BOOKKEEPING = {

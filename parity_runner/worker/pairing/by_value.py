@@ -41,7 +41,10 @@ def pair_by_value(stepper: Stepper, request: PairByValue) -> PairedByValue:
     leftovers = Leftovers(tensors)
     leftovers.pair_wrong_outputs()
     reply = PairedByValue(tensors.fill_gaps(), dtype=tensors.dtype, first_break=leftovers.first_break())
-    reply.unchecked_outputs = leftovers.rivals_of_outputs()
+    reply.unchecked_outputs, reply.has_pairs = (
+        leftovers.rivals_of_outputs(),
+        leftovers.has_pairs(reply.first_break),
+    )
     return reply if reply.failure else _Rewriting(passes.stepper, request, tensors, reply).run()
 
 
@@ -100,7 +103,7 @@ class _Rewriting:
         if request.plain:
             self._write_results(request.plain, as_it_is, gradients)
         reply.rows = [
-            *tensor_rows(tensors, reply.first_break),
+            *tensor_rows(tensors),
             *(weights.rows() if weights.their_names else ()),
         ]
         answered = {*tensors.pairs, *tensors.misshapen}

@@ -17,7 +17,7 @@ import numpy as np
 
 Shape = Tuple[int, ...]
 SAMPLED = 64  # values of a row that stand for it
-_MOST_AXES = 6  # with more, an array is only taken whole
+MOST_AXES = 6  # with more, an array is only taken whole
 
 # How their values lie, compared with ours, from the plainest view to the freest.
 VIEWS = ("same", "reshaped", "transposed", "padded", "slice", "part", "permuted")
@@ -106,7 +106,7 @@ def forms_of(shape: Shape) -> tuple[Form, ...]:
     """Every form, those with the most axes in a row first."""
     shape = squeezed(shape)
     axes = range(len(shape))
-    if len(shape) > _MOST_AXES:
+    if len(shape) > MOST_AXES:
         return (whole(shape),)
     rows = (along for count in range(len(shape), -1, -1) for along in itertools.combinations(axes, count))
     return tuple(Form(shape, tuple(axis for axis in axes if axis not in along), along) for along in rows)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Collection, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 from unittest.mock import patch
 
 import numpy as np
@@ -12,11 +12,12 @@ import torch
 
 from ..base.recording import Recording, Writer
 from ..base.tensors import as_numbers, is_strided, overwrite
-from ..observe.calls import Call
+from ..observe.calls import Call, CallLog
 from ..observe.observer import Listener
 from ..passes.pair import real_shape
 from ..passes.recorder import Recorder
 from ..passes.replayer import recorded_epsilon_dtype, take_draw
+from ..passes.single_call import SingleCall
 from ..protocol.formats import FLOAT32_UNIT
 from ..protocol.keys import Key
 from ..protocol.records import Failure
@@ -128,16 +129,30 @@ class _FindingPadding(_Anchoring):
             self.found.update([key] if inside <= FLOAT32_UNIT < outside else [])
 
 
+class _Keeping(_Anchoring):
+    def __init__(self, followed: Recording, wanted: Key) -> None:
+        super().__init__(followed, {}, ())
+        self._wanted = wanted
+        self.values: np.ndarray | None = None
+
+    def value(self, key: Key, tensor: torch.Tensor, owner: Call, call: Call, seen_as: Key | None) -> None:
+        if key == self._wanted:
+            self.values = comparable(tensor).copy()
+
+
 class Passes:
     def __init__(self, stepper: Stepper, folder: str) -> None:
         assert stepper.followed
         self.stepper, self._followed, self._folder = stepper, stepper.followed, folder
+        self._calls = CallLog([])  # of the last recording
 
     def record(self, partners: Mapping[Key, Partner]) -> tuple[Flow, Recording, Failure | None]:
         flow = Flow()
         with Writer(self._folder, self.stepper.placed.job.max_trace_gb) as writer:
             listener = _Tracing(writer, _Anchoring(self._followed, partners, partners), flow)
-            failure = self._run(listener, [flow])
+            observer = self.stepper.observer(listener, ())
+            failure = failure_of(self.stepper, lambda: self.stepper.run_forward(observer, handlers=[flow]))
+        self._calls = CallLog(observer.calls)
         if failure and self.stepper.widens and not partners:  # some code cannot take wider values
             self.stepper = replace(self.stepper, widens=False)
             return self.record(partners)
@@ -148,15 +163,24 @@ class Passes:
         listener = _FindingPadding(self._followed, own, padding)
         placed = self.stepper.placed
         with patch.object(placed, "batch", padding.refilled(placed.batch)):
-            self._run(listener, [])
+            self._run(listener)
         return listener.found
 
     def distances(self, partners: Mapping[Key, Partner], anchors: Collection[Key]) -> dict[Key, float]:
         """A partner that the pass does not reach, or no longer fits, is infinitely far."""
         listener = _Anchoring(self._followed, partners, anchors)
-        self._run(listener, [])
+        self._run(listener)
         return {key: listener.distances.get(key, math.inf) for key in partners}
 
-    def _run(self, listener: Listener, handlers: Sequence[Callable[..., Any]]) -> Failure | None:
-        observer = self.stepper.observer(listener, ())
-        return failure_of(self.stepper, lambda: self.stepper.run_forward(observer, handlers=handlers))
+    def result_of(self, key: Key, given: np.ndarray, own: Recording) -> np.ndarray | None:
+        """One output of a call that is made again, with these values for its float input."""
+
+        def change(role: str, values: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(np.array(given, order="C")) if values.is_floating_point() else values
+
+        listener, call = _Keeping(self._followed, key), SingleCall(self.stepper, own, self._calls, key.call)
+        failure_of(self.stepper, lambda: call.run(listener, backward=False, change=change))
+        return listener.values
+
+    def _run(self, listener: Listener) -> None:
+        failure_of(self.stepper, lambda: self.stepper.run_forward(self.stepper.observer(listener, ())))

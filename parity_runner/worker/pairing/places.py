@@ -35,24 +35,29 @@ class Places:
     def charged_with(self, end: int) -> CallId:
         return self._flow.around([self._flow.nodes[n].maker for n in (end, *self.stretches[end])])
 
-    def expected_before(self, end: int, sizes: Sequence[int], their_sizes: Sequence[int]) -> list[int]:
-        """The tensors on the way to `end` that should have paired.
+    def expected_before(self, end: int, sizes: Sequence[int], their_counts: Mapping[int, int]) -> list[int]:
+        """The tensors on the way to `end` that should have paired. `their_counts` is by size.
 
         One should if its like did in earlier layers. With none to go by, the other side's arrays of its size
         are taken to be the outputs of our outermost calls, as far as there are enough of them.
         """
-        earlier, depths, theirs = self.like_earlier(end), self._flow.depths(), Counter(their_sizes)
-        by_size = defaultdict(list)
+        earlier, depths = self.like_earlier(end), self._flow.depths()
+        by_size: dict[int, Counter[int]] = defaultdict(Counter)
         for size, depth in zip(sizes, depths):
-            by_size[size].append(depth)
-        deepest = {size: sorted(each)[: theirs[size]][-1:] for size, each in by_size.items()}
+            by_size[size][depth] += 1
 
         def is_expected(number: int) -> bool:
             if earlier[number]:
                 return sum(each in self._ends for each in earlier[number]) >= t.MOST * len(earlier[number])
-            return any(depths[number] <= depth for depth in deepest[sizes[number]])
+            counts, own = by_size[sizes[number]], depths[number]
+            outer = sum(count for depth, count in counts.items() if depth < own)
+            return outer < their_counts[sizes[number]]
 
         return [n for n in self.stretches[end] if sizes[n] >= t.SHORTEST_ROW and is_expected(n)]
+
+    def first_among(self, numbers: Collection[int]) -> list[int]:
+        """Those that are not computed from any of the others."""
+        return [n for n, earlier in self._flow.earlier_pairs(numbers).items() if not earlier]
 
     def like_earlier(self, end: int) -> dict[int, list[int]]:
         """For each tensor on the way to `end`, those of the same name in the layers before."""

@@ -7,7 +7,7 @@ and rows with other values hardly ever share it. Each hash that two arrays share
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -105,7 +105,7 @@ def shortlist(
     ours_at, theirs_at, shares = _votes(*hashes)
     for_ours, for_theirs = (_are_near_the_best(*each, shares) for each in zip(hashes, (ours_at, theirs_at)))
     kept = np.flatnonzero(for_ours | for_theirs)
-    taken: Counter[tuple[int, int]] = Counter()  # by side and array
+    taken: dict[tuple[int, int], float] = defaultdict(float)  # by side and array
     for vote in kept[np.argsort(-shares[kept], kind="stable")].tolist():
         (first, our_form), (second, their_form) = (
             hashes[0].forms[ours_at[vote]],
@@ -115,7 +115,9 @@ def shortlist(
             for_theirs[vote] and not taken[1, second]
         )
         if (first, second) not in forms and has_room:
-            taken.update([(0, first), (1, second)])
+            # A tensor that is joined from its samples needs room for each of them.
+            taken[0, first] += min(1.0, max(their_form.rows / our_form.rows, 1 / t.SHORTLIST))
+            taken[1, second] += 1
         if (first, second) in forms or has_room:
             forms[first, second].append((our_form, their_form))
     return [Lead(*pair, found[:_FORMS_TRIED]) for pair, found in forms.items()]

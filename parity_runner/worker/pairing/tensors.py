@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Collection
 
 import numpy as np
+import torch
 
 from ..base.recording import Recording
 from ..protocol import thresholds as t
@@ -33,7 +34,7 @@ class TensorPairs:
     """Our tensors are numbered as the nodes of `flow`, and their arrays as `keys`."""
 
     def __init__(self, passes: Passes, values: Recording, dtype: str, padding: Padding) -> None:
-        self._passes, self.values, self._asked, self._padding = passes, values, dtype, padding
+        self.passes, self.values, self._asked, self._padding = passes, values, dtype, padding
         found = [key for key, entry in values.entries.items() if _is_a_value(key, entry)]
         self.keys = sorted(found, key=lambda key: not key.is_result)  # of equal copies, the first is taken
         self.theirs = arrays_in(values, self.keys)
@@ -46,23 +47,53 @@ class TensorPairs:
     def find(self) -> Failure | None:
         """After a gross fault, or much drift, the rest pairs only once the pairs so far are anchored."""
         most = -1
+        anchored: dict[Key, list[Link]] = {}
         for _ in range(t.MOST_PAIRING_ROUNDS):
-            flow, own, failure = self._passes.record(self.partners)
+            flow, own, failure = self.passes.record(self.partners)
             if failure:
                 return failure
             self.flow, self.own = flow, own
             if self._padding and most < 0:
-                self._padded = self._passes.padded(own, self._padding)
+                self._padded = self.passes.padded(own, self._padding)
             self.ours = arrays_in(own, [node.key for node in flow.nodes], self._valid_in)
-            self.pairs = found = self._matched()
+            # A view of an anchored tensor is now exact, and so would take its partner away.
+            kept = {flow.numbers[k]: links for k, links in anchored.items() if self._is_as_before(k, links)}
+            self.pairs = found = dict(sorted({**kept, **self._matched()}.items()))
             free = {number: distance_of(links) for number, links in found.items()}
             self.distances = vetted(flow, free, self._measure, agreement_in(self.dtype))
             self.pairs = {number: found[number] for number in self.distances}
             is_clear = all(free.get(number, 1.0) < t.MORE_THAN_FLIPS for number in self.needed_outputs)
             if is_clear or len(self.pairs) <= max(most, 0):
                 break
-            most = len(self.pairs)
+            most, far = len(self.pairs), (n for n, d in self.distances.items() if d >= t.MAY_HIDE_A_BREAK)
+            anchored = {flow.nodes[number].key: self.pairs[number] for number in far}
         return None
+
+    def _is_as_before(self, key: Key, links: list[Link]) -> bool:
+        """Anchoring may send other tokens to an expert, which changes the numbers and shapes of tensors."""
+        number, rows = self.flow.numbers.get(key), links[0].ours
+        return number == rows.number and size_of(self.ours.shapes[number]) == size_of(rows.form.shape)
+
+    def doubtful(self) -> set[int]:
+        """The pairs that may be look-alikes: they are far off, and so is what we compute from them.
+
+        A mere view of such a tensor agrees, and is as doubtful.
+        """
+        least, earlier = agreement_in(self.dtype), self.flow.earlier_pairs(self.pairs)
+        origins: dict[int, int] = {}  # for each far pair and each of its views, that far pair
+        cleared = set()
+        for number, distance in self.distances.items():
+            far = [origins[before] for before in earlier[number] if before in origins]
+            copied = next((each for each in far if self._have_equal_partners(each, number)), None)
+            if distance >= t.MAY_HIDE_A_BREAK or copied is not None:
+                origins[number] = number if copied is None else copied
+            elif distance <= least:
+                cleared.update(far)
+        return {number for number, origin in origins.items() if origin not in cleared}
+
+    def _have_equal_partners(self, *numbers: int) -> bool:
+        values = (self.partner(n).values(self.own[self.flow.nodes[n].key]).reshape(-1) for n in numbers)
+        return torch.equal(*(each.double() for each in values))
 
     @property
     def partners(self) -> dict[Key, Partner]:
@@ -111,7 +142,7 @@ class TensorPairs:
     def _measure(self, anchors: Collection[int], measured: Collection[int]) -> dict[int, float]:
         keys = {number: self.flow.nodes[number].key for number in measured}
         partners = {key: self.partner(number) for number, key in keys.items()}
-        distances = self._passes.distances(partners, {keys[number] for number in anchors})
+        distances = self.passes.distances(partners, {keys[number] for number in anchors})
         return {number: distances[key] for number, key in keys.items()}
 
     def _matched(self) -> Pairs:
@@ -169,7 +200,7 @@ class TensorPairs:
         """Our own values stand in for padding, and must be those of a replay with these anchors."""
         failure = None
         if any(partner.has_gaps for partner in self.partners.values()):
-            _, self.own, failure = self._passes.record(self.partners)
+            _, self.own, failure = self.passes.record(self.partners)
         return failure
 
 

@@ -10,7 +10,6 @@ from .keys import ROOT, CallId, Key
 from .messages import Recorded, Request
 from .records import Failure
 from .schema import Job
-from .thresholds import ALIKE
 
 FOREIGN_SOURCES = ("arrays", "onnx", "jax")  # the values of `model` that are no torch model
 
@@ -66,19 +65,16 @@ class PairRow:
     key: Optional[Key] = None  # of our tensor
     charged_to: Optional[CallId] = None  # the smallest call that holds all our work since the pairs before
 
-    @property
-    def is_alike(self) -> bool:
-        """False for an output that was paired only because nothing else could be meant for it."""
-        return self.distance is not None and self.distance < ALIKE
-
 
 class Break(NamedTuple):
-    """The first of our tensors that should pair and does not."""
+    """The first of our tensors that should pair and does not, or in whose place they use another."""
 
     key: Key
     charged_to: CallId
     before: Key  # the pair, or the output, that is off because of it
     is_no_end: bool  # they have arrays for the layers behind it, so a dump was not just cut short there
+    right_call: Optional[CallId] = None  # which takes the tensor, and gives their result from their array:
+    given: Optional[str] = None
 
 
 @dataclass
@@ -86,6 +82,7 @@ class PairedByValue:
     failure: Optional[Failure] = None
     rows: List[PairRow] = field(default_factory=list)
     dtype: str = "float64"  # that they compute in, as far as their values show
+    has_pairs: bool = False  # whether any tensor shows that the two sides are the same model
     lacking: Dict[str, CallId] = field(default_factory=dict)  # our outputs with no partner, and their makers
     needed: List[str] = field(default_factory=list)  # those of them that a port may not leave out
     unchecked_outputs: List[str] = field(default_factory=list)  # theirs

@@ -266,6 +266,7 @@ TELLING_CHANGE = 1.1  # by this factor, anchoring at one pair must change the ne
 WITHOUT_EFFECT = 8.0  # times the limit for agreement: an error that large, which nothing feels, is no error
 MAY_HIDE_A_BREAK = 0.03  # a tensor that is too wrong to pair leaves the next pair at least this far off
 MOST_VETTING_PASSES, MOST_PAIRING_ROUNDS = 8, 6
+MOST_RETRACED = 12  # arrays, the nearest to its own input, that one suspect layer is run on
 SHORTEST_ROW = 8  # values: fewer have too few orders to tell rows apart
 MOST_ROWS = 1 << 14  # of one array that are hashed. It is also cut into longer rows, which are fewer.
 LONGEST_VECTOR = 1 << 18  # values: a bias or a scale, even one of all layers stacked, has no more
