@@ -22,6 +22,8 @@ class Candidate(ABC):
 
     # Whether the job's model can be built again here as the candidate was: eagerly, or with other weights.
     is_rebuildable: ClassVar[bool] = False
+    # Whether it is a torch program. Any other has no calls of its own, for a trial or a reproducer to make.
+    is_torch: ClassVar[bool] = True
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.job = job  # the job as it really runs: a saved trace overrides some keys

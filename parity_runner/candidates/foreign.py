@@ -25,6 +25,8 @@ from .origin import origin_of
 
 
 class Foreign(Candidate):
+    is_torch = False
+
     @classmethod
     def takes(cls, job: Job) -> bool:
         return job.model.source in FOREIGN_SOURCES

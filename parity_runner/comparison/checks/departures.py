@@ -10,7 +10,7 @@ from .formulas import FORMULA_ROLES
 
 def ask_who_departs(step: Step) -> None:
     result, culprit = step.result, step.result.outcome.culprit
-    is_open = step.job.tolerance.policy == "calibrated" and not (result.departs or step.candidate.by_value)
+    is_open = step.job.tolerance.policy == "calibrated" and step.candidate.is_torch and not result.departs
     if is_open and culprit and culprit.is_fault and culprit.role not in KERNEL_ROLES:
         result.departs = _who_departs(step, culprit)
 

@@ -29,7 +29,7 @@ def list_one_sided(step: Step) -> Iterator[Findings]:
 def _of_modules(step: Step) -> Findings:
     """Where most names pair up, their rows say more: they also list the reference's own modules."""
     by_value = step.by_value.report() if step.by_value else None
-    if by_value and step.candidate.by_value:
+    if by_value and not step.candidate.is_torch:
         return by_value
     by_name = step.insides.paired.report() if step.insides.paired else _of_calls(step.by_reference)
     if not (by_value and by_value.judged):  # a bare function has no layers to list

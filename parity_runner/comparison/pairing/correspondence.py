@@ -15,7 +15,7 @@ from ...wording import some_names
 from ...worker.protocol.errors import SetupError
 from ...worker.protocol.messages import DescribeWeights
 from ...worker.protocol.partners import Partners
-from ...worker.protocol.ports import FindOutputs, TakeOutputs
+from ...worker.protocol.ports import PADDING_MASK, FindOutputs, TakeOutputs
 from ...worker.protocol.records import BuiltWeights, Description, Loaded, releases_differ
 from ...worker.protocol.thresholds import GROSS
 from ..examine import Examination
@@ -82,7 +82,7 @@ class Correspondence:
     def of_outputs(self, direct: Examination) -> TakeOutputs | None:
         """Pair the outputs by value, if they lie in other containers. The reference must take the result."""
         is_unfit = any(s.key.is_result and s.key.role == "output" and s.problem for s in direct.observations)
-        may_skip_padding = "attention_mask" in direct.reference.description.argument_names and any(
+        may_skip_padding = PADDING_MASK in direct.reference.description.argument_names and any(
             s.key.role == "output" and s.measured and s.measured.rms > GROSS for s in direct.observations
         )
         if direct.header.is_by_value or not (

@@ -130,13 +130,9 @@ def _on_what_was_left_out(
         yield f"Not convertible alone, and so checked only in the whole: {some_names(runs.unconverted)}."
     if not runs.input_gradients and not runs.failures:
         yield "The model cannot give gradients for its inputs, so none were compared."
-    if (
-        job.backward
-        and not (runs.failures or candidate.by_value)
-        and not any(item.phase == "backward" for item in judged)
-    ):
+    if not candidate.is_torch:
+        return
+    if job.backward and not runs.failures and not any(item.phase == "backward" for item in judged):
         yield "No output has a gradient."
-    if not (candidate.is_rebuildable or candidate.by_value) and any(
-        seen.gave_up(NUDGED) for seen in observations_in(judged)
-    ):
+    if not candidate.is_rebuildable and any(seen.gave_up(NUDGED) for seen in observations_in(judged)):
         yield "The trace lacks some experiments that need the live candidate; they were not done."

@@ -10,16 +10,16 @@ import torch
 from ..base import nest
 from ..base.tensors import as_numbers
 from ..models.functions import names_by_position
+from ..protocol.ports import PADDING_MASK
 from .forms import Shape
 
-_MASK = "attention_mask"  # other masks have no fixed meaning: in some, true marks the padding
 _OTHER_SEQUENCE = "decoder_"  # in the names of inputs that have a mask of their own
 
 
 class Padding:
     def __init__(self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """`names` are those of the model's arguments."""
-        self._mask = {**dict(zip(names_by_position(names), args)), **kwargs}.get(_MASK)
+        self._mask = {**dict(zip(names_by_position(names), args)), **kwargs}.get(PADDING_MASK)
         mask = self._mask
         values = as_numbers(mask) if isinstance(mask, torch.Tensor) and mask.dim() == 2 else np.ones((1, 1))
         self._valid = values != 0 if set(np.unique(values).tolist()) == {0, 1} else None

@@ -12,6 +12,7 @@ from .records import Failure
 from .schema import Job
 
 FOREIGN_SOURCES = ("arrays", "onnx", "jax")  # the values of `model` that are no torch model
+PADDING_MASK = "attention_mask"  # other masks have no fixed meaning: in some, true marks the padding
 
 
 def value_key(name: str) -> Key:
