@@ -22,6 +22,7 @@ from parity_runner.worker.protocol.schema import Job, Model
 
 WIDTH = 64
 REPEATS = 3
+ENOUGH = 10  # seconds, for which a short run is repeated
 LONG = 30  # seconds, after which a run is not repeated
 
 
@@ -61,13 +62,16 @@ def both_sides(tensors: int, seed: int) -> tuple[list[np.ndarray], list[np.ndarr
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:
-    """The median of a few runs' seconds, and the last result."""
+    """The mean of a few runs' seconds, and the last result.
+
+    A median would leave Python's rare, long garbage collections out of short runs, and not out of long ones.
+    """
     seconds = []
-    while len(seconds) < REPEATS and sum(seconds) < LONG:
+    while sum(seconds) < (LONG if len(seconds) < REPEATS else ENOUGH):
         started = time.perf_counter()
         result = run()
         seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds), result
+    return statistics.mean(seconds), result
 
 
 def time_match(tensors: int, seed: int) -> float:
@@ -158,7 +162,7 @@ def time_rewrite(scale: float, seed: int) -> float:
 
 
 def run_speed(seed: int) -> None:
-    print(f"| What | Seconds, median of up to {REPEATS} | Result |\n|---|---|---|")
+    print("| What | Mean seconds | Result |\n|---|---|---|")
     job, few, many = time_job(2000, seed), time_match(2000, seed), time_match(20_000, seed)
     passing, failing = time_rewrite(1, seed), time_rewrite(1.01, seed)
     print("\n| Ratio | Measured | Aim |\n|---|---|---|")
