@@ -302,6 +302,13 @@ def test_a_bfloat16_dump_is_judged_in_bfloat16(check, tmp_path):
     )
 
 
+def test_the_bits_of_bfloat16_get_a_hint_that_works(check):
+    bits = [each.contiguous().view(torch.uint16).numpy() for each in in_bfloat16()]
+    report = check(bits)
+    assert report.verdict == "inconclusive" and says(report, "array.view('V2')"), report
+    assert check([each.view("V2") for each in bits]).verdict == "round_off"
+
+
 def test_a_second_output_must_be_there_or_be_exempt(check):
     net, x = chain(first=nn.Linear(8, 16), extra=nn.Linear(16, 4)), randn(12, 8)
 

@@ -10,6 +10,7 @@ from typing import Iterator
 import numpy as np
 import torch
 
+from ..base.tensors import dtype_name
 from ..models.tensor_files import read_tensors, to_tensor
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
@@ -27,12 +28,17 @@ def run(port: Port) -> None:
         raise SetupError(
             f"model=arrays reads an .npz or .safetensors file, or a folder of .npy files, and not {path}."
         )
-    count = 0
+    dtypes = set()
     for name, tensor in read(path, limit_gb):
         port.writer.add(value_key(name), tensor)
-        count += 1
-    if not count:
+        dtypes.add(dtype_name(tensor))
+    if not dtypes:
         raise SetupError(f"{path} holds no array of numbers.")
+    if dtypes & {"int16", "uint16"}:
+        port.reply.notes.append(
+            "Its 16-bit integers were read as integers. If they are the bits of bfloat16 values, "
+            "save them as array.view('V2')."
+        )
 
 
 def _refuse_too_much(path: Path, sizes: list[int], limit_gb: float) -> None:
