@@ -15,6 +15,7 @@ from .checks import (
     kernel_checks,
     layers,
     one_sided,
+    other_forms,
     outside_backend,
     overflows,
     parts_alone,
@@ -75,6 +76,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (one_sided.check_untracked_statistics, [ran]),
     (one_sided.check_renamed_statistics, [ran, is_faultless]),
     (weights.check_idle_weights, [ran]),
+    (other_forms.check_other_forms, [ran, is_faultless]),
     # Faults that no difference between the sides shows
     (layers.report_crash, []),
     (kernel_checks.check_kernel, [ran, is_faultless]),

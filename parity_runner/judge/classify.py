@@ -168,9 +168,9 @@ _UNTRIED = (
         "inconclusive",
         "untried",
         applies=lambda s: not s.seen.is_opaque,
-        limit=lambda s: s.bounds.any_order,
-        confirmed_by=lambda s: not (s.shows_alone() or s.has_a_factor_beyond_any_sum()),
-        detail="A long sum could explain the error, but the trials to tell were not done.",
+        limit=Suspect.harm_of_an_untried_sum,
+        confirmed_by=lambda s: not s.shows_alone(),
+        detail="A long sum or another algorithm could explain it, but the trials to tell were not done.",
     ),
 )
 

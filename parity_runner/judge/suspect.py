@@ -119,10 +119,20 @@ class Suspect:
         stays = t.SAME_AT_LEAST < trial["bias"] / found["factor"] < t.SAME_AT_MOST and self.seen.size > t.MANY
         return not stays if may_be_chance else trial["bias"] <= self.screen["bias"]
 
-    def has_a_factor_beyond_any_sum(self) -> bool:
-        """Another algorithm, such as Winograd's, makes more noise. It does not scale many elements alike."""
-        is_factor = self.seen.is_off_by_a_factor and self.seen.size > t.MANY
-        return is_factor and self.errors["bias"] > self.bounds.as_written["bias"]
+    def harm_of_an_untried_sum(self) -> Limits:
+        """Near-equal terms, as in a flat part of an image, may all round one way.
+
+        The error of n of them then grows as n, and not as its root, which the deviations measure.
+        Another algorithm, such as Winograd's, makes more noise too. It does not scale many elements alike.
+        """
+        seen, unit = self.seen, self.seen.precision.accumulator_unit
+        is_factor = seen.is_off_by_a_factor and seen.size > t.MANY
+        limits = {**self.bounds.any_order, **({"bias": self.bounds.as_written["bias"]} if is_factor else {})}
+        found = next(iter(seen.results(ELEMENTS)), None)
+        if found is None or seen.precision.is_narrow:
+            return limits
+        noise, one_way = self.bounds.noise, t.ONE_WAY * found["deviation"] ** 2 / unit
+        return larger(limits, times(noise, min(seen.terms / 2, one_way / noise["rms"])))
 
     # Does it come again?
 

@@ -286,6 +286,11 @@ def bfloat16_dump_with_noise_in_bit(bit):
     )
 
 
+@ladder(WRONG_VALUE, [15, 16, 17])
+def dump_of_a_wide_product_off_in_bit(bit):
+    return _dumped(lambda layer, x: functional.silu(layer(x)) * (1 + 2**-bit), rows=512, width=256)
+
+
 @ladder(WRONG_VALUE, [8, 11, 14])
 def dump_with_a_slope_off_in_bit(bit):
     return _dumped(lambda layer, x: layer(x) * (layer(x) * (1 + 2**-bit)).sigmoid())

@@ -79,6 +79,7 @@ MISSED = {
     "The run is inconclusive, and so no pass.": [
         "square_swamped_by_one_of_bit 40",
         *rungs("bfloat16_dump_with_noise_in_bit", 5, 6),
+        "dump_of_a_wide_product_off_in_bit 17",
         "sum_that_refuses_trials bfloat16 signed 128",
         "sum_that_refuses_trials_without_last_term 16384",
         *rungs("sum_that_refuses_trials_with_a_quiet_column_off_in_bit", 1, 2),
@@ -121,6 +122,7 @@ UNPINNED = {
     "PART_DEVIATIONS": (0.5,),
     "PART_NUDGES": (0.5,),
     "FLIP_MARGIN": (2,),
+    "ONE_WAY": (0.5,),
     "HEAVY_TAIL": (2,),
     "STAGNATION": (0.5,),
     "MOST_CONCENTRATED": (0.5,),

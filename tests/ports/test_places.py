@@ -47,7 +47,7 @@ def test_a_right_layer_that_is_given_another_tensor_is_not_blamed(check, slip, p
         original, x, first=first, mixed=mixed, total=first + mixed, n=normed, f=fed, y=first + mixed + fed
     )
     assert culprit(report) == ("mismatch", place, "forward"), report
-    clears_it = "`block.norm` (LayerNorm) is right, but the candidate gives it other values: `first`"
+    clears_it = "`block.norm` (LayerNorm) gives the candidate's result from the candidate's `first`"
     assert (clears_it in report.runs.summary[0]) == (slip == "wiring")
     assert report.culprits.source[0].startswith(__file__)
 
@@ -118,3 +118,12 @@ def test_another_algorithm_may_explain_slight_noise_but_no_slight_factor(check, 
     net, x = varied(chain(conv=nn.Conv2d(3, 8, 3))), randn(4, 3, 10, 10)
     true = net(x)
     assert check(net, x, y=true * (1 + 6e-6 * (1 if is_factor else randn(*true.shape)))).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (1.003, "mismatch")])
+def test_a_long_sum_of_equal_terms_may_round_one_way(check, factor, verdict):
+    x = randn(4, 8, 1, 1).abs().repeat(1, 1, 64, 64)
+    mean = x.flatten(2).numpy().cumsum(2)[..., -1] / np.float32(64 * 64)
+    assert np.abs(mean / x[..., 0, 0].numpy() - 1).max() > 2e-5
+    net = chain(mean=nn.AdaptiveAvgPool2d(1))
+    assert check(net, x, y=torch.from_numpy(mean * factor)).verdict == verdict

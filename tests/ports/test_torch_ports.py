@@ -134,7 +134,65 @@ def test_a_weight_that_is_stored_in_another_form_needs_a_true_gradient(cut, verd
     report = compare(
         chain(a=original.first, b=Offset(original.norm.weight)), randn(12, 8), reference_model=original
     )
-    assert report.verdict == verdict and says(report, "gradient of `norm.weight` has no partner"), report
+    assert report.verdict == verdict and says(report, "gradient of `b.offset` has no partner"), report
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("normed", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_a_new_weight_norm_is_not_held_to_the_plain_weights_gradient(normed):
+    plain = chain(a=nn.Linear(8, 16), b=nn.Tanh(), c=nn.Linear(16, 4))
+    other = copy.deepcopy(plain)
+    normed(other.a)
+    for port, original in ((plain, other), (other, plain)):
+        report = compare(port, randn(12, 8), reference_model=original)
+        assert report.verdict == "round_off", report
+
+
+class Normed(nn.Module):
+    def __init__(self, linear, is_cut):
+        super().__init__()
+        self.v, self.is_cut = nn.Parameter(linear.weight.detach() * 4), is_cut
+        self.g = nn.Parameter(linear.weight.detach().norm(dim=1, keepdim=True))
+
+    def forward(self, x):
+        norm = self.v.norm(dim=1, keepdim=True)
+        return x @ (self.g * self.v / (norm.detach() if self.is_cut else norm)).T
+
+
+@pytest.mark.parametrize(("is_cut", "verdict"), [(False, "round_off"), (True, "inconclusive")])
+def test_a_false_gradient_is_found_in_a_later_layer_of_the_same_class(is_cut, verdict):
+    original = chain(a=nn.Linear(8, 16, bias=False), b=nn.Tanh(), c=nn.Linear(16, 16, bias=False))
+    port = chain(first=Normed(original.a, False), bend=nn.Tanh(), last=Normed(original.c, is_cut))
+    assert compare(port, randn(12, 8), reference_model=original).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (2, "inconclusive")])
+def test_a_kernel_with_no_float64_needs_a_true_gradient_for_a_weight_in_another_form(factor, verdict):
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, offset):
+            context.save_for_backward(x, offset)
+            x, offset = (each.numpy(force=True).astype("float32") for each in (x, offset))
+            return torch.from_numpy(x * (1 + offset))
+
+        @staticmethod
+        def backward(context, gradient):
+            x, offset = context.saved_tensors
+            return gradient * (1 + offset), factor * (gradient * x).sum(0)
+
+    class Scale(nn.Module):
+        def __init__(self, name, values, function):
+            super().__init__()
+            self.register_parameter(name, nn.Parameter(values))
+            self.function = function
+
+        def forward(self, x):
+            return self.function(x, *self.parameters())
+
+    offset = randn(8).div(8).bfloat16().float()
+    port, original = Scale("offset", offset, Kernel.apply), Scale("gain", 1 + offset, torch.mul)
+    report = compare(chain(a=port), randn(12, 8), reference_model=chain(a=original))
+    assert report.verdict == verdict and says(report, "could not be compared in float64"), report
 
 
 def test_a_slight_fault_that_the_outputs_hide_is_still_named_in_the_forward_pass():

@@ -19,6 +19,7 @@ from ..pairing.calls import PairedUp
 from ..report.notes import on_small_differences
 from ..step import Step
 from .dropouts import judge_dropout_rates
+from .other_forms import without_other_forms
 from .renamed_layers import placed_by_value
 from .wiped_out import with_wiped_out
 
@@ -69,6 +70,7 @@ def _compared(step: Step) -> Findings:
         return Findings(lead_note=note)
     replay = _replay_of_widened(insides.direct, insides.widened, insides.paired)
     judged = [replace(item, role="formula") for item in with_wiped_out(replay, judge_formulas(replay))]
+    judged = without_other_forms(step, judged)
     if replay.failure:
         detail = f"In float64 the results differ by {number(distance)}, and that could not be placed."
         judged.append(gap("forward", "unplaced", detail))

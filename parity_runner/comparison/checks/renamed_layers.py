@@ -1,30 +1,25 @@
 """Placing the difference between two torch models by value, where their layers have other names."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ...candidates.live import Live
 from ...judge.combine import Judged
 from ...judge.formulas import OTHER_FORMULA, is_same
 from ...judge.gaps import gap
-from ...judge.policy import is_exempt
-from ...wording import some_names
-from ...worker.protocol import probes, trace
-from ...worker.protocol.keys import CallId, is_inside, module_of
+from ...worker.protocol.keys import is_inside
 from ...worker.protocol.ports import PairByValue
 from ...worker.protocol.records import Runs
-from ..explain.names import named_call
 from ..findings import Findings
 from ..inquiry import judge_formulas
 from ..pairing.values import ValuePairs
 from ..report.notes import on_small_differences
 from ..step import Step
+from .other_forms import without_other_forms
 
 _UNRELATED = (
     "No weight or layer of the two sides pairs up, by name or by value, so other results say nothing. "
     "Load the same checkpoint into both."
 )
-_ONLY_DIFFERENCED = "has no partner, so the candidate's was held against finite differences."
 
 
 def placed_by_value(step: Step, by_name: Findings) -> Findings:
@@ -43,6 +38,7 @@ def placed_by_value(step: Step, by_name: Findings) -> Findings:
     ):
         return by_name  # the candidate itself agrees, so only its float64 form is wrong
     judged = [replace(item, role="formula") for item in judge_formulas(pairs.replay)]
+    judged = without_other_forms(step, judged)
     broken = pairs.at_the_break(judged)
     judged = [*broken.judged, *(broken.revised.get(item) or item for item in judged)]
     faults = [item for item in judged if item.is_fault]
@@ -55,34 +51,7 @@ def placed_by_value(step: Step, by_name: Findings) -> Findings:
     note = on_small_differences(pairs.replay, largest) if largest else by_name.lead_note
     if first or faults:
         return by_name if faults else replace(by_name, lead_note=note)
-    unchecked = pairs.reply.unchecked_gradients
-    notes = [f"The gradient of {some_names(unchecked)} {_ONLY_DIFFERENCED}"] if unchecked else []
-    judged = [
-        *by_name.judged,
-        *_inner(judged, by_name),
-        *(_false_gradients(step, pairs) if unchecked else ()),
-    ]
-    return replace(by_name, judged=judged, notes=[*by_name.notes, *notes], lead_note=note)
-
-
-def _false_gradients(step: Step, pairs: ValuePairs) -> Iterator[Judged]:
-    """The forward passes agree, so a weight in another form, such as 1 + g, needs only a true gradient."""
-    calls, recording = step.layers.calls, step.candidate.recording(trace.LAYERS)
-    of_each_kind: dict[tuple[str | None, str], CallId] = {}
-    for name in (
-        row.ours for row in pairs.reply.rows if row.kind == "weight" and row.ours and not row.theirs
-    ):
-        owner = CallId(module_of(name), 0)
-        if owner in calls and not is_exempt(step.job.tolerance, owner):
-            of_each_kind.setdefault((calls[owner].kind, name.rpartition(".")[2]), owner)
-    for call in dict.fromkeys(of_each_kind.values()):
-        checks = pairs.replay.reference.ask(probes.DERIVATIVES_OF_CALL.of(recording, call)) or ()
-        if any(check.found.answer == "wrong" for check in checks):
-            detail = (
-                f"The gradients of {named_call(calls, call)} disagree with finite differences, and its "
-                "weights pair with none of the reference's. If that is meant, name it in tolerance.exempt."
-            )
-            yield gap("backward", "unpaired", detail)
+    return replace(by_name, judged=[*by_name.judged, *_inner(judged, by_name)], lead_note=note)
 
 
 def _is_finer(by_value: Judged, by_name: Judged) -> bool:

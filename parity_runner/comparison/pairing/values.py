@@ -45,6 +45,10 @@ class ValuePairs:
         paired = (row for row in self.reply.rows if row.kind == "weight" and row.view)
         return [name for row in paired for name in (row.ours, row.theirs) if name]
 
+    @property
+    def weight_partners(self) -> dict[str, str]:
+        return {r.ours: r.theirs for r in self.reply.rows if r.kind == "weight" and r.ours and r.theirs}
+
     def table(self) -> list[dict[str, Any]]:
         return pair_rows(self.reply.rows, self.is_candidates)
 
@@ -75,7 +79,8 @@ class ValuePairs:
     def _detail_of(self, lost: Break) -> str:
         if lost.right_call:
             layer = named_call(self.replay.calls, lost.right_call)
-            return f"{layer} is right, but the {self._other} gives it other values: `{lost.given}`."
+            array = f"the {self._other}'s `{lost.given}`"
+            return f"{layer} gives the {self._other}'s result from {array}, not from its own input."
         keys = [row.key for row in self._tensors if row.key]
         tensor = named_tensor(self.replay.calls, lost.key, lost.charged_to, keys)
         return f"Nothing in the {self._other} comes near {tensor}, and what follows from it is off."

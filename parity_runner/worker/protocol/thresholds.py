@@ -30,6 +30,7 @@ SPREAD_NOISE = 0.25  # noise with less than this share of bias is spread over ma
 SHORT_NARROW_SUM = 8.0  # times the noise: a few additions in the tensor's own dtype, as scatter kernels make
 TRANSFORMED = 256.0  # units of the accumulator. NNPACK's convolutions measure 20, and TF32 about 3,500.
 TRANSFORMED_PEAK = 8.0  # times that, in the worst element
+ONE_WAY = 4.0  # times the deviation squared, in units: n like terms deviate by root(n) / 4, and drift n / 4
 OTHER_WORST = 3.0  # times our worst element: another algorithm has its worst errors elsewhere
 HEAVY_TAIL = 64.0  # units in the worst of a million elements, where a typical one has 1
 STAGNATION = 1 / 8  # of the textbook bound, which has every rounding go the same way
