@@ -1,12 +1,13 @@
 """Ports whose tensors are paired by value: planted slips, and the time that pairing takes.
 
-    python benchmarks/ports.py slips --seed 5     # seeds 0 to 4 served for tuning
+    python benchmarks/ports.py slips --seed 6     # seeds 0 to 5 served for tuning
     python benchmarks/ports.py slips --only 7 31  # these alone, each with its summary
     python benchmarks/ports.py speed
 
 A slip counts only if, in float64, it moves the results by 10 times the round-off of the port's dtype.
 Its place is right if it is the module that holds it: for a coarse dump, the block. A pair is wrong if its two
 tensors share their values in float64 neither in the port, nor with none or only one of its layers slipping.
+Values cannot tell two copies of an array apart, so either counts.
 """
 
 import argparse
@@ -146,7 +147,12 @@ def checked_pairs(case: Case, report: Report) -> tuple[int, list[str]]:
     wrong = [
         f"{row.reference} with {row.candidate}, {row.view}, at {row.distance:.1e}"
         for row in rows.itertuples()
-        if not any(truth.share_values(originals[row.reference], twin[row.candidate]) for twin in twins)
+        if not any(
+            truth.share_values(originals[row.reference], twin[each])
+            for each in truth.copies_of(row.candidate, twins[1])
+            for twin in twins
+            if each in twin
+        )
     ]
     return len(rows), wrong
 

@@ -102,6 +102,12 @@ def dump_of(name, seed, slips, dtype, is_coarse=False, is_alone=False):
     return arrays
 
 
+def copies_of(name, arrays):
+    """That name, and then those of the arrays with the very same values."""
+    yield name
+    yield from (other for other, each in arrays.items() if other != name and torch.equal(each, arrays[name]))
+
+
 def share_values(a, b):
     """Whether all of one tensor's values are in the other. A layout, a fusion or a cut keeps that so."""
     a, b = (np.unique(each.detach().double().numpy()) for each in (a, b))

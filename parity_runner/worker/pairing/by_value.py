@@ -20,6 +20,7 @@ from ..protocol.ports import PairByValue, PairedByValue, seed_key
 from ..protocol.records import CallRecord, RecordingHeader
 from ..step.failure import failure_of
 from ..step.step import Stepper
+from .breaks import Breaks
 from .fitting import distance
 from .forms import as_ours, covered
 from .leftovers import Leftovers
@@ -38,13 +39,11 @@ def pair_by_value(stepper: Stepper, request: PairByValue) -> PairedByValue:
     failure = tensors.find()
     if failure:
         return PairedByValue(failure)
-    leftovers = Leftovers(tensors)
+    leftovers, breaks = Leftovers(tensors), Breaks(tensors)
     leftovers.pair_wrong_outputs()
-    reply = PairedByValue(tensors.fill_gaps(), dtype=tensors.dtype, first_break=leftovers.first_break())
-    reply.unchecked_outputs, reply.has_pairs = (
-        leftovers.rivals_of_outputs(),
-        leftovers.has_pairs(reply.first_break),
-    )
+    reply = PairedByValue(tensors.fill_gaps(), dtype=tensors.dtype, first_break=breaks.first_break())
+    reply.has_pairs = breaks.has_pairs(reply.first_break)
+    reply.unchecked_outputs = leftovers.rivals_of_outputs()
     return reply if reply.failure else _Rewriting(passes.stepper, request, tensors, reply).run()
 
 

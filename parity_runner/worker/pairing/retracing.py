@@ -6,9 +6,11 @@ run on their arrays. If one of them gives their result, the layer is right, and 
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
-from typing import Collection, Iterator, NamedTuple
+import math
+from typing import Collection, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -52,9 +54,8 @@ def _other_input(tensors: TensorPairs, node: int, partners: Collection[int]) -> 
         return None
     (given,) = inputs
     own, wanted = tensors.ours.read(given), partners or tensors.unclaimed
-    nearest = heapq.nsmallest(t.MOST_RETRACED, _others(own, tensors.theirs, least), key=lambda each: each[0])
     found: list[tuple[int, np.ndarray]] = []
-    for _, number, values in nearest:
+    for number, values in _likeliest(tensors, node, own):
         made = tensors.passes.result_of(result, values, tensors.own)
         # A layer that passes an array on as it is, as a ReLU may, would find that same array.
         if made is None or (made.size == values.size and distance(values, made) <= least):
@@ -70,15 +71,34 @@ def _other_input(tensors: TensorPairs, node: int, partners: Collection[int]) -> 
     return OtherInput(result.call, given, found[0][0]) if is_clear else None
 
 
-def _others(own: np.ndarray, theirs: Arrays, least: float) -> Iterator[tuple[float, int, np.ndarray]]:
-    """Their arrays that could stand in for ours, or for one of its samples, each with its distance."""
+def _likeliest(tensors: TensorPairs, node: int, own: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Their arrays that are most like our input, and the latest before it, which a slip would pick up."""
+    made_at = {link.theirs.number: n for n, links in tensors.pairs.items() if n < node for link in links}
+    others, count = (
+        functools.partial(_others, own, tensors.theirs, agreement_in(tensors.dtype)),
+        t.MOST_RETRACED,
+    )
+    alike = heapq.nlargest(count, others(range(len(tensors.keys))), key=lambda each: each[0])
+    latest = itertools.islice(others(sorted(made_at, key=lambda number: -made_at[number])), count)
+    return [(number, values) for _, number, values in (*alike, *latest)]
+
+
+def _others(
+    own: np.ndarray, theirs: Arrays, least: float, numbers: Sequence[int]
+) -> Iterator[tuple[float, int, np.ndarray]]:
+    """Their arrays that could stand in for ours, or for one of its samples, each with its likeness."""
     for samples in sorted({1, len(own)}) if own.size >= t.SHORTEST_ROW else ():
         parts = np.split(own, samples)
-        for number in (n for n, shape in enumerate(theirs.shapes) if size_of(shape) == parts[0].size):
+        for number in (n for n in numbers if size_of(theirs.shapes[n]) == parts[0].size):
             layouts = _layouts(theirs.read(number), parts[0].shape)
-            distances = [min(distance(part, values) for part in parts) for values in layouts]
-            if min(distances) > least:  # or it is ours
-                yield from zip(distances, itertools.repeat(number), layouts)
+            if all(distance(part, values) > least for part in parts for values in layouts):  # or it is ours
+                yield from ((max(_cosine(part, each) for part in parts), number, each) for each in layouts)
+
+
+def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+    """Not the distance: a branch is far from the sum that it is part of, but points the same way."""
+    first, second = ((each - each.mean()).reshape(-1) for each in (first, second))
+    return float(first @ second) / (float(np.linalg.norm(first) * np.linalg.norm(second)) or math.inf)
 
 
 def _layouts(array: np.ndarray, shape: Shape) -> list[np.ndarray]:

@@ -136,6 +136,15 @@ class TensorPairs:
         outputs = list(self.flow.outputs.values()) if not self.results or first is None else [first]
         return [number for number in outputs if size_of(self.ours.shapes[number])]
 
+    @property
+    def sizes(self) -> list[int]:
+        """Of our tensors. One that holds no floats counts as empty."""
+        return [size_of(shape) * self.is_float(number) for number, shape in enumerate(self.ours.shapes)]
+
+    @property
+    def their_sizes(self) -> list[int]:
+        return list(map(size_of, self.theirs.shapes))
+
     def is_float(self, number: int) -> bool:
         return is_float(self.own, self.flow.nodes[number].key)
 
