@@ -1,6 +1,6 @@
 """Ports whose tensors are paired by value: planted slips, and the time that pairing takes.
 
-    python benchmarks/ports.py slips --seed 6     # seeds 0 to 5 served for tuning
+    python benchmarks/ports.py slips --seed 7     # seeds 0 to 6 served for tuning
     python benchmarks/ports.py slips --only 7 31  # these alone, each with its summary
     python benchmarks/ports.py speed
 

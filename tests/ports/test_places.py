@@ -127,3 +127,28 @@ def test_a_long_sum_of_equal_terms_may_round_one_way(check, factor, verdict):
     assert np.abs(mean / x[..., 0, 0].numpy() - 1).max() > 2e-5
     net = chain(mean=nn.AdaptiveAvgPool2d(1))
     assert check(net, x, y=torch.from_numpy(mean * factor)).verdict == verdict
+
+
+def test_a_first_layer_that_spoils_all_the_others_is_named(check):
+    net, x = varied(chain(a=nn.Linear(8, 24), b=Block(), c=Block())), randn(40, 8)
+    first = net.a(x) * 6
+    report = check(net, x, a=first, b=net.b(first), c=net.c(net.b(first)))
+    assert culprit(report) == ("mismatch", "a", "forward"), report
+
+
+def test_a_look_alike_at_the_end_of_a_short_dump_is_no_fault(check):
+    net, x = varied(chain(a=nn.Linear(8, 24), b=nn.Linear(24, 16), c=nn.Linear(16, 9))), randn(40, 8)
+    assert check(net, x, a=net.a(x), product=net.a(x) @ net.b.weight.T).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("is_whole", "verdict"), [(True, "mismatch"), (False, "inconclusive")])
+def test_samples_that_ran_alone_show_whether_a_dump_goes_on_behind_a_fault(check, is_whole, verdict):
+    net = varied(chain(a=nn.Linear(8, 24), b=nn.Linear(24, 24), c=nn.Linear(24, 16), d=nn.Linear(16, 9)))
+    x, made = randn(3, 12, 8), {}
+    made["a"] = net.a(x)
+    if is_whole:
+        made["b"] = made["a"] @ net.b.weight
+        made |= {"c": net.c(made["b"]), "d": net.d(net.c(made["b"]))}
+    alone = {f"{name}{n}": each for name, whole in made.items() for n, each in enumerate(whole.split(1))}
+    report = check(net, x, **alone)
+    assert report.verdict == verdict and (report.culprit_module == "b") == is_whole, report

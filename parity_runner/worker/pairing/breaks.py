@@ -40,8 +40,10 @@ class Breaks:
         off, lost = self._first_beyond(least), self._first_lost(max(t.MAY_HIDE_A_BREAK, least * t.MOST))
         first = self._flow.numbers[lost.key] if lost else len(nodes)
         if lost and (off is None or first <= off):
-            found = retraced(tensors, first)
-            if found:
+            # If its own layer shows nothing, the next may show which array stands in for it.
+            users = [number for number, node in enumerate(nodes) if node.parents == [first]]
+            found = retraced(tensors, first) or (retraced(tensors, users[0]) if users else None)
+            if found and found.ours <= first:
                 return self._before(found, lost.before, lost.is_no_end)
         if off is None or off not in tensors.pairs:
             return lost
@@ -68,7 +70,9 @@ class Breaks:
         call = tensors.own.call(charged)
         if call.is_leaf and call.parent and not call.largest_parameter:
             charged = call.parent  # another activation would still pair, so this one was given other values
-        return Break(nodes[expected[0]].key, charged, nodes[off].key, self.goes_on(off))
+        # A single spare array may be a step on the way to that tensor, at which the dump ends.
+        is_no_end = self.goes_on(off) and len(tensors.unclaimed) > 1
+        return Break(nodes[expected[0]].key, charged, nodes[off].key, is_no_end)
 
     def _before(self, found: OtherInput, off: Key, is_no_end: bool) -> Break:
         """If our input has a partner, they have it too, and go wrong on the way from there to the call."""
@@ -93,6 +97,8 @@ class Breaks:
         needed: Counter[int] = Counter()
         for number in places.expected_before(end, self._sizes, self._their_counts):
             links = next((pairs[n] for n in earlier[number] if n in pairs), [])
-            needed.update([self._their_sizes[link.theirs.number] for link in links] or [self._sizes[number]])
+            size, samples = self._sizes[number], self._tensors.ours.shapes[number][0]
+            parts = [size] if size in self._their_sizes else [size // samples] * samples
+            needed.update([self._their_sizes[link.theirs.number] for link in links] or parts)
         spare = Counter(self._their_sizes[number] for number in self._tensors.unclaimed)
         return sum((needed & spare).values()) >= t.MOST * sum(needed.values()) > 0

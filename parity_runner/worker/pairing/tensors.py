@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Collection
+from typing import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -47,29 +47,45 @@ class TensorPairs:
     def find(self) -> Failure | None:
         """After a gross fault, or much drift, the rest pairs only once the pairs so far are anchored."""
         most = -1
-        anchored: dict[Key, list[Link]] = {}
+        tried: set[int] = set()
+        anchors: dict[Key, Partner] = {}
         for _ in range(t.MOST_PAIRING_ROUNDS):
-            flow, own, failure = self.passes.record(self.partners)
+            failure = self._record(anchors)
             if failure:
                 return failure
-            self.flow, self.own = flow, own
-            if self._padding and most < 0:
-                self._padded = self.passes.padded(own, self._padding)
-            self.ours = arrays_in(own, [node.key for node in flow.nodes], self._valid_in)
-            # A view of an anchored tensor is now exact, and so would take its partner away.
-            kept = {flow.numbers[k]: links for k, links in anchored.items() if self._is_as_before(k, links)}
-            self.pairs = found = dict(sorted({**kept, **self._matched()}.items()))
-            free = {number: distance_of(links) for number, links in found.items()}
-            self.distances = vetted(flow, free, self._measure, agreement_in(self.dtype))
+            found = self._matched_after(anchors)
+            self.pairs, free = found, {number: distance_of(links) for number, links in found.items()}
+            partners = self.partners
+            self.distances = vetted(self.flow, free, self._measure, agreement_in(self.dtype))
             self.pairs = {number: found[number] for number in self.distances}
+            # Nothing vouches for a far pair behind the last that holds, until we go on from it.
+            unproven = set([number for number in found if number > max(self.pairs, default=-1)][:1]) - tried
             is_clear = all(free.get(number, 1.0) < t.MORE_THAN_FLIPS for number in self.needed_outputs)
-            if is_clear or len(self.pairs) <= max(most, 0):
+            if is_clear or not (unproven or len(self.pairs) > max(most, 0)):
                 break
-            most, far = len(self.pairs), (n for n, d in self.distances.items() if d >= t.MAY_HIDE_A_BREAK)
-            anchored = {flow.nodes[number].key: self.pairs[number] for number in far}
+            most, tried = len(self.pairs), tried | unproven
+            keys = (self.flow.nodes[number].key for number in (*self.pairs, *unproven))
+            anchors = {key: partners[key] for key in keys}
         return None
 
-    def _is_as_before(self, key: Key, links: list[Link]) -> bool:
+    def _record(self, anchors: Mapping[Key, Partner]) -> Failure | None:
+        self.flow, self.own, failure = self.passes.record(anchors)
+        if not failure:
+            if self._padding and not anchors:
+                self._padded = self.passes.padded(self.own, self._padding)
+            self.ours = arrays_in(self.own, [node.key for node in self.flow.nodes], self._valid_in)
+        return failure
+
+    def _matched_after(self, anchors: Mapping[Key, Partner]) -> Pairs:
+        """A view of an anchored tensor is exact, and would take a far partner away from the tensor itself."""
+        kept = {
+            self.flow.numbers[key]: list(partner.links)
+            for key, partner in anchors.items()
+            if distance_of(partner.links) >= t.MAY_HIDE_A_BREAK and self._is_as_before(key, partner.links)
+        }
+        return dict(sorted({**kept, **self._matched()}.items()))
+
+    def _is_as_before(self, key: Key, links: Sequence[Link]) -> bool:
         """Anchoring may send other tokens to an expert, which changes the numbers and shapes of tensors."""
         number, rows = self.flow.numbers.get(key), links[0].ours
         return number == rows.number and size_of(self.ours.shapes[number]) == size_of(rows.form.shape)
