@@ -159,11 +159,19 @@ class Normed(nn.Module):
         return x @ (self.g * self.v / (norm.detach() if self.is_cut else norm)).T
 
 
-@pytest.mark.parametrize(("is_cut", "verdict"), [(False, "round_off"), (True, "inconclusive")])
-def test_a_false_gradient_is_found_in_a_later_layer_of_the_same_class(is_cut, verdict):
+@pytest.mark.parametrize(
+    ("is_cut", "keys", "verdict"),
+    [
+        (False, {}, "round_off"),
+        (True, {}, "inconclusive"),
+        (True, {"derivatives_exempt": ["last"]}, "round_off"),
+        (True, {"derivatives": "none"}, "round_off"),
+    ],
+)
+def test_a_false_gradient_is_found_in_a_later_layer_of_the_same_class(is_cut, keys, verdict):
     original = chain(a=nn.Linear(8, 16, bias=False), b=nn.Tanh(), c=nn.Linear(16, 16, bias=False))
     port = chain(first=Normed(original.a, False), bend=nn.Tanh(), last=Normed(original.c, is_cut))
-    assert compare(port, randn(12, 8), reference_model=original).verdict == verdict
+    assert compare(port, randn(12, 8), reference_model=original, **keys).verdict == verdict
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (2, "inconclusive")])

@@ -4,13 +4,14 @@ Their gradients rightly differ. Where the forward passes agree, the candidate's 
 """
 
 from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
 
 from ...judge.combine import Judged
 from ...judge.gaps import gap
 from ...judge.policy import is_exempt
 from ...wording import some_names
 from ...worker.protocol import probes, trace
-from ...worker.protocol.keys import CallId, module_of
+from ...worker.protocol.keys import CallId, is_within, module_of
 from ..explain.names import named_call
 from ..findings import Findings
 from ..step import Step
@@ -25,17 +26,17 @@ def check_other_forms(step: Step) -> Iterator[Findings]:
         for name in step.candidate.description.trained
         if (has_own or name in pairs.kept) and not (pairs.compares_all_of([name]) or name in _by_value(step))
     ]
-    if not (step.job.backward and trained):
+    if step.job.derivatives == "none" or not (step.job.backward and trained):
         return
     of_each_kind: dict[object, CallId] = {}
     for call in (CallId(module_of(name), 0) for name in trained):
-        if call in calls and not is_exempt(step.job.tolerance, call):
+        if call in calls and not _may_be_false(step, call):
             inner = [record for each, record in calls.items() if call in (each, record.parent)]
             of_each_kind.setdefault(tuple((each.kind, frozenset(each.ops)) for each in inner), call)
     answers = {call: _has_true_gradients(step, call) for call in of_each_kind.values()}
     details = (
         f"The gradients of {named_call(calls, call)} disagree with finite differences, and its weights pair "
-        "with none of the reference's. If that is meant, name it in tolerance.exempt."
+        "with none of the reference's. If that is meant, name it in derivatives_exempt."
         for call, answer in answers.items()
         if answer is False
     )
@@ -57,6 +58,16 @@ def without_other_forms(step: Step, judged: list[Judged]) -> list[Judged]:
     suspects = {name for name in weights.values() if name and is_beside_a_lone_weight(name)}
     right = {name for name in suspects if _has_true_gradients(step, CallId(module_of(name), 0))}
     return [item for item in judged if weights.get(item) not in right]
+
+
+def _may_be_false(step: Step, call: CallId) -> bool:
+    """Whether the user has exempted the module, or a custom function that runs in it."""
+    exempted = (item.owner for item in step.judged if item.role == "derivative" and item.exempt)
+    return (
+        is_exempt(step.job.tolerance, call)
+        or any(fnmatchcase(call.module, pattern) for pattern in step.job.derivatives_exempt)
+        or any(is_within(each.module, call.module) for each in exempted)
+    )
 
 
 def _weight_of(item: Judged) -> str | None:

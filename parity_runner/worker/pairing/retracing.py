@@ -1,7 +1,7 @@
-"""Telling a wrong layer from a right one that was given other values.
+"""Telling a wrong layer from one that works on other values.
 
 A norm's output is off both if its epsilon is wrong and if a residual was dropped before it. So our layer is
-run on their arrays. If one of them gives their result, the layer is right, and the fault lies before it.
+run on their arrays. If one of them gives their result, the two sides part on the way to that array.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .tensors import TensorPairs, agreement_in
 
 
 class OtherInput(NamedTuple):
-    call: CallId  # which is right
+    call: CallId
     ours: int  # the node that it gets on our side
     theirs: int  # the array that it gets on theirs
 
@@ -46,11 +46,8 @@ def _other_input(tensors: TensorPairs, node: int, partners: Collection[int]) -> 
         n for key, n in flow.numbers.items() if key[:3] == (*result.call, "input") and tensors.is_float(n)
     }
     call = tensors.own.call(result.call)
-    if (
-        result.role != "output"
-        or len(inputs) != 1
-        or not (call.is_leaf and (partners or call.largest_parameter))
-    ):
+    is_telling = partners or call.largest_parameter  # any block's activation would find some array
+    if result.role != "output" or len(inputs) != 1 or not (call.is_leaf and is_telling):
         return None
     (given,) = inputs
     own, wanted = tensors.ours.read(given), partners or tensors.unclaimed
@@ -74,12 +71,9 @@ def _other_input(tensors: TensorPairs, node: int, partners: Collection[int]) -> 
 def _likeliest(tensors: TensorPairs, node: int, own: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """Their arrays that are most like our input, and the latest before it, which a slip would pick up."""
     made_at = {link.theirs.number: n for n, links in tensors.pairs.items() if n < node for link in links}
-    others, count = (
-        functools.partial(_others, own, tensors.theirs, agreement_in(tensors.dtype)),
-        t.MOST_RETRACED,
-    )
-    alike = heapq.nlargest(count, others(range(len(tensors.keys))), key=lambda each: each[0])
-    latest = itertools.islice(others(sorted(made_at, key=lambda number: -made_at[number])), count)
+    others = functools.partial(_others, own, tensors.theirs, agreement_in(tensors.dtype))
+    alike = heapq.nlargest(t.MOST_RETRACED, others(range(len(tensors.keys))), key=lambda each: each[0])
+    latest = itertools.islice(others(sorted(made_at, key=lambda n: -made_at[n])), t.MOST_RETRACED)
     return [(number, values) for _, number, values in (*alike, *latest)]
 
 
