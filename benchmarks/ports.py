@@ -21,7 +21,7 @@ from pathlib import Path
 
 import ports_truth as truth
 import torch
-from ports_models import ONLY_IN_GRADIENT, Filter, Whiten
+from ports_models import ONLY_AT_PADDING, ONLY_IN_GRADIENT, Filter, Whiten
 from ports_originals import NAMES
 from resumable import Case, finished, run_once
 from safetensors.torch import save_file
@@ -72,6 +72,8 @@ def cases(seed: int) -> Iterator[Case]:
                 like = re.sub(r"(layers?)\.\d", r"\1.\\d", home) if chance.random() < IN_EVERY_LAYER else home
                 slips = [list(site) for site in sites if site[0] == slip and re.fullmatch(like, site[1])]
                 is_new = (name, slip) not in used or (chance.random() < 0.1 and slips not in used[name, slip])
+                if kind == "alone" and slip in ONLY_AT_PADDING:
+                    continue
                 if is_new and truth.effect(name, seed, slips, dtype_of(kind), in_gradient) > truth.CLEARLY:
                     break
             used.setdefault((name, slip), []).append(slips)

@@ -11,6 +11,7 @@ from torch import nn
 
 HEAD = WIDTH // HEADS
 ONLY_IN_GRADIENT = ("statistics_detached", "gate_detached", "keys_detached")
+ONLY_AT_PADDING = ("padding_not_masked", "mask_too_weak")  # so a sample that runs alone is right
 
 
 class Plan:
