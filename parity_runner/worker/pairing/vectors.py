@@ -66,6 +66,11 @@ def _scattered(short: Vector, long: Vector, unit: float) -> list[tuple[str, np.n
     if not is_equal.any(1).all():
         is_equal = are_equal(short.values[:, None], long.values, unit)
     apart = np.where(is_equal, np.abs(short.gradient[:, None] - long.gradient), np.inf)
-    places = apart.argmin(1)
-    is_one_to_one = is_equal.any(1).all() and len(set(places.tolist())) == len(places)
-    return [("permuted", places)] if is_one_to_one else []
+    places = np.zeros(len(apart), int)
+    # Equal values may have gradients that only round-off tells apart, so each place is given away once.
+    for element in np.argsort(apart.min(1), kind="stable"):
+        place = places[element] = apart[element].argmin()
+        if not np.isfinite(apart[element, place]):
+            return []
+        apart[:, place] = np.inf
+    return [("permuted", places)]
