@@ -7,11 +7,12 @@ from ..worker.protocol.schema import Job
 from .candidate import Candidate
 from .foreign import Foreign
 from .live import Live
+from .ranks import Ranks
 from .saved import Saved
 from .saving import Saving
 
 # A job gets the first kind whose `takes` accepts it.
-KINDS: tuple[type[Candidate], ...] = (Foreign, Saved, Saving, Live)
+KINDS: tuple[type[Candidate], ...] = (Foreign, Ranks, Saved, Saving, Live)
 
 
 def candidate_for(job: Job, scratch: Path, cleanup: contextlib.ExitStack) -> Candidate:

@@ -4,17 +4,23 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from ..sides.room import RoomCheck
 from ..sides.sides import RunsScript, Side, Sides
 from ..worker.protocol import trace
 from ..worker.protocol.messages import Recorded, Reply, Request
 from ..worker.protocol.ports import PairedByValue
+from ..worker.protocol.ranks import Assembled
 from ..worker.protocol.records import BuiltWeights, Description, Loaded, Runs, TraceSummary
 from ..worker.protocol.schema import Job
 
 Yardstick = Callable[[], Side]  # gives an idle side, to count the calls and ops of a healthy pass
+
+
+class BatchParts(NamedTuple):
+    key: str  # the job's key that splits the batch
+    parts: int
 
 
 class Candidate(ABC):
@@ -24,6 +30,8 @@ class Candidate(ABC):
     is_rebuildable: ClassVar[bool] = False
     # Whether it is a torch program. Any other has no calls of its own, for a trial or a reproducer to make.
     is_torch: ClassVar[bool] = True
+    # Whether a script in one process can usually show its faults, so that the lack of one is worth a note.
+    expects_reproducers: ClassVar[bool] = True
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.job = job  # the job as it really runs: a saved trace overrides some keys
@@ -32,6 +40,7 @@ class Candidate(ABC):
         self.answers: dict[str, Any] = {}  # results of experiments by label, kept in a saved trace
         self.notes: list[str] = []  # for the report
         self.by_value: PairedByValue | None = None  # if its trace was made by pairing its values
+        self.assembled: Assembled | None = None  # if its trace was put together from several ranks'
 
     @classmethod
     @abstractmethod
@@ -70,6 +79,11 @@ class Candidate(ABC):
     def is_the_jobs_model(self) -> bool:
         """Whether building `job.model` here gives the same model as this candidate's."""
         return True
+
+    @property
+    def batch_parts(self) -> BatchParts:
+        """The parts that it runs the batch in, for which it needs the batch's layout."""
+        return BatchParts("micro_batches", self.job.micro_batches)
 
     def keep(self, request: Request[None]) -> None:  # noqa: B027
         """Apply a setting, such as the batch's layout, for the rest of the job."""

@@ -25,7 +25,7 @@ from .origin import origin_of
 
 
 class Foreign(Candidate):
-    is_torch = False
+    is_torch = expects_reproducers = False
 
     @classmethod
     def takes(cls, job: Job) -> bool:

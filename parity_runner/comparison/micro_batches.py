@@ -16,7 +16,7 @@ from .findings import Findings
 def share_batch_layout(bench: Bench) -> Findings:
     """Give the layout to all sides, once loaded. If none is found, the batch runs whole and cannot pass."""
     job, candidate = bench.job, bench.candidate
-    if job.micro_batches == job.reference.micro_batches == 1:
+    if candidate.batch_parts.parts == job.reference.micro_batches == 1:
         return Findings()
     stored = candidate.settled.batch_layout if candidate.settled else None
     layout = stored or _found(bench)
@@ -31,13 +31,17 @@ def share_batch_layout(bench: Bench) -> Findings:
     bench.job = candidate.job = replace(
         job, micro_batches=1, reference=replace(job.reference, micro_batches=1)
     )
-    detail = f"micro_batches cannot tell how to split this batch, so it ran whole. {layout.problem}"
+    detail = f"{_request(bench).key} cannot tell how to split this batch, so it ran whole. {layout.problem}"
     return Findings([gap("forward", "unsplit", detail)])
 
 
+def _request(bench: Bench) -> FindBatch:
+    key, parts = bench.candidate.batch_parts
+    return FindBatch(parts, key) if parts > 1 else FindBatch(bench.job.reference.micro_batches)
+
+
 def _found(bench: Bench) -> BatchLayout:
-    job = bench.job
-    request = FindBatch(job.micro_batches if job.micro_batches > 1 else job.reference.micro_batches)
+    request = _request(bench)
     for side in _searchers(bench):
         layout = side.ask(request)
         if not layout.model_raises:

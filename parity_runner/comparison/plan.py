@@ -20,6 +20,7 @@ from .checks import (
     overflows,
     parts_alone,
     ports,
+    ranks,
     strays,
     updates,
     weights,
@@ -60,7 +61,9 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (parts_alone.check_parts_alone, [was_replayed]),
     (outside_backend.name_changed_weights, []),
     (ports.check_foreign_port, []),
+    (ranks.name_ranks, []),
     (layers.name_culprits, []),
+    (ranks.check_ranks_together, [was_replayed]),
     (dropped_branches.check_dropped_branches, [was_replayed]),
     (overflows.list_overflows, [was_replayed]),
     # The user's own program, with nothing attached
@@ -73,6 +76,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (formulas.check_formulas, []),
     (weights.check_weights, []),
     (dropouts.check_draws, [ran]),
+    (ranks.check_dropout_on_ranks, [ran, is_faultless]),
     (one_sided.check_untracked_statistics, [ran]),
     (one_sided.check_renamed_statistics, [ran, is_faultless]),
     (weights.check_idle_weights, [ran]),
@@ -90,9 +94,11 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (follow_up.try_eager_mode, [is_shown]),
     (weights.explain_by_weights, [is_shown]),
     (ports.explain_by_pairs, [is_shown]),
+    (ranks.explain_by_layouts, [is_shown]),
     (follow_up.add_notes, [is_shown]),
     # Training
     (updates.check_update, [ran]),
+    (ranks.check_copies_after_update, [ran]),
     (end_to_end.measure_drift, [ran]),
 )
 

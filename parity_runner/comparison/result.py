@@ -25,6 +25,7 @@ class Drift:
 class Crash(NamedTuple):
     culprit: Culprit
     error: str
+    stands: str | None = None  # as in `Failure`
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Result:
             culprit = self.culprits.add_crash(found.shown_in, failure)
             finding = Finding("crash", culprit.cause, failure.last_line)
             self.judged.append(Judged.of_call(failure.call, "crash", "", failure.phase, finding))
-            self.crash = self.crash or Crash(culprit, failure.error)
+            self.crash = self.crash or Crash(culprit, failure.error, failure.stands)
 
     def followed_by(self, later: "Result") -> "Result":
         """Merge in `later`, the findings on the rest of the same step, such as a watched loop's update."""

@@ -15,6 +15,7 @@ from ..worker.protocol.executions import EXECUTIONS
 from ..worker.protocol.formats import AS_BUILT
 from ..worker.protocol.layout_names import GRADIENT_LAYOUTS, INPUT_LAYOUTS, OF_INPUT
 from ..worker.protocol.ports import FOREIGN_SOURCES
+from ..worker.protocol.ranks import SCHEMES
 from ..worker.protocol.schema import Data, Job, Model, Optimizer, Override, Setup, Tolerance
 from .catalog import BUILTIN_MODELS, torchvision_models
 
@@ -29,6 +30,7 @@ MAX_IMAGE_SIZE = 16_384
 MAX_SEQUENCE_LENGTH = 1_000_000
 MAX_REPEATS = 10_000
 MAX_STEPS = 1_000_000
+MAX_RANKS = 64
 MAX_THREADS = 4_096
 MAX_SEED = 2**32 - 1  # the largest that every generator takes
 MAX_TIMEOUT_S = 1_000_000
@@ -57,8 +59,14 @@ _PORT_FILES = {
 # The keys that only a torch model can obey.
 _NOT_FOR_PORTS = (
     *("execution", "micro_batches", "memory_format", "steps", "loss_scale", "share_weights", "input_layout"),
-    *("gradient_layout", "check_overwrites", "save_trace", "load_trace", "export_recorder"),
+    *("gradient_layout", "check_overwrites", "save_trace", "load_trace", "export_recorder", "ranks"),
 )
+# The keys that need one process, and what to do in their place.
+_NOT_FOR_RANKS = {
+    "execution": " Compile the model in its parallelize().",
+    "micro_batches": " Accumulate gradients in the step that its parallelize() returns.",
+    **dict.fromkeys(("check_overwrites", "save_trace", "load_trace", "export_recorder"), ""),
+}
 _NOTHING = ("none", "null", "false", "off", "no", "")  # YAML reads `off` and `no` as false
 
 
@@ -84,6 +92,7 @@ def checked(job: Job) -> Job:
         job.reference.python = job.reference.python or job.python
     _check_tolerance(job.tolerance)
     _check_port(job)
+    _check_ranks(job)
     _check_training(job)
     job.end_to_end = job.end_to_end or job.tolerance.policy == "absolute"  # which judges by that run
     for setup in (job, job.reference):
@@ -244,6 +253,22 @@ def _check_port(job: Job) -> None:
     if unusable:
         raise ConfigError(f"{unusable[0]} is for torch models, so it cannot go with model={source}.")
     job.backward, job.derivatives = job.backward and source == "jax", "none"
+
+
+def _check_ranks(job: Job) -> None:
+    job.ranks = _whole("ranks", job.ranks, 1, MAX_RANKS)
+    job.parallel = _optional_choice("parallel", job.parallel, SCHEMES)
+    if job.reference.ranks != 1 or job.reference.parallel:
+        raise ConfigError(
+            "The reference is one device, so reference.ranks and reference.parallel cannot be set."
+        )
+    if job.ranks == 1:
+        return
+    if job.model.source == "live":
+        raise ConfigError("ranks starts processes that each build the model, so it needs the command line.")
+    unusable = [key for key in _NOT_FOR_RANKS if getattr(job, key) != getattr(Job(), key)]
+    if unusable:
+        raise ConfigError(f"{unusable[0]} cannot go with ranks.{_NOT_FOR_RANKS[unusable[0]]}")
 
 
 def _check_training(job: Job) -> None:

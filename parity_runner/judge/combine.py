@@ -26,6 +26,7 @@ class Judged:
     role: Role | None = None  # overrides `key.role`, for findings that are not about a layer's tensor
     side: str = "candidate"
     run: str | None = None  # the unobserved run that gave this result, if any
+    ranks: tuple[int, ...] = ()  # those on which a fault shows
     formula: OpAtFault | None = None  # the backward formula that was tested by finite differences
 
     @classmethod
@@ -38,6 +39,10 @@ class Judged:
     def place(self) -> tuple[object, ...]:
         """An identity that is unique within a run, and survives a revision of the verdict."""
         return self.key, self.owner, self.role, self.side, self.run
+
+    @property
+    def rank(self) -> int | None:
+        return min(self.ranks, default=None)
 
     @property
     def counts(self) -> bool:

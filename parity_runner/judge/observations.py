@@ -104,6 +104,8 @@ class ReplayEvidence:
             coarser = stored if stored.unit > own.unit else own
             # The other side may have rounded its weights otherwise.
             seen.is_by_value, seen.precision = True, coarser._replace(operand_unit=coarser.unit)
+        if self._header.is_assembled:  # each rank rounds its partial sum, as if it had rounded the terms
+            seen.precision = seen.precision._replace(operand_unit=seen.precision.unit)
         seen.problem = row.problem or ("dtype" if self._has_another_dtype(row) else None)
         module = scope_of(row.key, row.owner).module
         seen.is_opaque = self._has_parts(module) or (
@@ -111,8 +113,10 @@ class ReplayEvidence:
         )
         seen.decisions_shared = self._header.saw_ops and self._reference.can_watch_ops and not call.hides_ops
         seen.hides_draws, seen.weight_error = call.hides_draws, self._weight_error(row)
-        if call.narrowest and FORMATS[call.narrowest.dtype].unit > seen.precision.unit:
-            seen.cast = call.narrowest
+        is_of_weight = row.key.differentiated.role == "parameter"
+        for cast in (self._header.gradients_sent_in if is_of_weight else None, call.narrowest):
+            if cast and FORMATS[cast.dtype].unit > seen.precision.unit:
+                seen.cast = cast
         if varied := self._variation.get(row.key):
             seen.distinct, seen.spread = varied.distinct, varied.spread
         return seen

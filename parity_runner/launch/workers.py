@@ -4,6 +4,7 @@ import json
 import os
 import select
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ Progress = Callable[[str], None]
 # or None if it may.
 LoopCheck = Callable[[int], str | None]
 
-_POLL_S = 0.25
+POLL_S = 0.25
 _LOG_TAIL_BYTES = 1500
 _LEAST_PATIENCE_OUTSIDE_A_PASS_S = 600
 
@@ -94,6 +95,19 @@ class ProcessWorker(Worker):
     def is_alive(self) -> bool:
         return self._open
 
+    @property
+    def channel(self) -> socket.socket:
+        return self._process.channel
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether waiting for its reply would end at once."""
+        return bool(select.select([self.channel], [], [], 0)[0]) or self._process.has_ended()
+
+    def journal(self) -> tuple[int, dict[str, Any]]:
+        """The number of moves that it has made, and its last position."""
+        return read_journal(str(self._journal))
+
     def _write(self, message: Any) -> None:
         try:
             self._process.channel.sendall(encoded(message).encode() + b"\n")
@@ -110,16 +124,16 @@ class ProcessWorker(Worker):
     def _positions(self) -> Iterator[dict[str, Any]]:
         """Yield the worker's journal at intervals until its reply arrives. Raise if it dies or hangs."""
         last_move, moved_at = -1, time.monotonic()
-        while not select.select([self._process.channel], [], [], _POLL_S)[0]:
+        while not select.select([self._process.channel], [], [], POLL_S)[0]:
             if self._process.has_ended():
                 raise self._died()
-            move, position = read_journal(str(self._journal))
+            move, position = self.journal()
             if move != last_move:
                 self._check_for_a_loop(move, position)
                 last_move, moved_at = move, time.monotonic()
                 where = f", {position['call'][0]} {position.get('phase', '')}" if position.get("call") else ""
                 self._progress(f"{self._role}: {position.get('activity', 'starting')}{where}")
-            elif time.monotonic() - moved_at > (patience := self._patience(position)):
+            elif time.monotonic() - moved_at > (patience := self.patience(position)):
                 raise self._hung(f"It made no progress for {patience:.4g} s (the `timeout` key).")
             yield position
 
@@ -136,7 +150,7 @@ class ProcessWorker(Worker):
                 )
             self._pass_checked_at = time.monotonic()
 
-    def _patience(self, position: dict[str, Any]) -> float:
+    def patience(self, position: dict[str, Any]) -> float:
         """How many seconds the journal may stand still.
 
         `timeout` is meant for one kernel. Loading a model or an unobserved pass writes nothing for longer.
@@ -184,7 +198,7 @@ class ProcessWorker(Worker):
         return self._lost("died", f"Its process was ended by {signal_name(-status)}.{hint}")
 
     def _lost(self, cause: str, how: str) -> WorkerLost:
-        position = read_journal(str(self._journal))[1]
+        position = self.journal()[1]
         failure = {**position, "cause": cause, "error": f"{how}\n{self._last_output()}".strip()}
         return WorkerLost(self._role, decoded(Failure, failure))
 

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import math
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..launch.group import RankGroup
 from ..launch.server import Interpreter, start_worker, warm_up
 from ..launch.workers import ProcessWorker, Progress, Worker, WorkerLost
 from ..worker.protocol.footprint import IS_LARGE
@@ -34,6 +36,7 @@ _LONGEST_HANG_S = 60.0  # for the reproducer of a hang, since the job has alread
 _LONGEST_REHEARSAL_S = 30.0
 _REFERENCES = ("reference", "arbiter")  # roles
 _SLOW_IMPORTS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
+_FOR_RANKS = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
 
 RunsScript = Callable[[Path, bool], ScriptEnd]  # a reproducer, and whether it may hang
 
@@ -125,6 +128,9 @@ class Side:
                 self._worker.ask(request)
         return self._worker
 
+    def close(self) -> None:
+        self._worker.close()
+
     def keep(self, request: Request[None]) -> None:
         """Send a request now, and again to any worker that replaces this one."""
         self._catch_up.append(request)
@@ -177,11 +183,15 @@ class Sides:
 
     def worker(self, role: str, setup: Setup, model: Model) -> Worker:
         """A worker that has built no model yet."""
-        worker = (
-            self._live(model)
-            if self._live
-            else _new_process(role, setup, model, self._scratch, self._job.timeout, self._show)
+        process = functools.partial(
+            _new_process, role, setup, model, self._scratch, self._job.timeout, self._show
         )
+        if self._live:
+            worker = self._live(model)
+        elif setup.ranks > 1:
+            worker = RankGroup(role, [process() for _ in range(setup.ranks)], self._show)
+        else:
+            worker = process()
         self._workers.append(worker)
         return worker
 
@@ -194,7 +204,7 @@ class Sides:
             setup,
             functools.partial(self.worker, role, setup, model),
             opening,
-            not self._live,
+            not self._live and setup.ranks == 1,
             script_runner(role, self._job, setup, model, self._scratch),
         )
 
@@ -231,10 +241,12 @@ def script_runner(role: str, job: Job, setup: Setup, model: Model, scratch: Path
 
 def _new_process(
     role: str, setup: Setup, model: Model, scratch: Path, timeout: float, progress: Progress
-) -> Worker:
+) -> ProcessWorker:
     folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch))
     process = start_worker(
-        interpreter_for(setup, model), _preloads(model), uses_accelerator=setup.device != "cpu"
+        interpreter_for(setup, model),
+        _preloads(model) + _FOR_RANKS * (setup.ranks > 1),
+        uses_accelerator=setup.device != "cpu",
     )
     return ProcessWorker(role, process, folder, timeout, progress)
 
@@ -243,7 +255,9 @@ def _preloads(model: Model) -> list[str]:
     if model.source != "file" or model.path is None:
         return _SLOW_IMPORTS.get(model.source, [])
     try:
-        # Only a guess: at worst a worker imports it for itself.
-        return ["torchvision"] if b"import torchvision" in Path(model.path).read_bytes() else []
+        text = Path(model.path).read_bytes()
     except OSError:
         return []
+    # Only a guess: at worst a worker imports it for itself.
+    imported = {name.decode() for name in re.findall(rb"^(?:from|import) (\w+)", text, re.MULTILINE)}
+    return [name for names in _SLOW_IMPORTS.values() for name in names if name.partition(".")[0] in imported]

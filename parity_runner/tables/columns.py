@@ -46,6 +46,7 @@ RUNS = pa.schema(
         ("output_dir", _TEXT),
         ("culprit_step", _INT),
         ("ops_on_cpu", pa.list_(_TEXT)),  # that the candidate's backend ran there, in place of its device
+        ("culprit_rank", _INT),  # the first rank on which the fault shows
     ]
 )
 
@@ -74,6 +75,7 @@ TENSORS = pa.schema(
         ("distinct_values", _INT),
         ("detail", _TEXT),
         ("step", _INT),
+        ("rank", _INT),  # as `culprit_rank`
     ]
 )
 
@@ -94,6 +96,7 @@ CULPRITS = pa.schema(
         ("allowance", _FLOAT),
         ("reproducer", _TEXT),  # relative to the run's output_dir
         ("error_map", _TEXT),  # JSON, a small grid of the tensor's local errors
+        ("rank", _INT),
     ]
 )
 
@@ -133,6 +136,7 @@ PAIRS = pa.schema(
         ("candidate", _TEXT),
         ("view", _TEXT),  # how the candidate's values lie, compared with the reference's
         ("distance", _FLOAT),  # relative to the values' spread
+        ("rank", _INT),  # whose piece it is
     ]
 )
 

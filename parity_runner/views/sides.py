@@ -12,6 +12,8 @@ _USUAL = {
     "memory_format": "contiguous",
     "mkldnn": "true",
     "micro_batches": "1",
+    "ranks": "1",
+    "parallel": "null",
 }
 _USUAL_INPUT = {"input_scale": "1.0", "input_layout": "as_given", "gradient_layout": "as_given"}
 _VERSION_KEYS = ("torch", "python", "torchvision", "timm", "transformers", "numpy", "cuda", "cudnn")

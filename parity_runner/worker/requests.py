@@ -26,7 +26,7 @@ from .passes.recorder import Recorder
 from .passes.trace_stages import TraceStages
 from .probes import ANSWERS
 from .protocol import messages as m
-from .protocol import ports, trace
+from .protocol import ports, ranks, trace
 from .protocol.batch_layout import BatchLayout
 from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
@@ -34,6 +34,7 @@ from .protocol.measurements import Figures, TensorRow
 from .protocol.patterns import Pattern
 from .protocol.probes import RunProbe
 from .protocol.records import BuiltWeights, Description, Loaded, Runs, Size, TraceSummary
+from .ranks.assemble import assemble
 from .session import Session
 from .setup import environment
 from .step import weighing, workload
@@ -146,7 +147,7 @@ def _load(session: Session, request: m.Load) -> Loaded:
 
 @_answers(m.FindBatch)
 def _find_batch(session: Session, request: m.FindBatch) -> BatchLayout:
-    return find_batch(session.stepper(), request.parts, session.loaded.batch_size)
+    return find_batch(session.stepper(), request.parts, session.loaded.batch_size, request.key)
 
 
 @_answers(m.TakeBatchLayout)
@@ -243,6 +244,35 @@ def _save_batch(session: Session, request: ports.SaveBatch) -> list[str]:
     job = request.job
     environment.import_all(job.reference.imports)
     return save_batch(load_source(job.reference.model or job.model, job), job, request.path)
+
+
+@_answers(ranks.Spread)
+def _spread(session: Session, request: ranks.Spread) -> ranks.RankReply:
+    assert session.rank
+    return session.rank.spread(request)
+
+
+@_answers(ranks.RecordRank)
+def _record_rank(session: Session, request: ranks.RecordRank) -> ranks.RankReply:
+    assert session.rank
+    return session.rank.record(request)
+
+
+@_answers(ranks.RunRank)
+def _run_rank(session: Session, request: ranks.RunRank) -> ranks.RankRuns:
+    assert session.rank
+    return replace(session.rank.run(request), warnings=session.warnings())
+
+
+@_answers(ranks.RankGoOn)
+def _rank_go_on(session: Session, request: ranks.RankGoOn) -> None:
+    assert session.rank
+    session.rank.go_on(request)
+
+
+@_answers(ranks.Assemble)
+def _assemble(session: Session, request: ranks.Assemble) -> ranks.Assembled:
+    return assemble(session.stepper(input_gradients=False), request)
 
 
 @_answers(m.Align)

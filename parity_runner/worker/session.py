@@ -32,6 +32,8 @@ from .protocol.journal import Journal
 from .protocol.keys import LOSS, ROOT, CallId
 from .protocol.messages import Load, Open, OwnAutocast, Recorded, Replayed, ReplayStep, Reply
 from .protocol.records import Description, Loaded
+from .ranks.model import RankModel, on_rank
+from .ranks.rank import Rank
 from .setup import environment, switches
 from .step import workload
 from .step.failure import failure_of, leave_inputs_on_cpu
@@ -57,6 +59,7 @@ class Session:
         self._is_open = False
         self._warnings: dict[str, None] = {}
         self.trainer: Trainer | None = None
+        self.rank: Rank | None = None  # if this is one of several processes of its side
         self.forget_passes()
 
     def forget_passes(self) -> None:
@@ -103,13 +106,15 @@ class Session:
         return self._is_open and devices.of(self.placed.device).is_broken
 
     def open(self, request: Open) -> Description:
-        setup = request.setup
+        setup = request.setup if request.setup.ranks == 1 else on_rank(request.setup, request.rank)
         with switches.applied(setup):
             before = switches.current_values()
             device = environment.resolve_device(setup)
             source = self._source or self._build(request)
             overruled = switches.overruled(setup, before) if device.type != "cpu" else []
-        self.placed = PlacedModel(source, setup, request.job, device)
+        if setup.ranks > 1:
+            self.rank = Rank(RankModel(source, setup, request.job, device, request.rank), self.journal)
+        self.placed = self.rank.placed if self.rank else PlacedModel(source, setup, request.job, device)
         state = workload.state_of(source.model)
         with switches.applied(setup) as notes:
             self.description = Description(
@@ -126,6 +131,7 @@ class Session:
                 self_compiled=[name for name, m in self.placed.modules.items() if compat.compiled_entries(m)],
                 size=size_of(source.model),
                 argument_names=argument_names(source.model),
+                has_parallelize=source.parallelize is not None,
                 lacks_loss=source.loss is None,
             )
         self._is_open = True
@@ -143,7 +149,9 @@ class Session:
             self.loaded = placed.load(os.path.join(request.trace, trace.WORKLOAD), may_page)
         except (RuntimeError, TypeError) as error:
             raise SetupError(f"The model cannot be put on {placed.device}: {error}") from None
-        if request.optimizer:
+        if self.rank:  # which builds it once the model is spread
+            self.rank.optimizer = request.optimizer
+        elif request.optimizer:
             self.journal.begin("building the optimizer")
             self.trainer = Trainer.of(placed, request.optimizer)
         return self.loaded

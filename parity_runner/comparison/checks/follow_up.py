@@ -27,7 +27,7 @@ def add_notes(step: Step) -> Iterator[Findings]:
     job, result, candidate = step.job, step.result, step.candidate
     if candidate.runs.distinct or candidate.runs.variation:
         yield Findings(lead_note=notes.on_strict_determinism(candidate))
-    if candidate.is_torch:
+    if candidate.expects_reproducers:
         yield Findings(notes=result.culprits.notes(has_recipe=bool(candidate.description.recipe)))
     yield Findings(notes=notes.on_conditions(job, candidate, step.examined[-1], step.judged))
     result.unused = [] if step.crash else _unused_layers(step)

@@ -45,6 +45,7 @@ class Culprit:
     allowance: float | None = None
     reproducer: str | None = None
     error_map: str | None = None
+    rank: int | None = None
 
     @property
     def way(self) -> tuple[object, ...]:
@@ -57,7 +58,7 @@ class Culprit:
     ) -> "Culprit":
         found = item.finding
         row = cls(found.verdict, found.cause, [module_name(item.owner)], module_type, item.phase, source, op)
-        row.error, row.allowance = found.error, found.allowance
+        row.error, row.allowance, row.rank = found.error, found.allowance, item.rank
         return row
 
     def blame(self, found: OpAtFault) -> None:
@@ -140,6 +141,7 @@ class Culprits:
         cause = "unsupported_op" if is_missing else failure.cause
         row = Culprit("crash", cause, [module_name(failure.call)], call.kind, failure.phase, call.source)
         row.op = missing_op[1].replace("::", ".") if missing_op else failure.op or failure.node
+        row.rank = failure.rank
         crashes = [each for each in self.rows if each.verdict == "crash"]
         for same in (each for each in crashes if row.op and (each.op, each.cause) == (row.op, cause)):
             same.modules = list(dict.fromkeys([*same.modules, *row.modules]))

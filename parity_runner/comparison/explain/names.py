@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, PRODUCT, ROOT, CallId, Key
+from ...worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, PRODUCT, ROOT, CallId, Key, module_name
 from ...worker.protocol.records import CallRecord
 
 Calls = Mapping[CallId, CallRecord]
@@ -37,6 +37,19 @@ def named_tensor(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -
     if key.role == "decision":
         return f"an operand of `{key.op_family}`"
     return f"the buffer `{key.name}`" if key.role == "buffer" else _at_boundary(calls, key, owner, others)
+
+
+def path_of(key: Key) -> str:
+    """A short name for a table, such as `blocks.0.mlp: output 0`. A weight has its own."""
+    if key.role == "state" or key.is_result:
+        return key.name
+    tensor, call = (
+        key.differentiated,
+        (module_name(key.call) or "(root)") + (f"[{key.number}]" if key.number else ""),
+    )
+    return f"{call}: {tensor.role} {tensor.name}" + (
+        f" of {tensor.module}" if tensor.call != key.call else ""
+    )
 
 
 def _at_boundary(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -> str:

@@ -128,6 +128,8 @@ def _on_what_was_left_out(
         yield f"Watching {some_names(names)} from inside would upset it, so it was judged as a whole."
     if runs.unconverted:
         yield f"Not convertible alone, and so checked only in the whole: {some_names(runs.unconverted)}."
+    if candidate.assembled:
+        return
     if not runs.input_gradients and not runs.failures:
         yield "The model cannot give gradients for its inputs, so none were compared."
     if not candidate.is_torch:

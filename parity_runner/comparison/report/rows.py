@@ -82,12 +82,14 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
             culprit_module=result.crash.culprit.modules[0],
             culprit_phase=result.crash.culprit.phase,
             culprit_op=result.crash.culprit.op,
+            culprit_rank=result.crash.culprit.rank,
         )
     elif outcome.culprit:
         row.update(
             culprit_module=module_name(outcome.culprit.owner),
             culprit_phase=outcome.culprit.phase,
             culprit_op=result.culprits.op_of(outcome.culprit),
+            culprit_rank=outcome.culprit.rank,
         )
     return row
 
@@ -108,6 +110,7 @@ def _tensor_rows(result: Result) -> list[dict[str, Any]]:
             **dict(zip(("module", "call", "phase", "role", "name"), key, strict=True)),
             "module_type": result.calls[item.owner].kind if item.owner in result.calls else None,
             "exempt": item.exempt,
+            "rank": item.rank,
             **_tensor_columns(item.observation),
             **asdict(item.finding),
         }

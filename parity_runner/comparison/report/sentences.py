@@ -47,7 +47,9 @@ def summary(result: Result, outcome: Outcome, job: Job) -> str:
 def _reason(result: Result, outcome: Outcome, job: Job) -> str:
     dtype = job.autocast or result.dtype or job.dtype
     if result.crash:
-        return f"{_crash(result.crash)} {_tally(result.culprits.rows)}".strip()
+        return " ".join(
+            filter(None, [_crash(result.crash), result.crash.stands, _tally(result.culprits.rows)])
+        )
     if outcome.verdict == "error":
         return result.error or ""
     if outcome.culprit:

@@ -20,8 +20,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 RELEASE = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 # Dispatch modes exist from 1.12, but miss ops of the backward pass until 2.1.
 CAN_WATCH_OPS = RELEASE >= (2, 1)
+CAN_SPREAD = RELEASE >= (2, 4) and torch.distributed.is_available()
 CAN_READ_AUTOCAST = RELEASE >= (2, 4)  # on any device
 
+_SHARD_HOLDERS = ("DTensor", "AsyncCollectiveTensor")
 _BOOKKEEPING = re.compile("empty|_propagate_xla_data")
 
 # Called as handler(proceed, op, args, kwargs); proceed(op, args, kwargs) runs the op.
@@ -52,6 +54,7 @@ def _mode_class(leaves_compilers_alone: bool) -> Any:
     class Mode(TorchDispatchMode):
         supports_higher_order_operators = True
         handle: OpHandler
+        inside_wrappers = False
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
@@ -62,22 +65,30 @@ def _mode_class(leaves_compilers_alone: bool) -> Any:
             return leaves_compilers_alone
 
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if not hasattr(op, "_schema") or op.namespace == "prim":
+            if self.inside_wrappers and any(kind.__name__ in _SHARD_HOLDERS for kind in types):
+                return NotImplemented  # the wrapper then makes its own ops, which come here
+            is_traced = self.inside_wrappers and makes_fake_tensors()  # as DTensor does, to find shapes
+            if is_traced or not hasattr(op, "_schema") or op.namespace == "prim":
                 return _run_op(op, args, kwargs or {})
             return self.handle(op, args, kwargs or {})
 
     return Mode
 
 
-def handling_ops(handlers: Sequence[OpHandler], leaves_compilers_alone: bool = False) -> Any:
-    """A context that sends each ATen op through the handlers, outermost first, if this release can."""
+def handling_ops(
+    handlers: Sequence[OpHandler], leaves_compilers_alone: bool = False, inside_wrappers: bool = False
+) -> Any:
+    """A context that sends each ATen op through the handlers, outermost first, if this release can.
+
+    With `inside_wrappers` they get the ops that a DTensor makes on its shard, in place of its own.
+    """
     if not handlers or not CAN_WATCH_OPS:
         return contextlib.nullcontext()
     handle: OpHandler = _run_op
     for handler in reversed(handlers):
         handle = functools.partial(handler, handle)
     mode = _mode_class(leaves_compilers_alone)()
-    mode.handle = handle
+    mode.handle, mode.inside_wrappers = handle, inside_wrappers
     return mode
 
 
@@ -239,6 +250,18 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors inside a wrapper subclass, such as a quantised weight. Empty for other tensors."""
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+
+
+def shard_of(tensor: Any) -> torch.Tensor:
+    """This rank's own values, if the tensor is a DTensor or the pending result of a collective."""
+    while type(tensor).__name__ in _SHARD_HOLDERS:
+        tensor = tensor._local_tensor if hasattr(tensor, "_local_tensor") else tensor.trigger_wait()
+    return tensor
+
+
+def accelerator_being(device: torch.device) -> Any:
+    """A context in which a library that asks torch for the machine's accelerator is told of this device."""
+    return patch.object(torch._C, "_get_accelerator", lambda *args: torch.device(device.type))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

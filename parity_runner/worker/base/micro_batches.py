@@ -29,30 +29,47 @@ def in_micro_batches(model: Callable[..., Any], count: int, layout: BatchLayout 
 def _run_in_parts(*given: Any, **kwargs: Any) -> Any:
     model, count, layout, *args = given  # the model may have keywords of these names
     arguments = nest.packed(tuple(args), kwargs)
+    sizes, outputs = sizes_in(arguments, layout, count, "micro_batches"), []
+    for index in range(count):
+        own, copies = arguments_of_part(arguments, layout, sizes, index)
+        versions = [compat.version(copy) for copy, _ in copies]
+        part_args, part_kwargs = nest.unpacked(own)
+        outputs.append(model(*part_args, **part_kwargs))
+        for (copy, view), version in zip(copies, versions):
+            if compat.version(copy) != version:  # the model wrote to its input
+                view.copy_(copy)
+    return joined_outputs(outputs, layout, sizes)
+
+
+def sizes_in(arguments: dict[Any, Any], layout: BatchLayout, count: int, key: str) -> list[int]:
+    """How many samples each part gets. `key` is the job's key that asks for the parts."""
     items = dict(nest.items_in(arguments))
     for name, dim in layout.inputs.items():
         if len(shape_of(items.get(name))) <= dim:
-            raise SetupError(
-                f"micro_batches splits the input `{name}` of the first batch, and this one lacks it."
-            )
+            raise SetupError(f"{key} splits the input `{name}` of the first batch, and this one lacks it.")
     samples = shape_of(items[layout.lead])[layout.inputs[layout.lead]]
     if samples < count:
-        raise SetupError(too_few_samples(count, samples))
-    sizes, outputs = sizes_of(samples, count), []
-    for index in range(count):
-        views = shares_of(items, layout.inputs, sizes, index)
-        shares = {name: laid_out_like(items[name], view) for name, view in views.items()}
-        copies = {n: compat.version(share) for n, share in shares.items() if share is not views[n]}
-        part_args, part_kwargs = nest.unpacked(nest.replaced(arguments, shares))
-        outputs.append(model(*part_args, **part_kwargs))
-        for name, version in copies.items():
-            if compat.version(shares[name]) != version:  # the model wrote to its input
-                views[name].copy_(shares[name])
+        raise SetupError(too_few_samples(key, count, samples))
+    return sizes_of(samples, count)
+
+
+def arguments_of_part(
+    arguments: dict[Any, Any], layout: BatchLayout, sizes: Sequence[int], index: int
+) -> tuple[dict[Any, Any], list[tuple[torch.Tensor, torch.Tensor]]]:
+    """One part's arguments. Also each tensor among them that had to be copied, with its view of the batch."""
+    items = dict(nest.items_in(arguments))
+    views = shares_of(items, layout.inputs, sizes, index)
+    shares = {name: laid_out_like(items[name], view) for name, view in views.items()}
+    copies = [(share, views[name]) for name, share in shares.items() if share is not views[name]]
+    return nest.replaced(arguments, shares), copies
+
+
+def joined_outputs(outputs: Sequence[Any], layout: BatchLayout, sizes: Sequence[int]) -> Any:
     return nest.merged(outputs, functools.partial(_joined_by, layout, sizes), layout.outputs)
 
 
-def too_few_samples(count: int, samples: int) -> str:
-    return f"micro_batches={count} needs as many samples, and the batch has {samples}."
+def too_few_samples(key: str, count: int, samples: int) -> str:
+    return f"{key}={count} needs as many samples, and the batch has {samples}."
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

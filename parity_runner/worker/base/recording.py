@@ -9,7 +9,7 @@ import json
 import mmap
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from ..protocol.migrations import migrate_calls
 from ..protocol.records import CallRecord, RecordingHeader, UpdateHeader, WorkloadHeader
 from ..protocol.trace import CAPTURE, INDEX, TENSORS
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
+
+Header = TypeVar("Header")
 
 _ALIGNMENT = 64
 _MAP_FROM_BYTES = 1 << 18
@@ -113,15 +115,18 @@ class Recording:
         self.calls = {call: decoded(CallRecord, fields) for call, fields in calls.items()}
         self.header = decoded(RecordingHeader, self._notes)
 
+    def header_as(self, kind: type[Header]) -> Header:
+        return decoded(kind, self._notes)
+
     @property
     def workload_header(self) -> WorkloadHeader:
         """The header to use if this recording is a trace's workload."""
-        return decoded(WorkloadHeader, self._notes)
+        return self.header_as(WorkloadHeader)
 
     @property
     def update_header(self) -> UpdateHeader:
         """The header to use if this recording is a trace's update."""
-        return decoded(UpdateHeader, self._notes)
+        return self.header_as(UpdateHeader)
 
     def call(self, call: CallId) -> CallRecord:
         """The call's record, which is blank if the call was not recorded."""

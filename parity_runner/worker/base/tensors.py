@@ -48,12 +48,12 @@ def is_real(value: Any) -> bool:
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
-    return is_strided(tensor) or "sparse" in str(tensor.layout)
+    return is_strided(compat.shard_of(tensor)) or "sparse" in str(tensor.layout)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's values as real numbers in strided memory, shared where they already are."""
-    values = tensor.detach()
+    values = compat.shard_of(tensor).detach()
     if compat.has_no_memory(values):
         values = values.clone()
     if values.layout != torch.strided:
@@ -64,7 +64,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    values = tensor.detach()
+    values = compat.shard_of(tensor).detach()
     device = devices.of(values.device)
     if device.defers_work:
         values = values.clone()
@@ -120,7 +120,7 @@ def digest(tensor: torch.Tensor) -> str:
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Set the values in place, unseen by autograd, so that every alias and saved copy follows."""
-    target = dense(tensor.data)
+    target = dense(compat.shard_of(tensor).data)
     for dim in range(target.dim()):
         if target.size(dim) > 1 and target.stride(dim) == 0:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)

@@ -1,4 +1,4 @@
-"""The user's own model, from a Python file with build(), inputs() and perhaps loss() and optimizer()."""
+"""The user's own model, from a Python file with build(), inputs() and perhaps loss() and others."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ def load(model: Model, job: JobAtStep) -> Source:
         loss=loss if loss is None or takes_labels else ignoring_targets(loss),
         recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model.args)
         + _closure_recipe(module, built),
-        make_optimizer=lambda **args: _call(file, "optimizer", (module,), args),
+        make_optimizer=lambda spread, args: _call(
+            file, "optimizer", (module if spread is None else spread,), args
+        ),
+        parallelize=_function(file, "parallelize") if hasattr(file, "parallelize") else None,
     )
 
 

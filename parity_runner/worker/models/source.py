@@ -50,7 +50,8 @@ class Source:
     loss: Callable[[Any, Any], torch.Tensor] | None = None
     # Lines of Python that set `model` in a fresh interpreter, for reproducers. Weights are loaded later.
     recipe: str | None = None
-    make_optimizer: Callable[..., Any] | None = None  # a model file's own, from `optimizer.args`
+    make_optimizer: Callable[..., Any] | None = None  # a model file's: see `build_optimizer`
+    parallelize: Callable[[Any], Any] | None = None  # a model file's own
     seen: SeenStep | None = None
     has_backward: bool = True  # or else it is known to have no gradient, and none is missed
     keeps_mode: bool = False  # it stays in train or eval, as a live reference does by default

@@ -109,7 +109,7 @@ class GradientWatch:
         if tensor.grad_fn is None:
             return None
         self._claim(tensor.grad_fn, maker)
-        if not is_strided(tensor):
+        if not is_strided(compat.shard_of(tensor)):
             return None
         edge = (tensor.grad_fn, tensor.output_nr)
         if edge not in self.sites:

@@ -165,6 +165,10 @@ class Observer:
         self.gradients.arm()
         self._enter_node(self.calls[0], None)
 
+    def end_backward(self) -> None:
+        """For a step that goes on with another forward pass."""
+        self._backward_owner = None
+
     def seen_as(self, tensor: torch.Tensor) -> Key | None:
         """The name under which this very tensor, unchanged since, crossed a boundary."""
         reference, version, key = self._seen.get(id(tensor), (None, None, None))

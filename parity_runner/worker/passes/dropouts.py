@@ -54,7 +54,7 @@ class _Log(Listener):
 
     def end_forward(self) -> None:
         for module, _, rate in self._placed.dropout_rates:
-            name = self._placed.names[id(module)]
+            name = self._placed.names.get(id(module))
             if name in self._drawing and all(each[:2] != (name, rate) for each in self._elements):
                 self._elements[name, rate, "dropout"] = 1
         self.found = [

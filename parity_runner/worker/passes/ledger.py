@@ -38,7 +38,7 @@ def result_pairs(recording: Recording, results: Results) -> Iterator[Pair]:
         absence_matters = key.phase == "backward" or (
             key.role in ("output", "text") and key.name not in unread
         )
-        if pair and (pair.recorded is not None or absence_matters):
+        if pair and (pair.recorded is not None or (absence_matters and not recording.header.is_assembled)):
             yield pair
 
 
@@ -76,7 +76,7 @@ class Strays:
         keys -= {key for key in keys if key.role == "grad_input" and key not in digests and not all_gradients}
         for pair in result_pairs(self._recording, results) if keys else ():
             if pair.key in keys:
-                self._keep(_row_of(pair, run))
+                self._keep(row_of_stray(pair, run))
 
     def _keep(self, row: TensorRow) -> None:
         better, worse = sorted((self.rows.get(row.key, row), row), key=_size)
@@ -102,11 +102,11 @@ def recorded_result_pairs(first: Recording, second: Recording) -> Iterator[Pair]
 def results_apart(judged: Recording, other: Recording) -> list[TensorRow]:
     """A row for each result that differs between two recorded runs."""
     pairs = recorded_result_pairs(judged, other)
-    rows = [_row_of(pair, "another recording") for pair in pairs if pair.recorded is not None]
+    rows = [row_of_stray(pair, "another recording") for pair in pairs if pair.recorded is not None]
     return [row for row in rows if not (row.statistics and row.statistics.identical)]
 
 
-def _row_of(pair: Pair, run: str) -> TensorRow:
+def row_of_stray(pair: Pair, run: str) -> TensorRow:
     """A row for a stray result. The recorded run has been judged already, and so acts as the reference."""
     stray = on_cpu(pair.computed)
     judged = stray if pair.recorded is None else pair.recorded

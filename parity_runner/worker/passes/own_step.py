@@ -38,7 +38,7 @@ from .recorder import Recorder
 from .replayer import recorded_epsilon_dtype, take_draw
 
 
-class _Follower(Recorder):
+class Follower(Recorder):
     """Records a step that takes only the candidate's epsilons and the given draws, with no anchoring."""
 
     def __init__(
@@ -100,7 +100,7 @@ def _record(
     stepper: Stepper, folder: str, draws: Recording | None, subjects: Subjects | None = None
 ) -> Failure | None:
     assert stepper.followed
-    follower = functools.partial(_Follower, stepper.followed, draws, subjects)
+    follower = functools.partial(Follower, stepper.followed, draws, subjects)
     units, handlers = stepper.placed.layer_units(), [subjects] if subjects else []
     return failure_of(stepper, lambda: record(stepper, folder, units, {}, follower, handlers))
 

@@ -189,7 +189,8 @@ class Replayer(Listener):
     def _gradient_never_came(
         self, site: Site, shares: dict[Key, Share], total: torch.Tensor
     ) -> torch.Tensor | None:
-        if not self._complete or self._recording.header.is_by_value:
+        header = self._recording.header
+        if not self._complete or header.is_by_value or header.is_assembled:
             return None
         if not site.is_parameter:
             theirs = self._recording.entries.get(site.keys[0])

@@ -21,5 +21,6 @@ def draw_sharing(setups: Sequence[Setup], can_watch_ops: bool) -> str:
     """The best of `_WAYS` that every side allows. `can_watch_ops` is false if the model compiles itself."""
     limits = [EXECUTIONS[setup.execution].draws for setup in setups]
     limits += ["unfused" for setup in setups if setup.device != "cpu"]
+    limits += ["no_dropout" for setup in setups if setup.ranks > 1]  # a mask's values show no layout
     limits += [] if can_watch_ops else ["off"]
     return max(limits, key=_WAYS.index)

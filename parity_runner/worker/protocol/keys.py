@@ -31,6 +31,7 @@ else:
 ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
+ANY_NAME = "<any>"  # in a key's module or name: see `Key.filled_with`
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 INNER_GRADIENT: Role = "inner_gradient"  # a gradient that the model takes within its forward pass
 OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
@@ -108,6 +109,16 @@ class Key(NamedTuple):
         """An input that a call changes in place counts among its outputs. This is its name as an input."""
         role, _, name = self.name.partition(".")
         return name if (self.role, role) == ("output", "input") and name else None
+
+    @property
+    def in_any_call(self) -> "Key":
+        """The same for this tensor in each call of its module."""
+        other = _OF_ANOTHER_CALL.fullmatch(self.name)
+        return self._replace(number=0, name=f"{other[1]}[0].{other[3]}.{other[4]}" if other else self.name)
+
+    def filled_with(self, weight: str) -> "Key":
+        """This key for one weight, if it has ANY_NAME in the place of that."""
+        return self._replace(module=weight) if self.module == ANY_NAME else self._replace(name=weight)
 
     def operand(self, argument: str) -> "Key":
         """The key of this draw's argument with that name."""

@@ -124,6 +124,7 @@ class Open(Request[Description]):
     job: Job
     setup: Setup
     model: Model
+    rank: int = 0
 
 
 @dataclass
@@ -158,6 +159,7 @@ class DescribeWeights(Request[BuiltWeights]):
 class FindBatch(Request[BatchLayout]):
     activity = "finding where the batch lies"
     parts: int
+    key: str = "micro_batches"  # the job's key that splits it
 
 
 @dataclass

@@ -29,6 +29,8 @@ class Failure:
     phase: Phase = "forward"
     node: Optional[str] = None  # the autograd node that was running
     op: Optional[str] = None
+    rank: Optional[int] = None
+    stands: Optional[str] = None  # where each rank was, in sentences
     op_error: Optional[str] = None  # as the op raised it, before autograd's thread could lose it
 
     @property
@@ -98,6 +100,8 @@ class RecordingHeader:
     ops_on_cpu: List[str] = field(default_factory=list)  # ops that the backend itself ran on the CPU
     is_aligned: bool = False  # rewritten from another implementation's, with only paired tensors
     is_by_value: bool = False  # those were paired by value, so a call's inputs may be missing
+    is_assembled: bool = False  # put together from several ranks' pieces, and without what has no layout
+    gradients_sent_in: Optional[Cast] = None  # the narrowest dtype in which those ranks exchanged any
     has_seeds: bool = False  # its backward pass began with the stored gradients of the outputs, and no loss
     most_moves: Optional[int] = None  # a limit for its replay, if it is the cut-off start of an endless pass
     complete: bool = False
@@ -203,6 +207,7 @@ class Description:
     size: Size = field(default_factory=Size)
     weights: Optional[BuiltWeights] = None  # if they were asked for
     argument_names: List[str] = field(default_factory=list)  # of its forward; `**` if it takes any keyword
+    has_parallelize: bool = False  # its model file says how to spread it over ranks
     lacks_loss: bool = False  # it has none of its own, so its outputs are projected
 
     @property

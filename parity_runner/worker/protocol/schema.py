@@ -68,6 +68,8 @@ class Setup:
     execution: str = "eager"  # one of `executions.py`
     compile: Compile = field(default_factory=Compile)
     micro_batches: int = 1  # parts that the batch is run in
+    ranks: int = 1  # processes that the model is spread over
+    parallel: Optional[str] = None  # ddp, fsdp, tp or file. null: file if there is a parallelize(), or ddp.
     legacy_executor: bool = False
     memory_format: str = "contiguous"
     mkldnn: bool = True

@@ -117,6 +117,12 @@ TYPED_DIGITS = 3  # a number that a person wrote, such as a limit of 0.25, has n
 TINY_CONSTANT = 2.0**-10  # as a factor, it leaves less of a fault than a narrow dtype's round-off
 BEYOND_QUANTIZATION = 0.5  # even two bits keep a weight nearer than this to its original
 ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if a narrow dtype rounded it
+# By the narrowest dtype of a run on ranks: how far a tensor may be from its pieces, for the same meaning.
+# The judge then weighs that error. In float64 there is no judge, and this much is let through for a
+# constant in float32.
+SAME_ON_RANKS = {"float64": 2e-6, "float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
+EXACT_ON_RANKS = 1e-10
+SEEN_ON_RANKS = 4.0  # times SAME_ON_RANKS: a wrong formula that the candidate's own run would show too
 LEAST_SIZE = 1e-3  # of the largest result of its kind: a true zero is all error on its own scale
 SMALL_BIAS = 1 / 16  # for a zero that is varied: its loss shows in bfloat16, and it switches no unit off
 ROUND_PARTS = 256  # a lone number is taken for a constant if it is a multiple of one over this

@@ -32,6 +32,13 @@ def folder_of_step(folder: str, step: int) -> str:
     return folder if step == 1 else os.path.join(folder, STEPS, str(step))
 
 
+def write_empty(recording: Path) -> None:
+    """A recording of a pass that stored nothing."""
+    recording.mkdir(parents=True, exist_ok=True)
+    for name in (TENSORS, INDEX):
+        (recording / name).write_bytes(b"")
+
+
 def load_summary(folder: str) -> TraceSummary:
     with open(os.path.join(folder, CAPTURE)) as file:
         flat = json.load(file)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 
@@ -190,11 +190,14 @@ class Stepper:
                     stack.enter_context(LinearAlgebraWatch(observer, None).in_converted_code())
                 elif not compat.CAN_WATCH_OPS:
                     stack.enter_context(LinearAlgebraWatch(observer, None).in_an_old_release())
-            stack.enter_context(compat.handling_ops(handlers if is_eager else ()))
+            stack.enter_context(self.handling_ops(handlers if is_eager else ()))
             # A replay of an endless pass would never end either, so it has a limit.
             followed_for = (self.followed and self.followed.header.most_moves) or math.inf
             stack.enter_context(self.journal.one_pass(min(self.most_moves, followed_for)))
             yield
+
+    def handling_ops(self, handlers: Sequence[compat.OpHandler]) -> ContextManager[Any]:
+        return compat.handling_ops(handlers)
 
     def run_step(
         self,

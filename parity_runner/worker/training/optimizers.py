@@ -20,17 +20,20 @@ _TARGETS = {"sgd": "torch.optim.SGD", "adam": "torch.optim.Adam", "adamw": "torc
 _DEFAULTS = {"sgd": {"lr": 1e-3}}  # old releases have none
 
 
-def build_optimizer(config: Optimizer, source: Source, is_plain: bool) -> tuple[Any, Any]:
-    """The optimizer, and its scheduler or None."""
+def build_optimizer(
+    config: Optimizer, source: Source, is_plain: bool, spread: torch.nn.Module | None = None
+) -> tuple[Any, Any]:
+    """The optimizer, and its scheduler or None. `spread` is a rank's module, if that is to be trained."""
     args = {name: tuple(v) if isinstance(v, list) else v for name, v in config.args.items()}
     if config.name == "file":
-        optimizer, scheduler = _from_file(source, args)
+        optimizer, scheduler = _from_file(source, spread, args)
     else:
         target = config._target_ or _TARGETS[config.name or ""]
         args = {name: value for name, value in args.items() if not (is_plain and name in OPTIMIZER_FORMS)}
         constructor, scheduler = locate(target, [], "optimizer"), None
         with as_setup_error(f"Cannot build {target} in torch {torch.__version__}"):
-            trained = [parameter for parameter in source.model.parameters() if parameter.requires_grad]
+            module = source.model if spread is None else spread
+            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
             optimizer = constructor(trained, **{**_DEFAULTS.get(config.name or "", {}), **args})
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise SetupError(f"The optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
@@ -39,9 +42,9 @@ def build_optimizer(config: Optimizer, source: Source, is_plain: bool) -> tuple[
     return optimizer, scheduler
 
 
-def _from_file(source: Source, args: Mapping[str, Any]) -> tuple[Any, Any]:
+def _from_file(source: Source, spread: torch.nn.Module | None, args: Mapping[str, Any]) -> tuple[Any, Any]:
     assert source.make_optimizer
-    made = source.make_optimizer(**args)
+    made = source.make_optimizer(spread, args)
     return tuple(made) if isinstance(made, (tuple, list)) and len(made) == 2 else (made, None)
 
 

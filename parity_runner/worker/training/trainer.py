@@ -49,19 +49,24 @@ class Trainer:
         weights = [part for parts in self.weights.values() for part in parts]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self.loss_scale:
-            if not all(bool((dense(gradient).abs() < math.inf).all()) for gradient in gradients):
+            if self.has_overflowed(gradients):
                 return False
             for gradient in gradients:
                 gradient.data.div_(self.loss_scale)
         if self.clip_grad_norm:
-            clip: Any = torch.nn.utils.clip_grad_norm_
-            plainly = (
-                {"foreach": False}
-                if self.is_plain and "foreach" in inspect.signature(clip).parameters
-                else {}
-            )
-            clip(weights, self.clip_grad_norm, **plainly)
+            self.clip(weights)
         return True
+
+    def has_overflowed(self, gradients: list[torch.Tensor]) -> bool:
+        return not all(bool((dense(gradient).abs() < math.inf).all()) for gradient in gradients)
+
+    def clip(self, weights: list[torch.Tensor]) -> None:
+        clip: Any = torch.nn.utils.clip_grad_norm_
+        is_choice = self.is_plain and "foreach" in inspect.signature(clip).parameters
+        clip(weights, self.clip_grad_norm, **({"foreach": False} if is_choice else {}))
+
+    def gradient_of(self, weight: torch.Tensor) -> torch.Tensor | None:
+        return weight.grad
 
     def advance_schedule(self) -> None:
         if self.scheduler is not None:

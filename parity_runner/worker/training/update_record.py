@@ -9,7 +9,6 @@ import torch
 
 from ..base import devices
 from ..base.recording import Writer
-from ..base.tensors import is_strided
 from ..protocol.keys import Key, Role
 from ..protocol.records import OptimizerClass
 from ..step.workload import joined, state_key
@@ -74,9 +73,10 @@ def class_of(optimizer: Any) -> OptimizerClass:
 
 def _write_gradients(trainer: Trainer, writer: Writer, role: Role) -> None:
     for name, (weight,) in trainer.weights.items():
-        if weight.grad is not None:
-            sparse_dims = 0 if is_strided(weight.grad) else weight.grad.sparse_dim()
-            writer.add(update_key(name, role), weight.grad, sparse_dims=sparse_dims)
+        gradient = trainer.gradient_of(weight)
+        if gradient is not None:
+            sparse_dims = 0 if gradient.layout == torch.strided else gradient.sparse_dim()
+            writer.add(update_key(name, role), gradient, sparse_dims=sparse_dims)
 
 
 def _write_state(trainer: Trainer, writer: Writer, role: Role) -> None:

@@ -25,7 +25,7 @@ from .splits import Unclear, best_reading
 _MOST_LEADS = 8
 
 
-def find_batch(stepper: Stepper, count: int, batch_size: int | None) -> BatchLayout:
+def find_batch(stepper: Stepper, count: int, batch_size: int | None, key: str) -> BatchLayout:
     """`count` is the number of parts, and `batch_size` the number of samples, where the job knows it."""
     # Some code cannot take wider values than it asked for.
     for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
@@ -48,11 +48,11 @@ def find_batch(stepper: Stepper, count: int, batch_size: int | None) -> BatchLay
         return BatchLayout(problem=str(unclear))
     samples = shape_of(probe.items[reading.lead])[reading.inputs[reading.lead]]
     if samples < count and (samples < 2 or not reading.problem):
-        raise SetupError(too_few_samples(count, samples))
+        raise SetupError(too_few_samples(key, count, samples))
     if reading.problem:
         return BatchLayout(problem=f"Split along {_axis(reading)}, {reading.problem}.")
     outputs = {name: each.join for name, each in reading.outputs.items()}
-    return BatchLayout(reading.lead, reading.inputs, outputs, list(_notes(reading, probe.items)))
+    return BatchLayout(reading.lead, reading.inputs, outputs, list(_notes(reading, probe.items, key)))
 
 
 class _Search:
@@ -191,7 +191,7 @@ def _axis(reading: Reading) -> str:
     return f"dimension {reading.inputs[reading.lead]} of the input `{reading.lead}`"
 
 
-def _notes(reading: Reading, items: dict[str, Any]) -> Iterator[str]:
+def _notes(reading: Reading, items: dict[str, Any], key: str) -> Iterator[str]:
     """Describe any unusual split or join, in case the model's behaviour is not what the user meant."""
     whole = [
         name
@@ -208,7 +208,7 @@ def _notes(reading: Reading, items: dict[str, Any]) -> Iterator[str]:
         if each.join.how != ALONG and (each.join.how != SHARED or not each.is_scalar):
             by_way.setdefault(f"{ways[each.join.how]} the output", []).append(name or "0")
     if by_way:
-        yield f"micro_batches {'; '.join(_listed(way, names) for way, names in by_way.items())}."
+        yield f"{key} {'; '.join(_listed(way, names) for way, names in by_way.items())}."
     for name, each in reading.outputs.items():
         if each.join.how != ALONG and not each.agrees and not reading.mixing_layers:
             yield f"The output `{name or 0}` is neither the sum of its parts nor their mean by samples."

@@ -1,0 +1,76 @@
+"""Findings on ranks that together compute something else than one device, in the user's words."""
+
+import math
+from collections.abc import Sequence
+
+from ..wording import joined, number
+from ..worker.protocol import ranks
+from ..worker.protocol.keys import is_within
+from ..worker.protocol.measurements import Dropout
+from ..worker.protocol.ranks import Parting
+from .evidence import Finding
+from .formulas import OTHER_FORMULA
+
+_FACTORS = {0.5: "half of", 0.25: "a quarter of", 2.0: "twice", -1.0: "the negative of"}
+_SAME = 1e-6
+
+
+def on_ranks(some: Sequence[int], count: int) -> str:
+    if len(some) == count:
+        return "on every rank"
+    return f"on rank{'s' * (len(some) > 1)} {joined([str(rank) for rank in some])}"
+
+
+def assess_parting(parting: Parting, count: int, in_float64: bool, later: str | None) -> Finding:
+    """`later` names the tensor that is wrong because of this one, if this one is only in the wrong form."""
+    what = "gradient" if parting.phase == "backward" else "value"
+    where = on_ranks(parting.ranks, count)
+    size = f"It is off by {number(parting.error)}{' even in float64' * in_float64}, {where}."
+    if parting.error is None:
+        cause, detail = "missing", f"The ranks have no such {what}, or one device has none."
+    elif parting.symptom == ranks.NOT_SUMMED:
+        cause, detail = "not_summed", "It is not summed over the ranks: each holds only its own share."
+    elif parting.symptom == ranks.SCALED:
+        cause, detail = "wrong_factor", _scaled(parting, what, where)
+    elif parting.symptom == ranks.COPIES_DIFFER:
+        cause, detail = "copies_differ", f"The ranks' copies differ. {size}"
+    elif parting.symptom == ranks.REORDERED:
+        cause, detail = "wrong_order", f"It has the right values in another order, {where}."
+    elif parting.symptom == ranks.UNCOVERED:
+        cause, detail = "missing", "Each rank's piece is right, but a part of it is on no rank."
+    elif parting.symptom == ranks.ZERO:
+        cause, detail = "missing", f"It is zero or missing, {where}."
+    else:
+        cause, detail = OTHER_FORMULA, size
+    detail += f" That makes {later} wrong." if later else ""
+    return Finding("mismatch", cause, detail, "rms", parting.error)
+
+
+def assess_rates(theirs: Sequence[Dropout], ours: Sequence[Dropout]) -> tuple[str, Finding] | None:
+    """The first module whose dropout has another rate on the ranks. The counts of elements differ anyway."""
+    spread, on_one = ({(each.module, each.rate) for each in side if each.rate} for side in (theirs, ours))
+    for module, rate in sorted(spread ^ on_one):
+        is_on_ranks = (module, rate) in spread
+        # A module that was rewritten may apply a child's dropout itself.
+        others = {
+            r for m, r in (on_one if is_on_ranks else spread) if is_within(m, module) or is_within(module, m)
+        }
+        if rate not in others:
+            sides = "the ranks, and not on one device" if is_on_ranks else "one device, and not on the ranks"
+            return module, Finding("mismatch", OTHER_FORMULA, f"It has a dropout of {rate:g} on {sides}.")
+    return None
+
+
+def _scaled(parting: Parting, what: str, where: str) -> str:
+    first, *others = factors = parting.factors
+    if all(math.isclose(first, each, rel_tol=_SAME) for each in others):
+        return f"It is {_times(first)} the true {what}, {where}."
+    each = joined([f"{factor:.6g}" for factor in factors])
+    return f"It is the true {what} times a different factor on each rank: {each}."
+
+
+def _times(factor: float) -> str:
+    words = next(
+        (words for known, words in _FACTORS.items() if math.isclose(factor, known, rel_tol=_SAME)), None
+    )
+    return words or f"{factor:.6g} times"

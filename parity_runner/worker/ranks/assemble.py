@@ -1,0 +1,170 @@
+"""From the ranks' recordings of a step to a trace like that of one device.
+
+The ranks in float64 show whether all together compute what one device does, and give each tensor's layout
+beyond doubt. The candidate's tensors are then put together by those layouts, for the judge.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from typing import Iterator, Mapping, Sequence
+
+from ..base.recording import Recording, Writer
+from ..base.tensors import digest
+from ..passes.dropouts import list_dropouts
+from ..passes.ledger import row_of_stray
+from ..passes.pair import Pair
+from ..protocol import thresholds, trace
+from ..protocol.formats import FORMATS
+from ..protocol.keys import ANY_NAME, ROOT, STEP, CallId, Key
+from ..protocol.measurements import TensorRow
+from ..protocol.ranks import (
+    WITH_DROPOUT,
+    Assemble,
+    Assembled,
+    Parting,
+    Placed,
+    RanksAtFault,
+    folder_of_rank,
+    plain_run,
+)
+from ..protocol.records import Distinct
+from ..step.step import Stepper
+from .boxes import from_json, in_words
+from .recordings import RankRecordings
+from .results import RankResults
+from .rows import Row
+from .survey import Survey, calls_of
+from .updates import write_update
+
+
+def assemble(stepper: Stepper, request: Assemble) -> Assembled:
+    placed, layers = stepper.placed, os.path.join(request.trace, trace.LAYERS)
+    read = functools.partial(RankRecordings, ranks=placed.job.ranks)
+    ranks = read(request.folder, name=trace.LAYERS)
+    kinds = {name: type(module).__name__ for name, module in placed.modules.items()}
+    calls = calls_of(ranks, kinds, os.path.join(request.folder, "calls"))
+    survey_of = functools.partial(Survey, stepper, calls=calls, excused=request.excused)
+    tolerance = thresholds.SAME_ON_RANKS[ranks.narrowest]
+
+    widened = read(request.widened, name=trace.LAYERS) if request.widened else ranks
+    is_wider = (
+        widened.narrowest == "float64" or FORMATS[widened.narrowest].unit < FORMATS[ranks.narrowest].unit
+    )
+    wide = _of_formulas(survey_of, widened) if is_wider and request.asks_formulas else None
+    partings = wide.partings() if wide else []
+    own: Survey | None = None
+    if wide is None or (partings and (partings[0].error or 1) > thresholds.SEEN_ON_RANKS * tolerance):
+        own = survey_of(ranks, tolerance=tolerance, into=layers)
+        # Our widening is at fault if the candidate, which could not hide such an error, does not have it.
+        wide = wide if own.failure or own.spoilt or own.results.unplaced else None
+    if wide:
+        trusted = {row.key: row for row in wide.rows if row.is_near}
+        own = survey_of(ranks, tolerance=tolerance, trusted=trusted, into=layers)
+    assert own
+    if own.failure:
+        return Assembled(own.failure)
+    decisive = wide or own
+    reply = _reply_of(decisive, own, partings if wide else own.partings())
+    reply.in_float64 = wide is not None
+    _add_plain_runs(
+        reply,
+        [read(request.folder, name=plain_run(n), like=ranks) for n in range(len(request.runs))],
+        request,
+        tolerance,
+    )
+    if os.path.isdir(folder_of_rank(request.folder, 0, WITH_DROPOUT)):
+        _add_dropout(reply, read(request.folder, name=WITH_DROPOUT), stepper, tolerance)
+    if request.has_update:
+        workload = Recording(os.path.join(request.trace, trace.WORKLOAD))
+        update = read(request.folder, name=trace.UPDATE, like=ranks)
+        reply.parted_updates = write_update(update, workload, os.path.join(request.trace, trace.UPDATE))
+    return reply
+
+
+def _of_formulas(survey_of: functools.partial[Survey], widened: RankRecordings) -> Survey | None:
+    """Try exact agreement first. A difference that a float32 constant explains is then let through."""
+    loosest = thresholds.SAME_ON_RANKS[widened.narrowest]
+    for tolerance in (thresholds.EXACT_ON_RANKS, loosest) if widened.narrowest == "float64" else (loosest,):
+        survey = survey_of(widened, tolerance=tolerance)
+        if survey.failure:
+            return None
+        if not any(parting.error and parting.error <= loosest for parting in survey.partings()[:1]):
+            break
+    return survey
+
+
+def _reply_of(decisive: Survey, own: Survey, partings: list[Parting]) -> Assembled:
+    results = [row for row in decisive.rows if row.key.is_result]
+    layouts = [row.layout for row in decisive.rows if row.layout and row.is_near]
+    unplaced = [name for header in own.ranks.headers for name in header.unplaced]
+    return Assembled(
+        formula_distance=max((row.distance for row in results), default=0.0),
+        partings=partings,
+        worst_ranks=[RanksAtFault(key, row.worst_ranks) for row in own.rows for key in own.keys_of(row)],
+        placed=[*_placed_weights(own), *_placed_tensors(decisive.rows, {row.key: row for row in own.rows})],
+        unplaced=list(dict.fromkeys([*decisive.results.unplaced, *unplaced])),
+        idle_copies=decisive.results.idle_copies,
+        has_draws=decisive.matcher.has_draws,
+        is_divided=not all(layout.is_whole for layout in layouts),
+    )
+
+
+def _placed_weights(survey: Survey) -> Iterator[Placed]:
+    rows = {row.key.name: row for row in survey.rows if row.key.is_result and row.key.role == "param_grad"}
+    for name, held in survey.ranks.held.items():
+        for rank, each in held:
+            view = in_words(from_json(each.box), each.shape) + ", transposed" * each.is_transposed
+            distance = rows[name].by_rank.get(rank) if name in rows else None
+            yield Placed(
+                "weight", Key(ROOT, 0, "state", name), CallId(ROOT, 0), rank, each.local, view, distance
+            )
+
+
+def _placed_tensors(rows: Sequence[Row], own: Mapping[Key, Row]) -> Iterator[Placed]:
+    """The candidate's layout and distance, where it has the tensor."""
+    for row in sorted(rows, key=lambda each: each.position):
+        if row.key.role in ("param_grad", "buffer", "decision", "picks", "loss"):
+            continue
+        kind = "output" if row.key.is_result else "gradient" if row.key.phase == "backward" else "tensor"
+        shown = own.get(row.key, row)
+        if shown.layout is None or not row.is_near:
+            yield Placed(kind, row.key, row.owner, None)
+            continue
+        for rank, distance in sorted(shown.by_rank.items()):
+            yield Placed(kind, row.key, row.owner, rank, None, shown.layout.in_words(rank), distance)
+
+
+def _add_dropout(reply: Assembled, run: RankRecordings, stepper: Stepper, tolerance: float) -> None:
+    theirs = [each for header in run.headers for each in header.dropouts or ()]
+    reply.dropouts = [theirs, list_dropouts(stepper) or []]
+    for name, held in run.held.items():
+        gradient = Key(STEP, 0, "param_grad", ANY_NAME)
+        ranks = run.unequal_copies(held, gradient, tolerance)
+        reply.parted_by_dropout += [RanksAtFault(gradient.filled_with(name), ranks)] if ranks else []
+
+
+def _add_plain_runs(
+    reply: Assembled, runs: Sequence[RankRecordings], request: Assemble, tolerance: float
+) -> None:
+    """Hold the unobserved runs against the recorded one, and store the first for the end-to-end figures."""
+    recorded = Recording(os.path.join(request.trace, trace.LAYERS))
+    judged = {key: recorded[key] for key in recorded.entries if key.is_result}
+    strays: dict[Key, tuple[float, TensorRow]] = {}
+    values: dict[Key, set[str]] = {key: set() for key in judged}
+    with Writer(os.path.join(request.trace, trace.PLAIN)) as writer:
+        for number, (name, run) in enumerate(zip(request.runs, runs)):
+            for key, _, fit, _ in RankResults(run, tolerance).against(judged):
+                whole, distance = (fit.whole, fit.distance) if fit else (None, math.inf)
+                values[key].add("" if whole is None else digest(whole))
+                if whole is not None and not number and key.role not in ("buffer", "text"):
+                    writer.add(key._replace(module=ROOT), whole)
+                if distance > strays.get(key, (0.0,))[0]:
+                    owner = CallId(*recorded.entries[key]["owner"])
+                    pair = Pair(key, owner, key.phase, judged[key], whole) if whole is not None else None
+                    missing = Pair(key, owner, key.phase, None, judged[key], "extra")
+                    strays[key] = distance, row_of_stray(pair or missing, name)
+    reply.strays = [row for _, row in strays.values()]
+    reply.distinct = [Distinct(key, len(each)) for key, each in values.items() if len(each) > 1]

@@ -1,0 +1,165 @@
+"""One pass of the reference beside one run of the ranks, and the recording that it can write of that run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import replace
+from typing import Collection, Mapping
+
+from ..base.recording import Recording, Writer
+from ..observe.results import Results, chain_end
+from ..protocol.keys import LOSS, ROOT, STEP, CallId, Key, module_name
+from ..protocol.ranks import Parting
+from ..protocol.records import CallRecord, Failure
+from ..step.failure import failure_of
+from ..step.step import Stepper
+from .matching import Matcher
+from .partings import Partings
+from .recordings import RankRecordings, coarsest_cast
+from .results import Found, RankResults
+from .rows import Row
+from .symptoms import symptom_of
+
+
+class Survey:
+    """The constructor makes the pass. With `into`, it writes the whole tensors there."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        ranks: RankRecordings,
+        calls: Recording,
+        tolerance: float,
+        excused: Collection[str],
+        trusted: Mapping[Key, Row] | None = None,
+        into: str | None = None,
+    ) -> None:
+        self.ranks, self.tolerance, self._calls, self._excused = ranks, tolerance, calls, excused
+        self.failure: Failure | None = None
+        # As in a replay, code that cannot take wider values than it asked for is run as it is written.
+        for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
+            with contextlib.ExitStack() as stack:
+                writer = stack.enter_context(Writer(into, stepper.placed.job.max_trace_gb)) if into else None
+                self.matcher = Matcher(ranks, calls, tolerance, excused, trusted, writer)
+                self.results = RankResults(ranks, tolerance)
+                following = replace(stepper, widens=widens, followed=calls)
+                self.failure = failure_of(following, lambda: self._run(following))  # noqa: B023
+            if not self.failure:
+                break
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.matcher.rows
+
+    @property
+    def spoilt(self) -> list[Row]:
+        return [row for row in self.rows if row.key.is_result and not row.is_near]
+
+    def keys_of(self, row: Row) -> list[Key]:
+        """The keys under which the recording may hold a row's tensor."""
+        is_weight = row.key.is_result and row.key.role == "param_grad"
+        arrivals = self.matcher.arrivals.get(row.key.name, []) if is_weight else []
+        shares = [share for _, each in arrivals for share in each]
+        return [
+            row.key,
+            *filter(None, [chain_end(row.key) if is_weight else None]),
+            *shares,
+            *self.matcher.aliases[row.key],
+        ]
+
+    def partings(self) -> list[Parting]:
+        found = Partings(self.rows, self.matcher.flow).found() if self.spoilt or self.results.unplaced else []
+        for parting in found:
+            own = (each for each in self.ranks.collectives if each.call and each.phase == parting.phase)
+            alike = {each.op: each for each in own if each.call and each.call.module == parting.owner.module}
+            parting.collectives = list(alike.values())
+        return found
+
+    def _run(self, stepper: Stepper) -> None:
+        matcher = self.matcher
+        observer = stepper.observer(matcher, ())
+        results = stepper.run_step(observer, handlers=[matcher.flow], with_state=False)
+        end_of_forward = min(
+            (row.position for row in self.rows if row.key.phase == "backward"), default=math.inf
+        )
+        for found in self.results.against(results.tensors):
+            self._add_result(found, results, min(end_of_forward, len(self.rows)) - 0.75)
+        for name in self.results.extra_gradients(results.tensors):
+            key = Key(STEP, 0, "param_grad", name)
+            self.rows.append(Row(key, results.owner_of(key), len(self.rows)))
+        if matcher.writer:
+            self._write_calls(
+                matcher.writer,
+                [(call.id, call.parent.id if call.parent else None) for call in observer.calls],
+            )
+
+    def _add_result(self, found: Found, results: Results, end_of_forward: float) -> None:
+        matcher, (key, truth, fit, pieces) = self.matcher, found
+        if matcher.trusted is not None and key not in matcher.trusted:
+            return
+        arrivals = matcher.arrivals.get(key.name, []) if key.role == "param_grad" else []
+        owners = {share: owner for _, shares in arrivals for share, owner in shares.items()}
+        owner = next(iter(owners.values())) if len(owners) == 1 else results.owner_of(key)
+        position = (
+            arrivals[-1][0] if arrivals else end_of_forward if key.phase == "forward" else len(self.rows)
+        )
+        row = Row(key, owner, position, is_telling=bool(truth.any()))
+        self.rows.append(row)
+        if fit is None:
+            return
+        row.layout, row.distance, row.by_rank = fit.layout, fit.distance, fit.by_rank
+        row.is_near = fit.distance <= self.tolerance or module_name(owner) in self._excused
+        if not row.is_near:
+            row.symptom = symptom_of(fit, pieces, truth, self.tolerance, key.role in ("param_grad", "buffer"))
+        if matcher.writer:
+            self._write_result(
+                matcher.writer, found, results.owner_of(key), owners if len(arrivals) == 1 else {}
+            )
+
+    def _write_result(self, writer: Writer, found: Found, owner: CallId, users: Mapping[Key, CallId]) -> None:
+        """A weight's gradient is also the work of the calls that use it, if it arrives only once."""
+        assert found.fit
+        earlier = chain_end(found.key)
+        if earlier and users:
+            is_alone = len(users) == 1
+            adder = None if is_alone else self.matcher.flow.around(users.values())
+            writer.add(earlier, found.fit.whole, shares=list(users) * is_alone, hooked_by=adder)
+            for share in users if is_alone else ():
+                writer.alias(share, earlier)
+        if earlier and writer.holds(earlier, found.fit.whole):
+            writer.alias(found.key, earlier, owner=owner)
+        else:
+            writer.add(found.key, found.fit.whole, owner=owner)
+
+    def _write_calls(self, writer: Writer, made: list[tuple[CallId, CallId | None]]) -> None:
+        for call, parent in made:
+            record = self._calls.call(call)
+            hides_ops = record.hides_ops or call in self.matcher.undecided
+            # A call that cannot be told from its caller has that one's casts too.
+            outer = self._calls.call(parent) if parent and call in self.matcher.adrift else record
+            cast = coarsest_cast([record.narrowest, outer.narrowest])
+            writer.note(**vars(replace(record, parent=parent, hides_ops=hides_ops, narrowest=cast)))
+        writer.note(**vars(self._calls.header))
+
+
+def calls_of(ranks: RankRecordings, own: Mapping[str, str], folder: str) -> Recording:
+    """A recording with no tensors, which says what the ranks' calls did. `own` has each module's class."""
+    first = ranks.recordings[0].header
+    sums = [each.cast for each in ranks.collectives if each.cast and each.phase == "backward"]
+    header = replace(
+        first,
+        overwritten_views=[],
+        unread={name: kind for each in ranks.recordings for name, kind in each.header.unread.items()},
+        is_aligned=True,
+        is_assembled=True,
+        gradients_sent_in=coarsest_cast(sums),
+    )
+    records = {record.call: record for record in ranks.merged_calls()}
+    with Writer(folder) as writer:
+        writer.note(**vars(header))
+        for call in (CallId(ROOT, 0), CallId(LOSS, 0)):  # a step of the user's may do their work itself
+            records.setdefault(call, CallRecord(call, hides_ops=True))
+        for record in records.values():
+            writer.note(**vars(replace(record, kind=own.get(record.call.module, record.kind))))
+    return Recording(folder)
