@@ -32,6 +32,7 @@ class Report:
         self.culprit_module: str | None = self._run.row["culprit_module"]
         self.culprit_phase: str | None = self._run.row["culprit_phase"]
         self.culprit_op: str | None = self._run.row["culprit_op"]
+        self.culprit_rank: int | None = self._run.row["culprit_rank"]
         self.culprit_step: int | None = self._run.row["culprit_step"]
 
     def kept(self, side: str) -> dict[str, Any]:

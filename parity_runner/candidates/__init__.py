@@ -10,9 +10,10 @@ from .live import Live
 from .ranks import Ranks
 from .saved import Saved
 from .saving import Saving
+from .watched_ranks import WatchedRanks
 
 # A job gets the first kind whose `takes` accepts it.
-KINDS: tuple[type[Candidate], ...] = (Foreign, Ranks, Saved, Saving, Live)
+KINDS: tuple[type[Candidate], ...] = (Foreign, WatchedRanks, Ranks, Saved, Saving, Live)
 
 
 def candidate_for(job: Job, scratch: Path, cleanup: contextlib.ExitStack) -> Candidate:

@@ -8,7 +8,9 @@ from ..worker.protocol.schema import Job, Model
 
 
 def model_label(model: Model) -> str:
-    return Path(model.path).name if model.path else model.name or model._target_ or ""
+    return (
+        Path(model.path).name if model.path and model.source != "live" else model.name or model._target_ or ""
+    )
 
 
 def origin_of(job: Job) -> Origin:

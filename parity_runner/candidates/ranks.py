@@ -11,16 +11,26 @@ from pathlib import Path
 
 from ..judge.policy import is_exempt, rule_for
 from ..launch.group import RanksLost
+from ..launch.workers import WorkerLost
 from ..sides.room import RoomCheck
 from ..sides.sides import Side, Sides, arbiter_for
 from ..worker.protocol import trace
 from ..worker.protocol.errors import SetupError
 from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Reply, Request
-from ..worker.protocol.ranks import SPLIT_THE_BATCH, Assemble, RankGoOn, RankRuns, RecordRank, RunRank, Spread
+from ..worker.protocol.ranks import (
+    SPLIT_THE_BATCH,
+    Assemble,
+    Assembled,
+    RankGoOn,
+    RankRuns,
+    RecordRank,
+    RunRank,
+    Spread,
+)
 from ..worker.protocol.records import Loaded, Runs, TraceSummary
 from ..worker.protocol.schema import Job, Setup
-from .candidate import BatchParts, Yardstick
+from .candidate import BatchParts, Candidate, Yardstick
 from .live import Live
 from .origin import origin_of
 
@@ -118,25 +128,10 @@ class Ranks(Live):
         return side
 
     def _assemble(self, ran: RankRuns) -> None:
-        job, tolerance, runs = self.job, self.job.tolerance, self.runs
-        asks_formulas = tolerance.policy == "calibrated" and self._reference.description.dtype == "float64"
-        excused = [
-            name
-            for name in self._reference.description.modules
-            if is_exempt(tolerance, CallId(name, 0)) or rule_for(tolerance, name) != rule_for(tolerance, None)
-        ]
-        request = Assemble(
-            str(self.folder),
-            str(self.folder / _OWN),
-            self._record_widened() if asks_formulas and self.description.dtype != "float64" else None,
-            asks_formulas and tolerance.scale <= 1,
-            ran.runs,
-            has_update=job.has_optimizer or job.steps > 1,
-            excused=excused,
-        )
-        self.assembled = found = self._reference.ask(request)
-        if found.failure:
-            raise SetupError(f"The reference raises on this batch.\n{found.failure.error}")
+        job, runs = self.job, self.runs
+        is_widened = _asks_formulas(job) and self.description.dtype != "float64"
+        widened = self._record_widened() if is_widened else None
+        self.assembled = found = assembled(self, self._reference, str(self.folder / _OWN), widened, ran.runs)
         runs.strays, runs.distinct, runs.runs = found.strays, found.distinct, len(ran.runs)
         runs.loss, runs.warnings, runs.adaptations = ran.loss, ran.warnings, ran.notes
 
@@ -169,3 +164,29 @@ class Ranks(Live):
         for side in others:
             side.go_on(self.folder, last)
         self._leave(earlier)
+
+
+def _asks_formulas(job: Job) -> bool:
+    """Whether any difference in float64 is a fault. A looser policy leaves that to the judge."""
+    return (
+        job.tolerance.policy == "calibrated" and job.tolerance.scale <= 1 and job.reference.dtype == "float64"
+    )
+
+
+def assembled(
+    candidate: Candidate, reference: Side, folder: str, widened: str | None = None, runs: Sequence[str] = ()
+) -> Assembled:
+    """Have the reference write the candidate's trace from the ranks' recordings in `folder`."""
+    job, tolerance = candidate.job, candidate.job.tolerance
+    excused = [
+        name
+        for name in reference.description.modules
+        if is_exempt(tolerance, CallId(name, 0)) or rule_for(tolerance, name) != rule_for(tolerance, None)
+    ]
+    has_update = job.has_optimizer or job.steps > 1
+    found = reference.ask(
+        Assemble(str(candidate.folder), folder, widened, _asks_formulas(job), list(runs), has_update, excused)
+    )
+    if found.failure:
+        raise SetupError(f"The reference raises on this batch.\n{found.failure.error}")
+    return found

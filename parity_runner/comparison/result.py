@@ -47,6 +47,7 @@ class Result:
     loss: float | None = None  # the candidate's
     drift: Drift = field(default_factory=Drift)
     is_accounted_for: bool = False  # every result of every run was held against the reference
+    gradient_factor: float | None = None  # as in `Assembled`
     conclusion: str = ""  # a sentence to end the summary with
     departs: str | None = None
     batch_size: int | None = None

@@ -29,7 +29,10 @@ def assess_parting(parting: Parting, count: int, in_float64: bool, later: str | 
     if parting.error is None:
         cause, detail = "missing", f"The ranks have no such {what}, or one device has none."
     elif parting.symptom == ranks.NOT_SUMMED:
-        cause, detail = "not_summed", "It is not summed over the ranks: each holds only its own share."
+        cause, detail = (
+            "not_summed",
+            f"It is not summed over the ranks, and so is only a share of the true one, {where}.",
+        )
     elif parting.symptom == ranks.SCALED:
         cause, detail = "wrong_factor", _scaled(parting, what, where)
     elif parting.symptom == ranks.COPIES_DIFFER:

@@ -15,6 +15,7 @@ from .error_maps import error_maps
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, pair_listing, tensor_listing
 from .plots import pass_plots, sweep_plots
+from .ranks import rank_rows
 from .run import Run, runs_of
 from .run_summary import ONE_PAGE, ONE_SCREEN, Limits, summary_lines
 from .sides import environment_rows, title
@@ -70,6 +71,7 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
         tensors=tensor_listing(tensors, most_rows),
         graph=graph_listing(run, most_rows),
         pairs=pair_listing(run, most_rows),
+        ranks=rank_rows(run),
         differing=[row for row in environment if row[1] != row[2]],
         shared=[row[:2] for row in environment if row[1] == row[2]],
     )

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ..verdicts import VERDICTS
-from ..wording import module_name, source_line
+from ..wording import NOTHING, module_name, source_line
 from .run import Row, Run
 from .run_summary import culprit_with_error
 from .sweep import Sweep
@@ -113,6 +113,8 @@ def graph_listing(run: Run, most_rows: int | None) -> Listing:
 
 
 def pair_listing(run: Run, most_rows: int | None) -> Listing:
+    if run.has_ranks:
+        return _layout_listing(run, most_rows)
     columns = {
         "kind": "choice",
         "reference": "name",
@@ -131,6 +133,22 @@ def pair_listing(run: Run, most_rows: int | None) -> Listing:
         for pair in run.pair_table.slice(0, most_rows).to_pylist()
     ]
     return {"columns": columns, "rows": rows}
+
+
+def _layout_listing(run: Run, most_rows: int | None) -> Listing:
+    columns = {"kind": "choice", "tensor": "name", "rank": "choice", "holds": "choice", "distance": "number"}
+    rows = [
+        [
+            pair["kind"],
+            pair["reference"],
+            NOTHING if pair["rank"] is None else str(pair["rank"]),
+            pair["view"] or "no layout",
+            _short(pair["distance"]),
+            pair["candidate"],
+        ]
+        for pair in run.pair_table.slice(0, most_rows).to_pylist()
+    ]
+    return {"columns": {**columns, "the rank's name for it": "more"}, "rows": rows}
 
 
 def job_listing(sweep: Sweep) -> Listing:

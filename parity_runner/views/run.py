@@ -46,6 +46,10 @@ class Run:
         """By dotted key, with values as they are typed on a command line."""
         return _flat_json(self.row["config"])
 
+    @property
+    def has_ranks(self) -> bool:
+        return self.config.get("ranks", "1") != "1"
+
     @cached_property
     def overrides(self) -> dict[str, str]:
         pairs = (override.partition("=") for override in self.row["overrides"] or ())

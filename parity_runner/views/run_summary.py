@@ -145,7 +145,10 @@ def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) 
         "pattern": culprit["pattern"],
         "also in": ", ".join(first_few(modules[1:], limits.modules)),
     }
-    lines = [", ".join(filter(None, [place, culprit["phase"]])) + ": " + ", ".join(filter(None, finding))]
+    rank = None if culprit["rank"] is None else f"first on rank {culprit['rank']}"
+    lines = [
+        ", ".join(filter(None, [place, culprit["phase"], rank])) + ": " + ", ".join(filter(None, finding))
+    ]
     lines += [f"{label}: {text}" for label, text in details.items() if text]
     lines = [one_line(line, limits.characters) for line in lines]
     if culprit["reproducer"]:  # never shortened, as it is there to be copied

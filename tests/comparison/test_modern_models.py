@@ -191,7 +191,7 @@ mesh, layer = init_device_mesh("cpu", (1,)), nn.Linear(8, 4)
 def test_a_sharded_model_is_refused(run, monkeypatch, sharding):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     report = run(model_file("layer", before=SHARDED + sharding))
-    assert report.verdict == "error" and "DTensor and FSDP are not supported" in report.row.summary
+    assert report.verdict == "error" and "must start whole" in report.row.summary
 
 
 # Mixed precision

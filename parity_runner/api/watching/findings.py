@@ -23,6 +23,9 @@ class StepFindings:
         self.result, self._tolerance = Result(step), tolerance
         self._names: dict[torch.Tensor, str] = {weight: name for name, weight in model.named_parameters()}
 
+    def take_names(self, names: dict[torch.Tensor, str]) -> None:
+        self._names.update(names)
+
     def name_of(self, weight: torch.Tensor) -> str:
         return self._names.setdefault(weight, f"outside_the_model_{len(self._names)}")
 

@@ -20,6 +20,7 @@ from .backward_pass import BackwardPass
 from .calls import Calls
 from .finite import are_finite
 from .gradient_hooks import GradientHooks
+from .other_ranks import OtherRanks
 from .seen_update import SeenUpdate
 from .step_check import is_distributed
 from .steps import Steps
@@ -35,6 +36,7 @@ class Watch:
     def __init__(self, steps: Steps, optimizer: Any) -> None:
         self._steps, self._model, self._optimizer = steps, steps.model, optimizer
         self._interception, self._gradient_hooks = steps.interception, GradientHooks(steps)
+        self._other_ranks = OtherRanks(steps.model, steps.choice)
         self._updates: dict[Any, SeenUpdate] = {}  # by the optimizer
         self._own_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # this is asked often in each step
         self._stepped_in_backward: Any = None
@@ -232,6 +234,7 @@ class Watch:
                     steps.chosen.path.check_weights(is_the_update=False)
                 steps.chosen.path.before_update(weights_of(optimizer), update.unscales_by)
                 steps.kept_state.check(optimizer, steps.chosen.findings)
+                self._other_ranks.compare(steps.number, weights_of(optimizer), steps.chosen.findings)
                 if is_own and steps.choice.would_show_something(optimizer) and not update.is_skipped:
                     steps.chosen.catch_up()
         update.choices = SeenChoices()

@@ -23,7 +23,7 @@ _DRAWS = (
     "The ranks' results differ from one device's, but the model draws random numbers that may be the cause."
 )
 _NO_FLOAT64 = (
-    "The ranks could not run wholly in float64, so a wrong collective shows only if it is beyond the "
+    "The ranks did not run wholly in float64, so a wrong collective shows only if it is beyond the "
     "candidate's round-off."
 )
 _OWN_SHARE = "Each rank sees only its own share of the batch there."
@@ -34,6 +34,7 @@ def check_ranks_together(step: Step) -> Iterator[Findings]:
     found = step.candidate.assembled
     if found is None:
         return
+    step.result.gradient_factor = found.gradient_factor
     faults = [item for item in step.judged if item.is_fault]
     # At the candidate's own precision, the judge has the last word on any result that it could compare.
     is_wrong = found.in_float64 or any(item.finding.verdict == "mismatch" for item in faults)

@@ -2,7 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...worker.protocol.keys import INNER_GRADIENT, LOSS, OPERAND, PRODUCT, ROOT, CallId, Key, module_name
+from ...worker.protocol.keys import (
+    INNER_GRADIENT,
+    LOSS,
+    OPERAND,
+    PART,
+    PRODUCT,
+    ROOT,
+    CallId,
+    Key,
+    module_name,
+)
 from ...worker.protocol.records import CallRecord
 
 Calls = Mapping[CallId, CallRecord]
@@ -11,8 +21,8 @@ _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
 
 
 def named_call(calls: Calls, call: CallId) -> str:
-    if call.module in (ROOT, LOSS):
-        return "the loss" if call.module else "the model's own code"
+    if call.module in (ROOT, LOSS, PART):
+        return "the loss" if call.module == LOSS else "the model's own code"
     kind = calls[call].kind if call in calls else None
     return f"`{call.module}` ({kind})" if kind else f"`{call.module}`"
 
@@ -45,7 +55,8 @@ def path_of(key: Key) -> str:
         return key.name
     tensor, call = (
         key.differentiated,
-        (module_name(key.call) or "(root)") + (f"[{key.number}]" if key.number else ""),
+        ("(loss)" if key.module == LOSS else module_name(key.call) or "(root)")
+        + (f"[{key.number}]" if key.number else ""),
     )
     return f"{call}: {tensor.role} {tensor.name}" + (
         f" of {tensor.module}" if tensor.call != key.call else ""
@@ -64,7 +75,7 @@ def _at_boundary(calls: Calls, key: Key, owner: CallId, others: Sequence[Key]) -
         name = "the output" if key.name == "0" and is_alone else _output(key.name)
     if key.call == owner:
         return name
-    return f"{name} of {'the model' if key.module == ROOT else named_call(calls, key.call)}"
+    return f"{name} of {'the model' if key.module in (ROOT, PART) else named_call(calls, key.call)}"
 
 
 def _result(calls: Calls, key: Key, owner: CallId) -> str:

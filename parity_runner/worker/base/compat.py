@@ -23,6 +23,7 @@ CAN_WATCH_OPS = RELEASE >= (2, 1)
 CAN_SPREAD = RELEASE >= (2, 4) and torch.distributed.is_available()
 CAN_READ_AUTOCAST = RELEASE >= (2, 4)  # on any device
 
+CLIPPING_STEP = "_clip_grads_with_norm_"  # which `clip_grad_norm_` looks up in its module at each call
 _SHARD_HOLDERS = ("DTensor", "AsyncCollectiveTensor")
 _BOOKKEEPING = re.compile("empty|_propagate_xla_data")
 
@@ -257,6 +258,32 @@ def shard_of(tensor: Any) -> torch.Tensor:
     while type(tensor).__name__ in _SHARD_HOLDERS:
         tensor = tensor._local_tensor if hasattr(tensor, "_local_tensor") else tensor.trigger_wait()
     return tensor
+
+
+def sharded_like(tensor: Any, whole: torch.Tensor) -> torch.Tensor:
+    """The part of `whole` that this rank would hold, if it were laid out as `tensor` is. No collective."""
+    if not hasattr(tensor, "placements"):
+        return whole
+    distribute = importlib.import_module("torch.distributed.tensor").distribute_tensor
+    return shard_of(distribute(whole, tensor.device_mesh, tensor.placements, src_data_rank=None))
+
+
+def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def fsdp_compute_dtype(module: Any) -> torch.dtype | None:
+    """The dtype to which FSDP2's mixed precision casts this unit's weights."""
+    return module._get_fsdp_state()._mp_policy.param_dtype if is_fsdp_unit(module) else None
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def asks_for_an_element_size(frame: types.FrameType) -> bool:
+    """Whether this caller of `torch.finfo` is torch, sizing a storage."""
+    return frame.f_code.co_name == "_element_size"
 
 
 def accelerator_being(device: torch.device) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from typing import Any, Iterator, Sequence
 from unittest.mock import patch
 
@@ -46,7 +47,7 @@ class _ObservedFinfo(type):
     def __call__(cls, dtype: Any = None) -> Any:
         name = str(dtype or torch.get_default_dtype()).split(".")[-1]
         observer, candidate_dtype = _watching[-1] if _watching else (None, None)
-        if observer and observer.current:
+        if observer and observer.current and not compat.asks_for_an_element_size(sys._getframe(1)):
             observer.current.epsilons.append(name)
             if candidate_dtype and name == "float64":
                 name = observer.listener.epsilon_dtype(observer.current) or candidate_dtype

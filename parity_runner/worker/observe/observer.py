@@ -144,10 +144,20 @@ class Observer:
 
     @contextlib.contextmanager
     def attached(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        with self.following_gradients(parameters), self.watching_calls():
+            yield
+
+    @contextlib.contextmanager
+    def watching_calls(self) -> Iterator[None]:
         # Module hooks would miss keyword arguments in old releases, and switch fused paths off in new ones.
         def observed_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             return self._call(module, args, kwargs)
 
+        with _module_call(observed_call), compat.inference_mode_as_no_grad(), compat.compiling(False):
+            yield
+
+    @contextlib.contextmanager
+    def following_gradients(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
         self.gradients = GradientWatch(
             self.listener.gradient, self._inner_gradient, self._enter_node, lambda: bool(self._stack)
         )
@@ -155,8 +165,7 @@ class Observer:
             if parameter.requires_grad and self.listener.wants_gradients:
                 self.gradients.watch_parameter(name, parameter)
         try:
-            with _module_call(observed_call), compat.inference_mode_as_no_grad(), compat.compiling(False):
-                yield
+            yield
         finally:
             self.gradients.release()
             del self.gradients  # it refers back to us, and the listener's tensors would await a collection

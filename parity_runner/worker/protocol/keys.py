@@ -30,6 +30,7 @@ else:
 
 ROOT = ""
 LOSS = "<loss>"  # the loss is observed as a module of its own, beside the model
+PART = "<model>"  # the model itself, where one step calls it several times, once for each rank's samples
 STEP = "<step>"  # stands for the module in the keys of what the whole step leaves behind
 ANY_NAME = "<any>"  # in a key's module or name: see `Key.filled_with`
 GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
@@ -157,7 +158,7 @@ class Key(NamedTuple):
 
 def module_name(call: CallId) -> str:
     """The call's module as the tables name it. The loss counts as part of the root module."""
-    return ROOT if call.module == LOSS else call.module
+    return ROOT if call.module in (LOSS, PART) else call.module
 
 
 def is_inside(module: str, ancestor: str) -> bool:

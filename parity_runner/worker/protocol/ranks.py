@@ -11,6 +11,7 @@ from .records import Cast, Distinct, Failure
 SCHEMES = ("ddp", "fsdp", "tp", "file")  # the values of `parallel`
 SPLIT_THE_BATCH = ("ddp", "fsdp")
 WITH_DROPOUT = "with-dropout"  # the recording of a rank's results with dropout on
+SEEDS = "seeds"  # beside watched ranks' folders: the gradients that their loss gave the outputs
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")  # ops' namespaces
 
 # What a wrong tensor's values show
@@ -62,6 +63,9 @@ class RankHeader:
     unplaced: List[str] = field(default_factory=list)  # its trained tensors that hold no known weight
     collectives: List[Collective] = field(default_factory=list)
     dropouts: Optional[List[Dropout]] = None  # in the run with dropout on
+    parts: List[int] = field(
+        default_factory=list
+    )  # for each of its calls of PART, which of one device's it is
     has_own_step: bool = False  # the model file's, so that only gradients are results
 
 
@@ -152,6 +156,7 @@ class Assembled:
     failure: Optional[Failure] = None  # the reference's
     in_float64: bool = False  # the partings were found in float64, and so need no judge
     formula_distance: Optional[float] = None  # the largest among the results there
+    gradient_factor: Optional[float] = None  # the ranks' gradient over ours, at the median weight
     partings: List[Parting] = field(default_factory=list)  # the culprit first
     worst_ranks: List[RanksAtFault] = field(default_factory=list)
     placed: List[Placed] = field(default_factory=list)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import statistics
 from typing import Iterator, Mapping, Sequence
 
 from ..base.recording import Recording, Writer
@@ -38,6 +39,8 @@ from .results import RankResults
 from .rows import Row
 from .survey import Survey, calls_of
 from .updates import write_update
+
+_END_TO_END = ("output", "loss", "param_grad")  # roles
 
 
 def assemble(stepper: Stepper, request: Assemble) -> Assembled:
@@ -69,12 +72,8 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
     decisive = wide or own
     reply = _reply_of(decisive, own, partings if wide else own.partings())
     reply.in_float64 = wide is not None
-    _add_plain_runs(
-        reply,
-        [read(request.folder, name=plain_run(n), like=ranks) for n in range(len(request.runs))],
-        request,
-        tolerance,
-    )
+    runs = [read(request.folder, name=plain_run(number), like=ranks) for number in range(len(request.runs))]
+    _add_plain_runs(reply, runs, request, own)
     if os.path.isdir(folder_of_rank(request.folder, 0, WITH_DROPOUT)):
         _add_dropout(reply, read(request.folder, name=WITH_DROPOUT), stepper, tolerance)
     if request.has_update:
@@ -99,21 +98,31 @@ def _of_formulas(survey_of: functools.partial[Survey], widened: RankRecordings) 
 def _reply_of(decisive: Survey, own: Survey, partings: list[Parting]) -> Assembled:
     results = [row for row in decisive.rows if row.key.is_result]
     layouts = [row.layout for row in decisive.rows if row.layout and row.is_near]
-    unplaced = [name for header in own.ranks.headers for name in header.unplaced]
+    headers = own.ranks.headers
+    unplaced = [name for header in headers for name in header.unplaced]
     return Assembled(
         formula_distance=max((row.distance for row in results), default=0.0),
+        gradient_factor=statistics.median(own.factors) if own.factors else None,
         partings=partings,
         worst_ranks=[RanksAtFault(key, row.worst_ranks) for row in own.rows for key in own.keys_of(row)],
-        placed=[*_placed_weights(own), *_placed_tensors(decisive.rows, {row.key: row for row in own.rows})],
+        placed=[
+            *_placed_weights(decisive, own),
+            *_placed_tensors(decisive.rows, {row.key: row for row in own.rows}),
+        ],
         unplaced=list(dict.fromkeys([*decisive.results.unplaced, *unplaced])),
         idle_copies=decisive.results.idle_copies,
         has_draws=decisive.matcher.has_draws,
-        is_divided=not all(layout.is_whole for layout in layouts),
+        is_divided=not all(layout.is_whole for layout in layouts)
+        or any(h.parts != headers[0].parts for h in headers),
     )
 
 
-def _placed_weights(survey: Survey) -> Iterator[Placed]:
-    rows = {row.key.name: row for row in survey.rows if row.key.is_result and row.key.role == "param_grad"}
+def _placed_weights(decisive: Survey, survey: Survey) -> Iterator[Placed]:
+    rows = {
+        row.key.name: row
+        for row in (*decisive.rows, *survey.rows)
+        if row.key.is_result and row.key.role == "param_grad"
+    }
     for name, held in survey.ranks.held.items():
         for rank, each in held:
             view = in_words(from_json(each.box), each.shape) + ", transposed" * each.is_transposed
@@ -146,20 +155,20 @@ def _add_dropout(reply: Assembled, run: RankRecordings, stepper: Stepper, tolera
         reply.parted_by_dropout += [RanksAtFault(gradient.filled_with(name), ranks)] if ranks else []
 
 
-def _add_plain_runs(
-    reply: Assembled, runs: Sequence[RankRecordings], request: Assemble, tolerance: float
-) -> None:
+def _add_plain_runs(reply: Assembled, runs: Sequence[RankRecordings], request: Assemble, own: Survey) -> None:
     """Hold the unobserved runs against the recorded one, and store the first for the end-to-end figures."""
     recorded = Recording(os.path.join(request.trace, trace.LAYERS))
     judged = {key: recorded[key] for key in recorded.entries if key.is_result}
     strays: dict[Key, tuple[float, TensorRow]] = {}
     values: dict[Key, set[str]] = {key: set() for key in judged}
     with Writer(os.path.join(request.trace, trace.PLAIN)) as writer:
+        for key in (key for key in own.left_out if key.role in _END_TO_END):
+            writer.add(key._replace(module=ROOT), own.left_out[key])
         for number, (name, run) in enumerate(zip(request.runs, runs)):
-            for key, _, fit, _ in RankResults(run, tolerance).against(judged):
+            for key, _, fit, _ in RankResults(run, own.tolerance).against(judged):
                 whole, distance = (fit.whole, fit.distance) if fit else (None, math.inf)
                 values[key].add("" if whole is None else digest(whole))
-                if whole is not None and not number and key.role not in ("buffer", "text"):
+                if whole is not None and not number and key.role in _END_TO_END:
                     writer.add(key._replace(module=ROOT), whole)
                 if distance > strays.get(key, (0.0,))[0]:
                     owner = CallId(*recorded.entries[key]["owner"])

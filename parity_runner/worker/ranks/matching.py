@@ -14,9 +14,9 @@ from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..pairing.flow import Flow
 from ..passes.replayer import recorded_epsilon_dtype
-from ..protocol.keys import LOSS, ROOT, CallId, Key, module_name
+from ..protocol.keys import LOSS, PART, ROOT, CallId, Key, module_name
 from .layout import Fit, Layout, PieceId, comparable, fit_of
-from .recordings import RankRecordings
+from .recordings import CallsInParts, RankRecordings
 from .rows import Row
 from .search import LayoutSearch
 from .symptoms import symptom_of
@@ -44,12 +44,13 @@ class Matcher(Listener):
         """`trusted` are the rows that were near in float64. Just those are then taken, however far off."""
         self.ranks, self._calls, self._excused = ranks, calls, excused
         self.trusted, self.writer = trusted, writer
+        ranks.own_calls = CallsInParts()
         self.search, self.flow = LayoutSearch(tolerance), Flow()
         self.rows: list[Row] = []
         self.arrivals: dict[str, list[tuple[float, dict[Key, CallId]]]] = {}  # of each weight's gradient
         self.undecided: set[CallId] = set()  # the calls with a decision that the ranks' is not known for
         self.adrift: set[CallId] = set()  # the calls with an input or output that has no layout
-        self.has_draws = False
+        self.has_draws = False  # whose layout is a guess
         self.aliases: dict[Key, list[Key]] = defaultdict(list)  # the other keys of a row's gradient
         self._tried: set[Key] = set()
         self._taken: set[Key] = set()
@@ -59,6 +60,7 @@ class Matcher(Listener):
 
     def started(self, call: Call) -> None:
         self.flow.callers[call.id] = call.parent.id if call.parent else None
+        self.ranks.own_calls.add(call.id, self.flow.callers[call.id])
 
     def epsilon_dtype(self, call: Call) -> str | None:
         return recorded_epsilon_dtype(self._calls, call)
@@ -67,8 +69,10 @@ class Matcher(Listener):
         if key.role == "buffer":
             return
         self.flow.cross(key, tensor, owner.id, seen_as)
-        if key.role == "input" and key.module == ROOT:  # the batch, of which a rank may take any share
+        if key.role == "input" and key.module in (ROOT, PART):  # the batch, of which a rank takes any share
             self._keep(key, tensor)
+        elif key.module == PART:
+            self._anchor_result(key, tensor, owner.id)
         elif not self._passes_on(key, seen_as) and not isinstance(tensor, torch.nn.Parameter):
             self._anchor(key, tensor, owner.id, self.flow.numbers.get(key))
         if key not in self._taken:
@@ -93,6 +97,12 @@ class Matcher(Listener):
                 overwrite(tensor, whole)
         return whole is not None
 
+    def _anchor_result(self, key: Key, tensor: torch.Tensor, owner: CallId) -> None:
+        """The loop's loss is given, so no gradient would show a wrong output. It is always judged."""
+        whole = self.find(key, tensor, owner, self.flow.numbers.get(key), however_far=True)
+        if whole is not None:
+            self._keep(key, whole)
+
     def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
         if seen_as in self._taken:
             self._alias(key, seen_as)
@@ -111,8 +121,9 @@ class Matcher(Listener):
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         """Values cannot show a draw's layout. It is taken to be copied, or split in the ranks' order."""
-        self.has_draws = True
         pieces = list(self.ranks.pieces(key, next(iter(self.ranks.choices_for(key)), ())).values())
+        are_copies = all(piece.shape == tensor.shape and torch.equal(piece, pieces[0]) for piece in pieces)
+        self.has_draws |= not (pieces and are_copies)
         if not pieces or any(piece.dim() != tensor.dim() for piece in pieces):
             return
         dims = [dim for dim, size in enumerate(tensor.shape) if pieces[0].size(dim) != size]
@@ -171,7 +182,13 @@ class Matcher(Listener):
             self._keep(key, known[key]) if key in known else self._alias(key, totals[0])
 
     def find(
-        self, key: Key, tensor: torch.Tensor, owner: CallId, node: int | None, source: Key | None = None
+        self,
+        key: Key,
+        tensor: torch.Tensor,
+        owner: CallId,
+        node: int | None,
+        source: Key | None = None,
+        however_far: bool = False,
     ) -> torch.Tensor | None:
         """Add the tensor's row. Returns the ranks' values, if the pass is to go on from them.
 
@@ -197,7 +214,7 @@ class Matcher(Listener):
             row.symptom = symptom_of(
                 fit, self.ranks.pieces(source, members), truth, self.search.tolerance, False
             )
-        return fit.whole if row.is_near else None
+        return fit.whole if row.is_near or however_far else None
 
     def _fit(
         self, key: Key, truth: torch.Tensor, choices: Sequence[Sequence[PieceId]], known: Layout | None

@@ -22,13 +22,21 @@ def names_in(spread: torch.nn.Module, before: Mapping[str, torch.nn.Module]) -> 
 def _walk(
     module: torch.nn.Module, place: str, kept: Mapping[int, str]
 ) -> Iterator[tuple[str, torch.nn.Module]]:
-    name, children = kept.get(id(module), place), dict(module.named_children())
-    is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-    wrapped = next((label for label in children if label in _WRAPPED or is_ddp), None)
+    name, children, wrapped = kept.get(id(module), place), dict(module.named_children()), _wrapped_in(module)
     if wrapped is None:
         yield name, module
     for label, child in children.items():
         yield from _walk(child, name if label == wrapped else f"{name}.{label}".lstrip("."), kept)
+
+
+def _wrapped_in(module: torch.nn.Module) -> str | None:
+    is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    return next((label for label, _ in module.named_children() if label in _WRAPPED or is_ddp), None)
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    label = _wrapped_in(module)
+    return module if label is None else unwrapped(dict(module.named_children())[label])
 
 
 def named_tensors(

@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import Callable, Iterator, Sequence
 
 from ..pairing.flow import Flow
-from ..protocol.keys import LOSS, is_within
+from ..protocol.keys import LOSS, is_within, module_name
 from ..protocol.ranks import COPIES_DIFFER, NOT_SUMMED, SCALED, Parting
 from .rows import Row
 
@@ -36,7 +36,7 @@ class Partings:
 
     def found(self) -> list[Parting]:
         """The first parting, followed by the weights' gradients that are wrong on their own account."""
-        spoilt = [row for row in self._rows if row.key.is_result and not row.is_near]
+        spoilt = [row for row in self._rows if row.is_result and not row.is_near]
         first = next(self._suspects(spoilt), None)
         if first is None:
             return []
@@ -45,12 +45,12 @@ class Partings:
         return [self._traced(first), *(_parting(row) for row in alone if self._origin(row) is None)]
 
     def _suspects(self, spoilt: Sequence[Row]) -> Iterator[Row]:
-        has_outputs = any(row.key.is_result and row.key.role == "output" for row in self._rows)
+        has_outputs = any(row.is_result and row.key.role == "output" for row in self._rows)
         are_outputs_right = has_outputs and all(row.key.phase == "backward" for row in spoilt)
         for row in self._rows:
             if row.is_near:
                 continue
-            if row.key.is_result:
+            if row.is_result:
                 yield row
             elif row.node is None or not (row.is_telling or self._is_given_wrongly(row)):
                 continue
@@ -123,7 +123,7 @@ class Partings:
             inner = (
                 n
                 for n in self._children[row.node]
-                if is_within(self._flow.nodes[n].maker.module, row.owner.module)
+                if is_within(self._flow.nodes[n].maker.module, module_name(row.owner))
             )
             nodes = list(inner)
         return [self._at[node, phase][-1] for node in nodes if self._at[node, phase]]
@@ -144,7 +144,7 @@ class Partings:
         """A partial sum, or a gradient with a new factor, is legal until it is used as if it were whole."""
         if row.symptom.name in (NOT_SUMMED, COPIES_DIFFER):
             start = self._first_with(row, lambda each: bool(each.layout and each.layout.is_summed))
-            if start and not is_within(row.owner.module, start.owner.module):
+            if start and not is_within(module_name(row.owner), module_name(start.owner)):
                 return start, NOT_SUMMED, []
         gradients = [r for r in self._rows if r.key.phase == "backward" and r.is_near and r.is_telling]
         usual = next(

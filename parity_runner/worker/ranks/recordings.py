@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
@@ -10,10 +10,10 @@ import torch
 
 from ..base.recording import Recording
 from ..protocol.formats import FORMATS, narrowest
-from ..protocol.keys import CallId, Key, is_within, module_of
+from ..protocol.keys import PART, CallId, Key, is_within, module_of
 from ..protocol.ranks import Collective, Holding, RankHeader, folder_of_rank
 from ..protocol.records import CallRecord, Cast
-from .boxes import from_json, sizes_of
+from .boxes import from_json, sizes_of, subscript_of
 from .holdings import part_in
 from .layout import Group, Layout, PieceId, comparable, distance_of, size_of
 
@@ -27,6 +27,26 @@ class Held(NamedTuple):
     holding: Holding
 
 
+class CallsInParts:
+    """Where a step calls the model several times, each call belongs to one of those parts."""
+
+    def __init__(self, parts: Sequence[int] = ()) -> None:
+        self._parts = parts
+        self._places: dict[CallId, tuple[int | None, int]] = {}
+        self._counts: Counter[tuple[int | None, str]] = Counter()
+
+    def add(self, call: CallId, parent: CallId | None) -> None:
+        part = self.place_of(parent)[0] if parent else None
+        if call.module == PART:
+            part = self._parts[call.number] if call.number < len(self._parts) else call.number
+        self._places[call] = part, self._counts[part, call.module]
+        self._counts[part, call.module] += 1
+
+    def place_of(self, call: CallId) -> tuple[int | None, int]:
+        """Its part, and how many calls of its module came before it there."""
+        return self._places.get(call, (None, call.number))
+
+
 class RankRecordings:
     def __init__(self, folder: str, ranks: int, name: str, like: RankRecordings | None = None) -> None:
         """An unobserved run has no calls, and takes those of the run that it is `like`."""
@@ -35,7 +55,9 @@ class RankRecordings:
         self.held: dict[str, list[Held]] = defaultdict(list)  # by weight
         self.calls: dict[str, list[tuple[int, CallRecord]]] = defaultdict(list)  # by module, with their ranks
         self.collectives: list[Collective] = []
-        self._keys: dict[Key, dict[PieceId, Key]] = defaultdict(dict)  # by the key without its numbers
+        # By the part of the step and the key without its numbers: each piece's key, and its call's ordinal.
+        self._keys: dict[tuple[int | None, Key], dict[PieceId, tuple[Key, int]]] = defaultdict(dict)
+        self.own_calls = CallsInParts()  # the reference's, which it must `add` as it makes them
         for rank, (recording, header) in enumerate(zip(self.recordings, self.headers)):
             places = _places_of_modules(header.holdings)
             for holding in header.holdings:
@@ -45,10 +67,14 @@ class RankRecordings:
             for each in header.collectives:
                 owner = each.call and CallId(_renamed(each.call.module, places), each.call.number)
                 self.collectives.append(replace(each, call=owner))
-            counts: dict[Key, int] = defaultdict(int)
+            made = CallsInParts(header.parts)
+            counts: Counter[object] = Counter()
+            for call, record in recording.calls.items():
+                made.add(call, record.parent)
             for key in recording.entries:
-                kind = key._replace(module=_renamed(key.module, places)).in_any_call
-                self._keys[kind][PieceId(rank, counts[kind])] = key
+                part, ordinal = made.place_of(key.call)
+                kind = part, key._replace(module=_renamed(key.module, places)).in_any_call
+                self._keys[kind][PieceId(rank, counts[kind])] = key, ordinal
                 counts[kind] += 1
         self.calls = like.calls if like else self.calls
 
@@ -59,20 +85,23 @@ class RankRecordings:
         dtypes = [cast.dtype for cast in (*casts, *(each.cast for each in self.collectives)) if cast]
         return narrowest("float64", self.recordings[0].header.dtype or "float64", *dtypes)
 
+    def _keys_for(self, key: Key) -> dict[PieceId, tuple[Key, int]]:
+        return self._keys.get((self.own_calls.place_of(key.call)[0], key.in_any_call), {})
+
     def choices_for(self, key: Key) -> list[list[PieceId]]:
         """The pieces of the same call on each rank, and then those of all calls, as of micro-batches."""
-        keys = self._keys.get(key.in_any_call, {})
-        same = [each for each, own in keys.items() if own.number == key.number]
+        keys, wanted = self._keys_for(key), self.own_calls.place_of(key.call)[1]
+        same = [each for each, (_, ordinal) in keys.items() if ordinal == wanted]
         return [ids for ids in (same, [] if len(same) == len(keys) else list(keys)[:_MOST_PIECES]) if ids]
 
     def pieces(self, key: Key, ids: Sequence[PieceId]) -> dict[PieceId, torch.Tensor]:
-        keys = self._keys.get(key.in_any_call, {})
-        return {each: self.recordings[each.rank][keys[each]] for each in ids if each in keys}
+        keys = self._keys_for(key)
+        return {each: self.recordings[each.rank][keys[each][0]] for each in ids if each in keys}
 
     def memory_of(self, key: Key) -> set[tuple[int, int]]:
         """Equal for two keys under which the ranks pass the very same tensors on."""
-        keys = self._keys.get(key.in_any_call, {}).items()
-        return {(each.rank, self.recordings[each.rank].entries[own]["offset"]) for each, own in keys}
+        keys = self._keys_for(key).items()
+        return {(each.rank, self.recordings[each.rank].entries[own]["offset"]) for each, (own, _) in keys}
 
     def parts(self, held: Sequence[Held], key: Key) -> tuple[Layout, dict[PieceId, torch.Tensor]]:
         """A tensor that lies as a weight does. `key` has ANY_NAME in the place of the rank's name for that.
@@ -89,6 +118,18 @@ class RankRecordings:
                 torch.zeros(sizes_of(box), dtype=dtype) if tensor is None else part_in(tensor, holding)
             )
         return Layout(tuple(groups)), pieces
+
+    def whole(self, held: Sequence[Held], key: Key, elsewhere: torch.Tensor) -> torch.Tensor:
+        """The first rank's copy of each part, and the values of `elsewhere` where no rank has one."""
+        layout, pieces = self.parts([each for each in held if self.has(each, key)], key)
+        whole = (
+            elsewhere.to(next((piece.dtype for piece in pieces.values()), elsewhere.dtype))
+            .contiguous()
+            .clone()
+        )
+        for group in reversed(layout.groups):
+            whole.view(group.shape)[subscript_of(group.box)] = pieces[group.members[0]]
+        return whole
 
     def has(self, held: Held, key: Key) -> bool:
         return key.filled_with(held.holding.local) in self.recordings[held.rank].entries
@@ -132,7 +173,7 @@ class RankRecordings:
                 hides_ops=any(record.hides_ops for record in records),
                 hides_draws=any(record.hides_draws for record in records),
             )
-            for number in range(1 + max(record.call.number for record in records)):
+            for number in range(len(records)):
                 yield replace(merged, call=CallId(module, number))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import PART, CallId, Key
 from .layout import Layout
 from .symptoms import Symptom
 
@@ -22,6 +22,10 @@ class Row:
     is_near: bool = False
     is_telling: bool = True  # a single number or an integer may be near by chance
     symptom: Symptom = field(default_factory=Symptom)
+
+    @property
+    def is_result(self) -> bool:
+        return self.key.is_result or (self.key.module == PART and self.key.role == "output")
 
     @property
     def worst_ranks(self) -> list[int]:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 from dataclasses import replace
 from typing import Collection, Mapping
 
+import torch
+
 from ..base.recording import Recording, Writer
+from ..base.statistics import factor_in
 from ..observe.results import Results, chain_end
 from ..protocol.keys import LOSS, ROOT, STEP, CallId, Key, module_name
-from ..protocol.ranks import Parting
+from ..protocol.ranks import SEEDS, Parting
 from ..protocol.records import CallRecord, Failure
 from ..step.failure import failure_of
 from ..step.step import Stepper
+from .layout import comparable
 from .matching import Matcher
 from .partings import Partings
 from .recordings import RankRecordings, coarsest_cast
@@ -37,6 +42,8 @@ class Survey:
     ) -> None:
         self.ranks, self.tolerance, self._calls, self._excused = ranks, tolerance, calls, excused
         self.failure: Failure | None = None
+        self.left_out: dict[Key, torch.Tensor] = {}  # the results that are wrong in float64 already
+        self.factors: list[float] = []  # of the weights' gradients
         # As in a replay, code that cannot take wider values than it asked for is run as it is written.
         for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
             with contextlib.ExitStack() as stack:
@@ -54,7 +61,7 @@ class Survey:
 
     @property
     def spoilt(self) -> list[Row]:
-        return [row for row in self.rows if row.key.is_result and not row.is_near]
+        return [row for row in self.rows if row.is_result and not row.is_near]
 
     def keys_of(self, row: Row) -> list[Key]:
         """The keys under which the recording may hold a row's tensor."""
@@ -97,6 +104,7 @@ class Survey:
     def _add_result(self, found: Found, results: Results, end_of_forward: float) -> None:
         matcher, (key, truth, fit, pieces) = self.matcher, found
         if matcher.trusted is not None and key not in matcher.trusted:
+            self.left_out.update({key: fit.whole} if fit else {})
             return
         arrivals = matcher.arrivals.get(key.name, []) if key.role == "param_grad" else []
         owners = {share: owner for _, shares in arrivals for share, owner in shares.items()}
@@ -110,6 +118,8 @@ class Survey:
             return
         row.layout, row.distance, row.by_rank = fit.layout, fit.distance, fit.by_rank
         row.is_near = fit.distance <= self.tolerance or module_name(owner) in self._excused
+        if key.role == "param_grad" and row.is_telling:
+            self.factors.append(factor_in(comparable(fit.whole), truth))
         if not row.is_near:
             row.symptom = symptom_of(fit, pieces, truth, self.tolerance, key.role in ("param_grad", "buffer"))
         if matcher.writer:
@@ -141,10 +151,12 @@ class Survey:
             cast = coarsest_cast([record.narrowest, outer.narrowest])
             writer.note(**vars(replace(record, parent=parent, hides_ops=hides_ops, narrowest=cast)))
         writer.note(**vars(self._calls.header))
+        for key in self._calls.entries:
+            writer.add(key, self._calls[key])
 
 
 def calls_of(ranks: RankRecordings, own: Mapping[str, str], folder: str) -> Recording:
-    """A recording with no tensors, which says what the ranks' calls did. `own` has each module's class."""
+    """A recording of what the ranks' calls did, and of any seeds. `own` has each module's class."""
     first = ranks.recordings[0].header
     sums = [each.cast for each in ranks.collectives if each.cast and each.phase == "backward"]
     header = replace(
@@ -162,4 +174,8 @@ def calls_of(ranks: RankRecordings, own: Mapping[str, str], folder: str) -> Reco
             records.setdefault(call, CallRecord(call, hides_ops=True))
         for record in records.values():
             writer.note(**vars(replace(record, kind=own.get(record.call.module, record.kind))))
+        if header.has_seeds:
+            seeds = Recording(os.path.join(os.path.dirname(folder), SEEDS))
+            for key in seeds.entries:
+                writer.add(key, seeds[key])
     return Recording(folder)

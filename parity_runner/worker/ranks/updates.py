@@ -9,7 +9,6 @@ from ..protocol.keys import ANY_NAME, Key
 from ..protocol.ranks import RanksAtFault
 from ..step.workload import state_key
 from ..training.update_record import AFTER, BEFORE, CLIPPED, GRADIENT, STATE_AFTER, STATE_BEFORE, update_key
-from .boxes import subscript_of
 from .recordings import Held, RankRecordings
 
 
@@ -46,15 +45,9 @@ class _Weight:
         return [each for each in self.held if self._ranks.has(each, key)]
 
     def whole(self, key: Key, elsewhere: torch.Tensor | None = None) -> torch.Tensor:
-        """The first rank's copy of each part, and `elsewhere` or zeros where no rank has one."""
-        layout, pieces = self._ranks.parts(self.holders(key), key)
-        dtype = next(iter(pieces.values())).dtype if pieces else self._start.dtype
-        whole = (
-            torch.zeros(self._start.shape, dtype=dtype) if elsewhere is None else elsewhere.to(dtype).clone()
+        return self._ranks.whole(
+            self.held, key, torch.zeros_like(self._start) if elsewhere is None else elsewhere
         )
-        for group in reversed(layout.groups):
-            whole.view(group.shape)[subscript_of(group.box)] = pieces[group.members[0]]
-        return whole
 
     def write(self, writer: Writer) -> None:
         for role in (GRADIENT, CLIPPED):

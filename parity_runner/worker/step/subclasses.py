@@ -15,15 +15,26 @@ from ..protocol.errors import SetupError
 _SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "FSDPModule"}
 
 
+def is_sharded(model: torch.nn.Module) -> bool:
+    return _first_sharded(model, None) is not None
+
+
 def refuse_sharded(model: torch.nn.Module, inputs: Any = None) -> None:
+    found = _first_sharded(model, inputs)
+    if found:
+        raise SetupError(
+            f"The model must start whole, and {found}. Shard it in a model file's parallelize(), and set "
+            "`ranks`. In a loop of your own, use watch."
+        )
+
+
+def _first_sharded(model: torch.nn.Module, inputs: Any) -> str | None:
     parts = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
     for name, part in [*parts, *(("an input", tensor) for _, tensor in nest.tensors_in(inputs))]:
         kinds = sorted(_SHARDED & {cls.__name__ for cls in type(part).__mro__})
         if kinds:
-            raise SetupError(
-                f"DTensor and FSDP are not supported, and {name or 'the model'} is a {kinds[0]}. "
-                "Check the model before it is sharded, with whole tensors."
-            )
+            return f"{name or 'it'} is a {kinds[0]}"
+    return None
 
 
 def _wrapped_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, torch.Tensor]]:
