@@ -27,6 +27,7 @@ from typing import Any
 
 import gpu_loops
 from detection import BRING_UP, BUILTIN, FAULT_SEED, FAULTY, SIZES, run_faults
+from sharded import DROPPED
 
 from parity_runner.cli.hydra_adapter.compose import rehearse
 from parity_runner.cli.hydra_adapter.plan import Plan
@@ -168,6 +169,22 @@ def reference_on_device(small: bool) -> Iterator[Cell]:
         yield Cell("Models", name, "GPU reference", f"{_MODEL_FILE}{name} reference.device={{device}}")
 
 
+def sharded(small: bool) -> Iterator[Cell]:
+    """It needs two GPUs, and is the only part that runs NCCL."""
+    for column in ("float32", "bfloat16"):
+        keys = f"ranks=2 {PRECISIONS[column]}"
+        yield Cell("Two ranks", "mnist_cnn, ddp", column, f"model=mnist_cnn parallel=ddp {keys}")
+        for way, (parallel, slip) in itertools.product(("llama", "mixtral"), DROPPED.items()):
+            words = f"model.path=benchmarks/sharded_models.py model.args.way={way} parallel={parallel} {keys}"
+            yield Cell("Two ranks", f"{way}, {parallel}", column, words)
+            yield Cell(
+                "Two ranks",
+                f"{way}, {parallel}, without one {slip}",
+                column,
+                f"{words} model.args.slip={slip}",
+            )
+
+
 PARTS: dict[str, Callable[[bool], Iterator[Cell]]] = {
     "example": first_example,
     "strict": nets_under("strict"),
@@ -182,6 +199,7 @@ PARTS: dict[str, Callable[[bool], Iterator[Cell]]] = {
     "benchmark": nets_under("benchmark"),
     "distinct": distinct_values,
     "reference": reference_on_device,
+    "sharded": sharded,
 }
 
 

@@ -113,7 +113,19 @@ class Alike:
             is_solvable = len(distinct) < self._samples.shape[1] and members
             matches.append(self._match(members if is_solvable else distinct, box))
         near = [match for match in matches if match.distance <= self._tolerance]
-        return [match for match in near or matches if near or len(boxes) == 1]
+        if near and self._serve_every_rank(near):
+            return near
+        return [self._match(distinct, boxes[0])] if len(boxes) == 1 else []
+
+    def _serve_every_rank(self, sums: Sequence[Match]) -> bool:
+        """A rank with no term in any sum must have zeros or a copy of one, or its wrong piece would hide."""
+        terms = [self._samples[self._ids.index(each)] for match in sums for each in match.group.members]
+        served = {
+            each.rank
+            for each, sample in zip(self._ids, self._samples)
+            if not sample.any() or any(np.array_equal(sample, term) for term in terms)
+        }
+        return served == {each.rank for each in self._ids}
 
     def by_rows(self, listed: Listed) -> list[Match]:
         """Boxes whose indices along one dimension follow no pattern, as a zigzag's or an expert's do."""

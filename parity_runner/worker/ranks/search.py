@@ -35,9 +35,7 @@ class LayoutSearch:
         """
         shapes = (truth.shape, may_scale, *((each, piece.shape) for each, piece in pieces.items()))
         best: Fit | None = None
-        for layout in self._proposals(truth, pieces, may_scale, self._latest.get(shapes)):
-            if layout.is_summed and not may_add:
-                continue
+        for layout in self._proposals(truth, pieces, may_scale, may_add, self._latest.get(shapes)):
             fit = fit_of(layout, pieces, truth)
             best = fit if best is None or fit.distance < best.distance else best
             if self.is_near(best):
@@ -58,7 +56,7 @@ class LayoutSearch:
                     known[:] = [indices, *known][:_MOST_REMEMBERED]
 
     def _proposals(
-        self, truth: torch.Tensor, pieces: Pieces, may_scale: bool, latest: Layout | None
+        self, truth: torch.Tensor, pieces: Pieces, may_scale: bool, may_add: bool, latest: Layout | None
     ) -> Iterator[Layout]:
         if latest and latest.is_regular:  # a list of indices may hold for one tensor, and nearly for the next
             yield latest
@@ -80,7 +78,7 @@ class LayoutSearch:
         nearest = _nearest_for_each_piece([*by_rows, *singly])
         if nearest:
             yield self._layout_of(nearest)
-        sums = [match for kind, some in zip(kinds, boxes) for match in kind.summed(some)]
+        sums = [match for kind, some in zip(kinds, boxes) if may_add for match in kind.summed(some)]
         if sums:
             yield self._layout_of(sums)
 

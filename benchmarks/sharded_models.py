@@ -1,5 +1,7 @@
 """A model file: small transformers models. `slip` drops a collective in the second layer."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 import transformers
@@ -16,7 +18,7 @@ CONFIGS = {
 }
 
 
-def build(way="llama", slip=None):
+def build(way: str = "llama", slip: str | None = None) -> torch.nn.Module:
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[way](), experts_implementation="eager")
     layer = model.model.layers[1]
     if slip == "all_reduce":
@@ -26,13 +28,13 @@ def build(way="llama", slip=None):
     return model
 
 
-def skip_the_next_sum():
+def skip_the_next_sum() -> None:
     if dist.is_initialized():
         from torch.distributed import _functional_collectives as collectives
 
         real = collectives.all_reduce
 
-        def skipped(tensor, *args, **kwargs):
+        def skipped(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             collectives.all_reduce = real
             return tensor.clone()
 
@@ -42,22 +44,24 @@ def skip_the_next_sum():
 class OwnShare:
     """In place of FSDP's reduce-scatter, each rank keeps its shard of its own gradient."""
 
-    def allocate(self, size, *, dtype, device):
+    def allocate(self, size: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor, input_tensor, group, op, async_op=False):
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, **options: Any
+    ) -> None:
         output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
 
 
-def keep_own_gradients(layer):
+def keep_own_gradients(layer: Any) -> None:
     if dist.is_initialized():
         layer.set_custom_reduce_scatter(OwnShare())
 
 
-def inputs():
+def inputs() -> dict[str, torch.Tensor]:
     tokens = torch.randint(SIZES["vocab_size"], (4, 12))
     return {"input_ids": tokens, "labels": tokens}
 
 
-def loss(output):
+def loss(output: Any) -> torch.Tensor:
     return output.loss
