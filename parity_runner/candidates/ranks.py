@@ -131,6 +131,8 @@ class Ranks(Live):
         job, runs = self.job, self.runs
         is_widened = _asks_formulas(job) and self.description.dtype != "float64"
         widened = self._record_widened() if is_widened else None
+        for side in self._spread if job.steps == 1 else ():  # the reference needs their memory
+            side.close()
         self.assembled = found = assembled(self, self._reference, str(self.folder / _OWN), widened, ran.runs)
         runs.strays, runs.distinct, runs.runs = found.strays, found.distinct, len(ran.runs)
         runs.loss, runs.warnings, runs.adaptations = ran.loss, ran.warnings, ran.notes
@@ -146,11 +148,6 @@ class Ranks(Live):
                 self._ask(self._widened, RecordRank(folder, follows=str(self.folder / _OWN)))
                 return folder
         return None
-
-    def finish_step(self) -> None:
-        if self.job.steps == 1:
-            for side in self._spread:
-                side.close()
 
     def go_on(self, step: int, reference: Side, others: Sequence[Side]) -> None:
         if not self._side.is_original:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..wording import joined, number
 from ..worker.protocol import ranks
-from ..worker.protocol.keys import is_within
+from ..worker.protocol.keys import CallId, is_within
 from ..worker.protocol.measurements import Dropout
 from ..worker.protocol.ranks import Parting
+from .combine import Judged
 from .evidence import Finding
 from .formulas import OTHER_FORMULA
 
@@ -33,6 +35,11 @@ def assess_parting(parting: Parting, count: int, in_float64: bool, later: str | 
             "not_summed",
             f"It is not summed over the ranks, and so is only a share of the true one, {where}.",
         )
+    elif parting.symptom == ranks.BIAS_ON_EACH:
+        cause = "not_summed"
+        detail = f"It is not summed over the ranks here, and the whole bias is added to the share {where}."
+    elif parting.symptom == ranks.NON_FINITE:
+        cause, detail = "non_finite", f"It has NaNs or infinities that one device lacks, {where}."
     elif parting.symptom == ranks.SCALED:
         cause, detail = "wrong_factor", _scaled(parting, what, where)
     elif parting.symptom == ranks.COPIES_DIFFER:
@@ -49,8 +56,8 @@ def assess_parting(parting: Parting, count: int, in_float64: bool, later: str | 
     return Finding("mismatch", cause, detail, "rms", parting.error)
 
 
-def assess_rates(theirs: Sequence[Dropout], ours: Sequence[Dropout]) -> tuple[str, Finding] | None:
-    """The first module whose dropout has another rate on the ranks. The counts of elements differ anyway."""
+def assess_rates(theirs: Sequence[Dropout], ours: Sequence[Dropout], rank: int) -> tuple[str, Finding] | None:
+    """The first module whose dropout has another rate on this rank. The counts of elements differ anyway."""
     spread, on_one = ({(each.module, each.rate) for each in side if each.rate} for side in (theirs, ours))
     for module, rate in sorted(spread ^ on_one):
         is_on_ranks = (module, rate) in spread
@@ -59,9 +66,23 @@ def assess_rates(theirs: Sequence[Dropout], ours: Sequence[Dropout]) -> tuple[st
             r for m, r in (on_one if is_on_ranks else spread) if is_within(m, module) or is_within(module, m)
         }
         if rate not in others:
-            sides = "the ranks, and not on one device" if is_on_ranks else "one device, and not on the ranks"
+            sides = (
+                f"rank {rank}, and not on one device"
+                if is_on_ranks
+                else f"one device, and not on rank {rank}"
+            )
             return module, Finding("mismatch", OTHER_FORMULA, f"It has a dropout of {rate:g} on {sides}.")
     return None
+
+
+def parted_update(weight: str, some: Sequence[int], count: int) -> Judged:
+    module, _, name = weight.rpartition(".")
+    where = on_ranks(some, count)
+    detail = f"The ranks' copies differ after it, though their gradients were equal. It shows {where}."
+    item = Judged.of_call(
+        CallId(module, 0), "update", name, "update", Finding("mismatch", "copies_differ", detail)
+    )
+    return replace(item, ranks=tuple(some))
 
 
 def _scaled(parting: Parting, what: str, where: str) -> str:

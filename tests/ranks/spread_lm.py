@@ -70,12 +70,16 @@ class Net(nn.Module):
         self.way, self.slip = way, slip
         self.words = nn.Embedding(WORDS, WIDTH)
         self.layers = nn.Sequential(*(Layer(is_routed=way == "experts") for _ in range(2)))
+        self.register_buffer("centre", torch.zeros(WIDTH))
         self.last, self.scores = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WORDS, bias=False)
         if way in ("stages", "data_and_stages", "replicas"):
             self.scores.weight = self.words.weight
 
     def forward(self, tokens, targets):
-        return surprise(self.scores(self.last(self.layers(self.words(tokens)))), targets)
+        x = self.words(tokens)
+        if self.slip == "own_statistics":
+            x, self.centre = x - self.centre, x.detach().mean((0, 1))
+        return surprise(self.scores(self.last(self.layers(x))), targets)
 
 
 def surprise(scores, targets):
@@ -139,6 +143,8 @@ def replicas(net):
     last_rank, slip = dist.get_rank() == dist.get_world_size() - 1, net.slip
     if slip == "left_out":
         nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["last.bias"])
+    if slip == "one_without_dropout" and last_rank:
+        net.layers[0].drop.p = 0.0
     if slip == "kernel" and last_rank:
         spoil(net.layers[1].first, lambda x: x * 1.0002 if x.dtype == torch.float32 else x)
     if slip in ("dies", "stalls", "raises") and last_rank:
@@ -332,6 +338,8 @@ def experts(net):
             sent = (chosen // each).bincount(minlength=count)
             got = exchange(sent, [1] * count, [1] * count).tolist()
             done = here(*(exchange(part[order], sent.tolist(), got) for part in (rows, chosen)), first)
+            if net.slip == "token_dropped" and first:
+                done = torch.cat([done[:1] * 0, done[1:]])
             back = exchange(done, got, sent.tolist())
             return back if net.slip == "not_put_back" else back[order.argsort()]
 

@@ -68,6 +68,8 @@ def test_a_right_model_passes(spread, way, keys):
         ("by_hand", "narrow_sum", "narrowing", "layers.1.feed", "forward", "as bfloat16 does"),
         ("by_hand", "own_seeds", "copies_differ", "scores", "backward", "With dropout on"),
         ("by_hand", "other_dropout", "other_formula", "layers.1.drop", "forward", "dropout of 0.1"),
+        ("replicas", "one_without_dropout", "other_formula", "layers.0.drop", "forward", "not on rank 1"),
+        ("experts", "token_dropped", "other_formula", "layers.0.feed", "forward", "even in float64"),
         ("replicas", "left_out", "not_summed", "last", "backward", "`bias.grad`"),
         ("replicas", "compressed", "narrowing", "last", "backward", "as bfloat16 does"),
         ("replicas", "same_samples", "missing", "", "forward", "on no rank"),
@@ -109,6 +111,13 @@ def test_mixed_precision_passes_once_it_is_declared(spread):
 def test_a_copy_that_a_rank_never_uses_cannot_pass(spread):
     report = spread("stages", "whole_model")
     assert report.verdict == "inconclusive" and "never uses" in report.row.summary
+
+
+@slow
+def test_a_buffer_that_a_step_leaves_otherwise_fails_the_step_that_uses_it(spread):
+    assert says(spread("shards", "own_statistics"), "other values than one device in `centre`")
+    report = spread("shards", "own_statistics", steps=2)
+    assert (report.verdict, report.culprit_step) == ("mismatch", 2)
 
 
 @slow
@@ -164,7 +173,7 @@ def workers():
 )
 def test_a_rank_that_stops_is_a_crash_and_no_process_is_left(spread, slip, cause, rank, words):
     before = workers()
-    report = spread("replicas", slip, timeout=8 if cause == "hung" else 600)
+    report = spread("replicas", slip, timeout=8 if cause == "hung" else 120)
     assert (report.verdict, report.row.cause, report.culprit_rank) == ("crash", cause, rank), report
     assert words in report.row.summary and workers() <= before
 
@@ -220,8 +229,9 @@ def test_bad_keys_are_refused(keys, words):
 
 
 WATCHED = {
-    "replicas::plain": ("round_off", None, None),
     "shards:mixed:alone": ("round_off", None, None),
+    "replicas:autocast:plain": ("round_off", None, None),
+    "replicas:own_rate:plain": ("mismatch", "words", "update"),
     "tensors::plain": ("round_off", None, None),
     "replicas:bypassed:plain": ("mismatch", "last", "backward"),
     "replicas:bypassed:alone": ("mismatch", "module.words", "update"),

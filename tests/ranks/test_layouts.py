@@ -85,7 +85,8 @@ def test_a_trial_call_on_other_values_is_left_out(truth):
 @pytest.mark.parametrize(
     ("spoil", "symptom"),
     [
-        (lambda truth: [term + 0.3 for term in summands(truth)], ranks.NOT_SUMMED),
+        (lambda truth: [term + 0.3 for term in summands(truth)], ranks.BIAS_ON_EACH),
+        (lambda truth: [truth, truth / 0], ranks.NON_FINITE),
         (lambda truth: [truth / 2, truth / 2], ranks.SCALED),
         (lambda truth: [truth, truth + torch.randn_like(truth)], ranks.COPIES_DIFFER),
         (lambda truth: [truth.roll(8, 2)] * 2, ranks.REORDERED),
@@ -122,6 +123,14 @@ def test_each_element_of_a_weight_is_traced_to_its_place(cut, dtype):
         true = gradients[each.weight].view(each.shape)[subscript_of(from_json(each.box))]
         assert torch.equal(part_in(cut(gradients), each), true)
     assert sum(part_in(cut(weights), each).numel() for each in found) == cut(weights).count_nonzero()
+
+
+def test_a_bias_with_equal_values_lies_as_its_weights_rows_do():
+    weights = {"weight": torch.randn(12, 8), "bias": torch.tensor([1.0, 2.0, 3.0] * 4)}
+    rows = [3, 4, 5, 7, 9]
+    earlier = holdings_of("weight", weights["weight"][rows], weights, rank=1)
+    (found,) = holdings_of("bias", weights["bias"][rows], weights, 1, earlier)
+    assert found.box == [rows]
 
 
 def test_other_values_are_no_part_of_any_weight():

@@ -40,26 +40,30 @@ def clip_locally(module):
 def trained(way, slip, watching):
     torch.manual_seed(0)
     net = Scores(way, slip)
-    plain, scale = copy.deepcopy(net), 1 / 2
+    plain = copy.deepcopy(net)
     module = getattr(spread_lm, way)(net)[0]
     if slip == "divided_twice":
         net.layers[1].set_force_sum_reduction_for_comms(True)
         net.layers[1].set_gradient_divide_factor(2.0 * dist.get_world_size())
     if slip == "last_layer":
         spread_lm.spoil(net.scores, lambda x: x + 0.01)
-    optimizer = torch.optim.AdamW(module.parameters(), foreach=False)
+    optimizer = torch.optim.AdamW(
+        module.parameters(), 1e-3 + (slip == "own_rate") * dist.get_rank(), foreach=False
+    )
     samples = own_samples if way in ("replicas", "shards") else all_samples
     keys = {"reference_model": plain} if watching == "plain" else {}
     context = (
-        parity_runner.watch(module, at_steps=[1 if slip == "bypassed" else 2], **keys) if watching else None
+        parity_runner.watch(module, at_steps=[1 if slip in ("bypassed", "own_rate") else 2], **keys)
+        if watching
+        else None
     )
     with context or contextlib.nullcontext():
         for step in range(3):
             for part in range(2):
                 tokens, targets = samples(2 * step + part)
-                (
-                    spread_lm.surprise((net if slip == "bypassed" else module)(tokens), targets) * scale
-                ).backward()
+                with torch.autocast("cpu", enabled=slip == "autocast"):
+                    scores = (net if slip == "bypassed" else module)(tokens)
+                (spread_lm.surprise(scores, targets) / 2).backward()
             if way in ("replicas", "shards") or slip == "clips_locally":
                 clip_locally(module)
             optimizer.step()

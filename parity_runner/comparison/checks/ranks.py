@@ -8,8 +8,7 @@ from ...judge.evidence import Finding
 from ...judge.formulas import OTHER_FORMULA
 from ...judge.gaps import gap
 from ...judge.policy import is_exempt
-from ...judge.ranks import assess_parting, assess_rates, on_ranks
-from ...judge.updates import UPDATE
+from ...judge.ranks import assess_parting, assess_rates, on_ranks, parted_update
 from ...wording import number, some_names
 from ...worker.protocol.keys import CallId, Key, module_of
 from ...worker.protocol.messages import OpAtFault
@@ -27,6 +26,7 @@ _NO_FLOAT64 = (
     "candidate's round-off."
 )
 _OWN_SHARE = "Each rank sees only its own share of the batch there."
+_BUFFERS = "The ranks leave other values than one device in {}. A further step shows whether that matters."
 _UNDIVIDED = "Every rank held the whole model and ran the whole batch, so nothing had to be put together."
 
 
@@ -47,6 +47,9 @@ def check_ranks_together(step: Step) -> Iterator[Findings]:
     else:
         yield Findings(list(_gaps(step, found)), lead_note=_on_formulas(found))
         yield Findings(lead_note=None if found.is_divided else _UNDIVIDED)
+        yield Findings(
+            lead_note=_BUFFERS.format(some_names(found.other_buffers)) if found.other_buffers else None
+        )
 
 
 def _faults(
@@ -112,11 +115,10 @@ def check_dropout_on_ranks(step: Step) -> Iterator[Findings]:
     found = step.candidate.assembled
     if found is None or not found.dropouts:
         return
-    if other := assess_rates(*found.dropouts):
-        module, finding = other
-        yield Findings(
-            [step.finding(CallId(module, 0), "draw", "dropout", "forward", finding)], shown_in=step.layers
-        )
+    others = {rank: assess_rates(each.theirs, each.ours, rank) for rank, each in enumerate(found.dropouts)}
+    for rank, (module, finding) in [(rank, other) for rank, other in others.items() if other][:1]:
+        item = step.finding(CallId(module, 0), "draw", "dropout", "forward", finding)
+        yield Findings([replace(item, ranks=(rank,))], shown_in=step.layers)
     detail = (
         "With dropout on, the ranks' copies of `{}.grad` differ. Ranks that share a tensor must seed alike."
     )
@@ -127,16 +129,13 @@ def check_dropout_on_ranks(step: Step) -> Iterator[Findings]:
 
 
 def check_copies_after_update(step: Step) -> Iterator[Findings]:
-    found, judged = step.candidate.assembled, []
-    for each in found.parted_updates if found else ():
-        module, _, name = each.key.module.rpartition(".")
-        where = on_ranks(each.ranks, step.job.ranks)
-        detail = f"The ranks' copies differ after it, though their gradients were equal. It shows {where}."
-        item = step.finding(
-            CallId(module, 0), "update", name, UPDATE, Finding("mismatch", "copies_differ", detail)
-        )
-        judged.append(replace(item, ranks=tuple(each.ranks)))
-    yield Findings(judged, shown_in=step.layers)
+    found = step.candidate.assembled
+    judged = [
+        parted_update(each.key.module, each.ranks, step.job.ranks)
+        for each in (found.parted_updates if found else ())
+    ]
+    exempt = [replace(item, exempt=is_exempt(step.job.tolerance, item.owner)) for item in judged]
+    yield Findings(exempt, shown_in=step.layers)
 
 
 def name_ranks(step: Step) -> Iterator[Findings]:
@@ -144,7 +143,16 @@ def name_ranks(step: Step) -> Iterator[Findings]:
     found = step.candidate.assembled
     worst: dict[Key, list[int]] = {each.key: each.ranks for each in found.worst_ranks} if found else {}
     faults = (item for item in step.judged if item.is_fault and not item.ranks and item.key in worst)
-    yield Findings(revised={item: replace(item, ranks=tuple(worst[item.key])) for item in faults})
+    yield Findings(
+        revised={item: replace(item, ranks=tuple(worst[item.key]), owner=_holder(item)) for item in faults}
+    )
+
+
+def _holder(item: Judged) -> CallId:
+    """A weight's gradient is not known call by call on the ranks, so its layer answers for the sum."""
+    return (
+        CallId(module_of(item.key.differentiated.name), 0) if item.key.is_total_of_parameter else item.owner
+    )
 
 
 def explain_by_layouts(step: Step) -> None:

@@ -20,12 +20,18 @@ from ..step.step import Stepper
 
 
 def list_dropouts(stepper: Stepper) -> list[Dropout] | None:
-    """The dropouts in one eager forward pass, with their rates as built. None if the model raises."""
+    """As `dropouts_in`, but None if the model raises."""
+    found: list[Dropout] = []
+    return None if failure_of(stepper, lambda: found.extend(dropouts_in(stepper))) else found
+
+
+def dropouts_in(stepper: Stepper) -> list[Dropout]:
+    """The dropouts in one eager forward pass, with their rates as built."""
     log = _Log(stepper)
     observer = stepper.observer(log, ())
     with stepper.placed.dropout_on(), log.noting(observer):
-        failure = failure_of(stepper, lambda: stepper.run_step(observer, log.end_forward, with_state=False))
-    return None if failure else log.found
+        stepper.run_step(observer, log.end_forward, with_state=False)
+    return log.found
 
 
 class _Log(Listener):

@@ -157,7 +157,9 @@ class Replayer(Listener):
         computed = share.parts[0] if len(share.parts) == 1 else sum_in_float64([read(p) for p in share.parts])
         if key in self._recording.entries:
             recorded = self._compare(key, share.owner.id, "backward", computed)
-        elif self._complete and share.owner.id not in self._adrift:
+        elif (
+            self._complete and share.owner.id not in self._adrift and not self._recording.header.is_assembled
+        ):
             self._on_pair(Pair(key, self._cutter(site, share.owner), "backward", None, computed, "missing"))
             recorded = torch.zeros_like(dense(computed))
         else:

@@ -16,6 +16,8 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtens
 
 # What a wrong tensor's values show
 NOT_SUMMED = "not_summed"  # the ranks' copies add up to it
+BIAS_ON_EACH = "bias_on_each"  # they would, but that each has the whole of a bias
+NON_FINITE = "non_finite"
 SCALED = "scaled"
 COPIES_DIFFER = "copies_differ"
 REORDERED = "reordered"
@@ -152,6 +154,12 @@ class RanksAtFault:
 
 
 @dataclass
+class RankDropouts:
+    theirs: List[Dropout]
+    ours: List[Dropout]  # in the modules that this rank calls
+
+
+@dataclass
 class Assembled:
     failure: Optional[Failure] = None  # the reference's
     in_float64: bool = False  # the partings were found in float64, and so need no judge
@@ -164,9 +172,12 @@ class Assembled:
     distinct: List[Distinct] = field(default_factory=list)
     unplaced: List[str] = field(default_factory=list)  # weights, of either side, that have no layout
     idle_copies: Dict[str, int] = field(default_factory=dict)  # a weight, and a rank that never uses its copy
+    other_buffers: List[str] = field(
+        default_factory=list
+    )  # that a step of the user's leaves with other values
     has_draws: bool = False
     is_divided: bool = True  # false if every rank held and computed everything
-    dropouts: List[List[Dropout]] = field(default_factory=list)  # the ranks' and ours, if there is any
+    dropouts: List[RankDropouts] = field(default_factory=list)  # by rank, if there is any
     parted_by_dropout: List[RanksAtFault] = field(default_factory=list)  # gradients whose copies then differ
     parted_updates: List[RanksAtFault] = field(default_factory=list)  # copies that the update left unequal
 

@@ -19,7 +19,7 @@ from ..passes.ledger import row_of_stray
 from ..passes.pair import Pair
 from ..protocol import thresholds, trace
 from ..protocol.formats import FORMATS
-from ..protocol.keys import ANY_NAME, ROOT, STEP, CallId, Key
+from ..protocol.keys import ANY_NAME, ROOT, STEP, CallId, Key, module_of
 from ..protocol.measurements import TensorRow
 from ..protocol.ranks import (
     WITH_DROPOUT,
@@ -27,6 +27,7 @@ from ..protocol.ranks import (
     Assembled,
     Parting,
     Placed,
+    RankDropouts,
     RanksAtFault,
     folder_of_rank,
     plain_run,
@@ -59,10 +60,11 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
     wide = _of_formulas(survey_of, widened) if is_wider and request.asks_formulas else None
     partings = wide.partings() if wide else []
     own: Survey | None = None
-    if wide is None or (partings and (partings[0].error or 1) > thresholds.SEEN_ON_RANKS * tolerance):
+    error = (partings[0].error or 1) if partings else 0
+    if wide is None or error > thresholds.SEEN_ON_RANKS * FORMATS[ranks.narrowest].unit:
         own = survey_of(ranks, tolerance=tolerance, into=layers)
         # Our widening is at fault if the candidate, which could not hide such an error, does not have it.
-        wide = wide if own.failure or own.spoilt or own.results.unplaced else None
+        wide = None if wide and own.lacks(partings[0]) else wide
     if wide:
         trusted = {row.key: row for row in wide.rows if row.is_near}
         own = survey_of(ranks, tolerance=tolerance, trusted=trusted, into=layers)
@@ -75,11 +77,13 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
     runs = [read(request.folder, name=plain_run(number), like=ranks) for number in range(len(request.runs))]
     _add_plain_runs(reply, runs, request, own)
     if os.path.isdir(folder_of_rank(request.folder, 0, WITH_DROPOUT)):
-        _add_dropout(reply, read(request.folder, name=WITH_DROPOUT), stepper, tolerance)
+        _add_dropout(reply, read(request.folder, name=WITH_DROPOUT, like=ranks), stepper, tolerance)
     if request.has_update:
         workload = Recording(os.path.join(request.trace, trace.WORKLOAD))
         update = read(request.folder, name=trace.UPDATE, like=ranks)
-        reply.parted_updates = write_update(update, workload, os.path.join(request.trace, trace.UPDATE))
+        reply.parted_updates = write_update(
+            update, workload, decisive.other_buffers, os.path.join(request.trace, trace.UPDATE)
+        )
     return reply
 
 
@@ -110,6 +114,7 @@ def _reply_of(decisive: Survey, own: Survey, partings: list[Parting]) -> Assembl
             *_placed_tensors(decisive.rows, {row.key: row for row in own.rows}),
         ],
         unplaced=list(dict.fromkeys([*decisive.results.unplaced, *unplaced])),
+        other_buffers=list(decisive.other_buffers),
         idle_copies=decisive.results.idle_copies,
         has_draws=decisive.matcher.has_draws,
         is_divided=not all(layout.is_whole for layout in layouts)
@@ -147,8 +152,20 @@ def _placed_tensors(rows: Sequence[Row], own: Mapping[Key, Row]) -> Iterator[Pla
 
 
 def _add_dropout(reply: Assembled, run: RankRecordings, stepper: Stepper, tolerance: float) -> None:
-    theirs = [each for header in run.headers for each in header.dropouts or ()]
-    reply.dropouts = [theirs, list_dropouts(stepper) or []]
+    ours = list_dropouts(stepper) or []
+    for rank, header in enumerate(run.headers):
+        # A pipeline's stage lacks the other stages' layers, and a rewritten module lacks its children.
+        called = {module for module, calls in run.calls.items() if any(each == rank for each, _ in calls)}
+        reply.dropouts.append(
+            RankDropouts(
+                header.dropouts or [],
+                [
+                    d
+                    for d in ours
+                    if d.module in called or (d.module not in run.calls and module_of(d.module) in called)
+                ],
+            )
+        )
     for name, held in run.held.items():
         gradient = Key(STEP, 0, "param_grad", ANY_NAME)
         ranks = run.unequal_copies(held, gradient, tolerance)

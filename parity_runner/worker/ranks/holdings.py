@@ -6,7 +6,7 @@ The parts are exact copies, so a weight may be sliced, transposed, fused, flatte
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Iterator, Mapping
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from ..base.tensors import on_cpu
 from ..protocol.ranks import Holding
 from .boxes import as_json, from_json, sizes_of
 from .layout import PieceId
-from .samples import Alike, views_for
+from .samples import Alike, Listed, views_for
 
+_MOST_RECALLED = 4
 _MOST_MISSES = 64  # values or rows in one tensor that are neither zeros nor part of a weight
 _FEWEST_IN_RUN = 8  # a shorter run may be chance, unless it reaches the end of either tensor
 
@@ -29,9 +30,20 @@ def part_in(tensor: torch.Tensor, holding: Holding) -> torch.Tensor:
 
 
 def holdings_of(
-    local: str, tensor: torch.Tensor, weights: Mapping[str, torch.Tensor], rank: int
+    local: str,
+    tensor: torch.Tensor,
+    weights: Mapping[str, torch.Tensor],
+    rank: int,
+    earlier: Sequence[Holding] = (),
 ) -> list[Holding]:
-    """`local` is the rank's name for the tensor, which says only where to look first."""
+    """`local` is the rank's name for the tensor, which says only where to look first.
+
+    The indices of `earlier` holdings are tried too, since a bias lies as its weight's rows do.
+    """
+    listed: Listed = defaultdict(list)
+    for each in earlier[-_MOST_RECALLED:]:
+        for size, indices in zip(each.shape, from_json(each.box)):
+            listed[size, len(indices)] += [] if isinstance(indices, range) else [indices]
     values = on_cpu(tensor)
     if not values.numel():
         return []
@@ -39,9 +51,9 @@ def holdings_of(
         whole = weights[name].to(values.dtype)
         # Runs come before a search row by row, in which a vector's equal values could change places.
         found = (
-            _as_box(local, values, name, whole, rank, is_regular=True)
+            _as_box(local, values, name, whole, rank, listed)
             or _as_runs(local, values, name, whole)
-            or _as_box(local, values, name, whole, rank, is_regular=False)
+            or _as_box(local, values, name, whole, rank, None)
         )
         if found:
             return found
@@ -59,17 +71,18 @@ def _likely(local: str, values: torch.Tensor, weights: Mapping[str, torch.Tensor
 
 
 def _as_box(
-    local: str, values: torch.Tensor, name: str, whole: torch.Tensor, rank: int, is_regular: bool
+    local: str, values: torch.Tensor, name: str, whole: torch.Tensor, rank: int, listed: Listed | None
 ) -> list[Holding]:
+    """Among the usual boxes and those `listed`, or with None row by row."""
     for is_transposed in (False, True)[: 1 + (values.dim() == 2)]:
         own = values.t() if is_transposed else values
         for view in views_for(tuple(whole.shape), tuple(own.shape)):
             alike = Alike(whole.double(), {PieceId(rank, 0): own}, view, may_scale=False, tolerance=0.0)
-            boxes = alike.boxes(defaultdict(list))
+            boxes = alike.boxes(listed or defaultdict(list))
             turn = rank % len(boxes)  # a constant fits any box, and then most likely lies in the rank's own
             boxes = [*boxes[turn:], *boxes[:turn]]
             for group, _, _ in (
-                alike.singly(boxes, Counter()) if is_regular else alike.by_rows(defaultdict(list))
+                alike.singly(boxes, Counter()) if listed is not None else alike.by_rows(defaultdict(list))
             ):
                 if torch.equal(group.part_of(whole), own.reshape(view[1])):
                     return [Holding(local, name, list(group.shape), as_json(group.box), 0, is_transposed)]

@@ -178,7 +178,7 @@ class Matcher(Listener):
         )
         for key in totals[1:]:
             self._alias(key, totals[0])
-        for key in shares if has_shares else ():
+        for key in shares if has_shares else known:
             self._keep(key, known[key]) if key in known else self._alias(key, totals[0])
 
     def find(
@@ -210,7 +210,7 @@ class Matcher(Listener):
         row.layout, row.distance, row.by_rank = fit.layout, fit.distance, fit.by_rank
         row.is_near = is_known or self.search.is_near(fit) or module_name(owner) in self._excused
         if not row.is_near and sum(not each.is_near for each in self.rows) < _MOST_SYMPTOMS:
-            members = [member for group in fit.layout.groups for member in group.members]
+            members = [each for ids in choices for each in ids]
             row.symptom = symptom_of(
                 fit, self.ranks.pieces(source, members), truth, self.search.tolerance, False
             )

@@ -80,6 +80,9 @@ class RankModel(PlacedModel):
         self._originals = list(before.values())  # or a new module could take the id of one that is dropped
         first_names = {id(weight): name for name, weight in self.model.named_parameters()}
         tied = {name: first_names[id(w)] for name, w in self.model.named_parameters(remove_duplicate=False)}
+        had_dropout = bool(self.dropout_rates)
+        for module, name, rate in self.dropout_rates:  # `parallelize` may read, copy or change a rate
+            setattr(module, name, rate)
         self.reseed()
         self.parallel = SPREAD_BY[request.scheme](self.source, self.device)
         self.splits_batch = request.scheme in SPLIT_THE_BATCH
@@ -93,10 +96,10 @@ class RankModel(PlacedModel):
         buffers = named_tensors(self.parallel.module, self.names, compat.own_buffers)
         self.buffers = {name: buffer for name, buffer in buffers.items() if is_readable(buffer)}
         self.header = self._placed_weights(tied)
-        self.dropout_rates += [
+        self.dropout_rates = [
             rate for rate in switch_dropout_off(self.parallel.module, False) if rate[0].training
         ]
-        self.has_dropout = any(from_each_rank(bool(self.dropout_rates)))
+        self.has_dropout = any(from_each_rank(had_dropout or bool(self.dropout_rates)))
         self._keep_start()
 
     def _placed_weights(self, tied: Mapping[str, str]) -> RankHeader:
@@ -111,7 +114,7 @@ class RankModel(PlacedModel):
             for name, tensor in tensors.items():
                 # Buffers are often constants, which only their names tell apart.
                 among = whole if is_parameter else {each: whole[each] for each in whole.keys() & {name}}
-                found = holdings_of(tied.get(name, name), tensor, among, self.rank)
+                found = holdings_of(tied.get(name, name), tensor, among, self.rank, header.holdings)
                 header.holdings += [
                     replace(each, local=name, is_moved=each.local != each.weight) for each in found
                 ]

@@ -12,7 +12,7 @@ from typing import Callable, Iterator, Sequence
 
 from ..pairing.flow import Flow
 from ..protocol.keys import LOSS, is_within, module_name
-from ..protocol.ranks import COPIES_DIFFER, NOT_SUMMED, SCALED, Parting
+from ..protocol.ranks import BIAS_ON_EACH, COPIES_DIFFER, NOT_SUMMED, SCALED, Parting
 from .rows import Row
 
 _SAME_FACTOR = 0.02
@@ -29,10 +29,15 @@ class Partings:
         for number, node in enumerate(flow.nodes):
             for parent in node.parents:
                 self._children[parent].append(number)
-        self._has_right_gradient = self._spread(
-            self._is_right("backward"), self._parents, reversed_order=False
-        )
-        self._has_right_use = self._spread(self._is_right("forward"), self._children.__getitem__, True)
+        self._has_right_gradient: dict[int, bool] = {}  # its own, or that of any tensor it was computed from
+        for number, node in enumerate(flow.nodes):
+            is_right = self._is_right(number, "backward")
+            self._has_right_gradient[number] = bool(is_right) or any(
+                map(self._has_right_gradient.get, node.parents)
+            )
+        self._is_used_rightly: dict[int, bool | None] = {}  # None if no tensor after it says either way
+        for number in reversed(range(len(flow.nodes))):
+            self._is_used_rightly[number] = self._of_uses(number)
 
     def found(self) -> list[Parting]:
         """The first parting, followed by the weights' gradients that are wrong on their own account."""
@@ -68,7 +73,7 @@ class Partings:
         """With no outputs to go by, a right gradient shows that the forward pass after it was right."""
         assert row.node is not None
         later = any(each.is_near and each.is_telling for each in self._after(row))
-        is_used_rightly = later or any(self._has_right_use[child] for child in self._children[row.node])
+        is_used_rightly = later or bool(self._is_used_rightly[row.node])
         return is_used_rightly or (not has_outputs and self._has_right_gradient[row.node])
 
     def _leads_to_a_right_gradient(self, row: Row) -> bool:
@@ -86,24 +91,23 @@ class Partings:
         same = self._at[row.node, row.key.phase]
         return [each for each in same if each.position > row.position and each.key.role != "grad_input"]
 
-    def _is_right(self, phase: str) -> Callable[[int], bool]:
-        def is_right(node: int) -> bool:
-            rows = (row for row in self._at[node, phase] if row.key.role != "grad_input")
-            return any(row.is_near and row.is_telling for row in rows)
+    def _is_right(self, node: int, phase: str) -> bool | None:
+        rows = [row for row in self._at[node, phase] if row.is_telling and row.key.role != "grad_input"]
+        return any(row.is_near for row in rows) if rows else None
 
-        return is_right
+    def _of_uses(self, node: int) -> bool | None:
+        """Every use must come right: an expert that got none of the wrong tokens proves nothing.
+
+        One is enough for a mask or a table, which layers behind the true fault use too.
+        """
+        known = []
+        for child in self._children[node]:
+            own, later = self._is_right(child, "forward"), self._is_used_rightly[child]
+            known += [] if own is None and later is None else [bool(own or later)]
+        return (any if self._flow.nodes[node].is_table else all)(known) if known else None
 
     def _parents(self, node: int) -> list[int]:
         return self._flow.nodes[node].parents
-
-    def _spread(
-        self, holds: Callable[[int], bool], neighbours: Callable[[int], Sequence[int]], reversed_order: bool
-    ) -> dict[int, bool]:
-        """For each node, whether it `holds` there or anywhere that `neighbours` leads to."""
-        found: dict[int, bool] = {}
-        for node in sorted(range(len(self._flow.nodes)), reverse=reversed_order):
-            found[node] = holds(node) or any(found[other] for other in neighbours(node))
-        return found
 
     # Following a wrong form back to where it began
 
@@ -179,4 +183,5 @@ def _error(row: Row) -> float | None:
 
 def _parting(row: Row) -> Parting:
     name, factors = row.symptom
-    return Parting(row.key, row.owner, row.key.phase, _error(row), row.worst_ranks, name, list(factors))
+    ranks = sorted(row.by_rank) if name in (NOT_SUMMED, BIAS_ON_EACH) else row.worst_ranks
+    return Parting(row.key, row.owner, row.key.phase, _error(row), ranks, name, list(factors))

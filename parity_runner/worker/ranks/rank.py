@@ -8,7 +8,7 @@ from typing import Any, Callable
 from ..base.recording import Recording, Writer
 from ..base.tensors import on_cpu
 from ..observe.results import Results
-from ..passes.dropouts import list_dropouts
+from ..passes.dropouts import dropouts_in
 from ..passes.own_step import Follower
 from ..passes.recorder import Recorder
 from ..protocol import trace
@@ -42,6 +42,7 @@ class Rank:
         self.optimizer: OptimizerChoice | None = None
         self._stepper = RankStepper(placed, journal, input_gradients=False)
         self._trainer: RankTrainer | None = None
+        self._can_be_observed = False
 
     def spread(self, request: Spread) -> RankReply:
         def spread() -> None:
@@ -70,6 +71,7 @@ class Rank:
             _store(results, writer)
             writer.note(dtype=placed.dtype, device=placed.device.type, collectives=collectives.seen)
             writer.note(overwritten_views=overwritten, saw_ops=True, complete=True)
+        self._can_be_observed = True
 
     def run(self, request: RunRank) -> RankRuns:
         """The number of runs is fixed, whatever they show, or the ranks would fall out of step."""
@@ -81,7 +83,7 @@ class Rank:
                 _store(results, writer)
             reply.loss = None if results.loss is None else float(on_cpu(results.loss))
 
-        if self.placed.has_dropout:
+        if self.placed.has_dropout and self._can_be_observed:
             reply.failure = self._failure_of(lambda: self._run_with_dropout(request.folder), trace.PLAIN)
         for number in range(1, job.repeats + 1):
             reply.failure = reply.failure or self._failure_of(run_plainly, trace.PLAIN)
@@ -92,7 +94,7 @@ class Rank:
 
     def _run_with_dropout(self, folder: str) -> None:
         """No reference can follow this run, but the ranks' copies must stay equal in it."""
-        dropouts = list_dropouts(self._stepper)
+        dropouts = dropouts_in(self._stepper)
         with self.placed.dropout_on():
             results = self._stepper.run_step(None)
         with self._writer(folder, WITH_DROPOUT) as writer:

@@ -161,7 +161,7 @@ class RankRecordings:
 
             merged = replace(
                 records[0],
-                is_leaf=None,  # so that a replay does not miss the tensors that have no layout
+                is_leaf=all(record.is_leaf for record in records),
                 ops=union("ops"),
                 dtypes=union("dtypes"),
                 boundary_dtypes=union("boundary_dtypes"),

@@ -45,7 +45,7 @@ class RankResults:
                 yield from self._gradient(
                     key, comparable(tensor), min(noise, thresholds.LEAST_SIZE) * largest
                 )
-            elif key.role == "buffer" and not has_own_step:
+            elif key.role == "buffer":
                 yield from self._buffer(key, comparable(tensor))
             elif key.role in ("output", "text", "loss") and not has_own_step:
                 yield self._output(key, comparable(tensor))

@@ -95,6 +95,8 @@ class LayoutSearch:
             or (match.group.place not in places and match.distance < _UNRELATED)
         ]
         factors = [match.factor for match in near or far if match.factor]
+        if factors and not any(match.distance < 1 for match in (*near, *far)):  # no factor explains these
+            factors = [*self._factors][-1:]
         factor = self._snapped(factors[int(np.argsort(factors)[len(factors) // 2])]) if factors else 1.0
         return Layout(tuple(match.group for match in (*near, *far)), factor)
 

@@ -26,6 +26,8 @@ from .results import Found, RankResults
 from .rows import Row
 from .symptoms import symptom_of
 
+_LITTLE = 0.1
+
 
 class Survey:
     """The constructor makes the pass. With `into`, it writes the whole tensors there."""
@@ -43,6 +45,7 @@ class Survey:
         self.ranks, self.tolerance, self._calls, self._excused = ranks, tolerance, calls, excused
         self.failure: Failure | None = None
         self.left_out: dict[Key, torch.Tensor] = {}  # the results that are wrong in float64 already
+        self.other_buffers: dict[str, torch.Tensor] = {}  # our values of those that the ranks leave otherwise
         self.factors: list[float] = []  # of the weights' gradients
         # As in a replay, code that cannot take wider values than it asked for is run as it is written.
         for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
@@ -62,6 +65,12 @@ class Survey:
     @property
     def spoilt(self) -> list[Row]:
         return [row for row in self.rows if row.is_result and not row.is_near]
+
+    def lacks(self, parting: Parting) -> bool:
+        """Whether this run has right results, and little of the error that another has at its parting."""
+        shown = (row.distance for row in self.rows if row.key == (parting.shows_in or parting.key))
+        is_right = not (self.failure or self.spoilt or self.results.unplaced)
+        return is_right and next(shown, math.inf) < _LITTLE * (parting.error or 1)
 
     def keys_of(self, row: Row) -> list[Key]:
         """The keys under which the recording may hold a row's tensor."""
@@ -103,6 +112,11 @@ class Survey:
 
     def _add_result(self, found: Found, results: Results, end_of_forward: float) -> None:
         matcher, (key, truth, fit, pieces) = self.matcher, found
+        if key.role == "buffer" and self.ranks.headers[0].has_own_step:  # and so is no result
+            self.other_buffers.update(
+                {key.name: truth.clone()} if fit and fit.distance > self.tolerance else {}
+            )
+            return
         if matcher.trusted is not None and key not in matcher.trusted:
             self.left_out.update({key: fit.whole} if fit else {})
             return
@@ -146,10 +160,14 @@ class Survey:
         for call, parent in made:
             record = self._calls.call(call)
             hides_ops = record.hides_ops or call in self.matcher.undecided
+            # With None, a replay does not miss the tensors that have no layout.
+            is_leaf = (record.is_leaf and call not in self.matcher.adrift) or None
             # A call that cannot be told from its caller has that one's casts too.
             outer = self._calls.call(parent) if parent and call in self.matcher.adrift else record
             cast = coarsest_cast([record.narrowest, outer.narrowest])
-            writer.note(**vars(replace(record, parent=parent, hides_ops=hides_ops, narrowest=cast)))
+            writer.note(
+                **vars(replace(record, parent=parent, hides_ops=hides_ops, narrowest=cast, is_leaf=is_leaf))
+            )
         writer.note(**vars(self._calls.header))
         for key in self._calls.entries:
             writer.add(key, self._calls[key])
@@ -168,10 +186,11 @@ def calls_of(ranks: RankRecordings, own: Mapping[str, str], folder: str) -> Reco
         gradients_sent_in=coarsest_cast(sums),
     )
     records = {record.call: record for record in ranks.merged_calls()}
+    autocast = next((record.used_autocast for record in records.values() if record.used_autocast), None)
     with Writer(folder) as writer:
         writer.note(**vars(header))
         for call in (CallId(ROOT, 0), CallId(LOSS, 0)):  # a step of the user's may do their work itself
-            records.setdefault(call, CallRecord(call, hides_ops=True))
+            records.setdefault(call, CallRecord(call, hides_ops=True, used_autocast=autocast))
         for record in records.values():
             writer.note(**vars(replace(record, kind=own.get(record.call.module, record.kind))))
         if header.has_seeds:

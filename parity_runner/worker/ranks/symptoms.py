@@ -9,7 +9,16 @@ from typing import NamedTuple
 import torch
 
 from ..base.statistics import factor_in
-from ..protocol.ranks import COPIES_DIFFER, NOT_SUMMED, REORDERED, SCALED, UNCOVERED, ZERO
+from ..protocol.ranks import (
+    BIAS_ON_EACH,
+    COPIES_DIFFER,
+    NON_FINITE,
+    NOT_SUMMED,
+    REORDERED,
+    SCALED,
+    UNCOVERED,
+    ZERO,
+)
 from .boxes import whole_box
 from .layout import Fit, Group, Pieces, comparable, distance_of, size_of
 
@@ -23,10 +32,15 @@ class Symptom(NamedTuple):
 
 def symptom_of(fit: Fit, pieces: Pieces, truth: torch.Tensor, tolerance: float, is_weight: bool) -> Symptom:
     """`is_weight` says that the boxes are certain. Those of any other wrong tensor are only the nearest."""
-    if max(fit.by_rank.values(), default=math.inf) <= tolerance:
+    if (
+        len(fit.by_rank) == len({each.rank for each in pieces})
+        and max(fit.by_rank.values(), default=math.inf) <= tolerance
+    ):
         return Symptom(UNCOVERED)
     if not fit.whole.is_floating_point():
         return Symptom()
+    if not bool(fit.whole.isfinite().all()) and fit.distance > 1:
+        return Symptom(NON_FINITE)
 
     def is_near(values: torch.Tensor, true: torch.Tensor) -> bool:
         return distance_of(values, true, size_of(true), is_exact=False) <= tolerance
@@ -51,11 +65,12 @@ def symptom_of(fit: Fit, pieces: Pieces, truth: torch.Tensor, tolerance: float, 
     differing = {place: own for place, own in copies.items() if not all(is_near(c, own[0]) for c in own)}
     for place, own in differing.items():
         total, true = torch.stack(own).sum(0), place.part_of(truth)
-        if not any(is_near(each, true) for each in own) and (
-            is_multiple(total, true)
-            or (true.dim() > 1 and len(true) > 1 and is_near(_centred(total), _centred(true)))
-        ):
+        if any(is_near(each, true) for each in own):
+            continue
+        if is_multiple(total, true):
             return Symptom(NOT_SUMMED)
+        if true.dim() > 1 and len(true) > 1 and is_near(_centred(total), _centred(true)):
+            return Symptom(BIAS_ON_EACH)
     if differing and not fit.layout.is_summed:
         return Symptom(COPIES_DIFFER)
     ordered = (comparable(side).reshape(-1).sort()[0] for side in (fit.whole, truth))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Mapping
+
 import torch
 
 from ..base.recording import Recording, Writer
@@ -12,8 +14,13 @@ from ..training.update_record import AFTER, BEFORE, CLIPPED, GRADIENT, STATE_AFT
 from .recordings import Held, RankRecordings
 
 
-def write_update(ranks: RankRecordings, workload: Recording, folder: str) -> list[RanksAtFault]:
-    """Returns the tensors whose copies the update left unequal, though it had equal gradients for them."""
+def write_update(
+    ranks: RankRecordings, workload: Recording, own_buffers: Mapping[str, torch.Tensor], folder: str
+) -> list[RanksAtFault]:
+    """Returns the tensors whose copies the update left unequal, though it had equal gradients for them.
+
+    One device goes on from its `own_buffers`, so that the next step shows whether the ranks' matter.
+    """
     parted: list[RanksAtFault] = []
     with Writer(folder) as writer:
         writer.note(**vars(ranks.recordings[0].update_header))
@@ -23,9 +30,12 @@ def write_update(ranks: RankRecordings, workload: Recording, folder: str) -> lis
             weight = _Weight(ranks, name, active, start)
             if not weight.held:
                 continue
-            writer.add(
-                state_key(name), weight.whole(state_key(ANY_NAME), start), is_parameter=entry["is_parameter"]
+            left = (
+                own_buffers[name].to(start.dtype)
+                if name in own_buffers
+                else weight.whole(state_key(ANY_NAME), start)
             )
+            writer.add(state_key(name), left, is_parameter=entry["is_parameter"])
             if weight.holders(update_key(ANY_NAME, BEFORE)):
                 weight.write(writer)
                 parted += weight.parted()

@@ -3,7 +3,7 @@
 import pickle
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from ....job import finished_tables
 from ....judge.combine import Judged
 from ....judge.evidence import Finding
 from ....judge.gaps import gap
-from ....judge.ranks import on_ranks
+from ....judge.policy import is_exempt
+from ....judge.ranks import on_ranks, parted_update
 from ....tables.tables import Tables
 from ....verdicts import VERDICTS
 from ....worker.base import compat, nest
@@ -57,6 +58,8 @@ class Share:
     gaps: list[str]
     factor: float | None  # by which the loop has scaled its gradients, as in clipping. None if it did more.
     update: Result | None
+    # By weight and part: checksums of what the update got, and of what it left.
+    copies: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
 
 
 class RanksCheck:
@@ -86,6 +89,8 @@ class RanksCheck:
         factors = self._gathered(_common_factor(now, before))
         self._factor = factors[self._group.rank()]
         self._is_edited = None in factors and not self.step.is_settled
+        weights = self._live.weights.items()
+        self._given = {name: digest(w) + (digest(now[name]) if name in now else "") for name, w in weights}
         header = RankHeader(self._live.holdings, has_own_step=True)
         self.step.writer.note(dtype=self._job.dtype, device=self._job.device.partition(":")[0])
         self.step.finish(now if self._is_edited else before, header)
@@ -121,7 +126,12 @@ class RanksCheck:
             pickle.dumps((calls, result))  # or the collective would raise, on this rank alone
         except Exception as error:
             return Share([], {}, [describe_error(error)], None, None)
-        return Share(calls, files, [each for each in gaps if each], self._factor, result)
+        copies = {
+            (each.local, repr(each.box)): (self._given[each.local], digest(self._live.weights[each.local]))
+            for each in self._live.holdings
+            if each.local in self._given
+        }
+        return Share(calls, files, [each for each in gaps if each], self._factor, result, copies)
 
     def _tables_of(self, shares: Sequence[Share], output_dir: Path | None) -> Tables:
         job, result = self._job, Result(self._number)
@@ -131,6 +141,7 @@ class RanksCheck:
             else:
                 result = self._compared(shares, output_dir)
                 result.take(self._of_factors(shares))
+                result.take(self._of_copies(shares))
                 if any(map(compat.compiled_entries, self._live.model.modules())):
                     result.take(Findings([gap("forward", "unchecked", _COMPILED)]))
         except Exception as error:
@@ -183,6 +194,17 @@ class RanksCheck:
                 else Findings()
             )
         return result
+
+    def _of_copies(self, shares: Sequence[Share]) -> Findings:
+        """Equal weights with equal gradients must stay equal, however each rank's optimizer is set."""
+        firsts: dict[object, str] = {}
+        for rank, share in enumerate(shares):
+            for (name, part), (given, left) in share.copies.items():
+                is_wanted = not is_exempt(self._job.tolerance, CallId(module_of(name), 0))
+                if firsts.setdefault((name, part, given), left) != left and is_wanted:
+                    item = parted_update(name, [rank], self._count)
+                    return Findings([item], culprits={item: Culprit.of(item, None, None)})
+        return Findings()
 
     def _of_factors(self, shares: Sequence[Share]) -> Findings:
         """Clipping by the norm of a rank's own shards gives each rank another factor."""
