@@ -24,7 +24,6 @@ DROPPED = {"fsdp": "reduce_scatter", "tp": "all_reduce"}  # the collective that 
 ROUNDS = 3
 TIMED = {
     "resnet18, ddp": "model=resnet18 mode=eval batch_size=8 parallel=ddp",
-    "distilgpt2, fsdp": "model=hf model.name=distilbert/distilgpt2 model.sequence_length=64 parallel=fsdp",
     "a small Llama, tp": f"model.path={HERE / 'sharded_models.py'} parallel=tp",
 }
 
