@@ -214,6 +214,12 @@ def test_a_job_that_cannot_be_spread_says_why(run, keys, words):
     assert report.verdict == "error" and words in report.row.summary
 
 
+@slow
+def test_an_old_release_is_refused(run, old_python):
+    report = run("mnist_mlp", ranks=2, python=old_python)
+    assert report.verdict == "error" and "needs torch 2.4" in report.row.summary
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

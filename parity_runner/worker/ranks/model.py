@@ -35,6 +35,8 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 def on_rank(setup: Setup, rank: int) -> Setup:
     """One rank's set-up: its own device, counted from the job's, and its share of the cores."""
+    if not compat.CAN_SPREAD:
+        raise SetupError(f"ranks needs torch 2.4 or later with torch.distributed, not {torch.__version__}.")
     kind, _, first = setup.device.partition(":")
     device = kind if kind == "cpu" else f"{kind}:{int(first or 0) + rank}"
     return replace(
@@ -56,10 +58,6 @@ class RankModel(PlacedModel):
         self.header, self.has_dropout = RankHeader(), False
 
     def join_group(self, store: str) -> None:
-        if not compat.CAN_SPREAD:
-            raise SetupError(
-                f"ranks needs torch 2.4 or later with torch.distributed, not {torch.__version__}."
-            )
         count, rank = str(self.setup.ranks), str(self.rank)
         os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
         os.environ.update(RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)

@@ -1,7 +1,7 @@
 """Where the ranks part from one device. The results decide whether they do, and the layers say where.
 
 A tensor with no layout nearby may mean something else on the ranks, as a layer's output does whose bias is
-added later. It is harmless if anything that was computed from it is right.
+added later. It is harmless if what is computed from it comes right again.
 """
 
 from __future__ import annotations
