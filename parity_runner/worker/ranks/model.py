@@ -129,7 +129,7 @@ class RankModel(PlacedModel):
             (module, {name: value for name, value in vars(module).items() if type(value) in (int, float)})
             for module in self._originals
         ]
-        self._start_draws: Any = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._start_draws: Any = (random.getstate(), np.random.get_state(), torch.get_rng_state())
 
     def _current_buffers(self) -> dict[str, torch.Tensor]:
         """A module may replace its buffer, and not only write to it."""
