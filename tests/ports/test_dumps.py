@@ -41,7 +41,7 @@ def test_a_right_dump_passes_and_each_pair_is_the_one_that_was_meant(check):
     np.random.RandomState(0).shuffle(values)
     report = check(values)
     assert report.verdict == "round_off", report
-    pairs = report.pairs.dropna()
+    pairs = report.pairs.dropna(subset="view")
     meant = [values[int(name[1:])][0] for name in pairs.candidate]
     for ours, name in zip(pairs.reference, meant, strict=True):
         ends = {"qkv": (".q (output)", ".k (output)", ".v (output)"), "mixed": (".o (input)",)}
@@ -125,7 +125,7 @@ def test_a_spoilt_output_is_a_mismatch(check, spoil):
 def test_a_product_before_its_bias_is_not_taken_for_the_layers_output(check):
     report = check(dumped(is_wanted=lambda name: not str(name).endswith(("up", "down", ".o"))))
     assert report.verdict == "round_off", report
-    assert not report.pairs.dropna().reference.str.contains(r"\.(?:up|down|o) \(output").any()
+    assert not report.pairs.dropna(subset="view").reference.str.contains(r"\.(?:up|down|o) \(output").any()
 
 
 @pytest.mark.parametrize(("last_factor", "verdict"), [(1, "mismatch"), (1 / 8, "round_off")])

@@ -101,7 +101,7 @@ def test_a_far_pair_is_listed_only_if_what_follows_from_it_agrees(check):
     for name, array in (("real", real), ("like", like)):
         report = check(net, x, **{name: array}, **rest)
         assert report.verdict == "mismatch", report
-        assert (name in set(report.pairs.dropna().candidate)) == (name == "real")
+        assert (name in set(report.pairs.dropna(subset="view").candidate)) == (name == "real")
 
 
 def test_copies_and_look_alikes_do_not_crowd_out_a_sample_that_ran_alone(check):
@@ -110,7 +110,7 @@ def test_copies_and_look_alikes_do_not_crowd_out_a_sample_that_ran_alone(check):
     alone = {f"{name}{n}": each for name, whole in made.items() for n, each in enumerate(whole.split(1))}
     report = check(net, x, **alone)
     assert report.verdict == "round_off", report
-    assert list(report.pairs.dropna().reference.value_counts()) == [12, 12]
+    assert list(report.pairs.dropna(subset="view").reference.value_counts()) == [12, 12]
 
 
 @pytest.mark.parametrize(("is_factor", "verdict"), [(True, "mismatch"), (False, "inconclusive")])

@@ -19,7 +19,7 @@ def against_original(port, **keys):
 def test_a_right_port_passes(dtype):
     report = against_original(TorchPort(), dtype=dtype)
     assert report.verdict == "round_off" and not says(report, "Only one side"), report
-    views = report.pairs.dropna().set_index(["candidate", "reference"])["view"]
+    views = report.pairs.dropna(subset="view").set_index(["candidate", "reference"])["view"]
     assert views["stages.0.mixer.wqkv.weight", "blocks.0.attention.k.weight"] == "permuted"
     assert views["stages.2.feed.0.kernel", "blocks.2.mlp.up.weight"] == "transposed"
     assert views["0", "logits"] == "same"
