@@ -41,7 +41,7 @@ class Insides:
 def look_inside(bench: Bench, direct: Examination) -> Insides:
     """Choose the replay that judges the candidate's layers: the direct one, wherever that passes."""
     job, as_it_is = bench.job, Insides(direct, direct)
-    if not direct.header.complete or direct.header.is_by_value or direct.header.is_assembled:
+    if not direct.header.complete or direct.header.is_partial:
         return as_it_is
     differ = bench.insides_may_differ
     can_tell = direct.has_other_values or direct.reference.description.is_arbiter

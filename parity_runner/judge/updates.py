@@ -65,6 +65,16 @@ def _calibrated(row: UpdateRow, scale: float) -> Finding:
     return wrong
 
 
+def of_lone_zeros(wrong: Finding, on_candidate: bool) -> Finding:
+    """A wrong update of a weight whose gradient is zeros on one side, and None on the other."""
+    zeros, none = ("candidate", "reference") if on_candidate else ("reference", "candidate")
+    detail = (
+        f"Its gradient is zeros on the {zeros} and None on the {none}. The optimizer skips a weight that has "
+        "none, and applies its decay and momentum to one that has zeros."
+    )
+    return replace(wrong, verdict="mismatch", cause="missing", detail=detail)
+
+
 def share_lost(rows: Sequence[UpdateRow]) -> float:
     """The share of the elements that should have moved and did not."""
     return sum(row.lost for row in rows) / max(sum(row.moving for row in rows), 1)

@@ -243,6 +243,7 @@ class Session:
             recorded_gradients=[
                 key.name for key in recording.entries if key.is_result and key.role == "param_grad"
             ],
+            has_gradient=replayer.has_gradient,
             unwatched=sorted(observer.unwatched),
             unshared_choices=list(replayer.unshared_choices),
             has_rounded_buffers=bool(self.placed.unrounded_buffers),

@@ -355,3 +355,27 @@ def test_an_optimizer_that_is_built_already_is_refused():
 def test_a_scale_that_the_loss_cannot_hold_is_refused():
     report = trained(torch.optim.SGD, dtype="float16", loss=torch.mean, loss_scale=65536)
     assert report.verdict == "error" and "too large for a loss in float16" in report.runs.summary[0]
+
+
+class WithSpareLayer(nn.Module):
+    """The spare layer gets a gradient of zeros, or none."""
+
+    def __init__(self, gives_zeros):
+        super().__init__()
+        torch.manual_seed(0)
+        self.used, self.spare, self.gives_zeros = nn.Linear(8, 4), nn.Linear(8, 4), gives_zeros
+
+    def forward(self, x):
+        return self.used(x) + 0 * self.spare(x) if self.gives_zeros else self.used(x)
+
+
+@pytest.mark.parametrize("on_candidate", [True, False])
+def test_zeros_for_a_gradient_of_none_fail_only_if_the_optimizer_tells_them_apart(on_candidate):
+    def report_with(kind, **args):
+        sides = {"model": WithSpareLayer(on_candidate), "reference_model": WithSpareLayer(not on_candidate)}
+        return trained(kind, args, clip_grad_norm=0.1, **sides)
+
+    assert report_with(torch.optim.SGD, lr=0.1).passed
+    report = report_with(torch.optim.AdamW, lr=0.1)
+    assert culprit(report) == ("mismatch", "spare", "update")
+    assert f"zeros on the {'candidate' if on_candidate else 'reference'}" in report.runs.summary[0]

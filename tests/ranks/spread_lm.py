@@ -74,6 +74,8 @@ class Net(nn.Module):
         self.last, self.scores = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WORDS, bias=False)
         if way in ("stages", "data_and_stages", "replicas"):
             self.scores.weight = self.words.weight
+        if slip == "spare_layer":
+            self.spare = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, tokens, targets):
         x = self.words(tokens)
@@ -188,7 +190,7 @@ def flat_shards(net):
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
     policy, device = ModuleWrapPolicy([Layer]), net.words.weight.device
-    as_they_were = net.slip == "original_weights"
+    as_they_were = net.slip in ("original_weights", "spare_layer")
     module = FullyShardedDataParallel(
         net, auto_wrap_policy=policy, device_id=device, use_orig_params=as_they_were
     )

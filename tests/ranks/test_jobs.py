@@ -126,6 +126,12 @@ def test_copies_must_get_the_same_update(spread):
     assert (report.row.cause, report.culprit_phase, report.culprit_rank) == ("copies_differ", "update", 1)
 
 
+@slow
+def test_a_flat_gradient_decays_a_weight_that_one_device_leaves_alone(spread):
+    report = spread("flat_shards", "spare_layer", optimizer="adamw")
+    assert (*culprit(report), report.row.cause) == ("mismatch", "spare", "update", "missing"), report
+
+
 def test_a_preset_splits_the_batch_and_the_page_shows_each_rank(run):
     report = run("mnist_cnn", ranks=3, batch_size=4)
     views = report.pairs[report.pairs.kind == "tensor"].groupby("rank")["view"].first()

@@ -8,7 +8,15 @@ from ...judge.choices import UNSHARED_CHOICE
 from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.policy import closeness_pairs, is_exempt, rule_for
-from ...judge.updates import SWALLOWED, UPDATE, assess_update, observation_of, share_lost, swallowing
+from ...judge.updates import (
+    SWALLOWED,
+    UPDATE,
+    assess_update,
+    observation_of,
+    of_lone_zeros,
+    share_lost,
+    swallowing,
+)
 from ...reproduce_update import write_update_reproducer
 from ...sides.sides import RunsScript
 from ...verdicts import FAULTS, PASSES
@@ -37,6 +45,8 @@ def check_update(step: Step) -> Iterator[Findings]:
     request = update_request(
         candidate.folder / trace.UPDATE, job.tolerance, candidate.description.modules, folder
     )
+    if not step.result.has_fault:  # or a missing gradient has been reported already
+        request.has_gradient = step.direct.reply.has_gradient
     reply = step.reference.ask(request)
     if reply.failure:
         who = "Both optimizers raise" if failure else "The reference's optimizer alone raises"
@@ -88,6 +98,8 @@ class Update:
             and Key(row.weight, 0, row.role, row.slot) in self.reply.unshared_choices
         ):
             finding = UNSHARED_CHOICE
+        if finding.verdict in FAULTS and row.weight in self.reply.lone_zeros:
+            finding = of_lone_zeros(finding, self.reply.lone_zeros[row.weight])
         return Judged(
             seen.key, seen.owner, UPDATE, finding, seen, is_exempt(self.tolerance, seen.owner), row.role
         )

@@ -54,6 +54,10 @@ class Results:
         """False for the gradient of a weight that this side lacks, so that it does not count as missing."""
         return key.role != "param_grad" or key.name in self._parameters
 
+    def has_gradient(self) -> dict[str, bool]:
+        """For each parameter, whether it got a gradient at all."""
+        return {name: Key(STEP, 0, "param_grad", name) in self.tensors for name in self._parameters}
+
     def owner_of(self, key: Key) -> CallId:
         """The call that a fault in this result is charged to."""
         if key.role in ("param_grad", "buffer", "parameter"):

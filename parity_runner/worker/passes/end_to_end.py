@@ -121,7 +121,7 @@ class FreeRun:
         layers = Recording(os.path.join(self.setting.trace, trace.LAYERS))
         strays = {key._replace(module=ROOT) for key in layers.entries if key.is_result} - set(plain.entries)
         results = {key: tensor for key, tensor in self._results.items() if key not in strays}
-        if layers.header.is_by_value or layers.header.is_assembled:  # it has only the results that pair up
+        if layers.header.is_partial:  # it has only the results that pair up
             results = {key: tensor for key, tensor in results.items() if key in plain.entries}
         tokens = top_tokens(self._placed, plain, self._results)
         known = {

@@ -49,7 +49,7 @@ class ReplayRows:
     def _add(self, pair: Pair) -> None:
         entry = self._recording.entries.get(pair.key, {})
         if pair.problem == "missing" and pair.phase == "backward" and is_all_zero(pair.computed):
-            return  # no gradient and a gradient of zeros train alike
+            return  # only an optimizer tells no gradient from zeros, and its update is checked
         for key in self._to_keep.get(entry.get("offset", -1), ()):
             self._kept[key] = as_numbers(pair.computed).copy()
         terms, largest = self._extents.get(pair.owner, (1, 1))

@@ -49,6 +49,7 @@ class Replayer(Listener):
         self.unrecorded_calls: list[CallId] = []
         self.unshared_choices: dict[CallId, None] = {}  # calls with a decomposition that was not recorded
         self.unread: dict[str, str] = {}
+        self.has_gradient: dict[str, bool] = {}
         self.visited: set[Key] = set()
 
     def watches(self, call: CallId) -> bool:
@@ -191,8 +192,7 @@ class Replayer(Listener):
     def _gradient_never_came(
         self, site: Site, shares: dict[Key, Share], total: torch.Tensor
     ) -> torch.Tensor | None:
-        header = self._recording.header
-        if not self._complete or header.is_by_value or header.is_assembled:
+        if not self._complete or self._recording.header.is_partial:
             return None
         if not site.is_parameter:
             theirs = self._recording.entries.get(site.keys[0])
@@ -227,7 +227,7 @@ class Replayer(Listener):
         return cutter.id
 
     def results(self, results: Results) -> None:
-        self.unread = results.unread
+        self.unread, self.has_gradient = results.unread, results.has_gradient()
         for pair in result_pairs(self._recording, results):
             self._on_pair(pair)
 

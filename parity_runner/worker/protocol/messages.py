@@ -335,6 +335,7 @@ class Replayed:
     own_autocast: List[OwnAutocast] = field(default_factory=list)
     in_float32: List[str] = field(default_factory=list)  # the ops that have no float64 form
     recorded_gradients: List[str] = field(default_factory=list)  # the candidate's weights with a .grad
+    has_gradient: Dict[str, bool] = field(default_factory=dict)  # for each of the reference's weights
     unwatched: List[str] = field(default_factory=list)  # the modules that either side left alone
     changed_statistics: List[str] = field(default_factory=list)
     has_rounded_buffers: bool = False  # rounding to the job's dtype changed some buffer
@@ -581,6 +582,8 @@ class UpdateReplayed:
     # The wrong tensors that another right decomposition could explain, if the candidate's went unseen.
     unshared_choices: List[Key] = field(default_factory=list)
     script: Optional[UpdateScript] = None
+    # The weights with a gradient of zeros on one side and none on the other. True if the candidate has zeros.
+    lone_zeros: Dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass
@@ -589,6 +592,7 @@ class ReplayUpdate(Request[UpdateReplayed]):
     folder: str
     closeness: List[List[float]]  # (rtol, atol) pairs to test
     data_path: Optional[str]  # where to save the tensors of the first wrong update
+    has_gradient: Dict[str, bool] = field(default_factory=dict)  # as in `Replayed`
 
 
 @dataclass

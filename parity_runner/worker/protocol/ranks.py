@@ -125,7 +125,6 @@ class Placed:
 
     kind: str  # weight, tensor, gradient or output
     key: Key
-    owner: CallId
     rank: Optional[int]  # None if no rank's piece could be placed
     local: Optional[str] = None  # the rank's own name for it, if it is a weight
     view: Optional[str] = None

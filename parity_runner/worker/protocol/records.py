@@ -106,6 +106,11 @@ class RecordingHeader:
     most_moves: Optional[int] = None  # a limit for its replay, if it is the cut-off start of an endless pass
     complete: bool = False
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it holds only the tensors that could be found by value, so that a lack means nothing."""
+        return self.is_by_value or self.is_assembled
+
 
 @dataclass
 class WorkloadHeader:

@@ -14,13 +14,13 @@ from typing import Iterator, Mapping, Sequence
 
 from ..base.recording import Recording, Writer
 from ..base.tensors import digest
-from ..passes.dropouts import list_dropouts
+from ..passes.dropouts import dropouts_in
 from ..passes.ledger import row_of_stray
 from ..passes.pair import Pair
 from ..protocol import thresholds, trace
 from ..protocol.formats import FORMATS
 from ..protocol.keys import ANY_NAME, ROOT, STEP, CallId, Key, module_of
-from ..protocol.measurements import TensorRow
+from ..protocol.measurements import Dropout, TensorRow
 from ..protocol.ranks import (
     WITH_DROPOUT,
     Assemble,
@@ -33,6 +33,7 @@ from ..protocol.ranks import (
     plain_run,
 )
 from ..protocol.records import Distinct
+from ..step.failure import failure_of
 from ..step.step import Stepper
 from .boxes import from_json, in_words
 from .recordings import RankRecordings
@@ -58,7 +59,7 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
         widened.narrowest == "float64" or FORMATS[widened.narrowest].unit < FORMATS[ranks.narrowest].unit
     )
     wide = _of_formulas(survey_of, widened) if is_wider and request.asks_formulas else None
-    partings = wide.partings() if wide else []
+    partings = wide.partings if wide else []
     own: Survey | None = None
     error = (partings[0].error or 1) if partings else 0
     if wide is None or error > thresholds.SEEN_ON_RANKS * FORMATS[ranks.narrowest].unit:
@@ -72,7 +73,7 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
     if own.failure:
         return Assembled(own.failure)
     decisive = wide or own
-    reply = _reply_of(decisive, own, partings if wide else own.partings())
+    reply = _reply_of(decisive, own, partings if wide else own.partings)
     reply.in_float64 = wide is not None
     runs = [read(request.folder, name=plain_run(number), like=ranks) for number in range(len(request.runs))]
     _add_plain_runs(reply, runs, request, own)
@@ -94,7 +95,7 @@ def _of_formulas(survey_of: functools.partial[Survey], widened: RankRecordings) 
         survey = survey_of(widened, tolerance=tolerance)
         if survey.failure:
             return None
-        if not any(parting.error and parting.error <= loosest for parting in survey.partings()[:1]):
+        if not any(parting.error and parting.error <= loosest for parting in survey.partings[:1]):
             break
     return survey
 
@@ -132,9 +133,7 @@ def _placed_weights(decisive: Survey, survey: Survey) -> Iterator[Placed]:
         for rank, each in held:
             view = in_words(from_json(each.box), each.shape) + ", transposed" * each.is_transposed
             distance = rows[name].by_rank.get(rank) if name in rows else None
-            yield Placed(
-                "weight", Key(ROOT, 0, "state", name), CallId(ROOT, 0), rank, each.local, view, distance
-            )
+            yield Placed("weight", Key(ROOT, 0, "state", name), rank, each.local, view, distance)
 
 
 def _placed_tensors(rows: Sequence[Row], own: Mapping[Key, Row]) -> Iterator[Placed]:
@@ -145,14 +144,15 @@ def _placed_tensors(rows: Sequence[Row], own: Mapping[Key, Row]) -> Iterator[Pla
         kind = "output" if row.key.is_result else "gradient" if row.key.phase == "backward" else "tensor"
         shown = own.get(row.key, row)
         if shown.layout is None or not row.is_near:
-            yield Placed(kind, row.key, row.owner, None)
+            yield Placed(kind, row.key, None)
             continue
         for rank, distance in sorted(shown.by_rank.items()):
-            yield Placed(kind, row.key, row.owner, rank, None, shown.layout.in_words(rank), distance)
+            yield Placed(kind, row.key, rank, None, shown.layout.in_words(rank), distance)
 
 
 def _add_dropout(reply: Assembled, run: RankRecordings, stepper: Stepper, tolerance: float) -> None:
-    ours = list_dropouts(stepper) or []
+    ours: list[Dropout] = []
+    reply.failure = failure_of(stepper, lambda: ours.extend(dropouts_in(stepper)))
     for rank, header in enumerate(run.headers):
         # A pipeline's stage lacks the other stages' layers, and a rewritten module lacks its children.
         called = {module for module, calls in run.calls.items() if any(each == rank for each, _ in calls)}
@@ -189,8 +189,10 @@ def _add_plain_runs(reply: Assembled, runs: Sequence[RankRecordings], request: A
                     writer.add(key._replace(module=ROOT), whole)
                 if distance > strays.get(key, (0.0,))[0]:
                     owner = CallId(*recorded.entries[key]["owner"])
-                    pair = Pair(key, owner, key.phase, judged[key], whole) if whole is not None else None
-                    missing = Pair(key, owner, key.phase, None, judged[key], "extra")
-                    strays[key] = distance, row_of_stray(pair or missing, name)
+                    if whole is None:
+                        pair = Pair(key, owner, key.phase, None, judged[key], "extra")
+                    else:
+                        pair = Pair(key, owner, key.phase, judged[key], whole)
+                    strays[key] = distance, row_of_stray(pair, name)
     reply.strays = [row for _, row in strays.values()]
     reply.distinct = [Distinct(key, len(each)) for key, each in values.items() if len(each) > 1]

@@ -19,10 +19,10 @@ Value = TypeVar("Value")
 _WAITS = ("wait_tensor", "_wrap_tensor_autograd")
 
 
-def from_each_rank(own: Value) -> list[Value]:
+def from_each_rank(own: Value, group: Any = None) -> list[Value]:
     """A collective of ours, which every rank must make at the same point."""
-    values: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, own)
+    values: list[Any] = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(values, own, group)
     return values
 
 

@@ -77,9 +77,9 @@ class RankRecordings:
                 self._keys[kind][PieceId(rank, counts[kind])] = key, ordinal
                 counts[kind] += 1
         self.calls = like.calls if like else self.calls
+        self.narrowest = self._narrowest()
 
-    @property
-    def narrowest(self) -> str:
+    def _narrowest(self) -> str:
         """The narrowest dtype that any op took or gave."""
         casts = [record.narrowest for records in self.calls.values() for _, record in records]
         dtypes = [cast.dtype for cast in (*casts, *(each.cast for each in self.collectives)) if cast]

@@ -57,6 +57,7 @@ class Survey:
                 self.failure = failure_of(following, lambda: self._run(following))  # noqa: B023
             if not self.failure:
                 break
+        self.partings = [] if self.failure else self._partings()
 
     @property
     def rows(self) -> list[Row]:
@@ -84,7 +85,7 @@ class Survey:
             *self.matcher.aliases[row.key],
         ]
 
-    def partings(self) -> list[Parting]:
+    def _partings(self) -> list[Parting]:
         found = Partings(self.rows, self.matcher.flow).found() if self.spoilt or self.results.unplaced else []
         for parting in found:
             own = (each for each in self.ranks.collectives if each.call and each.phase == parting.phase)

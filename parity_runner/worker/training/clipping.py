@@ -22,7 +22,8 @@ def clipped_gradients(recorded: RecordedUpdate, trainer: Trainer) -> Iterator[tu
     """Compare the candidate's clipped gradients with the trainer's, after its `prepare_gradients`."""
     in_norm = (recorded[key] for key in recorded.keys_by_role[GRADIENT]) if trainer.clip_grad_norm else ()
     roundings = roundings_of_clipping(in_norm, trainer.loss_scale or 1, trainer.dtype)
-    for key in (key for key in recorded.keys_by_role[CLIPPED] if 0 not in recorded.entries[key]["shape"]):
+    clipped = (key for key in recorded.keys_by_role[CLIPPED] if key.module not in recorded.lone_zeros)
+    for key in (key for key in clipped if 0 not in recorded.entries[key]["shape"]):
         stored = recorded[key]
         yield key, Change(stored, recorded.counterpart(trainer, key), None, roundings(dtype_name(stored)))
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Callable
+from typing import Callable, Mapping
 
 import torch
 
 from ..base.recording import Recording
-from ..base.tensors import dense, is_real, on_cpu, overwrite
+from ..base.tensors import dense, is_all_zero, is_real, on_cpu, overwrite
 from ..protocol.keys import Key, Role
 from ..step.workload import joined, load_into
 from .trainer import Trainer
@@ -18,7 +18,8 @@ Disturb = Callable[[torch.Tensor], torch.Tensor]
 
 
 class RecordedUpdate(Recording):
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, has_gradient: Mapping[str, bool] | None = None) -> None:
+        """`has_gradient` says which weights get a gradient on the side that makes the update again."""
         super().__init__(folder)
         self.keys_by_role: dict[str, list[Key]] = defaultdict(list)
         self.state_after: dict[str, list[Key]] = defaultdict(list)  # by weight
@@ -27,6 +28,16 @@ class RecordedUpdate(Recording):
             if key.role == STATE_AFTER:
                 self.state_after[key.module].append(key)
         self.given = CLIPPED if self.keys_by_role[CLIPPED] else GRADIENT  # what the optimizer got
+        # An optimizer skips a weight with no gradient, and decays one with zeros. Each side keeps its form.
+        self.lone_zeros = {
+            name: not is_ours
+            for name, is_ours in (has_gradient or {}).items()
+            if update_key(name, BEFORE) in self.entries and self._has_other_form(name, is_ours)
+        }
+
+    def _has_other_form(self, weight: str, is_ours: bool) -> bool:
+        key = update_key(weight, GRADIENT)
+        return not is_ours and is_all_zero(self[key]) if key in self.entries else is_ours
 
     def shares_state_with(self, trainer: Trainer) -> bool:
         """Whether both optimizers are of one class. Another may mean other things by its state's names."""
@@ -46,8 +57,8 @@ class RecordedUpdate(Recording):
 
     def _load_gradient(self, key: Key, parts: list[torch.Tensor], disturb: Disturb) -> None:
         for part in parts:
-            part.grad = None
-        if key in self.entries:
+            part.grad = torch.zeros_like(part.data) if self.lone_zeros.get(key.module) is False else None
+        if key in self.entries and key.module not in self.lone_zeros:
             gradients, sparse_dims = (
                 [torch.zeros_like(p.data) for p in parts],
                 self.entries[key]["sparse_dims"],

@@ -30,11 +30,12 @@ from .update_trials import UpdateTrials
 class UpdateReplay:
     def __init__(self, trainer: Trainer, request: ReplayUpdate) -> None:
         self._trainer, self._request, self._ops = trainer, request, _OpNotes()
-        self._recorded = RecordedUpdate(request.folder)
+        self._recorded = RecordedUpdate(request.folder, request.has_gradient)
         stored = (self._recorded.entries[key]["dtype"] for key in self._recorded.keys_by_role[BEFORE])
         self._choices = FollowedChoices(self._recorded, narrowest("float64", *stored))
         shares_state = self._recorded.shares_state_with(trainer)
         self.reply = UpdateReplayed(self._recorded.update_header, shares_state=shares_state)
+        self.reply.lone_zeros = self._recorded.lone_zeros
 
     def run(self) -> None:
         """Make the update and fill in `reply`. This advances the optimizer's state and schedule by a step."""
@@ -77,7 +78,8 @@ class UpdateReplay:
             row = rows[key] = self._row(key, change)
             row.comes_of_rounding, row.suits_float32 = key in rounded, key in narrowed
         self.reply.rows += rows.values()
-        wrong = next((key for key in suspects if _is_wrong(rows[key])), None)
+        shown = (key for key in suspects if key.module not in recorded.lone_zeros)
+        wrong = next((key for key in shown if _is_wrong(rows[key])), None)
         if wrong and self._request.data_path:
             self.reply.script = save_update(recorded, wrong, suspects[wrong], self._request.data_path)
 

@@ -31,6 +31,7 @@ from ....worker.protocol.formats import FORMATS
 from ....worker.protocol.keys import ROOT, CallId, module_of
 from ....worker.protocol.ranks import RankHeader, folder_of_rank
 from ....worker.protocol.schema import Job
+from ....worker.ranks.collectives import from_each_rank
 from ...live import callers_state_kept, own_setup
 from ...options import job_from
 from .live_step import LiveStep, ModelCall
@@ -86,7 +87,7 @@ class RanksCheck:
     def close_step(self) -> None:
         """Call this before the update, which may change the gradients."""
         now, before = self.step.gradients_now(), self.step.after_backward
-        factors = self._gathered(_common_factor(now, before))
+        factors = from_each_rank(_common_factor(now, before), self._group)
         self._factor = factors[self._group.rank()]
         self._is_edited = None in factors and not self.step.is_settled
         weights = self._live.weights.items()
@@ -94,11 +95,6 @@ class RanksCheck:
         header = RankHeader(self._live.holdings, has_own_step=True)
         self.step.writer.note(dtype=self._job.dtype, device=self._job.device.partition(":")[0])
         self.step.finish(now if self._is_edited else before, header)
-
-    def _gathered(self, own: Any) -> list[Any]:
-        values: list[Any] = [None] * self._count
-        torch.distributed.all_gather_object(values, own, self._group)
-        return values
 
     def tables(self, update: WholeUpdate | None, output_dir: Path | None) -> Tables:
         """The same on every rank."""

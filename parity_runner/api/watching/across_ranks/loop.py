@@ -14,6 +14,7 @@ from ....config.validate import ConfigError
 from ....views.files import write_report
 from ....worker.base import compat
 from ....worker.base.patching import wrapping
+from ....worker.ranks.collectives import from_each_rank
 from ....worker.training.optimizers import weights_of
 from ...report import Report
 from ..choice import Choice
@@ -64,14 +65,13 @@ class RanksWatch:
 
     def _live_weights(self) -> LiveWeights:
         """If any rank refuses the model, all do."""
-        refusals: list[Any] = [None] * self._group.size()
         try:
             live, refusal = LiveWeights(self._model, self._plain), None
         except Exception as error:
             refusal = (
                 str(error) if isinstance(error, ConfigError) else f"The model cannot be watched: {error!r}"
             )
-        torch.distributed.all_gather_object(refusals, refusal, self._group)
+        refusals = from_each_rank(refusal, self._group)
         if any(refusals):
             raise ConfigError(next(filter(None, refusals)))
         return live
