@@ -122,6 +122,7 @@ class Ranks(Live):
 
     def _another(self, role: str, setup: Setup) -> Side:
         side = self._sides.start(role, setup, self.job.model)
+        side.optimizer = self._side.optimizer if self.job.clip_grad_norm else None
         side.start_loading(self.folder)()
         for request in self._settings:
             side.keep(request)

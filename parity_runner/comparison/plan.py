@@ -97,6 +97,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (ranks.explain_by_layouts, [is_shown]),
     (follow_up.add_notes, [is_shown]),
     # Training
+    (ranks.check_clipping_on_ranks, [ran, is_faultless]),
     (updates.check_update, [ran]),
     (ranks.check_copies_after_update, [ran]),
     (end_to_end.measure_drift, [ran]),

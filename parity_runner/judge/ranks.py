@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from ..wording import joined, number
 from ..worker.protocol import ranks
-from ..worker.protocol.keys import CallId, is_within
+from ..worker.protocol.keys import ROOT, CallId, is_within
 from ..worker.protocol.measurements import Dropout
-from ..worker.protocol.ranks import Parting
+from ..worker.protocol.ranks import Clipping, Parting
+from ..worker.protocol.thresholds import SAME_CLIPPING
 from .combine import Judged
 from .evidence import Finding
 from .formulas import OTHER_FORMULA
@@ -29,7 +30,7 @@ def assess_parting(parting: Parting, count: int, in_float64: bool, later: str | 
     where = on_ranks(parting.ranks, count)
     size = f"It is off by {number(parting.error)}{' even in float64' * in_float64}, {where}."
     if parting.error is None:
-        cause, detail = "missing", f"The ranks have no such {what}, or one device has none."
+        cause, detail = "missing", f"Only one side has such a {what}: the ranks, or the one device."
     elif parting.symptom == ranks.NOT_SUMMED:
         cause, detail = (
             "not_summed",
@@ -78,11 +79,33 @@ def assess_rates(theirs: Sequence[Dropout], ours: Sequence[Dropout], rank: int) 
 def parted_update(weight: str, some: Sequence[int], count: int) -> Judged:
     module, _, name = weight.rpartition(".")
     where = on_ranks(some, count)
-    detail = f"The ranks' copies differ after it, though their gradients were equal. It shows {where}."
+    detail = (
+        "The ranks' copies differ after it, though their gradients were equal, or zeros on one and None on "
+        f"another. It shows {where}."
+    )
     item = Judged.of_call(
         CallId(module, 0), "update", name, "update", Finding("mismatch", "copies_differ", detail)
     )
     return replace(item, ranks=tuple(some))
+
+
+def assess_clipping(clipping: Clipping) -> Judged | None:
+    """In float64 even a small error in the norm shows, such as that of a tied weight counted twice."""
+    true = clipping.true_factor
+    wrong = {
+        rank: factor
+        for rank, factor in enumerate(clipping.factors)
+        if factor is not None and not math.isclose(factor, true, rel_tol=SAME_CLIPPING)
+    }
+    if not wrong:
+        return None
+    factor, where = next(iter(wrong.values())), on_ranks(list(wrong), len(clipping.factors))
+    detail = (
+        f"Clipping takes another norm than one device does. Even in float64 it scales the gradients by "
+        f"{factor:.6g} {where}, and the true factor is {true:.6g}."
+    )
+    finding = Finding("mismatch", "wrong_factor", detail, "bias", abs(factor / true - 1))
+    return replace(Judged.of_call(CallId(ROOT, 0), "gap", "clipping", "update", finding), ranks=tuple(wrong))
 
 
 def _scaled(parting: Parting, what: str, where: str) -> str:

@@ -9,6 +9,7 @@ from nets import assert_reproduces, chain, culprit, model_file, randn, says
 from torch import nn
 
 from parity_runner import compare
+from parity_runner.worker.protocol.schema import Optimizer
 
 NEEDS_MORE = (torch.optim.Optimizer, torch.optim.LBFGS, torch.optim.SparseAdam)
 OPTIMIZERS = [
@@ -379,3 +380,28 @@ def test_zeros_for_a_gradient_of_none_fail_only_if_the_optimizer_tells_them_apar
     report = report_with(torch.optim.AdamW, lr=0.1)
     assert culprit(report) == ("mismatch", "spare", "update")
     assert f"zeros on the {'candidate' if on_candidate else 'reference'}" in report.runs.summary[0]
+
+
+DECAYS_ALL = """
+    class Decaying(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data *= 1 - 0.1 * 0.1
+            super().step()
+
+    def build():
+        return nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 4))
+
+    def inputs():
+        return torch.randn(6, 8)
+
+    def optimizer(model, is_own=False):
+        plain = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1)
+        return Decaying(model.parameters(), lr=0.1) if is_own else plain
+"""
+
+
+def test_an_optimizer_must_leave_a_frozen_weight_alone(run):
+    own, plain = (Optimizer("file", args={"is_own": is_own}) for is_own in (True, False))
+    assert run(DECAYS_ALL, optimizer=plain).passed
+    assert culprit(run(DECAYS_ALL, {"optimizer": plain}, optimizer=own)) == ("mismatch", "0", "update")

@@ -378,6 +378,13 @@ def stages(net, group=None, data=None):
         for weight in module.parameters() if data else ():
             dist.all_reduce(weight.grad.div_(2), group=data)
 
+    def clip(largest):
+        norm = summed(sum(weight.grad.double().square().sum() for weight in module.parameters())).sqrt()
+        for weight in module.parameters():
+            weight.grad *= min(1, largest / norm.item())
+
+    if net.slip == "tie_clipped_twice":
+        module.clip_grad_norm_ = clip
     return (net if net.slip == "whole_model" else module), step
 
 

@@ -132,6 +132,12 @@ def test_a_flat_gradient_decays_a_weight_that_one_device_leaves_alone(spread):
     assert (*culprit(report), report.row.cause) == ("mismatch", "spare", "update", "missing"), report
 
 
+@slow
+def test_a_wrong_norm_for_clipping_shows_in_bfloat16(spread):
+    report = spread("stages", "tie_clipped_twice", optimizer="sgd", clip_grad_norm=0.1, dtype="bfloat16")
+    assert (report.verdict, report.culprit_phase) == ("mismatch", "update"), report
+
+
 def test_a_preset_splits_the_batch_and_the_page_shows_each_rank(run):
     report = run("mnist_cnn", ranks=3, batch_size=4)
     views = report.pairs[report.pairs.kind == "tensor"].groupby("rank")["view"].first()

@@ -8,7 +8,7 @@ from ...judge.evidence import Finding
 from ...judge.formulas import OTHER_FORMULA
 from ...judge.gaps import gap
 from ...judge.policy import is_exempt
-from ...judge.ranks import assess_parting, assess_rates, on_ranks, parted_update
+from ...judge.ranks import assess_clipping, assess_parting, assess_rates, on_ranks, parted_update
 from ...wording import number, some_names
 from ...worker.protocol.keys import CallId, Key, module_of
 from ...worker.protocol.messages import OpAtFault
@@ -126,6 +126,12 @@ def check_dropout_on_ranks(step: Step) -> Iterator[Findings]:
         finding = Finding("mismatch", "copies_differ", detail.format(each.key.name))
         item = step.finding(CallId(module_of(each.key.name), 0), "masks", "dropout", "backward", finding)
         yield Findings([replace(item, ranks=tuple(each.ranks))], shown_in=step.layers)
+
+
+def check_clipping_on_ranks(step: Step) -> Iterator[Findings]:
+    found = step.candidate.assembled
+    if found and found.clipping and (item := assess_clipping(found.clipping)):
+        yield Findings([item], culprits={item: Culprit.of(item, None, None, "clip_grad_norm_")})
 
 
 def check_copies_after_update(step: Step) -> Iterator[Findings]:

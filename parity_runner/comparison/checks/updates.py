@@ -84,7 +84,9 @@ class Update:
         rows = self.reply.rows
         self.judged = [self._judged(row) for row in rows]
         self._rows = {item.key: row for item, row in zip(self.judged, rows, strict=True)}
-        self._counted = [row for item, row in zip(self.judged, rows, strict=True) if not item.exempt]
+        self._counted = [
+            row for item, row in zip(self.judged, rows, strict=True) if not (item.exempt or item.is_fault)
+        ]
         swallowed = {row.weight for row in swallowing(self._counted)}
         self.judged = [
             self._as_swallowed(item) if self._swallows(item, swallowed) else item for item in self.judged

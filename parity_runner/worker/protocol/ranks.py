@@ -68,6 +68,7 @@ class RankHeader:
     parts: List[int] = field(
         default_factory=list
     )  # for each of its calls of PART, which of one device's it is
+    clipped_by: Optional[float] = None  # in float64: the factor that clipping gave its gradients
     has_own_step: bool = False  # the model file's, so that only gradients are results
 
 
@@ -159,6 +160,12 @@ class RankDropouts:
 
 
 @dataclass
+class Clipping:
+    true_factor: float
+    factors: List[Optional[float]]  # by rank
+
+
+@dataclass
 class Assembled:
     failure: Optional[Failure] = None  # the reference's
     in_float64: bool = False  # the partings were found in float64, and so need no judge
@@ -178,6 +185,7 @@ class Assembled:
     is_divided: bool = True  # false if every rank held and computed everything
     dropouts: List[RankDropouts] = field(default_factory=list)  # by rank, if there is any
     parted_by_dropout: List[RanksAtFault] = field(default_factory=list)  # gradients whose copies then differ
+    clipping: Optional[Clipping] = None  # if the ranks clipped in float64
     parted_updates: List[RanksAtFault] = field(default_factory=list)  # copies that the update left unequal
 
 

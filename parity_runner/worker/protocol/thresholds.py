@@ -122,6 +122,7 @@ ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if a narrow dtype
 # constant in float32.
 SAME_ON_RANKS = {"float64": 2e-6, "float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
 EXACT_ON_RANKS = 1e-10
+SAME_CLIPPING = 1e-4  # in float64, where a clipping of the user's may have another epsilon, or a float32 norm
 SEEN_ON_RANKS = 64.0  # units: a wrong formula of this size would show in the candidate's own run too
 LEAST_SIZE = 1e-3  # of the largest result of its kind: a true zero is all error on its own scale
 SMALL_BIAS = 1 / 16  # for a zero that is varied: its loss shows in bfloat16, and it switches no unit off

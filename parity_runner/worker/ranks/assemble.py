@@ -25,6 +25,7 @@ from ..protocol.ranks import (
     WITH_DROPOUT,
     Assemble,
     Assembled,
+    Clipping,
     Parting,
     Placed,
     RankDropouts,
@@ -35,6 +36,7 @@ from ..protocol.ranks import (
 from ..protocol.records import Distinct
 from ..step.failure import failure_of
 from ..step.step import Stepper
+from ..training.clipping import factor_for
 from .boxes import from_json, in_words
 from .recordings import RankRecordings
 from .results import RankResults
@@ -75,6 +77,9 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
     decisive = wide or own
     reply = _reply_of(decisive, own, partings if wide else own.partings)
     reply.in_float64 = wide is not None
+    if wide and placed.job.clip_grad_norm:
+        true = factor_for(wide.gradient_norm, placed.job.clip_grad_norm)
+        reply.clipping = Clipping(true, [header.clipped_by for header in widened.headers])
     runs = [read(request.folder, name=plain_run(number), like=ranks) for number in range(len(request.runs))]
     _add_plain_runs(reply, runs, request, own)
     if os.path.isdir(folder_of_rank(request.folder, 0, WITH_DROPOUT)):
@@ -119,7 +124,7 @@ def _reply_of(decisive: Survey, own: Survey, partings: list[Parting]) -> Assembl
         idle_copies=decisive.results.idle_copies,
         has_draws=decisive.matcher.has_draws,
         is_divided=not all(layout.is_whole for layout in layouts)
-        or any(h.parts != headers[0].parts for h in headers),
+        or any(h.parts != headers[0].parts or len(h.holdings) != len(own.ranks.held) for h in headers),
     )
 
 

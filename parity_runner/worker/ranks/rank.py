@@ -70,6 +70,9 @@ class Rank:
                 recorder.note_ops(call)
             _store(results, writer)
             writer.note(dtype=placed.dtype, device=placed.device.type, collectives=collectives.seen)
+            if followed and self._trainer and placed.job.clip_grad_norm:
+                with stepper.conditions(placed.model, None):  # FSDP asks for its norm in float32
+                    writer.note(clipped_by=self._trainer.clipping_factor())
             writer.note(overwritten_views=overwritten, saw_ops=True, complete=True)
         self._can_be_observed = True
 

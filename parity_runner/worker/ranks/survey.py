@@ -46,6 +46,7 @@ class Survey:
         self.failure: Failure | None = None
         self.left_out: dict[Key, torch.Tensor] = {}  # the results that are wrong in float64 already
         self.other_buffers: dict[str, torch.Tensor] = {}  # our values of those that the ranks leave otherwise
+        self.gradient_norm = 0.0  # of all of ours together
         self.factors: list[float] = []  # of the weights' gradients
         # As in a replay, code that cannot take wider values than it asked for is run as it is written.
         for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
@@ -97,6 +98,8 @@ class Survey:
         matcher = self.matcher
         observer = stepper.observer(matcher, ())
         results = stepper.run_step(observer, handlers=[matcher.flow], with_state=False)
+        gradients = (comparable(t) for key, t in results.tensors.items() if key.role == "param_grad")
+        self.gradient_norm = math.sqrt(sum(float(each.double().norm()) ** 2 for each in gradients))
         end_of_forward = min(
             (row.position for row in self.rows if row.key.phase == "backward"), default=math.inf
         )

@@ -10,16 +10,15 @@ from typing import Any
 import torch
 
 from ..base import nest
-from ..base.tensors import dense, is_readable
+from ..base.tensors import dense, is_readable, on_cpu
 from ..protocol.messages import OptimizerChoice
 from ..protocol.ranks import Holding
+from ..training.clipping import factor_for
 from ..training.optimizers import build_optimizer, parts_of
 from ..training.trainer import Trainer
 from .collectives import from_each_rank
 from .holdings import part_in
 from .model import RankModel, as_the_optimizer_gets_it
-
-_CLIPPING_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
 @dataclass
@@ -31,8 +30,12 @@ class RankTrainer(Trainer):
     @classmethod
     def on(cls, placed: RankModel, choice: OptimizerChoice) -> RankTrainer:
         module, job = placed.parallel.module, placed.job
-        weights = {name: [weight] for name, weight in placed.weights.items() if weight.requires_grad}
-        own = [each for each in placed.header.holdings if each.local in weights]
+        weights = {name: [weight] for name, weight in placed.weights.items()}
+        own = [
+            each
+            for each in placed.header.holdings
+            if each.local in weights and weights[each.local][0].requires_grad
+        ]
         on_ranks = from_each_rank(list(map(_place_of, own)))
         copies = Counter(place for places in on_ranks for place in places)
         return cls(
@@ -51,13 +54,26 @@ class RankTrainer(Trainer):
 
     def clip(self, weights: list[torch.Tensor]) -> None:
         """By the module's own method, or by torch's function where that sees the whole norm."""
-        meshes = {getattr(weight, "device_mesh", None) for weight in weights}
+        meshes = {getattr(weight, "device_mesh", None) for weight in weights if weight.requires_grad}
         if hasattr(self.module, "clip_grad_norm_"):
             self.module.clip_grad_norm_(self.clip_grad_norm)
         elif self.are_all_copies or (len(meshes) == 1 and None not in meshes and self._spans_all(*meshes)):
             super().clip(weights)
         else:
             self._clip_by_layout()
+
+    def clipping_factor(self) -> float | None:
+        """Clip, and return the factor that this rank's gradients got. None if it has none but zeros."""
+
+        def size() -> float:
+            gradients = (self.gradient_of(weight) for (weight,) in self.weights.values())
+            return math.sqrt(
+                sum(float(on_cpu(each).double().norm()) ** 2 for each in gradients if each is not None)
+            )
+
+        before = size()
+        self.clip([weight for (weight,) in self.weights.values()])
+        return size() / before if 0 < before < math.inf else None
 
     def _spans_all(self, mesh: Any) -> bool:
         return bool(mesh.size() == torch.distributed.get_world_size())
@@ -71,7 +87,7 @@ class RankTrainer(Trainer):
             for each, share in self.shares
             if each.local in present
         )
-        factor = min(1.0, self.clip_grad_norm / (math.sqrt(sum(from_each_rank(squares))) + _CLIPPING_EPSILON))
+        factor = factor_for(math.sqrt(sum(from_each_rank(squares))), self.clip_grad_norm)
         for name, gradient in present.items():
             self.weights[name][0].grad = gradient
             dense(gradient).mul_(factor)

@@ -17,6 +17,12 @@ from .recorded_update import RecordedUpdate
 from .trainer import Trainer
 from .update_record import CLIPPED, GRADIENT
 
+_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+
+
+def factor_for(norm: float, largest: float) -> float:
+    return min(1.0, largest / (norm + _EPSILON))
+
 
 def clipped_gradients(recorded: RecordedUpdate, trainer: Trainer) -> Iterator[tuple[Key, Change]]:
     """Compare the candidate's clipped gradients with the trainer's, after its `prepare_gradients`."""

@@ -49,14 +49,14 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
     reply.distance = _distance(trainer, Recording(request.apart_from))
     if request.keep_in:
         with Writer(request.keep_in) as writer:
-            for name, parts in trainer.weights.items():
+            for name, parts in trainer.updated.items():
                 writer.add(state_key(name), joined(name, parts))
     memory.give_back(placed.device)
     return reply
 
 
 def _round_as_candidate(trainer: Trainer, update: Recording) -> None:
-    for name, parts in trainer.weights.items():
+    for name, parts in trainer.updated.items():
         dtype = update.entries.get(state_key(name), {}).get("dtype", "float64")
         for tensor in (*parts, *(each for each in trainer.state_of(name).values() if each.dim())):
             if is_real(tensor) and dtype_name(tensor) == "float64":
@@ -66,7 +66,7 @@ def _round_as_candidate(trainer: Trainer, update: Recording) -> None:
 def _distance(trainer: Trainer, other: Recording) -> float:
     """The relative distance between our trained weights and `other`'s, each taken as one long vector."""
     apart = length = 0.0
-    for name, parts in trainer.weights.items():
+    for name, parts in trainer.updated.items():
         theirs = other.get(state_key(name))
         if theirs is not None:
             ours: torch.Tensor = dense(joined(name, parts)).cpu().double().reshape(-1)

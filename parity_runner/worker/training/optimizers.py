@@ -34,6 +34,8 @@ def build_optimizer(
         with as_setup_error(f"Cannot build {target} in torch {torch.__version__}"):
             module = source.model if spread is None else spread
             trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+            if spread is not None and not trained:  # a frozen stage of a pipeline
+                trained = [torch.nn.Parameter(torch.zeros(1))]
             optimizer = constructor(trained, **{**_DEFAULTS.get(config.name or "", {}), **args})
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise SetupError(f"The optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")

@@ -27,14 +27,19 @@ class Trainer:
 
     @classmethod
     def of(cls, placed: PlacedModel, choice: OptimizerChoice) -> Trainer:
-        trained = {n: p for n, p in placed.model.named_parameters() if p.requires_grad and is_strided(p)}
         return cls(
-            placed.partners.grouped(trained),
+            placed.partners.grouped({n: p for n, p in placed.model.named_parameters() if is_strided(p)}),
             *build_optimizer(choice.optimizer, placed.source, choice.is_plain),
             clip_grad_norm=placed.job.clip_grad_norm,
             loss_scale=placed.job.loss_scale,
             is_plain=choice.is_plain,
         )
+
+    @property
+    def updated(self) -> dict[str, list[torch.Tensor]]:
+        """The weights that an update may change. An optimizer that is given a frozen one could decay it."""
+        given = set(map(id, weights_of(self.optimizer)))
+        return {n: ws for n, ws in self.weights.items() if any(w.requires_grad or id(w) in given for w in ws)}
 
     @property
     def dtype(self) -> str:

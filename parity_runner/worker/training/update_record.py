@@ -49,7 +49,7 @@ def write_start(trainer: Trainer, writer: Writer) -> None:
     _write_gradients(trainer, writer, GRADIENT)
     _write_state(trainer, writer, STATE_BEFORE)
     groups = {id(weight): group for group in trainer.optimizer.param_groups for weight in group["params"]}
-    for name, parts in trainer.weights.items():
+    for name, parts in trainer.updated.items():
         settings = _plain_entries(groups.get(id(parts[0]), {}))
         numbers = _plain_entries(trainer.optimizer.state.get(parts[0], {}))
         writer.add(update_key(name, BEFORE), joined(name, parts), settings=settings, numbers=numbers)
@@ -57,7 +57,7 @@ def write_start(trainer: Trainer, writer: Writer) -> None:
 
 def write_end(trainer: Trainer, writer: Writer, is_skipped: bool) -> None:
     _write_state(trainer, writer, STATE_AFTER)
-    for name, parts in trainer.weights.items():
+    for name, parts in trainer.updated.items():
         writer.add(state_key(name), joined(name, parts), is_parameter=True)
         writer.alias(update_key(name, AFTER), state_key(name))
     writer.note(is_skipped=is_skipped, complete=True)
@@ -72,7 +72,7 @@ def class_of(optimizer: Any) -> OptimizerClass:
 
 
 def _write_gradients(trainer: Trainer, writer: Writer, role: Role) -> None:
-    for name, (weight,) in trainer.weights.items():
+    for name, (weight,) in trainer.updated.items():
         gradient = trainer.gradient_of(weight)
         if gradient is not None:
             sparse_dims = 0 if gradient.layout == torch.strided else gradient.sparse_dim()
@@ -80,7 +80,7 @@ def _write_gradients(trainer: Trainer, writer: Writer, role: Role) -> None:
 
 
 def _write_state(trainer: Trainer, writer: Writer, role: Role) -> None:
-    for name in trainer.weights:
+    for name in trainer.updated:
         for slot, tensor in trainer.state_of(name).items():
             writer.add(update_key(name, role, slot), tensor)
 
