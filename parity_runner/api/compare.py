@@ -60,8 +60,10 @@ def compare(
         chosen = other if other is not None and wanted is job.reference.model else module
         if isinstance(chosen, FunctionModule) and {job.execution, job.reference.execution} != {"eager"}:
             run_eagerly_once(chosen, inputs)
-        has_own_mode = "mode" not in keys and not (
-            isinstance(chosen, FunctionModule) or isinstance(module, FunctionModule)
+        has_own_mode = (
+            "mode" not in keys
+            and job.generate.tokens is None
+            and not (isinstance(chosen, FunctionModule) or isinstance(module, FunctionModule))
         )
         return LocalWorker(replace(source_of(chosen, arguments_of(inputs), loss), keeps_mode=has_own_mode))
 

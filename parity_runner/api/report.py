@@ -25,6 +25,8 @@ class Report:
         self.graph: pd.DataFrame = tables.graph.to_pandas()
         self.steps: pd.DataFrame = tables.steps.to_pandas()
         self.pairs: pd.DataFrame = tables.pairs.to_pandas()
+        self.tokens: pd.DataFrame = tables.tokens.to_pandas()
+        self.effects: pd.DataFrame = tables.effects.to_pandas()
         self._worst = tables.of_worst_run()
         (self._run,) = runs_of(self._worst)
         self.verdict: str = self._run.verdict

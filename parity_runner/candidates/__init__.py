@@ -6,6 +6,7 @@ from pathlib import Path
 from ..worker.protocol.schema import Job
 from .candidate import Candidate
 from .foreign import Foreign
+from .generating import Generating
 from .live import Live
 from .ranks import Ranks
 from .saved import Saved
@@ -13,7 +14,7 @@ from .saving import Saving
 from .watched_ranks import WatchedRanks
 
 # A job gets the first kind whose `takes` accepts it.
-KINDS: tuple[type[Candidate], ...] = (Foreign, WatchedRanks, Ranks, Saved, Saving, Live)
+KINDS: tuple[type[Candidate], ...] = (Foreign, WatchedRanks, Ranks, Generating, Saved, Saving, Live)
 
 
 def candidate_for(job: Job, scratch: Path, cleanup: contextlib.ExitStack) -> Candidate:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from ..sides.room import RoomCheck
 from ..sides.sides import RunsScript, Side, Sides
 from ..worker.protocol import trace
+from ..worker.protocol.generation import Stitched
 from ..worker.protocol.messages import Recorded, Reply, Request
 from ..worker.protocol.ports import PairedByValue
 from ..worker.protocol.ranks import Assembled
@@ -41,6 +42,7 @@ class Candidate(ABC):
         self.notes: list[str] = []  # for the report
         self.by_value: PairedByValue | None = None  # if its trace was made by pairing its values
         self.assembled: Assembled | None = None  # if its trace was put together from several ranks'
+        self.stitched: Stitched | None = None  # if it was put together from steps of decoding
 
     @classmethod
     @abstractmethod

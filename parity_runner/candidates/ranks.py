@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..judge.policy import is_exempt, rule_for
+from ..judge.policy import excused_among
 from ..launch.group import RanksLost
 from ..launch.workers import WorkerLost
 from ..sides.room import RoomCheck
 from ..sides.sides import Side, Sides, arbiter_for
 from ..worker.protocol import trace
 from ..worker.protocol.errors import SetupError
-from ..worker.protocol.keys import CallId
 from ..worker.protocol.messages import Reply, Request
 from ..worker.protocol.ranks import (
     SPLIT_THE_BATCH,
@@ -175,12 +174,8 @@ def assembled(
     candidate: Candidate, reference: Side, folder: str, widened: str | None = None, runs: Sequence[str] = ()
 ) -> Assembled:
     """Have the reference write the candidate's trace from the ranks' recordings in `folder`."""
-    job, tolerance = candidate.job, candidate.job.tolerance
-    excused = [
-        name
-        for name in reference.description.modules
-        if is_exempt(tolerance, CallId(name, 0)) or rule_for(tolerance, name) != rule_for(tolerance, None)
-    ]
+    job = candidate.job
+    excused = excused_among(job.tolerance, reference.description.modules)
     has_update = job.has_optimizer or job.steps > 1
     found = reference.ask(
         Assemble(str(candidate.folder), folder, widened, _asks_formulas(job), list(runs), has_update, excused)

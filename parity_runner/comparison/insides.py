@@ -45,7 +45,7 @@ def look_inside(bench: Bench, direct: Examination) -> Insides:
         return as_it_is
     differ = bench.insides_may_differ
     can_tell = direct.has_other_values or direct.reference.description.is_arbiter
-    if differ and job.tolerance.policy == "calibrated" and can_tell:
+    if differ and job.tolerance.layer_policy == "calibrated" and can_tell:
         if by_own_model := _by_own_model(bench, direct):
             return by_own_model
         as_it_is.lacks_float64 = not direct.failure

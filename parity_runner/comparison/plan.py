@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from .checks import (
+    budget,
     completeness,
     default_kernels,
     departures,
@@ -12,6 +13,7 @@ from .checks import (
     end_to_end,
     follow_up,
     formulas,
+    generation,
     kernel_checks,
     layers,
     one_sided,
@@ -45,7 +47,7 @@ def ran(step: Step) -> bool:
 
 
 def is_faultless(step: Step) -> bool:
-    return not step.result.has_fault
+    return step.may_pass
 
 
 def is_shown(step: Step) -> bool:
@@ -64,6 +66,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (ranks.name_ranks, []),
     (layers.name_culprits, []),
     (ranks.check_ranks_together, [was_replayed]),
+    (generation.check_decoding, [was_replayed]),
     (dropped_branches.check_dropped_branches, [was_replayed]),
     (overflows.list_overflows, [was_replayed]),
     # The user's own program, with nothing attached
@@ -88,6 +91,8 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (default_kernels.check_default_kernels, [ran, is_faultless]),
     (wiped_out.check_inherited_errors, [ran, is_faultless]),
     (layers.check_reference, []),
+    (budget.check_budget, []),
+    (budget.name_unexcused, []),
     # What the user would ask next
     (one_sided.list_one_sided, []),
     (departures.ask_who_departs, [is_shown]),
@@ -95,6 +100,7 @@ PLAN: Sequence[tuple[Check, Sequence[Condition]]] = (
     (weights.explain_by_weights, [is_shown]),
     (ports.explain_by_pairs, [is_shown]),
     (ranks.explain_by_layouts, [is_shown]),
+    (generation.name_spot, [is_shown]),
     (follow_up.add_notes, [is_shown]),
     # Training
     (ranks.check_clipping_on_ranks, [ran, is_faultless]),

@@ -37,6 +37,8 @@ class Result:
     calls: dict[CallId, CallRecord] = field(default_factory=dict)
     graph: list[dict[str, Any]] = field(default_factory=list)
     pairs: list[dict[str, Any]] = field(default_factory=list)  # rows of pairs.parquet
+    effects: list[dict[str, Any]] = field(default_factory=list)  # rows of effects.parquet
+    spot: tuple[int, int] | None = None  # the prompt and the token at which generation first goes wrong
     dtype: str | None = None  # that a port's own files showed it to have
     culprits: Culprits = field(default_factory=lambda: Culprits(None))
     crash: Crash | None = None
@@ -48,6 +50,7 @@ class Result:
     drift: Drift = field(default_factory=Drift)
     is_accounted_for: bool = False  # every result of every run was held against the reference
     gradient_factor: float | None = None  # as in `Assembled`
+    opening: str = ""  # a sentence to take the place of a pass's reason
     conclusion: str = ""  # a sentence to end the summary with
     departs: str | None = None
     batch_size: int | None = None

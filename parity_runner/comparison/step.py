@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..candidates import failures
+from ..judge.budget import is_of_digits
 from ..judge.combine import Judged
 from ..judge.evidence import Finding
 from ..judge.policy import is_exempt, rule_for
@@ -54,6 +55,15 @@ class Step:
     def judged(self) -> Sequence[Judged]:
         """The findings of the checks that have run so far."""
         return self.result.judged
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether there is no fault so far, but for those that a budget may yet excuse."""
+        return self.may_be_excused(self.judged)
+
+    def may_be_excused(self, judged: Sequence[Judged]) -> bool:
+        is_budgeted = self.job.tolerance.policy == "budget"
+        return all(is_budgeted and is_of_digits(item) for item in judged if item.is_fault)
 
     def take(self, found: Findings) -> None:
         """Add a check's findings to the result, and remember any new replay of the whole program."""

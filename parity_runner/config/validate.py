@@ -67,6 +67,24 @@ _NOT_FOR_RANKS = {
     "micro_batches": " Accumulate gradients in the step that its parallelize() returns.",
     **dict.fromkeys(("check_overwrites", "save_trace", "load_trace", "export_recorder"), ""),
 }
+_NOT_FOR_GENERATION = {
+    "execution": " Compile the model's forward in a model file's build().",
+    **dict.fromkeys(("micro_batches", "ranks", "steps", "check_overwrites"), ""),
+    **dict.fromkeys(("save_trace", "load_trace", "export_recorder"), ""),
+}
+# Arguments of generate()
+_SET_BY_US = (
+    "max_new_tokens",
+    "max_length",
+    "return_dict_in_generate",
+    "output_logits",
+    "logits_processor",
+    "max_time",
+)
+_SEARCHES = (
+    *("num_beams", "penalty_alpha", "guidance_scale", "prompt_lookup_num_tokens", "assistant_early_exit"),
+    *("dola_layers", "custom_generate"),
+)
 _NOTHING = ("none", "null", "false", "off", "no", "")  # YAML reads `off` and `no` as false
 
 
@@ -91,10 +109,11 @@ def checked(job: Job) -> Job:
     if job.model.source == "op":  # each release has other samples
         job.reference.python = job.reference.python or job.python
     _check_tolerance(job.tolerance)
+    _check_generation(job)
     _check_port(job)
     _check_ranks(job)
     _check_training(job)
-    job.end_to_end = job.end_to_end or job.tolerance.policy == "absolute"  # which judges by that run
+    job.end_to_end = job.end_to_end or job.tolerance.policy in ("absolute", "budget")  # which judge by it
     for setup in (job, job.reference):
         if job.backward and not EXECUTIONS[setup.execution].has_backward:
             raise ConfigError(f"execution={setup.execution} has no backward pass, so set backward=false.")
@@ -233,6 +252,29 @@ def _check_setup(setup: Setup, side: str) -> None:
         )
 
 
+def _check_generation(job: Job) -> None:
+    generate = job.generate
+    if generate.tokens is None:  # as in one job of a sweep
+        return
+    generate.tokens = _whole("generate.tokens", generate.tokens, 1, MAX_SEQUENCE_LENGTH)
+    job.mode, job.backward, job.derivatives = "eval", False, "none"
+    unusable = [key for key in _NOT_FOR_GENERATION if getattr(job, key) != getattr(Job(), key)]
+    unusable += ["optimizer"] * job.has_optimizer + ["reference.micro_batches"] * (
+        job.reference.micro_batches > 1
+    )
+    unusable += [f"model={job.model.source}"] * (job.model.source in FOREIGN_SOURCES)
+    unusable += ["reference.execution"] * (job.reference.execution != "eager")
+    if unusable:
+        hint = _NOT_FOR_GENERATION.get(unusable[0], "")
+        raise ConfigError(f"{unusable[0]} cannot go with generate.tokens.{hint}")
+    for name in generate.args.keys() & _SET_BY_US:
+        raise ConfigError(f"generate.args.{name} cannot be set: generate.tokens decides that.")
+    for name in (name for name in _SEARCHES if generate.args.get(name) not in (None, 1)):
+        raise ConfigError(
+            f"generate.args.{name} is not supported. Greedy search and sampling are, one token at a time."
+        )
+
+
 def _check_port(job: Job) -> None:
     source, other = job.model.source, job.reference.model
     if other and other.source in FOREIGN_SOURCES:
@@ -312,6 +354,7 @@ def _check_tolerance(tolerance: Tolerance) -> None:
     _check_policy(tolerance, "tolerance")
     for index, override in enumerate(tolerance.overrides):
         _check_policy(override, f"tolerance.overrides.{index}")
+    tolerance.max_kl = _positive("tolerance.max_kl", tolerance.max_kl, math.inf)
     tolerance.exempt = _names("tolerance.exempt", tolerance.exempt)
     fail_on = _names("tolerance.fail_on", tolerance.fail_on)
     tolerance.fail_on = [_choice("tolerance.fail_on", verdict, VERDICTS) for verdict in fail_on]
@@ -320,7 +363,7 @@ def _check_tolerance(tolerance: Tolerance) -> None:
 def _check_policy(rule: Tolerance | Override, key: str) -> None:
     inherits = isinstance(rule, Override)
     if not (inherits and rule.policy is None):
-        rule.policy = _choice(f"{key}.policy", rule.policy, POLICIES)
+        rule.policy = _choice(f"{key}.policy", rule.policy, POLICIES if inherits else (*POLICIES, "budget"))
     if not (inherits and rule.scale is None):
         rule.scale = _positive(f"{key}.scale", rule.scale, math.inf)
     for name in ("rtol", "atol"):

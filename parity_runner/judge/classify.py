@@ -54,6 +54,11 @@ def _cast_dtype(s: Suspect) -> str:
     return s.seen.cast.dtype
 
 
+def _is_noise_of_quantizing(s: Suspect) -> bool:
+    """With no trials to show that the error is noise, a factor on all elements still rules that out."""
+    return s.is_noise() if s.shows_alone() else s.seen.quantizes and not s.seen.is_off_by_a_factor
+
+
 FLOAT32_CONSTANT = Explanation(
     "a float32 constant in float64",
     "precision_loss",
@@ -76,10 +81,14 @@ _LOST_DIGITS = (
         "quantised inputs",
         "precision_loss",
         "quantization",
-        applies=lambda s: s.seen.weight_error is not None,
+        applies=lambda s: s.seen.weight_error is not None or s.seen.quantizes,
         limit=lambda s: s.bounds.few_digits,
-        confirmed_by=lambda s: s.shows_alone() and s.is_noise(),
-        detail="It is a quantised layer, and rounds its inputs too.",
+        confirmed_by=_is_noise_of_quantizing,
+        detail=lambda s: (
+            "It rounds values to integers, as quantised code does."
+            if s.seen.weight_error is None
+            else "It is a quantised layer, and rounds its inputs too."
+        ),
     ),
     Explanation(
         "a cast that was seen",

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ..worker.protocol.formats import AS_BUILT, FORMATS, Precision, nominal
-from ..worker.protocol.keys import ROOT, CallId, Key, Phase, is_inside
+from ..worker.protocol.keys import ROOT, ROUNDS_TO_INTEGERS, CallId, Key, Phase, is_inside
 from ..worker.protocol.measurements import TensorRow, Variation
 from ..worker.protocol.messages import Replayed
 from ..worker.protocol.records import CallRecord, Description
@@ -104,7 +104,8 @@ class ReplayEvidence:
             coarser = stored if stored.unit > own.unit else own
             # The other side may have rounded its weights otherwise.
             seen.is_by_value, seen.precision = True, coarser._replace(operand_unit=coarser.unit)
-        if self._header.is_assembled:  # each rank rounds its partial sum, as if it had rounded the terms
+        if self._header.is_assembled and not self._header.continuations:
+            # Each rank rounds its partial sum, as if it had rounded the terms.
             seen.precision = seen.precision._replace(operand_unit=seen.precision.unit)
         seen.problem = row.problem or ("dtype" if self._has_another_dtype(row) else None)
         module = scope_of(row.key, row.owner).module
@@ -113,6 +114,7 @@ class ReplayEvidence:
         )
         seen.decisions_shared = self._header.saw_ops and self._reference.can_watch_ops and not call.hides_ops
         seen.hides_draws, seen.weight_error = call.hides_draws, self._weight_error(row)
+        seen.quantizes = ROUNDS_TO_INTEGERS in call.ops
         is_of_weight = row.key.differentiated.role == "parameter"
         for cast in (self._header.gradients_sent_in if is_of_weight else None, call.narrowest):
             if cast and FORMATS[cast.dtype].unit > seen.precision.unit:

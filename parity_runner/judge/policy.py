@@ -1,7 +1,7 @@
 """Judging one tensor by the tolerance policy that holds for its module."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -70,8 +70,14 @@ def is_exempt(tolerance: Tolerance, call: CallId) -> bool:
     return any(matches(module_name(call), pattern) for pattern in tolerance.exempt)
 
 
+def excused_among(tolerance: Tolerance, modules: Iterable[str]) -> list[str]:
+    """The modules that are exempt or have a policy of their own, and so may differ even in float64."""
+    usual = rule_for(tolerance, None)
+    return [m for m in modules if is_exempt(tolerance, CallId(m, 0)) or rule_for(tolerance, m) != usual]
+
+
 def rule_for(tolerance: Tolerance, module: str | None) -> Rule:
-    rule = Rule(tolerance.policy, tolerance.scale, tolerance.rtol, tolerance.atol)
+    rule = Rule(tolerance.layer_policy, tolerance.scale, tolerance.rtol, tolerance.atol)
     for override in tolerance.overrides:
         if module is not None and matches(module, override.module):
             rule = rule._replace(

@@ -47,6 +47,17 @@ RUNS = pa.schema(
         ("culprit_step", _INT),
         ("ops_on_cpu", pa.list_(_TEXT)),  # that the candidate's backend ran there, in place of its device
         ("culprit_rank", _INT),  # the first rank on which the fault shows
+        ("culprit_prompt", _INT),  # where generation first goes wrong, each counted from 1
+        ("culprit_token", _INT),
+        ("tokens_compared", _INT),
+        ("mean_kl", _FLOAT),  # in nats
+        ("max_kl", _FLOAT),
+        ("max_log_prob_gap", _FLOAT),  # of the chosen token
+        ("top_token_agreement", _FLOAT),  # a share of the positions
+        ("round_off_mean_kl", _FLOAT),  # the same four, as round-off alone gives them
+        ("round_off_max_kl", _FLOAT),
+        ("round_off_max_log_prob_gap", _FLOAT),
+        ("round_off_top_token_agreement", _FLOAT),
     ]
 )
 
@@ -140,6 +151,36 @@ PAIRS = pa.schema(
     ]
 )
 
+# A row per position at which a language model scores its vocabulary.
+TOKENS = pa.schema(
+    [
+        ("run_id", _TEXT),
+        ("prompt", _INT),
+        ("position", _INT),
+        ("token", _INT),
+        ("log_prob", _FLOAT),
+        ("reference_log_prob", _FLOAT),
+        ("kl", _FLOAT),
+        ("log_prob_gap", _FLOAT),
+        ("top_agrees", pa.bool_()),
+        ("round_off_kl", _FLOAT),
+        ("round_off_log_prob_gap", _FLOAT),
+        ("round_off_top_agrees", pa.bool_()),
+    ]
+)
+
+# Under a budget, a row per module, by its effect on the log-probs.
+EFFECTS = pa.schema(
+    [
+        ("run_id", _TEXT),
+        ("module", _TEXT),
+        ("module_type", _TEXT),
+        ("share", _FLOAT),  # of the mean KL divergence
+        ("kl_if_kept_wide", _FLOAT),  # what is left if it and all above it lose no digits
+        ("error", _FLOAT),  # its own, relative
+    ]
+)
+
 SCHEMAS = {
     "runs": RUNS,
     "tensors": TENSORS,
@@ -147,4 +188,6 @@ SCHEMAS = {
     "graph": GRAPH,
     "steps": STEPS,
     "pairs": PAIRS,
+    "tokens": TOKENS,
+    "effects": EFFECTS,
 }

@@ -19,6 +19,8 @@ class Tables:
     graph: pa.Table
     steps: pa.Table
     pairs: pa.Table
+    tokens: pa.Table
+    effects: pa.Table
 
     @classmethod
     def from_rows(cls, **rows: Iterable[Mapping[str, Any]]) -> "Tables":

@@ -14,6 +14,7 @@ from .coverage import coverage_of
 from .error_maps import error_maps
 from .grid import verdict_grid
 from .listings import graph_listing, job_listing, pair_listing, tensor_listing
+from .log_probs import effect_rows
 from .plots import pass_plots, sweep_plots
 from .ranks import rank_rows
 from .run import Run, runs_of
@@ -22,6 +23,7 @@ from .sides import environment_rows, title
 from .step_plots import step_plots
 from .sweep import Sweep
 from .templates import ASSETS, rendered, template
+from .token_plots import token_plots
 
 _POINTS_PER_PLOT = 400  # about one to a pixel
 # A sweep's page holds every run, since their folders may be on other machines. The runs share these rows.
@@ -67,6 +69,8 @@ def _run_section(run: Run, most_rows: int | None = None) -> Markup:
         maps=error_maps(run),
         plots=pass_plots(run, tensors, most_points),
         steps=step_plots(run, most_points),
+        tokens=token_plots(run, most_points),
+        effects=effect_rows(run),
         present=[verdict for verdict in VERDICTS if any(row["verdict"] == verdict for row in tensors)],
         tensors=tensor_listing(tensors, most_rows),
         graph=graph_listing(run, most_rows),

@@ -24,6 +24,11 @@ class Plot(NamedTuple):
     svg: Markup
 
 
+class SeriesPlots(NamedTuple):
+    plots: list[Plot]
+    legend: dict[str, str]  # the style of each name
+
+
 class SweepPlots(NamedTuple):
     against: str
     plots: list[Plot]

@@ -26,6 +26,8 @@ class Run:
     graph_table: pa.Table
     step_table: pa.Table
     pair_table: pa.Table
+    token_table: pa.Table
+    effect_table: pa.Table
 
     @property
     def verdict(self) -> str:
@@ -50,6 +52,10 @@ class Run:
     def has_ranks(self) -> bool:
         return self.config.get("ranks", "1") != "1"
 
+    @property
+    def generates(self) -> bool:
+        return self.config.get("generate.tokens", "null") != "null"
+
     @cached_property
     def overrides(self) -> dict[str, str]:
         pairs = (override.partition("=") for override in self.row["overrides"] or ())
@@ -73,7 +79,8 @@ def runs_of(tables: Tables) -> list[Run]:
     culprits = defaultdict(list)
     for culprit in tables.culprits.to_pylist():
         culprits[culprit["run_id"]].append(culprit)
-    split = [_split_by_run(table) for table in (tables.tensors, tables.graph, tables.steps, tables.pairs)]
+    others = (tables.tensors, tables.graph, tables.steps, tables.pairs, tables.tokens, tables.effects)
+    split = [_split_by_run(table) for table in others]
     return [
         Run(row, culprits[row["run_id"]], *(table[row["run_id"]] for table in split))
         for row in _run_rows(tables.runs)

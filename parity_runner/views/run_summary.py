@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..verdicts import FAULTS
 from ..wording import counted, first_few, module_name, number, one_line, printable, source_line
+from .log_probs import effect_lines, log_prob_lines
 from .run import Row, Run
 from .sides import version_differences
 
@@ -39,7 +40,12 @@ def summary_lines(run: Run, limits: Limits, path_of: Callable[[str], str] = str)
         found.append(
             SummaryLine("On the CPU", [one_line(", ".join(run.row["ops_on_cpu"]), limits.characters)])
         )
-    found += [SummaryLine("End to end", _end_to_end(run)), SummaryLine("Compared", _coverage(run.row))]
+    found += [
+        SummaryLine("End to end", _end_to_end(run)),
+        SummaryLine("Log-probs", log_prob_lines(run)),
+        SummaryLine("Effects", effect_lines(run)),
+        SummaryLine("Compared", _coverage(run.row)),
+    ]
     lists = {"Notes": run.row["notes"]}
     if versions := version_differences(run):
         found.append(SummaryLine("Versions", [one_line("; ".join(versions), limits.characters)]))

@@ -25,8 +25,10 @@ def title(run: Run) -> str:
     text = run.row["model"] or "run"
     if run.row["batch_size"] is not None:
         text += f", batch {run.row['batch_size']}"
-    if run.config.get("mode") == "eval":
+    if run.config.get("mode") == "eval" and not run.generates:
         text += ", eval"
+    if run.generates:
+        text += f", generate.tokens={run.config['generate.tokens']}"
     for key, usual in _USUAL_INPUT.items():
         if run.config.get(key, usual) != usual:
             text += f", {key}={run.config[key]}"

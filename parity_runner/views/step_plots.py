@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..verdicts import PASSES
 from ..wording import number
 from .charts import Axis, Point, chart, count_axis, error_axis, linear_axis
-from .plots import Plot, height_of
+from .plots import Plot, SeriesPlots, height_of
 from .run import Row, Run
 
 
@@ -14,11 +14,6 @@ class _Series(NamedTuple):
     column: str
     name: str
     style: str
-
-
-class StepPlots(NamedTuple):
-    plots: list[Plot]
-    legend: dict[str, str]  # the style of each name
 
 
 _LOSSES = (
@@ -31,7 +26,7 @@ _DISTANCES = (
 )
 
 
-def step_plots(run: Run, most_points: int) -> StepPlots | None:
+def step_plots(run: Run, most_points: int) -> SeriesPlots | None:
     steps = run.step_table.to_pylist()
     if len(steps) < 2:
         return None
@@ -53,7 +48,7 @@ def step_plots(run: Run, most_points: int) -> StepPlots | None:
         _DISTANCES,
         error_axis("relative distance", heights(_DISTANCES)),
     )
-    return StepPlots(plots, {each.name: each.style for each in lines}) if plots else None
+    return SeriesPlots(plots, {each.name: each.style for each in lines}) if plots else None
 
 
 def _line(series: _Series, steps: list[Row], marked: int | None) -> list[Point]:

@@ -14,6 +14,7 @@ from .passes.fresh_draws import list_draws
 from .passes.nan_source import source_of_nans
 from .passes.other_choices import explained_by_choice
 from .passes.overflows import calls_that_overflow
+from .passes.shares import shares_of_divergence
 from .protocol import probes as p
 from .protocol.kernel_checks import NanSource
 from .protocol.keys import CallId, Key
@@ -21,6 +22,7 @@ from .protocol.measurements import Draws, Dropout, InheritedError
 from .protocol.messages import DerivativeCheck
 from .protocol.probes import RunProbe
 from .protocol.schema import Determinism
+from .protocol.tokens import LayerShare
 from .session import Session
 from .setup import switches
 from .step.failure import attempt
@@ -105,6 +107,12 @@ def _effects(session: Session, request: RunProbe[Any]) -> list[float]:
 def _inherited_errors(session: Session, request: RunProbe[Any]) -> list[InheritedError]:
     replay = session.finished_replay(request.recording)
     return inherited_errors(replay.stepper, replay.recording)
+
+
+@_attempts(p.SHARES)
+def _shares(session: Session, request: RunProbe[Any]) -> list[LayerShare]:
+    replay = session.finished_replay(request.recording)
+    return shares_of_divergence(replay.stepper, replay.recording)
 
 
 @_attempts(p.OTHER_CHOICES)

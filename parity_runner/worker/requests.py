@@ -13,6 +13,9 @@ from .base.recording import Recording, Writer
 from .diagnosis import blame, isolate
 from .engines import run_port
 from .experiments import registry, trials
+from .generation.decoding import Decoder, DecodingRuns, decode_widened
+from .generation.slips import survey_widened
+from .generation.stitch import stitch
 from .models import from_file, from_op, load_source
 from .pairing.by_value import pair_by_value
 from .pairing.containers import find_outputs
@@ -25,8 +28,8 @@ from .passes.ledger import results_apart
 from .passes.recorder import Recorder
 from .passes.trace_stages import TraceStages
 from .probes import ANSWERS
+from .protocol import generation, ports, ranks, trace
 from .protocol import messages as m
-from .protocol import ports, ranks, trace
 from .protocol.batch_layout import BatchLayout
 from .protocol.formats import narrowest
 from .protocol.keys import ROOT, CallId
@@ -273,6 +276,27 @@ def _rank_go_on(session: Session, request: ranks.RankGoOn) -> None:
 @_answers(ranks.Assemble)
 def _assemble(session: Session, request: ranks.Assemble) -> ranks.Assembled:
     return assemble(session.stepper(input_gradients=False), request)
+
+
+@_answers(generation.Decode)
+def _decode(session: Session, request: generation.Decode) -> Runs:
+    runs = DecodingRuns(Decoder(session.placed, session.journal), request.trace).run()
+    return replace(runs, warnings=session.warnings(), adaptations=session.placed.notes)
+
+
+@_answers(generation.DecodeWidened)
+def _decode_widened(session: Session, request: generation.DecodeWidened) -> bool:
+    return decode_widened(Decoder(session.placed, session.journal), request.trace)
+
+
+@_answers(generation.SurveyWidened)
+def _survey_widened(session: Session, request: generation.SurveyWidened) -> generation.InFloat64 | None:
+    return survey_widened(session.stepper(), request)
+
+
+@_answers(generation.Stitch)
+def _stitch(session: Session, request: generation.Stitch) -> generation.Stitched:
+    return stitch(session.stepper(), request)
 
 
 @_answers(m.Align)

@@ -202,11 +202,7 @@ class Session:
         if self._source is None:  # the caller's own process is left as it is
             memory.suit_allocator_to(recording.size)
         keep = self.placed.job.keep if request.keep_in else ()
-        # Some code cannot take wider values than it asked for, and has to be run as it is written.
-        for widens in (True, False) if self.placed.setup.dtype == "float64" else (False,):
-            stepper = replace(
-                self.stepper(request.recording.input_gradients), widens=widens, followed=recording
-            )
+        for stepper in self.stepper(request.recording.input_gradients).ways_to_follow(recording):
             rows = ReplayRows(recording, request.closeness, keep, request.bitwise)
             replayer = Replayer(recording, rows.see, checks_draws=True)
             observer = stepper.observer(replayer, self.placed.layer_units())
@@ -233,7 +229,7 @@ class Session:
             list(recording.calls.values()),
             rows.rows,
             failure,
-            widened=widens,
+            widened=stepper.widens,
             shared_nan=rows.non_finite.shared_nan(),
             unread={**recording.header.unread, **replayer.unread},
             only_recorded=[call for call in recording.calls if call not in made],

@@ -39,7 +39,8 @@ def check_formulas(step: Step) -> Iterator[Findings]:
     dropouts = (
         [] if step.crash or step.result.error else judge_dropout_rates(step, [*step.judged, *formulas.judged])
     )
-    doubts = [gap("forward", "other_weights", doubt)] if doubt else []
+    is_up_to_budget = step.may_be_excused([*step.judged, *formulas.judged])  # which then has this doubt
+    doubts = [gap("forward", "other_weights", doubt)] if doubt and not is_up_to_budget else []
     if step.candidate.runs.dropouts is not None:  # dropout may have stayed on for one side
         doubts += [item for item in dropouts if item.finding.verdict == "inconclusive"]
     differences = (

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...candidates import failures
+from ...judge.budget import is_of_digits
 from ...judge.revisions import with_variation
 from ...worker.protocol import trace
 from ..examine import Examination
@@ -22,7 +23,11 @@ def judge_layers(step: Step) -> Iterator[Findings]:
 
 def name_culprits(step: Step) -> None:
     """Add the layers' faults to the culprits. This waits for the checks that may excuse a layer."""
-    step.result.culprits.add_faults(step.layers, [item for item in step.judged if item.role != "call"])
+    is_budgeted = step.job.tolerance.policy == "budget"  # which names the others later, if they stand
+    judged = [
+        item for item in step.judged if item.role != "call" and not (is_budgeted and is_of_digits(item))
+    ]
+    step.result.culprits.add_faults(step.layers, judged)
 
 
 def mark_variation(step: Step) -> Iterator[Findings]:

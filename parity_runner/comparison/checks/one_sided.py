@@ -83,6 +83,8 @@ def _of_calls(replay: Examination) -> Findings:
     found = Findings()
     if replay.candidate.runs.failures or replay.failure:  # a side that stopped early lacks calls anyway
         return found
+    if stitched := replay.candidate.stitched:
+        return found if stitched.in_float64 and stitched.in_float64.slip else _of_unplaced_calls(replay)
     for side, made in (("candidate", replay.reply.only_recorded), ("reference", replay.reply.only_replayed)):
         calls = [
             call for call in made if not any(is_inside(call.module, unit) for unit in replay.header.units)
@@ -94,6 +96,14 @@ def _of_calls(replay: Examination) -> Findings:
                 f"Only the {side} calls {some_names(names)}; each was judged as part of its caller."
             )
     return found
+
+
+def _of_unplaced_calls(replay: Examination) -> Findings:
+    calls = replay.reply.only_replayed
+    detail = "Decoding has no tensors that join up to its own, so it was judged with its caller."
+    names = some_names(list(dict.fromkeys(call.module for call in calls)))
+    note = f"Decoding has no tensors that join up to those of {names}; each was judged as part of its caller."
+    return Findings([_unseen(call, "call", "", detail) for call in calls], [note] if calls else [])
 
 
 def _unseen(call: CallId, role: Role, name: str, detail: str) -> Judged:

@@ -61,7 +61,7 @@ def _faults(
     rows = {}
     for item, parting in zip(judged, partings, strict=True):
         call = step.layers.call(parting.owner)
-        row = Culprit.of(item, call.kind, call.source)
+        row = Culprit.of(item, call.kind, call.own_source)
         for exchange in parting.collectives[:1]:
             row.blame(OpAtFault(exchange.op, None, exchange.source))
         row.pattern = item.finding.detail if firsts else None  # the summary has the first

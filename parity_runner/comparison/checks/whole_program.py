@@ -17,7 +17,7 @@ from ..step import Step
 def check_whole_program(step: Step) -> Iterator[Findings]:
     runs = step.candidate.runs
     for name in (trace.WHOLE, trace.OWN):
-        if name in runs.recordings and name not in runs.failures and not step.result.has_fault:
+        if name in runs.recordings and name not in runs.failures and step.may_pass:
             yield WholeProgram(step.layers, step.candidate.recording(name)).check()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ...judge.budget import BUDGET
 from ...judge.combine import Judged
 from ...judge.evidence import Finding, Observation
 from ...judge.experiments import ROUNDED
@@ -85,6 +86,7 @@ class Culprits:
             for row in self.rows
             if row.verdict in FAULTS
             and not row.reproducer
+            and row.cause != BUDGET
             and (row is self.rows[0] or row.cause != "unsupported_op")
         ]
         if self.output_dir is None or not lacking:
@@ -161,7 +163,7 @@ class Culprits:
     def _culprit_of(self, replay: Replay, items: list[Judged]) -> Culprit:
         first, call = items[0], replay.call(items[0].owner)
         seen, finding, reproducers = first.observation, first.finding, self._reproducers(replay, call)
-        row = Culprit.of(first, call.kind, call.source)
+        row = Culprit.of(first, call.kind, call.own_source)
         row.modules = list(dict.fromkeys(module_name(item.owner) for item in items))
         if first.formula:
             row.blame(first.formula)

@@ -85,8 +85,10 @@ class Correspondence:
         may_skip_padding = PADDING_MASK in direct.reference.description.argument_names and any(
             s.key.role == "output" and s.measured and s.measured.rms > GROSS for s in direct.observations
         )
-        if direct.header.is_by_value or not (
-            direct.candidate.job.reference.model and (is_unfit or may_skip_padding)
+        if (
+            direct.header.is_by_value
+            or direct.header.continuations
+            or not (direct.candidate.job.reference.model and (is_unfit or may_skip_padding))
         ):
             return None
         folder = tempfile.mkdtemp(prefix="outputs-", dir=direct.scratch.parent)  # it outlasts the step

@@ -94,7 +94,7 @@ class ValuePairs:
 
     def culprit_of(self, item: Judged) -> Culprit:
         call = self.replay.call(item.owner)
-        return Culprit.of(item, call.kind, call.source)
+        return Culprit.of(item, call.kind, call.own_source)
 
     def about(self, culprit: Judged) -> str:
         """The other side's name for the culprit's tensor, and how the culprit's own weights lie there."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...candidates.candidate import Candidate
+from ...judge.budget import BUDGET
 from ...judge.combine import Judged, observations_in
 from ...judge.experiments import NUDGED
 from ...judge.formulas import OTHER_FORMULA
@@ -89,7 +90,8 @@ def _on_precision(judged: Sequence[Judged]) -> Iterator[str]:
         {seen.precision.allowed for seen in observations_in(judged) if seen.precision.allowed}
     ):
         yield f"{' and '.join(allowed)} is on, so the layers that use it were judged at that precision."
-    if exempt := sorted({i.owner.module for i in judged if i.exempt and i.finding.verdict in FAULTS}):
+    failing = (i for i in judged if i.finding.verdict in FAULTS and i.finding.cause != BUDGET)
+    if exempt := sorted({i.owner.module for i in failing if i.exempt}):
         yield f"Exempt, and failing: {some_names(exempt)}."
 
 
@@ -128,7 +130,7 @@ def _on_what_was_left_out(
         yield f"Watching {some_names(names)} from inside would upset it, so it was judged as a whole."
     if runs.unconverted:
         yield f"Not convertible alone, and so checked only in the whole: {some_names(runs.unconverted)}."
-    if candidate.assembled:
+    if layers.header.is_assembled:
         return
     if not runs.input_gradients and not runs.failures:
         yield "The model cannot give gradients for its inputs, so none were compared."

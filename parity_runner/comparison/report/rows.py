@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ...candidates.origin import model_label
+from ...judge.budget import token_columns
 from ...judge.combine import Judged, observations_in
 from ...judge.evidence import Observation
 from ...tables.columns import FORMAT_VERSION
@@ -36,6 +37,8 @@ def tables_of(job: Job, history: History, run: dict[str, Any]) -> Tables:
         culprits=[{**identity, **asdict(row)} for row in result.culprits.rows],
         graph=[{**identity, **row, "module": module_name(CallId(row["module"], 0))} for row in result.graph],
         pairs=[{**identity, **row} for row in result.pairs],
+        tokens=[{**identity, **vars(row)} for row in result.end_to_end.tokens],
+        effects=[{**identity, **row} for row in result.effects],
     )
 
 
@@ -72,6 +75,8 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         "notes": list(dict.fromkeys([*result.notes, *on_unused(result.unused)])),
         "ops_on_cpu": result.ops_on_cpu,
         "config": json.dumps(asdict(job)),
+        **dict(zip(("culprit_prompt", "culprit_token"), result.spot or (), strict=False)),
+        **token_columns(result.end_to_end.tokens),
     }
     for side in ("candidate", "reference"):
         row[f"{side}_warnings"] = result.warnings.get(side, [])

@@ -35,12 +35,12 @@ def digits(relative_error: float) -> float:
 
 def summary(result: Result, outcome: Outcome, job: Job) -> str:
     reason = f"{_reason(result, outcome, job)} {result.conclusion}".strip()
-    tokens = result.end_to_end.top_tokens
-    if tokens is None:
+    tokens = result.end_to_end.tokens
+    if not tokens:
         return reason
-    positions = counted(tokens.positions, "position")
-    if tokens.changed:
-        return f"{reason} The top token changed at {tokens.changed:,} of {positions}."
+    positions = counted(len(tokens), "position")
+    if changed := sum(not row.top_agrees for row in tokens):
+        return f"{reason} The top token changed at {changed:,} of {positions}."
     return f"{reason} No top token changed, in {positions}."
 
 
@@ -62,7 +62,7 @@ def _reason(result: Result, outcome: Outcome, job: Job) -> str:
         return f"Too little of the {outcome.unseen_phase} pass could be checked. {commonest}"
     if outcome.verdict == "identical":
         return "Every compared tensor has the same bits on both sides."
-    return _round_off(result, dtype)
+    return result.opening or _round_off(result, dtype)
 
 
 def _departs(result: Result, culprit: Judged, job: Job) -> str:
@@ -142,7 +142,7 @@ def _culprit(result: Result, item: Judged, dtype: str) -> str:
     name, detail = named_call(result.calls, item.owner), finding.detail or ""
     if finding.verdict == "nondeterministic":
         return f"Results vary from run to run, within round-off, starting in the {item.phase} pass of {name}."
-    if item.role == "gap":
+    if item.role in ("gap", "budget"):
         return detail
     if item.phase == UPDATE:
         return _update(item)

@@ -39,6 +39,7 @@ _BOOKKEEPING = {
             "ledger",
             "non_finite",
             "end_to_end",
+            "shared_draws",
             "own_step",
         ),
         "protocol": ("journal",),
@@ -99,6 +100,16 @@ def home_of(module: torch.nn.Module, function: Any) -> str | None:
     if code is None or _is_ours(code.co_filename) or _only_passes_on(code):
         return _built_at.get(id(module))
     return (_built_at.get(id(module)) if _is_library(code.co_filename) else None) or first_line_of(code)
+
+
+def definition_of(function: Any) -> str | None:
+    """The line at which a module's own code begins, unless that is torch's or ours."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (
+        None
+        if code is None or _is_library(code.co_filename) or _only_passes_on(code)
+        else first_line_of(code)
+    )
 
 
 def first_line_of(code: CodeType) -> str:

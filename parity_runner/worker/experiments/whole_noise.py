@@ -8,8 +8,8 @@ from ..arithmetic.jitter import Jitter
 from ..base.statistics import measure
 from ..base.tensors import dense
 from ..observe.observer import Listener
-from ..passes.end_to_end import SharedDraws
 from ..passes.replayer import Replayer
+from ..passes.shared_draws import SharedDraws
 from ..passes.single_call import SingleCall
 from ..protocol.keys import Key
 from ..protocol.measurements import Figures

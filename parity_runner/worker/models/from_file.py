@@ -50,7 +50,7 @@ def load(model: Model, job: JobAtStep) -> Source:
     module = as_module(built)
     return Source(
         model=module,
-        make_batch=lambda: _batch(file, model, job, takes_labels),
+        make_batch=lambda: _batch(file, module, model, job, takes_labels),
         loss=loss if loss is None or takes_labels else ignoring_targets(loss),
         recipe=RECIPE.format(folder=str(path.parent), path=str(path), args=model.args)
         + _closure_recipe(module, built),
@@ -149,12 +149,12 @@ def _required_arguments(function: Callable[..., Any]) -> int:
     )
 
 
-def _batch(file: ModuleType, model: Model, job: JobAtStep, takes_labels: bool) -> Batch:
+def _batch(file: ModuleType, net: torch.nn.Module, model: Model, job: JobAtStep, takes_labels: bool) -> Batch:
     source = job.data.source
     if source == "tensors":
         batch = tensors_batch(job, takes_labels)
     elif source == "text":
-        inputs = tokenized_prompts(_call(file, "tokenizer", (), {}), job)
+        inputs = tokenized_prompts(_call(file, "tokenizer", (), {}), net, job)
         batch = Batch((), inputs, size=len(inputs["input_ids"]))
     elif model.input_shape:
         batch = sample_batch(Sample(sample_shape(model, job, ())), job)

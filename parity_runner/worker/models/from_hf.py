@@ -35,8 +35,8 @@ def load(model: Model, job: JobAtStep) -> Source:
     if is_classifier and getattr(config, "pad_token_id", 0) is None:
         args = {**args, "pad_token_id": 0}  # a decoder's classifier refuses a batch without one
         config.pad_token_id = 0
-    # A cache is an opaque object among the outputs, and one step has no use for it.
-    config.use_cache = config.get_text_config().use_cache = False
+    if job.generate.tokens is None:  # a cache is an opaque output, and one step has no use for it
+        config.use_cache = config.get_text_config().use_cache = False
 
     pretrained = model.pretrained and not model.weights
     hint = " with its weights (model.pretrained=false takes random ones)" if pretrained else ""

@@ -21,7 +21,7 @@ from .data import (
     tensors_batch,
 )
 from .source import Batch, JobAtStep
-from .text import tokenized_prompts
+from .text import pads_on_the_left, tokenized_prompts
 
 # What a head predicts, by the end of its class's name.
 LABEL_KINDS = {
@@ -56,6 +56,8 @@ def hf_batch(net: Any, name: str, model: Model, job: JobAtStep) -> Batch:
     else:
         inputs, labels = _encoder_inputs(net, name, model, job), None
 
+    if job.generate.tokens is not None:
+        return Batch((), inputs, None, len(next(iter(inputs.values()))))
     if job.data.source == "text" and kind in ("token", "next_token") and not net.config.is_encoder_decoder:
         labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, IGNORED_LABEL)
     size = len(next(iter(inputs.values())))
@@ -94,6 +96,8 @@ def _encoder_inputs(net: Any, name: str, model: Model, job: JobAtStep) -> dict[s
         return inputs
     if main == "input_ids":
         inputs = _text(net, batch_size_of(job), model.sequence_length)
+        if pads_on_the_left(net, job):
+            inputs["attention_mask"] = inputs["attention_mask"].flip(1)
         if _has_two_towers(net):
             return {**inputs, "pixel_values": _pixels(config, name, model, job)}
         if job.data.source == "random":
@@ -124,7 +128,7 @@ def _prompts(net: Any, name: str, job: JobAtStep) -> dict[str, Any]:
 
     with as_setup_error(f"Cannot load the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    inputs = tokenized_prompts(tokenizer, job)
+    inputs = tokenized_prompts(tokenizer, net, job)
     return {label: t for label, t in inputs.items() if label != "token_type_ids" or _takes(net, label)}
 
 

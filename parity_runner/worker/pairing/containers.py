@@ -9,7 +9,7 @@ import torch
 
 from ..base.recording import Recording, Writer
 from ..models.functions import argument_names
-from ..passes.end_to_end import SharedDraws
+from ..passes.shared_draws import SharedDraws
 from ..protocol.keys import LOSS, Key
 from ..protocol.ports import FindOutputs, PairRow
 from ..step.failure import failure_of

@@ -19,7 +19,7 @@ from ..protocol.keys import ROOT, Key
 from ..protocol.measurements import InheritedError
 from ..step.placed_model import PlacedModel
 from ..step.step import Stepper
-from .end_to_end import SharedChoices
+from .shared_draws import SharedChoices
 
 _GRADIENTS, _SAMPLED = Key(ROOT, 0, "param_grad", ""), 4096  # values of each
 

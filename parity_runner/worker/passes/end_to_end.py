@@ -5,70 +5,26 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from ..algebra.decomposition import Decomposition
-from ..algebra.stored import take_choice
 from ..base import compat
 from ..base.recording import Recording
 from ..base.statistics import measure, measure_exact
 from ..base.tensors import dense, dtype_name, on_cpu
-from ..observe.calls import Call
-from ..observe.observer import Listener
 from ..protocol import trace
-from ..protocol.keys import GRADIENT_ROLES, ROOT, STEP, CallId, Key, Phase
+from ..protocol.keys import GRADIENT_ROLES, ROOT, STEP, Key
 from ..protocol.measurements import EndToEndRow
 from ..protocol.messages import Differences, FreeRunSetting
+from ..protocol.tokens import TokenRow
 from ..step.failure import failure_of
 from ..step.paged_weights import replacing_gradients
 from ..step.step import Stepper
-from .replayer import recorded_epsilon_dtype, take_draw
-from .top_tokens import top_tokens
+from .rounded_run import with_round_off
+from .scores import Scores, find_scores, token_rows
+from .shared_draws import SharedChoices
 
 _LOSS = Key(ROOT, 0, "loss", "0")
-
-
-class SharedDraws(Listener):
-    """Gives a run the candidate's random draws and nothing else, and counts the decisions that differ."""
-
-    wants_gradients = False
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self.flipped = 0
-        self.found_all = True  # whether the recording had every call, epsilon and draw asked of it
-
-    def watches(self, call: CallId) -> bool:
-        self.found_all &= call in self._recording.calls
-        return call in self._recording.calls
-
-    def epsilon_dtype(self, call: Call) -> str | None:
-        dtype = recorded_epsilon_dtype(self._recording, call)
-        self.found_all &= dtype is not None
-        return dtype
-
-    def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
-        self.found_all &= take_draw(self._recording, key, tensor)
-
-    def decision(self, key: Key, tensor: torch.Tensor, owner: Call, seen_as: Key | None, cuts: Any) -> None:
-        recorded = self._recording.get(key) if cuts else None
-        if recorded is not None and recorded.shape == tensor.shape:
-            for cut in cuts:
-                self.flipped += int(torch.count_nonzero((recorded > cut) != (tensor > cut).cpu()))
-
-    def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
-        recorded = self._recording.get(key)
-        if recorded is not None and recorded.shape == indices.shape:
-            self.flipped += int(torch.count_nonzero(recorded != indices.cpu()))
-
-
-class SharedChoices(SharedDraws):
-    """Also takes the candidate's choice in a decomposition, as far as it is right for this run's matrix."""
-
-    def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
-        self.found_all &= take_choice(self._recording, key, op)
 
 
 def for_free_run(stepper: Stepper, setting: FreeRunSetting) -> tuple[Stepper, Recording]:
@@ -82,7 +38,7 @@ class FreeRun:
     """The reference's own step, given the candidate's draws and free choices, and nothing else."""
 
     def __init__(self, stepper: Stepper, setting: FreeRunSetting) -> None:
-        self.setting, self._placed = setting, stepper.placed
+        self.setting, self._stepper, self._placed = setting, stepper, stepper.placed
         stepper, recording = for_free_run(stepper, setting)
         listener = SharedChoices(recording)
         is_eager = stepper.placed.execution.sees_ops
@@ -123,7 +79,6 @@ class FreeRun:
         results = {key: tensor for key, tensor in self._results.items() if key not in strays}
         if layers.header.is_partial:  # it has only the results that pair up
             results = {key: tensor for key, tensor in results.items() if key in plain.entries}
-        tokens = top_tokens(self._placed, plain, self._results)
         known = {
             key: row for key, row in self._dropped.items() if key in results and pager.is_away(results[key])
         }
@@ -140,7 +95,18 @@ class FreeRun:
         losses = [
             float(on_cpu(side[_LOSS])) for side in (plain, results) if _LOSS in {*plain.entries} & {*results}
         ]
-        return Differences(rows, self._flipped, top_tokens=tokens, losses=losses)
+        scores = find_scores(self._placed, self._results, layers.header.continuations)
+        tokens = self._tokens(scores) if scores else []
+        return Differences(rows, self._flipped, None, tokens, scores.key.name if scores else None, losses)
+
+    def _tokens(self, scores: Scores) -> list[TokenRow]:
+        theirs = self._plain.get(scores.key)
+        if theirs is None or theirs.shape != self._results[scores.key].shape:
+            return []
+        ours = self._results[scores.key]
+        # An early run read the recording before it was whole.
+        stepper, recording = for_free_run(self._stepper, self.setting)
+        return token_rows(scores, theirs, ours, with_round_off(stepper, recording, scores.key))
 
 
 def _end_to_end(

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ..algebra.decomposition import Decomposition
+from ..base.frames import definition_of
 from ..base.recording import Writer
 from ..base.tensors import dtype_name, is_readable, offset_of, on_cpu, overwrite
-from ..observe.calls import Call
+from ..observe.calls import Call, function_of
 from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results, chain_end
@@ -37,6 +38,7 @@ class Recorder(Listener):
         self._writer.note(
             call=call.id,
             is_leaf=call.is_leaf,
+            defined_at=definition_of(function_of(call.module)),
             takes_unreadable=call.takes_unreadable,
             grad_enabled=call.grad_enabled,
             argument_names=call.argument_names,

@@ -130,7 +130,7 @@ def extents_in(recording: Recording) -> dict[CallId, tuple[int, int]]:
             and key.role in ("input", "output")
             and entry["dtype"] in (*FORMATS, "int64", "int32")
         ):
-            for call in filter(None, (key.call, recording.calls[key.call].parent)):
+            for call in filter(None, (key.call, recording.call(key.call).parent)):
                 shapes[call].append(entry["shape"])
     extents = {}
     for call, record in recording.calls.items():

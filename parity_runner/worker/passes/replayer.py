@@ -65,6 +65,8 @@ class Replayer(Listener):
             if key.role == "output" and theirs.is_leaf is not None and not theirs.takes_unreadable:
                 self._on_pair(Pair(key, owner.id, "forward", None, tensor, "one_sided"))
             return
+        if entry.get("is_own"):  # the reference's own value, which is stored only for experiments
+            return
         fits = entry["shape"] == list(dense(tensor).shape)
         if not self._is_anchored(entry, seen_as):
             charged = CallId(*entry["charged_to"]) if "charged_to" in entry else owner.id

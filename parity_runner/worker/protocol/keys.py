@@ -20,7 +20,7 @@ if sys.version_info >= (3, 8):
         "state", "attribute", "parameter", "loss", "text", "batch",
         # Of a finding that is of no such tensor
         "call", "crash", "default_kernel", "derivative", "end_to_end", "formula", "gap", "masks", "nan",
-        "overwrite",
+        "overwrite", "budget",
         # Of an update
         "gradient", "clipped_grad", "before", "state_before", "update", "optimizer_state",
     ]
@@ -37,6 +37,7 @@ GRADIENT_ROLES = ("grad_input", "grad_output", "param_grad")
 INNER_GRADIENT: Role = "inner_gradient"  # a gradient that the model takes within its forward pass
 OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
 PRODUCT = "product"
+ROUNDS_TO_INTEGERS = "round"  # the op by which code that quantises shows
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 

@@ -37,6 +37,7 @@ from .records import (
     UpdateHeader,
 )
 from .schema import Job, Model, Optimizer, Setup
+from .tokens import TokenRow
 
 Reply = TypeVar("Reply")
 REQUESTS: Dict[str, Any] = {}
@@ -439,17 +440,12 @@ class RunAhead(Request[bool]):
 
 
 @dataclass
-class TopTokens:
-    changed: int
-    positions: int  # how many were compared, which leaves padding out
-
-
-@dataclass
 class Differences:
     rows: List[EndToEndRow] = field(default_factory=list)
     flipped: Optional[int] = None  # how many decisions, such as a ReLU's, went the other way
     failure: Optional[Failure] = None
-    top_tokens: Optional[TopTokens] = None  # of a language model
+    tokens: List[TokenRow] = field(default_factory=list)  # of a language model
+    scores: Optional[str] = None  # the name of the output that those are of
     losses: List[float] = field(default_factory=list)  # the candidate's and the reference's, if any
 
 

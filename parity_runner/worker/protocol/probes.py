@@ -8,6 +8,7 @@ from .kernel_checks import NanSource
 from .keys import ROOT, CallId, Key
 from .measurements import Draws, Dropout, InheritedError
 from .messages import DerivativeCheck, Recorded, Reply, Request
+from .tokens import LayerShare
 
 _PROBES: Dict[str, "Probe[Any]"] = {}
 
@@ -52,6 +53,7 @@ NAN_SOURCE = Probe[NanSource]("finding where the NaNs come from")
 OWN_GRADIENTS = Probe[Optional[List[str]]]("running with the user's own input gradients")
 EFFECTS = Probe[Optional[List[float]]]("measuring how much a tensor matters")  # on the outputs, by key
 INHERITED_ERRORS = Probe[Optional[List[InheritedError]]]("following round-off from layer to layer")
+SHARES = Probe[Optional[List[LayerShare]]]("ranking the layers by their effect on the log-probs")
 OTHER_CHOICES = Probe[Optional[List[Key]]]("trying other decompositions")  # the keys that those could explain
 DERIVATIVES = Probe[List[DerivativeCheck]]("checking derivatives")  # those that the job asks for
 DERIVATIVES_OF_CALL = Probe[Optional[List[DerivativeCheck]]]("checking one call's derivatives")

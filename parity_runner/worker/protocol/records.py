@@ -10,6 +10,7 @@ from .kernel_checks import Overwrite
 from .keys import ROOT, CallId, Key, Phase
 from .measurements import Draws, Dropout, MaskCheck, Scatter, TensorRow, Variation
 from .schema import Job, Setup
+from .tokens import Continuation
 
 
 def releases_differ(ours: Dict[str, Any], theirs: Dict[str, Any]) -> bool:
@@ -55,7 +56,8 @@ class CallRecord:
     call: CallId
     parent: Optional[CallId] = None
     kind: Optional[str] = None
-    source: Optional[str] = None
+    source: Optional[str] = None  # the line that made the call
+    defined_at: Optional[str] = None  # its module's `forward`, if that is not torch's
     is_leaf: Optional[bool] = None  # None if it never returned
     takes_unreadable: bool = False
     grad_enabled: bool = True
@@ -79,6 +81,11 @@ class CallRecord:
     used_autocast: Optional[str] = None
     leaves_autocast: bool = False
 
+    @property
+    def own_source(self) -> Optional[str]:
+        """The line to show for a fault in its own code, where no op is known."""
+        return self.defined_at or self.source
+
 
 @dataclass
 class RecordingHeader:
@@ -100,8 +107,10 @@ class RecordingHeader:
     ops_on_cpu: List[str] = field(default_factory=list)  # ops that the backend itself ran on the CPU
     is_aligned: bool = False  # rewritten from another implementation's, with only paired tensors
     is_by_value: bool = False  # those were paired by value, so a call's inputs may be missing
-    is_assembled: bool = False  # put together from several ranks' pieces, and without what has no layout
+    is_assembled: bool = False  # put together from ranks or steps of decoding, without what has no place
     gradients_sent_in: Optional[Cast] = None  # the narrowest dtype in which those ranks exchanged any
+    # If it is of generation: the tokens for the reference to score, with a pass for each of these.
+    continuations: List[Continuation] = field(default_factory=list)
     has_seeds: bool = False  # its backward pass began with the stored gradients of the outputs, and no loss
     most_moves: Optional[int] = None  # a limit for its replay, if it is the cut-off start of an endless pass
     complete: bool = False

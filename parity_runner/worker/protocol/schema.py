@@ -109,15 +109,27 @@ class Override:
 
 @dataclass
 class Tolerance:
-    policy: str = "calibrated"  # calibrated, bitwise, assert_close or absolute
+    policy: str = "calibrated"  # calibrated, bitwise, assert_close, absolute or budget
     scale: float = 1.0  # calibrated: multiplies every allowance
     rtol: Optional[float] = None  # assert_close: null takes torch's default for the dtype
     atol: Optional[float] = None  # assert_close as above; absolute: the largest end-to-end difference
+    max_kl: float = 1e-3  # budget: the mean KL divergence for each token, in nats
     overrides: List[Override] = field(default_factory=list)
     exempt: List[str] = field(default_factory=list)  # modules that are reported but never fail the run
     fail_on: List[str] = field(
         default_factory=lambda: ["crash", "mismatch", "precision_loss", "inconclusive"]
     )
+
+    @property
+    def layer_policy(self) -> str:
+        """Under a budget each layer is judged as usual first, which shows what kind of error it has."""
+        return "calibrated" if self.policy == "budget" else self.policy
+
+
+@dataclass
+class Generate:
+    tokens: Optional[int] = None  # how many to decode after each prompt
+    args: Dict[str, Any] = field(default_factory=dict)  # for the model's own generate()
 
 
 @dataclass
@@ -142,6 +154,7 @@ class Job(Setup):
     optimizer: Optimizer = field(default_factory=lambda: Optimizer("none"))
     clip_grad_norm: Optional[float] = None
     loss_scale: Optional[float] = None
+    generate: Generate = field(default_factory=Generate)
     reference: Reference = field(default_factory=Reference)
     share_weights: Optional[bool] = None  # null: only those that both sides drew at random
     tolerance: Tolerance = field(default_factory=Tolerance)

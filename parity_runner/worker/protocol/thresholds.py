@@ -117,11 +117,13 @@ TYPED_DIGITS = 3  # a number that a person wrote, such as a limit of 0.25, has n
 TINY_CONSTANT = 2.0**-10  # as a factor, it leaves less of a fault than a narrow dtype's round-off
 BEYOND_QUANTIZATION = 0.5  # even two bits keep a weight nearer than this to its original
 ROUNDED_FACTOR = 0.01  # a weight's factor is known no better, if a narrow dtype rounded it
-# By the narrowest dtype of a run on ranks: how far a tensor may be from its pieces, for the same meaning.
-# The judge then weighs that error. In float64 there is no judge, and this much is let through for a
-# constant in float32.
-SAME_ON_RANKS = {"float64": 2e-6, "float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
-EXACT_ON_RANKS = 1e-10
+# By the narrowest dtype of a run on ranks or of decoding: how far a tensor may be from its pieces, for the
+# same meaning. The judge then weighs that error. In float64 there is no judge, and this much is let through
+# for a constant in float32.
+SAME_IN_PIECES = {"float64": 2e-6, "float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
+EXACT_IN_PIECES = 1e-10
+LITTLE_OF_IT = 0.1  # of an error in float64: a candidate with less does not have that fault
+SAME_TABLE = 4.0  # units. A table of angles that is further off is for other positions.
 SAME_CLIPPING = 1e-4  # in float64, where a clipping of the user's may have another epsilon, or a float32 norm
 SEEN_ON_RANKS = 64.0  # units: a wrong formula of this size would show in the candidate's own run too
 LEAST_SIZE = 1e-3  # of the largest result of its kind: a true zero is all error on its own scale

@@ -54,7 +54,7 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
     kinds = {name: type(module).__name__ for name, module in placed.modules.items()}
     calls = calls_of(ranks, kinds, os.path.join(request.folder, "calls"))
     survey_of = functools.partial(Survey, stepper, calls=calls, excused=request.excused)
-    tolerance = thresholds.SAME_ON_RANKS[ranks.narrowest]
+    tolerance = thresholds.SAME_IN_PIECES[ranks.narrowest]
 
     widened = read(request.widened, name=trace.LAYERS) if request.widened else ranks
     is_wider = (
@@ -95,8 +95,8 @@ def assemble(stepper: Stepper, request: Assemble) -> Assembled:
 
 def _of_formulas(survey_of: functools.partial[Survey], widened: RankRecordings) -> Survey | None:
     """Try exact agreement first. A difference that a float32 constant explains is then let through."""
-    loosest = thresholds.SAME_ON_RANKS[widened.narrowest]
-    for tolerance in (thresholds.EXACT_ON_RANKS, loosest) if widened.narrowest == "float64" else (loosest,):
+    loosest = thresholds.SAME_IN_PIECES[widened.narrowest]
+    for tolerance in (thresholds.EXACT_IN_PIECES, loosest) if widened.narrowest == "float64" else (loosest,):
         survey = survey_of(widened, tolerance=tolerance)
         if survey.failure:
             return None

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import replace
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import torch
 
 from ..base.recording import Recording
-from ..protocol.formats import FORMATS, narrowest
+from ..passes.merged_calls import merged_record
+from ..protocol.formats import narrowest
 from ..protocol.keys import PART, CallId, Key, is_within, module_of
 from ..protocol.ranks import Collective, Holding, RankHeader, folder_of_rank
-from ..protocol.records import CallRecord, Cast
+from ..protocol.records import CallRecord
 from .boxes import from_json, sizes_of, subscript_of
 from .holdings import part_in
 from .layout import Group, Layout, PieceId, comparable, distance_of, size_of
@@ -154,31 +155,9 @@ class RankRecordings:
     def merged_calls(self) -> Iterator[CallRecord]:
         """For each call that any rank makes, what all calls of its module did."""
         for module, made in self.calls.items():
-            records = [record for _, record in made]
-
-            def union(field: str, records: list[CallRecord] = records) -> list[str]:
-                return sorted({each for record in records for each in getattr(record, field) or ()})
-
-            merged = replace(
-                records[0],
-                is_leaf=all(record.is_leaf for record in records),
-                ops=union("ops"),
-                dtypes=union("dtypes"),
-                boundary_dtypes=union("boundary_dtypes"),
-                tf32_phases=union("tf32_phases"),
-                narrowest=coarsest_cast(record.narrowest for record in records),
-                longest_sum=max(record.longest_sum for record in records),
-                largest_parameter=max(record.largest_parameter for record in records),
-                epsilons=max((record.epsilons for record in records), key=len),
-                hides_ops=any(record.hides_ops for record in records),
-                hides_draws=any(record.hides_draws for record in records),
-            )
-            for number in range(len(records)):
+            merged = merged_record([record for _, record in made])
+            for number in range(len(made)):
                 yield replace(merged, call=CallId(module, number))
-
-
-def coarsest_cast(casts: Iterable[Cast | None]) -> Cast | None:
-    return max(filter(None, casts), key=lambda cast: FORMATS[cast.dtype].unit, default=None)
 
 
 def _true_name(holding: Holding) -> str:

@@ -13,20 +13,20 @@ import torch
 from ..base.recording import Recording, Writer
 from ..base.statistics import factor_in
 from ..observe.results import Results, chain_end
+from ..passes.merged_calls import coarsest_cast
 from ..protocol.keys import LOSS, ROOT, STEP, CallId, Key, module_name
 from ..protocol.ranks import SEEDS, Parting
 from ..protocol.records import CallRecord, Failure
+from ..protocol.thresholds import LITTLE_OF_IT
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from .layout import comparable
 from .matching import Matcher
 from .partings import Partings
-from .recordings import RankRecordings, coarsest_cast
+from .recordings import RankRecordings
 from .results import Found, RankResults
 from .rows import Row
 from .symptoms import symptom_of
-
-_LITTLE = 0.1
 
 
 class Survey:
@@ -48,13 +48,11 @@ class Survey:
         self.other_buffers: dict[str, torch.Tensor] = {}  # our values of those that the ranks leave otherwise
         self.gradient_norm = 0.0  # of all of ours together
         self.factors: list[float] = []  # of the weights' gradients
-        # As in a replay, code that cannot take wider values than it asked for is run as it is written.
-        for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
+        for following in stepper.ways_to_follow(calls):
             with contextlib.ExitStack() as stack:
                 writer = stack.enter_context(Writer(into, stepper.placed.job.max_trace_gb)) if into else None
                 self.matcher = Matcher(ranks, calls, tolerance, excused, trusted, writer)
                 self.results = RankResults(ranks, tolerance)
-                following = replace(stepper, widens=widens, followed=calls)
                 self.failure = failure_of(following, lambda: self._run(following))  # noqa: B023
             if not self.failure:
                 break
@@ -72,7 +70,7 @@ class Survey:
         """Whether this run has right results, and little of the error that another has at its parting."""
         shown = (row.distance for row in self.rows if row.key == (parting.shows_in or parting.key))
         is_right = not (self.failure or self.spoilt or self.results.unplaced)
-        return is_right and next(shown, math.inf) < _LITTLE * (parting.error or 1)
+        return is_right and next(shown, math.inf) < LITTLE_OF_IT * (parting.error or 1)
 
     def keys_of(self, row: Row) -> list[Key]:
         """The keys under which the recording may hold a row's tensor."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence, TypeVar
 
 import torch
 
@@ -28,12 +28,16 @@ from ..protocol.executions import avoids_cudnn_attention
 from ..protocol.formats import FORMATS
 from ..protocol.journal import Journal
 from ..protocol.keys import ROOT, CallId
+from ..protocol.tokens import Continuation
 from ..setup import attention, tf32
 from .cpu_ops import CpuStandIn
 from .loss import seeded_loss
 from .paged_weights import as_recorded, replacing_gradients
 from .placed_model import PlacedModel
 from .randomness import portable_draws, without_fused_dropout
+from .scoring import Scoring
+
+_Stepper = TypeVar("_Stepper", bound="Stepper")
 
 
 class _ForwardIsOver(Exception):
@@ -72,6 +76,7 @@ class Stepper:
     watches_ops: bool | None = None  # None: only if the model runs eagerly
     with_constants: bool = False  # exported layers hold their weights as constants
     most_moves: float = math.inf  # the limit on calls and ops in one pass
+    announce: Callable[[Continuation], None] = field(default=lambda continuation: None)  # as in `Scoring`
 
     @property
     def candidate_dtype(self) -> str | None:
@@ -82,6 +87,11 @@ class Stepper:
         """Whether it asks for gradients that the user's own program does not."""
         given = nest.tensors_in(nest.packed(*self.placed.batch[:2]))
         return any(self._differentiates(n, t) and n not in self.placed.own_input_gradients for n, t in given)
+
+    def ways_to_follow(self: _Stepper, recording: Recording) -> list[_Stepper]:
+        """To try in turn: some code cannot take wider values than it asked for, and must run as it is."""
+        ways = (True, False) if self.placed.setup.dtype == "float64" else (False,)
+        return [replace(self, widens=widens, followed=recording) for widens in ways]
 
     def _differentiates(self, name: str, given: torch.Tensor) -> bool:
         is_wanted = self.input_gradients or name in self.placed.own_input_gradients
@@ -123,6 +133,8 @@ class Stepper:
         )
 
     def _in_parts(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        if self.followed and self.followed.header.continuations:
+            return Scoring(self.placed.model, model, self.followed.header.continuations, self.announce)
         whole = in_micro_batches(model, self.placed.micro_batches, self.placed.batch_layout)
         return self.placed.output_views.around(whole) if self.placed.output_views else whole
 

@@ -12,7 +12,8 @@ from ..arithmetic.rounding import rounded
 from ..base import memory
 from ..base.recording import Recording, Writer
 from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
-from ..passes.end_to_end import SharedChoices, for_free_run
+from ..passes.end_to_end import for_free_run
+from ..passes.shared_draws import SharedChoices
 from ..protocol import trace
 from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of

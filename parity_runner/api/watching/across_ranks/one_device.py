@@ -84,7 +84,7 @@ class OneDevice:
     def unequal_weights(self) -> list[RanksAtFault]:
         """The weights whose copies differed before the step. A GPU's round-off may part them a little."""
         trained = (name for name, weight in self._model.named_parameters() if weight.requires_grad)
-        tolerance = thresholds.SAME_ON_RANKS["float32"]
+        tolerance = thresholds.SAME_IN_PIECES["float32"]
         found = (
             RanksAtFault(
                 state_key(name),
@@ -99,7 +99,7 @@ class OneDevice:
         """DDP and FSDP average the ranks' gradients. A loop may add them up, and divide its loss to suit."""
         groups = self._step.groups
         result = self._compared(1 / groups, output_dir)
-        factor, slack = result.gradient_factor, thresholds.SAME_ON_RANKS[self._ranks.narrowest]
+        factor, slack = result.gradient_factor, thresholds.SAME_IN_PIECES[self._ranks.narrowest]
         if not (result.has_fault and factor and factor > 0) or abs(factor - 1) <= slack:
             return result
         is_sum = abs(factor / groups - 1) <= slack

@@ -8,7 +8,7 @@ from torch import nn
 from parity_runner import compare
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
-from parity_runner.worker.protocol.schema import Data, Job, Model
+from parity_runner.worker.protocol.schema import Data, Generate, Job, Model
 
 transformers = pytest.importorskip("transformers")
 
@@ -97,3 +97,8 @@ def test_a_changed_top_token_counts_unless_it_is_padding(outputs, ending):
     batch = {"input_ids": torch.arange(8).view(2, 4), "attention_mask": torch.tensor([[1] * 4, [1, 1, 1, 0]])}
     summary = compare(Bigram(last_position_reversed, outputs), batch).runs.summary[0]
     assert ending in summary and ("token" in summary) == (outputs == 8)
+
+
+def test_prompts_for_generation_are_padded_on_the_left(row_for):
+    row = row_for(PROMPTS.encode(), generate=Generate(2, {"min_new_tokens": 2}))
+    assert (row["verdict"], row["tokens_compared"]) == ("round_off", 6), row["summary"]
