@@ -29,6 +29,11 @@ def number(value: float | None) -> str:
     return f"{value:.3g}" if 0.1 <= abs(value) < 999 else f"{value:.1e}"
 
 
+def in_a_column(value: float | None) -> str:
+    """Always with an exponent, so that the eye can compare the rows."""
+    return number(value) if not value or not math.isfinite(value) else f"{value:.1e}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 

@@ -25,7 +25,7 @@ def write_views(tables: Tables, folder: Path | str) -> None:
     sweep = Sweep(runs_of(tables))
     _replace(Path(folder, "junit.xml"), [junit_xml(sweep)])
     _replace(Path(folder, "summary.md"), [summary_markdown(sweep)])
-    _replace(Path(folder, "report.html"), page(sweep))
+    _replace(Path(folder, "report.html"), page(sweep, Path(folder)))
 
 
 def _replace(path: Path, chunks: Iterable[str]) -> None:

@@ -25,7 +25,7 @@ _TENSOR_COLUMNS = {
     "error": "number",
     "allowance": "number",
     "error / allowance": "number",
-    "digits": "number",
+    "digits": "decimal",
     "distinct": "count",
     # Shown when a row is opened.
     "cause": "more",
@@ -157,7 +157,7 @@ def job_listing(sweep: Sweep) -> Listing:
         "output abs diff": "number",
         "overall abs diff": "number",
         "distinct": "count",
-        "seconds": "number",
+        "seconds": "decimal",
     }
     columns |= {"culprit": "name", "summary": "more"}
     measures = ("output_max_abs_diff", "max_abs_diff", "distinct_values", "duration_s")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ..wording import counted, module_name, number, one_line
+from ..wording import counted, in_a_column, module_name, number, one_line
 from .run import Row, Run
 
 _IN_A_SUMMARY, _ON_A_PAGE = 5, 20  # layers
@@ -40,9 +40,9 @@ def effect_rows(run: Run) -> list[list[str]]:
         [
             _name(row),
             row["module_type"] or "",
-            number(row["error"]),
-            _percent(row["share"]),
-            number(row["kl_if_kept_wide"]),
+            in_a_column(row["error"]),
+            f"{row['share']:.1%}",
+            in_a_column(row["kl_if_kept_wide"]),
         ]
         for row in _largest(run, _ON_A_PAGE)
     ]

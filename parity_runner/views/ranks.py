@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from ..wording import NOTHING, number
+from ..wording import NOTHING, in_a_column
 from .run import Row, Run
 
 
@@ -33,4 +33,4 @@ def _row_of(rank: int, pieces: list[Row], faults: int) -> RankRow:
     furthest = max(measured, key=lambda each: each["distance"], default=nothing)
     whole = views.count("whole")
     counts = whole, len(views) - whole, len(pieces) - len(views)
-    return RankRow(rank, *counts, furthest["reference"], number(furthest["distance"]), faults)
+    return RankRow(rank, *counts, furthest["reference"], in_a_column(furthest["distance"]), faults)

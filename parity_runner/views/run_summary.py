@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..verdicts import FAULTS
-from ..wording import counted, first_few, module_name, number, one_line, printable, source_line
+from ..wording import counted, first_few, in_a_column, module_name, number, one_line, printable, source_line
 from .log_probs import effect_lines, log_prob_lines
 from .run import Row, Run
 from .sides import version_differences
 
+REPRODUCER = "reproducer: "  # how its line starts
 _HARDLY = 100  # a fault "hardly shows" end to end if the difference there is this many times smaller
 
 
@@ -94,7 +95,7 @@ def _cut(line: str, limit: int | None) -> str:
 def culprit_error(run: Run) -> str:
     """The first culprit's relative error, as text. Empty for a crash or a wrong shape, which have none."""
     error = run.culprits[0]["error"] if run.verdict in FAULTS and run.culprits else None
-    return "" if error is None else f"error {number(error)}"
+    return "" if error is None else f"error {in_a_column(error)}"
 
 
 def culprit_with_error(run: Run) -> str:
@@ -158,7 +159,7 @@ def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) 
     lines += [f"{label}: {text}" for label, text in details.items() if text]
     lines = [one_line(line, limits.characters) for line in lines]
     if culprit["reproducer"]:  # never shortened, as it is there to be copied
-        lines.append(f"reproducer: {printable(path_of(culprit['reproducer']))}")
+        lines.append(f"{REPRODUCER}{printable(path_of(culprit['reproducer']))}")
     return lines
 
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ..verdicts import FAULTS, VERDICTS
-from ..wording import counted, joined, number, one_line
+from ..wording import counted, in_a_column, joined, one_line
 from .run import Run
 from .run_summary import culprit_error, culprit_with_error
 
@@ -56,7 +56,7 @@ class Sweep:
     def figure(self, job: int) -> str:
         """The number in a job's cell: a fault's relative error, or else the end-to-end difference."""
         run = self.runs[job]
-        return culprit_error(run) if run.verdict in FAULTS else number(run.row["max_abs_diff"])
+        return culprit_error(run) if run.verdict in FAULTS else in_a_column(run.row["max_abs_diff"])
 
     def verdict_counts(self) -> dict[str, int]:
         counts = Counter(run.verdict for run in self.runs)
@@ -79,8 +79,8 @@ class Sweep:
         """A header, and a row per run."""
         columns = dict(self.values) or {"model": [one_line(_value(run, "model")) for run in self.runs]}
         columns["verdict"] = [run.verdict for run in self.runs]
-        columns["output abs diff"] = [number(run.row["output_max_abs_diff"]) for run in self.runs]
-        columns["overall abs diff"] = [number(run.row["max_abs_diff"]) for run in self.runs]
+        columns["output abs diff"] = [in_a_column(run.row["output_max_abs_diff"]) for run in self.runs]
+        columns["overall abs diff"] = [in_a_column(run.row["max_abs_diff"]) for run in self.runs]
         distinct = [run.row["distinct_values"] for run in self.runs]
         if "batch_size" in self.keys or any(count and count > 1 for count in distinct):
             columns["distinct values"] = [str(count or "-") for count in distinct]

@@ -1,5 +1,6 @@
 """The templates in page/, which escape all text that they are given."""
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +10,15 @@ from markupsafe import Markup
 from ..wording import number, printable
 
 ASSETS = Path(__file__).with_name("page")
+_NAME = re.compile(r"(?<!`)`([^`\n]+)`(?!`)")  # as in report.js
+
+
+def with_code(text: str) -> Markup:
+    """A sentence of ours, with each name between backticks set as code."""
+    parts = _NAME.split(printable(text))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts)
+    )
 
 
 def rendered(name: str, /, **values: object) -> Markup:
@@ -29,6 +39,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(number=number, printable=printable)
+    environment.filters.update(number=number, printable=printable, with_code=with_code)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

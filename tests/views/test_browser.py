@@ -129,7 +129,7 @@ def test_the_layer_table_sorts_by_number_and_by_name(show):
     errors = {10: 1e-3, 9: math.inf, 2: 9e-7, 1: None, 3: 0.0}
     page = show(sample_run(tensors=[tensor(n, "forward", n, error=error) for n, error in errors.items()]))
     sort_by(page, "error")
-    assert column(page, 8) == ["inf", "1.0e-3", "9.0e-7", "0", ""]
+    assert column(page, 8) == ["inf", "1.0e-03", "9.0e-07", "0", ""]
     sort_by(page, "error")
     assert column(page, 8) == ["0", "9.0e-7", "1.0e-3", "inf", ""]
     sort_by(page, "module")
@@ -244,3 +244,22 @@ def test_names_and_messages_stay_text(show, jobs):
         expect(page.locator(place)).to_contain_text("</script><img src=x")
     assert page.locator("img").count() == 0
     assert page.title() != "ran"
+
+
+def test_names_are_code_and_a_reproducer_is_a_link(show, tmp_path):
+    (tmp_path / "a #1.py").write_text("")
+    rows = [culprit(reproducer="a #1.py"), culprit(reproducer="gone.py")]
+    page = show(sample_run("mismatch", summary="`<b>fc</b>` is wrong.", culprits=rows))
+    assert page.locator(".summary code").all_inner_texts() == ["<b>fc</b>"]
+    expect(page.locator(".summary")).to_have_text("<b>fc</b> is wrong.")
+    links = page.locator(".facts a").evaluate_all("links => links.map(link => link.href)")
+    assert links == [(tmp_path / "a #1.py").as_uri()]
+    expect(page.locator(".facts")).to_contain_text("reproducer: gone.py")
+
+
+def test_a_column_has_one_format(show):
+    sizes = [(2.0, 0.0), (0.25, 0.6), (3e-7, 12.0)]
+    rows = [tensor(n, "forward", n, error=error, digits=digits) for n, (error, digits) in enumerate(sizes)]
+    page = show(sample_run(tensors=rows))
+    assert column(page, 8) == ["2.0e+00", "2.5e-01", "3.0e-07"]
+    assert column(page, 11) == ["0.0", "0.6", "12.0"]

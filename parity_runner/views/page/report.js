@@ -14,13 +14,26 @@ function element(tag, properties, ...children) {
 function asText(value) {
   if (value === null) return "";
   if (Array.isArray(value)) return `[${value.join(", ")}]`;
-  if (typeof value !== "number" || (Number.isInteger(value) && value < 1e5)) return String(value);
-  return Math.abs(value) >= 0.01 && Math.abs(value) < 1e3 ? String(value) : value.toExponential(1);
+  return typeof value === "number" && !Number.isInteger(value) ? withExponent(value) : String(value);
+}
+
+const withExponent = (value) => value.toExponential(1).replace(/e(.)(\d)$/, (all, sign, digit) => `e${sign}0${digit}`); // as Python writes it
+
+// All numbers of a column have one format.
+function inColumn(kind, value) {
+  if (typeof value !== "number") return asText(value);
+  if (kind === "decimal") return value.toFixed(1);
+  return kind === "number" && value ? withExponent(value) : String(value);
+}
+
+// A sentence of ours, with each name between backticks set as code.
+function withCode(text) {
+  return text.split(/(?<!`)`([^`\n]+)`(?!`)/).map((part, n) => (n % 2 ? element("code", {}, part) : part));
 }
 
 function compare(kind, a, b) {
   if (kind === "verdict") return VERDICTS.indexOf(b) - VERDICTS.indexOf(a);
-  if (!["number", "count", "job"].includes(kind)) return naturalOrder(asText(a), asText(b));
+  if (!["number", "decimal", "count", "job"].includes(kind)) return naturalOrder(asText(a), asText(b));
   const size = (value) => (typeof value === "string" ? Infinity : value); // "inf" or "nan"
   return size(a) === size(b) ? 0 : size(a) - size(b);
 }
@@ -60,7 +73,7 @@ class Listing {
   heading(column) {
     const cell = element("th", { className: column.kind }, element("button", {}, column.heading));
     cell.onclick = () => {
-      const worstFirst = ["number", "verdict"].includes(column.kind);
+      const worstFirst = ["number", "decimal", "verdict"].includes(column.kind);
       const descending = cell.ariaSort ? cell.ariaSort === "ascending" : worstFirst;
       for (const other of this.head.children) other.ariaSort = null;
       cell.ariaSort = descending ? "descending" : "ascending";
@@ -101,7 +114,7 @@ class Listing {
   line(row) {
     const line = element("tr");
     for (const { kind, index } of this.columns) {
-      const text = asText(row[index]);
+      const text = inColumn(kind, row[index]);
       const content = kind === "job" ? element("a", { href: `#job-${text}` }, text) : text;
       line.append(element("td", { className: kind === "verdict" ? `verdict ${text}` : kind }, content));
     }
@@ -116,7 +129,8 @@ class Listing {
     if (line.nextSibling?.className === "more") return line.nextSibling.remove();
     const list = element("dl");
     for (const { heading, index } of this.extras) {
-      if (row[index] !== null) list.append(element("dt", {}, heading), element("dd", {}, asText(row[index])));
+      if (row[index] === null) continue;
+      list.append(element("dt", {}, heading), element("dd", {}, ...withCode(asText(row[index]))));
     }
     line.after(element("tr", { className: "more" }, element("td", { colSpan: this.columns.length }, list)));
   }
@@ -139,7 +153,7 @@ function activate(section) {
   for (const container of section.querySelectorAll(".listing")) {
     const listing = new Listing(container);
     if (container.id !== "layers") continue;
-    section.querySelector(".plots:not(#steps)")?.addEventListener("click", (event) => {
+    section.querySelector("#passes")?.addEventListener("click", (event) => {
       const mark = event.target.closest(".mark");
       if (!mark) return;
       event.preventDefault();
