@@ -28,6 +28,7 @@ PROMPTS = [
     "Explain why the sky is blue.",
 ]
 TOKENS, KEPT_WIDE = 32, 5
+TO_THE_END = {"min_new_tokens": TOKENS}  # or a prompt might end before its slip
 
 
 def model_of(name: str, **args: Any) -> Model:
@@ -48,13 +49,16 @@ def plain_kl(name: str, dtype: str) -> tuple[float, float]:
         PROMPTS, padding=True, padding_side="left" if is_decoder else "right", return_tensors="pt"
     )
     output = model.to(getattr(torch, dtype)).generate(
-        **batch, max_new_tokens=TOKENS, do_sample=False, output_logits=True, return_dict_in_generate=True
+        **batch,
+        **TO_THE_END,
+        max_new_tokens=TOKENS,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
     )
     model, logits, found = model.double(), torch.stack(output.logits, 1), []
     for row, sequence in enumerate(output.sequences):
         prompt, new = batch.input_ids[row][batch.attention_mask[row] == 1], sequence[-logits.size(1) :]
-        count = [*new.tolist(), tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1
-        new = new[:count]
         if is_decoder:
             true = model(torch.cat([prompt, new[:-1]])[None]).logits[0, -len(new) :]
         else:
@@ -67,7 +71,9 @@ def plain_kl(name: str, dtype: str) -> tuple[float, float]:
 def models(prompts: Path) -> None:
     for name, dtype in itertools.product(NAMES, ("float32", "bfloat16")):
         for slip in (None, *language_models.SLIPS):
-            report = run(prompts, model_of(name, slip=slip), dtype=dtype, generate=Generate(TOKENS))
+            report = run(
+                prompts, model_of(name, slip=slip), dtype=dtype, generate=Generate(TOKENS, TO_THE_END)
+            )
             row = report.runs.iloc[0]
             if slip:
                 found = f"at `{row.culprit_module}`, prompt {row.culprit_prompt}, token {row.culprit_token}"
