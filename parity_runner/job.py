@@ -80,7 +80,7 @@ def _compared_once(
             room, bench = RoomCheck(job, sides, scratch), Bench(candidate, sides, scratch)
             Steps(bench, history, output_dir and output_dir.absolute()).run(room, varies_all)
             unvaried = bench.correspondence.unvaried
-            if unvaried and _may_hide_a_fault(history) and not candidate.is_rebuildable:
+            if unvaried and _may_hide_a_fault(history) and candidate.settled:
                 detail = (
                     f"The constants {some_names(unvaried)} may hide a fault, and a trace's cannot be varied."
                 )

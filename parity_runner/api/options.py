@@ -34,6 +34,10 @@ def job_from(options: Mapping[str, Any], model: str | Model, has_reference_model
     reference = values.get("reference", {})
     if not isinstance(reference, dict):
         raise ConfigError(f'reference={reference!r} is not valid: give a dict, such as {{"device": "cuda"}}.')
+    if not isinstance(values.get("generate", {}), dict):
+        raise ConfigError(
+            f'generate={values["generate"]!r} is not valid: give a dict, such as {{"tokens": 32}}.'
+        )
     for key in _COMMAND_LINE_ONLY:
         if key in values or (key in ("python", "env") and key in reference):
             raise ConfigError(

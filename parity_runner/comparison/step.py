@@ -62,8 +62,7 @@ class Step:
         return self.may_be_excused(self.judged)
 
     def may_be_excused(self, judged: Sequence[Judged]) -> bool:
-        is_budgeted = self.job.tolerance.policy == "budget"
-        return all(is_budgeted and is_of_digits(item) for item in judged if item.is_fault)
+        return all(self.job.tolerance.is_budget and is_of_digits(item) for item in judged if item.is_fault)
 
     def take(self, found: Findings) -> None:
         """Add a check's findings to the result, and remember any new replay of the whole program."""

@@ -55,8 +55,10 @@ def _cast_dtype(s: Suspect) -> str:
 
 
 def _is_noise_of_quantizing(s: Suspect) -> bool:
-    """With no trials to show that the error is noise, a factor on all elements still rules that out."""
-    return s.is_noise() if s.shows_alone() else s.seen.quantizes and not s.seen.is_off_by_a_factor
+    """Trials may be lacking, and rounded weights err alike after a nudge. Then the rounding must be seen."""
+    seen, is_tried = s.seen, s.shows_alone()
+    is_seen = seen.quantizes and not seen.is_off_by_a_factor
+    return (is_tried and s.is_noise()) or (is_seen and (seen.weight_error is not None or not is_tried))
 
 
 FLOAT32_CONSTANT = Explanation(
@@ -75,13 +77,15 @@ _LOST_DIGITS = (
         "quantization",
         applies=lambda s: s.seen.weight_error,
         limit=lambda s: times(s.bounds.noise, t.CAST_MARGIN * (s.seen.weight_error or 0) / s.unit),
+        # Rounding goes both ways, so a factor on many elements is a wrong scale.
+        confirmed_by=lambda s: not (s.seen.is_off_by_a_factor and s.seen.size > t.MANY),
         detail="Its weights are quantised.",
     ),
     Explanation(
         "quantised inputs",
         "precision_loss",
         "quantization",
-        applies=lambda s: s.seen.weight_error is not None or s.seen.quantizes,
+        applies=lambda s: s.seen.is_quantized,
         limit=lambda s: s.bounds.few_digits,
         confirmed_by=_is_noise_of_quantizing,
         detail=lambda s: (

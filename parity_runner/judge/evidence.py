@@ -59,6 +59,10 @@ class Observation:
         return {n: max(error, self.spread.get(n, 0.0) / 2) for n, error in self.statistics.errors.items()}
 
     @property
+    def is_quantized(self) -> bool:
+        return self.weight_error is not None or self.quantizes
+
+    @property
     def is_off_by_a_factor(self) -> bool:
         return self.errors["bias"] > t.MOSTLY_BIAS * self.errors["rms"]
 

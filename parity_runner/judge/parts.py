@@ -93,6 +93,9 @@ class _Part:
 def _wrong_again(part: _Part) -> Finding | None:
     if not part.lasts() or (part.needs_fresh_data and not part.shows_on_ordinary_values()):
         return None
+    # No nudge changes how its weights were rounded, and on similar inputs that looks like a small factor.
+    if part.s.seen.is_quantized and not (part.is_a_factor and part.error > t.FEWEST_DIGITS):
+        return part.finding("precision_loss", "quantization", "comes of quantising")
     return part.finding("mismatch", "wrong_value", "comes again there on other data")
 
 

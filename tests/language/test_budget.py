@@ -6,7 +6,7 @@ import pytest
 import torch
 from language_models import plant
 from nets import around, culprit, randn
-from tiny_lms import changing_output, generated, prompts, tiny
+from tiny_lms import changing_output, generated, prompts, storing_keys, tiny
 from torch import nn
 
 from parity_runner import compare
@@ -36,9 +36,8 @@ def with_rounded_weights(levels):
     return model
 
 
-def quantised(config):
+def quantised(config, model):
     torchao = pytest.importorskip("torchao.quantization")
-    model = copy.deepcopy(original())
     torchao.quantize_(model, getattr(torchao, config)())
     return model
 
@@ -73,7 +72,8 @@ def test_layers_are_ranked_by_their_effect_and_the_gain_is_predicted(tmp_path):
     ],
 )
 def test_no_budget_excuses_a_nan_or_a_crash(change, verdict):
-    report = scored(changing_output(original(), DOWN, below_float64(change)), max_kl=100)
+    model = changing_output(with_rounded_weights({QUERY: 100}), DOWN, below_float64(change))
+    report = scored(model, max_kl=100, reference_model=original())
     assert (report.verdict, report.culprit_module) == (verdict, DOWN), report
 
 
@@ -101,6 +101,49 @@ def test_no_budget_excuses_a_slip_in_decoding():
     assert (report.verdict, report.culprit_module) == ("mismatch", "model.layers.1.self_attn")
 
 
+def test_no_budget_excuses_a_kernel_that_is_wrong_only_while_decoding():
+    spoil = below_float64(lambda y: y * 1.05 if y.size(1) == 1 else y)
+    assert culprit(generated(changing_output(tiny(), DOWN, spoil), tolerance="budget"))[:2] == (
+        "mismatch",
+        DOWN,
+    )
+
+
+@slow
+@pytest.mark.parametrize(("slip", "verdict"), [(None, "round_off"), ("cache", "mismatch")])
+def test_a_cache_of_integers_hides_no_slip(slip, verdict):
+    model = storing_keys(tiny(), lambda keys: (keys * 32).round().to(torch.int8).to(keys.dtype) / 32)
+    report = generated(plant(model, slip), tolerance="budget")
+    assert report.verdict == verdict, report
+
+
+def test_the_divergence_is_that_of_the_users_own_constants():
+    model, plain, batch = with_rounded_weights({DOWN: 15}), original(), prompts()
+    own, true = (each(**batch).logits.detach().double().log_softmax(2) for each in (model, plain))
+    kl = (true.exp() * (true - own)).sum(2)[batch["attention_mask"] == 1].mean()
+    assert scored(model, reference_model=plain).row.mean_kl == pytest.approx(float(kl), rel=1e-3)
+
+
+@slow
+def test_weights_that_were_rescaled_before_quantising():
+    model, scales = original(), torch.linspace(0.3, 3, 32)
+    layer = model.model.layers[0]
+    layer.post_attention_layernorm.weight.data /= scales
+    layer.mlp.up_proj.weight.data *= scales
+    layer.mlp.gate_proj.weight.data *= scales
+    assert scored(quantised("Int8WeightOnlyConfig", model), reference_model=original()).passed
+
+
+@slow
+def test_a_wrong_scale_is_more_than_quantising_explains():
+    model = tiny()  # with a cache among its outputs
+    model.get_submodule(DOWN).weight.data *= 1.2
+    report = compare(
+        quantised("Int8WeightOnlyConfig", model), prompts(), reference_model=tiny(), backward=False
+    )
+    assert culprit(report) == ("mismatch", DOWN, "forward"), report
+
+
 def test_a_budget_needs_a_vocabulary():
     report = compare(around(nn.Tanh()), randn(4, 8), tolerance="budget")
     assert report.verdict == "error" and "needs a model that scores a vocabulary" in report.runs.summary[0]
@@ -109,9 +152,10 @@ def test_a_budget_needs_a_vocabulary():
 @slow
 @pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
 def test_torchao_loses_precision_and_passes_within_a_budget(config):
-    model = quantised(config)
-    strict = compare(model, prompts(), reference_model=original(), mode="eval", backward=False)
-    assert (strict.verdict, strict.runs.cause[0]) == ("precision_loss", "quantization"), strict
+    model = quantised(config, original())
+    for keys in ({"dtype": "float32"}, {"dtype": "bfloat16"}, {"generate": {"tokens": 6}}):
+        strict = compare(model, prompts(), reference_model=original(), mode="eval", backward=False, **keys)
+        assert (strict.verdict, strict.runs.cause[0]) == ("precision_loss", "quantization"), strict
     assert scored(model, reference_model=original()).passed
     decoding = generated(model, {"use_cache": True}, reference_model=original(), tolerance="budget")
     assert decoding.passed and decoding.effects.share.sum() == pytest.approx(1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from language_models import FROM_TOKEN, plant
 from nets import says
-from tiny_lms import changing_output, generated, prompts, tiny, with_methods
+from tiny_lms import changing_output, generated, prompts, storing_keys, tiny, with_methods
 
 from parity_runner import compare
 from parity_runner.worker.protocol.schema import Generate
@@ -160,18 +160,7 @@ def test_an_adapter_that_wraps_the_model():
     ],
 )
 def test_a_cache_with_fewer_digits_is_a_loss_of_precision(stored, cause):
-    model = tiny()
-    attention = model.model.layers[1].self_attn
-    forward = type(attention).forward
-
-    def storing(self, *args, **kwargs):
-        output = forward(self, *args, **kwargs)
-        for cache in (each for each in kwargs.values() if hasattr(each, "layers")):
-            cache.layers[1].keys = stored(cache.layers[1].keys)
-        return output
-
-    with_methods(attention, forward=storing)
-    report = generated(model)
+    report = generated(storing_keys(tiny(), stored))
     assert (*place_of(report), report.row.cause) == (
         "precision_loss",
         "model.layers.1.self_attn",

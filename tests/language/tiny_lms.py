@@ -54,3 +54,18 @@ def changing_output(model, name, change):
     forward = type(layer).forward
     with_methods(layer, forward=lambda self, x: change(forward(self, x)))
     return model
+
+
+def storing_keys(model, stored):
+    """The second layer's cache keeps its keys as `stored` gives them."""
+    attention = model.model.layers[1].self_attn
+    forward = type(attention).forward
+
+    def storing(self, *args, **kwargs):
+        output = forward(self, *args, **kwargs)
+        for cache in (each for each in kwargs.values() if hasattr(each, "layers")):
+            cache.layers[1].keys = stored(cache.layers[1].keys)
+        return output
+
+    with_methods(attention, forward=storing)
+    return model

@@ -10,7 +10,7 @@ from ...judge.evidence import Finding
 from ...judge.gaps import gap
 from ...judge.policy import is_exempt, rule_for
 from ...verdicts import FAULTS, worst
-from ...wording import counted, number
+from ...wording import counted
 from ...worker.protocol import probes
 from ...worker.protocol.keys import ROOT, CallId, module_name
 from ...worker.protocol.tokens import LayerShare
@@ -29,7 +29,7 @@ _NOT_RANKED = "The layers could not be ranked, since the reference has no backwa
 
 def check_budget(step: Step) -> Iterator[Findings]:
     job, result = step.job, step.result
-    if job.tolerance.policy != "budget" or result.crash or result.error:
+    if not job.tolerance.is_budget or result.crash or result.error:
         return
     lossy = [item for item in step.judged if item.counts and is_of_digits(item) and _is_budgeted(step, item)]
     if not result.end_to_end.tokens:
@@ -41,7 +41,7 @@ def check_budget(step: Step) -> Iterator[Findings]:
     replay = _of_the_reference(step)
     shares = replay.reference.ask(probes.SHARES.of(replay.recording))
     result.effects = _effect_rows(step, shares or [], mean)
-    figures = f"mean KL divergence is {number(mean)}, of {number(limit)} allowed"
+    figures = f"mean KL divergence is {mean:.2e}, of {limit:.2e} allowed"
     # A layer that the log-probs do not depend on, such as a second head, is beyond the budget's reach.
     reaching = {each.module for each in shares or () if each.share}
     covered = [item for item in lossy if _is_measured(item, reaching, result.end_to_end.scores)]
@@ -49,6 +49,8 @@ def check_budget(step: Step) -> Iterator[Findings]:
     if mean <= limit:
         result.opening = f"A budget decided: the {figures}.{_on_excused(step, covered)}"
         yield Findings(notes=notes, revised={item: within_budget(item) for item in covered})
+    elif any(item.is_fault and item not in lossy for item in step.judged):  # which is then the culprit
+        yield Findings(revised={item: left_to_the_ranking(item) for item in lossy})
     elif doubt := step.bench.correspondence.doubt:
         yield Findings(
             [gap("forward", "other_weights", doubt)], revised=dict.fromkeys(lossy), goes_first=True
@@ -61,7 +63,7 @@ def check_budget(step: Step) -> Iterator[Findings]:
 
 def name_unexcused(step: Step) -> None:
     """Add the culprits that `name_culprits` left for the budget, as far as they still stand."""
-    if step.job.tolerance.policy == "budget":
+    if step.job.tolerance.is_budget:
         standing = [item for item in step.judged if item.is_fault and is_of_digits(item)]
         step.result.culprits.add_faults(step.layers, [item for item in standing if item.side == "candidate"])
 
@@ -70,7 +72,16 @@ def _is_budgeted(step: Step, item: Judged) -> bool:
     """A module with a policy of its own keeps that, and the reference has no budget."""
     tolerance = step.job.tolerance
     has_own = rule_for(tolerance, module_name(item.owner)).policy != tolerance.layer_policy
-    return item.side == "candidate" and not has_own
+    return item.side == "candidate" and not (has_own or _is_of_decoding(step, item))
+
+
+def _is_of_decoding(step: Step, item: Judged) -> bool:
+    """Lost digits show in the prompt already, unless the call is seen to round what it keeps for later."""
+    stitched, seen = step.candidate.stitched, item.observation
+    if stitched is None or seen is None or item.finding.verdict != "mismatch":
+        return False
+    may_round = seen.is_quantized or seen.cast or step.layers.call(item.owner).hides_ops
+    return not may_round and any(each.key == item.key and each.spot.token > 1 for each in stitched.spots)
 
 
 def _is_measured(item: Judged, reaching: set[str], scores: str | None) -> bool:
@@ -131,7 +142,7 @@ def _over_budget(
     ]
     detail = f"The log-probs are over the budget: the {over.detail}."
     if first:
-        detail += f" {first.share:.0%} of that comes from {named_call(step.layers.calls, call)}."
+        detail += f" {min(first.share, 1):.0%} of that comes from {named_call(step.layers.calls, call)}."
     verdict = worst([over.verdict, *(finding.verdict for finding in own)])
     item = Judged.of_call(
         call, "budget", "log-probs", "forward", replace(over, verdict=verdict, detail=detail)

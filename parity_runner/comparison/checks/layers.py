@@ -23,7 +23,7 @@ def judge_layers(step: Step) -> Iterator[Findings]:
 
 def name_culprits(step: Step) -> None:
     """Add the layers' faults to the culprits. This waits for the checks that may excuse a layer."""
-    is_budgeted = step.job.tolerance.policy == "budget"  # which names the others later, if they stand
+    is_budgeted = step.job.tolerance.is_budget  # which names the others later, if they stand
     judged = [
         item for item in step.judged if item.role != "call" and not (is_budgeted and is_of_digits(item))
     ]

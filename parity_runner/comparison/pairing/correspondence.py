@@ -64,7 +64,8 @@ class Correspondence:
                 built, own, candidate.shares_weights, are_two_releases, found.partners.joined
             )
             found._keep(found.sharing)
-            found._vary(found.sharing, varies_all, candidate.settled.varied if candidate.settled else [])
+            if not candidate.job.tolerance.is_budget:
+                found._vary(found.sharing, varies_all, candidate.settled.varied if candidate.settled else [])
         elif other_model:
             found._keep_what_the_trace_lacks(candidate.summary.loaded, ours)
         found._compare_training(theirs, ours)

@@ -12,7 +12,7 @@ from ...verdicts import FAULTS
 from ...wording import counted, module_name, number, some_names
 from ...worker.protocol import probes, trace
 from ...worker.protocol.keys import PACKS_SEQUENCES
-from ...worker.protocol.schema import Determinism, Job
+from ...worker.protocol.schema import Determinism, Job, Tolerance
 from ..explain.names import named_call
 from ..replay import Replay
 
@@ -54,6 +54,7 @@ def on_small_differences(replay: Replay, judged: Sequence[Judged]) -> str | None
 
 def on_conditions(job: Job, candidate: Candidate, layers: Replay, judged: Sequence[Judged]) -> list[str]:
     return [
+        *_on_idle_keys(job),
         *_on_the_reference(job, candidate, layers),
         *_on_precision(judged),
         *_on_precedents(judged),
@@ -61,6 +62,13 @@ def on_conditions(job: Job, candidate: Candidate, layers: Replay, judged: Sequen
         *candidate.runs.adaptations,
         *candidate.notes,
     ]
+
+
+def _on_idle_keys(job: Job) -> Iterator[str]:
+    if job.generate.args and job.generate.tokens is None:
+        yield "generate.args has no effect without generate.tokens."
+    if job.tolerance.max_kl != Tolerance().max_kl and not job.tolerance.is_budget:
+        yield "tolerance.max_kl has no effect without tolerance=budget."
 
 
 def _on_the_reference(job: Job, candidate: Candidate, layers: Replay) -> Iterator[str]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import dataclass, replace
 from typing import Any, Callable, NamedTuple
 
 import torch
 
+from ..arithmetic.unquantized import Unquantized
 from ..base import compat, devices
 from ..base.recording import Writer
 from ..base.tensors import on_cpu
@@ -28,7 +30,7 @@ from ..step.scoring import LOGITS, prompts_in, rows_in
 from ..step.step import Stepper
 from .pieces import SCORES, PieceRecorder, Pieces
 
-_GREEDY = {"do_sample": False, "num_beams": 1}
+_GREEDY = {"do_sample": False, "num_beams": 1, "penalty_alpha": None, "guidance_scale": None}
 _OTHER_KIND = "generate.tokens needs a model with transformers' generate()"
 
 
@@ -38,8 +40,11 @@ class Generated(NamedTuple):
     results: Results  # with the scores as the one output
 
 
+@dataclass(frozen=True)
 class Decoder(Stepper):
     """A stepper for generate(), in which the model is called many times, and just as it is."""
+
+    is_unquantized: bool = False
 
     def _in_parts(self, model: Callable[..., Any]) -> Callable[..., Any]:
         return model
@@ -56,7 +61,7 @@ class Decoder(Stepper):
         if chosen is not None:
             options["logits_processor"] = [_choosing(chosen)]
         placed.reset(model)
-        with self.conditions(model, observer), torch.no_grad():
+        with self.conditions(model, observer, [Unquantized()] * self.is_unquantized), torch.no_grad():
             self.journal.write(call=[ROOT, 0], phase="forward")
             with compat.autocast(placed.device, placed.setup.autocast):
                 output = model.generate(
@@ -99,7 +104,8 @@ class Decoder(Stepper):
                 dtype=placed.dtype, device=placed.device.type, quantized=placed.quantized, saw_ops=True
             )
             writer.note(continuations=generated.continuations, chosen=chosen.tolist())
-            writer.note(has_draws=recorder.has_draws, complete=True)
+            writer.note(has_draws=recorder.has_draws, recomputes=recorder.recomputes)
+            writer.note(is_unquantized=self.is_unquantized, complete=True)
         return generated
 
 
@@ -193,7 +199,8 @@ class DecodingRuns:
 def decode_widened(decoder: Decoder, folder: str) -> bool:
     own, into = Pieces(os.path.join(folder, DECODED)), os.path.join(folder, WIDENED)
     chosen = torch.tensor(own.decoded.chosen)
-    for each in () if own.decoded.has_draws else decoder.ways_to_follow(own):
+    decoders = [replace(decoder, is_unquantized=True)] * own.quantizes + [decoder]
+    for each in () if own.decoded.has_draws else [way for one in decoders for way in one.ways_to_follow(own)]:
         if not failure_of(each, lambda: each.record(into, chosen)):  # noqa: B023
             dtype = Pieces(into).narrowest
             return dtype == "float64" or FORMATS[dtype].unit < FORMATS[own.narrowest].unit

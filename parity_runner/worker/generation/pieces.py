@@ -16,7 +16,7 @@ from ..passes.merged_calls import merged_record
 from ..passes.recorder import Recorder
 from ..protocol.formats import narrowest
 from ..protocol.generation import DecodedHeader
-from ..protocol.keys import STEP, CallId, Key
+from ..protocol.keys import ROUNDS_TO_INTEGERS, STEP, CallId, Key
 from ..protocol.records import CallRecord
 from ..step.scoring import LOGITS
 
@@ -39,7 +39,7 @@ class PieceRecorder(Listener):
         self._shapes: dict[Key, torch.Size] = {}  # in the step before
         self._waiting: dict[Key, list[torch.Tensor]] = defaultdict(list)
         self._stacks: Counter[Key] = Counter()
-        self.has_draws = False
+        self.has_draws = self.recomputes = False
 
     def started(self, call: Call) -> None:
         module = call.id.module
@@ -94,6 +94,7 @@ class PieceRecorder(Listener):
             if piece is not None:
                 self._waiting[key].append(pieces.setdefault((id(values), piece.shape), piece))
                 self._shapes[key] = values.shape
+                self.recomputes |= piece is not values and own.role == "output" and values.dim() == 3
         self._outermost, self._ordinals, self._counts, self._of_step = set(), {}, Counter(), {}
         self._steps += 1
         if not self._steps % _STEPS_IN_A_STACK:
@@ -150,6 +151,7 @@ class Pieces(Recording):
         self.modules = {module: merged_record(each) for module, each in records.items()}
         casts = (record.narrowest.dtype for record in self.modules.values() if record.narrowest)
         self.narrowest = narrowest("float64", self.header.dtype or "float64", *casts)
+        self.quantizes = any(ROUNDS_TO_INTEGERS in record.ops for record in self.modules.values())
         self._stacks: dict[Key, list[Key]] = defaultdict(list)
         for key, entry in self.entries.items():
             if "pieces_of" in entry:

@@ -36,7 +36,7 @@ def survey_widened(stepper: Stepper, request: SurveyWidened) -> InFloat64 | None
         return InFloat64(agreeing, None)
     own = survey.rows_of_scores(Pieces(os.path.join(request.trace, DECODED)))[wrong[0].continuation]
     is_ours = own.distance < thresholds.LITTLE_OF_IT * wrong[0].distance  # only our widening has the error
-    is_quantized = ROUNDS_TO_INTEGERS in set(pieces.call(origin.owner).ops) - survey.calls[origin.owner].ops
+    is_quantized = ROUNDS_TO_INTEGERS in pieces.call(origin.owner).ops and not pieces.decoded.is_unquantized
     if is_ours or is_quantized:
         return None
     return InFloat64(agreeing, _slip(stepper, survey, origin, wrong))

@@ -10,6 +10,8 @@ from typing import Any, Callable, Sequence
 
 import torch
 
+from ..arithmetic.unquantized import Unquantized
+from ..base import compat
 from ..base.recording import Writer
 from ..base.tensors import is_inexact, is_strided, on_cpu, overwrite
 from ..observe.calls import Call
@@ -19,7 +21,7 @@ from ..passes.merged_calls import merged_record
 from ..passes.replayer import recorded_epsilon_dtype
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS
-from ..protocol.keys import ROOT, CallId, Key
+from ..protocol.keys import ROOT, ROUNDS_TO_INTEGERS, CallId, Key
 from ..protocol.records import Failure
 from ..protocol.tokens import Continuation
 from ..step.failure import failure_of
@@ -56,6 +58,9 @@ class Survey(Listener):
 
     def run(self, stepper: Stepper, into: str | None = None, with_scores: bool = False) -> Failure | None:
         prompts = prompts_in(stepper.placed.model, *stepper.placed.batch[:2])
+        self._unit = FORMATS[
+            self.pieces.call(CallId(ROOT, 0)).autocast or self.pieces.header.dtype or "float32"
+        ].unit
         self.places = [self._place_of(prompts, row) for row in range(len(self.pieces.header.continuations))]
         for each in stepper.ways_to_follow(self.pieces):
             with contextlib.ExitStack() as stack:
@@ -81,7 +86,8 @@ class Survey(Listener):
         self._taken: set[Key] = set()
         self._undecided: set[CallId] = set()  # the calls with a decision that the steps' is not known for
         observer = stepper.observer(self, ())
-        results = stepper.run_step(observer, handlers=[self.flow], with_state=False)
+        handlers: list[compat.OpHandler] = [self.flow, *[Unquantized()] * self.pieces.decoded.is_unquantized]
+        results = stepper.run_step(observer, handlers=handlers, with_state=False)
         self.calls = {call.id: call for call in observer.calls}
         self.true_scores = on_cpu(results.tensors[SCORES])
         self.scores = self.rows_of_scores(self.pieces)
@@ -182,7 +188,7 @@ class Survey(Listener):
         errors = _errors_in(theirs, ours)
         distance = float(errors.max())
         # Halfway, in digits, between round-off and the worst error.
-        stands_out = min(distance, math.sqrt(min(distance, 1.0) * FORMATS[self.pieces.narrowest].unit))
+        stands_out = min(distance, math.sqrt(min(distance, 1.0) * self._unit))
         first = int((errors >= stands_out).nonzero()[0])
         token = (
             1 if joined.axis is None else max(1, first + 1 - len(errors) + self.places[continuation].tokens)
@@ -216,6 +222,8 @@ class Survey(Listener):
         for call in (call for call in calls if call.id in kept):
             record = merged_record([self.pieces.call(each) for each in members[call.id]])
             record.hides_ops |= not self._undecided.isdisjoint(members[call.id])
+            if self.pieces.decoded.recomputes and self.pieces.quantizes and not call.is_leaf:
+                record.ops.append(ROUNDS_TO_INTEGERS)  # the positions that it mixes were rounded anew
             parent = standing_for[call.parent.id] if call.parent else None
             # With is_leaf=None, a replay does not miss the outputs that were not taken.
             writer.note(**vars(replace(record, call=call.id, parent=parent, is_leaf=None)))

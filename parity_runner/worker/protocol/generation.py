@@ -14,6 +14,8 @@ DECODED, WIDENED = "decoded", "widened"  # in a trace: the steps of decoding, an
 class DecodedHeader:
     chosen: List[List[int]] = field(default_factory=list)  # by row and step, with the padding after an end
     has_draws: bool = False  # inside the model, where no plain pass could share them
+    recomputes: bool = False  # each step works out the earlier positions again, for want of a cache
+    is_unquantized: bool = False  # we left out its rounding to integers
 
 
 class Spot(NamedTuple):

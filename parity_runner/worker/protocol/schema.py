@@ -121,9 +121,13 @@ class Tolerance:
     )
 
     @property
+    def is_budget(self) -> bool:
+        return self.policy == "budget"
+
+    @property
     def layer_policy(self) -> str:
         """Under a budget each layer is judged as usual first, which shows what kind of error it has."""
-        return "calibrated" if self.policy == "budget" else self.policy
+        return "calibrated" if self.is_budget else self.policy
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 
 from ..base import compat
 from ..base.recording import Recording
-from ..observe.outputs import leaves_of
+from ..observe.outputs import as_tensor, leaves_of
 
 
 class OutputViews:
@@ -27,7 +27,8 @@ class OutputViews:
     def _renamed(self, output: Any) -> Any:
         own, renamed, self._original = dict(leaves_of(output)), {}, [output]
         for name, entry, places in self._views:
-            source = own[entry["source"]]
+            source: Any = own[entry["source"]]
+            source = source if isinstance(source, torch.Tensor) else as_tensor(source)  # such as a flag
             if entry["is_as_it_lies"]:
                 renamed[name] = (
                     source

@@ -211,9 +211,10 @@ class PlacedModel:
                 "dtype=as_built keeps them as they are."
             )
         wrapped = {self.partners.name_of(n): t for n, t in subclasses.wrapped_weights(self.model).items()}
+        may_differ = self.job.tolerance.is_budget or self.job.share_weights is False
         for name, tensor in wrapped.items():
             values, module = stored.get(workload.state_key(name)), module_of(name)
-            distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values)
+            distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values, may_differ)
             if is_quantized(tensor):
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
         own = workload.state_of(self.model)

@@ -58,14 +58,20 @@ def convert_wrapped(model: torch.nn.Module, dtype: torch.dtype) -> None:
         compat.set_parameter(module, name, converted.get(id(tensor), tensor))
 
 
-def distance_from(name: str, tensor: torch.Tensor, stored: torch.Tensor) -> float:
-    """A wrapper weight's relative distance from the reference's. It cannot be loaded, so it must be near."""
+def distance_from(name: str, tensor: torch.Tensor, stored: torch.Tensor, may_differ: bool) -> float:
+    """The error of a wrapper weight against the reference's. It cannot be loaded, so it must be near.
+
+    One that `may_differ`, and is far, has no known error: it may have been rescaled before it was quantised.
+    """
     ours, theirs = _plain(name, tensor).cpu().double(), stored.double()
     distance = float((ours - theirs).norm() / (theirs.norm() + 1e-300)) if ours.shape == theirs.shape else 1.0
+    if distance > thresholds.BEYOND_QUANTIZATION and may_differ:
+        return 0.0
     if distance > thresholds.BEYOND_QUANTIZATION:
         raise SetupError(
             f"`{name}` is a {type(tensor).__name__}, which cannot be given the reference's values, and "
-            "its own are not near them. Make both models from the same weights."
+            "its own are not near them. Make both models from the same weights, or set "
+            "tolerance=budget if it was rescaled on purpose."
         )
     return distance
 

@@ -83,6 +83,7 @@ def prepare(source: Source, job: Job, request: Prepare, writer: Writer) -> Batch
     # Change only weights that the other side loads. It may have computed its own weights from the others.
     shared = set() if source.seen else set(request.shared).difference(partners.kept)
     allowed = shared if partners.varied_alike is None else shared.intersection(partners.varied_alike)
+    allowed = set() if job.tolerance.is_budget else allowed  # a budget is for the user's very weights
     changeable = {own: tensor for own, tensor in state.items() if partners.name_of(own) in allowed}
     varied, notes = _vary(source, changeable, batch, job)
     names = [*varied, *partners.varied_alone]
