@@ -1,6 +1,7 @@
 """Wall time and peak memory of whole processes, side by side in one run. Needs Linux.
 
-    python benchmarks/speed.py [floor] [scaling] [large] [startup] [cell[=FILE]] [calls] [decoder[=FILE]]
+    python benchmarks/speed.py [floor] [text] [scaling] [large] [startup] [cell[=FILE]] [head] [calls]
+                               [decoder[=FILE]]
 
 `floor` also measures capture by TorchLens, if it is installed. A FILE is a model file in place of ours.
 Memory is anonymous memory summed over a command's processes, with shared pages counted once and mapped files
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy
@@ -35,6 +37,20 @@ import torchlens
 trace = torchlens.trace(model, x, capture=torchlens.options.CaptureOptions(save_grads=True))
 trace.log_backward(torch.nn.functional.cross_entropy(trace[trace.output_layers[0]].out, labels))
 """
+GPT = "distilbert/distilgpt2"
+TEXT_FLOOR = f"""
+import sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("{GPT}", use_cache=False)
+batch = transformers.AutoTokenizer.from_pretrained("{GPT}")(list(open(sys.argv[1])), return_tensors="pt")
+for dtype in (torch.float32, torch.float64):
+    model.to(dtype).zero_grad()
+    logits = model(**batch).logits[:, :-1]
+    torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.input_ids[:, 1:].flatten()).backward()
+"""
+PROMPT = (
+    "On day {} the committee met to discuss the overdue repairs to the old bridge, and after hours of "
+    "argument about the budget, the traffic and the history of the town, it asked an engineer for an opinion."
+)
 MODELS = f"model.path={Path(__file__).with_name('speed_models.py')}"
 
 
@@ -73,7 +89,6 @@ def ours(label: str, *keys: str) -> tuple[float, float]:
 
 
 def floor() -> None:
-    """In turns, and by medians, since a shared machine's speed wanders."""
     commands = {
         "floor": lambda label: measure(label, "-c", FLOOR),
         "resnet50, batch 8": lambda label: ours(label, "model=resnet50", "batch_size=8"),
@@ -83,6 +98,24 @@ def floor() -> None:
     }
     if importlib.util.find_spec("torchlens"):
         commands["TorchLens, float32 capture"] = lambda label: measure(label, "-c", TORCHLENS)
+    side_by_side(commands)
+
+
+def text() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = Path(folder, "prompts.txt")
+        prompts.write_text("\n".join(PROMPT.format(day) for day in range(8)) + "\n")
+        keys = "model=hf", f"model.name={GPT}", "data=text", f"data.path={prompts}", "batch_size=8"
+        side_by_side(
+            {
+                "floor": lambda label: measure(label, "-c", TEXT_FLOOR, str(prompts)),
+                "distilgpt2, 8 prompts": lambda label: ours(label, *keys),
+            }
+        )
+
+
+def side_by_side(commands: dict[str, Callable[[str], tuple[float, float]]]) -> None:
+    """In turns, and by medians, since a shared machine's speed wanders. The first command is the floor."""
     rounds = [[command(label) for label, command in commands.items()] for _ in range(ROUNDS)]
     medians = numpy.median(rounds, axis=0)
     for label, (seconds, peak), (time_ratio, memory_ratio) in zip(
@@ -130,6 +163,10 @@ def cell(file: str | None = None) -> None:
     with_and_without_fault("cell", 0.001, file, "float32", "output")
 
 
+def head() -> None:
+    with_and_without_fault("head", 0.05, None, "float32", "gradient")
+
+
 def decoder(file: str | None = None) -> None:
     """Without bfloat16 instructions, each bfloat16 job takes about 25 minutes."""
     with_and_without_fault("decoder", 0.05, file, "bfloat16", "output", "gradient")
@@ -151,7 +188,9 @@ def calls() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (floor, scaling, large, startup, cell, calls, decoder)}
+    parts = {
+        part.__name__: part for part in (floor, text, scaling, large, startup, cell, head, calls, decoder)
+    }
     for word in sys.argv[1:] or parts:
         name, *file = word.split("=", 1)
         parts[name](*file)

@@ -30,6 +30,11 @@ def decoder(width=2048, words=32000):
     return nn.Sequential(ends[0], *layers, *ends[1:]), (torch.randint(1000, (1, 64)),)
 
 
+def head(width=2048, words=32000):
+    """The decoder's largest layer, with 66 million weights."""
+    return nn.Sequential(nn.Linear(width, words, bias=False)), (torch.randn(1, 64, width),)
+
+
 class Recurrence(nn.Module):
     def __init__(self):
         super().__init__()

@@ -63,7 +63,8 @@ def _kernel(
     def run(changed: dict[str, Any]) -> list[Any]:
         # Copies, since an op may write to its arguments, and BatchNorm does so without declaring it.
         kept = {name: value for name, value in arguments.items() if name not in changed}
-        given = {**nest.mapped(kept, lambda name, tensor: tensor.clone()), **changed}
+        may_write = compat.op_writes(op) or "_norm" in compat.op_family(op)
+        given = {**nest.mapped(kept, lambda name, t: t.clone() if may_write else t), **changed}
         positional = [given[name] for name in compat.op_argument_names(op)[: len(args)]]
         return compat.op_results(proceed(op, positional, {name: given[name] for name in kwargs}))
 

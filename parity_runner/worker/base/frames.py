@@ -28,7 +28,7 @@ _MODEL_ENTRIES = ("run_step", "run_forward", "_call_again", "load_source")
 _BOOKKEEPING = {
     os.path.join(_OURS, folder, f"{name}.py")
     for folder, names in {
-        "base": ("statistics", "recording", "frames"),
+        "base": ("statistics", "recording", "shorthand", "frames"),
         "experiments": ("recurrence",),
         "observe": ("results", "outputs", "graph", "calls"),
         "passes": (

@@ -5,6 +5,7 @@ Both are written unbuffered as the run goes, so all that came before a crash can
 
 from __future__ import annotations
 
+import functools
 import json
 import mmap
 import os
@@ -20,6 +21,7 @@ from ..protocol.keys import CallId, Key
 from ..protocol.migrations import migrate_calls
 from ..protocol.records import CallRecord, RecordingHeader, UpdateHeader, WorkloadHeader
 from ..protocol.trace import CAPTURE, INDEX, TENSORS
+from .shorthand import RULES, Shorthand, bits_of
 from .tensors import as_array, dtype_name, from_array, is_strided, raw_bytes
 
 Header = TypeVar("Header")
@@ -36,6 +38,7 @@ class Writer:
         self._data = open(os.path.join(folder, TENSORS), "wb", buffering=0)  # noqa: SIM115
         self._index = open(os.path.join(folder, INDEX), "wb", buffering=0)  # noqa: SIM115
         self.size = 0
+        self._shorthand = Shorthand(functools.partial(_read, self._data.name))
         self._entries: dict[Key, dict[str, Any]] = {}
 
     def __enter__(self) -> Writer:
@@ -54,18 +57,31 @@ class Writer:
             raise SetupError(
                 f"The trace passed max_trace_gb={self._limit_gb:g}. Lower batch_size or raise the limit."
             )
-        entry = {
+        entry: dict[str, Any] = {
             "dtype": "bfloat16" if dtype_name(tensor) == "bfloat16" else array.dtype.name,
             "shape": list(array.shape),
             "stride": list(tensor.stride()) if is_strided(tensor) else None,
             "offset": self.size,
         }
+        is_large = array.nbytes >= _MAP_FROM_BYTES and tensor.is_floating_point()
+        made = (
+            self._shorthand.for_tensor(array, self.size, self._offset_of(key.differentiated))
+            if is_large
+            else None
+        )
         padding = -array.nbytes % _ALIGNMENT
-        self._write(self._data, raw_bytes(array))
-        self._write(self._data, bytes(padding))
         self.size += array.nbytes + padding
+        if made:  # it leaves a hole in the file, which takes no room
+            entry["made"] = made
+            self._data.seek(self._data.truncate(self.size))
+        else:
+            self._write(self._data, raw_bytes(array))
+            self._write(self._data, bytes(padding))
         self._entries[key] = entry
         self.note(tensor=key, **entry, **details)
+
+    def _offset_of(self, key: Key) -> int | None:
+        return self._entries[key]["offset"] if key in self._entries else None
 
     def alias(self, key: Key, original: Key, **details: Any) -> None:
         """Give stored values one more name."""
@@ -77,10 +93,7 @@ class Writer:
         entry = self._entries.get(key) if key else None
         if entry is None or entry["dtype"] != dtype_name(tensor) or entry["shape"] != list(tensor.shape):
             return False
-        bits = as_array(tensor).reshape(-1).view(np.uint8)
-        with open(self._data.name, "rb") as file:
-            file.seek(entry["offset"])
-            return file.read(len(bits)) == bits.tobytes()
+        return np.array_equal(bits_of(_values_of(entry, self._data.name)), bits_of(as_array(tensor)))
 
     def note(self, **line: Any) -> None:
         self._write(self._index, encoded(line).encode() + b"\n")
@@ -143,15 +156,21 @@ class Recording:
         if key not in self.entries:
             raise NotRecorded(key)
         entry = self.entries[key]
-        dtype = np.dtype(_STORED_AS.get(entry["dtype"], entry["dtype"]))
-        count, offset = int(np.prod(entry["shape"])), entry["offset"]
-        size = count * dtype.itemsize
-        with open(self._data_path, "rb") as file:
-            if size < _MAP_FROM_BYTES:
-                file.seek(offset)
-                array = np.fromfile(file, dtype, count)
-            else:
-                lead = offset % mmap.ALLOCATIONGRANULARITY
-                pages = mmap.mmap(file.fileno(), size + lead, access=mmap.ACCESS_COPY, offset=offset - lead)
-                array = np.frombuffer(pages, dtype, count, lead)
-        return from_array(array.reshape(entry["shape"]), entry["dtype"])
+        return from_array(_values_of(entry, self._data_path).reshape(entry["shape"]), entry["dtype"])
+
+
+def _values_of(entry: dict[str, Any], path: str) -> np.ndarray:
+    dtype, count = np.dtype(_STORED_AS.get(entry["dtype"], entry["dtype"])), int(np.prod(entry["shape"]))
+    rule, *offsets = entry.get("made") or ["copy", entry["offset"]]
+    return RULES[rule](*(bits_of(_read(path, offset, dtype, count)) for offset in offsets)).view(dtype)
+
+
+def _read(path: str, offset: int, dtype: np.dtype, count: int) -> np.ndarray:
+    size = count * dtype.itemsize
+    with open(path, "rb") as file:
+        if size < _MAP_FROM_BYTES:
+            file.seek(offset)
+            return np.fromfile(file, dtype, count)
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(file.fileno(), size + lead, access=mmap.ACCESS_COPY, offset=offset - lead)
+        return np.frombuffer(pages, dtype, count, lead)
