@@ -119,7 +119,7 @@ def _culprits(run: Run, limits: Limits, path_of: Callable[[str], str]) -> list[S
     found = [
         SummaryLine(
             "Culprit" if len(culprits) == 1 else f"Culprit {position}",
-            _culprit_lines(culprit, limits, path_of),
+            _culprit_lines(culprit, run.summary, limits, path_of),
         )
         for position, culprit in enumerate(shown, 1)
     ]
@@ -140,7 +140,7 @@ def _further_culprits(culprits: list[Row], characters: int | None) -> list[str]:
     return [f"{counted(len(culprits), 'other')} in culprits.parquet", *lines]
 
 
-def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) -> list[str]:
+def _culprit_lines(culprit: Row, said: str, limits: Limits, path_of: Callable[[str], str]) -> list[str]:
     modules = [module_name(module) for module in culprit["modules"] or [None]]
     place = modules[0] + (f" ({culprit['module_type']})" if culprit["module_type"] else "")
     finding = [culprit["verdict"], (culprit["cause"] or "").replace("_", " ")]
@@ -149,7 +149,7 @@ def _culprit_lines(culprit: Row, limits: Limits, path_of: Callable[[str], str]) 
     details = {
         "op": " ".join(filter(None, [culprit["op"], culprit["arguments"]])),
         "source": source_line(culprit["source"]),
-        "pattern": culprit["pattern"],
+        "pattern": None if (culprit["pattern"] or "") in said else culprit["pattern"],
         "also in": ", ".join(first_few(modules[1:], limits.modules)),
     }
     rank = None if culprit["rank"] is None else f"first on rank {culprit['rank']}"
