@@ -405,9 +405,9 @@ def test_a_narrow_gradient_is_allowed_a_large_error_only_if_its_accumulator_is_s
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", 17), ("bfloat16", 4)])
 def test_a_result_with_a_few_digits_too_few_is_no_matter_of_order(dtype, bits):
-    def rounded(values):
-        mantissa, exponent = torch.frexp(values.float())
-        return torch.ldexp((mantissa * 2**bits).round() / 2**bits, exponent).to(values.dtype)
+    def rounded(values):  # on the bits, as inside a kernel: a round() would be seen, as quantising
+        last = 1 << 24 - bits
+        return (values.float().view(torch.int32) + last // 2 & -last).view(torch.float32).to(values.dtype)
 
     report = compare(
         around(Spoilt(rounded, "backward", lambda x: functional.layer_norm(x, (64,))), 64),

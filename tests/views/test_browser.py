@@ -131,7 +131,7 @@ def test_the_layer_table_sorts_by_number_and_by_name(show):
     sort_by(page, "error")
     assert column(page, 8) == ["inf", "1.0e-03", "9.0e-07", "0", ""]
     sort_by(page, "error")
-    assert column(page, 8) == ["0", "9.0e-7", "1.0e-3", "inf", ""]
+    assert column(page, 8) == ["0", "9.0e-07", "1.0e-03", "inf", ""]
     sort_by(page, "module")
     assert column(page, 2) == [f"features.{layer}" for layer in sorted(errors)]
 
