@@ -111,7 +111,8 @@ def culprit_place(run: Run) -> str:
 
 def _culprits(run: Run, limits: Limits, path_of: Callable[[str], str]) -> list[SummaryLine]:
     culprits = run.culprits
-    if not culprits and run.row["culprit_module"] is not None:
+    has_no_place = run.verdict == "inconclusive" and run.row["culprit_module"] == ""
+    if not culprits and run.row["culprit_module"] is not None and not has_no_place:
         return [
             SummaryLine("Culprit", [", ".join(filter(None, [culprit_place(run), run.row["culprit_op"]]))])
         ]

@@ -58,6 +58,7 @@ def test_layers_are_ranked_by_their_effect_and_the_gain_is_predicted(tmp_path):
     assert mended.verdict == "round_off" and mended.row.summary.startswith("A budget decided"), (
         mended.row.summary
     )
+    assert "smallest visible fault" not in str(mended)  # a larger one may stay within the budget
     gains = [report.row.mean_kl - left for left in (first.kl_if_kept_wide, mended.row.mean_kl)]
     assert gains[0] == pytest.approx(gains[1], rel=0.3)
     page = (tmp_path / "report.html").read_text()

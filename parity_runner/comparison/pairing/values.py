@@ -132,10 +132,9 @@ class ValuePairs:
         count = len({row.key for row in self._tensors})
         alone = sum(not finding.is_blind for finding in findings.values())
         side = "candidate" if self.is_candidates else "reference"
-        yield (
-            f"By value, {len(paired):,} of the {side}'s {counted(count, 'tensor')} "
-            f"pair up, and {alone:,} of its {counted(len(findings), 'layer')} could be judged alone."
-        )
+        layers = f", and {alone:,} of its {counted(len(findings), 'layer')} could be judged alone"
+        tensors = f"{len(paired):,} of the {side}'s {counted(count, 'tensor')}"
+        yield f"By value, {tensors} pair up{layers if findings else ''}."
         held: dict[CallId, set[str]] = {}
         for row in self._tensors:
             if row.key and row.charged_to and row.key.role == "output" and row.key.call != row.charged_to:

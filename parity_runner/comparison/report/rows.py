@@ -45,9 +45,6 @@ def tables_of(job: Job, history: History, run: dict[str, Any]) -> Tables:
 def _run_row(job: Job, result: Result) -> dict[str, Any]:
     outcome = result.outcome
     compared = [item for item in result.judged if item.observation and item.observation.measured]
-    visible = [
-        i.finding.smallest_visible_fault for i in compared if i.finding.smallest_visible_fault is not None
-    ]
     counts = [each.values for each in (result.runs.distinct if result.runs else ())]
     counts += [seen.distinct for seen in observations_in(compared)]
     row = {
@@ -70,7 +67,7 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
         "distinct_values": max(counts, default=None),
         "tensors_compared": len(compared),
         "tensors_inconclusive": sum(item.finding.verdict == "inconclusive" for item in result.judged),
-        "smallest_visible_fault": statistics.median(visible) if visible else None,
+        "smallest_visible_fault": None if job.tolerance.is_budget else _typically_visible(compared),
         "error": result.crash.error if result.crash else result.error,
         "notes": list(dict.fromkeys([*result.notes, *on_unused(result.unused)])),
         "ops_on_cpu": result.ops_on_cpu,
@@ -97,6 +94,13 @@ def _run_row(job: Job, result: Result) -> dict[str, Any]:
             culprit_rank=outcome.culprit.rank,
         )
     return row
+
+
+def _typically_visible(compared: list[Judged]) -> float | None:
+    """The batch is left out, as no side computes it."""
+    computed = (item for item in compared if item.observation and not item.observation.is_given)
+    sizes = [size for item in computed if (size := item.finding.smallest_visible_fault) is not None]
+    return statistics.median(sizes) if sizes else None
 
 
 def _largest(result: Result, roles: tuple[str, ...]) -> float | None:

@@ -175,7 +175,8 @@ class DecodingRuns:
         self._stage(trace.LAYERS, "recording each step", lambda: self._decoder.generate(observer, None))
         if not observer.calls:
             error = self._runs.failures[trace.PLAIN].last_line
-            raise SetupError(f"generate() raises before it runs the model. Check generate.args. {error}")
+            hint = " Check generate.args." if self._decoder.placed.job.generate.args else ""
+            raise SetupError(f"generate() raises before it runs the model.{hint} {error}")
 
     def _repeat(self, plain: Generated, recorded: Generated, pieces: Pieces) -> None:
         runs, repeats, observed = self._runs, self._decoder.placed.job.repeats, recorded.results.digests()
