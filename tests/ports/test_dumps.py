@@ -112,6 +112,7 @@ def test_nor_does_one_with_only_the_last_tokens_output(check):
 def test_nor_does_one_of_another_batch(check):
     report = check(dumped(tokens().flip(1) // 2), inputs=tokens() // 2 + 25)
     assert report.verdict == "inconclusive" and "save_batch" in report.runs.summary[0], report
+    assert not any(words in str(report) for words in ("Culprit", "0 layers", "smallest visible")), report
 
 
 @pytest.mark.parametrize(

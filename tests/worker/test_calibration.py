@@ -9,6 +9,7 @@ from nets import Lambda, randn
 from torch.nn import functional
 
 from parity_runner import compare
+from parity_runner.worker.base import parts
 from parity_runner.worker.experiments import deviations
 from parity_runner.worker.protocol import thresholds
 
@@ -105,3 +106,26 @@ def test_the_spread_is_at_most_one_and_the_worst_element_is_within_its_limit(nam
     for each in ratios:
         assert 0.05 < rms(each) < 1.5
         assert each.abs().max() < thresholds.ELEMENT_DEVIATIONS
+
+
+def test_a_tensor_that_is_weighed_in_chunks_gets_the_figures_of_the_whole():
+    def figures_with(chunk):
+        found, weigh = [], deviations._of_elements
+
+        def keep(each):
+            found.append(weigh(each))
+            return found[-1]
+
+        with (
+            mock.patch.object(deviations, "_of_elements", keep),
+            mock.patch.object(parts, "CPU_CHUNK", chunk),
+        ):
+            compare(Lambda(off_in_the_last_row), uneven(20, 30), backward=False)
+        return found
+
+    def off_in_the_last_row(x):
+        return torch.cat([x[:-1], x[-1:] * (1 if x.dtype == torch.float64 else 1.01)]).cumsum(1)
+
+    whole, chunked = figures_with(600), figures_with(7)
+    assert whole and whole[-1][0]["peak"] > 1
+    assert chunked == [(pytest.approx(figures), is_final) for figures, is_final in whole]

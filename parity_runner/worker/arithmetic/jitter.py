@@ -10,7 +10,7 @@ import torch
 
 from ..base import compat
 from ..base.patching import wrapping
-from ..base.tensors import dense, is_inexact, is_real, is_strided, overwrite, random_like
+from ..base.tensors import copy_in_float64, is_inexact, is_real, is_strided, overwrite, random_like
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS, Precision
 from ..protocol.keys import CallId
@@ -43,7 +43,7 @@ def rounds(op: Any) -> bool:
 
 def scattered(values: torch.Tensor, size: float, generator: np.random.RandomState) -> torch.Tensor:
     """The values in float64, each times a random factor within `size` of 1. Infinities stay."""
-    return values.double() * (1 + random_like(values, generator).double() * size)
+    return random_like(values, generator).double().mul_(size).add_(1).mul_(values.double())
 
 
 def jittering_numbers(size: float, seed: int) -> ContextManager[Any]:
@@ -94,8 +94,7 @@ class Jitter(Arithmetic):
         return self
 
     def jittered(self, tensor: torch.Tensor, share: float = 1.0) -> torch.Tensor:
-        values = dense(tensor)
-        return self._jitter(values.new_empty(values.shape, dtype=torch.float64).copy_(values), share)
+        return self._jitter(copy_in_float64(tensor), share)
 
     def _jitter(self, values: torch.Tensor, share: float = 1.0) -> torch.Tensor:
         """Jitter contiguous float64 values in place."""

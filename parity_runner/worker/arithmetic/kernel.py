@@ -42,7 +42,8 @@ def of_sum(total: torch.Tensor, squares: Any, count: Any) -> torch.Tensor:
 
     That is the worst of the usual orders. A sum in blocks or in pairs stays below it.
     """
-    return total * total * (count / 3) + squares * (count / 6 + 1)
+    # total² count / 3 + squares (count / 6 + 1), with one temporary
+    return (total * total).mul_(2).add_(squares).mul_(count).div_(6).add_(squares)
 
 
 def swallowed(weights: torch.Tensor, dim: int, kernel: Kernel) -> torch.Tensor:

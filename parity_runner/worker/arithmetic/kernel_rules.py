@@ -32,7 +32,7 @@ def _sums(kernel: Kernel) -> Variances:
     """Each element is a sum of products. On squared operands the op gives the sum of its terms' squares."""
     squares, counts = kernel.run_on(torch.square), kernel.run_on(lambda t: (t != 0).to(t.dtype))
     return [
-        of_sum(result, each.abs(), count.abs()) * kernel.inner if is_real(result) else None
+        of_sum(result, each.abs_(), count.abs_()).mul_(kernel.inner) if is_real(result) else None
         for result, each, count in zip(kernel.results, squares, counts)
     ]
 
@@ -57,7 +57,7 @@ def _statistics(kernel: Kernel) -> Variances:
 
     def moved(values: torch.Tensor) -> torch.Tensor:
         is_summed = values.numel() == largest.numel()
-        return values * (1 + step * _signs(values, generator)) if is_summed else values.clone()
+        return _signs(values, generator).mul_(step).add_(1).mul_(values) if is_summed else values.clone()
 
     slopes = _mean_squares(kernel, [kernel.run_on(moved) for _ in range(thresholds.KERNEL_DRAWS)])
     return [

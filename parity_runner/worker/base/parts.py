@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,6 +23,15 @@ def part_of(tensor: torch.Tensor, place: Place) -> torch.Tensor:
 
 def has_part(tensor: torch.Tensor, place: Place) -> bool:
     return tensor.dim() == len(place) and all(i is None or i < size for i, size in zip(place, tensor.shape))
+
+
+def in_chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Tensors of one shape, flat and a little at a time, so that no temporary is as large as they are."""
+    return zip(*(each.reshape(-1).split(_chunk_on(tensors[0].device)) for each in tensors))
+
+
+def _chunk_on(device: torch.device) -> int:
+    return CPU_CHUNK if device.type == "cpu" else 1 << 26
 
 
 class Parts:
@@ -51,7 +60,7 @@ class Parts:
 
     def chunk(self, device: torch.device) -> int:
         """How many elements to take at a time, in whole rows."""
-        most = CPU_CHUNK if device.type == "cpu" else 1 << 26
+        most = _chunk_on(device)
         return max(most // self.columns, 1) * self.columns if self else most
 
     def means(self, chunks: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> np.ndarray:

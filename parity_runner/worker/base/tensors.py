@@ -180,6 +180,12 @@ def copy_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     return laid_out(on_cpu(tensor), tensor.stride(), tensor.dtype, device, offset_of(tensor))
 
 
+def copy_in_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """Its dense values, contiguous and on its device."""
+    values = dense(tensor)
+    return values.new_empty(values.shape, dtype=torch.float64).copy_(values)
+
+
 def random_like(tensor: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
     """Uniform in [-1, 1), float32, on the CPU. Drawn by numpy, so the same in every release."""
     count = tensor.numel()

@@ -16,9 +16,9 @@ import torch
 from ..arithmetic.jitter import Jitter
 from ..arithmetic.kernel_jitter import KernelJitter, Spreads
 from ..arithmetic.kernel_rules import WITH_CELLS
-from ..base.parts import Parts, part_of, relative_errors
+from ..base.parts import Parts, in_chunks, part_of, relative_errors
 from ..base.statistics import LARGEST_ORDINARY, factor_in
-from ..base.tensors import dense, is_inexact
+from ..base.tensors import copy_in_float64, is_inexact
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
@@ -35,13 +35,17 @@ class Deviations:
     """One tensor's true values and recorded error, and the noise that was drawn for it so far."""
 
     def __init__(self, target: Target, recorded: torch.Tensor, truth: torch.Tensor, unit: float) -> None:
-        self.target, self.floor = target, FORMATS[target.dtype].floor
-        error = recorded.to(truth.device).double() - truth
+        """It takes over `truth`, which is contiguous."""
+        self.target, self.floor, self._unit = target, FORMATS[target.dtype].floor, unit
+        self.truth, self.error = truth, torch.empty_like(truth).copy_(recorded).sub_(truth)
         largest = min(FORMATS[target.dtype].largest, LARGEST_ORDINARY)
-        self._is_ignored = ~((error.abs() <= largest) & (truth.abs() <= largest))  # NaNs too
-        self.truth, self.error = (each.masked_fill(self._is_ignored, 0) for each in (truth, error))
-        self._own_rounding = (self.truth.abs() + self.floor) * (unit * t.ONE_ROUNDING)
+        self._is_ignored = truth != truth
+        for is_ignored, true, error in in_chunks(self._is_ignored, self.truth, self.error):
+            is_ignored.copy_(~((error.abs() <= largest) & (true.abs() <= largest)))  # NaNs too
+            true.masked_fill_(is_ignored, 0)
+            error.masked_fill_(is_ignored, 0)
         self._squares, self.draws = torch.zeros_like(truth), 0
+        self._sharing: float | None = None
         self.has_cells = False  # a kernel of the call sorts points into cells or bins
 
     @property
@@ -50,13 +54,33 @@ class Deviations:
         rms = float(self.error.norm()) / math.sqrt(self.error.numel()) / self.target.scales[0]
         return self.target.rms / t.REDONE_TIMES <= rms <= t.REDONE_TIMES * self.target.rms + t.NO_ERROR
 
-    def add(self, noise: torch.Tensor) -> None:
-        self._squares.add_(noise.masked_fill_(self._is_ignored | (noise != noise), 0).square_())
+    @property
+    def sharing(self) -> float:
+        """How many elements have each true value, on average. Equal values are rounded alike."""
+        if self._sharing is None:
+            values = self.truth.cpu().numpy()  # numpy sorts ten times as fast
+            self._sharing = max(int(np.count_nonzero(values)), 1) / len(np.unique(values))
+        return self._sharing
+
+    def add(self, once: torch.Tensor, other: torch.Tensor, gain: float) -> None:
+        """A draw of the noise is the difference of two runs, times `gain`."""
+        for squares, is_ignored, first, second in in_chunks(self._squares, self._is_ignored, once, other):
+            noise = (first - second).mul_(gain)
+            squares.add_(noise.masked_fill_(is_ignored | (noise != noise), 0).square_())
         self.draws += 1
+
+    def chunks(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """The errors, the true values and the deviations."""
+        for error, truth, squares in in_chunks(self.error, self.truth, self._squares):
+            own_rounding = truth.abs().add_(self.floor).mul_(self._unit * t.ONE_ROUNDING)
+            yield error, truth, torch.max((squares / self.draws).sqrt_(), own_rounding)
 
     @property
     def each(self) -> torch.Tensor:
-        return torch.max((self._squares / self.draws).sqrt_(), self._own_rounding)
+        each = torch.empty_like(self.truth)
+        for (chunk,), (_, _, deviation) in zip(in_chunks(each), self.chunks()):
+            chunk.copy_(deviation)
+        return each
 
 
 Run = Callable[[Optional[Jitter]], Dict[Key, torch.Tensor]]  # gives the targets' values
@@ -75,7 +99,7 @@ def _calling(scope: SingleCall, request: RunExperiment) -> Run:
 
         def keep(pair: Pair) -> None:
             if pair.key in request.keys and not pair.problem and is_inexact(pair.computed):
-                values[pair.key] = dense(pair.computed).double().clone()
+                values[pair.key] = copy_in_float64(pair.computed)
                 if may_stop and len(values) == len(request.keys):
                     raise _AllSeen
 
@@ -115,9 +139,9 @@ def _drawing(
 
     for draws in range(1, t.MOST_NOISE_DRAWS + 1 if found else 0):
         once = run(jitter_of(size, draws))
-        other = run(jitter_of(2 * size, draws)) if spares_ties else plain
+        other = run(jitter_of(2 * size, draws)) if spares_ties else dict(plain)
         for key, each in found.items():
-            each.add((once[key] - other[key]).mul_(precision.unit / size))
+            each.add(once.pop(key), other.pop(key), precision.unit / size)
             each.has_cells = any(family in WITH_CELLS for family, _ in spreads)
         if not draws & (draws - 1):
             yield found
@@ -184,22 +208,26 @@ def weigh_elements(scope: SingleCall, request: RunExperiment) -> list[Figures | 
 
 def _of_elements(found: Deviations) -> tuple[Figures, bool]:
     """An error within the screen needs no explaining, so no deviation counts as less than that allows."""
-    error, truth, deviation, screen = found.error, found.truth, found.each, found.target.screen
-    (size, _, typical), count = found.target.scales, error.numel()
+    (size, _, typical), screen, count = found.target.scales, found.target.screen, found.error.numel()
     worst = t.ELEMENT_DEVIATIONS if count <= t.MANY_ELEMENTS else t.RARE_DEVIATIONS
     overall = t.MARGIN + (t.PART_DEVIATIONS - t.MARGIN) / math.sqrt(count)
-    peak = error.abs() / torch.max(deviation * worst, (truth.abs() + typical) * screen["bulk"])
-    scale = deviation.clamp(min=size * screen["rms"] / overall)
-    error, truth = error / scale, truth / scale
-    sharing = max(int((truth != 0).sum()), 1) / len(found.truth.unique())  # equal values are rounded alike
+    peaks, products = [], []
+    for error, truth, deviation in found.chunks():
+        limit = torch.max(deviation * worst, truth.abs().add_(typical).mul_(screen["bulk"]))
+        peaks.append(error.abs().div_(limit).max())
+        scale = deviation.clamp(min=size * screen["rms"] / overall)
+        error, truth = error / scale, truth / scale
+        products.append([error.dot(truth), *(each.dot(each) for each in (error, truth, deviation, scale))])
+    along, *energies = (float(sum(each)) for each in zip(*products))
+    of_errors, of_truth, of_deviations, of_scales = map(math.sqrt, energies)  # their norms
     figures = {
-        "peak": float(peak.max()),
-        "rms": float(error.norm()) / math.sqrt(count) / overall,
-        "factor": abs(factor_in(error, truth)),
-        "chance_factor": t.PART_DEVIATIONS * math.sqrt(sharing) / max(float(truth.norm()), t.NO_ERROR),
-        "deviation": float(deviation.norm()) / math.sqrt(count) / size,
+        "peak": float(torch.stack(peaks).max()),
+        "rms": of_errors / math.sqrt(count) / overall,
+        "factor": abs(along) / of_truth / of_truth if of_truth else 0.0,
+        "chance_factor": t.PART_DEVIATIONS * math.sqrt(found.sharing) / max(of_truth, t.NO_ERROR),
+        "deviation": of_deviations / math.sqrt(count) / size,
         "has_cells": found.has_cells,
     }
-    is_hopeless = found.draws > 1 and float(found.error.norm()) > t.BEYOND_CHANCE * float(scale.norm())
+    is_hopeless = found.draws > 1 and float(found.error.norm()) > t.BEYOND_CHANCE * of_scales
     is_sure = found.draws >= t.FEWEST_NOISE_DRAWS or count > t.MANY
     return figures, is_hopeless or (is_sure and max(figures["peak"], figures["rms"]) <= 1)

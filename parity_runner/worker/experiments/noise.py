@@ -13,8 +13,9 @@ from typing import Callable
 import torch
 
 from ..arithmetic.jitter import Jitter
+from ..base.parts import in_chunks
 from ..base.statistics import measure
-from ..base.tensors import dense, is_inexact
+from ..base.tensors import copy_in_float64, is_inexact
 from ..passes.pair import Pair
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
@@ -97,25 +98,26 @@ def _sample_noise(scope: SingleCall, request: RunExperiment) -> list[Figures | N
 
     def keep(pair: Pair) -> None:
         if is_wanted(pair):
-            first[pair.key] = dense(pair.computed).double().clone()
+            first[pair.key] = copy_in_float64(pair.computed)
 
     def subtract(pair: Pair) -> None:
         if not is_wanted(pair) or pair.key not in first or pair.recorded is None:
             return
         target, once = wanted[pair.key], first.pop(pair.key)
-        noise = dense(pair.computed).double() - once
+        noise = copy_in_float64(pair.computed).sub_(once)
         # Jitter moves an element off its pole, and its noise would then swamp all the others.
-        unjudged = (noise != noise) | ~(pair.recorded.to(noise.device).double().abs() < math.inf)
-        noise.masked_fill_(unjudged, 0)
-        once.masked_fill_(unjudged, 0)
-        truth = once if amplitude else once - noise
+        for moved, values, recorded in in_chunks(noise, once, pair.recorded.to(noise.device)):
+            unjudged = (moved != moved) | ~(recorded.double().abs() < math.inf)
+            moved.masked_fill_(unjudged, 0)
+            values.masked_fill_(unjudged, 0)
+        truth = once if amplitude else once.sub_(noise)
         if not amplitude:
             error = measure(pair.recorded, truth, target.dtype, scales=target.scales).rms
             most = thresholds.REDONE_TIMES * target.rms + thresholds.REDONE_UNITS * precision.unit
             if error > most and error > thresholds.NO_ERROR:
                 return
         gain = 1.0 if amplitude else precision.unit / size
-        sample = measure(truth + noise, truth, target.dtype, scales=target.scales)
+        sample = measure(noise.add_(truth), truth, target.dtype, scales=target.scales)
         found[pair.key] = {name: each * gain for name, each in sample.errors.items()}
         if not amplitude and sample.rms > sample.signal * thresholds.TRUE_ZERO:
             # The jitter is far too faint to move a real value this much. So the true value is zero, and
