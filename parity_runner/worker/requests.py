@@ -8,6 +8,8 @@ import runpy
 from dataclasses import replace
 from typing import Any, Callable, TypeVar
 
+import torch
+
 from .base import memory
 from .base.recording import Recording, Writer
 from .diagnosis import blame, isolate
@@ -56,10 +58,14 @@ _HANDLERS: dict[type, Callable[[Session, Any], Any]] = {}
 
 def answer(session: Session, request: m.Request[Reply]) -> Reply:
     session.journal.begin(request.activity)
+    held = memory.held_bytes()
     with session.switched():
         reply = session.with_weights_at_hand(functools.partial(_HANDLERS[type(request)], session, request))
-    if session.has_large_model:  # the other side works next, and memory is scarcer than time
+    # The other side works next. It should not need its own peak on top of ours.
+    if session.has_large_model:
         memory.give_back(session.placed.device)
+    elif memory.held_bytes() - held > memory.LARGE_GROWTH_BYTES:
+        memory.give_back(torch.device("cpu"))
     return reply
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import mmap
 
 import torch
 
@@ -12,12 +13,21 @@ from . import devices
 
 # Beyond a trace of this size, memory is the scarcer thing.
 _LARGE_TRACE_BYTES = 4e9
+LARGE_GROWTH_BYTES = 5e8
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 
 
 @functools.lru_cache(maxsize=None)
 def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def held_bytes() -> int:
+    """This process's memory, without mapped files. 0 where the system does not tell."""
+    with contextlib.suppress(OSError), open("/proc/self/statm") as file:
+        resident, of_files = map(int, file.read().split()[1:3])
+        return (resident - of_files) * mmap.PAGESIZE
+    return 0
 
 
 def give_back(device: torch.device) -> None:
