@@ -126,6 +126,19 @@ def test_paging_changes_no_figure(page_everything, name):
     assert present and max(present) <= 3  # of up to 12: those of one op, and one that has to stay
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_round_off_in_log_probs_is_found_with_the_weights_paged(page_everything, dtype):
+    words = 2 * WIDTH
+    net = nn.Sequential(nn.Embedding(words, WIDTH), *(linear() for _ in range(5)), nn.Linear(WIDTH, words))
+    tokens = torch.arange(12).view(2, 6)
+    resident = compare(net, tokens, dtype=dtype)
+    present = page_everything()
+    paged = compare(net, tokens, dtype=dtype)
+    assert len(paged.tokens) == tokens.numel()
+    pd.testing.assert_frame_equal(*(each.tokens.drop(columns="run_id") for each in (paged, resident)))
+    assert present and max(present) <= 3
+
+
 class Caches(nn.Linear):
     def train(self, mode=True):
         self.scale = float(self.weight.detach().max())

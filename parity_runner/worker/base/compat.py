@@ -179,6 +179,13 @@ def op_results(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
+@functools.lru_cache(maxsize=None)
+def op_is_always_a_view(op: Any) -> bool:
+    """`to` and `reshape` count as views but may copy, and a handler's own calls of them arrive whole."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(op.is_view) and not has_kernel(op.name(), "CompositeImplicitAutograd")
+
+
 def op_moves_no_data(op: Any) -> bool:
     return bool(op.is_view) or op_has_tag(op, "inplace_view") or bool(_BOOKKEEPING.search(op_name(op)))
 

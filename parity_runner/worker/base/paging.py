@@ -108,7 +108,7 @@ class Pager:
         return has_grown
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if not op.is_view:
+        if not compat.op_is_always_a_view(op):
             given = (each for value in (*args, *kwargs.values()) for each in compat.op_results(value))
             regions = [self._region_of(each) for each in given if isinstance(each, torch.Tensor)]
             needed = [region for region in regions if region and region.stored]
