@@ -98,6 +98,17 @@ def test_grouped_mm_has_a_reference():
     assert culprit(compare(around(Experts(1.0001)), randn(8, 8))) == ("mismatch", "middle", "forward")
 
 
+def test_the_batch_is_found_in_a_model_with_an_op_that_has_no_float64_kernel():
+    weight = randn(1, 16, 16)
+
+    def one_expert(x):
+        return torch._grouped_mm(x, weight.to(x.dtype), torch.tensor([len(x)], dtype=torch.int32))
+
+    assert compare(around(Lambda(one_expert)), randn(8, 8), micro_batches=2).verdict == "round_off"
+    mixing = Lambda(lambda x: one_expert(x - x.mean(0)))
+    assert culprit(compare(around(mixing), randn(8, 8), micro_batches=2))[:2] == ("mismatch", "middle")
+
+
 def test_an_op_with_no_other_way_runs_in_float32_and_cannot_vouch_for_itself():
     def quantised(x):
         scales = torch.ones(4, dtype=x.dtype)

@@ -67,7 +67,7 @@ class Float64Ops:
     A user's own op is left to raise: in float32 it would only be compared with itself.
     """
 
-    def __init__(self, in_float32: set[str], followed: Recording, job: Job) -> None:
+    def __init__(self, in_float32: set[str], followed: Recording | None, job: Job) -> None:
         """The ops that fall back to float32 are added to `in_float32`."""
         self._in_float32, self._followed = in_float32, followed
         is_traced_only = job.execution == "compile" and "eager" in job.compile.backend
@@ -98,6 +98,8 @@ class Float64Ops:
 
     def _shares_kernel(self, op: Any, operand: torch.Tensor) -> bool:
         """Whether a float64 candidate ran this very kernel. We must then too, to get the same bits."""
+        if self._followed is None:
+            return False
         header, family = self._followed.header, compat.op_family(op)
         if header.dtype != "float64" or not str(header.device).startswith(operand.device.type):
             return False

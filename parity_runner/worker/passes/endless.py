@@ -11,7 +11,7 @@ from ..step.step import Stepper
 def moves_needed(stepper: Stepper, at_most: int) -> int | None:
     """How many calls and ops this side's own step takes. None if it needs more, or raises."""
     placed, journal = stepper.placed, stepper.journal
-    stepper = replace(stepper, widens=placed.setup.dtype == "float64", most_moves=at_most)
+    stepper = replace(stepper.ways_to_follow(None)[0], most_moves=at_most)
     began = journal.moves
     _, failure = try_observed_step(stepper)
     needed = journal.moves - began

@@ -72,6 +72,7 @@ class Stepper:
     input_gradients: bool = True  # take the gradient of every float input, not only the user's
     widens: bool = False  # it keeps the model's own casts from narrowing float64
     followed: Recording | None = None  # the recording that this side replays, if any
+    is_reference: bool = False  # it gives reference values even if it follows no recording
     goes_on: bool = False  # go on past an op that raises, by running it on the CPU
     watches_ops: bool | None = None  # None: only if the model runs eagerly
     with_constants: bool = False  # exported layers hold their weights as constants
@@ -88,10 +89,10 @@ class Stepper:
         given = nest.tensors_in(nest.packed(*self.placed.batch[:2]))
         return any(self._differentiates(n, t) and n not in self.placed.own_input_gradients for n, t in given)
 
-    def ways_to_follow(self: _Stepper, recording: Recording) -> list[_Stepper]:
+    def ways_to_follow(self: _Stepper, recording: Recording | None) -> list[_Stepper]:
         """To try in turn: some code cannot take wider values than it asked for, and must run as it is."""
         ways = (True, False) if self.placed.setup.dtype == "float64" else (False,)
-        return [replace(self, widens=widens, followed=recording) for widens in ways]
+        return [replace(self, widens=widens, followed=recording, is_reference=True) for widens in ways]
 
     def _differentiates(self, name: str, given: torch.Tensor) -> bool:
         is_wanted = self.input_gradients or name in self.placed.own_input_gradients
@@ -180,7 +181,7 @@ class Stepper:
                 handlers.insert(0, widening)
             if observer and self.followed and is_eager and placed.setup.dtype == "float64":
                 stack.enter_context(without_fast_path(observer, self.followed))
-            if self.followed and placed.setup.dtype == "float64":
+            if (self.followed or self.is_reference) and placed.setup.dtype == "float64":
                 handlers.append(Float64Ops(placed.ops_in_float32, self.followed, placed.job))
             if self.followed and placed.pager.is_in_use:
                 rest = functools.partial(as_recorded, placed.pager, self.followed)

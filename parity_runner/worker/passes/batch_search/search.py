@@ -8,7 +8,6 @@ the batch, unless there is evidence against it. The *lead* is the input whose sp
 from __future__ import annotations
 
 import contextlib
-from dataclasses import replace
 from typing import Any, Iterator
 
 import torch
@@ -27,10 +26,9 @@ _MOST_LEADS = 8
 
 def find_batch(stepper: Stepper, count: int, batch_size: int | None, key: str) -> BatchLayout:
     """`count` is the number of parts, and `batch_size` the number of samples, where the job knows it."""
-    # Some code cannot take wider values than it asked for.
-    for widens in (True, False) if stepper.placed.setup.dtype == "float64" else (False,):
+    for way in stepper.ways_to_follow(None):
         try:
-            probe = Probe(replace(stepper, widens=widens), count)
+            probe = Probe(way, count)
             break
         except SetupError:
             raise
