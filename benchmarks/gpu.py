@@ -3,10 +3,12 @@
     python benchmarks/gpu.py                # every part, the most telling first; then the tables
     python benchmarks/gpu.py first          # only the first part, which is meant to take under five minutes
     python benchmarks/gpu.py strict faults  # only these
+    python benchmarks/gpu.py kernels --matching 'lstm.*float16'
     PYTHONPATH=tests/backends python benchmarks/gpu.py --device sim --imports sim_gpu --small
 
 Each finished run is a line in outputs/gpu/runs.jsonl, so a stopped benchmark goes on where it was.
-The tables go to outputs/gpu/tables.md. It needs the `test` extra.
+The tables go to outputs/gpu/tables.md, and the report of each run that does not pass to outputs/gpu/reports.
+It needs the `test` extra.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
@@ -26,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import gpu_loops
+import torch
 from detection import BRING_UP, BUILTIN, FAULT_SEED, FAULTY, SIZES, run_faults
 from sharded import DROPPED
 
@@ -33,11 +37,12 @@ from parity_runner.cli.hydra_adapter.compose import rehearse
 from parity_runner.cli.hydra_adapter.plan import Plan
 from parity_runner.config.validate import checked
 from parity_runner.job import run_job
+from parity_runner.tables.store import write_tables
 from parity_runner.worker.protocol.schema import Job
 
 ROOT = Path(__file__).absolute().parent.parent
 PASSES = ("identical", "round_off", "nondeterministic")
-THREADS = 2  # for each side, so that several jobs can share the cores
+CORES = len(os.sched_getaffinity(0))
 SMALL_NETS = ("mnist_bn", "resnet18", "mobilenet_v3_small")
 PRECISIONS = {
     "float32": "",
@@ -86,6 +91,9 @@ class Cell:
     words: str  # as on the command line, without the device
     planted: dict[str, Any] | None = None  # a case of benchmarks/detection.py
     loop: dict[str, Any] | None = None  # a case of benchmarks/gpu_loops.py
+
+    def __str__(self) -> str:
+        return f"{self.table}, {self.row}, {self.column}"
 
 
 def _sized(words: str, small: bool) -> str:
@@ -203,26 +211,30 @@ PARTS: dict[str, Callable[[bool], Iterator[Cell]]] = {
 }
 
 
-def job_for(cell: Cell, device: str, imports: list[str]) -> Job:
+def job_for(cell: Cell, device: str, imports: list[str], threads: int) -> Job:
     plan = Plan.of(cell.words.format(device=device).split())
     job = rehearse(plan.composer.compose(plan.jobs[0]))
     job.device, job.imports = device, imports
     job.reference.imports = imports if job.reference.device == device else []
-    job.threads = job.reference.threads = THREADS
+    job.threads = job.reference.threads = threads
     return checked(job)
 
 
-def run_cell(cell: Cell, device: str, imports: list[str]) -> dict[str, Any]:
+def run_cell(cell: Cell, device: str, imports: list[str], threads: int, folder: Path) -> dict[str, Any]:
+    torch.set_num_threads(threads)
     if cell.planted:
-        return run_faults(cell.planted, THREADS, device=device, imports=imports)
+        return run_faults(cell.planted, threads, device=device, imports=imports)
     if cell.loop:
         for name in imports:
             importlib.import_module(name)
         loop = gpu_loops.LOOPS[cell.loop["label"]]
-        report = gpu_loops.watched(cell.loop["name"], loop, cell.loop["is_faulty"], device)
-        return json.loads(report.runs[list(_KEPT)].iloc[0].to_json())
-    runs = run_job(job_for(cell, device, imports), None).runs
-    return runs.select([*_KEPT, "candidate_environment"]).to_pylist()[0]
+        tables = gpu_loops.watched(cell.loop["name"], loop, cell.loop["is_faulty"], device)._tables
+    else:
+        tables = run_job(job_for(cell, device, imports, threads), None)
+    found = tables.runs.select([*_KEPT, "candidate_environment"]).to_pylist()[0]
+    if found["verdict"] not in PASSES:
+        write_tables(tables, folder / "reports" / re.sub(r"\W+", "_", str(cell)))
+    return found
 
 
 def first_commands(args: argparse.Namespace, folder: Path) -> dict[Cell, list[str]]:
@@ -261,7 +273,7 @@ class Log:
         self.results.append({"cell": asdict(cell), **found})
         with self._path.open("a") as file:
             print(json.dumps(self.results[-1]), file=file)
-        print(f"{cell.table}, {cell.row}, {cell.column}: {cell_text(self.results[-1])}", flush=True)
+        print(f"{cell}: {cell_text(self.results[-1])}", flush=True)
 
 
 def cell_text(result: dict[str, Any]) -> str:
@@ -298,7 +310,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--imports", action="append", default=[], help="the module that adds the device")
     parser.add_argument("--small", action="store_true", help="fewer and smaller models")
-    parser.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) // THREADS))
+    parser.add_argument("--jobs", type=int, default=max(1, CORES // 2), help="how many run side by side")
+    parser.add_argument("--matching", default="", help="a pattern for 'table, row, column'")
     parser.add_argument("--folder", type=Path, default=ROOT / "outputs" / "gpu")
     args = parser.parse_args()
     if unknown := set(args.parts) - {"first", *PARTS}:
@@ -312,9 +325,9 @@ def main() -> None:
             log.add(cell, run_command(command))
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         cells = [cell for part in parts if part in PARTS for cell in PARTS[part](args.small)]
-        running = {
-            pool.submit(run_cell, cell, args.device, args.imports): cell for cell in cells if cell not in log
-        }
+        cells = [cell for cell in cells if cell not in log and re.search(args.matching, str(cell))]
+        setup = (args.device, args.imports, max(1, CORES // args.jobs), folder)
+        running = {pool.submit(run_cell, cell, *setup): cell for cell in cells}
         for future in as_completed(running):
             if error := future.exception():  # the other runs go on, and this one is tried again next time
                 traceback.print_exception(error)
