@@ -231,6 +231,31 @@ def test_an_update_that_the_optimizer_keeps_for_later_is_not_lost(keeps):
     assert trained(Compensated, {"keeps": keeps}, dtype="bfloat16", steps=3).verdict == "round_off"
 
 
+class Damped(torch.optim.SGD):
+    """Its step depends on the epsilon of `dtype`, or else of each weight's."""
+
+    def __init__(self, weights, dtype=None, factor=1):
+        super().__init__(weights, lr=0.1)
+        self.defaults.update(dtype=dtype, factor=factor)
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            dtype = getattr(torch, self.defaults["dtype"] or "", weight.dtype)
+            factor = 1 if weight.dtype == torch.float64 else self.defaults["factor"]
+            weight.data -= weight.grad * (factor * 0.1 / (1 + 1e6 * torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("dtype", [None, "float64"])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.01, "mismatch")])
+def test_the_reference_updates_with_the_epsilon_that_the_candidate_got(dtype, factor, verdict):
+    assert trained(Damped, {"dtype": dtype, "factor": factor}).verdict == verdict
+
+
+def test_adafactor_passes_in_bfloat16_whose_epsilon_it_takes():
+    report = trained(torch.optim.Adafactor, {"lr": 0.1}, dtype="bfloat16", steps=2)
+    assert list(report.steps.verdict) == ["round_off"] * 2, report
+
+
 def test_adam_in_float16_loses_its_epsilon():
     report = trained(torch.optim.Adam, dtype="float16", loss=lambda y: y.sum() * 1e-3)
     assert (report.verdict, report.culprit_phase, report.runs.cause[0]) == (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 from unittest.mock import patch
 
 import torch
@@ -35,7 +35,9 @@ def with_candidates_thresholds(family: str, args: Sequence[Any], dtype: str) -> 
 
 _LOBPCG_IN_FLOAT32 = 1.2e-7**0.5  # its default tolerance
 _finfo = torch.finfo
-_watching: list[tuple[Observer, str | None]] = []
+_substitutes: list[
+    Callable[[str], str]
+] = []  # the last gives the dtype to answer with, for one that is asked
 
 
 class _ObservedFinfo(type):
@@ -46,12 +48,19 @@ class _ObservedFinfo(type):
 
     def __call__(cls, dtype: Any = None) -> Any:
         name = str(dtype or torch.get_default_dtype()).split(".")[-1]
-        observer, candidate_dtype = _watching[-1] if _watching else (None, None)
-        if observer and observer.current and not compat.asks_for_an_element_size(sys._getframe(1)):
-            observer.current.epsilons.append(name)
-            if candidate_dtype and name == "float64":
-                name = observer.listener.epsilon_dtype(observer.current) or candidate_dtype
+        if _substitutes and not compat.asks_for_an_element_size(sys._getframe(1)):
+            name = _substitutes[-1](name)
         return _finfo(getattr(torch, name, dtype))
+
+
+@contextlib.contextmanager
+def substituting_finfo(substitute: Callable[[str], str]) -> Iterator[None]:
+    _substitutes.append(substitute)
+    try:
+        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})):
+            yield
+    finally:
+        _substitutes.pop()
 
 
 @contextlib.contextmanager
@@ -59,14 +68,17 @@ def shared_epsilons(observer: Observer, candidate_dtype: str | None) -> Iterator
     """Note the dtypes whose `finfo` a call asks for. Given `candidate_dtype`, give the candidate's values."""
     norms = {} if candidate_dtype in (None, "float64") else {"rms_norm": _rms_norm_as_float32}
     solvers, lobpcg = compat.lobpcg_site()
-    _watching.append((observer, candidate_dtype))
-    try:
-        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})), wrapping(
-            functional, norms
-        ), wrapping(solvers, {lobpcg: _lobpcg_as_candidate}):
-            yield
-    finally:
-        _watching.pop()
+
+    def as_candidate(name: str) -> str:
+        if observer.current:
+            observer.current.epsilons.append(name)
+            if candidate_dtype and name == "float64":
+                return observer.listener.epsilon_dtype(observer.current) or candidate_dtype
+        return name
+
+    solving = wrapping(solvers, {lobpcg: _lobpcg_as_candidate})
+    with substituting_finfo(as_candidate), wrapping(functional, norms), solving:
+        yield
 
 
 def _lobpcg_as_candidate(lobpcg: Any, *args: Any, **kwargs: Any) -> Any:

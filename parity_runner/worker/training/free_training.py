@@ -15,10 +15,12 @@ from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
 from ..passes.end_to_end import for_free_run
 from ..passes.shared_draws import SharedChoices
 from ..protocol import trace
+from ..protocol.formats import narrowest
 from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from ..step.workload import joined, state_key
+from .recorded_update import RecordedUpdate
 from .trainer import Trainer
 
 
@@ -28,7 +30,8 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
     placed.begin_step(Recording(os.path.join(setting.trace, trace.WORKLOAD)))
     placed.is_first_pass = False  # its weights are not the workload's, and are never put back
     stepper, draws = for_free_run(stepper, setting)
-    reply = Trained()
+    reply, update = Trained(), RecordedUpdate(os.path.join(setting.trace, trace.UPDATE))
+    trainer.epsilon_dtype = narrowest("float64", *update.weight_dtypes)
 
     def step() -> None:
         observer = stepper.observer(SharedChoices(draws), ()) if placed.execution.sees_ops else None
@@ -41,12 +44,12 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
         loss = stepper.run_step(observer, handlers=handlers, with_state=False).loss
         reply.loss = None if loss is None else float(on_cpu(loss))
         if trainer.prepare_gradients():
-            trainer.optimizer.step()
+            trainer.step_as_reference()
         trainer.advance_schedule()
 
     reply.failure = failure_of(stepper, step)
     if request.jitter:
-        _round_as_candidate(trainer, Recording(os.path.join(setting.trace, trace.UPDATE)))
+        _round_as_candidate(trainer, update)
     reply.distance = _distance(trainer, Recording(request.apart_from))
     if request.keep_in:
         with Writer(request.keep_in) as writer:

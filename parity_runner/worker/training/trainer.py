@@ -11,6 +11,7 @@ import torch
 
 from ..base import nest
 from ..base.tensors import dense, dtype_name, is_strided
+from ..observe.dtype_constants import substituting_finfo
 from ..protocol.messages import OptimizerChoice
 from ..step.placed_model import PlacedModel
 from .optimizers import build_optimizer, weights_of
@@ -24,6 +25,8 @@ class Trainer:
     clip_grad_norm: float | None = None
     loss_scale: float | None = None
     is_plain: bool = False
+    epsilon_dtype: str = "float64"  # whose `finfo` the optimizer gets when it asks for float64's
+    asked_for_epsilon: bool = False
 
     @classmethod
     def of(cls, placed: PlacedModel, choice: OptimizerChoice) -> Trainer:
@@ -72,6 +75,16 @@ class Trainer:
 
     def gradient_of(self, weight: torch.Tensor) -> torch.Tensor | None:
         return weight.grad
+
+    def step_as_reference(self) -> None:
+        """Adafactor's epsilon is that of its weights' dtype, so float64's would be another optimizer."""
+
+        def as_candidate(name: str) -> str:
+            self.asked_for_epsilon |= name == "float64"
+            return self.epsilon_dtype if name == "float64" else name
+
+        with substituting_finfo(as_candidate):
+            self.optimizer.step()
 
     def advance_schedule(self) -> None:
         if self.scheduler is not None:

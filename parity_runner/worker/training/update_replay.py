@@ -31,8 +31,8 @@ class UpdateReplay:
     def __init__(self, trainer: Trainer, request: ReplayUpdate) -> None:
         self._trainer, self._request, self._ops = trainer, request, _OpNotes()
         self._recorded = RecordedUpdate(request.folder, request.has_gradient)
-        stored = (self._recorded.entries[key]["dtype"] for key in self._recorded.keys_by_role[BEFORE])
-        self._choices = FollowedChoices(self._recorded, narrowest("float64", *stored))
+        trainer.epsilon_dtype = narrowest("float64", *self._recorded.weight_dtypes)
+        self._choices = FollowedChoices(self._recorded, trainer.epsilon_dtype)
         shares_state = self._recorded.shares_state_with(trainer)
         self.reply = UpdateReplayed(self._recorded.update_header, shares_state=shares_state)
         self.reply.lone_zeros = self._recorded.lone_zeros
@@ -55,7 +55,7 @@ class UpdateReplay:
         device = devices.of(weights_of(self._trainer.optimizer)[0].device)
         random_state = device.random_state()
         with compat.handling_ops([self._ops, self._choices]):
-            self._trainer.optimizer.step()
+            self._trainer.step_as_reference()
         self.reply.draws = device.random_state() != random_state
 
     def _compare(self, trials: UpdateTrials) -> None:
@@ -70,6 +70,8 @@ class UpdateReplay:
         }
         coarsest = narrowest(*asked, self._ops.narrowest)
         self.reply.computes_in = None if coarsest in asked else coarsest
+        if self._trainer.asked_for_epsilon:
+            suspects.update(trials.right_with_other_epsilons(suspects))
         trials.allow_for_conditioning(suspects)
         rounded = trials.repeated_by_rounding(suspects)
         narrowed = trials.within_float32_constants(suspects, self._memory_of)

@@ -43,7 +43,20 @@ class UpdateTrials:
         with compat.handling_ops(
             [*handlers, RepeatedChoices(self._choices, otherwise)] if has_choices else handlers
         ):
-            trainer.optimizer.step()
+            trainer.step_as_reference()
+
+    def right_with_other_epsilons(self, suspects: Mapping[Key, Change]) -> dict[Key, Change]:
+        """The optimizer may have asked for those of a wider weight, or of a matrix that it made float64."""
+        found: dict[Key, Change] = {}
+        others = {"float64", *self._recorded.weight_dtypes} - {self._unstepped.epsilon_dtype}
+        for dtype in sorted(others) if suspects else ():
+            trainer = replace(self._again(lambda values: values), epsilon_dtype=dtype)
+            self._step(trainer)
+            again = {
+                key: each.against(self._recorded.counterpart(trainer, key)) for key, each in suspects.items()
+            }
+            found.update({key: change for key, change in again.items() if not change.is_beyond})
+        return found
 
     def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
         """Widen allowances where the update is sensitive: terms cancel, or a sign is taken near zero."""
