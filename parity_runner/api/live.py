@@ -1,13 +1,14 @@
 """Running on the caller's own modules and tensors, without changing them or the process's state."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from ..worker.base import compat, nest
+from ..worker.base import compat, devices, nest
 from ..worker.models import Batch, Source
 from ..worker.models.closure import with_weights_of
 from ..worker.models.functions import FunctionModule, guarded_loss
@@ -84,12 +85,21 @@ def _keep_state_of(kind: str, stack: contextlib.ExitStack) -> None:
     with contextlib.suppress(AttributeError, RuntimeError):
         aliases = tuple(generator.graphsafe_get_state() for generator in backend.default_generators)
         stack.enter_context(patch.object(backend, "default_generators", aliases))
-    stack.callback(state.restore)
+    stack.callback(_unless_broken, kind, state.restore)
     for index in range(backend.device_count()):
         graphs = compat.cuda_graphs_on(torch.device(kind, index))
         stack.enter_context(compat.guarding_outputs_of(graphs, SetupError(_GRAPHS_IN_USE)))
     if hasattr(backend, "set_device"):
-        stack.callback(backend.set_device, backend.current_device())
+        stack.callback(_unless_broken, kind, functools.partial(backend.set_device, backend.current_device()))
+
+
+def _unless_broken(kind: str, restore: Callable[[], None]) -> None:
+    """A device that a kernel has broken refuses every call, and the report of that crash must not be lost."""
+    try:
+        restore()
+    except RuntimeError:
+        if not devices.of(torch.device(kind)).is_broken:
+            raise
 
 
 def own_setup(module: torch.nn.Module, arguments: Arguments) -> dict[str, Any]:

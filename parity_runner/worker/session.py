@@ -107,7 +107,7 @@ class Session:
 
     def open(self, request: Open) -> Description:
         setup = request.setup if request.setup.ranks == 1 else on_rank(request.setup, request.rank)
-        with switches.applied(setup):
+        with switches.applied(setup) as notes:  # before we use the device ourselves
             before = switches.current_values()
             device = environment.resolve_device(setup)
             source = self._source or self._build(request)
@@ -116,7 +116,7 @@ class Session:
             self.rank = Rank(RankModel(source, setup, request.job, device, request.rank), self.journal)
         self.placed = self.rank.placed if self.rank else PlacedModel(source, setup, request.job, device)
         state = workload.state_of(source.model)
-        with switches.applied(setup) as notes:
+        with switches.applied(setup):
             self.description = Description(
                 setup,
                 environment.describe(setup),

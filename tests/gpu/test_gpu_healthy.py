@@ -7,7 +7,7 @@ from nets import STOCK, culprit, model_file, says
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
 def test_a_convolutional_net(on_gpu, dtype):
     report = on_gpu("mnist_bn", dtype=dtype)
-    assert report.verdict in ("round_off", "identical"), report
+    assert report.verdict in ("round_off", "identical") and not says(report, "CUDA has already run"), report
 
 
 def test_with_the_reference_on_the_gpu_too(on_gpu):
@@ -159,6 +159,20 @@ def test_batched_nms_takes_the_gpus_path_on_both_sides(on_gpu):
             return torch.rand(1500, 2) * 600, torch.randint(40, (1500,)) / 64, torch.randint(4, (1500,))
     """
     report = on_gpu(text, backward=False)
+    assert report.verdict == "round_off", report
+
+
+def test_roi_align_takes_the_gpus_path_on_both_sides(on_gpu):
+    """Deterministic algorithms put a compiled formula in its place, which gives the boxes a gradient."""
+    align = "lambda x, boxes: torchvision.ops.roi_align(x, [torch.cat([boxes, boxes + 5], 1)], 3, 1.0, 2)"
+    report = on_gpu(
+        model_file(align, "torch.randn(1, 4, 16, 16), torch.rand(5, 2) * 9", "import torchvision")
+    )
+    assert report.passed, report
+
+
+def test_a_model_may_compile_a_function_while_dropout_is_switched_off(on_gpu):
+    report = on_gpu(model_file("lambda x: torch.compile(lambda y: torch.tanh(y), backend='eager')(x) + x"))
     assert report.verdict == "round_off", report
 
 

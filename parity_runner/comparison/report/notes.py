@@ -120,7 +120,7 @@ def _on_what_was_left_out(
     if any(PACKS_SEQUENCES in call.ops for call in layers.calls.values()):
         yield "TransformerEncoder gives zeros for padded positions in inference, so those were left out."
     if dropouts_off:
-        yield f"Dropout was switched off in {dropouts_off} places: its draws cannot be shared."
+        yield f"Dropout was switched off in {counted(dropouts_off, 'place')}: its draws cannot be shared."
     if not (candidate.description.can_watch_ops and layers.reference.description.can_watch_ops):
         yield (
             "A release before torch 2.1 cannot be watched op by op, so no op is named in it, and decisions "

@@ -525,6 +525,7 @@ def fill_caches_of_functions() -> None:
     """
     if RELEASE >= (2, 0):
         importlib.import_module("torch.utils._device")._device_constructors()
+        torch.overrides.get_overridable_functions()
     rules = getattr(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map", None)
     if rules:
         rules()

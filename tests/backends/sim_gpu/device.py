@@ -78,6 +78,7 @@ class Backend(_DummyBackendModule):
         return self.default_generators[self.index_of(device)].stream.get_state()
 
     def set_rng_state(self, state, device=None):
+        self.synchronize()
         self.default_generators[self.index_of(device)].set_state(state)
 
 
