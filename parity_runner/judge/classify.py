@@ -113,6 +113,14 @@ _LOST_DIGITS = (
             f"If that is meant, set dtype={s.narrower_dtype()}."
         ),
     ),
+    Explanation(
+        "an approximate function",
+        "precision_loss",
+        "narrowing",
+        applies=lambda s: s.seen.approximates and s.seen.precision.dtype == "float32",
+        limit=lambda s: times(s.bounds.noise, t.FAST_TANH / s.unit),
+        detail="cuDNN's small RNNs approximate tanh. determinism.cudnn_enabled=false avoids them.",
+    ),
     _noise("results with few digits", "narrowing", _FEWER_DIGITS, Suspect.shows_few_digits),
     _noise(
         "an unstable formula",

@@ -41,6 +41,7 @@ class Observation:
     hides_draws: bool = False  # a kernel of its call drew random numbers that the reference could not take
     weight_error: float | None = None  # relative error of its call's weights, if they are quantised
     quantizes: bool = False  # its call rounds values to integers
+    approximates: bool = False  # its call ran a kernel that is known to approximate a function
     cast: Cast | None = None  # where its call brings in a narrower dtype than was asked for
     distinct: int = 1  # how many different values it took in repeats on equal inputs
     spread: Limits = field(default_factory=dict)  # how far apart those values were

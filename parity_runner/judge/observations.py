@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ..worker.protocol.formats import AS_BUILT, FORMATS, Precision, nominal
-from ..worker.protocol.keys import ROOT, ROUNDS_TO_INTEGERS, CallId, Key, Phase, is_inside
+from ..worker.protocol.keys import APPROXIMATES_TANH, ROOT, ROUNDS_TO_INTEGERS, CallId, Key, Phase, is_inside
 from ..worker.protocol.measurements import TensorRow, Variation
 from ..worker.protocol.messages import Replayed
 from ..worker.protocol.records import CallRecord, Description
@@ -115,6 +115,7 @@ class ReplayEvidence:
         seen.decisions_shared = self._header.saw_ops and self._reference.can_watch_ops and not call.hides_ops
         seen.hides_draws, seen.weight_error = call.hides_draws, self._weight_error(row)
         seen.quantizes = ROUNDS_TO_INTEGERS in call.ops
+        seen.approximates = APPROXIMATES_TANH in call.ops
         is_of_weight = row.key.differentiated.role == "parameter"
         for cast in (self._header.gradients_sent_in if is_of_weight else None, call.narrowest):
             if cast and FORMATS[cast.dtype].unit > seen.precision.unit:

@@ -78,11 +78,15 @@ class _Part:
         )
 
     def shows_on_ordinary_values(self) -> bool:
-        found = self.s.seen.result(PARTS_ORDINARY)
-        trial = found["parts"][self.number] if found else None
-        if trial is None:
+        """A part's true values may cancel by chance in a trial, so a small error must show in two."""
+        seen = self.s.seen
+        trials = [found["parts"][self.number] for found in seen.results(PARTS_ORDINARY)]
+        least = t.MOST * min(self.error, 1.0)
+        if not all(self.has_its_factor_in(trial) or trial["error"] > least for trial in trials):
             return False
-        return self.has_its_factor_in(trial) or trial["error"] > t.MOST * min(self.error, 1.0)
+        may_be_chance = self.may_last and self.error < t.OTHER_WORST * self.limit
+        seen.need(PARTS_ORDINARY, 2 if may_be_chance else 1)
+        return bool(trials)
 
     def finding(self, verdict: str, cause: str, what: str) -> Finding:
         place = self.figures["place"]

@@ -38,6 +38,7 @@ INNER_GRADIENT: Role = "inner_gradient"  # a gradient that the model takes withi
 OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
 PRODUCT = "product"
 ROUNDS_TO_INTEGERS = "round"  # the op by which code that quantises shows
+APPROXIMATES_TANH = "_cudnn_rnn"  # for a small hidden size, it takes the GPU's own instruction
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 

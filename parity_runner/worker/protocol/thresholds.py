@@ -78,6 +78,7 @@ ALWAYS_CUT = 0.98  # a constant that was rounded down also pulls results toward 
 CAST_MARGIN = 8.0  # over the noise in the cast's dtype: it may also narrow the sums behind it
 OF_ROUNDINGS = 1 / 8  # of an error: a narrow kernel's first roundings, which alone can be repeated, make more
 FEWEST_DIGITS = 2.0**-4  # the unit round-off of the coarsest format in use, float8
+FAST_TANH = 2.0**-16  # twice the largest error of an H100's instruction
 CLEARLY_COARSER = 4.0  # units: honest results end in one zero bit by chance, but hardly in two
 ILL_CONDITIONED = 8.0  # units of noise: above this, the formula itself magnifies rounding
 
