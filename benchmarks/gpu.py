@@ -52,7 +52,7 @@ PRECISIONS = {
     "float16": "dtype=float16",
     "autocast": "autocast=bfloat16 determinism=stock",
 }
-TRANSFORMERS = ("llama", "bert", "encoder")
+TRANSFORMERS = ("llama", "mixtral", "bert", "encoder")
 KERNELS = (
     *("lstm", "packed_gru", "resampling", "warping", "video"),
     *("lookups", "products", "draws", "activations", "norms"),
@@ -130,6 +130,21 @@ def conversions(small: bool) -> Iterator[Cell]:
             yield Cell("Conversions", label, name, f"{net} {words}")
 
 
+def other_ways(small: bool) -> Iterator[Cell]:
+    decoding = "generate.tokens=8 generate.args.use_cache=true"
+    ways = {
+        "Decoding": decoding,
+        "Decoding, sampled": f"{decoding} generate.args.do_sample=true",
+        "Decoding, static cache": f"{decoding} generate.args.cache_implementation=static",
+        "Micro-batches": "micro_batches=2",
+    }
+    for name, (way, words), dtype in itertools.product(TRANSFORMERS[:2], ways.items(), SIZES):
+        if not small or (way, dtype) == ("Decoding", "float32"):
+            yield Cell(
+                "Language models", way, f"{name}, {dtype}", f"{_MODEL_FILE}{name} {words} dtype={dtype}"
+            )
+
+
 def training(small: bool) -> Iterator[Cell]:
     for name, words in OPTIMIZERS.items():
         for label in ("float32",) if small else ("float32", "bfloat16", "autocast"):
@@ -197,6 +212,7 @@ PARTS: dict[str, Callable[[bool], Iterator[Cell]]] = {
     "example": first_example,
     "strict": nets_under("strict"),
     "transformers": models(TRANSFORMERS),
+    "language": other_ways,
     "faults": planted_faults,
     "stock": nets_under("stock"),
     "kernels": models(KERNELS),

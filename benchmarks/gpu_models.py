@@ -112,6 +112,10 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Any]]] = {
         lambda: _transformers_model("LlamaForCausalLM", num_key_value_heads=2),
         lambda: (torch.randint(_VOCABULARY, (2, 128)),),
     ),
+    "mixtral": (
+        lambda: _transformers_model("MixtralForCausalLM", num_key_value_heads=2, num_local_experts=4),
+        lambda: (torch.randint(_VOCABULARY, (2, 32)),),
+    ),
     "bert": (lambda: _transformers_model("BertForMaskedLM"), _padded_tokens),
     "encoder": (
         lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 2, 256, batch_first=True), 2),

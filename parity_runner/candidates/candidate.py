@@ -101,6 +101,11 @@ class Candidate(ABC):
     def can_run(self) -> bool:
         return False
 
+    @property
+    def risks_callers_device(self) -> bool:
+        """Whether it runs on a GPU in the caller's process, which one failed assert there would ruin."""
+        return False
+
     def ask(self, request: Request[Reply]) -> Reply | None:
         """Send the candidate a request. Returns None if it cannot run."""
         return None

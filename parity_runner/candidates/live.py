@@ -118,6 +118,10 @@ class Live(Candidate):
     def can_run(self) -> bool:
         return self._side.is_usable
 
+    @property
+    def risks_callers_device(self) -> bool:
+        return self._side.setup.device != "cpu" and not self._side.is_replaceable
+
     def ask(self, request: Request[Reply]) -> Reply | None:
         """Losing the worker in an experiment costs that experiment, and not the verdict."""
         try:

@@ -20,7 +20,7 @@ from ..verdicts import FAULTS
 from ..worker.protocol.formats import FORMATS
 from ..worker.protocol.keys import ROOT, CallId, module_name
 from ..worker.protocol.measurements import Figures
-from ..worker.protocol.messages import RecordTrial, ReplayTrial, RunExperiment, Target, Trial
+from ..worker.protocol.messages import RecordTrial, RehearseTrial, ReplayTrial, RunExperiment, Target, Trial
 from .replay import Replay
 
 _AFTER_A_FAULT = Finding("inconclusive", "untried", "It comes after a fault, so it was not looked into.")
@@ -172,6 +172,9 @@ class _Inquiry:
             shared=reference.partners.one_to_one,
         )
         can_try = reference.description.takes_experiments and not first.is_by_value
+        if can_try and candidate.risks_callers_device:  # a nudged probability may be above 1
+            can_try = reference.ask(RehearseTrial(recording, call, trial))
+            shutil.rmtree(trial.folder, ignore_errors=True)
         if can_try and candidate.ask(RecordTrial(recording, call, trial)):
             places = list(map(suspect_places, waiting))
             results = reference.ask(ReplayTrial(recording, call, trial, [s.key for s in waiting], places))

@@ -85,7 +85,7 @@ class Side:
         """Returns while the worker is still building its model, so that sides start together."""
         self.run_script = run_script
         self.role, self.setup, self._worker = role, setup, new_worker()
-        self._new_worker, self._is_replaceable = new_worker, is_replaceable
+        self._new_worker, self.is_replaceable = new_worker, is_replaceable
         self._opened: Callable[[], Description] = functools.cache(self._worker.send(opening))
         self._catch_up: list[Request[Any]] = [opening]  # the requests to repeat on a new worker
         self._awaits_replacement, self._first_worker = False, self._worker
@@ -155,9 +155,9 @@ class Side:
             reply = worker.ask(request)
         except WorkerLost as lost:
             # Each further hang would cost a whole timeout.
-            self._awaits_replacement = self._is_replaceable and lost.failure.cause != "hung"
+            self._awaits_replacement = self.is_replaceable and lost.failure.cause != "hung"
             raise
-        self._awaits_replacement = self._is_replaceable and not worker.is_alive
+        self._awaits_replacement = self.is_replaceable and not worker.is_alive
         return reply
 
 

@@ -349,6 +349,14 @@ def _run_experiment(session: Session, request: m.RunExperiment) -> list[Figures 
     return [None] * len(request.targets)
 
 
+@_answers(m.RehearseTrial)
+def _rehearse_trial(session: Session, request: m.RehearseTrial) -> bool:
+    with attempt():
+        trials.record_trial(session.replayed_call(request.recording, request.call), request.trial)
+        return True
+    return False
+
+
 @_answers(m.ReplayTrial)
 def _replay_trial(session: Session, request: m.ReplayTrial) -> list[Figures | None]:
     with attempt():

@@ -8,9 +8,17 @@ from host_memory import overload
 _library = torch.library.Library("aten", "IMPL")
 
 
+def _key():
+    return "PrivateUse1" if hasattr(torch, "sim") else "CUDA"
+
+
+def replace(name, kernel):
+    _library.impl(name, kernel, _key(), allow_override=True)
+
+
 def spoil(name, change):
     """`change` alters the op's first result, unless the variable FIXED is set."""
-    key = "PrivateUse1" if hasattr(torch, "sim") else "CUDA"
+    key = _key()
     healthy = torch.library.get_kernel(overload(name), key)
 
     def kernel(keys, *args, **kwargs):

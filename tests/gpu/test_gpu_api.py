@@ -125,6 +125,22 @@ def test_a_tensor_is_moved_to_the_cpu_before_it_is_widened(beside_gpu):
     assert beside_gpu(where_a_move_cannot_widen) == ["round_off"]
 
 
+def with_a_loss_that_asserts(device):
+    targets = (randn(6, 16) > 0).float()
+
+    def loss(x):
+        factor = 1 if x.dtype == torch.float64 else 1 + 1e-4
+        return nn.functional.binary_cross_entropy(x, targets.to(x), reduction="none") * factor
+
+    report = compare(loss, (randn(6, 16) * 4).sigmoid().to(device))
+    getattr(torch, device).synchronize()
+    return report.verdict
+
+
+def test_a_trial_with_data_that_a_kernel_refuses_does_not_break_the_callers_device(beside_gpu):
+    assert beside_gpu(with_a_loss_that_asserts) in ("mismatch", "inconclusive")
+
+
 def of_a_model_on_the_device(device, size):
     model = around(Spoilt(scaled(size))).to(device)
     duplicate = copy.deepcopy(model)

@@ -42,7 +42,7 @@ import json, torch, parity_runner
 keys = {{name: json.loads({setup!r})[name] for name in ("device", "imports")}}
 shifted = lambda x: x.index_select(0, torch.arange(4, device=x.device) + (0 if x.is_cpu else 1))
 report = parity_runner.compare(shifted, torch.randn(4), **keys)
-print(report.verdict, report.culprit_op)
+print(report.verdict, report.culprit_op, report)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "crash aten.index_select" in done.stdout, done.stderr

@@ -26,6 +26,53 @@ def test_a_kernel_that_the_cpu_lacks_is_named(on_gpu, op, phase, model, shape):
     assert_reproduces(report)
 
 
+ROUTED = """
+    import spoilt_kernels
+
+    def last_first(experts, *args, **options):
+        order = (experts.cpu() * 64 - torch.arange(64)).argsort()
+        {spoil}
+        return experts[order], order.to(experts.device)
+
+    spoilt_kernels.replace("sort.stable", last_first)
+
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.Tanh()
+
+        def forward(self, x, experts):
+            order = experts.sort(stable={stable})[1]
+            return torch.zeros_like(x).index_add(0, order, self.act(x[order]))
+
+    def build():
+        return Experts()
+
+    def inputs():
+        return torch.randn(64, 8), torch.randint(4, (64,))
+"""
+
+
+@pytest.mark.parametrize(
+    ("spoil", "stable", "verdict"),
+    [("", False, "round_off"), ("", True, "mismatch"), ("order[1] = order[0]", False, "mismatch")],
+)
+def test_equal_integers_may_be_sorted_in_any_order_that_loses_none_unless_it_must_be_stable(
+    on_gpu, spoil, stable, verdict
+):
+    report = on_gpu(ROUTED.format(spoil=spoil, stable=stable))
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(4e-6, "precision_loss"), (1e-4, "mismatch")])
+def test_cudnns_rnn_may_have_an_approximate_tanh_and_no_larger_error(on_gpu, size, verdict):
+    spoil = (
+        f"import spoilt_kernels; spoilt_kernels.spoil('_cudnn_rnn', lambda y: y + {size} * (y * 9).cos() * y)"
+    )
+    report = on_gpu(model_file("nn.LSTM(32, 64)", "torch.randn(20, 4, 32)", spoil), backward=False)
+    assert (report.verdict, "approximate tanh" in report.row.summary) == (verdict, size < 1e-5), report
+
+
 def test_a_wrong_backward_pass_behind_dropout(on_gpu):
     text = """
         class Act(nn.Module):

@@ -125,7 +125,8 @@ def test_a_model_that_moves_its_lengths_off_the_cpu_crashes(on_gpu):
     assert not says(report, "left there")
 
 
-LSTM = model_file("nn.LSTM(8, 16, num_layers=2, dropout=0.2)", "torch.randn(6, 3, 8)")
+# With a smaller state, cuDNN would approximate tanh.
+LSTM = model_file("nn.LSTM(8, 512, num_layers=2, dropout=0.2)", "torch.randn(6, 3, 8)")
 
 
 def test_an_rnn_in_eval_mode_gets_a_backward_pass(on_gpu):

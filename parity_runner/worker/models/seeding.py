@@ -16,4 +16,7 @@ def seed_of_step(seed: int, step: int) -> int:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    try:
+        torch.manual_seed(seed)
+    except RuntimeError:  # a kernel has broken the GPU, and a reference on the CPU must still run
+        torch.default_generator.manual_seed(seed)

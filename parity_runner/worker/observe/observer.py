@@ -68,6 +68,10 @@ class Listener:
         """An op chose these elements. May return another choice, to be taken if it is as good."""
         return None
 
+    def picks_among_integers(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:
+        """As `picks`. Round-off has no part in these, so another choice is no flipped decision."""
+        return None
+
     def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
         """An op whose results are right in many ways is due. A listener runs it, and may change them."""
         op.run()

@@ -75,6 +75,10 @@ class OpWatch:
             raise
         if key and family in picks.OF_ELEMENTS:
             picks.share_elements(self._sharer(key, call), op, args, kwargs, result)
+        elif family in picks.OF_INTEGERS and not is_real(args[0]):
+            key = self._next_key(call, f"integer_{family}")._replace(role="picks")
+            share = functools.partial(self._listener.picks_among_integers, key, owner=call)
+            picks.share_elements(share, op, args, kwargs, result)
         elif family == "clone":
             self._last_clone = (args[0], result)
         call.changes_device |= family == "_to_copy" and result.device != args[0].device

@@ -19,7 +19,9 @@ _POOLED_DIMS = {
     "adaptive_max_pool3d": 3,
 }
 # These return the positions of the elements that they chose.
-OF_ELEMENTS = {"topk", "sort", "kthvalue", "max", "min", "argmax", "argmin", "median", *_POOLED_DIMS}
+OF_ELEMENTS = {"topk", "sort", "kthvalue", "max", "min", "argmax", "argmin", "median", "mode", *_POOLED_DIMS}
+# Integers tie all the time, as the experts' numbers do by which a mixture sorts its tokens.
+OF_INTEGERS = {"topk", "sort", "kthvalue", "median", "mode"}
 
 
 def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -29,6 +31,8 @@ def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) 
     if other is None:
         return
     family, named = compat.op_family(op), compat.op_arguments(op, args, kwargs)
+    if named.get("stable"):
+        return
     if family in _POOLED_DIMS:
         dim = operand.dim() - _POOLED_DIMS[family]
         operand = operand.flatten(dim)
@@ -38,9 +42,16 @@ def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) 
     if not bool(((other >= 0) & (other < operand.size(dim))).all()):
         return
     shape = (*operand.shape[:dim], -1, *operand.shape[dim + 1 :])
+    if family in ("sort", "topk") and _repeats_a_place(other.reshape(shape), dim):
+        return
     ours, theirs = (operand.gather(dim, choice.reshape(shape)) for choice in (indices, other))
     unordered = family == "topk" and not named.get("sorted", True)
     if torch.equal(*((side.sort(dim)[0] if unordered else side) for side in (ours, theirs))):
         overwrite(indices, other)
         if unordered:
             overwrite(results[0], theirs)
+
+
+def _repeats_a_place(places: torch.Tensor, dim: int) -> bool:
+    in_order = places.sort(dim)[0].transpose(0, dim)
+    return bool((in_order[1:] == in_order[:-1]).any())

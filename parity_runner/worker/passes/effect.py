@@ -65,6 +65,8 @@ class _Inheriting(_AsBuilt):
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> torch.Tensor | None:  # type: ignore[override]
         return self._recording.get(key)
 
+    picks_among_integers = picks
+
     def _theirs(self, key: Key, tensor: torch.Tensor) -> torch.Tensor | None:
         theirs = self._recording.get(key) if is_real(tensor) else None
         return theirs if theirs is not None and is_real(theirs) and theirs.shape == tensor.shape else None

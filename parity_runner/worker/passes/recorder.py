@@ -107,6 +107,8 @@ class Recorder(Listener):
     def picks(self, key: Key, indices: torch.Tensor, owner: Call) -> None:
         self._writer.add(key, indices)
 
+    picks_among_integers = picks
+
     def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
         self._writer.add(key.decomposed, op.operand)
         op.run()

@@ -287,6 +287,8 @@ class Replayer(Listener):
             return None
         return recorded.to(indices.device)
 
+    picks_among_integers = picks
+
     def decomposition(self, key: Key, op: Decomposition, owner: Call, phase: Phase) -> None:
         """Compare the recorded results with the right ones nearest to them, and go on from the recorded."""
         stored = find_stored(self._recording, key, op)

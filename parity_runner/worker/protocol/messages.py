@@ -266,6 +266,11 @@ class RecordTrial(AboutCall[bool]):
 
 
 @dataclass
+class RehearseTrial(RecordTrial):
+    """The same on the reference, to learn whether the call takes that data."""
+
+
+@dataclass
 class Check:
     """What a reproducer allows, for each of STATISTICS, and the scales that those are relative to.
 

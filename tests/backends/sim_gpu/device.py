@@ -71,6 +71,7 @@ class Backend(_DummyBackendModule):
         return [torch.float16, torch.bfloat16]
 
     def manual_seed_all(self, seed):
+        self.synchronize()
         for generator in self.default_generators:  # a GPU draws other numbers than the CPU from one seed
             generator.set_state(torch.Generator().manual_seed(seed + 1).get_state())
 

@@ -32,6 +32,19 @@ def index_select(op, source, dim, index):
     return op(source, dim, index.clamp(0, source.size(dim) - 1))
 
 
+@kernel("binary_cross_entropy")
+def binary_cross_entropy(op, given, target, *args):
+    if any(bool(((each < 0) | (each > 1)).any()) for each in (given, target)):
+        fail_later("device-side assert triggered")
+    return op(given.clamp(0, 1), target.clamp(0, 1), *args)
+
+
+@kernel("histc")
+def histc(op, values, *args, **kwargs):
+    """It takes integers too, as CUDA's does."""
+    return op(values.double(), *args, **kwargs).to(values.dtype)
+
+
 @kernel("index_add_")
 def index_add_(op, total, dim, index, source, **kwargs):
     """Atomic adds: in any order, and each rounded to the dtype."""
