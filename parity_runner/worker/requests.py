@@ -343,10 +343,13 @@ def _compare_end_to_end(session: Session, request: m.CompareEndToEnd) -> m.Diffe
 @_answers(m.RunExperiment)
 def _run_experiment(session: Session, request: m.RunExperiment) -> list[Figures | None]:
     experiment = registry.find(request.name, request.unanchored)
-    with attempt():
-        if experiment:
-            return list(experiment(session.replayed_call(request.recording, request.call), request))
-    return [None] * len(request.targets)
+    found: list[Figures | None] = [None] * len(request.targets)
+    for is_lean in (True, False):  # a layer may fail without the gradients that were left out
+        with attempt():
+            scope = replace(session.replayed_call(request.recording, request.call), wanted=request.keys)
+            if experiment and None in found and (scope.only_role or not is_lean):
+                found = list(experiment(scope if is_lean else replace(scope, wanted=()), request))
+    return found
 
 
 @_answers(m.RehearseTrial)

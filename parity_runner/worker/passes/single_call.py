@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -16,7 +16,7 @@ from ..base.recording import Recording
 from ..base.tensors import is_strided, laid_out
 from ..observe.calls import Call, CallLog, Slot
 from ..observe.observer import Listener, Observer
-from ..protocol.keys import ROOT, CallId
+from ..protocol.keys import ROOT, CallId, Key, Role
 from ..protocol.layout_names import ORDINARY
 from ..protocol.thresholds import FAR_MORE
 from ..setup import tf32
@@ -33,6 +33,14 @@ class SingleCall:
     calls: CallLog  # of this side's own pass over the recording
     call_id: CallId
     units: Sequence[str] = ()
+    wanted: Sequence[Key] = ()  # if given, gradients that these do not need may be left out
+
+    @property
+    def only_role(self) -> Role | None:
+        """The one kind of gradient that is wanted of a layer. The other would cost as much again."""
+        kinds = {(key.call, key.role) for key in self.wanted}
+        roles: tuple[Role, ...] = ("grad_input", "param_grad") if self.call.is_leaf else ()
+        return next((role for role in roles if kinds == {(self.call_id, role)}), None)
 
     @property
     def call(self) -> Call:
@@ -78,15 +86,15 @@ class SingleCall:
         call, placed = self.call, self.stepper.placed
         # A solver may never converge on an experiment's data.
         stepper = replace(self.stepper, most_moves=FAR_MORE * self.stepper.journal.longest_step or math.inf)
-        arguments = arguments_of(call, recording, change)
+        arguments = arguments_of(call, recording, change, with_gradients=self.only_role != "param_grad")
         args, kwargs = nest.unpacked(arguments)
         inputs = dict(nest.tensors_in(arguments))
         given = {id(tensor): compat.version(tensor) for tensor in inputs.values()}
         placed.reset(call.module)
         handed = self.handed_parameters
-        with stepper.conditions(call.module, observer, handlers, handed), torch.set_grad_enabled(
-            call.grad_enabled
-        ):
+        frozen = _frozen(self.parameters.values() if self.only_role == "grad_input" else ())
+        conditions = stepper.conditions(call.module, observer, handlers, handed)
+        with frozen, conditions, torch.set_grad_enabled(call.grad_enabled):
             as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
             with compat.autocast(placed.device, call.autocast_under(placed.setup.autocast)), as_it_ran:
                 output = call.module(*args, **kwargs)
@@ -105,6 +113,15 @@ class SingleCall:
         for parameter in handed.values():
             parameter.grad = None
         return seeds
+
+
+@contextlib.contextmanager
+def _frozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for parameter in (each for each in parameters if each.requires_grad):
+            undo.callback(parameter.requires_grad_, True)
+            parameter.requires_grad_(False)
+        yield
 
 
 def _made_with_gradient(output: Any, given: dict[int, int]) -> dict[str, torch.Tensor]:
@@ -138,7 +155,10 @@ def seed_of(call: Call, output_name: str, recording: Recording) -> torch.Tensor 
 
 
 def arguments_of(
-    call: Call, recording: Recording, change: Change = lambda role, values: values
+    call: Call,
+    recording: Recording,
+    change: Change = lambda role, values: values,
+    with_gradients: bool = True,
 ) -> dict[Any, Any]:
     """The call's arguments, with the recorded values in this side's own dtypes and strides."""
     made: dict[str, torch.Tensor] = {}
@@ -148,7 +168,7 @@ def arguments_of(
             values = change("input", recording[call.key("input", slot.name)])
             stride = slot.stride if tuple(values.shape) == slot.shape else None
             tensor = laid_out(values, stride, slot.dtype, slot.device, slot.offset)
-            made[slot.name] = attached(tensor)[0] if slot.requires_grad else tensor
+            made[slot.name] = attached(tensor)[0] if slot.requires_grad and with_gradients else tensor
         return made[slot.name]
 
     return nest.mapped(call.arguments, fill, Slot)
