@@ -64,6 +64,9 @@ def version_differences(run: Run) -> list[str]:
 
 def _setup(run: Run, prefix: str) -> str:
     words = [run.config.get(prefix + key) or run.row.get(prefix + key) for key in ("device", "dtype")]
+    releases = [each.get("torch", "").partition("+")[0] for each in run.environments]
+    if all(releases) and releases[0] != releases[1]:
+        words.append(f"torch {releases[bool(prefix)]}")
     for key, usual in _USUAL.items():
         value = run.config.get(prefix + key, usual)
         if value != usual:

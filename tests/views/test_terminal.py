@@ -66,6 +66,8 @@ def test_warnings_are_shown_only_when_versions_differ():
     old = json.dumps({"torch": "1.3.1"})
     summary = " ".join(run_summary(sample_run(candidate_environment=old, **warnings), None).split())
     assert "torch 1.3.1 against 2.9.1 Candidate warned old default Reference warned new default" in summary
+    assert "float32 torch 1.3.1 against cpu float64 torch 2.9.1" in summary
+    assert "torch" not in run_summary(sample_run(), None).splitlines()[0]
 
 
 def test_the_root_module_is_a_culprit_too():
