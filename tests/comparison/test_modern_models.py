@@ -180,6 +180,16 @@ def test_quantisation_does_not_excuse_a_fault(against_original):
     assert report.verdict == "mismatch"
 
 
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_quantised_weight_with_a_wrong_scale_is_named(factor):
+    net = around(nn.GELU())
+    scaled_net = copy.deepcopy(net)
+    scaled_net.last.weight.data *= factor
+    report = compare(quantised(scaled_net), randn(6, 8), reference_model=net, backward=False)
+    assert (report.verdict == "mismatch") == says(report, "times the reference's") == (factor != 1), report
+    assert factor == 1 or says(report, "`last.weight` is about 1.1 times")
+
+
 def test_quantised_weights_must_come_from_the_references():
     report = compare(quantised(around(nn.GELU())), randn(6, 8), reference_model=around(nn.GELU()))
     assert report.verdict == "error" and "from the same weights" in report.runs.summary[0]

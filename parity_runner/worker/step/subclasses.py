@@ -7,6 +7,7 @@ from typing import Any, Iterator
 import torch
 
 from ..base import compat, nest
+from ..base.statistics import factor_in
 from ..base.tensors import is_wrapper
 from ..protocol import thresholds
 from ..protocol.error_hints import as_setup_error
@@ -74,6 +75,13 @@ def distance_from(name: str, tensor: torch.Tensor, stored: torch.Tensor, may_dif
             "tolerance=budget if it was rescaled on purpose."
         )
     return distance
+
+
+def factor_on(name: str, tensor: torch.Tensor, stored: torch.Tensor, distance: float) -> float | None:
+    """The factor on the reference's weight that makes most of `distance`. Rounding alone makes none."""
+    ours, theirs = _plain(name, tensor).cpu().double(), stored.double()
+    excess = factor_in(ours - theirs, theirs) if distance and theirs.numel() > thresholds.MANY else 0.0
+    return 1 + excess if abs(excess) > thresholds.MOSTLY_BIAS * distance else None
 
 
 def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
