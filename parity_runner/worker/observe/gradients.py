@@ -154,6 +154,12 @@ class GradientWatch:
                     self._consumers[target, number].append((node, position))
                     pending.append(target)
 
+    def claim_all(self, results: list[torch.Tensor], maker: Call) -> None:
+        """In a backward pass: give `maker` the nodes behind these tensors that have no owner yet."""
+        for node in filter(None, (each.grad_fn for each in results)):
+            self._claim(node, maker)
+        self.arm()
+
     def arm(self) -> None:
         """Once the users of each site are known, hook their nodes wherever shares must be told apart."""
         self._reserved.clear()  # autograd's own thread numbers its nodes anew

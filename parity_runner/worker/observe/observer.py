@@ -15,6 +15,7 @@ import torch
 from ..algebra.decomposition import Decomposition
 from ..base import compat, devices, nest
 from ..base.frames import home_of, source_line
+from ..base.patching import wrapping
 from ..base.tensors import dtype_name, is_readable, is_strided
 from ..base.transforms import plain_tensors
 from ..protocol.formats import FORMATS, narrowest
@@ -113,6 +114,7 @@ class Observer:
         self._returned: dict[int, tuple[Any, CallId]] = {}  # arrays and numbers, with the first call to do so
         self._ordinary_call: Any = torch.nn.Module.__call__
         self._backward_owner: Call | None = None
+        self._during_backward, self._runs_nodes = contextlib.ExitStack(), False
         self.calls: list[Call] = []
 
     @property
@@ -169,7 +171,8 @@ class Observer:
             if parameter.requires_grad and self.listener.wants_gradients:
                 self.gradients.watch_parameter(name, parameter)
         try:
-            yield
+            with self._during_backward:
+                yield
         finally:
             self.gradients.release()
             del self.gradients  # it refers back to us, and the listener's tensors would await a collection
@@ -177,10 +180,21 @@ class Observer:
     def begin_backward(self) -> None:
         self.gradients.arm()
         self._enter_node(self.calls[0], None)
+        self._runs_nodes = False
+        inner = {"backward": self._inner_backward, "grad": self._inner_backward}
+        self._during_backward.enter_context(wrapping(torch.autograd, inner))
+
+    def _inner_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A reentrant checkpoint runs a pass of its own, over nodes that no boundary has given an owner."""
+        if self._runs_nodes and self.in_backward and self._backward_owner:
+            roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+            self.gradients.claim_all([tensor for _, tensor in nest.tensors_in(roots)], self._backward_owner)
+        return run(*args, **kwargs)
 
     def end_backward(self) -> None:
         """For a step that goes on with another forward pass."""
         self._backward_owner = None
+        self._during_backward.close()
 
     def seen_as(self, tensor: torch.Tensor) -> Key | None:
         """The name under which this very tensor, unchanged since, crossed a boundary."""
@@ -211,6 +225,7 @@ class Observer:
             raise
 
     def _enter_node(self, owner: Call, node_name: str | None) -> None:
+        self._runs_nodes = True
         if not self._stack:
             self._move_to(owner, phase="backward", node=node_name)
             self._backward_owner = owner

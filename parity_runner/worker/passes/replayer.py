@@ -21,7 +21,7 @@ from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results
 from ..protocol import thresholds
-from ..protocol.keys import CallId, Key, Phase
+from ..protocol.keys import ROOT, CallId, Key, Phase
 from .ledger import result_pairs
 from .pair import Pair, problem_between, real_shape
 from .recorder import sum_in_float64
@@ -185,7 +185,7 @@ class Replayer(Listener):
     ) -> torch.Tensor:
         key = site.total_keys()[0]
         recorded: torch.Tensor | None = self._recording[key]
-        if self._is_reference and shares:
+        if self._is_reference and (shares or site.is_parameter):  # its users may have gone unseen
             owner = CallId(*entry["hooked_by"]) if entry["hooked_by"] else _adder(site, shares)
             recorded = self._compare(key, owner, "backward", running)
         fits = recorded is not None and recorded.shape == real_shape(running)
@@ -328,6 +328,8 @@ def _adder(site: Site, shares: dict[Key, Share]) -> CallId:
     """The call to blame if the sum of a tensor's gradient shares is wrong."""
     if site.enclosing is not None:
         return site.enclosing.id
+    if not shares:
+        return CallId(ROOT, 0)
     first, *others = (share.owner for share in shares.values())
     while first.parent and not all(_descends(other, first) for other in others):
         first = first.parent

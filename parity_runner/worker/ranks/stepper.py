@@ -101,11 +101,14 @@ class RankStepper(Stepper):
                 observer.begin_backward()
             if before:
                 before()
-            with torch.autocast(placed.device.type, enabled=False) if placed.setup.autocast else _AS_IT_IS:
-                result = original(*args, **kwargs)
+            uncast = torch.autocast(placed.device.type, enabled=False) if placed.setup.autocast else _AS_IT_IS
+            try:
+                with uncast:
+                    result = original(*args, **kwargs)
+            finally:
+                if observer:
+                    observer.end_backward()
             is_running = False
-            if observer:
-                observer.end_backward()
             self.journal.write(call=[ROOT, 0], node=None)
             return result
 

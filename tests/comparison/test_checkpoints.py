@@ -1,0 +1,67 @@
+"""A reentrant checkpoint runs a backward pass of its own, and all of that is judged."""
+
+import pytest
+import torch
+from nets import around, culprit, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from parity_runner import compare
+
+
+def steeper(tensor, factor):
+    return tensor if tensor.dtype == torch.float64 else tensor + (factor - 1) * (tensor - tensor.detach())
+
+
+INSIDES = {
+    "its own weight": lambda m, x, factor: (x @ steeper(m.matrix, factor)).tanh(),
+    "a layer scale": lambda m, x, factor: x + m.child(x) * steeper(m.matrix[0], factor),
+    "a child's weight": lambda m, x, factor: x @ steeper(m.child.weight, factor),
+    "a child's output": lambda m, x, factor: steeper(m.child(x), factor).tanh(),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, inside, factor):
+        super().__init__()
+        self.matrix, self.child = nn.Parameter(randn(16, 16) / 4), nn.Linear(16, 16)
+        self.inside, self.factor = inside, factor
+
+    def forward(self, x):
+        return checkpoint(lambda x: INSIDES[self.inside](self, x, self.factor), x, use_reentrant=True)
+
+
+@pytest.mark.parametrize("inside", INSIDES)
+def test_a_wrong_gradient_after_its_last_module_is_found(inside):
+    before = torch.autograd.backward, torch.autograd.grad
+    assert compare(around(Block(inside, 1)), randn(32, 8)).verdict == "round_off"
+    assert culprit(compare(around(Block(inside, 1.001)), randn(32, 8))) == ("mismatch", "middle", "backward")
+    assert (torch.autograd.backward, torch.autograd.grad) == before
+
+
+class Recomputing(torch.autograd.Function):
+    """It holds torch's own `backward`, and so starts a pass that nothing announces."""
+
+    run_backward = staticmethod(torch.autograd.backward)
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach().requires_grad_()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            Recomputing.run_backward(ctx.function(ctx.x), gradient)
+        return None, ctx.x.grad
+
+
+class OwnCheckpoint(Block):
+    def forward(self, x):
+        return Recomputing.apply(lambda x: INSIDES[self.inside](self, x, self.factor), x)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.001, "mismatch")])
+def test_a_weights_gradient_is_judged_though_no_call_was_seen_to_use_it(factor, verdict):
+    report = compare(around(OwnCheckpoint("its own weight", factor)), randn(32, 8))
+    assert report.verdict == verdict, report
