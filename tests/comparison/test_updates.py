@@ -251,6 +251,16 @@ def test_the_reference_updates_with_the_epsilon_that_the_candidate_got(dtype, fa
     assert trained(Damped, {"dtype": dtype, "factor": factor}).verdict == verdict
 
 
+def test_an_optimizer_with_another_epsilon_than_the_references_gets_no_second_try():
+    theirs = {"_target_": "torch.optim.Adafactor", "args": {"lr": 0.1, "eps": [None, 1e-3]}}
+    keys = {
+        "dtype": "bfloat16",
+        "reference": {"optimizer": theirs},
+        "loss": lambda y: y.float().square().mean() / 10,
+    }
+    assert trained(torch.optim.Adafactor, {"lr": 0.1, "eps": [1e-30, 1e-3]}, **keys).verdict == "mismatch"
+
+
 def test_adafactor_passes_in_bfloat16_whose_epsilon_it_takes():
     report = trained(torch.optim.Adafactor, {"lr": 0.1}, dtype="bfloat16", steps=2)
     assert list(report.steps.verdict) == ["round_off"] * 2, report

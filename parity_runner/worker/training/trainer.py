@@ -25,17 +25,21 @@ class Trainer:
     clip_grad_norm: float | None = None
     loss_scale: float | None = None
     is_plain: bool = False
+    is_candidates: bool = True  # the optimizer has the candidate's class and arguments
     epsilon_dtype: str = "float64"  # whose `finfo` the optimizer gets when it asks for float64's
     asked_for_epsilon: bool = False
 
     @classmethod
     def of(cls, placed: PlacedModel, choice: OptimizerChoice) -> Trainer:
+        job = placed.job
+        is_of_another_file = job.optimizer.name == "file" and job.reference.model is not None
         return cls(
             placed.partners.grouped({n: p for n, p in placed.model.named_parameters() if is_strided(p)}),
             *build_optimizer(choice.optimizer, placed.source, choice.is_plain),
             clip_grad_norm=placed.job.clip_grad_norm,
             loss_scale=placed.job.loss_scale,
             is_plain=choice.is_plain,
+            is_candidates=choice.optimizer == job.optimizer and not is_of_another_file,
         )
 
     @property

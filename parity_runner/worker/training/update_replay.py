@@ -70,7 +70,7 @@ class UpdateReplay:
         }
         coarsest = narrowest(*asked, self._ops.narrowest)
         self.reply.computes_in = None if coarsest in asked else coarsest
-        if self._trainer.asked_for_epsilon:
+        if self._trainer.asked_for_epsilon and self._trainer.is_candidates:
             suspects.update(trials.right_with_other_epsilons(suspects))
         trials.allow_for_conditioning(suspects)
         rounded = trials.repeated_by_rounding(suspects)

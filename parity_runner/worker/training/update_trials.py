@@ -15,7 +15,7 @@ from ..arithmetic.rounding import Rounding
 from ..base import compat
 from ..passes.other_choices import CHOICES, may_come_of_choice
 from ..protocol import thresholds
-from ..protocol.formats import FLOAT32_UNIT
+from ..protocol.formats import FLOAT32_UNIT, narrowest
 from ..protocol.keys import Key
 from .allowance import Change
 from .choices import FollowedChoices, RepeatedChoices
@@ -46,9 +46,11 @@ class UpdateTrials:
             trainer.step_as_reference()
 
     def right_with_other_epsilons(self, suspects: Mapping[Key, Change]) -> dict[Key, Change]:
-        """The optimizer may have asked for those of a wider weight, or of a matrix that it made float64."""
+        """The candidate's may have asked for those of a wider weight, or of a tensor that it widened."""
         found: dict[Key, Change] = {}
-        others = {"float64", *self._recorded.weight_dtypes} - {self._unstepped.epsilon_dtype}
+        first = self._unstepped.epsilon_dtype
+        wider = (each for each in ("float32", "float64") if narrowest(each, first) == first)
+        others = {*wider, *self._recorded.weight_dtypes} - {first}
         for dtype in sorted(others) if suspects else ():
             trainer = replace(self._again(lambda values: values), epsilon_dtype=dtype)
             self._step(trainer)
