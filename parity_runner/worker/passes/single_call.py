@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 
@@ -58,6 +58,12 @@ class SingleCall:
         in_model = placed.parameters_in(placed.model) if handed else {}
         return {name: each for name, each in in_model.items() if id(each) in handed and is_strided(each)}
 
+    def _wanted_leaves(self, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        if self.only_role == "param_grad":
+            return [each for each in self.parameters.values() if each.requires_grad]
+        nodes: list[Any] = [each.grad_fn for each in inputs if each.grad_fn]
+        return [node.next_functions[0][0].variable for node in nodes]  # as `attached` made them
+
     def run(
         self,
         listener: Listener,
@@ -86,15 +92,15 @@ class SingleCall:
         call, placed = self.call, self.stepper.placed
         # A solver may never converge on an experiment's data.
         stepper = replace(self.stepper, most_moves=FAR_MORE * self.stepper.journal.longest_step or math.inf)
-        arguments = arguments_of(call, recording, change, with_gradients=self.only_role != "param_grad")
+        arguments = arguments_of(call, recording, change)
         args, kwargs = nest.unpacked(arguments)
         inputs = dict(nest.tensors_in(arguments))
         given = {id(tensor): compat.version(tensor) for tensor in inputs.values()}
         placed.reset(call.module)
         handed = self.handed_parameters
-        frozen = _frozen(self.parameters.values() if self.only_role == "grad_input" else ())
+        only: Any = {"inputs": self._wanted_leaves(inputs.values())} if backward and self.only_role else {}
         conditions = stepper.conditions(call.module, observer, handlers, handed)
-        with frozen, conditions, torch.set_grad_enabled(call.grad_enabled):
+        with conditions, torch.set_grad_enabled(call.grad_enabled):
             as_it_ran = tf32.switched(call.tf32_switches) if call.tf32_switches else contextlib.nullcontext()
             with compat.autocast(placed.device, call.autocast_under(placed.setup.autocast)), as_it_ran:
                 output = call.module(*args, **kwargs)
@@ -104,7 +110,7 @@ class SingleCall:
                 copies = [seed.clone() for seed in seeds.values()]
             if seeds:
                 observer.begin_backward()
-                torch.autograd.backward([outputs[name] for name in seeds], copies)
+                torch.autograd.backward([outputs[name] for name in seeds], copies, **only)
             devices.of(placed.device).finish_step()
         if call.id == (ROOT, 0) and observer.listener.wants_results:
             changed = placed.changed_parameters()
@@ -113,15 +119,6 @@ class SingleCall:
         for parameter in handed.values():
             parameter.grad = None
         return seeds
-
-
-@contextlib.contextmanager
-def _frozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for parameter in (each for each in parameters if each.requires_grad):
-            undo.callback(parameter.requires_grad_, True)
-            parameter.requires_grad_(False)
-        yield
 
 
 def _made_with_gradient(output: Any, given: dict[int, int]) -> dict[str, torch.Tensor]:
@@ -155,10 +152,7 @@ def seed_of(call: Call, output_name: str, recording: Recording) -> torch.Tensor 
 
 
 def arguments_of(
-    call: Call,
-    recording: Recording,
-    change: Change = lambda role, values: values,
-    with_gradients: bool = True,
+    call: Call, recording: Recording, change: Change = lambda role, values: values
 ) -> dict[Any, Any]:
     """The call's arguments, with the recorded values in this side's own dtypes and strides."""
     made: dict[str, torch.Tensor] = {}
@@ -168,7 +162,7 @@ def arguments_of(
             values = change("input", recording[call.key("input", slot.name)])
             stride = slot.stride if tuple(values.shape) == slot.shape else None
             tensor = laid_out(values, stride, slot.dtype, slot.device, slot.offset)
-            made[slot.name] = attached(tensor)[0] if slot.requires_grad and with_gradients else tensor
+            made[slot.name] = attached(tensor)[0] if slot.requires_grad else tensor
         return made[slot.name]
 
     return nest.mapped(call.arguments, fill, Slot)
