@@ -64,6 +64,17 @@ def test_equal_integers_may_be_sorted_in_any_order_that_loses_none_unless_it_mus
     assert report.verdict == verdict, report
 
 
+def test_the_order_of_equal_integers_is_followed_between_converted_layers(on_gpu):
+    report = on_gpu(ROUTED.format(spoil="", stable=False), execution="trace")
+    assert report.verdict == "round_off", report
+
+
+def test_the_median_of_all_integers_is_a_value_and_no_place(on_gpu):
+    spoil = "import spoilt_kernels; spoilt_kernels.spoil('median', lambda y: y - 1)"
+    report = on_gpu(model_file("lambda x, n: x * n.median()", "torch.randn(4), torch.full((8,), 3)", spoil))
+    assert report.verdict == "mismatch", report
+
+
 @pytest.mark.parametrize(("size", "verdict"), [(4e-6, "precision_loss"), (1e-4, "mismatch")])
 def test_cudnns_rnn_may_have_an_approximate_tanh_and_no_larger_error(on_gpu, size, verdict):
     spoil = (

@@ -17,7 +17,7 @@ from ..protocol.formats import FORMATS
 from ..protocol.keys import Key
 from ..protocol.records import Cast
 from ..setup import tf32
-from . import draws, linear_algebra, picks
+from . import draws, integer_ties, linear_algebra, picks
 from .calls import Call
 from .dtype_constants import with_candidates_thresholds
 from .observer import Observer
@@ -45,6 +45,7 @@ class OpWatch:
         self._counts: Counter[tuple[Call, str]] = Counter()
         self._last_clone: tuple[torch.Tensor, torch.Tensor] | None = None  # original and copy
         self._linear_algebra = linear_algebra.LinearAlgebraWatch(observer, candidate_dtype)
+        self._integer_ties = integer_ties.IntegerTies(observer)
 
     def __call__(self, proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         call, family = self._observer.current, compat.op_family(op)
@@ -68,6 +69,8 @@ class OpWatch:
                 ]
         if family in linear_algebra.FAMILIES and op.namespace == "aten":
             proceed = functools.partial(self._linear_algebra, proceed)
+        elif family in integer_ties.FAMILIES and op.namespace == "aten":
+            proceed = functools.partial(self._integer_ties, proceed)
         try:
             result = self._run(functools.partial(proceed, op, args, kwargs), call, op, args, kwargs)
         except Exception as error:
@@ -75,10 +78,6 @@ class OpWatch:
             raise
         if key and family in picks.OF_ELEMENTS:
             picks.share_elements(self._sharer(key, call), op, args, kwargs, result)
-        elif family in picks.OF_INTEGERS and not is_real(args[0]):
-            key = self._next_key(call, f"integer_{family}")._replace(role="picks")
-            share = functools.partial(self._listener.picks_among_integers, key, owner=call)
-            picks.share_elements(share, op, args, kwargs, result)
         elif family == "clone":
             self._last_clone = (args[0], result)
         call.changes_device |= family == "_to_copy" and result.device != args[0].device

@@ -20,8 +20,6 @@ _POOLED_DIMS = {
 }
 # These return the positions of the elements that they chose.
 OF_ELEMENTS = {"topk", "sort", "kthvalue", "max", "min", "argmax", "argmin", "median", "mode", *_POOLED_DIMS}
-# Integers tie all the time, as the experts' numbers do by which a mixture sorts its tokens.
-OF_INTEGERS = {"topk", "sort", "kthvalue", "median", "mode"}
 
 
 def share_elements(share: Sharer, op: Any, args: Any, kwargs: Any, result: Any) -> None:

@@ -18,6 +18,7 @@ from ..base.micro_batches import in_micro_batches
 from ..base.recording import Recording
 from ..base.tensors import is_inexact, is_strided
 from ..observe.dtype_constants import shared_epsilons
+from ..observe.integer_ties import IntegerTies
 from ..observe.library_paths import shared_paths
 from ..observe.linear_algebra import LinearAlgebraWatch
 from ..observe.observer import Listener, Observer
@@ -201,6 +202,7 @@ class Stepper:
                     handlers += [CpuStandIn(observer)] if self.goes_on else []
                 if not (observer.sees_ops and is_eager):
                     stack.enter_context(LinearAlgebraWatch(observer, None).in_converted_code())
+                    stack.enter_context(IntegerTies(observer).in_converted_code())
                 elif not compat.CAN_WATCH_OPS:
                     stack.enter_context(LinearAlgebraWatch(observer, None).in_an_old_release())
             stack.enter_context(self.handling_ops(handlers if is_eager else ()))
