@@ -52,6 +52,11 @@ class _Part:
         may_be_a_flip = not self.s.seen.decisions_shared and self.error > t.MOSTLY_BIAS
         return not self.is_a_factor or may_be_a_flip or self.error <= self.s.bounds.stalling["peak"]
 
+    @property
+    def is_like_the_whole(self) -> bool:
+        """Sums are longer in some parts than in others, and the terms that one swallows outlast a nudge."""
+        return not self.is_a_factor and self.error <= t.PART_SCREEN * self.s.errors["rms"]
+
     def stands_out(self) -> bool:
         """Whether it is more than another algorithm could make there, or carry over from the other parts."""
         is_far = not self.may_last and self.error > t.OTHER_WORST * self.limit
@@ -131,9 +136,11 @@ def with_parts_judged(s: Suspect, whole: Finding, may_last: bool) -> Finding:
     if weighed is None:
         return _seeing_no_less_than(whole, t.PART_DEVIATIONS * max(worst, screen))
     parts = [_Part(s, number, figures, may_last) for number, figures in enumerate(weighed["beyond"])]
+    is_of_sums = whole.cause == "summation_order"
     for judge in (_wrong_again, _noisy_again, _untried):
         for part in parts:
-            if part.error > part.limit and (found := judge(part)):
+            is_suspect = part.error > part.limit and not (is_of_sums and part.is_like_the_whole)
+            if is_suspect and (found := judge(part)):
                 return found
     if may_be_sharp and t.PART_DEVIATIONS * weighed["typical"] * s.scale < t.BLIND:
         whole = acquitted(s.seen, larger(s.bounds.rounding, s.errors), "rounding", screen)

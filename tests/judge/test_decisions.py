@@ -1,5 +1,6 @@
 """The judge on stored evidence: its answers against the labels, and what each of its parts decides."""
 
+import copy
 import dataclasses
 from collections import defaultdict
 
@@ -80,6 +81,16 @@ def test_each_explanation_decides_something(module, table, row):
 def test_each_side_of_a_threshold_is_pinned_or_listed(name):
     unpinned = tuple(factor for factor in (0.5, 2) if not pins(name, factor))
     assert unpinned == known_gaps.UNPINNED.get(name, ())
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"), [({}, "round_off"), ({"factor": 0.012}, "mismatch"), ({"error": 0.03}, "mismatch")]
+)
+def test_a_part_shares_the_excuse_of_the_wholes_sums_unless_it_is_a_factor_or_far_worse(change, verdict):
+    """The CPU's depthwise convolution adds up its input's gradient in bfloat16."""
+    decision = copy.deepcopy(next(e for e in decisions_in("corpus") if e.source.endswith("at step 3")))
+    decision.seen.experiments["parts"][0]["beyond"][0].update(change)
+    assert decision.taken_again()[0] == verdict
 
 
 @pytest.fixture
