@@ -35,9 +35,8 @@ def with_candidates_thresholds(family: str, args: Sequence[Any], dtype: str) -> 
 
 _LOBPCG_IN_FLOAT32 = 1.2e-7**0.5  # its default tolerance
 _finfo = torch.finfo
-_substitutes: list[
-    Callable[[str], str]
-] = []  # the last gives the dtype to answer with, for one that is asked
+# The last of these turns the dtype that is asked for into the one to answer with.
+_substitutes: list[Callable[[str], str]] = []
 
 
 class _ObservedFinfo(type):

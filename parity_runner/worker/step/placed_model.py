@@ -217,8 +217,10 @@ class PlacedModel:
             distance = 0.0 if values is None else subclasses.distance_from(name, tensor, values, may_differ)
             if is_quantized(tensor):
                 self.quantized[module] = max(distance, self.quantized.get(module, 0.0))
-            factor = None if values is None else subclasses.factor_on(name, tensor, values, distance)
-            if factor and distance > self.unit:
+            if values is None or distance <= self.unit:
+                continue
+            factor = subclasses.factor_on(name, tensor, values, distance)
+            if factor:
                 self.note(f"`{name}` is about {factor:.3g} times the reference's, so its scale may be wrong.")
         own = workload.state_of(self.model)
         state = self.partners.grouped(own)

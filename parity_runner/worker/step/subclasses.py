@@ -80,7 +80,7 @@ def distance_from(name: str, tensor: torch.Tensor, stored: torch.Tensor, may_dif
 def factor_on(name: str, tensor: torch.Tensor, stored: torch.Tensor, distance: float) -> float | None:
     """The factor on the reference's weight that makes most of `distance`. Rounding alone makes none."""
     ours, theirs = _plain(name, tensor).cpu().double(), stored.double()
-    excess = factor_in(ours - theirs, theirs) if distance and theirs.numel() > thresholds.MANY else 0.0
+    excess = factor_in(ours - theirs, theirs) if theirs.numel() > thresholds.MANY else 0.0
     return 1 + excess if abs(excess) > thresholds.MOSTLY_BIAS * distance else None
 
 

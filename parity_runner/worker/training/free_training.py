@@ -15,7 +15,6 @@ from ..base.tensors import dense, dtype_name, is_real, on_cpu, overwrite
 from ..passes.end_to_end import for_free_run
 from ..passes.shared_draws import SharedChoices
 from ..protocol import trace
-from ..protocol.formats import narrowest
 from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of
 from ..step.step import Stepper
@@ -31,7 +30,7 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
     placed.is_first_pass = False  # its weights are not the workload's, and are never put back
     stepper, draws = for_free_run(stepper, setting)
     reply, update = Trained(), RecordedUpdate(os.path.join(setting.trace, trace.UPDATE))
-    trainer.epsilon_dtype = narrowest("float64", *update.weight_dtypes)
+    trainer.epsilon_dtype = update.narrowest_dtype
 
     def step() -> None:
         observer = stepper.observer(SharedChoices(draws), ()) if placed.execution.sees_ops else None

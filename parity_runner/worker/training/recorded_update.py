@@ -9,6 +9,7 @@ import torch
 
 from ..base.recording import Recording
 from ..base.tensors import dense, is_all_zero, is_real, on_cpu, overwrite
+from ..protocol.formats import narrowest
 from ..protocol.keys import Key, Role
 from ..step.workload import joined, load_into
 from .trainer import Trainer
@@ -28,6 +29,7 @@ class RecordedUpdate(Recording):
             if key.role == STATE_AFTER:
                 self.state_after[key.module].append(key)
         self.weight_dtypes = {self.entries[key]["dtype"] for key in self.keys_by_role[BEFORE]}
+        self.narrowest_dtype = narrowest("float64", *self.weight_dtypes)
         self.given = CLIPPED if self.keys_by_role[CLIPPED] else GRADIENT  # what the optimizer got
         # An optimizer skips a weight with no gradient, and decays one with zeros. Each side keeps its form.
         self.lone_zeros = {

@@ -31,7 +31,7 @@ class UpdateReplay:
     def __init__(self, trainer: Trainer, request: ReplayUpdate) -> None:
         self._trainer, self._request, self._ops = trainer, request, _OpNotes()
         self._recorded = RecordedUpdate(request.folder, request.has_gradient)
-        trainer.epsilon_dtype = narrowest("float64", *self._recorded.weight_dtypes)
+        trainer.epsilon_dtype = self._recorded.narrowest_dtype
         self._choices = FollowedChoices(self._recorded, trainer.epsilon_dtype)
         shares_state = self._recorded.shares_state_with(trainer)
         self.reply = UpdateReplayed(self._recorded.update_header, shares_state=shares_state)
