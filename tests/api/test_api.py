@@ -103,6 +103,25 @@ def test_the_api_needs_no_hydra():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 
+COMPILES_AFTERWARDS = """
+import torch
+from torch.utils.checkpoint import checkpoint
+from parity_runner import assert_parity
+
+class Net(torch.nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False).clamp(min=torch.finfo(x.dtype).eps)
+
+net, x = Net(torch.nn.Linear(4, 4)), torch.randn(3, 4)
+assert_parity(net, x)
+torch.testing.assert_close(torch.compile(net, backend="eager", fullgraph=True)(x), net(x))
+"""
+
+
+def test_the_caller_can_compile_after_a_pass_that_was_the_first_to_import_the_compiler():
+    assert subprocess.run([sys.executable, "-c", COMPILES_AFTERWARDS]).returncode == 0
+
+
 def test_the_callers_autocast_does_not_reach_the_comparison():
     with torch.autocast("cpu"):
         assert compare(torch.nn.Linear(8, 8), randn(4, 8)).verdict == "round_off"

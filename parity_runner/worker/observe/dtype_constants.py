@@ -45,6 +45,13 @@ class _ObservedFinfo(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, _finfo)
 
+    def __eq__(cls, other: object) -> bool:
+        """If a pass imports Dynamo, its sets of constant types hold ours, and must still find torch's."""
+        return other is _finfo or isinstance(other, _ObservedFinfo)
+
+    def __hash__(cls) -> int:
+        return hash(_finfo)
+
     def __call__(cls, dtype: Any = None) -> Any:
         name = str(dtype or torch.get_default_dtype()).split(".")[-1]
         if _substitutes and not compat.asks_for_an_element_size(sys._getframe(1)):
