@@ -344,11 +344,14 @@ def _compare_end_to_end(session: Session, request: m.CompareEndToEnd) -> m.Diffe
 def _run_experiment(session: Session, request: m.RunExperiment) -> list[Figures | None]:
     experiment = registry.find(request.name, request.unanchored)
     found: list[Figures | None] = [None] * len(request.targets)
-    for is_lean in (True, False):  # a layer may fail without the gradients that were left out
-        with attempt():
-            scope = replace(session.replayed_call(request.recording, request.call), wanted=request.keys)
-            if experiment and None in found and (scope.only_role or not is_lean):
-                found = list(experiment(scope if is_lean else replace(scope, wanted=()), request))
+    with attempt():
+        whole = session.replayed_call(request.recording, request.call)
+        lean = replace(whole, wanted=request.keys)
+        if experiment and lean.only_role:
+            with attempt():  # a layer may fail without the gradients that are left out
+                found = list(experiment(lean, request))
+        if experiment and None in found:
+            found = list(experiment(whole, request))
     return found
 
 
