@@ -234,21 +234,25 @@ def test_an_update_that_the_optimizer_keeps_for_later_is_not_lost(keeps):
 class Damped(torch.optim.SGD):
     """Its step depends on the epsilon of `dtype`, or else of each weight's."""
 
-    def __init__(self, weights, dtype=None, factor=1):
+    def __init__(self, weights, dtype=None, factor=1, asks_in="step"):
         super().__init__(weights, lr=0.1)
         self.defaults.update(dtype=dtype, factor=factor)
+        self.kept = self.epsilon_for(self.param_groups[0]["params"][0]) if asks_in == "__init__" else None
+
+    def epsilon_for(self, weight):
+        return torch.finfo(getattr(torch, self.defaults["dtype"] or "", weight.dtype)).eps
 
     def step(self):
         for weight in self.param_groups[0]["params"]:
-            dtype = getattr(torch, self.defaults["dtype"] or "", weight.dtype)
             factor = 1 if weight.dtype == torch.float64 else self.defaults["factor"]
-            weight.data -= weight.grad * (factor * 0.1 / (1 + 1e6 * torch.finfo(dtype).eps))
+            weight.data -= weight.grad * (factor * 0.1 / (1 + 1e6 * (self.kept or self.epsilon_for(weight))))
 
 
+@pytest.mark.parametrize("asks_in", ["step", "__init__"])
 @pytest.mark.parametrize("dtype", [None, "float64"])
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.01, "mismatch")])
-def test_the_reference_updates_with_the_epsilon_that_the_candidate_got(dtype, factor, verdict):
-    assert trained(Damped, {"dtype": dtype, "factor": factor}).verdict == verdict
+def test_the_reference_updates_with_the_epsilon_that_the_candidate_got(dtype, factor, verdict, asks_in):
+    assert trained(Damped, {"dtype": dtype, "factor": factor, "asks_in": asks_in}).verdict == verdict
 
 
 def test_an_optimizer_with_another_epsilon_than_the_references_gets_no_second_try():

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping
 
 import torch
 
+from ..arithmetic.rounding import dtype_for
 from ..base import compat, devices, nest
 from ..base.paging import Pager
 from ..base.recording import Recording
@@ -131,6 +132,18 @@ class PlacedModel:
             for name, parts in reversed(list(groups.items()))
             if name in compared
         }
+
+    def widened(self, weights: Mapping[str, list[torch.Tensor]]) -> list[tuple[torch.Tensor, str]]:
+        """The weights that are float64 here and narrower on the other side, each with that dtype."""
+        entries, of_sides = self._workload.entries, self._workload.workload_header.dtypes
+        unshared = {"dtype": dtype_for("float32", of_sides)}
+        dtypes = {name: entries.get(workload.state_key(name), unshared)["dtype"] for name in weights}
+        return [
+            (part, dtype)
+            for name, dtype in dtypes.items()
+            for part in weights[name]
+            if dtype_name(part) == "float64" != dtype
+        ]
 
     def parameters_in(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ..base.tensors import dense, dtype_name, is_strided
 from ..observe.dtype_constants import substituting_finfo
 from ..protocol.messages import OptimizerChoice
 from ..step.placed_model import PlacedModel
-from .optimizers import build_optimizer, weights_of
+from .optimizers import build_optimizer, built_with_epsilons_of, weights_of
 
 
 @dataclass
@@ -33,9 +34,12 @@ class Trainer:
     def of(cls, placed: PlacedModel, choice: OptimizerChoice) -> Trainer:
         job = placed.job
         is_of_another_file = job.optimizer.name == "file" and job.reference.model is not None
+        own: dict[str, torch.Tensor] = {n: p for n, p in placed.model.named_parameters() if is_strided(p)}
+        weights = placed.partners.grouped(own)
+        build = functools.partial(build_optimizer, choice.optimizer, placed.source, choice.is_plain)
         return cls(
-            placed.partners.grouped({n: p for n, p in placed.model.named_parameters() if is_strided(p)}),
-            *build_optimizer(choice.optimizer, placed.source, choice.is_plain),
+            weights,
+            *built_with_epsilons_of(placed.widened(weights), build),
             clip_grad_norm=placed.job.clip_grad_norm,
             loss_scale=placed.job.loss_scale,
             is_plain=choice.is_plain,
