@@ -13,7 +13,7 @@ from ..worker.protocol import thresholds as t
 from ..worker.protocol.measurements import Figures, Place
 from .bounds import larger
 from .evidence import Finding, Observation
-from .experiments import PARTS, PARTS_NUDGED, PARTS_ORDINARY, TIES
+from .experiments import PARTS, PARTS_NUDGED, PARTS_ORDINARY, PARTS_RESCALED, TIES
 from .findings import acquitted
 from .suspect import Suspect
 
@@ -24,6 +24,7 @@ class _Part:
     number: int  # among the figures of a trial
     figures: Figures
     may_last: bool  # the whole passed for an error that a nudge can leave in place, such as stagnation
+    is_of_sums: bool  # the whole passed for the order of its sums
 
     @property
     def error(self) -> float:
@@ -52,10 +53,24 @@ class _Part:
         may_be_a_flip = not self.s.seen.decisions_shared and self.error > t.MOSTLY_BIAS
         return not self.is_a_factor or may_be_a_flip or self.error <= self.s.bounds.stalling["peak"]
 
-    @property
-    def is_like_the_whole(self) -> bool:
-        """Sums are longer in some parts than in others, and the terms that one swallows outlast a nudge."""
-        return not self.is_a_factor and self.error <= t.PART_SCREEN * self.s.errors["rms"]
+    def comes_of_its_sums(self) -> bool:
+        """Sums are longer in some parts than in others, and the terms that one swallows outlast a nudge.
+
+        With the gradient rescaled, a sum's error changes and stays large. A fault comes again in proportion,
+        and a clamp's error goes. Without that trial, the part may be only about as far off as the whole.
+        """
+        seen = self.s.seen
+        if not self.is_of_sums or self.error > self.s.bounds.any_order["peak"]:
+            return False
+        if seen.phase != "backward" or seen.result(PARTS_RESCALED) is None:
+            return not self.is_a_factor and self.error <= t.PART_SCREEN * self.s.errors["rms"]
+        for found, factor in zip(seen.results(PARTS_RESCALED), t.RESCALINGS, strict=False):
+            trial = found["parts"][self.number]
+            stays_large = trial["error"] > max(t.KEPT * self.error, self.limit / t.PART_SCREEN)
+            if stays_large and trial["persistence"] < t.SAME_AT_LEAST * factor:
+                return True
+        seen.need(PARTS_RESCALED, len(t.RESCALINGS))
+        return False
 
     def stands_out(self) -> bool:
         """Whether it is more than another algorithm could make there, or carry over from the other parts."""
@@ -102,6 +117,8 @@ class _Part:
 def _wrong_again(part: _Part) -> Finding | None:
     if not part.lasts() or (part.needs_fresh_data and not part.shows_on_ordinary_values()):
         return None
+    if part.comes_of_its_sums():
+        return None
     # No nudge changes how its weights were rounded, and on similar inputs that looks like a small factor.
     if part.s.seen.is_quantized and not (part.is_a_factor and part.error > t.FEWEST_DIGITS):
         return part.finding("precision_loss", "quantization", "comes of quantising")
@@ -135,12 +152,11 @@ def with_parts_judged(s: Suspect, whole: Finding, may_last: bool) -> Finding:
     weighed = s.seen.result(PARTS) if may_be_sharp or worst > t.PART_SCREEN * screen else None
     if weighed is None:
         return _seeing_no_less_than(whole, t.PART_DEVIATIONS * max(worst, screen))
-    parts = [_Part(s, number, figures, may_last) for number, figures in enumerate(weighed["beyond"])]
     is_of_sums = whole.cause == "summation_order"
+    parts = [_Part(s, n, figures, may_last, is_of_sums) for n, figures in enumerate(weighed["beyond"])]
     for judge in (_wrong_again, _noisy_again, _untried):
         for part in parts:
-            is_suspect = part.error > part.limit and not (is_of_sums and part.is_like_the_whole)
-            if is_suspect and (found := judge(part)):
+            if part.error > part.limit and (found := judge(part)):
                 return found
     if may_be_sharp and t.PART_DEVIATIONS * weighed["typical"] * s.scale < t.BLIND:
         whole = acquitted(s.seen, larger(s.bounds.rounding, s.errors), "rounding", screen)

@@ -192,3 +192,38 @@ def test_a_lost_channel_is_found_beside_a_constant_one_that_swamps_the_whole(siz
         scaled_in((EVERY, 7), size), "backward", lambda x: functional.batch_norm(x, None, None, training=True)
     )
     assert (compare(layer, x, dtype="bfloat16").verdict == "mismatch") == bool(size)
+
+
+class Lookup(nn.Embedding):
+    """`spoil` changes the gradient of its table, on the candidate."""
+
+    def __init__(self, spoil):
+        super().__init__(32, 32)
+        self.spoil = spoil
+
+    def forward(self, tokens):
+        table = self.weight.view_as(self.weight)
+        if table.requires_grad and table.dtype != torch.float64:
+            table.register_hook(self.spoil)
+        return functional.embedding(tokens, table)
+
+
+def with_a_frequent_token(count, dtype, spoil=lambda gradient: gradient, seed=0):
+    """The CPU adds that token's gradients up in their own dtype, so its row is far off."""
+    torch.manual_seed(seed)
+    tokens = torch.cat([torch.arange(32), torch.zeros(count, dtype=torch.long)])
+    return compare(chain(lookup=Lookup(spoil), head=nn.Linear(32, 8)), tokens, dtype=dtype)
+
+
+@pytest.mark.parametrize(("count", "dtype", "seed"), [(8000, "bfloat16", 2), (30000, "float16", 0)])
+def test_one_long_sum_in_each_column_is_no_wrong_factor_on_it(count, dtype, seed):
+    assert with_a_frequent_token(count, dtype, seed=seed).verdict in ("round_off", "precision_loss")
+
+
+def test_a_row_of_short_sums_has_no_share_in_the_excuse_of_a_long_one():
+    def shifted(gradient):
+        shift = torch.zeros_like(gradient)
+        shift[3] = 0.02 * gradient[3].abs().mean()
+        return gradient + shift
+
+    assert culprit(with_a_frequent_token(8000, "float16", shifted)) == ("mismatch", "lookup", "backward")

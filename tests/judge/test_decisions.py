@@ -83,12 +83,30 @@ def test_each_side_of_a_threshold_is_pinned_or_listed(name):
     assert unpinned == known_gaps.UNPINNED.get(name, ())
 
 
+def narrow_sums():
+    """The CPU's depthwise convolution adds up its input's gradient in bfloat16."""
+    return copy.deepcopy(next(e for e in decisions_in("corpus") if e.source.endswith("at step 3")))
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [({}, "round_off"), ({"persistence": 0.42}, "mismatch"), ({"error": 1e-4}, "mismatch")],
+)
+def test_a_part_is_off_by_its_sums_unless_rescaling_repeats_or_removes_its_error(change, verdict):
+    decision = narrow_sums()
+    last = decision.seen.experiments["parts_rescaled"][-1]
+    for part in last["parts"]:
+        part.update(change)
+    decision.seen.experiments["parts_rescaled"] = [last] * 3
+    assert decision.taken_again()[0] == verdict
+
+
 @pytest.mark.parametrize(
     ("change", "verdict"), [({}, "round_off"), ({"factor": 0.012}, "mismatch"), ({"error": 0.03}, "mismatch")]
 )
-def test_a_part_shares_the_excuse_of_the_wholes_sums_unless_it_is_a_factor_or_far_worse(change, verdict):
-    """The CPU's depthwise convolution adds up its input's gradient in bfloat16."""
-    decision = copy.deepcopy(next(e for e in decisions_in("corpus") if e.source.endswith("at step 3")))
+def test_without_rescaling_a_part_is_off_by_its_sums_unless_it_is_a_factor_or_far_worse(change, verdict):
+    decision = narrow_sums()
+    decision.seen.experiments["parts_rescaled"] = [None]
     decision.seen.experiments["parts"][0]["beyond"][0].update(change)
     assert decision.taken_again()[0] == verdict
 

@@ -12,7 +12,7 @@ import torch
 from ..base.tensors import random_like
 from ..protocol.formats import FORMATS
 from ..protocol.messages import Trial
-from ..protocol.thresholds import EXACT_SUM, HUGE, NUDGE, RESCALING, SHORT_SUM
+from ..protocol.thresholds import EXACT_SUM, HUGE, NUDGE, RESCALINGS, SHORT_SUM
 
 PAST_THE_EDGE = 1.02  # far enough that no rounding to 16 bits brings a value back
 
@@ -112,7 +112,7 @@ def _just_beyond_range(root: Callable[[float], float], given: Given) -> torch.Te
 
 def _rescaled(given: Given) -> torch.Tensor:
     """The gradient times one factor. Lost terms scale along with it, and a sum's roundings do not."""
-    return given.values * RESCALING if given.role == "gradient" else given.values
+    return given.values * RESCALINGS[given.trial.seed] if given.role == "gradient" else given.values
 
 
 def _with_short_sums(given: Given) -> torch.Tensor:
@@ -140,6 +140,7 @@ VARIANTS = {
     "nudged": Variant(_nudged, varies_parameters=True),
     "parts_nudged": Variant(_nudged, varies_parameters=True),
     "parts_ordinary": Variant(_ordinary, varies_parameters=True),
+    "parts_rescaled": Variant(_rescaled),
     "ordinary": Variant(_ordinary),
     "exponentials_fit": Variant(partial(_within_range, math.log)),
     "exponentials_overflow": Variant(partial(_just_beyond_range, math.log)),

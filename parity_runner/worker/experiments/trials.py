@@ -93,6 +93,7 @@ _MORE_FIGURES = {
     "rescaled": _after_rescaling,
     "parts_nudged": _in_parts,
     "parts_ordinary": _in_parts,
+    "parts_rescaled": _in_parts,
     "ordinary": _on_ordinary_values,
 }
 

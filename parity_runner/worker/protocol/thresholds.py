@@ -161,6 +161,7 @@ NO_ERROR = 1e-9  # float64 and a gentle jitter leave less than this of an exact 
 TRUE_ZERO = 1 / 8  # of a tensor's size: a gentle jitter moves only the round-off around a zero this much
 NUDGE = 2.0**-5  # relative: several steps even of bfloat16
 RESCALING = 2.0**-1.5  # as far from a power of two as can be
+RESCALINGS = (RESCALING, 2.0**-1.25, 2.0**-1.75)  # one for each turn of a trial
 SHORT_SUM = 8  # terms: too few for their order to matter
 EXACT_SUM = 1024  # this many random signs add up to less than 256, up to which bfloat16 counts exactly
 MOST_SPOTS = 256  # worst elements that a trial follows. More would dilute a fault in a few.
