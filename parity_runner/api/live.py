@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest.mock import patch
@@ -65,6 +66,8 @@ def run_eagerly_once(module: torch.nn.Module, inputs: Any) -> None:
 @contextlib.contextmanager
 def callers_state_kept() -> Iterator[None]:
     """Turn off the caller's autocast and inference mode, and restore the random states afterwards."""
+    # If a pass were the first to import Dynamo, that would keep our stand-ins for torch's own functions.
+    importlib.import_module("torch._dynamo")
     with torch.inference_mode(False), contextlib.ExitStack() as stack:
         stack.callback(RandomState(torch.device("cpu")).restore)
         for kind in compat.seeded_device_types():

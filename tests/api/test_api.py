@@ -114,6 +114,7 @@ class Net(torch.nn.Sequential):
 
 net, x = Net(torch.nn.Linear(4, 4)), torch.randn(3, 4)
 assert_parity(net, x)
+assert torch._dynamo.utils.unpatched_nn_module_call is torch.nn.Module.__call__
 torch.testing.assert_close(torch.compile(net, backend="eager", fullgraph=True)(x), net(x))
 """
 
