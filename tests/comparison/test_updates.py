@@ -255,7 +255,31 @@ def test_the_reference_updates_with_the_epsilon_that_the_candidate_got(dtype, fa
     assert trained(Damped, {"dtype": dtype, "factor": factor, "asks_in": asks_in}).verdict == verdict
 
 
-def test_an_optimizer_with_another_epsilon_than_the_references_gets_no_second_try():
+class Promoting(Damped):
+    def epsilon_for(self, weight):
+        return torch.finfo(torch.promote_types(weight.dtype, torch.float32)).eps
+
+
+@pytest.mark.parametrize("asks_in", ["step", "__init__"])
+@pytest.mark.parametrize(("kind", "verdict"), [(Promoting, "round_off"), (Damped, "mismatch")])
+def test_another_optimizer_takes_the_epsilon_that_it_would_in_the_candidates_dtype(kind, verdict, asks_in):
+    theirs = {"_target_": f"{__name__}.Promoting", "args": {"asks_in": "step"}}
+    report = trained(kind, {"asks_in": asks_in}, dtype="bfloat16", reference={"optimizer": theirs})
+    assert report.verdict == verdict
+
+
+class Hooking(Damped):
+    def __init__(self, weights):
+        super().__init__(weights, asks_in="__init__")
+        for weight in self.param_groups[0]["params"]:
+            weight.register_hook(lambda gradient: gradient / 2)
+
+
+def test_finding_an_optimizers_epsilon_leaves_no_hook_on_the_weights():
+    assert trained(Hooking).verdict == "round_off"
+
+
+def test_an_optimizer_with_another_epsilon_than_the_references_is_a_mismatch():
     theirs = {"_target_": "torch.optim.Adafactor", "args": {"lr": 0.1, "eps": [None, 1e-3]}}
     keys = {
         "dtype": "bfloat16",

@@ -133,17 +133,10 @@ class PlacedModel:
             if name in compared
         }
 
-    def widened(self, weights: Mapping[str, list[torch.Tensor]]) -> list[tuple[torch.Tensor, str]]:
-        """The weights that are float64 here and narrower on the other side, each with that dtype."""
-        entries, of_sides = self._workload.entries, self._workload.workload_header.dtypes
-        unshared = {"dtype": dtype_for("float32", of_sides)}
-        dtypes = {name: entries.get(workload.state_key(name), unshared)["dtype"] for name in weights}
-        return [
-            (part, dtype)
-            for name, dtype in dtypes.items()
-            for part in weights[name]
-            if dtype_name(part) == "float64" != dtype
-        ]
+    def shared_dtype(self, weight: str) -> str:
+        """The narrowest float dtype in which a side holds it."""
+        dtype = self._workload.entries.get(workload.state_key(weight), {}).get("dtype")
+        return dtype if dtype in FORMATS else dtype_for("float32", self._workload.workload_header.dtypes)
 
     def parameters_in(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         return {

@@ -19,6 +19,7 @@ from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from ..step.workload import joined, state_key
+from .epsilons import Epsilons
 from .recorded_update import RecordedUpdate
 from .trainer import Trainer
 
@@ -30,7 +31,6 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
     placed.is_first_pass = False  # its weights are not the workload's, and are never put back
     stepper, draws = for_free_run(stepper, setting)
     reply, update = Trained(), RecordedUpdate(os.path.join(setting.trace, trace.UPDATE))
-    trainer.epsilon_dtype = update.narrowest_dtype
 
     def step() -> None:
         observer = stepper.observer(SharedChoices(draws), ()) if placed.execution.sees_ops else None
@@ -43,7 +43,8 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
         loss = stepper.run_step(observer, handlers=handlers, with_state=False).loss
         reply.loss = None if loss is None else float(on_cpu(loss))
         if trainer.prepare_gradients():
-            trainer.step_as_reference()
+            with Epsilons(update.narrowest_dtype).given():
+                trainer.optimizer.step()
         trainer.advance_schedule()
 
     reply.failure = failure_of(stepper, step)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections import defaultdict
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import torch
 
 from ..base import nest
 from ..models import Source
 from ..models.from_target import locate
-from ..observe.dtype_constants import substituting_finfo
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
 from ..protocol.messages import OPTIMIZER_FORMS
@@ -25,7 +23,7 @@ _DEFAULTS = {"sgd": {"lr": 1e-3}}  # old releases have none
 def build_optimizer(
     config: Optimizer, source: Source, is_plain: bool, spread: torch.nn.Module | None = None
 ) -> tuple[Any, Any]:
-    """The optimizer, and its scheduler or None. `spread` is a rank's module, if that is to be trained."""
+    """The optimizer, and its scheduler or None. `spread` is a module to train in the source's place."""
     args = {name: tuple(v) if isinstance(v, list) else v for name, v in config.args.items()}
     if config.name == "file":
         optimizer, scheduler = _from_file(source, spread, args)
@@ -44,36 +42,6 @@ def build_optimizer(
     if is_plain:
         make_plain(optimizer)
     return optimizer, scheduler
-
-
-def built_with_epsilons_of(
-    widened: list[tuple[torch.Tensor, str]], build: Callable[[], tuple[Any, Any]]
-) -> tuple[Any, Any]:
-    """Build an optimizer that keeps the `finfo` constants that it would have with these narrower weights.
-
-    Only a build on such weights shows whether it asks for float64's by name, or for those of its weights.
-    """
-    if not widened:
-        return build()
-    asked: list[str] = []
-
-    def noted(name: str) -> str:
-        asked.append(name)
-        return name
-
-    with substituting_finfo(noted):
-        built = build()
-        if "float64" not in asked:
-            return built
-        asked.clear()
-        with contextlib.ExitStack() as undo:
-            for weight, dtype in widened:
-                undo.callback(setattr, weight, "data", weight.data)
-                weight.data = weight.data.to(getattr(torch, dtype))
-            build()
-    answers = iter(asked)
-    with substituting_finfo(lambda name: next(answers, name)):
-        return build()
 
 
 def _from_file(source: Source, spread: torch.nn.Module | None, args: Mapping[str, Any]) -> tuple[Any, Any]:

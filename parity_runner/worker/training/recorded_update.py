@@ -28,8 +28,8 @@ class RecordedUpdate(Recording):
             self.keys_by_role[key.role].append(key)
             if key.role == STATE_AFTER:
                 self.state_after[key.module].append(key)
-        self.weight_dtypes = {self.entries[key]["dtype"] for key in self.keys_by_role[BEFORE]}
-        self.narrowest_dtype = narrowest("float64", *self.weight_dtypes)
+        weight_dtypes = (self.entries[key]["dtype"] for key in self.keys_by_role[BEFORE])
+        self.narrowest_dtype = narrowest("float64", *weight_dtypes)
         self.given = CLIPPED if self.keys_by_role[CLIPPED] else GRADIENT  # what the optimizer got
         # An optimizer skips a weight with no gradient, and decays one with zeros. Each side keeps its form.
         self.lone_zeros = {

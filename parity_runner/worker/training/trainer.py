@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import inspect
 import math
 from dataclasses import dataclass
@@ -12,10 +12,11 @@ import torch
 
 from ..base import nest
 from ..base.tensors import dense, dtype_name, is_strided
-from ..observe.dtype_constants import substituting_finfo
+from ..protocol.formats import narrowest
 from ..protocol.messages import OptimizerChoice
 from ..step.placed_model import PlacedModel
-from .optimizers import build_optimizer, built_with_epsilons_of, weights_of
+from .epsilons import Epsilons, narrowed_copies
+from .optimizers import build_optimizer, weights_of
 
 
 @dataclass
@@ -26,25 +27,22 @@ class Trainer:
     clip_grad_norm: float | None = None
     loss_scale: float | None = None
     is_plain: bool = False
-    is_candidates: bool = True  # the optimizer has the candidate's class and arguments
-    epsilon_dtype: str = "float64"  # whose `finfo` the optimizer gets when it asks for float64's
-    asked_for_epsilon: bool = False
 
     @classmethod
     def of(cls, placed: PlacedModel, choice: OptimizerChoice) -> Trainer:
-        job = placed.job
-        is_of_another_file = job.optimizer.name == "file" and job.reference.model is not None
         own: dict[str, torch.Tensor] = {n: p for n, p in placed.model.named_parameters() if is_strided(p)}
         weights = placed.partners.grouped(own)
-        build = functools.partial(build_optimizer, choice.optimizer, placed.source, choice.is_plain)
-        return cls(
-            weights,
-            *built_with_epsilons_of(placed.widened(weights), build),
-            clip_grad_norm=placed.job.clip_grad_norm,
-            loss_scale=placed.job.loss_scale,
-            is_plain=choice.is_plain,
-            is_candidates=choice.optimizer == job.optimizer and not is_of_another_file,
-        )
+        dtypes = {name: placed.shared_dtype(name) for name in weights}
+
+        def rehearse() -> None:
+            narrowed = copy.deepcopy(placed.model, narrowed_copies(weights, dtypes))
+            build_optimizer(choice.optimizer, placed.source, choice.is_plain, narrowed)
+
+        is_widened = placed.setup.dtype == "float64"
+        with Epsilons(narrowest("float64", *dtypes.values()) if is_widened else "float64", rehearse).given():
+            optimizer, scheduler = build_optimizer(choice.optimizer, placed.source, choice.is_plain)
+        job = placed.job
+        return cls(weights, optimizer, scheduler, job.clip_grad_norm, job.loss_scale, choice.is_plain)
 
     @property
     def updated(self) -> dict[str, list[torch.Tensor]]:
@@ -83,16 +81,6 @@ class Trainer:
 
     def gradient_of(self, weight: torch.Tensor) -> torch.Tensor | None:
         return weight.grad
-
-    def step_as_reference(self) -> None:
-        """Adafactor's epsilon is that of its weights' dtype, so float64's would be another optimizer."""
-
-        def as_candidate(name: str) -> str:
-            self.asked_for_epsilon |= name == "float64"
-            return self.epsilon_dtype if name == "float64" else name
-
-        with substituting_finfo(as_candidate):
-            self.optimizer.step()
 
     def advance_schedule(self) -> None:
         if self.scheduler is not None:

@@ -19,6 +19,7 @@ from ..protocol.messages import ReplayUpdate, UpdateReplayed
 from .allowance import Change, Roundings
 from .choices import FollowedChoices
 from .clipping import clipped_gradients
+from .epsilons import Epsilons
 from .optimizers import weights_of
 from .recorded_update import RecordedUpdate
 from .trainer import Trainer
@@ -31,8 +32,7 @@ class UpdateReplay:
     def __init__(self, trainer: Trainer, request: ReplayUpdate) -> None:
         self._trainer, self._request, self._ops = trainer, request, _OpNotes()
         self._recorded = RecordedUpdate(request.folder, request.has_gradient)
-        trainer.epsilon_dtype = self._recorded.narrowest_dtype
-        self._choices = FollowedChoices(self._recorded, trainer.epsilon_dtype)
+        self._choices = FollowedChoices(self._recorded, self._recorded.narrowest_dtype)
         shares_state = self._recorded.shares_state_with(trainer)
         self.reply = UpdateReplayed(self._recorded.update_header, shares_state=shares_state)
         self.reply.lone_zeros = self._recorded.lone_zeros
@@ -46,16 +46,16 @@ class UpdateReplay:
                 reply.rows += [self._row(key, change) for key, change in clipped_gradients(recorded, trainer)]
                 recorded.load(trainer, CLIPPED)
             trials = UpdateTrials(recorded, trainer, self._choices)
-            self._step()
+            self._step(trials.epsilons)
             if reply.header.complete:  # if the candidate raised, we only test whether we do too
                 self._compare(trials)
         trainer.advance_schedule()
 
-    def _step(self) -> None:
+    def _step(self, epsilons: Epsilons) -> None:
         device = devices.of(weights_of(self._trainer.optimizer)[0].device)
         random_state = device.random_state()
-        with compat.handling_ops([self._ops, self._choices]):
-            self._trainer.step_as_reference()
+        with compat.handling_ops([self._ops, self._choices]), epsilons.given():
+            self._trainer.optimizer.step()
         self.reply.draws = device.random_state() != random_state
 
     def _compare(self, trials: UpdateTrials) -> None:
@@ -70,8 +70,6 @@ class UpdateReplay:
         }
         coarsest = narrowest(*asked, self._ops.narrowest)
         self.reply.computes_in = None if coarsest in asked else coarsest
-        if self._trainer.asked_for_epsilon and self._trainer.is_candidates:
-            suspects.update(trials.right_with_other_epsilons(suspects))
         trials.allow_for_conditioning(suspects)
         rounded = trials.repeated_by_rounding(suspects)
         narrowed = trials.within_float32_constants(suspects, self._memory_of)
