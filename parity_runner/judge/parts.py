@@ -54,18 +54,32 @@ class _Part:
         return not self.is_a_factor or may_be_a_flip or self.error <= self.s.bounds.stalling["peak"]
 
     def comes_of_its_sums(self) -> bool:
-        """Sums are longer in some parts than in others, and the terms that one swallows outlast a nudge.
-
-        With the gradient rescaled, a sum's error changes and stays large. A fault comes again in proportion,
-        and a clamp's error goes. Without that trial, the part may be only about as far off as the whole.
-        """
+        """Sums are longer in some parts than in others, and the terms that one swallows outlast a nudge."""
         seen = self.s.seen
         if not self.is_of_sums or self.error > self.s.bounds.any_order["peak"]:
             return False
-        if seen.phase != "backward" or seen.result(PARTS_RESCALED) is None:
-            return not self.is_a_factor and self.error <= t.PART_SCREEN * self.s.errors["rms"]
+        is_rescaled = seen.phase == "backward" and seen.result(PARTS_RESCALED) is not None
+        if is_rescaled and self._rounds_its_partial_sums():
+            return True
+        if self.error > t.PART_SCREEN * self.s.errors["rms"]:
+            return False
+        if not self.is_a_factor:
+            return not is_rescaled
+        # Stagnation is a factor too, at any scale. But on other values it is another one.
+        seen.need(PARTS_ORDINARY, 2)
+        trials = [found["parts"][self.number] for found in seen.results(PARTS_ORDINARY)]
+        return bool(trials) and not any(map(self.has_its_factor_in, trials))
+
+    def _rounds_its_partial_sums(self) -> bool:
+        """With the gradient rescaled, a sum's error changes and stays large, and its results keep all digits.
+
+        A fault comes again in proportion, a clamp's error goes, and a cast leaves few digits.
+        """
+        seen = self.s.seen
         for found, factor in zip(seen.results(PARTS_RESCALED), t.RESCALINGS, strict=False):
             trial = found["parts"][self.number]
+            if trial["grid"] >= t.CLEARLY_COARSER * self.s.unit and trial["present"] >= t.MANY:
+                return False
             stays_large = trial["error"] > max(t.KEPT * self.error, self.limit / t.PART_SCREEN)
             if stays_large and trial["persistence"] < t.SAME_AT_LEAST * factor:
                 return True

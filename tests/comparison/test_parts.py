@@ -220,10 +220,27 @@ def test_one_long_sum_in_each_column_is_no_wrong_factor_on_it(count, dtype, seed
     assert with_a_frequent_token(count, dtype, seed=seed).verdict in ("round_off", "precision_loss")
 
 
-def test_a_row_of_short_sums_has_no_share_in_the_excuse_of_a_long_one():
-    def shifted(gradient):
-        shift = torch.zeros_like(gradient)
-        shift[3] = 0.02 * gradient[3].abs().mean()
-        return gradient + shift
+def test_columns_whose_sums_stagnate_are_no_mismatch():
+    torch.manual_seed(0)
+    tokens = torch.multinomial(torch.arange(1, 33.0) ** -1.5, 1500, replacement=True)
+    net = chain(lookup=nn.Embedding(32, 32), head=nn.Linear(32, 32))
 
-    assert culprit(with_a_frequent_token(8000, "float16", shifted)) == ("mismatch", "lookup", "backward")
+    def loss(scores):
+        return functional.cross_entropy(scores, tokens.roll(1), reduction="sum")
+
+    assert compare(net, tokens, loss=loss, dtype="bfloat16").verdict in ("round_off", "precision_loss")
+
+
+def with_two_bits(values):
+    mantissa, exponent = torch.frexp(values.float())
+    return torch.ldexp((mantissa * 4).round() / 4, exponent).to(values.dtype)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda row: row + 0.02 * row.abs().mean(), lambda row: row * 1.02, with_two_bits],
+    ids=["shifted", "scaled", "cast"],
+)
+def test_a_row_of_short_sums_has_no_share_in_the_excuse_of_a_long_one(wrong):
+    report = with_a_frequent_token(8000, "float16", lambda g: torch.cat([g[:3], wrong(g[3:4]), g[4:]]))
+    assert not report.passed and report.culprit_module == "lookup"

@@ -90,9 +90,12 @@ def narrow_sums():
 
 @pytest.mark.parametrize(
     ("change", "verdict"),
-    [({}, "round_off"), ({"persistence": 0.42}, "mismatch"), ({"error": 1e-4}, "mismatch")],
+    [
+        ({}, "round_off"),
+        *((each, "mismatch") for each in ({"persistence": 0.42}, {"error": 1e-4}, {"grid": 0.1})),
+    ],
 )
-def test_a_part_is_off_by_its_sums_unless_rescaling_repeats_or_removes_its_error(change, verdict):
+def test_a_part_is_off_by_its_sums_unless_rescaling_shows_a_fault_a_clamp_or_a_cast(change, verdict):
     decision = narrow_sums()
     last = decision.seen.experiments["parts_rescaled"][-1]
     for part in last["parts"]:
@@ -101,10 +104,8 @@ def test_a_part_is_off_by_its_sums_unless_rescaling_repeats_or_removes_its_error
     assert decision.taken_again()[0] == verdict
 
 
-@pytest.mark.parametrize(
-    ("change", "verdict"), [({}, "round_off"), ({"factor": 0.012}, "mismatch"), ({"error": 0.03}, "mismatch")]
-)
-def test_without_rescaling_a_part_is_off_by_its_sums_unless_it_is_a_factor_or_far_worse(change, verdict):
+@pytest.mark.parametrize(("change", "verdict"), [({}, "round_off"), ({"error": 0.03}, "mismatch")])
+def test_without_rescaling_a_part_is_off_by_its_sums_unless_it_is_far_worse_than_the_whole(change, verdict):
     decision = narrow_sums()
     decision.seen.experiments["parts_rescaled"] = [None]
     decision.seen.experiments["parts"][0]["beyond"][0].update(change)

@@ -94,7 +94,9 @@ def weigh_narrowings(scope: SingleCall, request: RunExperiment) -> list[Figures 
 
     def figures_of(key: Key) -> Figures:
         by_chance = math.sqrt(sum(each[key][0] ** 2 for each in others) / len(others))
-        found: Figures = {"grid": grid_of(pairs[key])[0]}
+        recorded = pairs[key].recorded
+        assert recorded is not None
+        found: Figures = {"grid": grid_of(recorded)[0]}
         for dtype, (share, spread) in ((dtype, each[key]) for dtype, each in real.items()):
             coarser = FORMATS[dtype].unit / FORMATS[_NARROW[0]].unit
             found[dtype] = {"share": share, "chance": max(spread, by_chance * coarser)}

@@ -77,10 +77,9 @@ class RecordedError:
         }
 
 
-def grid_of(pair: Pair) -> tuple[float, int]:
-    """The unit round-off of the narrowest format that holds the candidate's values, and their count."""
-    assert pair.recorded is not None
-    sample = pair.recorded.reshape(-1)[:: pair.recorded.numel() // thresholds.SAMPLED | 1].double().numpy()
+def grid_of(values: torch.Tensor) -> tuple[float, int]:
+    """The unit round-off of the narrowest format that holds these values, and how many of them differ."""
+    sample = values.reshape(-1)[:: values.numel() // thresholds.SAMPLED | 1].double().numpy()
     mantissas = np.frexp(np.unique(np.abs(sample[np.isfinite(sample)])))[0]
     unit = next(2.0**-bits for bits in range(1, 54) if not (np.ldexp(mantissas, bits) % 1).any())
     return unit, len(mantissas)

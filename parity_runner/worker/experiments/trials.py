@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..base.parts import part_of
 from ..base.recording import Recording, Writer
 from ..base.tensors import holding, on_cpu
-from ..passes.pair import Pair, statistics_of
+from ..passes.pair import Pair, real_shape, statistics_of
 from ..passes.recorder import Recorder
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
@@ -61,7 +62,8 @@ class RecordedErrors:
 
 
 def _after_nudge(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
-    grid, grid_values = grid_of(pair)
+    assert pair.recorded is not None
+    grid, grid_values = grid_of(pair.recorded)
     return {
         "grid": grid,
         "grid_values": grid_values,
@@ -86,6 +88,15 @@ def _in_parts(pair: Pair, before: RecordedError | None, places: list[Place]) -> 
     return {"parts": before.parts_in(pair, places)}
 
 
+def _in_parts_with_their_digits(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
+    assert pair.recorded is not None
+    found, recorded = _in_parts(pair, before, places), pair.recorded.reshape(real_shape(pair.computed))
+    for figures, place in zip(found["parts"], places):
+        values = part_of(recorded, place)
+        figures.update(grid=grid_of(values)[0], present=int((values != 0).sum()))
+    return found
+
+
 # Every trial gives the fields of a Measurement. These also relate its error to the recorded one.
 _MORE_FIGURES = {
     "nudged": _after_nudge,
@@ -93,7 +104,7 @@ _MORE_FIGURES = {
     "rescaled": _after_rescaling,
     "parts_nudged": _in_parts,
     "parts_ordinary": _in_parts,
-    "parts_rescaled": _in_parts,
+    "parts_rescaled": _in_parts_with_their_digits,
     "ordinary": _on_ordinary_values,
 }
 
