@@ -8,7 +8,7 @@ import torch
 from nets import assert_reproduces, chain, culprit, model_file, randn, says
 from torch import nn
 
-from parity_runner import compare
+from parity_runner import compare, watch
 from parity_runner.worker.protocol.schema import Optimizer
 
 NEEDS_MORE = (torch.optim.Optimizer, torch.optim.LBFGS, torch.optim.SparseAdam)
@@ -266,6 +266,49 @@ def test_another_optimizer_takes_the_epsilon_that_it_would_in_the_candidates_dty
     theirs = {"_target_": f"{__name__}.Promoting", "args": {"asks_in": "step"}}
     report = trained(kind, {"asks_in": asks_in}, dtype="bfloat16", reference={"optimizer": theirs})
     assert report.verdict == verdict
+
+
+class Averaging(Promoting):
+    """It keeps tensors in an attribute, counts in a closure, and asks for one more `finfo` in 16 bits."""
+
+    def __init__(self, weights):
+        super().__init__(weights)
+        self.averages = {weight: weight.detach().clone() for weight in self.param_groups[0]["params"]}
+        self.steps = 0
+        self.count = lambda: setattr(self, "steps", self.steps + 1)
+
+    def step(self):
+        self.count()
+        for weight, average in self.averages.items():
+            average.lerp_(weight.data, 0.1)
+            if weight.element_size() == 2:
+                weight.grad.clamp_(max=torch.finfo(weight.dtype).max)
+            weight.data -= weight.grad * (0.1 * self.steps / (1 + 1e6 * self.epsilon_for(weight)))
+
+
+def test_finding_an_optimizers_epsilon_does_not_depend_on_what_else_it_keeps():
+    assert trained(Averaging, dtype="bfloat16", steps=2).verdict == "round_off"
+
+
+class Counting(torch.optim.SGD):
+    def __init__(self, weights):
+        super().__init__(weights, lr=0.1)
+        self.steps = 0
+        self.count = lambda: setattr(self, "steps", self.steps + 1)
+
+    def step(self):
+        self.count()
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= weight.grad * (0.1 * self.steps)
+
+
+def test_watching_does_not_step_the_users_optimizer_through_a_closure():
+    model = net()
+    optimizer = Counting(model.parameters())
+    with watch(model) as watched:
+        model(randn(16, 8)).square().mean().backward()
+        optimizer.step()
+    assert (optimizer.steps, watched.reports[0].verdict) == (1, "round_off")
 
 
 class Hooking(Damped):

@@ -7,8 +7,9 @@ import torch
 
 from ...worker.base import nest
 from ...worker.base.tensors import dense, dtype_name, is_inexact, is_wrapper
-from ...worker.protocol.formats import FORMATS
+from ...worker.protocol.formats import FORMATS, narrowest
 from ...worker.training.choices import SeenChoices
+from ...worker.training.epsilons import Epsilons
 from ...worker.training.optimizers import copy_of, make_plain, parts_of, weights_of
 
 
@@ -54,6 +55,17 @@ class SeenUpdate:
 
     def as_it_was(self) -> Any:
         return self._copy(lambda tensor: tensor)
+
+    def epsilons(self) -> Epsilons:
+        """Those that the plain optimizer takes in its own dtypes."""
+
+        def rehearse() -> None:
+            optimizer = self._copy(torch.clone)
+            make_plain(optimizer)
+            optimizer.step()
+
+        dtypes = {dtype_name(dense(weight)) for weight in weights_of(self._start)}
+        return Epsilons(narrowest("float64", *dtypes.intersection(FORMATS)), rehearse)
 
     def in_float64(self) -> Any:
         """A float64 copy of the optimizer as it was, with its fused and foreach paths off.

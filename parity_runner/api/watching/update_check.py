@@ -1,6 +1,7 @@
 """Making a loop's update again in float64, and judging what the optimizer left."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def check_update(
             seen.choices.write(writer)
             write_end(trainer(optimizer), writer, is_skipped=False)
         request = update_request(Path(scratch), job.tolerance, modules, folder)
-        replay = UpdateReplay(trainer(seen.in_float64()), request)
+        replay = UpdateReplay(replace(trainer(seen.in_float64()), epsilons=seen.epsilons()), request)
         replay.run()
         setup = job.setup
         recipe = recipe_for("optimizer_class", type(optimizer), folder) if folder else None

@@ -6,62 +6,67 @@ Adafactor's epsilon is that of its weights' dtype, so with float64's it would be
 from __future__ import annotations
 
 import contextlib
-import itertools
-from typing import Any, Callable, ContextManager, Mapping
+import copy
+import sys
+from collections import Counter
+from typing import Any, Callable, ContextManager, Mapping, Tuple
 
 import torch
 
+from ..base import compat
 from ..base.tensors import dtype_name
 from ..observe.dtype_constants import substituting_finfo
 
+Turn = Tuple[Any, int, int]  # the code that calls `torch.finfo`, its line, and which call it is
+
 
 class Epsilons:
-    """`rehearse` runs the same code on copies in the candidate's dtypes, if it ever asks for float64's.
+    """`rehearse` runs the same code on copies in the candidate's dtypes, once it asks for float64's.
 
     Only that tells whether it asks by name, for a weight's dtype, or for a promoted one. What the rehearsal
     does not show is answered with `narrowest`.
     """
 
-    def __init__(self, narrowest: str, rehearse: Callable[[], Any] = lambda: None) -> None:
+    def __init__(self, narrowest: str = "float64", rehearse: Callable[[], Any] = lambda: None) -> None:
         self._narrowest, self._rehearse = narrowest, rehearse
-        self._rehearsed: list[str] | None = None
+        self._rehearsed: dict[Turn, str] | None = None
 
     def given(self) -> ContextManager[None]:
-        turns = itertools.count()
+        def answer(turn: Turn, name: str) -> str:
+            return self._asked().get(turn, self._narrowest) if name == "float64" else name
 
-        def answer(name: str) -> str:
-            turn = next(turns)
-            if name != "float64":
-                return name
-            asked = self._asked()
-            return asked[turn] if turn < len(asked) else self._narrowest
+        return contextlib.nullcontext() if self._narrowest == "float64" else _answering(answer)
 
-        return contextlib.nullcontext() if self._narrowest == "float64" else substituting_finfo(answer)
-
-    def _asked(self) -> list[str]:
+    def _asked(self) -> dict[Turn, str]:
         if self._rehearsed is None:
-            asked = self._rehearsed = []
-
-            def noted(name: str) -> str:
-                asked.append(name)
-                return name
-
-            with substituting_finfo(noted), contextlib.suppress(Exception):  # it may refuse those dtypes
+            self._rehearsed = {}
+            # It may refuse those dtypes.
+            with _answering(self._rehearsed.setdefault), compat.unobserved(), contextlib.suppress(Exception):
                 self._rehearse()
         return self._rehearsed
 
 
-def narrowed(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    """A copy, in `dtype` if the tensor is float64."""
-    is_wide = dtype_name(tensor) == "float64"
-    return tensor.detach().to(getattr(torch, dtype) if is_wide else tensor.dtype, copy=True)
+def _answering(answer: Callable[[Turn, str], str]) -> ContextManager[None]:
+    counts: Counter[tuple[Any, int]] = Counter()
+
+    def substitute(name: str) -> str:
+        caller = sys._getframe(2)  # past our `torch.finfo`
+        place = (caller.f_code, caller.f_lineno)
+        counts[place] += 1
+        return answer((*place, counts[place]), name)
+
+    return substituting_finfo(substitute)
 
 
-def narrowed_copies(weights: Mapping[str, list[torch.Tensor]], dtypes: Mapping[str, str]) -> dict[int, Any]:
-    """A parameter in place of each weight, by its id, with its gradient."""
+def narrowed_copy(
+    model: torch.nn.Module, weights: Mapping[str, list[torch.Tensor]], dtypes: Mapping[str, str]
+) -> torch.nn.Module:
+    """A copy of the model with its gradients, in which each float64 weight has its entry in `dtypes`."""
     copies = {}
-    for name, dtype in dtypes.items():
-        for weight in weights[name]:
-            copies[id(weight)] = torch.nn.Parameter(narrowed(weight, dtype), weight.requires_grad)
-            copies[id(weight)].grad = None if weight.grad is None else narrowed(weight.grad, dtype)
-    return copies
+    for name, parts in weights.items():
+        for weight in parts:
+            dtype = getattr(torch, dtypes[name]) if dtype_name(weight) == "float64" else weight.dtype
+            own = torch.nn.Parameter(weight.detach().to(dtype, copy=True), weight.requires_grad)
+            own.grad = None if weight.grad is None else weight.grad.to(dtype, copy=True)
+            copies[id(weight)] = own
+    return copy.deepcopy(model, copies)

@@ -19,7 +19,6 @@ from ..protocol.messages import Trained, TrainFreely
 from ..step.failure import failure_of
 from ..step.step import Stepper
 from ..step.workload import joined, state_key
-from .epsilons import Epsilons
 from .recorded_update import RecordedUpdate
 from .trainer import Trainer
 
@@ -43,8 +42,7 @@ def train_freely(stepper: Stepper, trainer: Trainer, request: TrainFreely) -> Tr
         loss = stepper.run_step(observer, handlers=handlers, with_state=False).loss
         reply.loss = None if loss is None else float(on_cpu(loss))
         if trainer.prepare_gradients():
-            with Epsilons(update.narrowest_dtype).given():
-                trainer.optimizer.step()
+            trainer.step_as_reference()
         trainer.advance_schedule()
 
     reply.failure = failure_of(stepper, step)

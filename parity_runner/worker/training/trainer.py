@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ..base.tensors import dense, dtype_name, is_strided
 from ..protocol.formats import narrowest
 from ..protocol.messages import OptimizerChoice
 from ..step.placed_model import PlacedModel
-from .epsilons import Epsilons, narrowed_copies
+from .epsilons import Epsilons, narrowed_copy
 from .optimizers import build_optimizer, weights_of
 
 
@@ -27,22 +27,30 @@ class Trainer:
     clip_grad_norm: float | None = None
     loss_scale: float | None = None
     is_plain: bool = False
+    epsilons: Epsilons = field(default_factory=Epsilons)
 
     @classmethod
     def of(cls, placed: PlacedModel, choice: OptimizerChoice) -> Trainer:
         own: dict[str, torch.Tensor] = {n: p for n, p in placed.model.named_parameters() if is_strided(p)}
         weights = placed.partners.grouped(own)
         dtypes = {name: placed.shared_dtype(name) for name in weights}
+        dtype = narrowest("float64", *dtypes.values()) if placed.setup.dtype == "float64" else "float64"
+        build = functools.partial(build_optimizer, choice.optimizer, placed.source, choice.is_plain)
 
-        def rehearse() -> None:
-            narrowed = copy.deepcopy(placed.model, narrowed_copies(weights, dtypes))
-            build_optimizer(choice.optimizer, placed.source, choice.is_plain, narrowed)
+        def in_candidates_dtypes() -> Any:
+            return build(narrowed_copy(placed.model, weights, dtypes))[0]
 
-        is_widened = placed.setup.dtype == "float64"
-        with Epsilons(narrowest("float64", *dtypes.values()) if is_widened else "float64", rehearse).given():
-            optimizer, scheduler = build_optimizer(choice.optimizer, placed.source, choice.is_plain)
-        job = placed.job
-        return cls(weights, optimizer, scheduler, job.clip_grad_norm, job.loss_scale, choice.is_plain)
+        with Epsilons(dtype, in_candidates_dtypes).given():
+            optimizer, scheduler = build()
+        return cls(
+            weights,
+            optimizer,
+            scheduler,
+            clip_grad_norm=placed.job.clip_grad_norm,
+            loss_scale=placed.job.loss_scale,
+            is_plain=choice.is_plain,
+            epsilons=Epsilons(dtype, lambda: in_candidates_dtypes().step()),
+        )
 
     @property
     def updated(self) -> dict[str, list[torch.Tensor]]:
@@ -81,6 +89,10 @@ class Trainer:
 
     def gradient_of(self, weight: torch.Tensor) -> torch.Tensor | None:
         return weight.grad
+
+    def step_as_reference(self) -> None:
+        with self.epsilons.given():
+            self.optimizer.step()
 
     def advance_schedule(self) -> None:
         if self.scheduler is not None:

@@ -19,7 +19,6 @@ from ..protocol.messages import ReplayUpdate, UpdateReplayed
 from .allowance import Change, Roundings
 from .choices import FollowedChoices
 from .clipping import clipped_gradients
-from .epsilons import Epsilons
 from .optimizers import weights_of
 from .recorded_update import RecordedUpdate
 from .trainer import Trainer
@@ -46,16 +45,16 @@ class UpdateReplay:
                 reply.rows += [self._row(key, change) for key, change in clipped_gradients(recorded, trainer)]
                 recorded.load(trainer, CLIPPED)
             trials = UpdateTrials(recorded, trainer, self._choices)
-            self._step(trials.epsilons)
+            self._step()
             if reply.header.complete:  # if the candidate raised, we only test whether we do too
                 self._compare(trials)
         trainer.advance_schedule()
 
-    def _step(self, epsilons: Epsilons) -> None:
+    def _step(self) -> None:
         device = devices.of(weights_of(self._trainer.optimizer)[0].device)
         random_state = device.random_state()
-        with compat.handling_ops([self._ops, self._choices]), epsilons.given():
-            self._trainer.optimizer.step()
+        with compat.handling_ops([self._ops, self._choices]):
+            self._trainer.step_as_reference()
         self.reply.draws = device.random_state() != random_state
 
     def _compare(self, trials: UpdateTrials) -> None:

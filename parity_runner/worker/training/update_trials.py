@@ -19,11 +19,10 @@ from ..protocol.formats import FLOAT32_UNIT
 from ..protocol.keys import Key
 from .allowance import Change
 from .choices import FollowedChoices, RepeatedChoices
-from .epsilons import Epsilons, narrowed, narrowed_copies
 from .optimizers import copy_of, weights_of
 from .recorded_update import Disturb, RecordedUpdate
 from .trainer import Trainer
-from .update_record import AFTER, BEFORE, STATE_BEFORE, update_key
+from .update_record import AFTER
 
 
 class UpdateTrials:
@@ -33,7 +32,6 @@ class UpdateTrials:
         """Copy the optimizer, so call this before the trainer takes its step."""
         self._recorded, self._unstepped = recorded, _with_copied_optimizer(trainer)
         self._choices = choices
-        self.epsilons = Epsilons(recorded.narrowest_dtype, self._step_in_candidates_dtypes)
 
     def _again(self, disturb: Disturb) -> Trainer:
         trainer = _with_copied_optimizer(self._unstepped)
@@ -43,19 +41,8 @@ class UpdateTrials:
     def _step(self, trainer: Trainer, *handlers: compat.OpHandler, otherwise: int | None = None) -> None:
         has_choices = self._choices.taken or self._choices.has_cutoff
         choosing = [RepeatedChoices(self._choices, otherwise)] if has_choices else []
-        with compat.handling_ops([*handlers, *choosing]), self.epsilons.given():
-            trainer.optimizer.step()
-
-    def _step_in_candidates_dtypes(self) -> None:
-        entries, unstepped = self._recorded.entries, self._unstepped
-        dtypes = {key.module: entries[key]["dtype"] for key in self._recorded.keys_by_role[BEFORE]}
-        with compat.unobserved():
-            copies = narrowed_copies(unstepped.weights, dtypes)
-            for name, dtype in dtypes.items():
-                for slot, state in unstepped.state_of(name).items():
-                    theirs = entries.get(update_key(name, STATE_BEFORE, slot), {})
-                    copies[id(state)] = narrowed(state, theirs.get("dtype", dtype))
-            copy_of(unstepped.optimizer, copies).step()
+        with compat.handling_ops([*handlers, *choosing]):
+            trainer.step_as_reference()
 
     def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
         """Widen allowances where the update is sensitive: terms cancel, or a sign is taken near zero."""
