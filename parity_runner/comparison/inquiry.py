@@ -10,7 +10,7 @@ from pathlib import Path
 from ..judge.bounds import screen
 from ..judge.combine import Judged
 from ..judge.evidence import Finding, Observation
-from ..judge.experiments import ELEMENTS, Experiment, flipping_amplitude
+from ..judge.experiments import ELEMENTS, SPARSER, Experiment, flipping_amplitude
 from ..judge.formulas import OTHER_FORMULA, without_zeros
 from ..judge.observations import scope_of
 from ..judge.parts import suspect_places
@@ -166,7 +166,7 @@ class _Inquiry:
             experiment.name,
             seed=first.tries(experiment),
             backward=first.phase == "backward",
-            terms=first.terms,
+            terms=first.window_terms if experiment == SPARSER else first.terms,
             precision=first.precision,
             folder=str(self.replay.scratch / "trial"),
             shared=reference.partners.one_to_one,

@@ -35,6 +35,7 @@ class Observation:
     reference_dtype: str | None = None
     terms: int = 1  # an upper bound on the terms in any one sum of its call
     reduction: int = 1  # how many times smaller it is than its call's largest tensor
+    window_terms: int = 1  # in a sum along a convolution's window and channels, which `terms` leaves out
     is_opaque: bool = False  # its call ran as one program, with nothing anchored inside
     is_by_value: bool = False  # it was paired by value, so the candidate's own call is unknown
     decisions_shared: bool = True  # the reference took the candidate's side of each near tie

@@ -28,6 +28,7 @@ PARTS_ORDINARY = Experiment("parts_ordinary", is_trial=True)
 PARTS_RESCALED = Experiment("parts_rescaled", is_trial=True)
 ORDINARY = Experiment("ordinary", is_trial=True)
 SPARSE = Experiment("sparse", is_trial=True)
+SPARSER = Experiment("sparser", is_trial=True)  # as SPARSE, for sums along a window
 BALANCED = Experiment("balanced", is_trial=True)
 RESCALED = Experiment("rescaled", is_trial=True)
 COARSE = Experiment("coarse", is_trial=True)

@@ -115,6 +115,8 @@ class ReplayEvidence:
         seen.decisions_shared = self._header.saw_ops and self._reference.can_watch_ops and not call.hides_ops
         seen.hides_draws, seen.weight_error = call.hides_draws, self._weight_error(row)
         seen.quantizes = ROUNDS_TO_INTEGERS in call.ops
+        if "convolution" in call.ops and seen.key.role != "param_grad":
+            seen.window_terms = call.largest_parameter // (call.fewest_channels or 1)
         seen.approximates = APPROXIMATES_TANH in call.ops
         is_of_weight = row.key.differentiated.role == "parameter"
         for cast in (self._header.gradients_sent_in if is_of_weight else None, call.narrowest):

@@ -23,6 +23,7 @@ from .experiments import (
     ROUNDED,
     SAME,
     SPARSE,
+    SPARSER,
     TIES,
     Experiment,
     flipping_amplitude,
@@ -219,7 +220,11 @@ class Suspect:
     # Does it go when a cause is removed?
 
     def shrinks_in_short_sums(self) -> bool:
-        return self._shrinks_in(SPARSE) or self._shrinks_in(BALANCED)
+        if self._shrinks_in(SPARSE) or self._shrinks_in(BALANCED):
+            return True
+        # In a narrow dtype, the terms that a wide window leaves in that trial still swallow each other.
+        seen = self.seen
+        return seen.precision.is_narrow and seen.window_terms > seen.terms and self._shrinks_in(SPARSER)
 
     def spares_few_digits(self) -> bool:
         """Whether the error shrinks on inputs with few digits, in absolute terms as well."""

@@ -22,6 +22,38 @@ def swallows_nan(x):
     return x.tanh() if x.dtype == torch.float64 else x.tanh().nan_to_num(0)
 
 
+class WideWindow(nn.Conv1d):
+    """Without oneDNN, the CPU adds its input's gradient up in bfloat16. Its outer taps are small."""
+
+    def __init__(self, spoil):
+        torch.manual_seed(0)
+        super().__init__(64, 64, 256, padding=128)
+        self.weight.data /= 1 + (torch.arange(256) - 128).abs()
+        self.requires_grad_(False)
+        self.spoil = spoil
+
+    def forward(self, x):
+        x = x * 1
+        if x.requires_grad and x.dtype != torch.float64:
+            x.register_hook(self.spoil)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "passes"),
+    [
+        (lambda g: g, True),
+        (lambda g: g * 1.02, False),
+        (lambda g: torch.cat([g[..., :1] * 0.85, g[..., 1:]], -1), False),
+        (lambda g: torch.cat([g[:, :1] * 0.9, g[:, 1:]], 1), False),
+    ],
+    ids=["right", "scaled", "border", "channel"],
+)
+def test_a_wide_windows_sums_excuse_only_their_own_error(spoil, passes):
+    x = randn(1, 64, 128).requires_grad_()
+    assert compare(chain(layer=WideWindow(spoil)), x, dtype="bfloat16", mkldnn=False).passed == passes
+
+
 class Branches(nn.Module):
     def __init__(self, left, right):
         super().__init__()

@@ -147,6 +147,7 @@ VARIANTS = {
     "squares_fit": Variant(partial(_within_range, math.sqrt)),
     "squares_overflow": Variant(partial(_just_beyond_range, math.sqrt)),
     "sparse": Variant(_sparse),
+    "sparser": Variant(_sparse),
     "balanced": Variant(_balanced),
     "rescaled": Variant(_rescaled),
     "coarse": Variant(_coarse, varies_parameters=True),
