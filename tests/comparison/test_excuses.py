@@ -22,6 +22,36 @@ def swallows_nan(x):
     return x.tanh() if x.dtype == torch.float64 else x.tanh().nan_to_num(0)
 
 
+class Parametrized(nn.Linear):
+    """A layer with a module inside, whose own code uses its input."""
+
+    def __init__(self, spoil):
+        torch.manual_seed(0)
+        super().__init__(64, 64)
+        self.spoil = spoil
+        nn.utils.parametrizations.weight_norm(self)
+
+    def forward(self, x):
+        x = x * 1
+        if x.requires_grad and x.dtype != torch.float64:
+            x.register_hook(self.spoil)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spoil", "verdict"),
+    [
+        ("float32", lambda g: g + 6e-6 * g.roll(1, 1), "mismatch"),
+        ("bfloat16", lambda g: g + 0.012 * g.roll(1, 1), "mismatch"),
+        ("bfloat16", lambda g: torch.cat([g[:, :1] * 1.1, g[:, 1:]], 1), "mismatch"),
+        ("bfloat16", lambda g: g, "round_off"),
+    ],
+)
+def test_a_lasting_error_in_the_own_code_of_a_layer_with_children_is_not_noise(dtype, spoil, verdict):
+    net = chain(first=nn.Linear(8, 64), layer=Parametrized(spoil))
+    assert compare(net, randn(32, 8), dtype=dtype).verdict == verdict
+
+
 class WideWindow(nn.Conv1d):
     """Without oneDNN, the CPU adds its input's gradient up in bfloat16. Its outer taps are small."""
 

@@ -11,7 +11,6 @@ from ..passes.pair import Pair, real_shape, statistics_of
 from ..passes.recorder import Recorder
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
-from ..protocol.formats import STATISTICS
 from ..protocol.keys import CallId, Key
 from ..protocol.measurements import Figures, Place
 from ..protocol.messages import ReplayTrial, Trial
@@ -61,34 +60,33 @@ class RecordedErrors:
         return self._errors
 
 
-def _after_nudge(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
+def _after_nudge(pair: Pair, before: RecordedError, places: list[Place]) -> Figures:
     assert pair.recorded is not None
     grid, grid_values = grid_of(pair.recorded)
     return {
         "grid": grid,
         "grid_values": grid_values,
-        "persistence": before.persistence(pair) if before else 0.0,
+        "persistence": before.persistence(pair),
     }
 
 
-def _on_integers(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
-    return {"countable": is_countable(pair), **(before.spots_in(pair) if before else {})}
+def _on_integers(pair: Pair, before: RecordedError, places: list[Place]) -> Figures:
+    return {"countable": is_countable(pair), **before.spots_in(pair)}
 
 
-def _after_rescaling(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
-    return {"change": before.change_in(pair, RESCALING) if before else dict.fromkeys(STATISTICS, 0.0)}
+def _after_rescaling(pair: Pair, before: RecordedError, places: list[Place]) -> Figures:
+    return {"change": before.change_in(pair, RESCALING)}
 
 
-def _on_ordinary_values(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
+def _on_ordinary_values(pair: Pair, before: RecordedError, places: list[Place]) -> Figures:
     return {"median": median_error(pair)}
 
 
-def _in_parts(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
-    assert before is not None
+def _in_parts(pair: Pair, before: RecordedError, places: list[Place]) -> Figures:
     return {"parts": before.parts_in(pair, places)}
 
 
-def _in_parts_with_their_digits(pair: Pair, before: RecordedError | None, places: list[Place]) -> Figures:
+def _in_parts_with_their_digits(pair: Pair, before: RecordedError, places: list[Place]) -> Figures:
     assert pair.recorded is not None
     found, recorded = _in_parts(pair, before, places), pair.recorded.reshape(real_shape(pair.computed))
     for figures, place in zip(found["parts"], places):
@@ -120,8 +118,9 @@ def replay_trial(scope: SingleCall, request: ReplayTrial, recorded: RecordedErro
 
     def compare(pair: Pair) -> None:
         statistics = statistics_of(pair) if pair.key in keys else None
-        if statistics and not statistics.exact:
-            more = more_figures(pair, before.get(pair.key), places[pair.key]) if more_figures else {}
+        # Without the recorded error, a fault that stays would look as if it were drawn afresh.
+        if statistics and not statistics.exact and (pair.key in before or not more_figures):
+            more = more_figures(pair, before[pair.key], places[pair.key]) if more_figures else {}
             found[pair.key] = {**vars(statistics), **more}
 
     with holding(parameters, values):

@@ -21,7 +21,7 @@ from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results
 from ..protocol import thresholds
-from ..protocol.keys import ROOT, CallId, Key, Phase
+from ..protocol.keys import LOSS, ROOT, CallId, Key, Phase
 from .ledger import result_pairs
 from .pair import Pair, problem_between, real_shape
 from .recorder import sum_in_float64
@@ -144,12 +144,14 @@ class Replayer(Listener):
     def _stands_alone(self, site: Site, owner: Call) -> bool:
         """Whether this share means the same on both sides, though they differ in who else uses the tensor.
 
-        They differ where one side makes a copy (a cast, `contiguous`) that the other has no need of.
+        They differ where one side makes a copy (a cast, `contiguous`) that the other has no need of. A call
+        that is made again alone lacks the users outside it.
         """
         theirs = self._recording.call(owner.id)
         slot = site.slots.get(owner)
         passed = slot in owner.passed_through or slot in theirs.passed_through
-        return slot is not None and owner.is_leaf and bool(theirs.is_leaf) and not passed
+        is_made_alone = owner.parent is None and owner.id.module not in (ROOT, LOSS)
+        return slot is not None and (is_made_alone or (owner.is_leaf and bool(theirs.is_leaf) and not passed))
 
     def _take_share(
         self, site: Site, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor
