@@ -133,7 +133,7 @@ _SUMMATION_ORDER = (
             _is_of_long_sums(s, persists=True)
             and not s.seen.is_within(s.bounds.stalling)
             and s.rounds_its_partial_sums()
-            and s.counts_exactly()
+            and (s.counts_exactly() or (s.counts_exactly() is None and s.is_redrawn_by_rescaling()))
         ),
     ),
 )

@@ -196,6 +196,13 @@ class Suspect:
         least = larger(times(self.errors, t.KEPT), times(self.bounds.noise, t.MARGIN))
         return self._keeps(t.KEPT, rescaled) and any(rescaled["change"][n] > least[n] for n in self.failing)
 
+    def is_redrawn_by_rescaling(self) -> bool:
+        """Whether all of the error changes, which leaves no room for lost terms beside the rounding."""
+        rescaled = self.seen.result(RESCALED) if self.seen.phase == "backward" else None
+        if rescaled is None:
+            return False
+        return all(min(rescaled[n] / t.MOST, rescaled["change"][n]) >= self.errors[n] for n in self.failing)
+
     def keeps_its_spots(self) -> bool:
         """Whether its worst elements are off by the same factors on unrelated data, twice. Round-off is not.
 

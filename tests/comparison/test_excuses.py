@@ -74,14 +74,19 @@ class WideWindow(nn.Conv1d):
     [
         (lambda g: g, True),
         (lambda g: g * 1.02, False),
+        (lambda g: g + 0.014 * g.roll(1, 1), False),
         (lambda g: torch.cat([g[..., :1] * 0.85, g[..., 1:]], -1), False),
         (lambda g: torch.cat([g[:, :1] * 0.9, g[:, 1:]], 1), False),
     ],
-    ids=["right", "scaled", "border", "channel"],
+    ids=["right", "scaled", "leaking", "border", "channel"],
 )
-def test_a_wide_windows_sums_excuse_only_their_own_error(spoil, passes):
-    x = randn(1, 64, 128).requires_grad_()
-    assert compare(chain(layer=WideWindow(spoil)), x, dtype="bfloat16", mkldnn=False).passed == passes
+@pytest.mark.parametrize("is_normed", [False, True])
+@pytest.mark.slow
+def test_a_wide_windows_sums_excuse_only_their_own_error(spoil, passes, is_normed):
+    layer, x = WideWindow(spoil), randn(1, 64, 128).requires_grad_()
+    if is_normed:  # its results on integers are then no integers
+        nn.utils.parametrizations.weight_norm(layer, dim=2).requires_grad_(False)
+    assert compare(chain(layer=layer), x, dtype="bfloat16", mkldnn=False).passed == passes
 
 
 class Branches(nn.Module):
