@@ -22,7 +22,17 @@ def swallows_nan(x):
     return x.tanh() if x.dtype == torch.float64 else x.tanh().nan_to_num(0)
 
 
-class Parametrized(nn.Linear):
+class SpoilsItsInputsGradient:
+    """With `self.spoil`, in the layer's own code, on the candidate."""
+
+    def forward(self, x):
+        x = x * 1
+        if x.requires_grad and x.dtype != torch.float64:
+            x.register_hook(self.spoil)
+        return super().forward(x)
+
+
+class Parametrized(SpoilsItsInputsGradient, nn.Linear):
     """A layer with a module inside, whose own code uses its input."""
 
     def __init__(self, spoil):
@@ -30,12 +40,6 @@ class Parametrized(nn.Linear):
         super().__init__(64, 64)
         self.spoil = spoil
         nn.utils.parametrizations.weight_norm(self)
-
-    def forward(self, x):
-        x = x * 1
-        if x.requires_grad and x.dtype != torch.float64:
-            x.register_hook(self.spoil)
-        return super().forward(x)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,7 @@ def test_a_lasting_error_in_the_own_code_of_a_layer_with_children_is_not_noise(d
     assert compare(net, randn(32, 8), dtype=dtype).verdict == verdict
 
 
-class WideWindow(nn.Conv1d):
+class WideWindow(SpoilsItsInputsGradient, nn.Conv1d):
     """Without oneDNN, the CPU adds its input's gradient up in bfloat16. Its outer taps are small."""
 
     def __init__(self, spoil):
@@ -61,12 +65,6 @@ class WideWindow(nn.Conv1d):
         self.weight.data /= 1 + (torch.arange(256) - 128).abs()
         self.requires_grad_(False)
         self.spoil = spoil
-
-    def forward(self, x):
-        x = x * 1
-        if x.requires_grad and x.dtype != torch.float64:
-            x.register_hook(self.spoil)
-        return super().forward(x)
 
 
 @pytest.mark.parametrize(

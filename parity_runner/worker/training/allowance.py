@@ -36,7 +36,7 @@ class Change:
         self, stored: torch.Tensor, true: torch.Tensor, start: torch.Tensor | None, roundings: Roundings
     ) -> None:
         """Without a `start`, all of the value counts as its change."""
-        self._stored, self._start, self.true, self._roundings = stored, start, true, roundings
+        self._stored, self._start, self.true = stored, start, true
         self.change = _finite(true if start is None else true - start.double())
         self.errors = _finite(stored.double() - true).abs()
         size = self.change.abs()
@@ -50,11 +50,6 @@ class Change:
         )
         self.allowed = self._fixed
         self.is_kept = False  # whether the optimizer's state keeps what the weight lost of its change
-
-    def against(self, true: torch.Tensor) -> Change:
-        other = Change(self._stored, true, self._start, self._roundings)
-        other.is_kept = self.is_kept
-        return other
 
     @property
     def is_beyond(self) -> bool:
