@@ -56,9 +56,17 @@ class Probed:
         )
 
     def _call(self, point: np.ndarray) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
-        leaves = [tensor.detach() for tensor in self.tensors]
-        leaves[self.index] = leaves[self.index].clone().copy_(_like(leaves[self.index], point))
-        return leaves, self.function(*(leaf.requires_grad_().clone() for leaf in leaves))
+        leaves, given = [], []
+        for index, tensor in enumerate(self.tensors):
+            is_weight, leaf = isinstance(tensor, torch.nn.Parameter), tensor.detach()
+            if index == self.index:
+                leaf = leaf.clone().copy_(_like(leaf, point))
+            elif is_weight:
+                leaf = leaf.clone()
+            leaves.append(leaf.requires_grad_())
+            # An input may be changed in place, so it is no leaf. A backward may write a weight's `.grad`.
+            given.append(leaf if is_weight else leaf.clone())
+        return leaves, self.function(*given)
 
 
 def _restarted(

@@ -114,7 +114,10 @@ def _replaced(arguments: dict[Any, Any], tensors: Mapping[str, torch.Tensor]) ->
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    copy = tensor.detach().clone()
+    if type(tensor) is torch.nn.Parameter:
+        return torch.nn.Parameter(copy, tensor.requires_grad)
+    return copy.requires_grad_(tensor.requires_grad)
 
 
 def _is_differentiable(value: Any) -> bool:
@@ -228,7 +231,7 @@ def _answers(
     try:
         stepper.placed.reset(module)
         with stepper.conditions(module, None):
-            return check_derivative(function, [t.detach() for t in tensors], stepper.placed.job.seed)
+            return check_derivative(function, tensors, stepper.placed.job.seed)
     except Exception as error:  # it may refuse other inputs than its own, or being called alone
         if is_our_failure(error):
             raise
