@@ -56,6 +56,23 @@ def test_a_lasting_error_in_the_own_code_of_a_layer_with_children_is_not_noise(d
     assert compare(net, randn(32, 8), dtype=dtype).verdict == verdict
 
 
+@pytest.mark.parametrize(("size", "verdict"), [(6e-6, "mismatch"), (0, "round_off")])
+def test_a_lasting_error_in_a_loss_with_children_is_not_noise(size, verdict):
+    class Criterion(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.Tanh()
+
+        def forward(self, outputs):
+            y = outputs[0] * 1
+            if y.requires_grad and y.dtype != torch.float64:
+                y.register_hook(lambda g: g + size * g.roll(1, 1))
+            return self.act(y).sum() + outputs[1].sum()
+
+    net = chain(first=nn.Linear(8, 64), both=Lambda(lambda y: (y, y.sin())))
+    assert compare(net, randn(32, 8), loss=Criterion()).verdict == verdict
+
+
 class WideWindow(SpoilsItsInputsGradient, nn.Conv1d):
     """Without oneDNN, the CPU adds its input's gradient up in bfloat16. Its outer taps are small."""
 

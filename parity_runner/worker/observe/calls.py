@@ -56,6 +56,7 @@ class Call:
     changes_device: bool = False  # it copies a tensor to another device
     is_unwatched: bool = False  # observing would upset it, so it runs as it does for its user
     is_recomputed: bool = False  # some of its ops ran as part of a checkpoint's backward pass
+    is_alone: bool = False  # it is being made again, without the calls around it
     is_in_transform: bool = False  # such as `vmap`, so that it cannot be made again alone
     ran_without_autocast: bool = False  # some arithmetic of its forward pass ran with autocast off
     may_compute_narrow: bool = False  # some arithmetic may be in 16 bits; casts in and out do not count

@@ -93,14 +93,15 @@ class Observer:
         journal: Journal,
         units: Collection[str],
         program_for: Callable[[CallId], Callable[..., Any]],
-        earlier_calls: Callable[[str], int] = lambda module: 0,
+        earlier_calls: Callable[[str], int] | None = None,
         unwatched: Collection[str] = (),
         in_parts: Callable[[Any], Callable[..., Any]] = lambda model: model,
         their_units: Collection[str] = (),
     ) -> None:
         """`names` maps a module's id to its name. `units` are converted whole, and not looked into.
 
-        `their_units` are the units of the recording that is being replayed.
+        `their_units` are the units of the recording that is being replayed. `earlier_calls` is for one call
+        that is made again alone, and counts a module's calls before it.
         """
         self._whole = {*units, *their_units} - {ROOT} if compat.CAN_WATCH_OPS else set()
         self.listener, self.device, self.journal = listener, devices.of(device), journal
@@ -242,13 +243,14 @@ class Observer:
         name = self._names.get(id(module))
         if name is None:
             return self._ordinary_call(module, *args, **kwargs)
-        call_id = CallId(name, self._earlier_calls(name) + self._counts[name])
+        call_id = CallId(name, (self._earlier_calls(name) if self._earlier_calls else 0) + self._counts[name])
         self._counts[name] += 1
         if self.calls and not self.listener.watches(call_id):
             return self._ordinary_call(module, *args, **kwargs)
         source = source_line() or home_of(module, function_of(module))
         call = Call(call_id, module, self.current, source, torch.is_grad_enabled())
         call.is_unwatched = name in self.unwatched and name not in self._units
+        call.is_alone = self._earlier_calls is not None and call.parent is None
         call.is_in_transform = compat.is_in_func_transform()
         inputs = self._enter(call, nest.packed(args, kwargs))
         self._stack.append(call)

@@ -21,7 +21,7 @@ from ..observe.gradients import Share, Site
 from ..observe.observer import Listener
 from ..observe.results import Results
 from ..protocol import thresholds
-from ..protocol.keys import LOSS, ROOT, CallId, Key, Phase
+from ..protocol.keys import ROOT, CallId, Key, Phase
 from .ledger import result_pairs
 from .pair import Pair, problem_between, real_shape
 from .recorder import sum_in_float64
@@ -150,8 +150,8 @@ class Replayer(Listener):
         theirs = self._recording.call(owner.id)
         slot = site.slots.get(owner)
         passed = slot in owner.passed_through or slot in theirs.passed_through
-        is_made_alone = owner.parent is None and owner.id.module not in (ROOT, LOSS)
-        return slot is not None and (is_made_alone or (owner.is_leaf and bool(theirs.is_leaf) and not passed))
+        is_a_layers_own = owner.is_leaf and bool(theirs.is_leaf) and not passed
+        return slot is not None and (owner.is_alone or is_a_layers_own)
 
     def _take_share(
         self, site: Site, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor

@@ -118,7 +118,7 @@ class Stepper:
         return bool(self.followed and any(call.changes_device for call in self.followed.calls.values()))
 
     def observer(
-        self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] = lambda module: 0
+        self, listener: Listener, units: Sequence[str], earlier_calls: Callable[[str], int] | None = None
     ) -> Observer:
         placed = self.placed
         return Observer(
