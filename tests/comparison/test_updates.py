@@ -1,5 +1,6 @@
 """The optimizer's update: torch's own pass, and small faults are found at their step."""
 
+import functools
 import inspect
 from unittest.mock import patch
 
@@ -286,15 +287,32 @@ class Averaging(Promoting):
             weight.data -= weight.grad * (0.1 * self.steps / (1 + 1e6 * self.epsilon_for(weight)))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "factor", "verdict"),
+    [("weight.dtype", 1, "round_off"), ("torch.float64", 1, "round_off"), ("weight.dtype", 1.01, "mismatch")],
+)
+def test_a_schedule_takes_the_epsilon_that_the_candidates_got(run, dtype, factor, verdict):
+    before = f"""
+def optimizer(model):
+    weight, plain = model.weight, torch.optim.SGD(model.parameters(), lr=0.1)
+    slip = 1 if weight.dtype == torch.float64 else {factor}
+    rate = lambda step: slip**step / (1 + step + 1e6 * torch.finfo({dtype}).eps)
+    return plain, torch.optim.lr_scheduler.LambdaLR(plain, rate)
+"""
+    assert run(model_file("nn.Linear(8, 4)", before=before), optimizer="file", steps=3).row.verdict == verdict
+
+
 def test_finding_an_optimizers_epsilon_does_not_depend_on_what_else_it_keeps():
     assert trained(Averaging, dtype="bfloat16", steps=2).verdict == "round_off"
 
 
 class Counting(torch.optim.SGD):
-    def __init__(self, weights):
+    def __init__(self, weights, counter):
         super().__init__(weights, lr=0.1)
-        self.steps = 0
-        self.count = lambda: setattr(self, "steps", self.steps + 1)
+        self.steps, self.count = 0, counter(self)
+
+    def add(self, steps=1):
+        self.steps += steps
 
     def step(self):
         self.count()
@@ -302,9 +320,18 @@ class Counting(torch.optim.SGD):
             weight.data -= weight.grad * (0.1 * self.steps)
 
 
-def test_watching_does_not_step_the_users_optimizer_through_a_closure():
+COUNTERS = {
+    "closure": lambda optimizer: lambda: optimizer.add(),
+    "default": lambda optimizer: lambda of=optimizer: of.add(),
+    "method": lambda optimizer: optimizer.add,
+    "partial": lambda optimizer: functools.partial(Counting.add, optimizer, 1),
+}
+
+
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_watching_does_not_step_the_users_optimizer_through_a_function_that_holds_it(counter):
     model = net()
-    optimizer = Counting(model.parameters())
+    optimizer = Counting(model.parameters(), COUNTERS[counter])
     with watch(model) as watched:
         model(randn(16, 8)).square().mean().backward()
         optimizer.step()

@@ -7,7 +7,7 @@ import torch
 
 from ...worker.base import nest
 from ...worker.base.tensors import dense, dtype_name, is_inexact, is_wrapper
-from ...worker.protocol.formats import FORMATS, narrowest
+from ...worker.protocol.formats import FORMATS
 from ...worker.training.choices import SeenChoices
 from ...worker.training.epsilons import Epsilons
 from ...worker.training.optimizers import copy_of, make_plain, parts_of, weights_of
@@ -64,8 +64,7 @@ class SeenUpdate:
             make_plain(optimizer)
             optimizer.step()
 
-        dtypes = {dtype_name(dense(weight)) for weight in weights_of(self._start)}
-        return Epsilons(narrowest("float64", *dtypes.intersection(FORMATS)), rehearse)
+        return Epsilons({dtype_name(dense(weight)) for weight in weights_of(self._start)}, rehearse)
 
     def in_float64(self) -> Any:
         """A float64 copy of the optimizer as it was, with its fused and foreach paths off.

@@ -9,13 +9,14 @@ import contextlib
 import copy
 import sys
 from collections import Counter
-from typing import Any, Callable, ContextManager, Mapping, Tuple
+from typing import Any, Callable, ContextManager, Iterable, Mapping, Tuple
 
 import torch
 
 from ..base import compat
 from ..base.tensors import dtype_name
 from ..observe.dtype_constants import substituting_finfo
+from ..protocol.formats import FORMATS, narrowest
 
 Turn = Tuple[Any, int, int]  # the code that calls `torch.finfo`, its line, and which call it is
 
@@ -24,11 +25,12 @@ class Epsilons:
     """`rehearse` runs the same code on copies in the candidate's dtypes, once it asks for float64's.
 
     Only that tells whether it asks by name, for a weight's dtype, or for a promoted one. What the rehearsal
-    does not show is answered with `narrowest`.
+    does not show is answered with the narrowest of those `dtypes`.
     """
 
-    def __init__(self, narrowest: str = "float64", rehearse: Callable[[], Any] = lambda: None) -> None:
-        self._narrowest, self._rehearse = narrowest, rehearse
+    def __init__(self, dtypes: Iterable[str] = (), rehearse: Callable[[], Any] = lambda: None) -> None:
+        self._narrowest = narrowest("float64", *(dtype for dtype in dtypes if dtype in FORMATS))
+        self._rehearse = rehearse
         self._rehearsed: dict[Turn, str] | None = None
 
     def given(self) -> ContextManager[None]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
 from collections import defaultdict
 from types import FunctionType
 from typing import Any, Mapping
@@ -13,6 +11,7 @@ import torch
 
 from ..base import nest
 from ..models import Source
+from ..models.closure import Reach
 from ..models.from_target import locate
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
@@ -84,8 +83,9 @@ def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_attributes: 
                 value = type(value)()
             elif callable(value) and hasattr(type(part), name):
                 continue  # a scheduler's `step` calls the original
-            elif isinstance(value, FunctionType):
-                value = _closed_over(value, {id(each): memo[id(each)] for each in parts})
+            elif isinstance(value, FunctionType) or (shares_attributes and callable(value)):
+                # One that reaches the optimizer would change the original whenever its copy steps.
+                value = Reach(value, also_up_to=(torch.optim.Optimizer,)).rebound(memo)
             elif shares_attributes and name not in ("param_groups", "state"):
                 value = memo.get(id(value), value)
             else:
@@ -93,21 +93,6 @@ def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_attributes: 
                     value = _deep_copy(value, memo)
             vars(memo[id(part)])[name] = value
     return memo[id(optimizer)]
-
-
-def _closed_over(function: FunctionType, replacements: Mapping[int, Any]) -> FunctionType:
-    """A closure over the optimizer would change the original whenever its copy steps."""
-
-    def cell_with(value: Any) -> Any:
-        return (lambda: value).__closure__[0]  # type: ignore[index]
-
-    cells = list(function.__closure__ or ())
-    for index, cell in enumerate(cells):
-        with contextlib.suppress(ValueError, KeyError):  # it is empty, or holds something else
-            cells[index] = cell_with(replacements[id(cell.cell_contents)])
-    own = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
-    own.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(own, function)  # type: ignore[return-value]
 
 
 def _deep_copy(value: Any, memo: dict[int, Any]) -> Any:

@@ -12,7 +12,6 @@ import torch
 
 from ..base import nest
 from ..base.tensors import dense, dtype_name, is_strided
-from ..protocol.formats import narrowest
 from ..protocol.messages import OptimizerChoice
 from ..step.placed_model import PlacedModel
 from .epsilons import Epsilons, narrowed_copy
@@ -34,13 +33,17 @@ class Trainer:
         own: dict[str, torch.Tensor] = {n: p for n, p in placed.model.named_parameters() if is_strided(p)}
         weights = placed.partners.grouped(own)
         dtypes = {name: placed.shared_dtype(name) for name in weights}
-        dtype = narrowest("float64", *dtypes.values()) if placed.setup.dtype == "float64" else "float64"
+        stands_for = dtypes.values() if placed.setup.dtype == "float64" else ()
         build = functools.partial(build_optimizer, choice.optimizer, placed.source, choice.is_plain)
 
-        def in_candidates_dtypes() -> Any:
-            return build(narrowed_copy(placed.model, weights, dtypes))[0]
+        def in_candidates_dtypes() -> tuple[Any, Any]:
+            return build(narrowed_copy(placed.model, weights, dtypes))
 
-        with Epsilons(dtype, in_candidates_dtypes).given():
+        def step_in_candidates_dtypes() -> None:
+            for each in filter(None, in_candidates_dtypes()):
+                each.step()
+
+        with Epsilons(stands_for, in_candidates_dtypes).given():
             optimizer, scheduler = build()
         return cls(
             weights,
@@ -49,7 +52,7 @@ class Trainer:
             clip_grad_norm=placed.job.clip_grad_norm,
             loss_scale=placed.job.loss_scale,
             is_plain=choice.is_plain,
-            epsilons=Epsilons(dtype, lambda: in_candidates_dtypes().step()),
+            epsilons=Epsilons(stands_for, step_in_candidates_dtypes),
         )
 
     @property
@@ -96,7 +99,8 @@ class Trainer:
 
     def advance_schedule(self) -> None:
         if self.scheduler is not None:
-            self.scheduler.step()
+            with self.epsilons.given():
+                self.scheduler.step()
 
     def state_of(self, name: str) -> dict[str, torch.Tensor]:
         """The optimizer's tensors for one weight. Empty if this side holds the weight in several parts."""
