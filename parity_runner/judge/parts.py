@@ -144,6 +144,8 @@ def _noisy_again(part: _Part) -> Finding | None:
         return None
     if not part.in_every_nudge(lambda trial: trial["error"] > t.KEPT_ALONE * part.error):
         return None
+    if part.is_of_sums and part.s.seen.is_narrow_parameter_gradient:
+        return part.finding("precision_loss", "accumulator", "comes of long sums that are kept in 16 bits")
     return part.finding("precision_loss", "unstable", "is noise that the other parts do not have")
 
 

@@ -110,7 +110,7 @@ def test_one_row_with_few_digits_is_lost_precision():
 
     report = compare(chain(layer=Spoilt(narrowed)), randn(1024, 32), backward=False)
     assert culprit(report) == ("precision_loss", "layer", "forward")
-    assert "[1023, :]" in report.runs.summary[0]
+    assert "[1023, :]" in report.runs.summary[0] and report.culprits.cause[0] == "unstable"
 
 
 def test_a_right_kernel_may_spread_its_errors_from_loud_parts_to_quiet_ones():
@@ -218,6 +218,12 @@ def with_a_frequent_token(count, dtype, spoil=lambda gradient: gradient, seed=0)
 @pytest.mark.parametrize(("count", "dtype", "seed"), [(8000, "bfloat16", 2), (30000, "float16", 0)])
 def test_one_long_sum_in_each_column_is_no_wrong_factor_on_it(count, dtype, seed):
     assert with_a_frequent_token(count, dtype, seed=seed).verdict in ("round_off", "precision_loss")
+
+
+def test_a_part_that_a_narrow_sum_makes_noisy_is_put_down_to_the_accumulator():
+    tokens = torch.cat([torch.arange(32), torch.zeros(1000, dtype=torch.long)])
+    report = compare(chain(lookup=nn.Embedding(32, 32)), tokens, dtype="float16")
+    assert list(report.culprits.cause) == ["accumulator"] and "in its part" in report.runs.summary[0]
 
 
 def test_columns_whose_sums_stagnate_are_no_mismatch():
