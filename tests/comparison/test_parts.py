@@ -237,6 +237,38 @@ def test_columns_whose_sums_stagnate_are_no_mismatch():
     assert compare(net, tokens, loss=loss, dtype="bfloat16").verdict in ("round_off", "precision_loss")
 
 
+class Bag(nn.EmbeddingBag):
+    """The gradient of token 0 is multiplied by `spoil` of the number of times that it comes."""
+
+    def __init__(self, mode, spoil):
+        super().__init__(100, 32, mode=mode)
+        self.spoil = spoil
+
+    def forward(self, tokens):
+        table, factor = self.weight.view_as(self.weight), self.spoil(int((tokens == 0).sum()))
+        if table.requires_grad and table.dtype != torch.float64:
+            table.register_hook(lambda gradient: torch.cat([gradient[:1] * factor, gradient[1:]]))
+        return functional.embedding_bag(tokens, table, mode=self.mode)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize(
+    ("spoil", "dtype", "passes"),
+    [
+        (lambda count: 1, "bfloat16", True),
+        (lambda count: 1, "float16", True),
+        (lambda count: 1.3, "bfloat16", False),
+        (lambda count: 1.05, "float16", False),
+        (lambda count: min(1, 255 / max(count, 1)), "float16", False),
+    ],
+    ids=["right", "right_float16", "scaled", "scaled_float16", "loses_repeats"],
+)
+def test_a_bag_adds_a_frequent_tokens_gradient_up_in_16_bits(mode, spoil, dtype, passes):
+    torch.manual_seed(0)
+    tokens = torch.randint(100, (8, 100)) * (torch.rand(8, 100) > 0.4)
+    assert compare(Bag(mode, spoil), tokens, dtype=dtype).passed == passes
+
+
 def with_two_bits(values):
     mantissa, exponent = torch.frexp(values.float())
     return torch.ldexp((mantissa * 4).round() / 4, exponent).to(values.dtype)

@@ -130,9 +130,18 @@ def _thinned(values: torch.Tensor, share: float, generator: np.random.RandomStat
     return values * torch.from_numpy(kept).view(values.shape).to(values.dtype)
 
 
+def evenly_spread(tokens: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
+    """The same tokens, each as likely as any other. Values in order, such as offsets, stay as they are."""
+    flat = tokens.reshape(-1).numpy()
+    if (np.diff(flat) >= 0).all():
+        return tokens
+    return torch.from_numpy(generator.choice(np.unique(flat), tuple(tokens.shape)))
+
+
 class Variant(NamedTuple):
     vary: Callable[[Given], torch.Tensor] | None
     varies_parameters: bool = False
+    shortens_sums: bool = False
 
 
 VARIANTS = {
@@ -146,12 +155,12 @@ VARIANTS = {
     "exponentials_overflow": Variant(partial(_just_beyond_range, math.log)),
     "squares_fit": Variant(partial(_within_range, math.sqrt)),
     "squares_overflow": Variant(partial(_just_beyond_range, math.sqrt)),
-    "sparse": Variant(_sparse),
+    "sparse": Variant(_sparse, shortens_sums=True),
     "sparser": Variant(_sparse),
     "balanced": Variant(_balanced),
     "rescaled": Variant(_rescaled),
     "coarse": Variant(_coarse, varies_parameters=True),
-    "integer": Variant(_integer, varies_parameters=True),
+    "integer": Variant(_integer, varies_parameters=True, shortens_sums=True),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 
 from ..base.parts import part_of
 from ..base.recording import Recording, Writer
@@ -11,13 +12,13 @@ from ..passes.pair import Pair, real_shape, statistics_of
 from ..passes.recorder import Recorder
 from ..passes.replayer import Replayer
 from ..passes.single_call import SingleCall
-from ..protocol.keys import CallId, Key
+from ..protocol.keys import SUMS_A_BAG, CallId, Key
 from ..protocol.measurements import Figures, Place
 from ..protocol.messages import ReplayTrial, Trial
 from ..protocol.thresholds import RESCALING
 from ..step.workload import state_key
 from .recurrence import RecordedError, grid_of, is_countable, median_error
-from .trial_data import VARIANTS, varied
+from .trial_data import VARIANTS, evenly_spread, varied
 
 
 def record_trial(scope: SingleCall, trial: Trial) -> None:
@@ -30,12 +31,18 @@ def record_trial(scope: SingleCall, trial: Trial) -> None:
         name: varied("input" if name in handed else "parameter", on_cpu(parameter), trial, generator)
         for name, parameter in parameters.items()
     }
+    # A bag adds one gradient again for each repeat of a token, so zeros alone leave that sum long.
+    spreads_tokens = VARIANTS[trial.variant].shortens_sums and SUMS_A_BAG in scope.call.ops
+
+    def change(role: str, given: torch.Tensor) -> torch.Tensor:
+        if spreads_tokens and given.dtype in (torch.int32, torch.int64):
+            return evenly_spread(given, generator)
+        return varied(role, given, trial, generator)
+
     with Writer(trial.folder) as writer, holding(parameters, values):
         for name, parameter in parameters.items():
             writer.add(state_key(name), parameter)
-        seeds = scope.run(
-            Recorder(writer), trial.backward, change=lambda role, given: varied(role, given, trial, generator)
-        )
+        seeds = scope.run(Recorder(writer), trial.backward, change=change)
         for name, seed in seeds.items():
             writer.add(scope.call.key("seed", name), seed)
 

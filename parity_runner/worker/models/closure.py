@@ -15,6 +15,7 @@ import torch
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type)
+_ENDS = (*_PLAIN, torch.Tensor, torch.nn.Module)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -45,8 +46,7 @@ def is_library_code(namespace: Mapping[str, Any]) -> bool:
 class Reach:
     """All that a callable can get at, as far as its code shows, up to the nearest modules and tensors."""
 
-    def __init__(self, root: Any, also_up_to: Tuple[type, ...] = ()) -> None:
-        self._ends = (torch.Tensor, torch.nn.Module, *also_up_to)
+    def __init__(self, root: Any) -> None:
         self._root, self._words = root, {"__call__", "__getitem__", "__iter__"}
         known = -1
         # Only attributes that some code names are followed, so a trainer's data set stays out.
@@ -60,7 +60,7 @@ class Reach:
         queue = deque([("", self._root)])
         while queue:
             name, value = queue.popleft()
-            if isinstance(value, self._ends):
+            if isinstance(value, (torch.Tensor, torch.nn.Module)):
                 self.found.append((re.sub(r"\W+", "_", name).strip("_") or "model", value))
             for label, child in self._children(value, name):
                 if id(child) not in self._holders:
@@ -68,7 +68,7 @@ class Reach:
                 self._holders.setdefault(id(child), []).append(id(value))
 
     def _children(self, value: Any, name: str) -> List[Tuple[str, Any]]:
-        if isinstance(value, _PLAIN + self._ends):
+        if isinstance(value, _ENDS):
             return []
         if isinstance(value, types.FunctionType):
             return self._of_function(value)
@@ -110,7 +110,7 @@ class Reach:
         ]
 
     def rebound(self, replacements: Mapping[int, Any]) -> Any:
-        """A copy of the callable that uses `replacements`, by id, in place of what was found."""
+        """A copy of the callable that uses `replacements`, by id, in place of its modules and tensors."""
         made = {id(v): replacements[id(v)] for _, v in self.found if replacements.get(id(v), v) is not v}
         on_the_way: Set[int] = set()
         queue = list(made)

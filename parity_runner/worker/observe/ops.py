@@ -14,7 +14,7 @@ from ..base import compat
 from ..base.frames import source_line
 from ..base.tensors import dtype_name, is_real, overwrite
 from ..protocol.formats import FORMATS
-from ..protocol.keys import Key
+from ..protocol.keys import SUMS_A_BAG, Key
 from ..protocol.records import Cast
 from ..setup import tf32
 from . import draws, integer_ties, linear_algebra, picks
@@ -159,6 +159,8 @@ def _note_precision(call: Call, op: Any, args: Sequence[Any], result: Any) -> No
         return
     if family in _REDUCTIONS and is_real(args[0]):
         call.longest_sum = max(call.longest_sum, args[0].numel() // max(output.numel(), 1))
+    elif family == SUMS_A_BAG:  # all its tokens may be the same
+        call.longest_sum = max(call.longest_sum, args[1].numel())
     for dtype in {dtype_name(tensor) for tensor in (output, *args) if is_real(tensor)} - call.dtypes:
         call.dtypes.add(dtype)
         if dtype in FORMATS and (

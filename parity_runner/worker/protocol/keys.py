@@ -39,6 +39,7 @@ OPERAND: Role = "operand"  # an argument of a random op, such as dropout's rate
 PRODUCT = "product"
 ROUNDS_TO_INTEGERS = "round"  # the op by which code that quantises shows
 APPROXIMATES_TANH = "_cudnn_rnn"  # for a small hidden size, it takes the GPU's own instruction
+SUMS_A_BAG = "_embedding_bag"  # no shape shows how many vectors it adds up
 PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEncoder drops padded positions
 
 
