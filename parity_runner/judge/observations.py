@@ -91,6 +91,8 @@ class ReplayEvidence:
         if row.key.is_result:  # any call may have made an output; only hooks can change a .grad
             call = CallRecord(row.owner, hides_ops=True)
             plain = Precision.of(self._dtype_among([row.dtype or ""]))
+            if row.bypassed_autograd and row.owner in self._calls:  # so the call's own kernel wrote it
+                plain = self._precision(self._calls[row.owner], row.phase)
             seen = _of_row(row, self.coarsest_precision if row.phase == "forward" else plain)
         else:
             call = self._calls.get(row.owner) or CallRecord(row.owner)

@@ -102,35 +102,6 @@ def test_a_library_ops_formula_is_checked_and_named():
     assert exempt.passed and not says(exempt, "matches nothing")
 
 
-class AddsToGrad(torch.autograd.Function):
-    """A product that accumulates its weight's gradient itself, as fused kernels do."""
-
-    @staticmethod
-    def forward(ctx, x, weight, slip):
-        ctx.save_for_backward(x)
-        ctx.weight, ctx.slip = weight, slip
-        return x @ weight.t()
-
-    @staticmethod
-    def backward(ctx, grad):
-        (x,), weight = ctx.saved_tensors, ctx.weight
-        is_scaled = ctx.slip == "scaled" or (ctx.slip == "scaled_in_float32" and x.dtype == torch.float32)
-        own = grad.t() @ x * (1.001 if is_scaled else 1)
-        weight.grad = own + weight.grad if weight.is_leaf and weight.grad is not None else own
-        return grad @ weight, own if ctx.slip == "returned_too" else None, None
-
-
-@pytest.mark.parametrize("derivatives", ["custom", "all"])
-@pytest.mark.parametrize("slip", [None, "scaled", "scaled_in_float32", "returned_too", "into_a_copy"])
-def test_a_function_may_add_to_its_weights_grad_itself(slip, derivatives):
-    class Fused(nn.Linear):
-        def forward(self, x):
-            return AddsToGrad.apply(x, self.weight * 1 if slip == "into_a_copy" else self.weight, slip)
-
-    report = compare(around(Fused(16, 16, bias=False)), randn(6, 8), derivatives=derivatives)
-    assert culprit(report) == ("mismatch", "middle", "backward") if slip else report.verdict == "round_off"
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("redraws", [False, True])
 def test_a_compiled_backward_pass_that_draws_another_mask(redraws, dtype):

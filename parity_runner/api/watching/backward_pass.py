@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from ...worker.base import compat
+from ...worker.base.tensors import is_strided
 from .entry import CALL, GIVEN, Use
 from .excerpt import Excerpt
+from .finite import are_equal
 from .tape import UNSEEN, Tape
 
 # An edge of the backward graph: (node, index among its results, next node, index among that one's inputs)
@@ -32,6 +34,7 @@ class BackwardPass(contextlib.ExitStack):
         self.seeding = Excerpt(model)  # the code that computed `seeds`, if the loop gave any
         self.seeds: dict[str, torch.Tensor] = {}
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # the sum that this pass sent to each leaf
+        self._held: dict[torch.Tensor, torch.Tensor | None] = {}  # each leaf's `.grad` before this pass
         self.obstacles: list[str] = []  # sentences on what the excerpt lacks
         self.leaves: list[torch.Tensor] = []  # empty unless the tape is thorough
         for number, (root, seed) in enumerate(
@@ -97,7 +100,17 @@ class BackwardPass(contextlib.ExitStack):
         in_graph = [target.variable for _, _, target, _ in edges if hasattr(target, "variable")]
         self.leaves = list(dict.fromkeys([*self.excerpt.leaves, *in_graph])) if self._tape.is_thorough else []
         for leaf in self.leaves:
-            self.callback(leaf.register_hook(functools.partial(_add, self.gradients, leaf)).remove)
+            if is_strided(leaf) and (leaf.grad is None or is_strided(leaf.grad)):
+                self._held[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
+            self.callback(leaf.register_hook(functools.partial(self._arrive, leaf)).remove)
+
+    def _arrive(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        """Autograd has not touched `.grad` yet. So a fused kernel has added whatever is new in it."""
+        if leaf in self._held:
+            held = self._held.pop(leaf)
+            if leaf.grad is not None and (held is None or not are_equal(leaf.grad, held)):
+                _add(self.gradients, leaf, leaf.grad if held is None else leaf.grad - held)
+        _add(self.gradients, leaf, gradient)
 
     def _owned(self) -> set[int]:
         return {number for entry in self.excerpt.included for number in entry.nodes}

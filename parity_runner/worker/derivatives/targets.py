@@ -115,7 +115,7 @@ def _replaced(arguments: dict[Any, Any], tensors: Mapping[str, torch.Tensor]) ->
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone()
-    if type(tensor) is torch.nn.Parameter:
+    if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(copy, tensor.requires_grad)
     return copy.requires_grad_(tensor.requires_grad)
 

@@ -13,6 +13,7 @@ from ..base.recording import Recording
 from ..base.statistics import differing_signs, share_cut
 from ..base.tensors import as_numbers, dtype_name, is_all_zero
 from ..observe.calls import Call
+from ..observe.results import chain_end
 from ..protocol import thresholds
 from ..protocol.formats import FORMATS
 from ..protocol.keys import STEP, CallId, Key
@@ -68,9 +69,16 @@ class ReplayRows:
                 statistics=statistics,
                 stored_in=entry.get("stored_in"),
                 terms=terms,
+                bypassed_autograd=self._bypassed_autograd(pair.key),
                 reduction=max(1, largest // max(pair.computed.numel(), 1)),
             )
         )
+
+    def _bypassed_autograd(self, key: Key) -> bool:
+        header = self._recording.header
+        is_as_observed = not (header.is_aligned or header.is_partial)
+        is_of_weight = key.is_result and key.role == "param_grad"
+        return is_of_weight and is_as_observed and chain_end(key) not in self._recording.entries
 
     def _statistics_of(self, pair: Pair) -> Measurement | None:
         found = statistics_of(pair, self._closeness, with_parts=True)

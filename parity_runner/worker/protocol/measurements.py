@@ -68,6 +68,7 @@ class TensorRow:
     reduction: int = 1  # how many times smaller it is than its call's largest tensor
     run: Optional[str] = None  # the unobserved run that it is a result of
     stored_in: Optional[str] = None  # the narrowest dtype in which a dump holds it or its inputs
+    bypassed_autograd: bool = False  # a `.grad` to which autograd sent nothing
 
 
 @dataclass

@@ -1,0 +1,76 @@
+"""A backward function that adds to its weight's `.grad` itself, as fused kernels do."""
+
+import pytest
+import torch
+from nets import around, culprit, randn
+from torch import nn
+
+from parity_runner import compare, watch
+
+
+class AddsToGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, slip):
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.slip = weight, slip
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,), weight = ctx.saved_tensors, ctx.weight
+        is_scaled = ctx.slip == "scaled" or (ctx.slip == "scaled_if_narrow" and x.dtype != torch.float64)
+        own = (grad.t() @ x.to(grad.dtype)).to(weight.dtype) * (1.05 if is_scaled else 1)
+        if weight.is_leaf and weight.grad is not None and ctx.slip != "overwrites":
+            weight.grad.data += own
+        else:
+            weight.grad = own.clone()
+        return (grad @ weight.to(grad.dtype)).to(x.dtype), own if ctx.slip == "returned_too" else None, None
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+class Fused(nn.Module):
+    def __init__(self, slip=None, kind=nn.Parameter):
+        super().__init__()
+        self.weight, self.slip = kind(randn(16, 16) / 4), slip
+
+    def forward(self, x):
+        return AddsToGrad.apply(x, self.weight * 1 if self.slip == "into_a_copy" else self.weight, self.slip)
+
+
+def assert_judged_rightly(report, slip):
+    assert culprit(report) == ("mismatch", "middle", "backward") if slip else report.verdict == "round_off"
+
+
+@pytest.mark.parametrize("keys", [{}, {"derivatives": "all"}, {"autocast": "bfloat16"}], ids=str)
+@pytest.mark.parametrize("slip", [None, "scaled", "scaled_if_narrow", "returned_too", "into_a_copy"])
+def test_what_it_adds_counts_as_the_gradient(slip, keys):
+    assert_judged_rightly(compare(around(Fused(slip)), randn(6, 8), **keys), slip)
+
+
+@pytest.mark.parametrize("slip", [None, "returned_too"])
+def test_the_weight_may_be_of_a_subclass(slip):
+    assert_judged_rightly(compare(around(Fused(slip, Marked)), randn(6, 8)), slip)
+
+
+def test_under_autocast_a_hook_on_an_ordinary_gradient_is_still_held_to_float32():
+    def spoil(weight):
+        weight.grad *= 1 if weight.dtype == torch.float64 else 1.001
+
+    net = around(nn.Linear(16, 16))
+    net.middle.weight.register_post_accumulate_grad_hook(spoil)
+    assert_judged_rightly(compare(net, randn(6, 8), autocast="bfloat16"), "spoilt")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("slip", [None, "scaled_if_narrow", "overwrites"])
+def test_a_watched_loop_may_accumulate_so_over_several_batches(slip, dtype):
+    net = around(Fused(slip)).to(dtype)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1)
+    with watch(net) as watched:
+        for seed in range(8):
+            net(randn(6, 8, seed=seed).to(dtype)).float().square().mean().backward()
+        optimizer.step()
+    assert_judged_rightly(watched.reports[0], slip)
