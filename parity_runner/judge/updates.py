@@ -14,6 +14,11 @@ from .policy import Rule, assess
 UPDATE: Phase = "update"
 SWALLOWED = "swallowed"
 
+OUTSIDE_STATE = Finding(
+    "inconclusive",
+    "untried",
+    "The optimizer keeps state outside itself, such as in a global, so its update cannot be made again.",
+)
 _UNSHARED_DRAW = Finding("inconclusive", "unshared_draw", "The optimizer draws random numbers of its own.")
 
 

@@ -1,6 +1,5 @@
 """The optimizer's update: torch's own pass, and small faults are found at their step."""
 
-import functools
 import inspect
 from unittest.mock import patch
 
@@ -9,7 +8,7 @@ import torch
 from nets import assert_reproduces, chain, culprit, model_file, randn, says
 from torch import nn
 
-from parity_runner import compare, watch
+from parity_runner import compare
 from parity_runner.worker.protocol.schema import Optimizer
 
 NEEDS_MORE = (torch.optim.Optimizer, torch.optim.LBFGS, torch.optim.SparseAdam)
@@ -304,38 +303,6 @@ def optimizer(model):
 
 def test_finding_an_optimizers_epsilon_does_not_depend_on_what_else_it_keeps():
     assert trained(Averaging, dtype="bfloat16", steps=2).verdict == "round_off"
-
-
-class Counting(torch.optim.SGD):
-    def __init__(self, weights, counter):
-        super().__init__(weights, lr=0.1)
-        self.steps, self.count = 0, counter(self)
-
-    def add(self, steps=1):
-        self.steps += steps
-
-    def step(self):
-        self.count()
-        for weight in self.param_groups[0]["params"]:
-            weight.data -= weight.grad * (0.1 * self.steps)
-
-
-COUNTERS = {
-    "closure": lambda optimizer: lambda: optimizer.add(),
-    "default": lambda optimizer: lambda of=optimizer: of.add(),
-    "method": lambda optimizer: optimizer.add,
-    "partial": lambda optimizer: functools.partial(Counting.add, optimizer, 1),
-}
-
-
-@pytest.mark.parametrize("counter", COUNTERS)
-def test_watching_does_not_step_the_users_optimizer_through_a_function_that_holds_it(counter):
-    model = net()
-    optimizer = Counting(model.parameters(), COUNTERS[counter])
-    with watch(model) as watched:
-        model(randn(16, 8)).square().mean().backward()
-        optimizer.step()
-    assert (optimizer.steps, watched.reports[0].verdict) == (1, "round_off")
 
 
 class Hooking(Damped):

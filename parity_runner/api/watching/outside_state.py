@@ -6,6 +6,7 @@ A copy of the module shares that state with the loop, so a check must put it bac
 import contextlib
 import copy
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from ...worker.base.tensors import dense, is_strided, overwrite
 from ...worker.protocol import thresholds
 from ...worker.step.snapshot import refill, rewinder_of
 from .holders import holders_among, named_by
+from .variables import variables_reached
 
 _ABSENT = object()
 Undo = Callable[[], object]
@@ -76,6 +78,22 @@ class OutsideState:
         for _, write, old in self._bindings:
             write(old)
         self.rewind()
+
+
+@contextlib.contextmanager
+def put_back_after(optimizer: Any) -> Iterator[None]:
+    """Undo what steps of the optimizer's copies do to the globals and classes that its code names."""
+    kinds = type(optimizer).__mro__
+    methods = [each for kind in kinds for each in vars(kind).values() if isinstance(each, types.FunctionType)]
+    outside = OutsideState([("", inspect.unwrap(each)) for each in methods], torch.clone)
+    before = [(each, each.read()) for each in variables_reached([*methods, *kinds], ())]
+    try:
+        yield
+    finally:
+        outside.restore()
+        for variable, value in before:
+            if variable.read() is not value:
+                variable.write(value)
 
 
 class _Contents:

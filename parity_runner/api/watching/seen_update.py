@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from ...worker.base import nest
 from ...worker.base.tensors import dense, dtype_name, is_inexact, is_wrapper
+from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import FORMATS
 from ...worker.training.choices import SeenChoices
 from ...worker.training.epsilons import Epsilons
-from ...worker.training.optimizers import copy_of, make_plain, parts_of, weights_of
+from ...worker.training.optimizer_copies import copy_of, tensors_held_by
+from ...worker.training.optimizers import make_plain, weights_of
 
 
 class SeenUpdate:
@@ -25,15 +26,18 @@ class SeenUpdate:
 
         Without `with_gradients`, the gradients are not copied, and a check reads `.grad` after the step.
         """
-        tables = (each for part in parts_of(optimizer) for each in (*part.param_groups, *part.state.values()))
-        self._originals = list(dict.fromkeys(t for table in tables for _, t in nest.tensors_in(table)))
+        self._originals = tensors_held_by(optimizer)
         if any(map(is_wrapper, self._originals)):
             self.obstacle = (
                 "It holds tensor subclasses, such as quantised state. Watch a step of its plain form."
             )
             return
-        same = {id(tensor): tensor for tensor in self._originals}
-        self._start, self.obstacle = copy_of(optimizer, same, shares_attributes=True), None
+        try:
+            same = {id(tensor): tensor for tensor in self._originals}
+            self._start, self.obstacle = copy_of(optimizer, same, shares_modules=True), None
+        except SetupError as error:
+            self.obstacle = str(error)
+            return
         # GradScaler leaves unscaling and skipping to a fused optimizer.
         self._scale = vars(self._start).pop("grad_scale", None)
         self._overflowed = vars(self._start).pop("found_inf", None)

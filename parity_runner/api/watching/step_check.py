@@ -41,6 +41,7 @@ from .findings import StepFindings
 from .finite import are_finite, has_spoilt_outputs
 from .gradient_path import GradientPath
 from .optimizer_state import check_skipped_update
+from .outside_state import put_back_after
 from .recipes import drop_unused_pickles, recipe_of_program
 from .seen_update import SeenUpdate
 from .tape import Tape
@@ -266,7 +267,7 @@ class StepCheck:
             self.findings.gap(f"The optimizer's update was not checked. {seen.obstacle}", UPDATE)
             self.has_moved_weights = True
             return
-        with self._leaving_no_mark():
+        with self._leaving_no_mark(), put_back_after(optimizer):
             try:
                 if seen.is_skipped:
                     check_skipped_update(seen, optimizer, self.findings)

@@ -9,6 +9,7 @@ from ...judge.combine import Judged
 from ...judge.evidence import Finding
 from ...judge.policy import closeness_pairs, is_exempt, rule_for
 from ...judge.updates import (
+    OUTSIDE_STATE,
     SWALLOWED,
     UPDATE,
     assess_update,
@@ -100,6 +101,8 @@ class Update:
             and Key(row.weight, 0, row.role, row.slot) in self.reply.unshared_choices
         ):
             finding = UNSHARED_CHOICE
+        if finding.verdict in FAULTS and self.reply.keeps_state_outside:
+            finding = OUTSIDE_STATE
         if finding.verdict in FAULTS and row.weight in self.reply.lone_zeros:
             finding = of_lone_zeros(finding, self.reply.lone_zeros[row.weight])
         return Judged(

@@ -19,14 +19,14 @@ _ENDS = (*_PLAIN, torch.Tensor, torch.nn.Module)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
 
-def _new_cell() -> Any:
+def new_cell() -> Any:
     held = None
     cell = (lambda: held).__closure__[0]  # type: ignore[index]
     del cell.cell_contents
     return cell
 
 
-_CELL = type(_new_cell())
+_CELL = type(new_cell())
 
 
 def words_in(code: types.CodeType) -> Iterator[str]:
@@ -75,7 +75,7 @@ class Reach:
         if isinstance(value, types.MethodType):
             return [(name, value.__func__), (name, value.__self__)]
         if isinstance(value, _CELL):
-            return [] if value == _new_cell() else [(name, value.cell_contents)]
+            return [] if value == new_cell() else [(name, value.cell_contents)]
         if isinstance(value, functools.partial):
             names = getattr(getattr(value.func, "__code__", None), "co_varnames", ())
             names = (*names[isinstance(value.func, types.MethodType) :], *["argument"] * len(value.args))
@@ -145,7 +145,7 @@ class _Rebinding:
             return getattr(value, "_make", type(value))(map(self.of, value))
         # Each of the rest is noted before it is filled, since it may lead back to itself.
         if isinstance(value, _CELL):
-            new = self._made[id(value)] = _new_cell()
+            new = self._made[id(value)] = new_cell()
             new.cell_contents = self.of(value.cell_contents)
         elif isinstance(value, (dict, list, deque)):
             new = self._made[id(value)] = copy.copy(value)

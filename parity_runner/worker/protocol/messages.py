@@ -579,6 +579,7 @@ class UpdateReplayed:
     failure: Optional[Failure] = None
     shares_state: bool = True  # false if the reference has another optimizer, with its own state
     draws: bool = False  # the reference's optimizer drew random numbers
+    keeps_state_outside: bool = False  # copies of it give other updates from the same operands
     computes_in: Optional[str] = None  # a narrower dtype that the optimizer itself chooses, as Muon does
     # The wrong tensors that another right decomposition could explain, if the candidate's went unseen.
     unshared_choices: List[Key] = field(default_factory=list)

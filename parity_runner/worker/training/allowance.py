@@ -59,6 +59,9 @@ class Change:
         """Whether the errors would pass with `more` added to the allowance, and `factor` times the change."""
         return bool((self.errors <= self.allowed + more + (self.change.abs() + self._typical) * factor).all())
 
+    def is_repeated_by(self, again: torch.Tensor) -> bool:
+        return bool((_finite(again - self.true).abs() <= self._fixed).all())
+
     def allow_for(self, jittered_change: torch.Tensor) -> None:
         """Widen the allowance by how far the change moves when its operands are jittered."""
         spread = _finite(jittered_change - self.change).abs()

@@ -1,17 +1,12 @@
-"""Building a side's optimizer, and copying one."""
+"""Building a side's optimizer, and finding its weights and parts."""
 
 from __future__ import annotations
 
-import copy
-from collections import defaultdict
-from types import FunctionType
 from typing import Any, Mapping
 
 import torch
 
-from ..base import nest
 from ..models import Source
-from ..models.closure import Reach
 from ..models.from_target import locate
 from ..protocol.error_hints import as_setup_error
 from ..protocol.errors import SetupError
@@ -68,42 +63,3 @@ def parts_of(optimizer: Any) -> list[Any]:
     for part in parts:
         parts += {v for v in vars(part).values() if isinstance(v, torch.optim.Optimizer) and v not in parts}
     return parts
-
-
-def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_attributes: bool = False) -> Any:
-    """Copy an optimizer with its groups and state. `replacements` stand in for objects in it, by id.
-
-    `copy.deepcopy` would drop a subclass's attributes.
-    """
-    parts = parts_of(optimizer)
-    memo = {**replacements, **{id(part): object.__new__(type(part)) for part in parts}}
-    for part in parts:
-        for name, value in vars(part).items():
-            if name.endswith("_hooks"):
-                value = type(value)()
-            elif callable(value) and hasattr(type(part), name):
-                continue  # a scheduler's `step` calls the original
-            elif isinstance(value, FunctionType) or (shares_attributes and callable(value)):
-                # One that reaches the optimizer would change the original whenever its copy steps.
-                value = Reach(value, also_up_to=(torch.optim.Optimizer,)).rebound(memo)
-            elif shares_attributes and name not in ("param_groups", "state"):
-                value = memo.get(id(value), value)
-            else:
-                with as_setup_error(f"Cannot copy the optimizer's `{name}`"):
-                    value = _deep_copy(value, memo)
-            vars(memo[id(part)])[name] = value
-    return memo[id(optimizer)]
-
-
-def _deep_copy(value: Any, memo: dict[int, Any]) -> Any:
-    """As `copy.deepcopy`, which is too slow for every step of a loop, on an optimizer's usual containers."""
-    if type(value) in nest.PLAIN or id(value) in memo:
-        return memo.get(id(value), value)
-    if type(value) is list:
-        memo[id(value)] = items = []
-        items += [_deep_copy(item, memo) for item in value]
-    elif type(value) in (dict, defaultdict):
-        entries: Any = {} if type(value) is dict else defaultdict(value.default_factory)
-        memo[id(value)] = entries
-        entries.update({_deep_copy(key, memo): _deep_copy(item, memo) for key, item in value.items()})
-    return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)

@@ -69,6 +69,8 @@ class UpdateReplay:
         }
         coarsest = narrowest(*asked, self._ops.narrowest)
         self.reply.computes_in = None if coarsest in asked else coarsest
+        if suspects and not self.reply.draws and trials.comes_out_otherwise(suspects):
+            self.reply.keeps_state_outside, suspects = True, {}  # each trial would only show that again
         trials.allow_for_conditioning(suspects)
         rounded = trials.repeated_by_rounding(suspects)
         narrowed = trials.within_float32_constants(suspects, self._memory_of)

@@ -19,7 +19,8 @@ from ..protocol.formats import FLOAT32_UNIT
 from ..protocol.keys import Key
 from .allowance import Change
 from .choices import FollowedChoices, RepeatedChoices
-from .optimizers import copy_of, weights_of
+from .optimizer_copies import copy_of
+from .optimizers import weights_of
 from .recorded_update import Disturb, RecordedUpdate
 from .trainer import Trainer
 from .update_record import AFTER
@@ -43,6 +44,13 @@ class UpdateTrials:
         choosing = [RepeatedChoices(self._choices, otherwise)] if has_choices else []
         with compat.handling_ops([*handlers, *choosing]):
             trainer.step_as_reference()
+
+    def comes_out_otherwise(self, suspects: Mapping[Key, Change]) -> bool:
+        """Whether the same operands give another update, as they do if state is kept where no copy has it."""
+        trainer = self._again(lambda values: values)
+        self._step(trainer)
+        again = functools.partial(self._recorded.counterpart, trainer)
+        return not all(change.is_repeated_by(again(key)) for key, change in suspects.items())
 
     def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
         """Widen allowances where the update is sensitive: terms cancel, or a sign is taken near zero."""

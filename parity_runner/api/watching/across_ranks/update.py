@@ -9,7 +9,8 @@ from ....judge.updates import UPDATE
 from ....worker.base import nest
 from ....worker.base.frames import describe_error
 from ....worker.protocol.schema import Job
-from ....worker.training.optimizers import copy_of, parts_of, weights_of
+from ....worker.training.optimizer_copies import copy_of
+from ....worker.training.optimizers import parts_of, weights_of
 from ..findings import StepFindings
 from ..seen_update import SeenUpdate
 from ..update_check import check_update
@@ -33,9 +34,7 @@ class WholeUpdate:
     def before(self) -> None:
         tensors = self._whole_tensors()
         try:
-            self._seen.keep_start(
-                copy_of(self._optimizer, tensors, shares_attributes=True), with_gradients=True
-            )
+            self._seen.keep_start(copy_of(self._optimizer, tensors, shares_modules=True), with_gradients=True)
         except Exception as error:
             self._failure = describe_error(error)
 
@@ -61,7 +60,7 @@ class WholeUpdate:
             obstacle = "It wraps another, as a sharded one does. Check it with a model file and `ranks`."
         try:
             if not obstacle:
-                left = copy_of(self._optimizer, self._left, shares_attributes=True)
+                left = copy_of(self._optimizer, self._left, shares_modules=True)
                 check_update(self._seen, left, findings, job, list(self._live.modes), None)
         except Exception as error:
             obstacle = describe_error(error)

@@ -1,0 +1,158 @@
+"""Wherever an optimizer keeps its state, making its update again neither changes it nor excuses a fault."""
+
+import contextlib
+import functools
+import logging
+import threading
+import weakref
+from collections import deque
+
+import pytest
+import torch
+from nets import randn, says
+from torch import nn
+
+from parity_runner import compare, watch
+
+COUNTS = {"steps": 0}
+
+
+class Counter:
+    def __init__(self):
+        self.steps = 0
+
+    def __call__(self):
+        self.steps += 1
+        return self.steps
+
+
+def in_a_cell(optimizer):
+    steps = 0
+
+    def count():
+        nonlocal steps
+        steps += 1
+        return steps
+
+    return count
+
+
+def in_a_deque(optimizer):
+    optimizer.history = deque()
+    optimizer.note = optimizer.history.append
+    return lambda: optimizer.note(1) or len(optimizer.history)
+
+
+def in_a_tensor(optimizer):
+    optimizer.total = torch.zeros(1)
+    return lambda: int(optimizer.total.add_(1))
+
+
+def behind_an_object(optimizer):
+    counter = Counter()
+    counter.through = lambda: optimizer.add()
+    optimizer.param_groups[0]["counter"] = counter
+    return lambda: optimizer.param_groups[0]["counter"].through()
+
+
+COUNTERS = {
+    "closure": lambda optimizer: lambda: optimizer.add(),
+    "default": lambda optimizer: lambda of=optimizer: of.add(),
+    "method": lambda optimizer: optimizer.add,
+    "partial": lambda optimizer: functools.partial(Counting.add, optimizer),
+    "weak": lambda optimizer: lambda of=weakref.ref(optimizer): of().add(),  # noqa: B008
+    "object": lambda optimizer: Counter(),
+    **{each.__name__: each for each in (in_a_cell, in_a_deque, in_a_tensor, behind_an_object)},
+}
+
+
+class Counting(torch.optim.SGD):
+    """Its rate falls with the steps, which `count` counts."""
+
+    def __init__(self, weights, counter="method", slip=1):
+        super().__init__(weights, lr=0.1)
+        self.steps, self.slip, self.log = 0, slip, logging.getLogger(__name__)
+        self.count = COUNTERS[counter](self) if counter else self.count
+
+    def add(self):
+        self.steps += 1
+        return self.steps
+
+    def count(self):
+        COUNTS["steps"] += 1
+        return COUNTS["steps"]
+
+    def step(self):
+        rate = 0.1 / self.count()
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= weight.grad * rate * (1 if weight.dtype == torch.float64 else self.slip)
+
+
+class CountingInItsClass(Counting):
+    total = 0
+
+    def count(self):
+        CountingInItsClass.total += 1
+        return CountingInItsClass.total
+
+
+def trained(make_optimizer, is_watched):
+    COUNTS["steps"] = CountingInItsClass.total = 0
+    torch.manual_seed(0)
+    model = nn.Linear(8, 4)
+    optimizer = make_optimizer(model.parameters())
+    with watch(model, at_steps=[2]) if is_watched else contextlib.nullcontext() as watched:
+        for seed in range(3):
+            optimizer.zero_grad()
+            model(randn(6, 8, seed=seed)).square().mean().backward()
+            optimizer.step()
+    return model.weight, watched and watched.reports[0]
+
+
+def report_of_unchanged_loop(make_optimizer):
+    weight, report = trained(make_optimizer, is_watched=True)
+    assert torch.equal(weight, trained(make_optimizer, is_watched=False)[0])
+    return report
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (0.9, "mismatch")])
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_a_watched_optimizer_is_copied_with_all_that_it_holds(counter, slip, verdict):
+    assert report_of_unchanged_loop(lambda weights: Counting(weights, counter, slip)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (0.9, "mismatch")])
+def test_each_trial_of_an_update_starts_from_the_same_count(slip, verdict):
+    optimizer = {"_target_": f"{__name__}.Counting", "args": {"counter": "in_a_cell", "slip": slip}}
+    assert compare(nn.Linear(8, 4), randn(6, 8), optimizer=optimizer, steps=3).verdict == verdict
+
+
+@pytest.mark.parametrize("slip", [1, 0.9])
+@pytest.mark.parametrize("kind", [Counting, CountingInItsClass])
+def test_state_outside_the_optimizer_is_put_back_and_leaves_the_update_unjudged(kind, slip):
+    report = report_of_unchanged_loop(lambda weights: kind(weights, None, slip))
+    assert report.verdict == "inconclusive" and "keeps state outside itself" in report.runs.summary[0]
+
+
+def test_momentum_in_an_attribute_is_widened_with_the_weights():
+    class Heavy(torch.optim.SGD):
+        def __init__(self, weights):
+            super().__init__(weights, lr=0.1)
+            self.velocities = {each: torch.zeros_like(each) for each in self.param_groups[0]["params"]}
+
+        def step(self):
+            for weight, velocity in self.velocities.items():
+                weight.data -= 0.1 * velocity.mul_(0.9).add_(weight.grad)
+
+    report = report_of_unchanged_loop(Heavy)
+    assert report.verdict == "round_off" and not says(report, "itself computes in")
+
+
+def test_an_attribute_that_cannot_be_copied_is_named():
+    def with_a_lock(weights):
+        optimizer = Counting(weights)
+        optimizer.lock = threading.Lock()
+        return optimizer
+
+    report = report_of_unchanged_loop(with_a_lock)
+    assert report.verdict == "inconclusive" and "`lock`" in report.runs.summary[0]
