@@ -73,6 +73,21 @@ def test_a_lasting_error_in_a_loss_with_children_is_not_noise(size, verdict):
     assert compare(net, randn(32, 8), loss=Criterion()).verdict == verdict
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.2, "mismatch")])
+def test_a_layer_that_is_called_twice_takes_its_trials_too(factor, verdict):
+    """The CPU sums these gradients in bfloat16, which only trials can tell from a fault."""
+
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            bias = self.bias * 1
+            if bias.requires_grad and bias.dtype != torch.float64:
+                bias.register_hook(lambda gradient: gradient * factor)
+            return torch.layer_norm(x, (16,), self.weight, bias)
+
+    report = compare(around(Norm(16)), randn(256, 8), dtype="bfloat16", micro_batches=2)
+    assert report.verdict == verdict
+
+
 class WideWindow(SpoilsItsInputsGradient, nn.Conv1d):
     """Without oneDNN, the CPU adds its input's gradient up in bfloat16. Its outer taps are small."""
 

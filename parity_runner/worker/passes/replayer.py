@@ -127,7 +127,7 @@ class Replayer(Listener):
         same_users = {Key(*key) for key in entry.get("shares", ())} == set(shares)
         running, last_taken = total, None
         for key, share in shares.items():
-            if same_users or self._stands_alone(site, share.owner):
+            if same_users or self._stands_alone(site, key, share.owner):
                 running, last_taken = self._take_share(site, key, share, total, running), key
         if "shares" in entry:
             taken = entries.get(last_taken, {}) if last_taken and len(shares) == 1 else {}
@@ -141,17 +141,17 @@ class Replayer(Listener):
         fresh = total.new_empty(total.shape) if total.is_contiguous() else torch.empty_like(total)
         return fresh.copy_(running if total.device.type == "cpu" else running.to(total.dtype))
 
-    def _stands_alone(self, site: Site, owner: Call) -> bool:
+    def _stands_alone(self, site: Site, key: Key, owner: Call) -> bool:
         """Whether this share means the same on both sides, though they differ in who else uses the tensor.
 
         They differ where one side makes a copy (a cast, `contiguous`) that the other has no need of. A call
         that is made again alone lacks the users outside it.
         """
-        theirs = self._recording.call(owner.id)
-        slot = site.slots.get(owner)
+        theirs, slot = self._recording.call(owner.id), site.slots.get(owner)
+        if owner.is_alone:
+            return slot is not None or key.role == "param_grad"
         passed = slot in owner.passed_through or slot in theirs.passed_through
-        is_a_layers_own = owner.is_leaf and bool(theirs.is_leaf) and not passed
-        return slot is not None and (owner.is_alone or is_a_layers_own)
+        return slot is not None and owner.is_leaf and bool(theirs.is_leaf) and not passed
 
     def _take_share(
         self, site: Site, key: Key, share: Share, total: torch.Tensor, running: torch.Tensor
