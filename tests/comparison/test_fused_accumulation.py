@@ -4,6 +4,7 @@ import pytest
 import torch
 from nets import around, culprit, randn
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from parity_runner import compare, watch
 
@@ -70,7 +71,21 @@ def test_a_watched_loop_may_accumulate_so_over_several_batches(slip, dtype):
     net = around(Fused(slip)).to(dtype)
     optimizer = torch.optim.SGD(net.parameters(), lr=1)
     with watch(net) as watched:
-        for seed in range(8):
-            net(randn(6, 8, seed=seed).to(dtype)).float().square().mean().backward()
+        for seed, scale in enumerate([1, 1, 1, 1e-3]):
+            (net(randn(6, 8, seed=seed).to(dtype)).float().square().mean() * scale).backward()
         optimizer.step()
     assert_judged_rightly(watched.reports[0], slip)
+
+
+def test_a_watched_kernel_may_run_in_several_reentrant_checkpoints():
+    class Twice(Fused):
+        def forward(self, x):
+            for _ in range(2):
+                x = checkpoint(super().forward, x, use_reentrant=True).tanh()
+            return x
+
+    net = around(Twice())
+    with watch(net) as watched:
+        net(randn(6, 8)).square().mean().backward()
+        torch.optim.SGD(net.parameters(), lr=1).step()
+    assert watched.reports[0].verdict == "round_off"

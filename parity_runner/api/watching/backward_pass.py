@@ -10,6 +10,7 @@ import torch
 
 from ...worker.base import compat
 from ...worker.base.tensors import is_strided
+from ...worker.protocol import thresholds
 from .entry import CALL, GIVEN, Use
 from .excerpt import Excerpt
 from .finite import are_equal
@@ -35,6 +36,7 @@ class BackwardPass(contextlib.ExitStack):
         self.seeds: dict[str, torch.Tensor] = {}
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # the sum that this pass sent to each leaf
         self._held: dict[torch.Tensor, torch.Tensor | None] = {}  # each leaf's `.grad` before this pass
+        self._blurred: set[torch.Tensor] = set()  # known only as a small change in a rounded sum
         self.obstacles: list[str] = []  # sentences on what the excerpt lacks
         self.leaves: list[torch.Tensor] = []  # empty unless the tape is thorough
         for number, (root, seed) in enumerate(
@@ -85,6 +87,7 @@ class BackwardPass(contextlib.ExitStack):
         known = {
             leaf: self.gradients[leaf] if leaf in self.gradients else torch.zeros_like(leaf)
             for leaf in wanted
+            if leaf not in self._blurred
         }
         return {} if self.obstacles else known
 
@@ -105,11 +108,15 @@ class BackwardPass(contextlib.ExitStack):
             self.callback(leaf.register_hook(functools.partial(self._arrive, leaf)).remove)
 
     def _arrive(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        """Autograd has not touched `.grad` yet. So a fused kernel has added whatever is new in it."""
-        if leaf in self._held:
-            held = self._held.pop(leaf)
-            if leaf.grad is not None and (held is None or not are_equal(leaf.grad, held)):
-                _add(self.gradients, leaf, leaf.grad if held is None else leaf.grad - held)
+        """Autograd has not added this to `.grad` yet. So a fused kernel has added whatever is new there."""
+        held = self._held.pop(leaf, leaf.grad)
+        if leaf.grad is not None and held is not leaf.grad and not are_equal(leaf.grad, held):
+            added = leaf.grad.detach() - (0 if held is None else held)
+            _add(self.gradients, leaf, added)
+            if held is not None and added.norm() < thresholds.MOST * held.norm():
+                self._blurred.add(leaf)
+            # Under reentrant checkpoints, gradients arrive several times.
+            self._held[leaf] = leaf.grad.detach() + (0 if gradient is None else gradient.detach())
         _add(self.gradients, leaf, gradient)
 
     def _owned(self) -> set[int]:
