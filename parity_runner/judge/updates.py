@@ -17,7 +17,7 @@ SWALLOWED = "swallowed"
 OUTSIDE_STATE = Finding(
     "inconclusive",
     "untried",
-    "The optimizer keeps state outside itself, such as in a global, so its update cannot be made again.",
+    "The optimizer keeps state outside itself, as in a global or a file, so its update cannot be made again.",
 )
 _UNSHARED_DRAW = Finding("inconclusive", "unshared_draw", "The optimizer draws random numbers of its own.")
 

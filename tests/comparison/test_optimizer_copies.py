@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import gc
 import logging
-import threading
 import weakref
 from collections import deque
 
@@ -48,6 +48,11 @@ def in_a_tensor(optimizer):
     return lambda: int(optimizer.total.add_(1))
 
 
+def in_a_module(optimizer):
+    norm = nn.BatchNorm1d(1)
+    return torch.no_grad()(lambda: int(norm.num_batches_tracked.add_(1)))
+
+
 def behind_an_object(optimizer):
     counter = Counter()
     counter.through = lambda: optimizer.add()
@@ -62,7 +67,7 @@ COUNTERS = {
     "partial": lambda optimizer: functools.partial(Counting.add, optimizer),
     "weak": lambda optimizer: lambda of=weakref.ref(optimizer): of().add(),  # noqa: B008
     "object": lambda optimizer: Counter(),
-    **{each.__name__: each for each in (in_a_cell, in_a_deque, in_a_tensor, behind_an_object)},
+    **{each.__name__: each for each in (in_a_cell, in_a_deque, in_a_tensor, in_a_module, behind_an_object)},
 }
 
 
@@ -148,11 +153,55 @@ def test_momentum_in_an_attribute_is_widened_with_the_weights():
     assert report.verdict == "round_off" and not says(report, "itself computes in")
 
 
-def test_an_attribute_that_cannot_be_copied_is_named():
-    def with_a_lock(weights):
-        optimizer = Counting(weights)
-        optimizer.lock = threading.Lock()
+@pytest.mark.parametrize(("is_used", "verdict"), [(False, "round_off"), (True, "inconclusive")])
+def test_what_cannot_be_copied_matters_only_if_a_step_uses_it(is_used, verdict):
+    def with_a_generator(weights):
+        optimizer, numbers = Counting(weights), (number for number in range(1, 9))
+        optimizer.count = lambda: next(numbers) if is_used else optimizer.add()
         return optimizer
 
-    report = report_of_unchanged_loop(with_a_lock)
-    assert report.verdict == "inconclusive" and "`lock`" in report.runs.summary[0]
+    report = report_of_unchanged_loop(with_a_generator)
+    assert report.verdict == verdict and ("uses a `generator`" in str(report)) == is_used
+
+
+def test_what_an_optimizer_knows_by_identity_holds_in_its_copy():
+    unset = object()
+
+    class ByIdentity(Counting):
+        def __init__(self, weights):
+            super().__init__(weights, None)
+            weight, bias = self.param_groups[0]["params"]
+            self.rates, self.decayed = {id(weight): 2, id(bias): 3}, {id(weight)}
+            self.limit, self.use_hooks = unset, True
+
+        def count(self):
+            first = id(self.param_groups[0]["params"][0])
+            return self.rates.get(first, 1) + (first in self.decayed) + (self.limit is unset) + self.use_hooks
+
+    assert report_of_unchanged_loop(ByIdentity).verdict == "round_off"
+
+
+def test_no_copy_runs_the_finalizer_of_something_that_the_optimizer_holds():
+    closed, held = [], []
+
+    class Handle:
+        def __del__(self):
+            closed.append(self)
+
+    def with_a_handle(weights):
+        optimizer = Counting(weights)
+        optimizer.counter = Counter()
+        optimizer.counter.handle = Handle()
+        held.append(optimizer)
+        return optimizer
+
+    assert report_of_unchanged_loop(with_a_handle).verdict == "round_off"
+    gc.collect()
+    assert not closed
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (0.9, "inconclusive")])
+def test_a_suspect_update_that_no_copy_can_make_is_left_open(slip, verdict, monkeypatch):
+    monkeypatch.setitem(COUNTERS, "generator", lambda optimizer: (n for n in range(1, 9)).__next__)
+    optimizer = {"_target_": f"{__name__}.Counting", "args": {"counter": "generator", "slip": slip}}
+    assert compare(nn.Linear(8, 4), randn(6, 8), optimizer=optimizer).verdict == verdict

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ...worker.base.tensors import dense, dtype_name, is_inexact, is_wrapper
-from ...worker.protocol.errors import SetupError
 from ...worker.protocol.formats import FORMATS
 from ...worker.training.choices import SeenChoices
 from ...worker.training.epsilons import Epsilons
@@ -25,6 +24,7 @@ class SeenUpdate:
         """Copy the optimizer's weights and state before its step.
 
         Without `with_gradients`, the gradients are not copied, and a check reads `.grad` after the step.
+        Nor is a module that the optimizer holds.
         """
         self._originals = tensors_held_by(optimizer)
         if any(map(is_wrapper, self._originals)):
@@ -32,12 +32,8 @@ class SeenUpdate:
                 "It holds tensor subclasses, such as quantised state. Watch a step of its plain form."
             )
             return
-        try:
-            same = {id(tensor): tensor for tensor in self._originals}
-            self._start, self.obstacle = copy_of(optimizer, same, shares_modules=True), None
-        except SetupError as error:
-            self.obstacle = str(error)
-            return
+        same = {id(tensor): tensor for tensor in self._originals}
+        self._start, self.obstacle = copy_of(optimizer, same, shares_modules=not with_gradients), None
         # GradScaler leaves unscaling and skipping to a fused optimizer.
         self._scale = vars(self._start).pop("grad_scale", None)
         self._overflowed = vars(self._start).pop("found_inf", None)

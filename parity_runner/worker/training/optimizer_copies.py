@@ -11,7 +11,7 @@ import gc
 import logging
 import weakref
 from collections import defaultdict, deque
-from types import BuiltinMethodType, FunctionType, ModuleType
+from types import BuiltinMethodType, FrameType, FunctionType, ModuleType
 from typing import Any, Iterator, Mapping
 
 import torch
@@ -19,10 +19,8 @@ from torch.optim import Optimizer
 
 from ..base import nest
 from ..models.closure import new_cell
-from ..protocol.error_hints import as_setup_error
 
-_ENDS = (type, ModuleType, logging.Logger, torch.Tensor, torch.nn.Module)
-_OURS_TO_COPY = (Optimizer, FunctionType, BuiltinMethodType, weakref.ref, ModuleType, torch.nn.Module)
+_ENDS = (type, ModuleType, FrameType, logging.Logger, torch.Tensor, torch.nn.Module)
 
 
 def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_modules: bool = False) -> Any:
@@ -38,18 +36,23 @@ def tensors_held_by(optimizer: Any) -> list[torch.Tensor]:
 def _attributes_of(optimizer: Any) -> dict[str, Any]:
     """Without what runs around its own work: hooks, and wrappers such as a scheduler puts on `step`."""
     return {
-        name: type(value)() if name.endswith("_hooks") else value
+        name: type(value)() if name.endswith("_hooks") and isinstance(value, dict) else value
         for name, value in vars(optimizer).items()
         if not (callable(value) and hasattr(Optimizer, name))
     }
 
 
 def _held_by_function(function: Any) -> list[Any]:
-    """What torch's decorators and its compiler keep is no state of the optimizer's."""
-    if str(function.__globals__.get("__name__")).partition(".")[0] == "torch":
+    """What torch's compiler keeps is no state of the optimizer's."""
+    if str(function.__globals__.get("__name__")).startswith("torch._"):
         return []
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [*(function.__closure__ or ()), *(each for each in defaults if type(each) not in nest.PLAIN)]
+
+
+def _has_finalizer(value: Any) -> bool:
+    """The end of a copy could close or delete what the original still uses."""
+    return hasattr(type(value), "__del__")
 
 
 def _reached_from(root: Any) -> Iterator[Any]:
@@ -61,11 +64,29 @@ def _reached_from(root: Any) -> Iterator[Any]:
         elif isinstance(value, FunctionType):
             held = _held_by_function(value)
         else:
-            held = [] if isinstance(value, _ENDS) else gc.get_referents(value)
+            held = [] if isinstance(value, _ENDS) or _has_finalizer(value) else gc.get_referents(value)
         for each in held:
             if type(each) not in nest.PLAIN and id(each) not in seen:
                 seen.add(id(each))
                 found.append(each)
+
+
+class _Uncopied:
+    """Stands for such a thing as an open file. That matters only if a step uses it."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(f"Its step uses a `{self._kind}`, which cannot be copied.")
+
+    __getattr__ = __call__ = __next__ = __iter__ = __getitem__ = __enter__ = __exit__ = _refuse
+
+
+_OURS_TO_COPY = (
+    *(Optimizer, torch.nn.Module, ModuleType, _Uncopied),
+    *(FunctionType, BuiltinMethodType, weakref.ref),
+)
 
 
 class _Copier:
@@ -74,18 +95,24 @@ class _Copier:
         self._originals: list[Any] = []  # kept alive, or a new object could get the id of one
 
     def of(self, value: Any) -> Any:
+        if type(value) is int and value in self._made:  # a table by `id(weight)`
+            return id(self._made[value])
         if type(value) in nest.PLAIN or id(value) in self._made:
             return self._made.get(id(value), value)
         self._originals.append(value)
-        return self._made.setdefault(id(value), self._copy(value))
+        known = len(self._made)
+        try:
+            return self._made.setdefault(id(value), self._copy(value))
+        except Exception:
+            while len(self._made) > known:  # forget what is half made
+                self._made.popitem()
+            return self._made.setdefault(id(value), _Uncopied(type(value).__name__))
 
     def _copy(self, value: Any) -> Any:
         # Each container is noted before it is filled, since it may lead back to itself.
         if isinstance(value, Optimizer):
             new = self._made[id(value)] = object.__new__(type(value))
-            for name, item in _attributes_of(value).items():
-                with as_setup_error(f"Cannot copy the optimizer's `{name}`"):
-                    vars(new)[name] = self.of(item)
+            vars(new).update({name: self.of(item) for name, item in _attributes_of(value).items()})
             return new
         if type(value) is list:  # `deepcopy` is too slow on these for every step of a loop
             items = self._made[id(value)] = []
@@ -96,16 +123,21 @@ class _Copier:
             entries.clear()
             entries.update({self.of(key): self.of(item) for key, item in value.items()})
             return entries
+        if type(value) in (set, frozenset):
+            return type(value)(map(self.of, value))
         if isinstance(value, FunctionType):
             return self._function(value) if _held_by_function(value) else value
         if isinstance(value, BuiltinMethodType) and isinstance(value.__self__, (list, dict, set, deque)):
             return getattr(self.of(value.__self__), value.__name__)
         if isinstance(value, weakref.ref):
             return weakref.ref(self._made[id(value())]) if id(value()) in self._made else value
-        if isinstance(value, ModuleType) or (self._shares_modules and isinstance(value, torch.nn.Module)):
+        is_shared = type(value) is object or isinstance(value, (ModuleType, _Uncopied))  # object(): a marker
+        if is_shared or (self._shares_modules and isinstance(value, torch.nn.Module)):
             return value
+        if _has_finalizer(value):
+            return _Uncopied(type(value).__name__)
         for each in _reached_from(value):
-            if each is not value and isinstance(each, _OURS_TO_COPY):
+            if each is not value and (isinstance(each, _OURS_TO_COPY) or _has_finalizer(each)):
                 self.of(each)
         return copy.deepcopy(value, self._made)
 

@@ -48,7 +48,10 @@ class UpdateTrials:
     def comes_out_otherwise(self, suspects: Mapping[Key, Change]) -> bool:
         """Whether the same operands give another update, as they do if state is kept where no copy has it."""
         trainer = self._again(lambda values: values)
-        self._step(trainer)
+        try:
+            self._step(trainer)
+        except RuntimeError:  # the original did not raise, so it uses something that its copy lacks
+            return True
         again = functools.partial(self._recorded.counterpart, trainer)
         return not all(change.is_repeated_by(again(key)) for key, change in suspects.items())
 
