@@ -236,3 +236,19 @@ def test_nans_beside_values_that_pass_the_range_are_overflows_too(largest, count
     got = torch.tensor([torch.inf, torch.nan, -torch.inf, 1.0])
     found = measure(got, torch.tensor([largest, 1e30, 1e30, 1.0], dtype=torch.float64), "float32")
     assert (found.non_finite, found.overflow) == counts
+
+
+def test_a_gradient_that_is_truly_zero_is_not_blamed_for_a_faint_difference_in_formulas():
+    class Shifted(nn.Module):
+        """A softmax ignores the shift, so its gradient is only round-off."""
+
+        def __init__(self, factor):
+            super().__init__()
+            torch.manual_seed(0)
+            self.keys, self.values, self.factor = nn.Linear(8, 8), nn.Linear(8, 8), factor
+
+        def forward(self, x):
+            return (x @ self.keys(x).mT).softmax(-1) @ self.values(x) * self.factor
+
+    keys = {"reference_model": Shifted(1), "micro_batches": 2, "dtype": "bfloat16"}
+    assert compare(Shifted(1.0001), randn(4, 6, 8), **keys).verdict == "round_off"

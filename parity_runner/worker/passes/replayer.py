@@ -148,8 +148,10 @@ class Replayer(Listener):
         that is made again alone lacks the users outside it.
         """
         theirs, slot = self._recording.call(owner.id), site.slots.get(owner)
+        if owner.is_alone and key.role == "param_grad":  # of another model's weight, only the total pairs up
+            return key in self._recording.entries and not self._recording.header.is_aligned
         if owner.is_alone:
-            return slot is not None or key.role == "param_grad"
+            return slot is not None
         passed = slot in owner.passed_through or slot in theirs.passed_through
         return slot is not None and owner.is_leaf and bool(theirs.is_leaf) and not passed
 
