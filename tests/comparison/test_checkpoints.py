@@ -65,3 +65,54 @@ class OwnCheckpoint(Block):
 def test_a_weights_gradient_is_judged_though_no_call_was_seen_to_use_it(factor, verdict):
     report = compare(around(OwnCheckpoint("its own weight", factor)), randn(32, 8))
     assert report.verdict == verdict, report
+
+
+class Steeper(nn.Linear):
+    """Its weight's gradient is too steep in the calls that are told so."""
+
+    def forward(self, x, is_faulty):
+        return nn.functional.linear(x, steeper(self.weight, 1.2) if is_faulty else self.weight, self.bias)
+
+
+class FewDigitsBack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.t() @ (x if x.dtype == torch.float64 else (x + 1000) - 1000)
+
+
+class LosesDigits(nn.Linear):
+    def forward(self, x, is_faulty):
+        return FewDigitsBack.apply(x, self.weight) + self.bias if is_faulty else super().forward(x)
+
+
+class Repeated(nn.Module):
+    def __init__(self, places, faulty=None, kind=Steeper):
+        super().__init__()
+        self.layer, self.places, self.faulty = kind(16, 16), places.split(), faulty
+
+    def forward(self, x):
+        for number, place in enumerate(self.places):
+            given = x.tanh(), number == self.faulty
+            x = checkpoint(self.layer, *given, use_reentrant=True) if place == "in" else self.layer(*given)
+        return x
+
+
+@pytest.mark.parametrize("places", ["in in out", "out in in", "out in out", "in out in out"])
+def test_autocast_may_change_the_order_in_which_a_shared_weights_gradients_arrive(places):
+    def report_with(faulty):
+        return compare(around(Repeated(places, faulty)), randn(32, 8), autocast="bfloat16")
+
+    assert report_with(None).verdict == "round_off"
+    for faulty in range(3):
+        assert culprit(report_with(faulty)) == ("mismatch", "middle.layer", "backward")
+
+
+def test_a_call_whose_gradient_arrives_later_can_be_tried_alone():
+    report = compare(around(Repeated("in in", 0, LosesDigits)), randn(32, 8))
+    assert culprit(report) == ("precision_loss", "middle.layer", "backward")

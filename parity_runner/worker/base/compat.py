@@ -427,6 +427,11 @@ def running_node_number() -> int | None:
     return None if node is None else node_number(node)
 
 
+def running_backward_pass() -> int:
+    """A reentrant checkpoint's pass has a number of its own. Old releases do not tell it."""
+    return getattr(torch._C, "_current_graph_task_id", int)()
+
+
 def node_number(node: Any) -> int:
     """Nodes are numbered as they are made."""
     return int(node._sequence_nr())

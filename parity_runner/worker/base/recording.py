@@ -113,6 +113,7 @@ class Recording:
         self.entries: dict[Key, dict[str, Any]] = {}
         calls: dict[CallId, dict[str, Any]] = {}
         self._notes: dict[str, Any] = {}
+        self._later_arrivals: dict[Key, list[int]] | None = None
         with open(os.path.join(folder, INDEX), "rb") as index:
             lines = [json.loads(line) for line in index if line.endswith(b"\n")]
         for line in lines:
@@ -144,6 +145,15 @@ class Recording:
     def call(self, call: CallId) -> CallRecord:
         """The call's record, which is blank if the call was not recorded."""
         return self.calls.get(call) or CallRecord(call)
+
+    def arrivals_of(self, share: Key) -> list[int]:
+        """The numbers under which this share of a gradient is stored."""
+        if self._later_arrivals is None:
+            self._later_arrivals = {}
+            for first, number in (key.arrival for key in self.entries):
+                if number:
+                    self._later_arrivals.setdefault(first, []).append(number)
+        return [0] * (share in self.entries) + self._later_arrivals.get(share, [])
 
     @property
     def size(self) -> int:

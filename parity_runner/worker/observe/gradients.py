@@ -8,9 +8,10 @@ each, and the shares are kept apart so that an error is charged to the call that
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple, Tuple
+from typing import Any, Callable, NamedTuple, Sequence, Tuple
 
 import torch
 
@@ -43,30 +44,25 @@ class Site:
     slots: dict[Call, str] = field(default_factory=dict)  # its name among each receiver's inputs
     hooked_by: Call | None = None  # the call that put a gradient hook of its own on it
     users: list[Call] = field(default_factory=list)
-    parts: dict[Call, list[torch.Tensor]] = field(default_factory=dict)
-    arrivals: int = 0
+    parts: dict[int, dict[Call, list[torch.Tensor]]] = field(default_factory=dict)  # by backward pass
+    arrivals: list[int] = field(default_factory=list)  # the number of each, with the present one last
     inner_arrivals: int = 0
 
     @property
     def is_parameter(self) -> bool:
         return self.enclosing is None
 
-    def numbered(self, name: str) -> str:
-        """Reentrant checkpoints run backward passes of their own, so a gradient can arrive again."""
-        return f"{name}@{self.arrivals}" if self.arrivals else name
-
     def total_keys(self) -> list[Key]:
-        totals = (key.total_gradient for key in self.keys)
-        return [total._replace(name=self.numbered(total.name)) for total in totals]
+        return [key.total_gradient.at_arrival(self.arrivals[-1]) for key in self.keys]
 
     def share_key(self, owner: Call) -> Key:
         first = self.keys[0]
         if self.is_parameter:
             prefix = owner.id.module + "."
             name = first.name[len(prefix) :] if first.name.startswith(prefix) else first.name
-            return owner.key("param_grad", self.numbered(name))
+            return owner.key("param_grad", name)
         name = self.slots.get(owner) or f"{first.module}[{first.number}].{first.role}.{first.name}"
-        return owner.key("grad_input", self.numbered(name))
+        return owner.key("grad_input", name)
 
 
 OnGradient = Callable[[Site, "dict[Key, Share]", torch.Tensor], "torch.Tensor | None"]
@@ -79,8 +75,10 @@ class GradientWatch:
         on_inner_gradient: Callable[[Key, torch.Tensor, list[Call]], None],
         on_node: Callable[[Call, Any], None],
         in_forward: Callable[[], bool],
+        recorded_arrivals: Callable[[Key], Sequence[int]],
     ) -> None:
         """An inner gradient is one that the model takes within its forward pass, by `autograd.grad`."""
+        self._recorded_arrivals = recorded_arrivals
         self._in_forward, self._on_inner_gradient = in_forward, on_inner_gradient
         self._on_gradient, self._on_node = on_gradient, on_node
         self.owners: dict[Any, Call] = {}
@@ -183,13 +181,20 @@ class GradientWatch:
             return None
         with compat.unobserved():
             total = _shaped(gradient, site.shape)
-            parts = site.parts or {owner: [total] for owner in site.users[:1]}
+            parts = site.parts.pop(compat.running_backward_pass(), None)
+            parts = parts or {owner: [total] for owner in site.users[:1]}
             shares = {site.share_key(owner): Share(owner, values) for owner, values in parts.items()}
+            site.arrivals.append(self._number_for(site, list(shares)))
+            shares = {key.at_arrival(site.arrivals[-1]): share for key, share in shares.items()}
             replacement = self._on_gradient(site, shares, total)
-            site.parts, site.arrivals = {}, site.arrivals + 1
             if not site.is_parameter:
                 self._on_node(self.owners[site.edge[0]], compat.node_name(site.edge[0]))
             return None if replacement is None else _shaped(replacement, tuple(gradient.shape))
+
+    def _number_for(self, site: Site, shares: list[Key]) -> int:
+        """That of the recorded arrival from the same calls, which autocast's cast may have put off."""
+        recorded = (number for share in reversed(shares) for number in self._recorded_arrivals(share))
+        return next(n for n in itertools.chain(recorded, itertools.count()) if n not in site.arrivals)
 
     def _arrive_in_forward(self, site: Site, gradient: torch.Tensor) -> None:
         first, site.inner_arrivals = site.keys[0], site.inner_arrivals + 1
@@ -212,7 +217,8 @@ class GradientWatch:
 def _keep_part(site: Site, owner: Call, position: int, produced: Any, received: Any) -> None:
     if produced[position] is not None:
         with compat.unobserved():
-            site.parts.setdefault(owner, []).append(_shaped(produced[position], site.shape))
+            parts = site.parts.setdefault(compat.running_backward_pass(), {})
+            parts.setdefault(owner, []).append(_shaped(produced[position], site.shape))
 
 
 def _shaped(gradient: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

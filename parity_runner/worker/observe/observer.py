@@ -6,7 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from typing import Any, Callable, Collection, ContextManager, Iterator, Mapping
+from typing import Any, Callable, Collection, ContextManager, Iterator, Mapping, Sequence
 from unittest.mock import patch
 
 import numpy as np
@@ -51,6 +51,10 @@ class Listener:
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
         """A tensor's gradient has arrived. A listener may return another, for the pass to go on with."""
         return None
+
+    def recorded_arrivals(self, share: Key) -> Sequence[int]:
+        """The numbers of the arrivals that brought this share of a gradient, in the recording."""
+        return ()
 
     def epsilon_dtype(self, call: Call) -> str | None:
         """The dtype whose `finfo` the candidate asked for, where this call has just asked for one."""
@@ -108,7 +112,7 @@ class Observer:
         self._program_for, self.unwatched = program_for, unwatched
         self._names, self._units, self._in_parts = names, set(units), in_parts
         self.has_tf32 = self.device.has_tf32
-        self._earlier_calls = earlier_calls
+        self._earlier_calls, self.recorded_arrivals = earlier_calls, listener.recorded_arrivals
         self._counts: Counter[str] = Counter()
         self._stack: list[Call] = []
         self._seen: dict[int, tuple[Any, int, Key]] = {}
@@ -166,7 +170,11 @@ class Observer:
     @contextlib.contextmanager
     def following_gradients(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
         self.gradients = GradientWatch(
-            self.listener.gradient, self._inner_gradient, self._enter_node, lambda: bool(self._stack)
+            self.listener.gradient,
+            self._inner_gradient,
+            self._enter_node,
+            lambda: bool(self._stack),
+            self.recorded_arrivals,
         )
         for name, parameter in parameters.items():
             if parameter.requires_grad and self.listener.wants_gradients:

@@ -7,7 +7,7 @@ made it and nowhere else.
 from __future__ import annotations
 
 import math
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -92,6 +92,9 @@ class Replayer(Listener):
         problem = problem_between(recorded, computed)
         self._on_pair(Pair(key, owner, phase, recorded, computed, self._adrift.get(owner, problem)))
         return None if problem else recorded
+
+    def recorded_arrivals(self, share: Key) -> Sequence[int]:
+        return self._recording.arrivals_of(share)
 
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
         if not is_readable(total):

@@ -78,6 +78,7 @@ class SingleCall:
         """
         earlier_calls = functools.partial(self.calls.count_before, self.call_id)
         observer = self.stepper.observer(listener, self.units, earlier_calls)
+        observer.recorded_arrivals = self.recording.arrivals_of  # so its gradients keep their keys
         handlers = [handler(weakref.proxy(observer))] if handler else []  # its listener may hold the handler
         return self._call_again(observer, recording or self.recording, backward, handlers, change)
 

@@ -5,7 +5,7 @@ Stored traces hold some meaning inside a key's name. Only this file takes such n
 
 import re
 import sys
-from typing import NamedTuple, Optional, cast
+from typing import NamedTuple, Optional, Tuple, cast
 
 if sys.version_info >= (3, 8):
     from typing import Literal
@@ -45,6 +45,7 @@ PACKS_SEQUENCES = "_nested_tensor_from_mask"  # the op with which TransformerEnc
 
 _FACTOR = "result"
 _OF_ANOTHER_CALL = re.compile(r"(.*)\[(\d+)\]\.(\w+)\.(.*)")  # module[number].role.name
+_ARRIVED_AGAIN = re.compile(r"(.*)@(\d+)")
 
 
 class CallId(NamedTuple):
@@ -80,10 +81,20 @@ class Key(NamedTuple):
         """The key of the sum of all shares of this tensor's gradient."""
         return self._replace(role="grad_output", name=f"{self.role}.{self.name}")
 
+    def at_arrival(self, number: int) -> "Key":
+        """Reentrant checkpoints run backward passes of their own, so a gradient can arrive again."""
+        return self._replace(name=f"{self.name}@{number}") if number else self
+
+    @property
+    def arrival(self) -> Tuple["Key", int]:
+        """The key and the number of which `at_arrival` made this one."""
+        again = _ARRIVED_AGAIN.fullmatch(self.name)
+        return (self._replace(name=again[1]), int(again[2])) if again else (self, 0)
+
     @property
     def differentiated(self) -> "Key":
         """The tensor that this is the gradient of, or a share of that. Any other key gives itself."""
-        name = self.name.partition("@")[0]  # a gradient that arrives again is numbered
+        name = self.arrival[0].name
         if self.role == "grad_output":
             role, _, name = name.partition(".")
             return self._replace(role=cast(Role, role), name=name)
