@@ -161,7 +161,7 @@ _LOST_DIGITS = (
         limit=Suspect.harm_of_its_accumulator,
         # A cast also rounds the terms, so then short sums keep part of the error.
         confirmed_by=lambda s: (
-            s.shows_alone() and (s.shrinks_in_short_sums() or s.seen.cast) and s.keeps_its_terms()
+            s.shows_alone() and (s.mostly_goes_in_short_sums() or s.seen.cast) and s.keeps_its_terms()
         ),
         detail=_LONG_SUMS,
     ),

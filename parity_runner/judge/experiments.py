@@ -26,6 +26,7 @@ NUDGED = Experiment("nudged", is_trial=True)
 PARTS_NUDGED = Experiment("parts_nudged", is_trial=True)
 PARTS_ORDINARY = Experiment("parts_ordinary", is_trial=True)
 PARTS_RESCALED = Experiment("parts_rescaled", is_trial=True)
+PARTS_INTEGER = Experiment("parts_integer", is_trial=True)
 ORDINARY = Experiment("ordinary", is_trial=True)
 SPARSE = Experiment("sparse", is_trial=True)
 SPARSER = Experiment("sparser", is_trial=True)  # as SPARSE, for sums along a window

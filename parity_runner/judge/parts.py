@@ -13,9 +13,11 @@ from ..worker.protocol import thresholds as t
 from ..worker.protocol.measurements import Figures, Place
 from .bounds import larger
 from .evidence import Finding, Observation
-from .experiments import PARTS, PARTS_NUDGED, PARTS_ORDINARY, PARTS_RESCALED, TIES
+from .experiments import PARTS, PARTS_INTEGER, PARTS_NUDGED, PARTS_ORDINARY, PARTS_RESCALED, TIES
 from .findings import acquitted
 from .suspect import Suspect
+
+_IN_16_BITS = "comes of long sums that are kept in 16 bits"
 
 
 @dataclass
@@ -86,6 +88,17 @@ class _Part:
         seen.need(PARTS_RESCALED, len(t.RESCALINGS))
         return False
 
+    def is_right_in_short_sums(self) -> bool:
+        """Only where its sums are kept in 16 bits. Such a trial is mostly zeros, and may leave it empty."""
+        seen = self.s.seen
+        if not (self.is_of_sums and seen.is_narrow_parameter_gradient):
+            return False
+        trials = [found["parts"][self.number] for found in seen.results(PARTS_INTEGER)]
+        if filled := [trial for trial in trials if trial["filled"]]:
+            return all(trial["error"] < t.KEPT_ALONE * self.error for trial in filled)
+        seen.need(PARTS_INTEGER, t.SAMPLES_OF_ONE)
+        return False
+
     def stands_out(self) -> bool:
         """Whether it is more than another algorithm could make there, or carry over from the other parts."""
         is_far = not self.may_last and self.error > t.OTHER_WORST * self.limit
@@ -133,6 +146,8 @@ def _wrong_again(part: _Part) -> Finding | None:
         return None
     if part.comes_of_its_sums():
         return None
+    if part.is_right_in_short_sums():
+        return part.finding("precision_loss", "accumulator", _IN_16_BITS)
     # No nudge changes how its weights were rounded, and on similar inputs that looks like a small factor.
     if part.s.seen.is_quantized and not (part.is_a_factor and part.error > t.FEWEST_DIGITS):
         return part.finding("precision_loss", "quantization", "comes of quantising")
@@ -145,7 +160,7 @@ def _noisy_again(part: _Part) -> Finding | None:
     if not part.in_every_nudge(lambda trial: trial["error"] > t.KEPT_ALONE * part.error):
         return None
     if part.is_of_sums and part.s.seen.is_narrow_parameter_gradient:
-        return part.finding("precision_loss", "accumulator", "comes of long sums that are kept in 16 bits")
+        return part.finding("precision_loss", "accumulator", _IN_16_BITS)
     return part.finding("precision_loss", "unstable", "is noise that the other parts do not have")
 
 

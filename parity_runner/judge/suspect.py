@@ -233,6 +233,11 @@ class Suspect:
         seen = self.seen
         return seen.precision.is_narrow and seen.window_terms > seen.terms and self._shrinks_in(SPARSER)
 
+    def mostly_goes_in_short_sums(self) -> bool:
+        """Kept in 16 bits, even the few dozen terms that a trial may leave in a sum err by several units."""
+        is_narrow = self.seen.is_narrow_parameter_gradient
+        return self.shrinks_in_short_sums() or (is_narrow and self._shrinks_in(SPARSE, t.KEPT_ALONE))
+
     def spares_few_digits(self) -> bool:
         """Whether the error shrinks on inputs with few digits, in absolute terms as well."""
         coarse = self.seen.result(COARSE)
@@ -345,17 +350,17 @@ class Suspect:
             and self.errors["rms"] >= nudged["grid"] / t.CLEARLY_COARSER
         )
 
-    def _shrinks_in(self, experiment: Experiment) -> bool:
+    def _shrinks_in(self, experiment: Experiment, share: float | None = None) -> bool:
         trial = self.seen.result(experiment)
         if trial is None or not trial["signal"] or trial.get("non_finite"):
             return False
-        errors, rounding = self.errors, self.bounds.rounding
+        errors, rounding, kept = self.errors, self.bounds.rounding, share or t.KEPT
         # One short sum may cancel by chance. So for an error in all elements, the worst one is left out.
         is_everywhere = "rms" in self.failing and errors["peak"] <= t.EVERYWHERE * errors["rms"]
         telling = [n for n in self.failing if n in ("rms", "bias") or not is_everywhere]
 
         def most_left(name: str) -> float:
-            halved = max(t.KEPT * errors[name], min(t.MOST * errors[name], t.ORDINARY * rounding[name]))
+            halved = max(kept * errors[name], min(t.MOST * errors[name], t.ORDINARY * rounding[name]))
             # Rounding remains in any trial, so an error just above it cannot fall to half its size. It is
             # then enough that the trial is within rounding, if the error also fades, which a fault would not.
             return max(halved, rounding[name]) if self.fades() else halved

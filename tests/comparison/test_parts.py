@@ -240,15 +240,15 @@ def test_columns_whose_sums_stagnate_are_no_mismatch():
 class Bag(nn.EmbeddingBag):
     """The gradient of token 0 is multiplied by `spoil` of the number of times that it comes."""
 
-    def __init__(self, mode, spoil):
-        super().__init__(100, 32, mode=mode)
+    def __init__(self, mode, spoil, rows=100, columns=32):
+        super().__init__(rows, columns, mode=mode)
         self.spoil = spoil
 
-    def forward(self, tokens):
+    def forward(self, tokens, offsets=None):
         table, factor = self.weight.view_as(self.weight), self.spoil(int((tokens == 0).sum()))
         if table.requires_grad and table.dtype != torch.float64:
             table.register_hook(lambda gradient: torch.cat([gradient[:1] * factor, gradient[1:]]))
-        return functional.embedding_bag(tokens, table, mode=self.mode)
+        return functional.embedding_bag(tokens, table, offsets, mode=self.mode)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
@@ -267,6 +267,20 @@ def test_a_bag_adds_a_frequent_tokens_gradient_up_in_16_bits(mode, spoil, dtype,
     torch.manual_seed(0)
     tokens = torch.randint(100, (8, 100)) * (torch.rand(8, 100) > 0.4)
     assert compare(Bag(mode, spoil), tokens, dtype=dtype).passed == passes
+
+
+def uneven_bags(rows, seed, factor=1):
+    """Bags of up to 600 tokens, a third of them token 0. Its gradient is multiplied by `factor`."""
+    torch.manual_seed(seed)
+    bag = Bag("mean", lambda count: factor, rows, 16)
+    tokens = torch.multinomial(torch.arange(1, rows + 1.0) ** -1.5, 1600, replacement=True)
+    return compare(bag, (tokens, torch.tensor([0, 10, 10, 300, 900, 1500])), dtype="bfloat16")
+
+
+@pytest.mark.parametrize(("rows", "seed"), [(1000, 0), (1000, 2), (30, 2), (30, 3)])
+def test_a_long_bags_stalled_sum_is_lost_precision_and_a_wrong_factor_beside_it_is_not(rows, seed):
+    assert list(uneven_bags(rows, seed).culprits.cause) == ["accumulator"]
+    assert uneven_bags(rows, seed, factor=1.5).verdict == "mismatch"
 
 
 def with_two_bits(values):

@@ -48,6 +48,7 @@ class RecordedError:
                     "error": float(after.norm()) / (float(truth.norm()) or math.inf),
                     "factor": factor_in(after, truth),
                     "persistence": factor_in(after, before),
+                    "filled": int((truth != 0).sum()),
                 }
             )
         return found

@@ -131,9 +131,9 @@ def _thinned(values: torch.Tensor, share: float, generator: np.random.RandomStat
 
 
 def evenly_spread(tokens: torch.Tensor, generator: np.random.RandomState) -> torch.Tensor:
-    """The same tokens, each as likely as any other. Values in order, such as offsets, stay as they are."""
+    """The same tokens, each as likely as any other. A vector in order may be offsets, and stays."""
     flat = tokens.reshape(-1).numpy()
-    if (np.diff(flat) >= 0).all():
+    if tokens.dim() < 2 and (np.diff(flat) >= 0).all():
         return tokens
     return torch.from_numpy(generator.choice(np.unique(flat), tuple(tokens.shape)))
 
@@ -150,13 +150,14 @@ VARIANTS = {
     "parts_nudged": Variant(_nudged, varies_parameters=True),
     "parts_ordinary": Variant(_ordinary, varies_parameters=True),
     "parts_rescaled": Variant(_rescaled),
+    "parts_integer": Variant(_integer, varies_parameters=True, shortens_sums=True),
     "ordinary": Variant(_ordinary),
     "exponentials_fit": Variant(partial(_within_range, math.log)),
     "exponentials_overflow": Variant(partial(_just_beyond_range, math.log)),
     "squares_fit": Variant(partial(_within_range, math.sqrt)),
     "squares_overflow": Variant(partial(_just_beyond_range, math.sqrt)),
     "sparse": Variant(_sparse, shortens_sums=True),
-    "sparser": Variant(_sparse),
+    "sparser": Variant(_sparse, shortens_sums=True),
     "balanced": Variant(_balanced),
     "rescaled": Variant(_rescaled),
     "coarse": Variant(_coarse, varies_parameters=True),

@@ -110,6 +110,7 @@ _MORE_FIGURES = {
     "parts_nudged": _in_parts,
     "parts_ordinary": _in_parts,
     "parts_rescaled": _in_parts_with_their_digits,
+    "parts_integer": _in_parts,
     "ordinary": _on_ordinary_values,
 }
 
