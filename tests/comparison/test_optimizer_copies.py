@@ -13,6 +13,7 @@ from nets import randn, says
 from torch import nn
 
 from parity_runner import compare, watch
+from parity_runner.worker.training.optimizer_copies import copy_of
 
 COUNTS = {"steps": 0}
 
@@ -205,3 +206,14 @@ def test_a_suspect_update_that_no_copy_can_make_is_left_open(slip, verdict, monk
     monkeypatch.setitem(COUNTERS, "generator", lambda optimizer: (n for n in range(1, 9)).__next__)
     optimizer = {"_target_": f"{__name__}.Counting", "args": {"counter": "generator", "slip": slip}}
     assert compare(nn.Linear(8, 4), randn(6, 8), optimizer=optimizer).verdict == verdict
+
+
+def test_a_lack_of_memory_is_not_taken_for_something_that_cannot_be_copied():
+    class Huge:
+        def __deepcopy__(self, memo):
+            return torch.empty(2**50)
+
+    optimizer = Counting(nn.Linear(2, 2).parameters())
+    optimizer.table = Huge()
+    with pytest.raises(RuntimeError, match="allocate"):
+        copy_of(optimizer, {})

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -59,6 +59,14 @@ class BackwardPass(contextlib.ExitStack):
         if self.obstacles or tape.is_thorough:
             self._account_for(list(_edges_behind(self.losses, oldest)))
 
+    def note_held_gradients(self, copies: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
+        """Before the pass. `copies` are those that have been made of each leaf's `.grad` already."""
+        for leaf in filter(is_strided, self.leaves):
+            if leaf.grad is None:
+                self._held[leaf] = None
+            elif is_strided(leaf.grad):
+                self._held[leaf] = copies[leaf] if leaf in copies else leaf.grad.detach().clone()
+
     def scales(self) -> set[float]:
         """The GradScaler's factor on each path from the loss back to a call or a weight.
 
@@ -103,8 +111,6 @@ class BackwardPass(contextlib.ExitStack):
         in_graph = [target.variable for _, _, target, _ in edges if hasattr(target, "variable")]
         self.leaves = list(dict.fromkeys([*self.excerpt.leaves, *in_graph])) if self._tape.is_thorough else []
         for leaf in self.leaves:
-            if is_strided(leaf) and (leaf.grad is None or is_strided(leaf.grad)):
-                self._held[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
             self.callback(leaf.register_hook(functools.partial(self._arrive, leaf)).remove)
 
     def _arrive(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:

@@ -91,6 +91,11 @@ class GradientPath:
             isinstance(weight, torch.nn.Parameter) and weight.grad is not None for weight in self._gradients
         )
 
+    @property
+    def copies(self) -> dict[torch.Tensor, torch.Tensor | None]:
+        """Of each weight's `.grad`, from when it was last checked."""
+        return {weight: own.values for weight, own in self._gradients.items()}
+
     def leads_to(self, weight: torch.Tensor) -> bool:
         return weight.grad is not None and (weight in self._gradients or self._tape.knows(weight.grad))
 

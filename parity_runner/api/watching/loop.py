@@ -146,8 +146,10 @@ class Watch:
         if not is_called and set(seen.leaves or seen.excerpt.leaves).isdisjoint(self._model.parameters()):
             seen.close()
             return None
-        if self._steps.chosen:
-            self._steps.chosen.path.before_backward(seen)
+        path = self._steps.chosen.path if self._steps.chosen else None
+        if path:
+            path.before_backward(seen)
+        seen.note_held_gradients(path.copies if path else {})
         return seen
 
     def _after_backward(self, seen: BackwardPass) -> None:

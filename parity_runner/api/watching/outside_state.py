@@ -17,7 +17,7 @@ from ...worker.base.tensors import dense, is_strided, overwrite
 from ...worker.protocol import thresholds
 from ...worker.step.snapshot import refill, rewinder_of
 from .holders import holders_among, named_by
-from .variables import variables_reached
+from .variables import Variable, cells_of, variables_reached
 
 _ABSENT = object()
 Undo = Callable[[], object]
@@ -31,8 +31,9 @@ class OutsideState:
         functions: list[tuple[str, Any]],
         copy_of: Callable[[torch.Tensor], torch.Tensor],
         earlier: Iterable["OutsideState"] = (),
+        others: Iterable[Variable] = (),
     ) -> None:
-        """It also covers the containers of the `earlier` snapshots, which no variable may name any more."""
+        """It also covers the `others`, and the containers of `earlier` snapshots, even if now nameless."""
         variables = list(named_by(functions))
         outer = [each for _, each in holders_among(variables)]
         items = [item for each in outer for item in _values_of(each)]
@@ -44,9 +45,7 @@ class OutsideState:
         self._contents: list[_Contents] = [
             _Contents(each) for each in {id(each): each for each in holders}.values()
         ]
-        self._bindings = [
-            (read, write, read()) for read, write in _bindings_of(each for _, each in functions)
-        ]
+        self._bindings = [(each, each.read()) for each in [*_rebindable_by(f for _, f in functions), *others]]
         values = {id(each): each for each in [*(value for _, value in variables), *items]}.values()
         self._rewinders: list[Undo] = list(filter(None, map(rewinder_of, values)))
         self._tensors = [(each, copy_of(each)) for each in values if _is_state(each)]
@@ -54,7 +53,7 @@ class OutsideState:
     def note_own_changes(self) -> None:
         """Once the functions have run. `rewind` undoes what they did, and not what the loop does later."""
         self._rewinders += [
-            functools.partial(write, old) for read, write, old in self._bindings if read() is not old
+            functools.partial(each.write, old) for each, old in self._bindings if each.read() is not old
         ]
         self._rewinders += [
             functools.partial(each.put_back, names) for each in self._contents if (names := each.changed())
@@ -75,8 +74,9 @@ class OutsideState:
         """As `rewind`, and undo all other changes since the snapshot too."""
         for each in self._contents:
             each.put_back()
-        for _, write, old in self._bindings:
-            write(old)
+        for variable, old in self._bindings:
+            if variable.read() is not old:
+                variable.write(old)
         self.rewind()
 
 
@@ -85,15 +85,12 @@ def put_back_after(optimizer: Any) -> Iterator[None]:
     """Undo what steps of the optimizer's copies do to the globals and classes that its code names."""
     kinds = type(optimizer).__mro__
     methods = [each for kind in kinds for each in vars(kind).values() if isinstance(each, types.FunctionType)]
-    outside = OutsideState([("", inspect.unwrap(each)) for each in methods], torch.clone)
-    before = [(each, each.read()) for each in variables_reached([*methods, *kinds], ())]
+    functions = [("", inspect.unwrap(each)) for each in methods]
+    outside = OutsideState(functions, torch.clone, others=variables_reached([*methods, *kinds], ()))
     try:
         yield
     finally:
         outside.restore()
-        for variable, value in before:
-            if variable.read() is not value:
-                variable.write(value)
 
 
 class _Contents:
@@ -118,19 +115,12 @@ class _Contents:
         refill(self.holder, contents)
 
 
-def _bindings_of(functions: Iterable[Any]) -> Iterator[tuple[Callable[[], Any], Callable[[Any], None]]]:
-    """How to read and to write each variable that the functions may rebind with `nonlocal` or `global`."""
+def _rebindable_by(functions: Iterable[Any]) -> Iterator[Variable]:
+    """The variables that the functions may rebind with `nonlocal` or `global`."""
     for function in {each for each in functions if isinstance(each, types.FunctionType)}:
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # the name is not yet bound
-                _ = cell.cell_contents
-                yield (
-                    functools.partial(getattr, cell, "cell_contents"),
-                    functools.partial(setattr, cell, "cell_contents"),
-                )
-        scope = function.__globals__
-        for name in scope.keys() & function.__code__.co_names:
-            yield functools.partial(scope.get, name), functools.partial(scope.__setitem__, name)
+        code, scope = function.__code__, function.__globals__
+        yield from cells_of(function)
+        yield from (Variable(scope, name, name) for name in scope.keys() & code.co_names)
 
 
 def _values_of(holder: Any) -> Iterable[Any]:

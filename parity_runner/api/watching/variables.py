@@ -46,6 +46,11 @@ class Variable:
             setattr(self._holder, self._name, value)
 
 
+def cells_of(function: Any) -> list[Variable]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [Variable(cell, "cell_contents", name) for name, cell in cells]
+
+
 def variables_reached(functions: Iterable[Any], modules: Iterable[torch.nn.Module]) -> list[Variable]:
     """Only attributes that some code names are followed, and a library's helpers are not looked into."""
     search = _Search(list(functions), list(modules))
@@ -96,8 +101,7 @@ class _Search:
 
     def _of_function(self, function: Any) -> list[Variable]:
         code, scope = function.__code__, function.__globals__
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        found = [Variable(cell, "cell_contents", name) for name, cell in cells]
+        found = cells_of(function)
         is_torchs = str(scope.get("__name__")).partition(".")[0] in ("torch", _OURS)
         if is_torchs or (_is_foreign(scope) and id(function) not in self._own):
             return found  # a decorator's closure leads to the user's function

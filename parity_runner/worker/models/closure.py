@@ -19,14 +19,14 @@ _ENDS = (*_PLAIN, torch.Tensor, torch.nn.Module)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
 
-def new_cell() -> Any:
+def _new_cell() -> Any:
     held = None
     cell = (lambda: held).__closure__[0]  # type: ignore[index]
     del cell.cell_contents
     return cell
 
 
-_CELL = type(new_cell())
+CELL = type(_new_cell())
 
 
 def words_in(code: types.CodeType) -> Iterator[str]:
@@ -74,8 +74,8 @@ class Reach:
             return self._of_function(value)
         if isinstance(value, types.MethodType):
             return [(name, value.__func__), (name, value.__self__)]
-        if isinstance(value, _CELL):
-            return [] if value == new_cell() else [(name, value.cell_contents)]
+        if isinstance(value, CELL):
+            return [] if value == _new_cell() else [(name, value.cell_contents)]
         if isinstance(value, functools.partial):
             names = getattr(getattr(value.func, "__code__", None), "co_varnames", ())
             names = (*names[isinstance(value.func, types.MethodType) :], *["argument"] * len(value.args))
@@ -121,7 +121,34 @@ class Reach:
         return _Rebinding(made, on_the_way, self._words).of(self._root)
 
 
-class _Rebinding:
+class Copier:
+    """Copies functions and their cells, which `copy` only shares. `of` gives what they then hold."""
+
+    _made: Dict[int, Any]  # by the original's id
+
+    def of(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def _cell(self, old: Any) -> Any:
+        new = self._made[id(old)] = _new_cell()
+        if old != new:  # or its name is not yet bound
+            new.cell_contents = self.of(old.cell_contents)
+        return new
+
+    def _function_in(self, scope: Dict[str, Any], old: Any) -> Any:
+        cells = tuple(map(self.of, old.__closure__ or ()))
+        if id(old) in self._made:  # one of its cells holds it
+            return self._made[id(old)]
+        new = self._made[id(old)] = types.FunctionType(old.__code__, scope, old.__name__, None, cells)
+        new.__defaults__ = old.__defaults__ and tuple(map(self.of, old.__defaults__))
+        new.__kwdefaults__ = old.__kwdefaults__ and {k: self.of(v) for k, v in old.__kwdefaults__.items()}
+        for name in ("__qualname__", "__module__", "__annotations__"):
+            setattr(new, name, getattr(old, name))
+        vars(new).update({name: self.of(item) for name, item in vars(old).items()})
+        return new
+
+
+class _Rebinding(Copier):
     """Copies what leads to a replaced object, and shares all else."""
 
     def __init__(self, made: Dict[int, Any], on_the_way: Set[int], words: Set[str]) -> None:
@@ -143,11 +170,11 @@ class _Rebinding:
             return type(value)(self.of(value.func), *map(self.of, value.args), **keywords)
         if isinstance(value, tuple):
             return getattr(value, "_make", type(value))(map(self.of, value))
+        if isinstance(value, CELL):
+            return self._cell(value)
         # Each of the rest is noted before it is filled, since it may lead back to itself.
-        if isinstance(value, _CELL):
-            new = self._made[id(value)] = new_cell()
-            new.cell_contents = self.of(value.cell_contents)
-        elif isinstance(value, (dict, list, deque)):
+        new: Any
+        if isinstance(value, (dict, list, deque)):
             new = self._made[id(value)] = copy.copy(value)
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 new[key] = self.of(item)
@@ -166,18 +193,7 @@ class _Rebinding:
         if moved:
             # With a `__name__`, torch.compile would read the globals from the module of that name.
             scope = self._scopes.setdefault(id(scope), {k: v for k, v in scope.items() if k != "__name__"})
-        cells = tuple(map(self.of, old.__closure__ or ()))
-        if id(old) in self._made:  # one of its cells holds it
-            return self._made[id(old)]
-        new = self._made[id(old)] = types.FunctionType(old.__code__, scope, old.__name__, None, cells)
-        new.__defaults__ = old.__defaults__ and tuple(map(self.of, old.__defaults__))
-        new.__kwdefaults__ = old.__kwdefaults__ and {k: self.of(v) for k, v in old.__kwdefaults__.items()}
-        new.__qualname__, new.__module__, new.__annotations__ = (
-            old.__qualname__,
-            old.__module__,
-            old.__annotations__,
-        )
-        vars(new).update({name: self.of(item) for name, item in vars(old).items()})
+        new = self._function_in(scope, old)
         scope.update({word: self.of(old.__globals__[word]) for word in moved})
         return new
 

@@ -6,26 +6,25 @@
 from __future__ import annotations
 
 import copy
-import functools
 import gc
 import logging
 import weakref
 from collections import defaultdict, deque
 from types import BuiltinMethodType, FrameType, FunctionType, ModuleType
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 from torch.optim import Optimizer
 
-from ..base import nest
-from ..models.closure import new_cell
+from ..base import devices, nest
+from ..models.closure import CELL, Copier
 
 _ENDS = (type, ModuleType, FrameType, logging.Logger, torch.Tensor, torch.nn.Module)
 
 
 def copy_of(optimizer: Any, replacements: Mapping[int, Any], shares_modules: bool = False) -> Any:
     """`replacements` stand in for objects in it, by id."""
-    return _Copier(replacements, shares_modules).of(optimizer)
+    return _OptimizerCopier(replacements, shares_modules).of(optimizer)
 
 
 def tensors_held_by(optimizer: Any) -> list[torch.Tensor]:
@@ -89,7 +88,7 @@ _OURS_TO_COPY = (
 )
 
 
-class _Copier:
+class _OptimizerCopier(Copier):
     def __init__(self, replacements: Mapping[int, Any], shares_modules: bool) -> None:
         self._made, self._shares_modules = dict(replacements), shares_modules
         self._originals: list[Any] = []  # kept alive, or a new object could get the id of one
@@ -100,54 +99,71 @@ class _Copier:
         if type(value) in nest.PLAIN or id(value) in self._made:
             return self._made.get(id(value), value)
         self._originals.append(value)
-        known = len(self._made)
-        try:
-            return self._made.setdefault(id(value), self._copy(value))
-        except Exception:
-            while len(self._made) > known:  # forget what is half made
-                self._made.popitem()
-            return self._made.setdefault(id(value), _Uncopied(type(value).__name__))
+        if self._is_shared(value):
+            return self._made.setdefault(id(value), value)
+        make = _OptimizerCopier._optimizer if isinstance(value, Optimizer) else _WAYS.get(type(value))
+        return self._made.setdefault(id(value), make(self, value) if make else self._deep_copy(value))
 
-    def _copy(self, value: Any) -> Any:
-        # Each container is noted before it is filled, since it may lead back to itself.
-        if isinstance(value, Optimizer):
-            new = self._made[id(value)] = object.__new__(type(value))
-            vars(new).update({name: self.of(item) for name, item in _attributes_of(value).items()})
-            return new
-        if type(value) is list:  # `deepcopy` is too slow on these for every step of a loop
-            items = self._made[id(value)] = []
-            items += map(self.of, value)
-            return items
-        if type(value) in (dict, defaultdict):
-            entries = self._made[id(value)] = copy.copy(value)
-            entries.clear()
-            entries.update({self.of(key): self.of(item) for key, item in value.items()})
-            return entries
-        if type(value) in (set, frozenset):
-            return type(value)(map(self.of, value))
-        if isinstance(value, FunctionType):
-            return self._function(value) if _held_by_function(value) else value
-        if isinstance(value, BuiltinMethodType) and isinstance(value.__self__, (list, dict, set, deque)):
-            return getattr(self.of(value.__self__), value.__name__)
-        if isinstance(value, weakref.ref):
-            return weakref.ref(self._made[id(value())]) if id(value()) in self._made else value
-        is_shared = type(value) is object or isinstance(value, (ModuleType, _Uncopied))  # object(): a marker
-        if is_shared or (self._shares_modules and isinstance(value, torch.nn.Module)):
-            return value
-        if _has_finalizer(value):
-            return _Uncopied(type(value).__name__)
-        for each in _reached_from(value):
-            if each is not value and (isinstance(each, _OURS_TO_COPY) or _has_finalizer(each)):
-                self.of(each)
-        return copy.deepcopy(value, self._made)
+    def _is_shared(self, value: Any) -> bool:
+        is_marker = type(value) is object
+        is_module = self._shares_modules and isinstance(value, torch.nn.Module)
+        return is_marker or is_module or isinstance(value, (ModuleType, _Uncopied))
+
+    # Each container is noted before it is filled, since it may lead back to itself.
+
+    def _optimizer(self, old: Any) -> Any:
+        new = self._made[id(old)] = object.__new__(type(old))
+        vars(new).update({name: self.of(item) for name, item in _attributes_of(old).items()})
+        return new
+
+    def _list(self, old: list[Any]) -> Any:
+        new = self._made[id(old)] = []
+        new += map(self.of, old)
+        return new
+
+    def _dict(self, old: dict[Any, Any]) -> Any:
+        new = self._made[id(old)] = copy.copy(old)
+        new.clear()
+        new.update({self.of(key): self.of(item) for key, item in old.items()})
+        return new
+
+    def _set(self, old: Any) -> Any:
+        return type(old)(map(self.of, old))
 
     def _function(self, old: Any) -> Any:
-        closure = old.__closure__ or ()
-        unfilled = [cell for cell in closure if id(cell) not in self._made]
-        cells = tuple(self._made.setdefault(id(cell), new_cell()) for cell in closure)
-        new = self._made[id(old)] = FunctionType(old.__code__, old.__globals__, None, None, cells)
-        for cell in unfilled:
-            for contents in gc.get_referents(cell):  # none if the name is not yet bound
-                self._made[id(cell)].cell_contents = self.of(contents)
-        new.__defaults__, new.__kwdefaults__ = self.of(old.__defaults__), self.of(old.__kwdefaults__)
-        return functools.update_wrapper(new, old)
+        return self._function_in(old.__globals__, old) if _held_by_function(old) else old
+
+    def _builtin_method(self, old: Any) -> Any:
+        is_of_container = isinstance(old.__self__, (list, dict, set, deque))
+        return getattr(self.of(old.__self__), old.__name__) if is_of_container else old
+
+    def _weak_reference(self, old: Any) -> Any:
+        return weakref.ref(self._made[id(old())]) if id(old()) in self._made else old
+
+    def _deep_copy(self, old: Any) -> Any:
+        if _has_finalizer(old):
+            return _Uncopied(type(old).__name__)
+        for each in _reached_from(old):
+            if each is not old and (isinstance(each, _OURS_TO_COPY) or _has_finalizer(each)):
+                self.of(each)
+        known = len(self._made)
+        try:
+            return copy.deepcopy(old, self._made)
+        except Exception as error:
+            if devices.of(torch.device("cpu")).ran_out_of_memory(error):
+                raise
+            while len(self._made) > known:  # forget what is half made
+                self._made.popitem()
+            return _Uncopied(type(old).__name__)
+
+
+# For what `deepcopy` would share, or is too slow on for every step of a loop.
+_WAYS: dict[type, Callable[[_OptimizerCopier, Any], Any]] = {
+    list: _OptimizerCopier._list,
+    **dict.fromkeys((dict, defaultdict), _OptimizerCopier._dict),
+    **dict.fromkeys((set, frozenset), _OptimizerCopier._set),
+    CELL: _OptimizerCopier._cell,
+    FunctionType: _OptimizerCopier._function,
+    BuiltinMethodType: _OptimizerCopier._builtin_method,
+    weakref.ref: _OptimizerCopier._weak_reference,
+}
