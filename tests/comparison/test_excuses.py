@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nets import Lambda, Spoilt, around, chain, culprit, randn, says
-from torch import nn
+from torch import finfo, nn
 
 from parity_runner import compare
 from parity_runner.worker.base.statistics import measure
@@ -212,6 +212,15 @@ def test_bitwise_tells_the_zeros_apart():
 def test_a_mask_of_the_lowest_value(dtype):
     mask = Lambda(lambda x: x + torch.full_like(x, torch.finfo(x.dtype).min).triu(1))
     assert compare(chain(mask=mask, softmax=nn.Softmax(-1)), randn(8, 8), dtype=dtype).passed
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (2, "mismatch")])
+def test_finfo_may_be_imported_by_name(factor, verdict):
+    def softened(x):
+        return x / (x.abs() + finfo(x.dtype).eps * (1 if x.dtype == torch.float64 else factor))
+
+    assert compare(softened, randn(8, 8) / 100, dtype="bfloat16").verdict == verdict
+    assert finfo is torch.finfo and finfo(torch.float64).bits == 64
 
 
 EDGES = [edge * factor for form in FORMATS.values() for edge in form for factor in (1, 0.25, 0.999, 1.001)]

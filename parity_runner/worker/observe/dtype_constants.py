@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
+from types import ModuleType
 from typing import Any, Callable, Iterator, Sequence
 from unittest.mock import patch
 
@@ -61,12 +63,27 @@ class _ObservedFinfo(type):
 
 @contextlib.contextmanager
 def substituting_finfo(substitute: Callable[[str], str]) -> Iterator[None]:
-    _substitutes.append(substitute)
-    try:
-        with patch.object(torch, "finfo", _ObservedFinfo("finfo", (), {})):
-            yield
-    finally:
-        _substitutes.pop()
+    ours = _ObservedFinfo("finfo", (), {})
+    with contextlib.ExitStack() as undo:
+        _substitutes.append(substitute)
+        undo.callback(_substitutes.pop)
+        # A notebook may import it at any time.
+        for module in filter(_has_finfo, {torch, sys.modules["__main__"], *_importers(len(sys.modules))}):
+            undo.enter_context(patch.object(module, "finfo", ours))
+        yield
+
+
+@functools.lru_cache(maxsize=1)
+def _importers(module_count: int) -> list[Any]:
+    """The modules that imported `finfo` by name. The search is made again once there are more modules."""
+    modules = list(sys.modules.items())
+    return [module for name, module in modules if _has_finfo(module) and not name.startswith("torch.")]
+
+
+def _has_finfo(module: Any) -> bool:
+    # A lazy module has a class of its own, and would load if we looked into it.
+    found = vars(module).get("finfo") if type(module) is ModuleType or module is torch else None
+    return found is _finfo or isinstance(found, _ObservedFinfo)
 
 
 @contextlib.contextmanager
