@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from parity_runner import compare, watch
+from parity_runner.api.watching.tape import Tape
 
 
 class AddsToGrad(torch.autograd.Function):
@@ -89,3 +90,37 @@ def test_a_watched_kernel_may_run_in_several_reentrant_checkpoints():
         net(randn(6, 8)).square().mean().backward()
         torch.optim.SGD(net.parameters(), lr=1).step()
     assert watched.reports[0].verdict == "round_off"
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("slip", [None, "overwrites"])
+def test_a_kernel_that_the_loop_calls_itself_is_checked_in_every_batch(slip, is_checkpointed):
+    net = nn.ModuleDict({"body": nn.Linear(16, 16), "head": nn.Linear(16, 16, bias=False)})
+
+    def head(x):
+        return AddsToGrad.apply(x, net.head.weight, slip)
+
+    with watch(net) as watched:
+        for seed in range(3):
+            x = net.body(randn(6, 16, seed=seed))
+            (
+                checkpoint(head, x, use_reentrant=True) if is_checkpointed else head(x)
+            ).square().mean().backward()
+        torch.optim.SGD(net.parameters(), lr=1).step()
+    assert watched.reports[0].verdict == ("mismatch" if slip else "round_off")
+
+
+def test_a_gradient_that_the_copy_of_a_step_lacks_is_no_pass(monkeypatch):
+    """The tape is made to take a function's weight for a constant."""
+    monkeypatch.setattr(
+        Tape, "in_node", property(lambda tape: False, lambda tape, value: None), raising=False
+    )
+    net = nn.ModuleDict({"body": nn.Linear(16, 16), "head": nn.Linear(16, 16, bias=False)})
+    with watch(net) as watched:
+        for seed in range(2):
+            AddsToGrad.apply(
+                net.body(randn(6, 16, seed=seed)), net.head.weight, None
+            ).square().mean().backward()
+        torch.optim.SGD(net.parameters(), lr=1).step()
+    report = watched.reports[0]
+    assert report.verdict == "inconclusive" and "`head.weight`" in report.runs.summary[0]

@@ -286,6 +286,15 @@ class Interception(TorchFunctionMode):
         return self.on_forward(module, run, args[1:], kwargs) if is_as_its_call else run()
 
     def _function(self, kind: Any, original: Any, args: Any, kwargs: Any) -> Any:
+        has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
+        was_in_node = self.tape.in_node
+        self.tape.in_node |= not has_context or bool(args[0].next_functions)  # none under `no_grad`
+        try:
+            return self._recorded_function(kind, original, args, kwargs, has_context)
+        finally:
+            self.tape.in_node = was_in_node
+
+    def _recorded_function(self, kind: Any, original: Any, args: Any, kwargs: Any, has_context: bool) -> Any:
         if not _can_run_again(kind):
             node, was_inside = compat.newest_node_number(), self.tape.in_checkpoint
             self.tape.in_checkpoint = True
@@ -296,7 +305,6 @@ class Interception(TorchFunctionMode):
             with self.paused():
                 self._guarded(self.tape.note_returned, node, result)
             return result
-        has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
         arguments = (args[has_context:], kwargs)
         with self.paused():
             recording = self._guarded(

@@ -19,8 +19,10 @@ from ...job import compared, finished_tables
 from ...judge.updates import UPDATE
 from ...verdicts import VERDICTS
 from ...views.files import write_report
+from ...wording import some_names
 from ...worker.base import compat
 from ...worker.base.frames import describe_error
+from ...worker.base.tensors import is_all_zero
 from ...worker.models.source import SeenStep
 from ...worker.protocol import thresholds
 from ...worker.protocol.errors import SetupError
@@ -60,6 +62,7 @@ _COLLECTIVES = (
     "barrier",
 )
 _SAMPLED = "Of the calls of {} that no gradient passes through, {} were checked."
+_NO_PART = "The gradient of {} comes from code that was not recorded, so it was not checked."
 _GRAPHS = (
     "Under CUDA graphs no compiled copy may run, and with dropout the loop's own results cannot be compared. "
     "Watch a step with dropout off, or in another compile mode."
@@ -245,6 +248,8 @@ class StepCheck:
                 setup["dtype"] = AS_BUILT
             setup |= {"autocast": excerpt.autocast, "backward": bool(seeds)} | ({} if seeds else {"keep": []})
             job, seen = self._job_with(setup), _as_seen(assembly, gradients, rewind)
+            if strays := _gradients_outside(assembly, gradients):
+                self.findings.gap(_NO_PART.format(some_names(list(map(self.findings.name_of, strays)))))
             recipe = recipe_of_program(program, self._folder) if self._folder else None
             own: dict[str, Any] = {"loss": seeded_loss(seeds or {}), "seen": seen, "recipe": recipe}
 
@@ -336,6 +341,15 @@ def _as_seen(
     for leaf, position in assembly.input_of.items():
         results |= {Key(STEP, 0, "grad_input", str(position)): gradients[leaf]} if leaf in gradients else {}
     return SeenStep(results, drew_alike=lambda program: program.drew_alike, rewind=rewind)
+
+
+def _gradients_outside(
+    assembly: Assembly, gradients: Mapping[torch.Tensor, torch.Tensor]
+) -> list[torch.Tensor]:
+    """The weights that got a gradient in the loop, and that the program takes as constants or not at all."""
+    held = {*assembly.program.parameters(), *assembly.input_of}
+    weights = (leaf for leaf in gradients if isinstance(leaf, torch.nn.Parameter) and leaf not in held)
+    return [weight for weight in weights if not is_all_zero(gradients[weight])]
 
 
 def is_distributed() -> bool:

@@ -88,6 +88,7 @@ class Tape:
         self.generators: list[torch.Generator] = []  # that the model's code names
         self.after_first_call = 0  # the first node number after the first entry since the last backward pass
         self.in_checkpoint = False  # a reentrant one, whose forward pass builds no graph until later
+        self.in_node = False  # a Function's forward pass, which has gradients off and gets them later
         self._numbers, self._calls, self._weights = itertools.count(), 0, KeptWeights()
         self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
         self.clear()
@@ -161,7 +162,8 @@ class Tape:
         """
         has_graph = tensor.requires_grad or (self.in_checkpoint and is_inexact(tensor) and self.knows(tensor))
         is_weight = isinstance(tensor, torch.nn.Parameter)
-        known = None if is_weight and torch.is_grad_enabled() and not as_values else self._recognised(tensor)
+        is_trained = is_weight and (torch.is_grad_enabled() or self.in_node) and not as_values
+        known = None if is_trained else self._recognised(tensor)
         has_graph &= not (is_weight and known)
         behind = None
         if known and self._is_current(known, tensor, has_graph):
