@@ -4,7 +4,7 @@ import pytest
 import torch
 from nets import around, culprit, randn
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from parity_runner import compare
 
@@ -116,3 +116,39 @@ def test_autocast_may_change_the_order_in_which_a_shared_weights_gradients_arriv
 def test_a_call_whose_gradient_arrives_later_can_be_tried_alone():
     report = compare(around(Repeated("in in", 0, LosesDigits)), randn(32, 8))
     assert culprit(report) == ("precision_loss", "middle.layer", "backward")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.2, "mismatch")])
+def test_one_call_may_use_its_weight_inside_and_after_checkpoints_under_autocast(factor, verdict):
+    class Looped(Block):
+        def forward(self, x):
+            steps = [
+                lambda x: x + (x @ (steeper(self.matrix, factor) if factor != 1 else self.matrix)).tanh()
+            ]
+            return checkpoint_sequential(steps * 6, 3, x, use_reentrant=True)
+
+    assert compare(around(Looped(None, factor)), randn(32, 8), autocast="bfloat16").verdict == verdict
+
+
+class Checkpointed(nn.ModuleList):
+    def __init__(self, layers, are_reentrant, **keys):
+        super().__init__(layers)
+        self.are_reentrant, self.keys = are_reentrant, keys
+
+    def forward(self, x):
+        for layer, is_reentrant in zip(self, self.are_reentrant, strict=True):
+            x = checkpoint(layer, x, use_reentrant=is_reentrant, **self.keys)
+        return x
+
+
+@pytest.mark.parametrize(("keeps_masks", "verdict"), [(True, "round_off"), (False, "mismatch")])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_masks_that_are_drawn_again_are_shared_in_micro_batches_too(is_reentrant, keeps_masks, verdict):
+    layers = [nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.2), nn.Linear(16, 16)) for _ in range(2)]
+    block = Checkpointed(layers, [is_reentrant] * 2, preserve_rng_state=keeps_masks)
+    assert compare(around(block), randn(6, 8), micro_batches=2).verdict == verdict
+
+
+def test_the_copies_that_autograd_makes_are_no_other_values():
+    block = Checkpointed([nn.GRUCell(16, 16), nn.GRUCell(16, 16)], [True, False])
+    assert compare(around(block), randn(6, 8)).verdict == "round_off"

@@ -146,14 +146,17 @@ class Recording:
         """The call's record, which is blank if the call was not recorded."""
         return self.calls.get(call) or CallRecord(call)
 
-    def arrivals_of(self, share: Key) -> list[int]:
-        """The numbers under which this share of a gradient is stored."""
+    def arrivals_of(self, share: Key, is_nested: bool) -> list[int]:
+        """The numbers under which this share of a gradient is stored, first those from that kind of pass."""
         if self._later_arrivals is None:
             self._later_arrivals = {}
             for first, number in (key.arrival for key in self.entries):
                 if number:
                     self._later_arrivals.setdefault(first, []).append(number)
-        return [0] * (share in self.entries) + self._later_arrivals.get(share, [])
+        numbers = [0] * (share in self.entries) + self._later_arrivals.get(share, [])
+        return sorted(
+            numbers, key=lambda n: self.entries[share.at_arrival(n)].get("is_nested", False) != is_nested
+        )
 
     @property
     def size(self) -> int:

@@ -46,6 +46,7 @@ class Site:
     users: list[Call] = field(default_factory=list)
     parts: dict[int, dict[Call, list[torch.Tensor]]] = field(default_factory=dict)  # by backward pass
     arrivals: list[int] = field(default_factory=list)  # the number of each, with the present one last
+    is_nested: bool = False  # the present one is in a backward pass within the backward pass
     inner_arrivals: int = 0
 
     @property
@@ -75,10 +76,10 @@ class GradientWatch:
         on_inner_gradient: Callable[[Key, torch.Tensor, list[Call]], None],
         on_node: Callable[[Call, Any], None],
         in_forward: Callable[[], bool],
-        recorded_arrivals: Callable[[Key], Sequence[int]],
+        recorded_arrivals: Callable[[Key, bool], Sequence[int]],
     ) -> None:
         """An inner gradient is one that the model takes within its forward pass, by `autograd.grad`."""
-        self._recorded_arrivals = recorded_arrivals
+        self._recorded_arrivals, self.nested_passes = recorded_arrivals, 0
         self._in_forward, self._on_inner_gradient = in_forward, on_inner_gradient
         self._on_gradient, self._on_node = on_gradient, on_node
         self.owners: dict[Any, Call] = {}
@@ -184,6 +185,7 @@ class GradientWatch:
             parts = site.parts.pop(compat.running_backward_pass(), None)
             parts = parts or {owner: [total] for owner in site.users[:1]}
             shares = {site.share_key(owner): Share(owner, values) for owner, values in parts.items()}
+            site.is_nested = self.nested_passes > 0
             site.arrivals.append(self._number_for(site, list(shares)))
             shares = {key.at_arrival(site.arrivals[-1]): share for key, share in shares.items()}
             replacement = self._on_gradient(site, shares, total)
@@ -192,8 +194,8 @@ class GradientWatch:
             return None if replacement is None else _shaped(replacement, tuple(gradient.shape))
 
     def _number_for(self, site: Site, shares: list[Key]) -> int:
-        """That of the recorded arrival from the same calls, which autocast's cast may have put off."""
-        recorded = (number for share in reversed(shares) for number in self._recorded_arrivals(share))
+        """That of the recorded arrival from the same calls and kind of pass. Autocast may put one off."""
+        recorded = (n for share in reversed(shares) for n in self._recorded_arrivals(share, site.is_nested))
         return next(n for n in itertools.chain(recorded, itertools.count()) if n not in site.arrivals)
 
     def _arrive_in_forward(self, site: Site, gradient: torch.Tensor) -> None:

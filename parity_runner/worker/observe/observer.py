@@ -52,7 +52,7 @@ class Listener:
         """A tensor's gradient has arrived. A listener may return another, for the pass to go on with."""
         return None
 
-    def recorded_arrivals(self, share: Key) -> Sequence[int]:
+    def recorded_arrivals(self, share: Key, is_nested: bool) -> Sequence[int]:
         """The numbers of the arrivals that brought this share of a gradient, in the recording."""
         return ()
 
@@ -195,10 +195,15 @@ class Observer:
 
     def _inner_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A reentrant checkpoint runs a pass of its own, over nodes that no boundary has given an owner."""
-        if self._runs_nodes and self.in_backward and self._backward_owner:
-            roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-            self.gradients.claim_all([tensor for _, tensor in nest.tensors_in(roots)], self._backward_owner)
-        return run(*args, **kwargs)
+        if not (self._runs_nodes and self.in_backward and self._backward_owner):
+            return run(*args, **kwargs)
+        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+        self.gradients.claim_all([tensor for _, tensor in nest.tensors_in(roots)], self._backward_owner)
+        self.gradients.nested_passes += 1
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self.gradients.nested_passes -= 1
 
     def end_backward(self) -> None:
         """For a step that goes on with another forward pass."""

@@ -50,7 +50,15 @@ class Counterparts:
         return found, unfit
 
     def of_draws(self, their_parts: int, our_parts: int) -> list[Counterpart]:
-        """Match the random draws by name, or else by order. The arguments count each side's micro-batches."""
+        """Match the random draws. The arguments count each side's micro-batches."""
+        found = {each.key: each for each in self._draws_by_name_or_order(their_parts, our_parts)}
+        for key, entry in self._ours.entries.items():
+            first = Key(*entry.get("first_drawn_as", key))
+            if key not in found and first in found:  # a checkpoint has drawn it again
+                found[key] = replace(found[first], key=key)
+        return list(found.values())
+
+    def _draws_by_name_or_order(self, their_parts: int, our_parts: int) -> list[Counterpart]:
         theirs, ours = (
             [k for k in _forward_first(side) if k.role == "draw"] for side in (self._theirs, self._ours)
         )

@@ -13,8 +13,9 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 import torch
 
+from ..base import devices
 from ..base.recording import Recording, Writer
-from ..base.tensors import dense, flat_float64, is_real, on_cpu
+from ..base.tensors import dense, digest, flat_float64, is_real, on_cpu
 from ..observe.calls import Call
 from ..protocol import thresholds
 from ..protocol.formats import STATISTICS
@@ -47,6 +48,7 @@ class Follower(Recorder):
         super().__init__(writer)
         self._candidate, self._draws, self._subjects = candidate, draws, subjects
         self._outside_state: object = None
+        self._first_draws: dict[object, Key] = {}
 
     def started(self, call: Call) -> None:
         self._note_outside_draws(call.parent)
@@ -80,11 +82,14 @@ class Follower(Recorder):
         super().operand(key, tensor, owner)
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        # A checkpoint draws the same again, from the same state.
+        origin = hash(devices.of(tensor.device).random_state()), digest(tensor)
+        first = self._first_draws.setdefault(origin, key)
         if self._draws:
             take_draw(self._draws, key, tensor)
         if self._subjects:
             self._subjects.note_draw(key, tensor)
-        super().draw(key, tensor, owner)
+        self._add_draw(key, tensor, first_drawn_as=first)
 
 
 def record_following(stepper: Stepper, folder: str, keeps_subjects: bool) -> Failure | None:

@@ -31,7 +31,9 @@ def first_other_result(stepper: Stepper) -> Recomputed | None:
     def on_op(proceed: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         result = proceed(op, args, kwargs)
         made, is_draw = next(iter(compat.op_results(result)), None), draws.may_draw(op)
-        if found or compat.op_moves_no_data(op) or not isinstance(made, torch.Tensor):
+        # Autograd makes copies of its own, which a reentrant checkpoint's first pass lacks.
+        is_copy = compat.op_moves_no_data(op) or compat.op_family(op) == "clone"
+        if found or is_copy or not isinstance(made, torch.Tensor):
             return result
         if not (is_real(made) or (is_draw and is_strided(made))):
             return result

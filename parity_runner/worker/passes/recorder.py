@@ -82,21 +82,25 @@ class Recorder(Listener):
             return
         first, *others = site.total_keys()
         hooked_by = site.hooked_by.id if site.hooked_by else None
+        origin = {"is_nested": True} if site.is_nested else {}
         for key, share in shares.items():
             if share.parts[0] is not total:
                 parts = [on_cpu(part) for part in share.parts]
-                self._writer.add(key, parts[0] if len(parts) == 1 else sum_in_float64(parts))
+                self._writer.add(key, parts[0] if len(parts) == 1 else sum_in_float64(parts), **origin)
         self._writer.add(first, total, shares=list(shares), hooked_by=hooked_by)
         for key in others + [key for key, share in shares.items() if share.parts[0] is total]:
-            self._writer.alias(key, first)
+            self._writer.alias(key, first, **origin)
 
     def draw(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
+        self._add_draw(key, tensor)
+
+    def _add_draw(self, key: Key, tensor: torch.Tensor, **details: Any) -> None:
         mask = on_cpu(tensor) if key.op_family == "bernoulli" else None
         if mask is not None and mask.numel() and not bool(mask.any()):
             self._writer.note(drops_branch=True)
             if self._keeps_branches:
                 overwrite(tensor, torch.ones_like(mask))
-        self._writer.add(key, tensor)
+        self._writer.add(key, tensor, **details)
 
     def operand(self, key: Key, tensor: torch.Tensor, owner: Call) -> None:
         self._writer.add(key, tensor)

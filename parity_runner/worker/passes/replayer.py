@@ -93,8 +93,8 @@ class Replayer(Listener):
         self._on_pair(Pair(key, owner, phase, recorded, computed, self._adrift.get(owner, problem)))
         return None if problem else recorded
 
-    def recorded_arrivals(self, share: Key) -> Sequence[int]:
-        return self._recording.arrivals_of(share)
+    def recorded_arrivals(self, share: Key, is_nested: bool) -> Sequence[int]:
+        return self._recording.arrivals_of(share, is_nested)
 
     def gradient(self, site: Site, shares: dict[Key, Share], total: torch.Tensor) -> torch.Tensor | None:
         if not is_readable(total):
