@@ -65,6 +65,8 @@ def _copied(model: torch.nn.Module, memo: Memo, name: str = "") -> torch.nn.Modu
     for original, copied in zip(model.parameters(), duplicate.parameters(), strict=True):
         if copied.grad_fn:  # a scripted module's copy is a clone, whose gradient would go to the original
             copied.detach_().requires_grad_()
+        # deepcopy drops a parameter's attributes, such as a flag that the forward pass reads.
+        vars(copied).update({k: v for k, v in vars(original).items() if type(v) in nest.PLAIN} | vars(copied))
         if not compat.hooks_of(copied) and not compat.accumulation_hooks_of(copied):
             compat.copy_gradient_hooks(original, copied)
     for original_module, copied_module in zip(model.modules(), duplicate.modules(), strict=True):

@@ -17,7 +17,8 @@ SWALLOWED = "swallowed"
 OUTSIDE_STATE = Finding(
     "inconclusive",
     "untried",
-    "The optimizer keeps state outside itself, as in a global or a file, so its update cannot be made again.",
+    "A copy of the optimizer makes another update, so this one cannot be judged. "
+    "Perhaps it keeps state outside itself, as in a global or a file, or under a weight's address.",
 )
 _UNSHARED_DRAW = Finding("inconclusive", "unshared_draw", "The optimizer draws random numbers of its own.")
 

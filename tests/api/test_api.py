@@ -147,3 +147,15 @@ def test_a_default_device_still_reaches_randn_after_a_comparison_that_replaced_i
     compare(model, randn(6, 8))
     with torch.device("meta"):
         assert torch.randn(1).is_meta
+
+
+@pytest.mark.parametrize(("is_marked", "verdict"), [(False, "round_off"), (True, "mismatch")])
+def test_a_flag_on_a_parameter_reaches_the_copies(is_marked, verdict):
+    class Marked(nn.Linear):
+        def forward(self, x):
+            takes_fast_path = getattr(self.weight, "is_packed", False) and x.dtype != torch.float64
+            return super().forward(x) * (1.01 if takes_fast_path else 1)
+
+    layer = Marked(8, 8)
+    layer.weight.is_packed = is_marked
+    assert compare(layer, randn(4, 8)).verdict == verdict

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import gc
 import logging
+import random
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 
 import pytest
 import torch
@@ -67,6 +68,7 @@ COUNTERS = {
     "method": lambda optimizer: optimizer.add,
     "partial": lambda optimizer: functools.partial(Counting.add, optimizer),
     "weak": lambda optimizer: lambda of=weakref.ref(optimizer): of().add(),  # noqa: B008
+    "builtin": lambda optimizer: random.Random(0).random,
     "object": lambda optimizer: Counter(),
     **{each.__name__: each for each in (in_a_cell, in_a_deque, in_a_tensor, in_a_module, behind_an_object)},
 }
@@ -217,3 +219,74 @@ def test_a_lack_of_memory_is_not_taken_for_something_that_cannot_be_copied():
     optimizer.table = Huge()
     with pytest.raises(RuntimeError, match="allocate"):
         copy_of(optimizer, {})
+
+
+class Heavy(torch.optim.Optimizer):
+    """Momentum, which each subclass keeps in its own way."""
+
+    def __init__(self, weights, slip=1):
+        self.weights, self.slip = list(weights), slip
+        super().__init__(self.weights, {})
+        self.prepare()
+
+    def prepare(self):
+        self.table = OrderedDict()
+
+    def momentum_of(self, weight):
+        return self.table.setdefault(id(weight), torch.zeros_like(weight))
+
+    def step(self):
+        for weight in self.weights:
+            rate = 0.1 * getattr(weight, "rate", 1) * (1 if weight.dtype == torch.float64 else self.slip)
+            self.move(weight, self.momentum_of(weight).mul_(0.9).add_(weight.grad) * rate)
+
+    def move(self, weight, change):
+        weight.data -= change
+
+
+class OnItsWeights(Heavy):
+    def prepare(self):
+        for weight in self.weights:
+            weight.rate, weight.momentum = 0.5, torch.zeros_like(weight)
+
+    def momentum_of(self, weight):
+        return weight.momentum
+
+
+class ThroughAFlatBuffer(Heavy):
+    def prepare(self):
+        super().prepare()
+        self.flat = torch.cat([weight.detach().flatten() for weight in self.weights])
+        torch.nn.utils.vector_to_parameters(self.flat, self.weights)
+
+    def move(self, weight, change):
+        start = 0 if weight is self.weights[0] else self.weights[0].numel()
+        self.flat[start : start + weight.numel()] -= change.flatten()
+
+
+class ByAddress(Heavy):
+    def momentum_of(self, weight):
+        return self.table.setdefault(weight.data_ptr(), torch.zeros_like(weight))
+
+
+class DeepInItsClass(Heavy):
+    slots = {}  # noqa: RUF012
+
+    def prepare(self):
+        self.slots.clear()
+
+    def momentum_of(self, weight):
+        return self.slots.setdefault(weight.dim(), {"momentum": torch.zeros_like(weight)})["momentum"]
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (0.99, "mismatch")])
+@pytest.mark.parametrize("kind", [Heavy, OnItsWeights, ThroughAFlatBuffer])
+def test_a_copy_keeps_the_weights_attributes_and_shared_memory(kind, slip, verdict):
+    assert report_of_unchanged_loop(lambda weights: kind(weights, slip)).verdict == verdict
+
+
+@pytest.mark.parametrize("slip", [1, 0.99])
+@pytest.mark.parametrize("kind", [ByAddress, DeepInItsClass])
+def test_an_update_that_a_copy_in_the_same_dtype_does_not_repeat_is_left_open(kind, slip):
+    report = report_of_unchanged_loop(lambda weights: kind(weights, slip))
+    assert report.verdict == "inconclusive" and "makes another update" in report.runs.summary[0]

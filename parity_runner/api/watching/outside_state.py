@@ -34,7 +34,8 @@ class OutsideState:
         others: Iterable[Variable] = (),
     ) -> None:
         """It also covers the `others`, and the containers of `earlier` snapshots, even if now nameless."""
-        variables = list(named_by(functions))
+        others = list(others)
+        variables = [*named_by(functions), *((each.label, each.read()) for each in others)]
         outer = [each for _, each in holders_among(variables)]
         items = [item for each in outer for item in _values_of(each)]
         nested = [

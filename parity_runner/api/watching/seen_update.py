@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from ...worker.base import nest
 from ...worker.base.tensors import dense, dtype_name, is_inexact, is_wrapper
 from ...worker.protocol.formats import FORMATS
 from ...worker.training.choices import SeenChoices
 from ...worker.training.epsilons import Epsilons
 from ...worker.training.optimizer_copies import copy_of, tensors_held_by
 from ...worker.training.optimizers import make_plain, weights_of
+from .shared_memory import in_one_memory, overlapping
 
 
 class SeenUpdate:
@@ -26,7 +28,8 @@ class SeenUpdate:
         Without `with_gradients`, the gradients are not copied, and a check reads `.grad` after the step.
         Nor is a module that the optimizer holds.
         """
-        self._originals = tensors_held_by(optimizer)
+        self._attributes = [_attributes_of(weight) for weight in weights_of(optimizer)]
+        self._originals = tensors_held_by([optimizer, self._attributes])
         if any(map(is_wrapper, self._originals)):
             self.obstacle = (
                 "It holds tensor subclasses, such as quantised state. Watch a step of its plain form."
@@ -55,6 +58,12 @@ class SeenUpdate:
 
     def as_it_was(self) -> Any:
         return self._copy(lambda tensor: tensor)
+
+    def weights_after_a_copys_step(self) -> list[torch.Tensor]:
+        """That copy has the optimizer's own dtypes, device and kernels."""
+        twin = self._copy(torch.clone)
+        twin.step()
+        return weights_of(twin)
 
     def epsilons(self) -> Epsilons:
         """Those that the plain optimizer takes in its own dtypes."""
@@ -90,12 +99,21 @@ class SeenUpdate:
         copies = {
             id(tensor): convert(copy) for tensor, copy in zip(self._originals, self._copies, strict=True)
         }
+        for views in overlapping(self._originals):
+            copies |= in_one_memory(views, copies)
         for weight, gradient in zip(weights, self._gradients or [w.grad for w in weights], strict=True):
             own = copies[id(weight)] = torch.nn.Parameter(copies[id(weight)])
             is_scaled = self._scale is not None and self._gradients  # the step unscales them in place
             if gradient is not None:
                 own.grad = convert(gradient / self._scale if is_scaled else gradient)
+        for weight, attributes in zip(weights, self._attributes, strict=True):
+            vars(copies[id(weight)]).update({name: copies.get(id(v), v) for name, v in attributes.items()})
         return copy_of(self._start, copies)
+
+
+def _attributes_of(weight: torch.Tensor) -> dict[str, Any]:
+    """What the user has noted on a weight, such as a factor on its rate, or its momentum."""
+    return {name: v for name, v in vars(weight).items() if type(v) in (*nest.PLAIN, torch.Tensor)}
 
 
 def _forms_of(tensors: list[torch.Tensor]) -> list[Any]:

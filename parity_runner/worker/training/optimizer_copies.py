@@ -9,7 +9,7 @@ import copy
 import gc
 import logging
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict
 from types import BuiltinMethodType, FrameType, FunctionType, ModuleType
 from typing import Any, Callable, Iterator, Mapping
 
@@ -134,8 +134,10 @@ class _OptimizerCopier(Copier):
         return self._function_in(old.__globals__, old) if _held_by_function(old) else old
 
     def _builtin_method(self, old: Any) -> Any:
-        is_of_container = isinstance(old.__self__, (list, dict, set, deque))
-        return getattr(self.of(old.__self__), old.__name__) if is_of_container else old
+        owner = self.of(old.__self__)
+        if owner is old.__self__:
+            return old
+        return owner if isinstance(owner, _Uncopied) else getattr(owner, old.__name__)
 
     def _weak_reference(self, old: Any) -> Any:
         return weakref.ref(self._made[id(old())]) if id(old()) in self._made else old
@@ -160,7 +162,7 @@ class _OptimizerCopier(Copier):
 # For what `deepcopy` would share, or is too slow on for every step of a loop.
 _WAYS: dict[type, Callable[[_OptimizerCopier, Any], Any]] = {
     list: _OptimizerCopier._list,
-    **dict.fromkeys((dict, defaultdict), _OptimizerCopier._dict),
+    **dict.fromkeys((dict, defaultdict, OrderedDict), _OptimizerCopier._dict),
     **dict.fromkeys((set, frozenset), _OptimizerCopier._set),
     CELL: _OptimizerCopier._cell,
     FunctionType: _OptimizerCopier._function,

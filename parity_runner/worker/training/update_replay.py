@@ -24,11 +24,15 @@ from .recorded_update import RecordedUpdate
 from .trainer import Trainer
 from .update_record import AFTER, BEFORE, CLIPPED, GRADIENT, STATE_BEFORE, update_key
 from .update_script import save_update
-from .update_trials import UpdateTrials
+from .update_trials import UpdateTrials, copier_of
 
 
 class UpdateReplay:
-    def __init__(self, trainer: Trainer, request: ReplayUpdate) -> None:
+    def __init__(
+        self, trainer: Trainer, request: ReplayUpdate, unstepped: Callable[[], Trainer] | None = None
+    ) -> None:
+        """`unstepped` makes the trainer anew, if the caller can do that better than a copy would."""
+        self._unstepped = unstepped
         self._trainer, self._request, self._ops = trainer, request, _OpNotes()
         self._recorded = RecordedUpdate(request.folder, request.has_gradient)
         self._choices = FollowedChoices(self._recorded, self._recorded.narrowest_dtype)
@@ -44,7 +48,7 @@ class UpdateReplay:
             if recorded.given == CLIPPED:
                 reply.rows += [self._row(key, change) for key, change in clipped_gradients(recorded, trainer)]
                 recorded.load(trainer, CLIPPED)
-            trials = UpdateTrials(recorded, trainer, self._choices)
+            trials = UpdateTrials(recorded, self._unstepped or copier_of(trainer), self._choices)
             self._step()
             if reply.header.complete:  # if the candidate raised, we only test whether we do too
                 self._compare(trials)

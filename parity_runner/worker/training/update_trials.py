@@ -27,15 +27,15 @@ from .update_record import AFTER
 
 
 class UpdateTrials:
-    """Reruns of one update. They overwrite the trainer's weights, but use copies of its optimizer."""
+    """Reruns of one update. `unstepped` gives each a trainer whose optimizer has yet to make it."""
 
-    def __init__(self, recorded: RecordedUpdate, trainer: Trainer, choices: FollowedChoices) -> None:
-        """Copy the optimizer, so call this before the trainer takes its step."""
-        self._recorded, self._unstepped = recorded, _with_copied_optimizer(trainer)
-        self._choices = choices
+    def __init__(
+        self, recorded: RecordedUpdate, unstepped: Callable[[], Trainer], choices: FollowedChoices
+    ) -> None:
+        self._recorded, self._unstepped, self._choices = recorded, unstepped, choices
 
     def _again(self, disturb: Disturb) -> Trainer:
-        trainer = _with_copied_optimizer(self._unstepped)
+        trainer = self._unstepped()
         self._recorded.load(trainer, self._recorded.given, disturb)
         return trainer
 
@@ -115,6 +115,11 @@ class UpdateTrials:
         return [
             key for key in others if may_come_of_choice(self._recorded[key], suspects[key].true, others[key])
         ]
+
+
+def copier_of(trainer: Trainer) -> Callable[[], Trainer]:
+    """Its copies have the optimizer as it is now, and overwrite the trainer's own weights."""
+    return functools.partial(_with_copied_optimizer, _with_copied_optimizer(trainer))
 
 
 def _with_copied_optimizer(trainer: Trainer) -> Trainer:
