@@ -162,13 +162,25 @@ class Interception(TorchFunctionMode):
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             own = None if torch.compiler.is_compiling() else owner()
-            if own is None or own.is_busy or not own.records:
+            if own is None:
                 return original(*args, **kwargs)
-            around = own._forward if issubclass(kind, torch.nn.Module) else own._function
-            return around(kind, original, args, kwargs)
+            is_module = issubclass(kind, torch.nn.Module)
+            run = functools.partial(own._run_unpatched, kind, original) if is_module else original
+            if own.is_busy or not own.records:
+                return run(*args, **kwargs)
+            return (own._forward if is_module else own._function)(kind, run, args, kwargs)
 
         wrapper.before_watch = original  # type: ignore[attr-defined]
         return wrapper
+
+    def _run_unpatched(self, kind: type, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A `forward` may ask whether it is its class's own. transformers checkpoints a layer only if so."""
+        lifted = [each for each in self._patches if each.kind is kind]
+        _apply(lifted, False)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _apply([each for each in lifted if each in self._patches], True)
 
     # Recording
 
