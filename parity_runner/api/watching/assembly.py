@@ -49,6 +49,8 @@ class Assembly:
 
     def _key_of(self, entry: Entry, name: Name) -> Any:
         """What identifies a value. All uses of one leaf are one value, unless the loop changed the leaf."""
+        if entry in self._left_out:
+            return entry, name
         if entry.original is None or entry.values is None:
             return (entry, name) if entry.original is None else entry.original
         uses = (each for each in self._entries if each.original is entry.original)
@@ -60,13 +62,14 @@ class Assembly:
         if key in self._numbers:
             return self._numbers[key]
         number = self._numbers[key] = len(self._numbers)
-        if entry.original in self._weight_names:
-            self._script.weights[number] = self._weight_names[entry.original]
+        leaf = None if entry in self._left_out else entry.original
+        if leaf in self._weight_names:
+            self._script.weights[number] = self._weight_names[leaf]
         elif entry.kind == GIVEN or entry in self._left_out:
             values = self._left_out[entry][name] if entry.values is None else entry.values
-            self.input_of[entry if entry.original is None else entry.original] = len(self.inputs)
-            self.inputs.append(values.detach().requires_grad_(entry.original is not None))
-            self._script.given.append((number, entry.original is not None))
+            self.input_of[entry if leaf is None else leaf] = len(self.inputs)
+            self.inputs.append(values.detach().requires_grad_(leaf is not None))
+            self._script.given.append((number, leaf is not None))
         else:
             self._gives[entry][name] = number
         return number

@@ -8,7 +8,7 @@ import torch
 from ...wording import source_line
 from ...worker.base.tensors import dense
 from ..random_state import RandomState
-from .entry import CALL, Entry, Name, Use
+from .entry import CALL, GIVEN, Entry, Name, Use
 from .iterators import replaying
 from .module_state import ModuleState, Weights, as_they_began
 from .outside_state import OutsideState
@@ -28,7 +28,7 @@ class Excerpt:
 
     def __init__(self, model: torch.nn.Module, whole: Entry | None = None) -> None:
         """`whole` is a call that must not be left out."""
-        self.model, self._whole = model, whole
+        self.model, self._whole, self._step = model, whole, 0
         self.entries: dict[Entry, bool] = {}  # and whether its graph is needed
         self.roots: dict[str, Use] = {}
         self.results: dict[str, torch.Tensor] = {}  # as the loop had them, by the program's names
@@ -49,7 +49,7 @@ class Excerpt:
             self._take(entry, use.has_graph)
 
     def _take(self, first: Entry, needs_graph: bool) -> None:
-        pending = [(first, needs_graph)]
+        pending, self._step = [(first, needs_graph)], max(self._step, first.step)
         while pending:
             entry, needs_graph = pending.pop()
             if entry in self.entries and self.entries[entry] >= needs_graph:
@@ -65,7 +65,15 @@ class Excerpt:
                 pending += [(each, needs_graph and use.has_graph) for each in use.makers]
 
     def _leave_out(self, entry: Entry) -> bool:
-        """Leave a call out if copies of its outputs can stand in for it. Returns whether they can."""
+        """Leave a call out if copies of its outputs can stand in for it. Returns whether they can.
+
+        So too a weight that an earlier step read for its values, which an update has changed since.
+        """
+        if entry.kind == GIVEN and entry.step < self._step and entry.original in entry.weights:
+            values = entry.weights[entry.original]
+            if values.shape == entry.original.shape:
+                self.outputs_left_out[entry] = {"0": values}
+                return True
         intact = {name: tensor for name in entry.outputs if (tensor := entry.intact(name)) is not None}
         if entry.kind != CALL or entry.writes or entry is self._whole or len(intact) < len(entry.outputs):
             return False
@@ -74,7 +82,9 @@ class Excerpt:
 
     @property
     def left_out(self) -> list[Entry]:
-        return sorted(self.outputs_left_out, key=lambda entry: entry.number)
+        return sorted(
+            (each for each in self.outputs_left_out if each.kind == CALL), key=lambda entry: entry.number
+        )
 
     @property
     def included(self) -> list[Entry]:

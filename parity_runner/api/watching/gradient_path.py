@@ -96,6 +96,9 @@ class GradientPath:
         """Of each weight's `.grad`, from when it was last checked."""
         return {weight: own.values for weight, own in self._gradients.items()}
 
+    def forget_gradients(self) -> None:
+        self._gradients.clear()
+
     def leads_to(self, weight: torch.Tensor) -> bool:
         return weight.grad is not None and (weight in self._gradients or self._tape.knows(weight.grad))
 

@@ -45,6 +45,7 @@ class Steps:
         self._has_one_optimizer: bool | None = None  # whether one optimizer trains all of the model
         self._weights_sample: list[torch.Tensor] = []
         self._idle: StepCheck | None = None  # step 1's check, if it was chosen by default and moved no weight
+        self._by_hand: StepCheck | None = None  # one that ended the search, as no optimizer had stepped
 
     @property
     def chosen(self) -> StepCheck | None:
@@ -83,6 +84,7 @@ class Steps:
         self._had_backward = True
         if self.chosen:
             with self.own_work():
+                self.chosen.path.check_weights(is_the_update=False)  # as they were moved for this pass
                 self.chosen.path.follow_weights()
         if not self.knows_optimizer:
             self._weights_sample, self._had_gradients = self._sample_weights(), self._has_gradients()
@@ -93,6 +95,9 @@ class Steps:
             self._has_one_optimizer = self.choice.has_named_optimizer or set(
                 weights_of(optimizer)
             ).issuperset(trained)
+        by_hand, self._by_hand = self._by_hand, None
+        if by_hand and not (by_hand.has_fault or by_hand.has_non_finite):  # that was no update, as in SAM
+            self.choice.is_searching, self._idle = True, by_hand
         self.has_ended = self.knows_optimizer = True
         self.set_tape()
 
@@ -149,9 +154,11 @@ class Steps:
     def _end_by_hand(self) -> None:
         """End a step of a loop that updates its weights itself, without an optimizer."""
         if self.chosen and self._had_backward and not self.knows_optimizer:
+            self._by_hand = self.chosen if self.choice.is_searching else None
             self.choice.is_searching = False
             with self.own_work():
                 self.chosen.path.check_weights(is_the_update=True)
+                self.chosen.path.forget_gradients()
                 self.publish(self.chosen)
 
     def finish(self) -> None:
@@ -168,7 +175,7 @@ class Steps:
         self.interception.disengage()
         self.kept_state.clear()
         self.awaited.clear()
-        self.check = self._idle = None
+        self.check = self._idle = self._by_hand = None
 
     # Reports
 

@@ -169,7 +169,7 @@ class Tape:
         if known and self._is_current(known, tensor, has_graph):
             if not known.memory.is_filled_unseen or (may_be_written and not known.memory.array):
                 behind = Use(known.entry, known.name, has_graph, known.memory.writer)
-                if is_weight or not (tensor.requires_grad and tensor.is_leaf):
+                if is_weight or not (tensor.requires_grad and tensor.is_leaf) or self._awaits_graph(tensor):
                     return behind
         elif known:
             self.note_taken_out([tensor])
@@ -183,6 +183,10 @@ class Tape:
             entry.obstacle = _UNFILLED if is_filled else UNSEEN if tensor.grad_fn else None
             entry.source = source_line() if entry.obstacle else None
         return Use(entry, "0", tensor.requires_grad)
+
+    def _awaits_graph(self, tensor: torch.Tensor) -> bool:
+        """In a reentrant checkpoint's first pass, a view looks like a leaf."""
+        return self.in_checkpoint and compat.view_base(tensor) is not None
 
     def _recognised(self, tensor: torch.Tensor) -> _Known | None:
         """Look a tensor up, even if it is the new view that autograd makes of a Function's result."""
