@@ -119,3 +119,80 @@ def test_transformers_still_checkpoints_its_layers():
             torch.optim.SGD(model.parameters(), lr=0.1).step()
             model.zero_grad()
     assert counts[0] == counts[1] and watched.reports[0].verdict == "round_off"
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (1.02, "mismatch")])
+def test_a_net_that_is_frozen_during_the_first_update_has_its_own_checked_too(slip, verdict):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4))
+    turns = [
+        (model[1], SlippingSGD(model[1].parameters(), 1)),
+        (model[0], SlippingSGD(model[0].parameters(), slip)),
+    ]
+    with watch(model) as watched:
+        for net, optimizer in turns * 2:
+            model.requires_grad_(False)
+            net.requires_grad_(True)
+            model(randn(6, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [report.verdict for report in watched.reports] == ["round_off", verdict]
+
+
+@pytest.mark.parametrize(
+    ("rates", "slip", "verdict"),
+    [([0, 0.1, 0.1], 1, "round_off"), ([0, 0.1, 0.1], 1.02, "mismatch"), ([0, 0, 0], 1, "inconclusive")],
+)
+@pytest.mark.parametrize("is_outside", [False, True], ids=["in_the_model", "outside_it"])
+def test_updates_by_hand_are_watched_until_one_moves_a_weight(is_outside, rates, slip, verdict):
+    model, scale = nn.Linear(8, 4), nn.Parameter(torch.ones(4))
+    with watch(model) as watched:
+        for rate in rates:
+            (model(randn(6, 8)) * scale).square().mean().backward()
+            with torch.no_grad():
+                for weight in (*model.parameters(), scale):
+                    Moved.apply(weight, weight.grad * -rate, slip if (weight is scale) == is_outside else 1)
+                    weight.grad = None
+    assert [report.verdict for report in watched.reports] == [verdict]
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (1.02, "mismatch")])
+def test_a_kernel_that_gives_the_loop_a_number_after_its_backward_pass_is_checked(slip, verdict):
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, gradient):
+            return gradient.norm() * (1 if gradient.dtype == torch.float64 else slip)
+
+    model = nn.Linear(8, 4)
+    with watch(model) as watched:
+        model(randn(6, 8)).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1 / Norm.apply(model.weight.grad).item()).step()
+    assert watched.reports[0].verdict == verdict
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (1.02, "mismatch")])
+def test_no_grad_holds_inside_a_reentrant_checkpoint_in_the_loop(slip, verdict):
+    def loss(scores):
+        with torch.no_grad():
+            target = scores.softmax(1)
+        return Distance.apply(scores - target, slip)
+
+    model = nn.Linear(8, 4)
+    with watch(model) as watched:
+        checkpoint(loss, model(randn(6, 8)), use_reentrant=True).backward()
+        torch.optim.SGD(model.parameters(), lr=0.01).step()
+    assert watched.reports[0].verdict == verdict
+
+
+def test_weights_may_be_saved_replaced_for_a_pass_and_put_back():
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with watch(model, at_steps=[2]) as watched:
+        for seed in range(2):
+            saved = model.weight.detach().clone()
+            model.weight.data = model.weight.data.sign() / 5
+            model(randn(6, 8, seed=seed)).square().mean().backward()
+            with torch.no_grad():
+                model.weight.copy_(saved)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert watched.reports[0].verdict == "round_off"

@@ -16,6 +16,14 @@ class Choice:
         self.is_default = self.is_searching = steps is None
         self._moved: set[torch.Tensor] = set()  # the weights of the optimizers whose update has been checked
         self._patience = thresholds.SEARCHED_UPDATES
+        self._trained_names: set[str] = set()
+        self.trained_weights()
+
+    def trained_weights(self) -> list[torch.Tensor]:
+        """Also those that are frozen only for now, as a GAN's generator is while its critic trains."""
+        weights = dict(self._model.named_parameters())
+        self._trained_names.update(name for name, weight in weights.items() if weight.requires_grad)
+        return [weight for name, weight in weights.items() if name in self._trained_names]
 
     @property
     def has_seen_an_update(self) -> bool:
@@ -31,10 +39,13 @@ class Choice:
     def note_update(self, optimizer: Any, has_shown_something: bool) -> None:
         self._moved.update(weights_of(optimizer) if has_shown_something else ())
         self._patience -= _has_a_rate(optimizer)
-        remaining = (w for w in self._model.parameters() if w.requires_grad and w not in self._moved)
-        has_all = self._moved and (self.has_named_optimizer or next(remaining, None) is None)
+        has_all = self._moved and (self.has_named_optimizer or self._moved.issuperset(self.trained_weights()))
         if has_all or self._patience <= 0:
             self.is_searching = False
+
+    def note_update_by_hand(self, has_moved: bool) -> None:
+        self._patience -= 1
+        self.is_searching &= not has_moved and self._patience > 0
 
 
 def _has_a_rate(optimizer: Any) -> bool:

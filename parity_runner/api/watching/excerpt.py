@@ -9,6 +9,7 @@ from ...wording import source_line
 from ...worker.base.tensors import dense
 from ..random_state import RandomState
 from .entry import CALL, GIVEN, Entry, Name, Use
+from .finite import are_equal
 from .iterators import replaying
 from .module_state import ModuleState, Weights, as_they_began
 from .outside_state import OutsideState
@@ -28,7 +29,7 @@ class Excerpt:
 
     def __init__(self, model: torch.nn.Module, whole: Entry | None = None) -> None:
         """`whole` is a call that must not be left out."""
-        self.model, self._whole, self._step = model, whole, 0
+        self.model, self._whole = model, whole
         self.entries: dict[Entry, bool] = {}  # and whether its graph is needed
         self.roots: dict[str, Use] = {}
         self.results: dict[str, torch.Tensor] = {}  # as the loop had them, by the program's names
@@ -49,7 +50,7 @@ class Excerpt:
             self._take(entry, use.has_graph)
 
     def _take(self, first: Entry, needs_graph: bool) -> None:
-        pending, self._step = [(first, needs_graph)], max(self._step, first.step)
+        pending = [(first, needs_graph)]
         while pending:
             entry, needs_graph = pending.pop()
             if entry in self.entries and self.entries[entry] >= needs_graph:
@@ -67,11 +68,11 @@ class Excerpt:
     def _leave_out(self, entry: Entry) -> bool:
         """Leave a call out if copies of its outputs can stand in for it. Returns whether they can.
 
-        So too a weight that an earlier step read for its values, which an update has changed since.
+        So too a weight that was read only for its values, and has changed since.
         """
-        if entry.kind == GIVEN and entry.step < self._step and entry.original in entry.weights:
+        if entry.kind == GIVEN and entry.original is not None and entry.original in entry.weights:
             values = entry.weights[entry.original]
-            if values.shape == entry.original.shape:
+            if values.shape == entry.original.shape and not are_equal(values, entry.original):
                 self.outputs_left_out[entry] = {"0": values}
                 return True
         intact = {name: tensor for name in entry.outputs if (tensor := entry.intact(name)) is not None}

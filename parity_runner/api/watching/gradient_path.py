@@ -257,15 +257,16 @@ class GradientPath:
 
     def follow_weights(self) -> None:
         """After a backward pass, start recording ops on the weights, such as `w -= lr * w.grad`."""
+        others = (leaf for leaf in self._gradients if isinstance(leaf, torch.nn.Parameter))
         trained = [
             weight
-            for weight in self._model.parameters()
+            for weight in dict.fromkeys([*self._model.parameters(), *others])
             if weight.requires_grad and is_strided(weight) and not torch.nn.parameter.is_lazy(weight)
         ]
         self._weights = {weight: self._tape.follow(weight) for weight in trained}
 
-    def check_weights(self, is_the_update: bool) -> None:
-        """Check what the loop has done to the weights since `follow_weights`.
+    def check_weights(self, is_the_update: bool) -> bool:
+        """Check what the loop has done to the weights since `follow_weights`, and return whether any moved.
 
         A change that is not on the tape is a gap only if `is_the_update`. A loop that has an optimizer may
         just have loaded or restored the weight.
@@ -284,6 +285,7 @@ class GradientPath:
             self._findings.gap(_UNSEEN_EDIT.format(some_names(unseen)), "update")
         if excerpt.roots:
             self._check_edits(excerpt)
+        return bool(excerpt.roots or unseen)
 
     def _settle(self, wanted: Sequence[torch.Tensor] = ()) -> None:
         """Check the loop's own edits of the gradients since the last call, and start following `wanted`."""

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...worker.base import compat, nest
 from ...worker.base.frames import describe_error
+from ...worker.base.patching import wrapping
 from ...worker.observe.custom_functions import is_the_users, subclasses_of
 from ...worker.protocol import thresholds
 from .entry import CALL, FUNCTION, OP, Entry
@@ -306,12 +307,29 @@ class Interception(TorchFunctionMode):
         finally:
             self.tape.in_node = was_in_node
 
+    def _heeding_no_grad(self) -> contextlib.AbstractContextManager[None]:
+        """In a reentrant checkpoint gradients are off already. Any `no_grad` within its own is the user's."""
+        tape, depth, in_node = self.tape, 0, self.tape.in_node
+
+        def counted(step: int, run: Callable[..., Any], *args: Any) -> None:
+            nonlocal depth
+            run(*args)
+            if threading.get_ident() == self._thread:
+                depth += step
+                tape.in_checkpoint, tape.in_node = depth <= 1, depth <= 1 and in_node
+
+        steps = {"__enter__": 1, "__exit__": -1}
+        return wrapping(
+            torch.no_grad, {name: functools.partial(counted, step) for name, step in steps.items()}
+        )
+
     def _recorded_function(self, kind: Any, original: Any, args: Any, kwargs: Any, has_context: bool) -> Any:
         if not _can_run_again(kind):
             node, was_inside = compat.newest_node_number(), self.tape.in_checkpoint
             self.tape.in_checkpoint = True
             try:
-                result = original(*args, **kwargs)
+                with self._heeding_no_grad():
+                    result = original(*args, **kwargs)
             finally:
                 self.tape.in_checkpoint = was_inside
             with self.paused():

@@ -232,6 +232,7 @@ class Watch:
         with steps.own_work():
             update.keep_start(optimizer, with_gradients=bool(steps.chosen))
             if steps.chosen:
+                steps.chosen.of_taken_out(self._interception.tape.calls_taken_out())
                 if is_own:
                     steps.chosen.path.check_weights(is_the_update=False)
                 steps.chosen.path.before_update(weights_of(optimizer), update.unscales_by)

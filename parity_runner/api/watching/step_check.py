@@ -210,6 +210,10 @@ class StepCheck:
             self.has_non_finite = not is_finite and explain_non_finite(result, self._spoilt_weight())
             self._take(job, result, wins_ties=False)
 
+    def of_taken_out(self, calls: Sequence[Entry]) -> None:
+        """Check the calls whose results the loop has made numbers of, since its last backward pass."""
+        self._in_time(self._of_forward_only, calls)
+
     def _of_edits(self, excerpt: Excerpt) -> None:
         self._in_time(self._of_forward_pass, excerpt)
 

@@ -91,10 +91,10 @@ class Steps:
 
     def end(self, optimizer: Any) -> None:
         if self._has_one_optimizer is None:
-            trained = (weight for weight in self.model.parameters() if weight.requires_grad)
-            self._has_one_optimizer = self.choice.has_named_optimizer or set(
-                weights_of(optimizer)
-            ).issuperset(trained)
+            has_all = set(weights_of(optimizer)).issuperset(self.choice.trained_weights())
+            self._has_one_optimizer = self.choice.has_named_optimizer or has_all
+        if self.interception.tape.is_thorough:  # the update is not on the tape
+            self.interception.tape.forget(weights_of(optimizer))
         by_hand, self._by_hand = self._by_hand, None
         if by_hand and not (by_hand.has_fault or by_hand.has_non_finite):  # that was no update, as in SAM
             self.choice.is_searching, self._idle = True, by_hand
@@ -153,16 +153,29 @@ class Steps:
 
     def _end_by_hand(self) -> None:
         """End a step of a loop that updates its weights itself, without an optimizer."""
-        if self.chosen and self._had_backward and not self.knows_optimizer:
-            self._by_hand = self.chosen if self.choice.is_searching else None
-            self.choice.is_searching = False
-            with self.own_work():
-                self.chosen.path.check_weights(is_the_update=True)
-                self.chosen.path.forget_gradients()
-                self.publish(self.chosen)
+        check = self.chosen
+        if not (check and self._had_backward and not self.knows_optimizer):
+            return
+        with self.own_work():
+            check.of_taken_out(self.interception.tape.calls_taken_out())
+            has_moved = check.path.check_weights(is_the_update=True)
+            check.path.forget_gradients()
+            if self.choice.is_searching:
+                self.choice.note_update_by_hand(has_moved)
+                if has_moved:
+                    check.catch_up()
+                    self._drop_idle(but=check)
+                    self._by_hand = check
+                elif check.step == 1:
+                    self._idle = check
+            self.publish(check)
 
     def finish(self) -> None:
         """Complete the reports once the loop is over."""
+        if self.number == 1 and not self.knows_optimizer:
+            self.choice.is_searching = (
+                False  # one step with no optimizer may be meant for its gradients alone
+            )
         self._end_by_hand()
         if self.choice.is_searching and self.number == 1 and self._had_backward and not self.has_ended:
             self._idle = self.chosen  # the optimizer never stepped
