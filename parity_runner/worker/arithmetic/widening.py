@@ -31,10 +31,10 @@ class Widening(Arithmetic):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _default_dtype(torch.float64), around_custom_functions(self._as_written), self._casts_in_place():
+        with _default_dtype(torch.float64), around_custom_functions(self._as_written), self.casts_in_place():
             yield
 
-    def _casts_in_place(self) -> ContextManager[Any]:
+    def casts_in_place(self) -> ContextManager[Any]:
         """For a float32 candidate `x.float()` is x itself, and writing to it changes x. Make it so here."""
 
         def replacement(name: str) -> Any:

@@ -29,7 +29,8 @@ class Epsilons:
     """
 
     def __init__(self, dtypes: Iterable[str] = (), rehearse: Callable[[], Any] = lambda: None) -> None:
-        self._narrowest = narrowest("float64", *(dtype for dtype in dtypes if dtype in FORMATS))
+        self.dtypes = {dtype for dtype in dtypes if dtype in FORMATS}
+        self._narrowest = narrowest("float64", *self.dtypes)
         self._rehearse = rehearse
         self._rehearsed: dict[Turn, str] | None = None
 

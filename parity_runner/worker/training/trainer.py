@@ -14,6 +14,7 @@ from ..base import nest
 from ..base.tensors import dense, dtype_name, is_strided
 from ..protocol.messages import OptimizerChoice
 from ..step.placed_model import PlacedModel
+from .casts import following_casts
 from .epsilons import Epsilons, narrowed_copy
 from .optimizers import build_optimizer, weights_of
 
@@ -94,7 +95,7 @@ class Trainer:
         return weight.grad
 
     def step_as_reference(self) -> None:
-        with self.epsilons.given():
+        with self.epsilons.given(), following_casts(self.epsilons.dtypes):
             self.optimizer.step()
 
     def advance_schedule(self) -> None:

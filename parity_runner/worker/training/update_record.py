@@ -13,6 +13,7 @@ from ..protocol.keys import Key, Role
 from ..protocol.records import OptimizerClass
 from ..step.workload import joined, state_key
 from .choices import SeenChoices
+from .masters import masters_outside_state
 from .trainer import Trainer
 
 # The roles of a weight's tensors: those that go in, and those that come out, named as in tensors.parquet.
@@ -22,6 +23,7 @@ BEFORE: Role = "before"
 AFTER: Role = "update"
 STATE_BEFORE: Role = "state_before"
 STATE_AFTER: Role = "optimizer_state"
+_OUTSIDE_MASTER = "<master>"  # a slot that no optimizer's own state has
 
 
 def update_key(weight: str, role: Role, slot: str = "") -> Key:
@@ -57,6 +59,8 @@ def write_start(trainer: Trainer, writer: Writer) -> None:
 
 def write_end(trainer: Trainer, writer: Writer, is_skipped: bool) -> None:
     _write_state(trainer, writer, STATE_AFTER)
+    for name, master in masters_outside_state(trainer).items():
+        writer.add(update_key(name, STATE_AFTER, _OUTSIDE_MASTER), master)
     for name, parts in trainer.updated.items():
         writer.add(state_key(name), joined(name, parts), is_parameter=True)
         writer.alias(update_key(name, AFTER), state_key(name))

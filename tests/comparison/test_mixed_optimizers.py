@@ -1,0 +1,94 @@
+"""Optimizers that compute in another dtype than their weights have."""
+
+import pytest
+import torch
+from nets import chain, randn
+from torch import nn
+
+from parity_runner import compare, watch
+
+
+def compared(kind, args, dtype):
+    optimizer = {"_target_": f"{kind.__module__}.{kind.__name__}", "args": args}
+    return compare(net(), randn(16, 8), optimizer=optimizer, dtype=dtype, steps=2)
+
+
+def watched(kind, args, dtype):
+    model = net().to(getattr(torch, dtype))
+    optimizer = kind(model.parameters(), **args)
+    with watch(model, optimizer, at_steps=[2]) as loop:
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(randn(16, 8).to(getattr(torch, dtype))).float().square().mean().backward()
+            optimizer.step()
+    return loop.reports[0]
+
+
+def net():
+    return chain(first=nn.Linear(8, 37), act=nn.Tanh(), last=nn.Linear(37, 4))
+
+
+class MastersAside(torch.optim.Optimizer):
+    """Descent on copies that are not in `state`. An average of the weights is no such copy."""
+
+    def __init__(self, parameters, keeps, factor=1):
+        super().__init__(parameters, {"keeps": keeps, "factor": factor})
+        self.weights = self.param_groups[0]["params"]
+        copies = [weight.detach().clone() for weight in self.weights]
+        self.copies = copies if keeps == "narrow" else [each.float() for each in copies]
+        if keeps == "flat":
+            self.copies = torch.cat([each.flatten() for each in self.copies])
+
+    @torch.no_grad()
+    def step(self):
+        keeps, sizes = self.defaults["keeps"], [weight.numel() for weight in self.weights]
+        copies = self.copies.split(sizes) if keeps == "flat" else self.copies
+        for weight, copy in zip(self.weights, copies, strict=True):
+            change = weight.grad * -1e-5 * (self.defaults["factor"] if weight.element_size() == 2 else 1)
+            if keeps == "average":
+                copy.lerp_(weight.add_(change).float(), 0.1)
+            else:
+                weight.copy_(copy.view_as(weight).add_(change))
+
+
+@pytest.mark.parametrize("check", [compared, watched])
+@pytest.mark.parametrize(
+    ("args", "verdict"),
+    [
+        ({"keeps": "list"}, "round_off"),
+        ({"keeps": "flat"}, "round_off"),
+        ({"keeps": "narrow"}, "precision_loss"),
+        ({"keeps": "average"}, "precision_loss"),
+        ({"keeps": "list", "factor": 0}, "precision_loss"),
+    ],
+)
+def test_masters_outside_the_state_keep_an_update_only_if_they_take_it_up(args, verdict, check):
+    assert check(MastersAside, args, "bfloat16").verdict == verdict
+
+
+class Upcasting(torch.optim.Optimizer):
+    """Momentum in float32, by ops that refuse two dtypes. `factor` is wrong in all but float64."""
+
+    def __init__(self, parameters, state_dtype, factor):
+        super().__init__(parameters, {"state_dtype": state_dtype, "factor": factor})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            dtype = getattr(torch, self.defaults["state_dtype"], weight.dtype)
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight, dtype=dtype))
+            momentum.lerp_(weight.grad.float(), 0.5)
+            factor = 1 if weight.dtype == torch.float64 else self.defaults["factor"]
+            wide = weight.float()  # the weight itself, if that has float32
+            wide.sub_(momentum * factor / momentum.flatten().dot(weight.grad.float().flatten()).abs().sqrt())
+            if weight.dtype == torch.bfloat16 or self.defaults["state_dtype"] == "float32":
+                weight.copy_(wide)
+
+
+@pytest.mark.parametrize("check", [compared, watched])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (1.2, "mismatch")])
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"), [("float32", "the weight's"), ("float32", "float32"), ("bfloat16", "float32")]
+)
+def test_an_optimizer_that_casts_to_float32_is_judged(dtype, state_dtype, factor, verdict, check):
+    assert check(Upcasting, {"state_dtype": state_dtype, "factor": factor}, dtype).verdict == verdict
