@@ -316,3 +316,22 @@ def test_that_kernel_in_float64_is_identical_to_itself(keys):
 
 def test_torchscripts_exact_formula_for_it_passes_too():
     assert compare(around(nn.Hardsigmoid()), randn(6, 8), dtype="float64", execution="trace").passed
+
+
+class Gelu(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, backward_form):
+        context.save_for_backward(x)
+        context.form = backward_form
+        return functional.gelu(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return torch.ops.aten.gelu_backward(gradient, *context.saved_tensors, approximate=context.form), None
+
+
+@pytest.mark.parametrize("keys", [{"dtype": "bfloat16"}, {"autocast": "float16"}], ids=str)
+@pytest.mark.parametrize(("form", "found"), [("none", ("round_off", None)), ("tanh", ("mismatch", "middle"))])
+def test_the_candidates_backward_formula_is_checked_beside_a_plain_reference(form, found, keys):
+    kernel, plain = around(Lambda(lambda x: Gelu.apply(x, form))), around(Lambda(functional.gelu))
+    assert culprit(compare(kernel, randn(6, 8), reference_model=plain, **keys))[:2] == found

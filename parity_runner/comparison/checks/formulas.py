@@ -29,6 +29,10 @@ _NO_FLOAT64 = (
     "The two formulas could not be compared in float64, so a difference between them shows only if it is "
     "beyond the candidate's round-off."
 )
+_APART_IN_FLOAT64 = (
+    "In float64 the two models' results differ by {}. In its own dtype, the candidate agrees with the "
+    "reference to within round-off."
+)
 _TRY_EVAL = "The formulas were compared only up to the first draw that could not be shared. Try mode=eval."
 
 
@@ -81,7 +85,7 @@ def _compared(step: Step) -> Findings:
             [*judged, *gradients], lead_note=on_small_differences(replay, judged), shown_in=replay
         )
     if insides.passes_directly:  # the candidate itself agrees, so only its float64 form is wrong
-        return Findings(notes=[_NO_FLOAT64])
+        return Findings(notes=[_APART_IN_FLOAT64.format(number(distance))])
     is_random = any(item.finding.cause == "unshared_draw" for item in judged)
     return Findings(judged, lead_note=_TRY_EVAL if is_random else None, shown_in=replay)
 
