@@ -122,8 +122,9 @@ def test_transformers_still_checkpoints_its_layers():
 
 
 @pytest.mark.parametrize(("slip", "verdict"), [(1, "round_off"), (1.02, "mismatch")])
-def test_a_net_that_is_frozen_during_the_first_update_has_its_own_checked_too(slip, verdict):
-    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4))
+@pytest.mark.parametrize("starts_frozen", [False, True])
+def test_a_net_that_is_frozen_during_the_first_update_has_its_own_checked_too(starts_frozen, slip, verdict):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)).requires_grad_(not starts_frozen)
     turns = [
         (model[1], SlippingSGD(model[1].parameters(), 1)),
         (model[0], SlippingSGD(model[0].parameters(), slip)),
@@ -136,6 +137,21 @@ def test_a_net_that_is_frozen_during_the_first_update_has_its_own_checked_too(sl
             optimizer.step()
             optimizer.zero_grad()
     assert [report.verdict for report in watched.reports] == ["round_off", verdict]
+
+
+@pytest.mark.parametrize(("thawed_at", "steps"), [(3, [1, 3]), (14, [1])])
+def test_weights_that_are_thawed_early_get_a_check(thawed_at, steps):
+    model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with watch(model, optimizer) as watched:
+        for step in range(1, 16):
+            model[0].requires_grad_(step >= thawed_at)
+            optimizer.zero_grad()
+            model(randn(6, 8)).square().mean().backward()
+            optimizer.step()
+    assert [(each.steps.step[0], each.verdict) for each in watched.reports] == [
+        (n, "round_off") for n in steps
+    ]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ class Choice:
         self._moved: set[torch.Tensor] = set()  # the weights of the optimizers whose update has been checked
         self._patience = thresholds.SEARCHED_UPDATES
         self._trained_names: set[str] = set()
+        self._awaits_thaw = False
         self.trained_weights()
 
     def trained_weights(self) -> list[torch.Tensor]:
@@ -41,7 +42,20 @@ class Choice:
         self._patience -= _has_a_rate(optimizer)
         has_all = self._moved and (self.has_named_optimizer or self._moved.issuperset(self.trained_weights()))
         if has_all or self._patience <= 0:
-            self.is_searching = False
+            self.is_searching, self._awaits_thaw = False, True
+
+    def note_step(self) -> None:
+        """Take the search up again if weights that were frozen from the start now train."""
+        if self.is_searching:
+            self.trained_weights()
+        if self.is_searching or not (self._awaits_thaw and self._patience > 0):
+            return
+        weights = self._model.named_parameters()
+        thawed = {n: w for n, w in weights if w.requires_grad and n not in self._trained_names}
+        self._trained_names.update(thawed)
+        self._moved.difference_update(thawed.values())
+        self.is_searching, self._awaits_thaw = bool(thawed), not thawed
+        self._patience -= not thawed
 
     def note_update_by_hand(self, has_moved: bool) -> None:
         self._patience -= 1

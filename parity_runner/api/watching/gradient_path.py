@@ -27,8 +27,9 @@ from .tape import Tape
 
 _UNSCALE_FIRST = "Call the scaler's `unscale_` first."
 _UNSEEN_EDIT = (
-    "{} changed in a way that could not be followed, such as in a hook, a compiled function or an array. "
-    "Use torch's own ops for that in the loop, or a torch.optim.Optimizer that is not compiled."
+    "{} changed in a way that could not be followed, such as in a hook, a compiled function, an array or "
+    "a flat buffer that it is part of. Apply torch's own ops to the tensor itself, or give it to a "
+    "torch.optim.Optimizer that is not compiled."
 )
 _STILL_SCALED = "It is {:g} times the loss's gradient. Use the scaler for both `backward` and `step`."
 _EDITED = "It was changed while it was still scaled by {:g}, and is off by {} of its size. " + _UNSCALE_FIRST

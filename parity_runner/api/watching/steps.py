@@ -105,6 +105,7 @@ class Steps:
         self._end_by_hand()
         self.number += 1
         self.has_ended, self._had_backward, self.check = False, False, None
+        self.choice.note_step()
         if self.choice.includes(self.number):
             with self.own_work():
                 self.any_check().is_chosen = True
