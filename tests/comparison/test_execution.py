@@ -60,6 +60,37 @@ def test_functional_dropout_is_no_false_alarm(execution, verdict):
     assert report.verdict == verdict, report
 
 
+class Centred(nn.Module):
+    """Keeps state in each way that TorchScript would hold apart from the module."""
+
+    sizes: list[int]
+
+    def __init__(self, slip=1.0):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(16))
+        self.register_buffer("unused", torch.zeros(16))
+        self.calls, self.sizes, self.slip = 0, [], slip
+
+    def forward(self, x):
+        self.calls += 1
+        self.sizes.append(len(x))
+        self.centre = 0.9 * self.centre + 0.1 * x.detach().mean(0)
+        self.unused = self.unused + x.detach().sum(0) * (self.slip if torch.jit.is_scripting() else 1.0)
+        return (x - self.centre) * self.calls / sum(self.sizes)
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(1.0, "round_off"), (1.01, "mismatch")])
+def test_what_a_scripted_module_assigns_is_compared_and_undone(slip, verdict):
+    report = compare(around(Centred(slip)), randn(6, 8), execution="script", steps=2)
+    assert (report.verdict, report.culprit_module) == (verdict, None if slip == 1 else "middle"), report
+
+
+def test_a_model_that_is_given_scripted_starts_each_pass_alike(tmp_path):
+    torch.jit.script(around(Centred())).save(tmp_path / "net.pt")
+    report = compare(torch.jit.load(tmp_path / "net.pt"), randn(6, 8), optimizer="sgd", steps=3)
+    assert report.verdict == "round_off", report
+
+
 def test_a_fault_of_the_whole_program_is_narrowed_to_the_smallest_part_that_has_it():
     net = around(chain(act=nn.Tanh(), odd=WrongWhenScripted()))
     report = compare(net, randn(6, 8), execution="script")

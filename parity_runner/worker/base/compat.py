@@ -517,6 +517,15 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
 
 
+def scripted_attributes(module: Any) -> dict[str, Any]:
+    """What a scripted module keeps in C++, but for its children. An old release cannot list that."""
+    listing = getattr(torch._C, "_jit_debug_module_iterators", None)
+    if listing is None or not isinstance(module, torch.jit.ScriptModule):
+        return {}
+    attributes = listing(module._c)["named_attributes"]
+    return {name: value for name, value in attributes if not isinstance(value, torch._C.ScriptModule)}
+
+
 def lobpcg_site() -> tuple[Any, str]:
     """The module and the name under which `torch.lobpcg` looks its work up."""
     return sys.modules.get("torch._lobpcg"), "_lobpcg"

@@ -14,11 +14,12 @@ import torch
 from ..base import compat, nest
 from ..base.tensors import copy_on, digest, is_complex, is_strided
 from ..protocol.errors import SetupError
-from ..protocol.executions import EXECUTIONS, Exported, without_graphs
+from ..protocol.executions import EXECUTIONS, Exported, Script, without_graphs
 from ..protocol.keys import ROOT, CallId
 from ..protocol.schema import Setup
 from .exported_layers import ExportedLayers
 from .outside_backend import OutsideBackend
+from .scripted_state import sharing_state
 
 _LONGEST_REASON = 1500  # characters. An exporter's message goes on with whole graphs.
 
@@ -98,7 +99,7 @@ class Programs:
         try:
             if self._layers and name != ROOT and not (self._with_constants or list(module.children())):
                 return self._layers.convert(module, *example())
-            return self._execution.convert(
+            program = self._execution.convert(
                 module, self._setup if name == ROOT else without_graphs(self._setup), example
             )
         except SetupError:
@@ -108,6 +109,7 @@ class Programs:
                 raise SetupError(self._refusal(error)) from None
             self.unconverted[name] = None
             return module
+        return sharing_state(module, program) if isinstance(self._execution, Script) else program
 
     def _refusal(self, error: Exception) -> str:
         causes = list(_causes_of(error))

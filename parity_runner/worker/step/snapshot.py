@@ -12,6 +12,7 @@ import torch
 
 from ..base import compat, nest
 from ..base.tensors import dense, is_complex, is_strided, overwrite
+from .scripted_state import scripted_state
 
 # Asking whether each of these is a tensor or a generator would take most of a snapshot's time.
 _NO_STATE = {*nest.PLAIN, dict, collections.OrderedDict, set, tuple}
@@ -24,7 +25,9 @@ class Snapshot:
         self._contents = [
             (each, _items(each) if each else []) for each in self._attributes.values() if _is_container(each)
         ]
+        self._scripted = scripted_state(module)
         values = [*self._attributes.values(), *(buffer for _, buffer in compat.own_buffers(module))]
+        values += self._scripted.values()
         values = [each for each in values if type(each) not in _NO_STATE]
         self._tensors = [
             (t, dense(t).clone()) for t in values if isinstance(t, torch.Tensor) and is_strided(t)
@@ -53,6 +56,8 @@ class Snapshot:
         attributes.update(self._attributes)
         for container, items in self._contents:
             _refill(container, items)  # in place, since hook handles point to these
+        for name, value in self._scripted.items():
+            setattr(self._module, name, value)
         # In place too, since a scripted copy of the module shares them.
         for tensor, initial in self._tensors:
             if dense(tensor).shape == initial.shape:
