@@ -30,4 +30,5 @@ def assess_integers(seen: Observation, allows_flips: bool) -> Finding:
     )
     if unexplained <= t.MAY_BE_MISSED * differing:
         return Finding("round_off", "flipped_decision", f"{detail} Round-off can flip them.")
-    return Finding("mismatch", "wrong_value", f"{detail} Round-off cannot flip {unexplained:,} of them.")
+    which = "them" if unexplained == differing else f"{unexplained:,} of them"
+    return Finding("mismatch", "wrong_value", f"{detail} Round-off cannot flip {which}.")

@@ -28,7 +28,7 @@ def assess_parting(parting: Parting, count: int, in_float64: bool, later: str | 
     """`later` names the tensor that is wrong because of this one, if this one is only in the wrong form."""
     what = "gradient" if parting.phase == "backward" else "value"
     where = on_ranks(parting.ranks, count)
-    size = f"It is off by {number(parting.error)}{' even in float64' * in_float64}, {where}."
+    size = f"It is off by {number(parting.error)} of its size{' even in float64' * in_float64}, {where}."
     if parting.error is None:
         cause, detail = "missing", f"Only one side has such a {what}: the ranks, or the one device."
     elif parting.symptom == ranks.NOT_SUMMED:

@@ -54,7 +54,8 @@ def summary_lines(run: Run, limits: Limits, path_of: Callable[[str], str] = str)
         lists["Reference warned"] = run.row["reference_warnings"]
     for label, items in lists.items():
         lines = [one_line(item, limits.characters) for item in items or ()]
-        found.append(SummaryLine(label, first_few(lines, limits.items)))
+        is_cut = limits.items and len(lines) > limits.items + 1  # "and 1 more" would take a line too
+        found.append(SummaryLine(label, first_few(lines, limits.items) if is_cut else lines))
     return [fact for fact in found if fact.lines]
 
 
@@ -170,7 +171,8 @@ def _end_to_end(run: Run) -> list[str]:
         return []
     if fault := _unseen_fault(run):  # tiny figures beside it would read as a pass
         return [
-            f"the outputs and weights' gradients hardly show this fault, of up to {number(fault)} absolute"
+            "the outputs and weights' gradients hardly show this fault",
+            f"largest difference in the wrong tensor itself: {number(fault)}",
         ]
     parts = [] if outputs is None else [f"{number(outputs)} in the outputs"]
     relative = run.row["gradient_relative_diff"]

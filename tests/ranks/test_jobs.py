@@ -95,6 +95,33 @@ def test_a_slip_is_named(spread, way, slip, cause, module, phase, words):
     assert slip != "kernel" or report.culprit_rank == report.culprits["rank"][0] == 1
 
 
+SUMMED = """
+import torch
+from torch import distributed, nn
+def build():
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+def inputs():
+    return torch.randn(8, 8)
+def loss(y):
+    return y.square().mean()
+def parallelize(model):
+    def step(module, x):
+        loss(module(x.chunk(2)[distributed.get_rank()])).backward()
+        for weight in module.parameters():
+            distributed.all_reduce(weight.grad)
+        module[2].bias.grad *= {factor}
+    return model, step
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("factor", "causes"), [(1, ["wrong_factor"]), (2, ["other_formula", "wrong_factor"])]
+)
+def test_a_tiny_tensor_gets_the_others_factor_only_if_it_is_as_far_off(run, factor, causes):
+    assert list(run(SUMMED.format(factor=factor), ranks=2).culprits.cause) == causes
+
+
 @slow
 def test_an_exempt_layer_is_excused_and_a_loose_policy_is_obeyed(spread):
     assert spread("replicas", "left_out", tolerance=Tolerance(exempt=["last"])).passed

@@ -128,3 +128,9 @@ def test_the_map_of_a_token_reaches_the_table_and_the_page(tmp_path):
 def test_a_single_number_is_drawn_too(tmp_path):
     compare(chain(total=Spoilt(scaled(0.1), function=torch.sum)), randn(4).abs(), output_dir=tmp_path)
     assert 'd="M0 0h1v1h-1z"' in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("wrong", "has_factor"), [([3.0, 4.0], False), ([3.0, 4.5], True)])
+def test_two_values_show_a_factor_only_if_it_fits_closely(wrong, has_factor):
+    found = describe_pattern(np.array([*wrong, 5, 7, 9]), np.array([2.0, 3, 5, 7, 9]), 0.0, is_plain=True)
+    assert ("factor" in found.words) == has_factor

@@ -1,5 +1,6 @@
 """A model on several ranks: whether all together compute what one device does, and on which a fault shows."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,12 +13,13 @@ from ...judge.ranks import assess_clipping, assess_parting, assess_rates, on_ran
 from ...wording import number, some_names
 from ...worker.protocol.keys import CallId, Key, module_of
 from ...worker.protocol.messages import OpAtFault
-from ...worker.protocol.ranks import Assembled, Parting
+from ...worker.protocol.ranks import SCALED, Assembled, Parting
 from ..explain.culprits import Culprit
 from ..explain.names import named_tensor, path_of
 from ..findings import Findings
 from ..step import Step
 
+_SAME_ERROR = 1e-4
 _DRAWS = (
     "The ranks' results differ from one device's, but the model draws random numbers that may be the cause."
 )
@@ -56,6 +58,7 @@ def _faults(
     step: Step, found: Assembled, partings: list[Parting], withdrawn: dict[Judged, Judged | None]
 ) -> Findings:
     """Layers that are wrong in one way share a row, whatever their classes: they have one cause."""
+    partings = [_with_factor_among(partings, each) for each in partings]
     judged = [_judged(step, found, each) for each in partings]
     firsts: dict[str | None, Culprit] = {}
     rows = {}
@@ -68,6 +71,15 @@ def _faults(
         rows[item] = replace(firsts.setdefault(item.finding.cause, row), modules=row.modules)
     last = sorted(rows, key=lambda item: item.finding.cause == judged[0].finding.cause)  # which then leads
     return Findings(judged, revised=withdrawn, culprits={item: rows[item] for item in last}, goes_first=True)
+
+
+def _with_factor_among(partings: list[Parting], parting: Parting) -> Parting:
+    """A tensor of a few values shows no factor by itself. It gets that of another that is just as far off."""
+    for other in partings if parting.error and not parting.symptom else ():
+        is_alike = other.symptom == SCALED and (other.phase, other.ranks) == (parting.phase, parting.ranks)
+        if is_alike and math.isclose(other.error or 0, parting.error or 0, rel_tol=_SAME_ERROR):
+            return replace(parting, symptom=SCALED, factors=other.factors)
+    return parting
 
 
 def _judged(step: Step, found: Assembled, parting: Parting) -> Judged:

@@ -114,4 +114,5 @@ def _factor(actual: np.ndarray, expected: np.ndarray) -> float | None:
 
 
 def _is_scaled(actual: np.ndarray, expected: np.ndarray, factor: float) -> bool:
-    return bool((np.abs(actual / expected - factor) <= abs(factor - 1) / 4).mean() > MOST)
+    leeway = 1 / 4 if len(actual) > 3 else 1 / 20  # two or three values are near some factor by chance
+    return bool((np.abs(actual / expected - factor) <= abs(factor - 1) * leeway).mean() > MOST)

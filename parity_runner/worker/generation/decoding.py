@@ -32,6 +32,7 @@ from .pieces import SCORES, PieceRecorder, Pieces
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "penalty_alpha": None, "guidance_scale": None}
 _OTHER_KIND = "generate.tokens needs a model with transformers' generate()"
+_OWN_LOOP = "It is called as transformers' is. Check a decoding loop of your own with reference.model."
 
 
 class Generated(NamedTuple):
@@ -176,7 +177,7 @@ class DecodingRuns:
         if not observer.calls:
             error = self._runs.failures[trace.PLAIN].last_line
             hint = " Check generate.args." if self._decoder.placed.job.generate.args else ""
-            raise SetupError(f"generate() raises before it runs the model.{hint} {error}")
+            raise SetupError(f"generate() raises before it runs the model.{hint} {error}\n{_OWN_LOOP}")
 
     def _repeat(self, plain: Generated, recorded: Generated, pieces: Pieces) -> None:
         runs, repeats, observed = self._runs, self._decoder.placed.job.repeats, recorded.results.digests()
