@@ -8,7 +8,7 @@ from ..judge.combine import Judged
 from ..judge.evidence import Finding
 from ..judge.policy import is_exempt, rule_for
 from ..launch.workers import WorkerLost
-from ..sides.sides import implementations_differ
+from ..sides.sides import Side, implementations_differ
 from ..worker.protocol import trace
 from ..worker.protocol.keys import ROOT, CallId, Phase, Role
 from ..worker.protocol.records import Failure, Loaded
@@ -43,6 +43,7 @@ class Step:
         self.layers = self.insides.layers  # the examination that judges the candidate's layers
         self.examined = [self.layers]  # followed by the replays of the whole program, as checks yield them
         self.of_formulas: Examination | None = None  # the replay that shows where two formulas differ
+        self.of_derivatives: Side | None = None  # whose backward formulas were checked
         self.by_value: ValuePairs | None = None  # if names failed
         if self.layers is not self.by_reference:
             result.error = None  # the reference raised only on the other implementation's inner values

@@ -334,4 +334,29 @@ class Gelu(torch.autograd.Function):
 @pytest.mark.parametrize(("form", "found"), [("none", ("round_off", None)), ("tanh", ("mismatch", "middle"))])
 def test_the_candidates_backward_formula_is_checked_beside_a_plain_reference(form, found, keys):
     kernel, plain = around(Lambda(lambda x: Gelu.apply(x, form))), around(Lambda(functional.gelu))
-    assert culprit(compare(kernel, randn(6, 8), reference_model=plain, **keys))[:2] == found
+    report = compare(kernel, randn(6, 8), reference_model=plain, **keys)
+    assert culprit(report)[:2] == found
+    assert "It is the reference" not in str(report)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, slope):
+        if x.dtype == torch.float64:
+            raise TypeError("There is no kernel for float64.")
+        context.save_for_backward(x)
+        context.slope = slope
+        return x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0] * context.slope, None
+
+
+@pytest.mark.parametrize("reference", [{}, {"dtype": "float32"}], ids=str)
+@pytest.mark.parametrize(("slope", "found"), [(2, ("round_off", None)), (2.001, ("mismatch", "middle"))])
+def test_so_is_that_of_a_kernel_that_refuses_float64(slope, found, reference):
+    kernel, plain = around(Lambda(lambda x: Square.apply(x, slope))), around(Lambda(torch.square))
+    report = compare(kernel, randn(6, 8), reference_model=plain, dtype="bfloat16", reference=reference)
+    assert culprit(report)[:2] == found
+    assert ("It is the candidate" in str(report)) == (slope != 2)

@@ -22,11 +22,13 @@ def _who_departs(step: Step, culprit: Judged) -> str | None:
         return "neither"
     if culprit.role in FORMULA_ROLES and step.of_formulas:
         return _whose_formula_is_wrong(step, step.of_formulas, culprit)
-    if step.insides.is_judged_by_own_model:
-        return "both" if culprit.role == "derivative" and not step.job.reference.model else "candidate"
     is_same_code = not step.bench.insides_may_differ and not step.result.releases_differ
     if culprit.role == "derivative":
-        return "both" if is_same_code else "reference"
+        if step.of_derivatives is step.by_reference.reference:
+            return "both" if is_same_code else "reference"
+        return "candidate" if step.job.reference.model else "both"
+    if step.insides.is_judged_by_own_model:
+        return "candidate"
     if culprit.run or culprit.role == "masks":  # the candidate disagrees with its own other runs
         return "candidate"
     if is_same_code:
