@@ -3,14 +3,15 @@
 import pytest
 import torch
 from nets import chain, randn
+from timm.optim import AdafactorBigVision
 from torch import nn
 
 from parity_runner import compare, watch
 
 
-def compared(kind, args, dtype):
+def compared(kind, args, dtype, **keys):
     optimizer = {"_target_": f"{kind.__module__}.{kind.__name__}", "args": args}
-    return compare(net(), randn(16, 8), optimizer=optimizer, dtype=dtype, steps=2)
+    return compare(net(), randn(16, 8), optimizer=optimizer, dtype=dtype, steps=2, **keys)
 
 
 def watched(kind, args, dtype):
@@ -44,6 +45,8 @@ class MastersAside(torch.optim.Optimizer):
         keeps, sizes = self.defaults["keeps"], [weight.numel() for weight in self.weights]
         copies = self.copies.split(sizes) if keeps == "flat" else self.copies
         for weight, copy in zip(self.weights, copies, strict=True):
+            if keeps == "renewed":
+                copy.copy_(weight)
             change = weight.grad * -1e-5 * (self.defaults["factor"] if weight.element_size() == 2 else 1)
             if keeps == "average":
                 copy.lerp_(weight.add_(change).float(), 0.1)
@@ -59,11 +62,46 @@ class MastersAside(torch.optim.Optimizer):
         ({"keeps": "flat"}, "round_off"),
         ({"keeps": "narrow"}, "precision_loss"),
         ({"keeps": "average"}, "precision_loss"),
+        ({"keeps": "renewed"}, "precision_loss"),
         ({"keeps": "list", "factor": 0}, "precision_loss"),
     ],
 )
 def test_masters_outside_the_state_keep_an_update_only_if_they_take_it_up(args, verdict, check):
     assert check(MastersAside, args, "bfloat16").verdict == verdict
+
+
+def test_masters_outside_the_state_pass_beside_a_plain_optimizer():
+    plain = {"optimizer": {"_target_": "torch.optim.SGD", "args": {"lr": 1e-5}}}
+    assert compared(MastersAside, {"keeps": "list"}, "bfloat16", reference=plain).verdict == "round_off"
+
+
+class MastersInState(torch.optim.Optimizer):
+    def __init__(self, parameters, renews):
+        super().__init__(parameters, {"renews": renews})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            master = self.state[weight].setdefault("master", weight.to(torch.float32, copy=True))
+            if self.defaults["renews"] == "always" or (
+                self.defaults["renews"] == "if edited" and not torch.equal(master.to(weight), weight)
+            ):
+                master.copy_(weight)
+            weight.copy_(master.add_(weight.grad, alpha=-1e-4))
+
+
+@pytest.mark.parametrize("check", [compared, watched])
+@pytest.mark.parametrize(
+    ("renews", "verdict"), [("never", "round_off"), ("if edited", "round_off"), ("always", "precision_loss")]
+)
+def test_a_master_that_each_step_takes_from_its_weight_keeps_nothing(renews, verdict, check):
+    assert check(MastersInState, {"renews": renews}, "bfloat16").verdict == verdict
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_setting_that_names_the_states_dtype_follows_that_state(dtype):
+    args = {"lr": 0.05, "momentum_dtype": getattr(torch, dtype)}
+    assert watched(AdafactorBigVision, args, dtype).verdict == "round_off"
 
 
 class Upcasting(torch.optim.Optimizer):

@@ -83,15 +83,21 @@ class SeenUpdate:
         units = (FORMATS[dtype_name(dense(w))].unit for w in weights_of(self._start) if is_inexact(w))
         coarsest, has_scalars = max(units, default=0.0), any(not w.dim() for w in weights_of(self._start))
 
+        names = [name for name, form in FORMATS.items() if form.unit <= coarsest]
+
         def widened(tensor: torch.Tensor) -> torch.Tensor:
-            form = FORMATS.get(dtype_name(dense(tensor) if tensor.is_complex() else tensor))
+            name = dtype_name(dense(tensor) if tensor.is_complex() else tensor)
             wide = torch.complex128 if tensor.is_complex() else torch.float64
-            is_widened = form and form.unit <= coarsest and (tensor.dim() or has_scalars)
+            is_widened = name in names and (tensor.dim() or has_scalars)
             # MPS cannot move and cast to float64 in one call.
             return tensor.cpu().to(wide if is_widened else tensor.dtype, copy=True)
 
         optimizer = self._copy(widened)
         make_plain(optimizer)
+        # A setting such as `momentum_dtype` has to go on naming the dtype that its state has.
+        dtypes = [getattr(torch, name) for name in names if hasattr(torch, name)]
+        for settings in (vars(optimizer), *optimizer.param_groups):
+            settings.update({k: torch.float64 for k, v in settings.items() if any(v is d for d in dtypes)})
         return optimizer
 
     def _copy(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Iterable
 
 import numpy as np
 import torch
@@ -98,13 +97,12 @@ class Change:
         assert self._start is not None
         return (self.change != 0) & (self._stored.double() == self._start.double())
 
-    def is_kept_in(self, state: torch.Tensor, earlier: torch.Tensor | None) -> bool:
-        """Whether this state takes up the lost changes, as master weights or Kahan's sum do."""
+    def is_kept_in(self, state: torch.Tensor, *origins: torch.Tensor | None) -> bool:
+        """Whether this state is the lost changes away from an origin, as a master or Kahan's sum is."""
         lost = self.lost()
         if state.shape != lost.shape or not bool(lost.any()):
             return False
         wanted = self.change[lost].abs()
-        origins: Iterable[torch.Tensor | None] = (torch.zeros_like(state), self._stored, earlier)
         return any(
             float(((state.double() - origin.double())[lost].abs() - wanted).norm())
             < thresholds.LIKE_THE_CHANGE * float(wanted.norm())

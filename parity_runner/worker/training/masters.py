@@ -26,7 +26,7 @@ def masters_outside_state(trainer: Trainer) -> dict[str, torch.Tensor]:
         name: tensor.reshape(weight.shape)
         for name, weight in narrow.items()
         for tensor in held
-        if _rounds_to(tensor, weight)
+        if rounds_to(tensor, weight)
     }
 
 
@@ -36,7 +36,7 @@ def _is_plain(tensor: torch.Tensor, sizes: tuple[int, ...]) -> bool:
     )
 
 
-def _rounds_to(tensor: torch.Tensor, weight: torch.Tensor) -> bool:
+def rounds_to(tensor: torch.Tensor, weight: torch.Tensor) -> bool:
     if tensor.numel() != weight.numel():
         return False
     ours, theirs = tensor.reshape(-1), weight.reshape(-1)

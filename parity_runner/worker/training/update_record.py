@@ -23,7 +23,7 @@ BEFORE: Role = "before"
 AFTER: Role = "update"
 STATE_BEFORE: Role = "state_before"
 STATE_AFTER: Role = "optimizer_state"
-_OUTSIDE_MASTER = "<master>"  # a slot that no optimizer's own state has
+OUTSIDE_MASTER = "<master>"  # a slot that no optimizer's own state has
 
 
 def update_key(weight: str, role: Role, slot: str = "") -> Key:
@@ -59,8 +59,6 @@ def write_start(trainer: Trainer, writer: Writer) -> None:
 
 def write_end(trainer: Trainer, writer: Writer, is_skipped: bool) -> None:
     _write_state(trainer, writer, STATE_AFTER)
-    for name, master in masters_outside_state(trainer).items():
-        writer.add(update_key(name, STATE_AFTER, _OUTSIDE_MASTER), master)
     for name, parts in trainer.updated.items():
         writer.add(state_key(name), joined(name, parts), is_parameter=True)
         writer.alias(update_key(name, AFTER), state_key(name))
@@ -87,6 +85,8 @@ def _write_state(trainer: Trainer, writer: Writer, role: Role) -> None:
     for name in trainer.updated:
         for slot, tensor in trainer.state_of(name).items():
             writer.add(update_key(name, role, slot), tensor)
+    for name, master in masters_outside_state(trainer).items():
+        writer.add(update_key(name, role, OUTSIDE_MASTER), master)
 
 
 def _plain_entries(entries: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..protocol.messages import ReplayUpdate, UpdateReplayed
 from .allowance import Change, Roundings
 from .choices import FollowedChoices
 from .clipping import clipped_gradients
+from .masters import rounds_to
 from .optimizers import weights_of
 from .recorded_update import RecordedUpdate
 from .trainer import Trainer
@@ -36,6 +37,7 @@ class UpdateReplay:
         self._trainer, self._request, self._ops = trainer, request, _OpNotes()
         self._recorded = RecordedUpdate(request.folder, request.has_gradient)
         self._choices = FollowedChoices(self._recorded, self._recorded.narrowest_dtype)
+        self._lost_if_restarted: dict[Key, int] = {}
         shares_state = self._recorded.shares_state_with(trainer)
         self.reply = UpdateReplayed(self._recorded.update_header, shares_state=shares_state)
         self.reply.lone_zeros = self._recorded.lone_zeros
@@ -82,6 +84,8 @@ class UpdateReplay:
         for key, change in suspects.items():
             row = rows[key] = self._row(key, change)
             row.comes_of_rounding, row.suits_float32 = key in rounded, key in narrowed
+        for key in trials.starting_from_weights([key for key, n in self._lost_if_restarted.items() if n]):
+            rows[key].lost = self._lost_if_restarted[key]
         self.reply.rows += rows.values()
         shown = (key for key in suspects if key.module not in recorded.lone_zeros)
         wrong = next((key for key in shown if _is_wrong(rows[key])), None)
@@ -98,11 +102,7 @@ class UpdateReplay:
             roundings = self._roundings_of(key)
             change = Change(stored, recorded.counterpart(trainer, key), before, roundings)
             slots = recorded.state_after[key.module]
-            keepers = [
-                s
-                for s in slots
-                if change.is_kept_in(recorded[s], recorded.get(s._replace(role=STATE_BEFORE)))
-            ]
+            keepers = [slot for slot in slots if self._keeps(slot, key, change)]
             change.is_kept = bool(keepers)
             yield key, change
             own = trainer.state_of(key.module) if self.reply.shares_state else {}
@@ -112,6 +112,19 @@ class UpdateReplay:
                     precision = Precision.of(narrowest(dtype_name(state), roundings.precision.dtype))
                     true = recorded.counterpart(trainer, slot)
                     yield slot, Change(state, true, None, replace(roundings, precision=precision))
+
+    def _keeps(self, slot: Key, key: Key, change: Change) -> bool:
+        recorded = self._recorded
+        state, earlier = recorded[slot], recorded.get(slot._replace(role=STATE_BEFORE))
+        if change.is_kept_in(state, torch.zeros_like(state), earlier):
+            self._lost_if_restarted[key] = 0
+            return True
+        if not change.is_kept_in(state, recorded[key]):
+            return False
+        # What the master held before is still in it only if the true change started from the master.
+        was_master = earlier is not None and rounds_to(earlier, recorded[key._replace(role=BEFORE)])
+        self._lost_if_restarted.setdefault(key, int(change.lost().sum()) if was_master else 0)
+        return True
 
     def _roundings_of(self, key: Key) -> Roundings:
         weight, dtype = self._trainer.weights[key.module][0], self._recorded.entries[key]["dtype"]

@@ -8,7 +8,7 @@ from ..protocol.keys import Key
 from ..protocol.messages import UpdateScript
 from .allowance import Change
 from .recorded_update import RecordedUpdate
-from .update_record import BEFORE, STATE_BEFORE, update_key
+from .update_record import BEFORE, OUTSIDE_MASTER, STATE_BEFORE, update_key
 
 
 def save_update(recording: RecordedUpdate, wrong: Key, change: Change, path: str) -> UpdateScript:
@@ -22,6 +22,7 @@ def save_update(recording: RecordedUpdate, wrong: Key, change: Change, path: str
 
     before = recording.entries[update_key(weight, BEFORE)]
     slots = [key for key in recording.entries if (key.module, key.role) == (weight, STATE_BEFORE)]
+    slots = [key for key in slots if key.name != OUTSIDE_MASTER]
     script = UpdateScript(
         weight,
         slot=wrong.name,

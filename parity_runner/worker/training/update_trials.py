@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import replace
-from typing import Callable, Mapping
+from typing import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -54,6 +54,17 @@ class UpdateTrials:
             return True
         again = functools.partial(self._recorded.counterpart, trainer)
         return not all(change.is_repeated_by(again(key)) for key, change in suspects.items())
+
+    def starting_from_weights(self, updates: Sequence[Key]) -> list[Key]:
+        """Those that start from the weight and not from a master of it, and so double with the weight."""
+        if not updates:
+            return []
+        recorded, trainer = self._recorded, self._again(lambda values: values)
+        for weight in weights_of(trainer.optimizer):
+            weight.data.mul_(2)
+        self._step(trainer)
+        sizes = {key: recorded.counterpart(trainer, key).norm() for key in updates}
+        return [key for key, size in sizes.items() if size > 1.5 * recorded[key].double().norm()]
 
     def allow_for_conditioning(self, suspects: Mapping[Key, Change]) -> None:
         """Widen allowances where the update is sensitive: terms cancel, or a sign is taken near zero."""
