@@ -174,7 +174,7 @@ def test_a_false_gradient_is_found_in_a_later_layer_of_the_same_class(is_cut, ke
     assert compare(port, randn(12, 8), reference_model=original, **keys).verdict == verdict
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (2, "inconclusive")])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "round_off"), (2, "mismatch")])
 def test_a_kernel_with_no_float64_needs_a_true_gradient_for_a_weight_in_another_form(factor, verdict):
     class Kernel(torch.autograd.Function):
         @staticmethod
@@ -201,6 +201,7 @@ def test_a_kernel_with_no_float64_needs_a_true_gradient_for_a_weight_in_another_
     port, original = Scale("offset", offset, Kernel.apply), Scale("gain", 1 + offset, torch.mul)
     report = compare(chain(a=port), randn(12, 8), reference_model=chain(a=original))
     assert report.verdict == verdict and says(report, "could not be compared in float64"), report
+    assert factor == 1 or culprit(report) == ("mismatch", "a", "backward")
 
 
 def test_a_slight_fault_that_the_outputs_hide_is_still_named_in_the_forward_pass():
